@@ -1,0 +1,21 @@
+"""What mini-agent stands on."""
+
+import os
+from importlib.util import find_spec
+
+__version__ = "0.1.0"
+
+
+def _refuse_shadows() -> None:
+    """Our top-level modules have common names, and a stranger in their place fails obscurely."""
+    home = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+    for name in ("adapter", "typedefs", "core_tools"):
+        spec = find_spec(name)
+        if spec and spec.origin and os.path.dirname(os.path.realpath(spec.origin)) != home:
+            raise ImportError(
+                f"{spec.origin} shadows mini-agent's own module '{name}'. "
+                "Rename it, or take its folder off the import path (python -P, PYTHONPATH)."
+            )
+
+
+_refuse_shadows()

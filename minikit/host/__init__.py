@@ -1,0 +1,1 @@
+"""Below the agent: settings, transcripts, servers, hooks, the gate and the shell."""

@@ -1,0 +1,1 @@
+"""The terminal front: flags, line input and output."""

@@ -1,0 +1,1 @@
+"""Below the built-in server: its tools and reminders."""

@@ -1,0 +1,48 @@
+"""Makes .venv from a lock file, unless it is up to date. Usage: environment.py run|dev"""
+
+import fcntl
+import hashlib
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+LOCKS = {"run": "requirements.txt", "dev": "requirements-dev.txt"}
+
+
+def step(*command: object, cure: str) -> None:
+    # The caller's stdin may be a prompt, and its stdout is for the answer alone.
+    words = [str(word) for word in command]
+    if subprocess.call(words, stdin=subprocess.DEVNULL, stdout=sys.stderr, cwd=ROOT):
+        sys.exit(f"mini-agent: could not set up {VENV}. {cure}")
+
+
+def install(*arguments: str) -> None:
+    pip = (PYTHON, "-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check")
+    step(*pip, *arguments, cure="Mend what pip reports above, then run this again.")
+
+
+def main(purpose: str) -> None:
+    inputs = (ROOT / LOCKS[purpose]).read_bytes() + (ROOT / "pyproject.toml").read_bytes()
+    wanted = hashlib.sha256(inputs + bytes(ROOT)).hexdigest()
+    stamp = VENV / f"{purpose}.stamp"
+    if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Setting up {VENV} from {LOCKS[purpose]}; this takes a minute.", file=sys.stderr)
+    with (ROOT / ".venv.lock").open("w") as guard:
+        fcntl.flock(guard, fcntl.LOCK_EX)
+        if not (PYTHON.exists() and (VENV / "bin" / "pip").exists()):
+            shutil.rmtree(VENV, ignore_errors=True)
+            cure = "On Debian and Ubuntu, install the package python3-venv."
+            step(sys.executable, "-I", "-m", "venv", VENV, cure=cure)
+        install("--require-hashes", "--no-deps", "--requirement", LOCKS[purpose])
+        if purpose == "dev":
+            install("--no-deps", "--no-build-isolation", "--editable", ".")
+        stamp.write_text(wanted)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,38 @@
+"""Fixtures for every test. None of them sees the real home, keys or proxies."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """A scratch home, and an environment that holds little else."""
+    folder = tmp_path_factory.mktemp("home").resolve()
+    for name in set(os.environ) - {"PATH", "PYTEST_CURRENT_TEST"}:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("LANG", "C.UTF-8")
+    return folder
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path.resolve() / "project"
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

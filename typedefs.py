@@ -1,0 +1,304 @@
+"""The shapes that every part of mini-agent shares."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+Json = dict[str, Any]
+
+# --- Failures -------------------------------------------------------------------------------------
+
+
+class SetupError(Exception):
+    """Something that the user must put right. The message names the cause and the cure."""
+
+
+class ModelError(Exception):
+    """A model request that failed for good, after any retries."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ContextFullError(ModelError):
+    """The request did not fit the model's window."""
+
+
+# --- Messages -------------------------------------------------------------------------------------
+
+# A content block in Anthropic's shape: text, image, thinking, tool_use, tool_result and so on.
+Block = Json
+
+
+def text_block(text: str) -> Block:
+    return {"type": "text", "text": text}
+
+
+def text_of(content: str | list[Block]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(block["text"] for block in content if block["type"] == "text")
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tokens, counted as Anthropic does: `input_tokens` leaves out both cache figures."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_creation_input_tokens: int = 0
+    cache_read_input_tokens: int = 0
+
+    @property
+    def total_input(self) -> int:
+        return self.input_tokens + self.cache_creation_input_tokens + self.cache_read_input_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_creation_input_tokens + other.cache_creation_input_tokens,
+            self.cache_read_input_tokens + other.cache_read_input_tokens,
+        )
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    input: Json
+
+    def block(self) -> Block:
+        return {"type": "tool_use", "id": self.id, "name": self.name, "input": self.input}
+
+
+@dataclass(frozen=True)
+class Message:
+    """One turn of a conversation. It never changes once made, nor do its blocks.
+
+    A reply's `content` holds only what Anthropic's API accepts, because Claude Code forwards stored
+    blocks as they are. Whatever else a provider sent goes in `reasoning` and `native`.
+    """
+
+    role: Literal["user", "assistant"]
+    content: list[Block]
+    model: str = ""
+    usage: Usage = Usage()
+    stop_reason: str = ""  # in Anthropic's words: end_turn, tool_use, max_tokens, refusal
+    reasoning: str = ""  # thinking that came without a signature of Anthropic's
+    native: Json = field(default_factory=dict)  # for the adapter alone: signatures, ids as received
+    broken_calls: dict[str, str] = field(default_factory=dict)  # call id -> why it must not run
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        blocks = (block for block in self.content if block["type"] == "tool_use")
+        return [ToolCall(block["id"], block["name"], block["input"]) for block in blocks]
+
+
+# --- Servers --------------------------------------------------------------------------------------
+
+# In a tool's `_meta`: the kinds of callback that it may return.
+CALLBACKS_KEY = "mini-agent/callbacks"
+
+# A server's memory of one conversation, which the host keeps in the transcript, so that it follows
+# the conversation through resumes, forks and sub-agents. Each request's `_meta` has the whole of
+# it; a tool result's `_meta` or a hook output has the entries that changed (null removes one).
+STATE_KEY = "mini-agent/state"
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    input_schema: Json
+    read_only: bool = False
+    callbacks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    content: list[Block]  # text and image blocks
+    is_error: bool = False
+    state: Json = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, text: str) -> "ToolResult":
+        return cls([text_block(text)])
+
+    @classmethod
+    def error(cls, text: str) -> "ToolResult":
+        return cls([text_block(text)], is_error=True)
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+
+class Server(Protocol):
+    """The four requests of MCP that the host makes, in process or over a connection."""
+
+    async def list_tools(self) -> list[Tool]: ...
+
+    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult: ...
+
+    async def list_resources(self) -> list[str]:
+        """The URIs of its resources and of its resource templates."""
+
+    async def read_resource(self, uri: str, meta: Json) -> list[str]:
+        """The text of each content."""
+
+
+# --- Models ---------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What the user said about one model. None leaves the choice to the catalogue."""
+
+    base_url: str | None = None
+    api_key_env: str | None = None
+    effort: str | None = None
+    timeout: float | None = None  # seconds of silence before a request counts as stalled
+    max_retries: int | None = None
+    temperature: float | None = None
+    context_window: int | None = None
+    max_output_tokens: int | None = None
+    vision: bool | None = None
+    input_price: float | None = None  # all prices are dollars per million tokens
+    output_price: float | None = None
+    cache_read_price: float | None = None
+    cache_write_price: float | None = None
+
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+@dataclass(frozen=True)
+class Request:
+    system: str
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    cache_key: str = ""  # the same for every request of a conversation; empty for a one-off
+
+
+# --- What the loop tells its front ----------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    text: str
+
+
+@dataclass(frozen=True)
+class ThinkingDelta:
+    text: str
+
+
+@dataclass(frozen=True)
+class Retrying:
+    """The request failed and will be sent again. Deltas since the last reply are void."""
+
+    reason: str
+    attempt: int
+    max_retries: int
+    delay: float
+
+
+@dataclass(frozen=True)
+class Replied:
+    message: Message
+    cost_usd: float | None
+
+
+@dataclass(frozen=True)
+class ToolStarted:
+    call: ToolCall
+
+
+@dataclass(frozen=True)
+class ToolFinished:
+    call: ToolCall
+    result: ToolResult
+
+
+@dataclass(frozen=True)
+class CommandStarted:
+    command: str
+
+
+@dataclass(frozen=True)
+class Reminder:
+    """Text that a hook added for the model."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Blocked:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the user should know, and the model need not."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class FromSubagent:
+    call_id: str
+    name: str
+    event: "Event"
+
+
+Event = (
+    TextDelta
+    | ThinkingDelta
+    | Retrying
+    | Replied
+    | ToolStarted
+    | ToolFinished
+    | CommandStarted
+    | Reminder
+    | Blocked
+    | Notice
+    | FromSubagent
+)
+Emit = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class Question:
+    kind: Literal["plan", "retry"]
+    text: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Answer:
+    approved: bool
+    feedback: str = ""  # the user's words, for the model
+
+
+Ask = Callable[[Question], Awaitable[Answer]]
+
+Status = Literal["done", "paused", "limit", "blocked", "interrupted", "failed"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a run ended. `text` is the answer when it is done, and otherwise the reason."""
+
+    status: Status
+    text: str = ""
+    pending_calls: list[ToolCall] = field(default_factory=list)
+    usage: Usage = Usage()
+    cost_usd: float | None = None  # None when a model's price is unknown
+    transcript_path: Path | None = None
