@@ -1,0 +1,91 @@
+"""Reads and replaces files without hanging on odd ones or harming links, modes and owners."""
+
+import errno
+import os
+import shutil
+import stat
+from pathlib import Path
+from typing import BinaryIO
+
+from minikit.tools.workspace import ToolError
+
+# Larger files can be read in parts, but are never held in memory whole.
+MAX_FILE_BYTES = 50_000_000
+
+
+def require_regular(path: Path) -> os.stat_result:
+    """Look before opening: opening a FIFO blocks, and opening a device may set it going."""
+    status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        raise ToolError(f"{path} is a folder, not a file.")
+    if not stat.S_ISREG(status.st_mode):
+        raise ToolError(f"{path} is a pipe, socket or device, not a regular file.")
+    return status
+
+
+def open_regular(path: Path) -> BinaryIO:
+    require_regular(path)
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+
+
+def read_whole(path: Path, limit: int = MAX_FILE_BYTES) -> bytes | None:
+    """A file's bytes, or None if there are more than `limit`."""
+    with open_regular(path) as file:
+        if os.fstat(file.fileno()).st_size > limit:
+            return None
+        return file.read()
+
+
+def create(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _swap_in(path, data, None)
+
+
+def replace(path: Path, old: bytes, new: bytes) -> None:
+    """Change the contents of `path`, which has had its links resolved."""
+    status = require_regular(path)
+    # The mode is checked too because `access` lets root write anything.
+    if not status.st_mode & 0o222 or not os.access(path, os.W_OK):
+        raise ToolError(f"{path} is read-only. Leave it, unless the user wants it made writable.")
+    if status.st_nlink > 1:
+        _overwrite(path, old, new)  # a rename would part it from its other names
+        return
+    try:
+        _swap_in(path, new, status)
+    except OSError as error:
+        # The folder is closed to us, the file has another owner, or it is a mount point.
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY, errno.EINVAL):
+            raise
+        _overwrite(path, old, new)
+
+
+def _swap_in(path: Path, data: bytes, status: os.stat_result | None) -> None:
+    """Write beside the file and rename, so that no crash or full disk leaves half of it."""
+    draft = path.with_name(f".mini-agent-{os.urandom(6).hex()}.tmp")
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if status else 0o666)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            if status:
+                os.chown(draft, status.st_uid, status.st_gid)
+                shutil.copystat(path, draft)  # the mode, ACLs and other extended attributes
+                os.utime(draft)
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _overwrite(path: Path, old: bytes, new: bytes) -> None:
+    def write(data: bytes) -> None:
+        # Truncating last keeps the old blocks, so that there is room to put the old bytes back.
+        with open(path, "r+b") as file:
+            file.write(data)
+            file.truncate()
+
+    try:
+        write(new)
+    except OSError:
+        write(old)
+        raise

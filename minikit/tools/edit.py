@@ -1,0 +1,125 @@
+"""The tools that change files: Write, Edit and MultiEdit."""
+
+import os
+from pathlib import Path
+
+from minikit.tools import disk, seen
+from minikit.tools.encoding import Encoding, decode, line_separator, valid_unicode
+from minikit.tools.matching import substitute
+from minikit.tools.read import not_found
+from minikit.tools.schema import BOOLEAN, NONEMPTY, STRING, parameters
+from minikit.tools.workspace import Call, ToolError
+from typedefs import Json
+
+_STRINGS = {"old_string": STRING, "new_string": STRING}
+_EDITS = {"type": "array", "minItems": 1, "items": parameters(_STRINGS, {"replace_all": BOOLEAN})}
+
+WRITE = parameters({"file_path": NONEMPTY, "content": STRING})
+EDIT = parameters({"file_path": NONEMPTY, **_STRINGS}, {"replace_all": BOOLEAN})
+MULTI_EDIT = parameters({"file_path": NONEMPTY, "edits": _EDITS})
+
+
+def write(call: Call, file_path: str, content: str) -> str:
+    if file_path.endswith("/"):
+        raise ToolError(f"{file_path} names a folder. Give the path of a file.")
+    path = call.workspace.resolve(file_path)
+    with call.workspace.edit_lock:
+        old = _current(call, path)
+        text, encoding = decode(old or b"") or ("", Encoding())
+        if "\ufffd" in content and valid_unicode(text) != text:
+            raise ToolError(
+                "The file has bytes that are not valid text, which Read shows as \ufffd. "
+                "Writing that back would destroy them. Use Edit on the text around them."
+            )
+        _require_encodable(content, encoding)
+        if encoding.mark:
+            content = content.removeprefix("\ufeff")
+        if "\r" not in content:
+            content = content.replace("\n", _usual_ending(text))
+        _save(call, path, old, encoding.encode(content))
+    return f"{'Created' if old is None else 'Overwrote'} {call.workspace.show(path)}."
+
+
+def edit(
+    call: Call, file_path: str, old_string: str, new_string: str, replace_all: bool = False
+) -> str:
+    change = {"old_string": old_string, "new_string": new_string, "replace_all": replace_all}
+    return multi_edit(call, file_path, [change])
+
+
+def multi_edit(call: Call, file_path: str, edits: list[Json]) -> str:
+    path = call.workspace.resolve(file_path)
+    shown = call.workspace.show(path)
+    with call.workspace.edit_lock:
+        old = _current(call, path)
+        if old is None and edits[0]["old_string"]:
+            raise not_found(call, path)
+        decoded = decode(old or b"")
+        if decoded is None:
+            raise ToolError(f"{shown} is a binary file, so it cannot be edited as text.")
+        text, encoding = decoded
+        reports = []
+        for number, change in enumerate(edits, 1):
+            try:
+                text, report = _apply(text, encoding, **change)
+            except ToolError as error:
+                if len(edits) == 1:
+                    raise
+                failed = f"Edit {number} of {len(edits)} failed, so none was made."
+                raise ToolError(f"{failed} {error}") from error
+            reports.append(report)
+        _save(call, path, old, encoding.encode(text))
+    return f"Created {shown}." if old is None else f"Edited {shown} {', '.join(reports)}."
+
+
+def _apply(
+    text: str, encoding: Encoding, old_string: str, new_string: str, replace_all: bool = False
+) -> tuple[str, str]:
+    _require_encodable(new_string, encoding)
+    if old_string:
+        return substitute(text, old_string, new_string, replace_all)
+    if text:
+        raise ToolError("old_string is empty. Give the text to replace, or use Write.")
+    return new_string, "at line 1"
+
+
+def _current(call: Call, path: Path) -> bytes | None:
+    """The bytes that the model has seen and may change, or None for a new file."""
+    if not os.path.lexists(path):
+        return None
+    data = disk.read_whole(path)
+    if data is None:
+        raise _too_large(call, path)
+    seen.require_current(call, path, data)
+    return data
+
+
+def _save(call: Call, path: Path, old: bytes | None, new: bytes) -> None:
+    if len(new) > disk.MAX_FILE_BYTES:
+        raise _too_large(call, path)
+    call.checkpoint()
+    if old is None:
+        disk.create(path, new)
+    elif new != old:
+        disk.replace(path, old, new)
+    seen.remember(call, path, new)
+
+
+def _too_large(call: Call, path: Path) -> ToolError:
+    limit = f"{disk.MAX_FILE_BYTES // 1_000_000} MB"
+    return ToolError(f"{call.workspace.show(path)} is over the limit of {limit}. Use Bash.")
+
+
+def _require_encodable(text: str, encoding: Encoding) -> None:
+    try:
+        text.encode(encoding.codec)
+    except UnicodeEncodeError as error:
+        letter = text[error.start]
+        raise ToolError(
+            f"The file's encoding, {encoding.codec}, cannot hold {letter!r} (U+{ord(letter):04X}). "
+            "Use an escape or another character, or convert the file first."
+        ) from error
+
+
+def _usual_ending(text: str) -> str:
+    return "\r\n" if text.count("\r\n") * 2 > text.count("\n") else line_separator(text)

@@ -1,0 +1,46 @@
+"""The built-in server's hooks, which add reminders to the user's words."""
+
+from minikit.tools import instructions, planning, seen, system
+from minikit.tools.encoding import valid_unicode
+from minikit.tools.reminders import reminder
+from minikit.tools.workspace import Call
+from typedefs import Json, text_block
+
+
+def user_prompt_submit(call: Call, event: Json) -> Json:
+    call.memory.set("began", system.beginning(call))
+    before, warnings = instructions.news(call)
+    after = [*_changed_files(call), *planning.neglected_todo_list(call), *planning.plan_mode(call)]
+    return _output("UserPromptSubmit", before, after, warnings)
+
+
+def session_start(call: Call, event: Json) -> Json:
+    """After compaction, says again word for word what a summary must not be trusted with."""
+    if event.get("source") != "compact":
+        return {}
+    rules, warnings = instructions.news(call, everything=True)
+    after = [*rules, *planning.todo_list(call), *planning.plan_mode(call)]
+    return _output("SessionStart", [], after, warnings)
+
+
+def _changed_files(call: Call) -> list[str]:
+    changes = seen.changes(call)
+    if not changes:
+        return []
+    names = ", ".join(list(changes)[:3])
+    if len(changes) > 3:
+        names += f" and {len(changes) - 3} more"
+    details = "\n\n".join(f"{name}: {change}" for name, change in changes.items())
+    return [reminder("files-changed", names=names, details=details)]
+
+
+def _output(event: str, before: list[str], after: list[str], warnings: list[str]) -> Json:
+    contexts = {
+        field: [text_block(valid_unicode(text)) for text in texts]
+        for field, texts in (("additionalContextPre", before), ("additionalContext", after))
+        if texts
+    }
+    output: Json = {"hookSpecificOutput": {"hookEventName": event, **contexts}} if contexts else {}
+    if warnings:
+        output["systemMessage"] = "\n".join(warnings)
+    return output

@@ -1,0 +1,146 @@
+"""Finds the text that an edit names, and replaces that span and nothing else."""
+
+import re
+from collections import Counter
+from itertools import islice
+
+from minikit.tools.encoding import line_separator, with_lf
+from minikit.tools.workspace import ToolError
+
+# Characters that a model cannot tell apart, or cannot type back.
+_LOOKALIKES = ("'\u2018\u2019", '"\u201c\u201d', " \u00a0\u202f")
+_MAX_HINT_LINES = 12
+
+
+def substitute(text: str, old: str, new: str, replace_all: bool) -> tuple[str, str]:
+    """The text after one edit, and a few words on what was done."""
+    separator = line_separator(text)
+    old, new = old.replace("\r\n", "\n"), new.replace("\r\n", "\n")
+    if old == new:
+        raise ToolError("old_string and new_string are the same, so there is nothing to change.")
+
+    pattern = _pattern(old, separator, loose=False)
+    loose = not pattern.search(text)
+    if loose:
+        pattern = _pattern(old, separator, loose=True)
+    first = pattern.search(text)
+    if first is None:
+        raise ToolError(f"old_string was not found.{_hint(with_lf(text), old)}")
+    # Searching from the next character also catches a second match that overlaps the first.
+    if (loose or not replace_all) and pattern.search(text, first.start() + 1):
+        raise _ambiguous(text, pattern, loose)
+
+    def replacement(match: re.Match[str]) -> str:
+        ending = _ending_at(text, match.start(), separator) if "\n" in new else separator
+        return _respell(match[0], old, new, ending)
+
+    edited, count = pattern.subn(replacement, text)
+    line = text.count(separator, 0, first.start()) + 1
+    report = f"at line {line}" if count == 1 else f"in {count} places"
+    if loose:
+        report += " (old_string matched only by ignoring the style of quotes and spaces)"
+    return edited, report
+
+
+def _pattern(old: str, separator: str, loose: bool) -> re.Pattern[str]:
+    special = {"\n": r"\r" if separator == "\r" else r"(?:\r\n|(?<!\r)\n)"}
+    if loose:
+        special |= {member: f"[{group}]" for group in _LOOKALIKES for member in group}
+    return re.compile("".join(special.get(letter) or re.escape(letter) for letter in old))
+
+
+def _ending_at(text: str, position: int, separator: str) -> str:
+    """The ending of the line at `position`, or of the one before if it has none."""
+    end = text.find("\n", position)
+    if end < 0:
+        end = text.rfind("\n")
+    return "\r\n" if end > 0 and text[end - 1] == "\r" else separator
+
+
+def _respell(found: str, old: str, new: str, ending: str) -> str:
+    """`new` with the file's line endings. Lines that it only repeats keep their own bytes."""
+    if found == old.replace("\n", ending):
+        return new.replace("\n", ending)
+    from difflib import SequenceMatcher
+
+    actual = _split(found, "\r" if ending == "\r" else "\n")
+    before, after = _split(old, "\n"), _split(new, "\n")
+    lines: list[str] = []
+    for action, start, end, new_start, new_end in SequenceMatcher(
+        None, before, after
+    ).get_opcodes():
+        if action == "equal":
+            lines += actual[start:end]
+            continue
+        for index, line in enumerate(after[new_start:new_end], start):
+            replaced = actual[min(index, max(end - 1, 0), len(actual) - 1)]
+            own = _ending_at(replaced, 0, "\n") if replaced.endswith("\n") else ending
+            lines.append(line.replace("\n", own))
+    return "".join(lines)
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """Lines with their endings. `splitlines` would also split at form feeds and the like."""
+    return [line for line in re.split(f"(?<={separator})", text) if line]
+
+
+def _ambiguous(text: str, pattern: re.Pattern[str], loose: bool) -> ToolError:
+    separator = line_separator(text)
+    starts = [match.start() for match in islice(pattern.finditer(text), 10)]
+    lines = ", ".join(str(text.count(separator, 0, start) + 1) for start in starts)
+    count = max(sum(1 for _ in pattern.finditer(text)), 2)
+    where = f"{count} places (starting at line {lines})"
+    if loose:
+        return ToolError(
+            f"old_string was not found. With other styles of quotes or spaces it is in {where}. "
+            "Copy the exact characters, or add neighbouring lines."
+        )
+    return ToolError(
+        f"old_string is in {where}. Add neighbouring lines to make it unique, or set replace_all."
+    )
+
+
+def _hint(text: str, old: str) -> str:
+    """The lines that the model probably meant, so that its next try can succeed."""
+    wanted = old.strip("\n").split("\n")
+    if all(re.match(r"\s*\d+\t", line) for line in wanted):
+        return " Leave out the line number and tab that Read puts before each line."
+    lines = text.split("\n")
+    start = _closest(lines, wanted)
+    if start is None:
+        return " Read the file again and copy the text exactly."
+    window = lines[start : start + len(wanted)]
+    pairs = enumerate(zip(window, wanted, strict=False))
+    differs = next((index for index, (ours, theirs) in pairs if theirs not in ours), 0)
+    skip = max(differs - _MAX_HINT_LINES // 2, 0)
+    shown = "\n".join(
+        f"{number}\t" + line[:300].replace("\t", "→").replace(" ", "·")
+        for number, line in enumerate(window[skip : skip + _MAX_HINT_LINES], start + skip + 1)
+    )
+    hint = f" The closest lines, with → for a tab and · for a space:\n{shown}"
+    if "\ufffd" in old:
+        hint += "\n\ufffd stands for bytes that are not valid text. Edit on either side of them."
+    return hint
+
+
+def _closest(lines: list[str], wanted: list[str]) -> int | None:
+    """Where `wanted` fits best: each line that matches, spacing aside, votes for a start."""
+    offsets = {"".join(line.split()): index for index, line in enumerate(wanted) if line.strip()}
+    squeezed = ["".join(line.split()) for line in lines]
+    votes: Counter[int] = Counter()
+    for number, line in enumerate(squeezed):
+        if line in offsets:
+            votes[max(number - offsets[line], 0)] += len(line)
+    if votes:
+        return votes.most_common(1)[0][0]
+    if not offsets:
+        return None
+    from difflib import get_close_matches
+
+    longest = max(offsets, key=len)
+    # Likeness is slow to measure, so it is measured on a bounded part of a large file.
+    candidates = [line[:200] for line in squeezed[:10_000]]
+    number = next((index for index, line in enumerate(squeezed) if longest in line), -1)
+    if number < 0 and (close := get_close_matches(longest[:200], candidates, n=1)):
+        number = candidates.index(close[0])
+    return None if number < 0 else max(number - offsets[longest], 0)

@@ -1,0 +1,63 @@
+"""TodoWrite and ExitPlanMode, and the reminders that go with them."""
+
+from minikit.prompts import prompt
+from minikit.tools.callbacks import callback
+from minikit.tools.reminders import reminder
+from minikit.tools.schema import NONEMPTY, STRING, one_of, parameters
+from minikit.tools.workspace import Call
+from typedefs import Json
+
+# By the second prompt after an update, one whole turn has gone by without another.
+NEGLECTED_AFTER_PROMPTS = 2
+
+_TODO = parameters(
+    {"content": NONEMPTY, "status": one_of("pending", "in_progress", "completed")},
+    {"activeForm": STRING},
+)
+TODO_WRITE = parameters({"todos": {"type": "array", "items": _TODO}})
+EXIT_PLAN = parameters({"plan": NONEMPTY})
+
+
+async def todo_write(call: Call, todos: list[Json]) -> str:
+    items = [{"content": todo["content"], "status": todo["status"]} for todo in todos]
+    call.memory.set("todos", items or None)
+    call.memory.set("todos_age", None)
+    if not items:
+        return "The to-do list is empty."
+    done = sum(item["status"] == "completed" for item in items)
+    return f"To-do list saved: {done} of {len(items)} completed."
+
+
+async def exit_plan(call: Call, plan: str) -> str:
+    return callback(
+        "plan_callback",
+        plan=plan,
+        text_on_accept=prompt("reminders/plan-accepted"),
+        text_on_reject=prompt("reminders/plan-rejected"),
+    )
+
+
+def todo_list(call: Call) -> list[str]:
+    todos = call.memory.get("todos")
+    if not todos:
+        return []
+    call.memory.set("todos_age", None)
+    lines = (f"- [{todo['status']}] {todo['content']}" for todo in todos)
+    return [reminder("todos", todos="\n".join(lines))]
+
+
+def neglected_todo_list(call: Call) -> list[str]:
+    if all(todo["status"] == "completed" for todo in call.memory.get("todos") or []):
+        return []
+    age = (call.memory.get("todos_age") or 0) + 1
+    call.memory.set("todos_age", age)
+    return todo_list(call) if age >= NEGLECTED_AFTER_PROMPTS else []
+
+
+def plan_mode(call: Call) -> list[str]:
+    """Plan mode while it is on. Its end is told once, or the model would go on holding back."""
+    was_on = call.memory.get("plan_mode")
+    call.memory.set("plan_mode", call.workspace.plan_mode or None)
+    if call.workspace.plan_mode:
+        return [reminder("plan-mode")]
+    return [reminder("plan-mode-ended")] if was_on else []

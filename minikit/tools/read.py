@@ -1,0 +1,108 @@
+"""The Read tool: numbered lines from a text file of any size, or an image."""
+
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from minikit.tools import disk, images, seen
+from minikit.tools.encoding import (
+    SAMPLE_BYTES,
+    Encoding,
+    decode,
+    line_separator,
+    marked_encoding,
+    whole_lines,
+)
+from minikit.tools.schema import NATURAL, NONEMPTY, POSITIVE, parameters
+from minikit.tools.workspace import Call, ToolError
+from typedefs import ToolResult
+
+DEFAULT_LINES = 2_000
+MAX_LINE_CHARS = 2_000
+MAX_OUTPUT_CHARS = 80_000
+
+READ = parameters({"file_path": NONEMPTY}, {"offset": NATURAL, "limit": POSITIVE})
+
+
+def read(call: Call, file_path: str, offset: int = 1, limit: int = DEFAULT_LINES) -> ToolResult:
+    path = call.workspace.resolve(file_path)
+    if path.is_dir():
+        raise ToolError(f"{call.workspace.show(path)} is a folder. List it with LS.")
+    if not os.path.lexists(path):
+        raise not_found(call, path)
+    data = disk.read_whole(path)
+    if data is not None and images.is_image(data):
+        result = ToolResult(images.blocks(data))
+    else:
+        with disk.open_regular(path) if data is None else io.BytesIO(data) as file:
+            decoded = decode(_sample(file) if data is None else data)
+            if decoded is None:
+                shown = call.workspace.show(path)
+                raise ToolError(f"{shown} is a binary file. Inspect or convert it with Bash.")
+            text, encoding = decoded
+            lines = _lines(call, file, encoding, line_separator(text))
+            page = _page(lines, max(offset, 1), limit)
+        if encoding.codec != "utf-8":
+            page += f"\n[Read as {encoding.codec}. Edits keep that encoding.]"
+        result = ToolResult.of(page)
+    seen.remember(call, path, data)
+    return result
+
+
+def not_found(call: Call, path: Path) -> ToolError:
+    from difflib import get_close_matches
+
+    message = f"{call.workspace.show(path)} does not exist."
+    siblings = os.listdir(path.parent) if path.parent.is_dir() else []
+    if close := get_close_matches(path.name, siblings, n=1, cutoff=0.75):
+        return ToolError(f"{message} Did you mean {call.workspace.show(path.parent / close[0])}?")
+    return ToolError(f"{message} Relative paths start at {call.workspace.cwd}.")
+
+
+def _sample(file: BinaryIO) -> bytes:
+    head = file.read(SAMPLE_BYTES)
+    marked = marked_encoding(head)
+    return head if b"\0" in head or (marked and marked.wide) else whole_lines(head)
+
+
+def _lines(call: Call, file: BinaryIO, encoding: Encoding, separator: str) -> Iterator[str]:
+    """Each line without its ending, cut if it is long. No more than a block is held at once."""
+    file.seek(len(encoding.mark))
+    with io.TextIOWrapper(file, encoding.codec, errors="replace", newline="") as text:
+        unfinished, dropped = "", 0
+        while block := text.read(SAMPLE_BYTES):
+            call.checkpoint()
+            *finished, unfinished = (unfinished + block).split(separator)
+            for line in finished:
+                yield _cut(line.removesuffix("\r"), dropped)
+                dropped = 0
+            if len(unfinished) > SAMPLE_BYTES:
+                dropped += len(unfinished) - SAMPLE_BYTES
+                unfinished = unfinished[:SAMPLE_BYTES]
+        if unfinished:
+            yield _cut(unfinished, dropped)
+
+
+def _cut(line: str, dropped: int) -> str:
+    if len(line) <= MAX_LINE_CHARS:
+        return line
+    more = len(line) + dropped - MAX_LINE_CHARS
+    return f"{line[:MAX_LINE_CHARS]}... [line cut: {more} more characters]"
+
+
+def _page(lines: Iterator[str], offset: int, limit: int) -> str:
+    page: list[str] = []
+    size = number = 0
+    for number, line in enumerate(lines, 1):
+        if number < offset:
+            continue
+        if len(page) == limit or size + len(line) > MAX_OUTPUT_CHARS:
+            page.append(f"[More lines follow. Continue with offset={number}.]")
+            break
+        page.append(f"{number}\t{line}")
+        size += len(page[-1]) + 1
+    if number == 0:
+        return "[The file is empty.]"
+    return "\n".join(page) or f"[The file ends at line {number}, before offset {offset}.]"

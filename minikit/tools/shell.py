@@ -1,0 +1,41 @@
+"""Bash, BashOutput and KillShell. The host runs the commands, since it holds the gate."""
+
+from minikit.tools.callbacks import callback
+from minikit.tools.schema import BOOLEAN, NONEMPTY, POSITIVE, STRING, parameters
+from minikit.tools.workspace import Call, ToolError
+
+DEFAULT_TIMEOUT_MS = 120_000
+
+BASH = parameters(
+    {"command": NONEMPTY},
+    {"timeout": POSITIVE, "description": STRING, "run_in_background": BOOLEAN},
+)
+BASH_OUTPUT = parameters({"bash_id": NONEMPTY})
+KILL_SHELL = parameters({"shell_id": NONEMPTY})
+
+
+async def bash(
+    call: Call,
+    command: str,
+    timeout: int = DEFAULT_TIMEOUT_MS,
+    description: str = "",
+    run_in_background: bool = False,
+) -> str:
+    if "\0" in command:
+        raise ToolError("`command` cannot hold a NUL character. Use printf '\\0' to make one.")
+    background = {"run_in_background": True} if run_in_background else {}
+    return callback(
+        "bash_callback",
+        command=command,
+        timeout=timeout / 1000,
+        callback_description=description,
+        **background,
+    )
+
+
+async def bash_output(call: Call, bash_id: str) -> str:
+    return callback("bash_callback", job=bash_id)
+
+
+async def kill_shell(call: Call, shell_id: str) -> str:
+    return callback("bash_callback", job=shell_id, stop=True)

@@ -1,0 +1,109 @@
+"""What a tool is given to work with: the project, one conversation's memory, and paths."""
+
+import os
+import re
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from typedefs import Json
+
+MAX_CALL_SECONDS = 60
+
+
+class ToolError(Exception):
+    """A failure for the model to read. The message says what to do instead."""
+
+
+@dataclass
+class Workspace:
+    """What all of one server's conversations share."""
+
+    cwd: Path
+    environ: Mapping[str, str]
+    plan_mode: bool = False
+    # What the latest new conversation's system prompt said, until a hook can store it.
+    beginning: Json | None = None
+    # Held from the check that a file is unchanged until its new bytes are in place.
+    edit_lock: threading.Lock = field(default_factory=threading.Lock)
+    # Recent file contents by fingerprint, oldest first. They serve only to make diffs.
+    snapshots: OrderedDict[str, bytes] = field(default_factory=OrderedDict)
+
+    @property
+    def home(self) -> Path:
+        return Path(self.environ.get("HOME") or Path.home())
+
+    def resolve(self, name: str) -> Path:
+        """The real path, with links followed, of a name that the model gave."""
+        if "\0" in name:
+            raise ToolError("A path cannot hold a NUL character.")
+        if name == "~" or name.startswith("~/"):
+            name = f"{self.home}{name[1:]}"
+        path = os.path.realpath(self.cwd / name)
+        unescaped = re.sub(r"\\x([0-9a-f]{2})", _unescape, path)
+        # An escaped spelling must not reach what a permission check of the name would not see:
+        # neither the far side of a link, nor a file whose name can be spelt plainly.
+        if (
+            unescaped != path
+            and not os.path.lexists(path)
+            and printable(os.fsdecode(os.fsencode(unescaped))) == path
+            and os.path.exists(unescaped)
+            and os.path.realpath(unescaped) == unescaped
+        ):
+            return Path(unescaped)
+        return Path(path)
+
+    def show(self, path: Path) -> str:
+        """How to spell a path for the model: relative inside the project."""
+        return printable(str(path.relative_to(self.cwd) if path.is_relative_to(self.cwd) else path))
+
+
+def printable(name: str) -> str:
+    r"""A file name on one line of valid Unicode. Other bytes become \xNN, which `resolve` takes."""
+    return re.sub("[\x01-\x1f\udc80-\udcff]", lambda odd: f"\\x{ord(odd[0]) & 0xFF:02x}", name)
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    return os.fsdecode(bytes.fromhex(escape[1]))
+
+
+def repository_root(folder: Path) -> Path | None:
+    return next((top for top in (folder, *folder.parents) if os.path.exists(top / ".git")), None)
+
+
+@dataclass
+class Memory:
+    """One conversation's state. `stored` is never changed; in `changes`, None removes an entry."""
+
+    stored: Mapping[str, Any]
+    changes: Json = field(default_factory=dict)
+
+    def get(self, key: str) -> Any:
+        return self.changes.get(key, self.stored.get(key))
+
+    def set(self, key: str, value: object) -> None:
+        if value != self.get(key):
+            self.changes[key] = value
+
+    def keys_with(self, prefix: str) -> list[str]:
+        entries = {**self.stored, **self.changes}
+        return [key for key in entries if key.startswith(prefix) and entries[key] is not None]
+
+
+@dataclass
+class Call:
+    """One request to the server."""
+
+    workspace: Workspace
+    memory: Memory
+    abandoned: bool = False  # set from the event loop, since a thread cannot be cancelled
+    started: float = field(default_factory=time.monotonic)
+
+    def checkpoint(self) -> None:
+        """Long work calls this often, so that it ends when nobody is waiting for it."""
+        if self.abandoned or time.monotonic() - self.started > MAX_CALL_SECONDS:
+            raise ToolError(f"Stopped after {MAX_CALL_SECONDS} seconds. Ask for less at a time.")
