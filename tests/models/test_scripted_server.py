@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
-
 from scripted import Call, Result, Say, ScriptedModel
 from scripted.common import sign
 
@@ -101,7 +100,7 @@ FAULTS = [
     ("anthropic", "messages.0.content.0.extra", 1, "Extra inputs"),
     ("anthropic", "messages.1.content.0.id", "a+b", "pattern"),
     ("anthropic", "messages.1.content.0.input", "{", "dictionary"),
-    ("anthropic", "messages.1.content", [USE, USE], "immediately after"),
+    ("anthropic", "messages.1.content", [USE, USE], "unique"),
     ("anthropic", "messages.1.content", [THINKING, USE], "signature: Field required"),
     ("anthropic", "messages.1.content", [{**THINKING, "signature": "x"}, USE], "Invalid `sig"),
     ("anthropic", "messages.2", {"role": "assistant", "content": "so"}, "end with a user"),

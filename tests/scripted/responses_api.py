@@ -109,7 +109,9 @@ def _check_reasoning(item: Json, following: list[Json], model: str) -> None:
 
 
 def _parts(item: Json) -> list[Json]:
-    content = [] if item.get("type") == "reasoning" else item.get("content", item.get("output", []))
+    if item.get("type") == "reasoning":
+        return []
+    content: str | list[Json] = item["content"] if "content" in item else item.get("output", [])
     kind = "output_text" if item.get("role") == "assistant" else "input_text"
     return [{"type": kind, "text": content}] if isinstance(content, str) else content
 

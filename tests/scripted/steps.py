@@ -56,7 +56,7 @@ class Say:
 
 @dataclass(frozen=True)
 class Fault:
-    """An HTTP error in the API's own shape, or (from the class methods) a stream that goes wrong."""
+    """An HTTP error in the API's own shape. The class methods make streams that go wrong."""
 
     status: int
     message: str = ""
@@ -67,7 +67,7 @@ class Fault:
 
     @classmethod
     def cut(cls, after: Say | None = None, *, clean: bool = True) -> "Fault":
-        """The content arrives and the ending does not. Unless `clean`, the HTTP body is torn too."""
+        """The content arrives and the ending does not. Unless `clean`, HTTP is torn too."""
         return cls(200, kind="cut" if clean else "dropped", after=after or Say("Half an ans"))
 
     @classmethod
