@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from minikit import __version__
-from minikit.tools import agents, edit, hooks, planning, read, shell, system
+from minikit.tools import agents, edit, grep, hooks, listing, planning, read, shell, system, web
 from minikit.tools.encoding import valid_unicode
 from minikit.tools.entry import Entry
 from minikit.tools.workspace import Call, Memory, Workspace
@@ -28,12 +28,17 @@ TOOLS = (
     Entry("Write", edit.write, edit.WRITE),
     Entry("Edit", edit.edit, edit.EDIT),
     Entry("MultiEdit", edit.multi_edit, edit.MULTI_EDIT),
+    Entry("Glob", listing.glob, listing.GLOB, read_only=True),
+    Entry("Grep", grep.grep, grep.GREP, read_only=True),
+    Entry("LS", listing.ls, listing.LS, read_only=True),
     Entry("Bash", shell.bash, shell.BASH, callback=BASH),
     Entry("BashOutput", shell.bash_output, shell.BASH_OUTPUT, read_only=True, callback=BASH),
     Entry("KillShell", shell.kill_shell, shell.KILL_SHELL, callback=BASH),
     Entry("Task", agents.task, agents.TASK, read_only=True, callback=AGENT),
     Entry("TodoWrite", planning.todo_write, planning.TODO_WRITE, read_only=True),
     Entry("ExitPlanMode", planning.exit_plan, planning.EXIT_PLAN, read_only=True, callback=PLAN),
+    Entry("WebFetch", web.web_fetch, web.WEB_FETCH, read_only=True, callback=AGENT),
+    Entry("WebSearch", web.web_search, web.WEB_SEARCH, read_only=True, callback=AGENT),
 )
 
 HOOKS = {

@@ -1,0 +1,90 @@
+"""The tools that list files: Glob and LS."""
+
+import heapq
+import os
+from collections import deque
+from collections.abc import Sequence
+
+from minikit.tools.globs import at_any_depth
+from minikit.tools.ripgrep import Declined, Ripgrep
+from minikit.tools.schema import NONEMPTY, STRING, STRINGS, parameters
+from minikit.tools.scope import Scope, is_dir
+from minikit.tools.workspace import Call, ToolError, printable
+
+MAX_FILES = 200
+MAX_TREE_ENTRIES = 200
+MAX_TOP_ENTRIES = 500
+
+GLOB = parameters({"pattern": NONEMPTY}, {"path": STRING})
+LS = parameters({}, {"path": STRING, "ignore": STRINGS})
+
+
+def glob(call: Call, pattern: str, path: str = ".") -> str:
+    pattern = pattern.removeprefix(f"{call.workspace.resolve(path)}/").removeprefix("./")
+    # Only `path` says where a search goes, so that it is all that a permission check must read.
+    if pattern.startswith(("/", "~/", "../")):
+        raise ToolError("`pattern` must be relative to `path`. Give the folder as `path`.")
+    scope = _folder(Scope.of(call, path, include=[[pattern]]))
+    try:
+        paths = scope.select(Ripgrep(scope).files())
+    except Declined:
+        paths = scope.select(list(scope.walk()))
+    if not paths:
+        hint = "" if "/" in pattern else f" To look in every folder, use **/{pattern}."
+        return f"No files match.{hint}"
+    rows = [scope.show(path) for path in _newest(scope, paths)]
+    if len(paths) > len(rows):
+        rows.append(f"[{len(paths) - len(rows)} older files left out. Narrow the pattern.]")
+    return "\n".join(rows)
+
+
+def _newest(scope: Scope, paths: list[str]) -> list[str]:
+    root = os.open(scope.root, os.O_RDONLY)
+
+    def age(path: str) -> tuple[int, str]:
+        try:
+            return -os.stat(path, dir_fd=root).st_mtime_ns, path
+        except OSError:
+            return 0, path
+
+    try:
+        return heapq.nsmallest(MAX_FILES, paths, key=age)
+    finally:
+        os.close(root)
+
+
+def ls(call: Call, path: str = ".", ignore: Sequence[str] = ()) -> str:
+    """Opens folders level by level while they fit, so that a big one cannot hide the rest."""
+    exclude = [at_any_depth(glob.rstrip("/")) for glob in ignore]
+    scope = _folder(Scope.of(call, path, exclude=exclude))
+    rows: dict[str, str] = {}
+    footer = []
+    pending = deque([("", scope.inherited_rules())])
+    while pending:
+        folder, inherited = pending.popleft()
+        found, rules = scope.scan(folder, inherited)
+        entries = {os.path.join(folder, entry.name): entry for entry in found}
+        paths = sorted(scope.select(list(entries)))
+        if folder and paths and len(rows) + len(paths) > MAX_TREE_ENTRIES:
+            rows[folder] += f" [{len(paths)} entries left out]"
+            continue
+        if len(paths) > MAX_TOP_ENTRIES:
+            footer = [f"[{len(paths) - MAX_TOP_ENTRIES} more entries left out. Use Glob.]"]
+        for child in paths[:MAX_TOP_ENTRIES]:
+            rows[child] = "  " * (child.count("/") + 1) + _label(entries[child])
+            if is_dir(entries[child]):
+                pending.append((child, rules))
+    tree = [rows[child] for child in sorted(rows, key=lambda child: child.split("/"))]
+    return "\n".join([f"{scope.show('')}/", *(tree or ["[Empty, or all ignored.]"]), *footer])
+
+
+def _label(entry: os.DirEntry[str]) -> str:
+    if entry.is_symlink():
+        return printable(f"{entry.name} -> {os.readlink(entry)}")
+    return printable(entry.name) + ("/" if is_dir(entry) else "")
+
+
+def _folder(scope: Scope) -> Scope:
+    if scope.file:
+        raise ToolError(f"`path` must be a folder, and {scope.show(scope.file)} is a file.")
+    return scope

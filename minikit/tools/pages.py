@@ -1,0 +1,111 @@
+"""Downloads one web page as Markdown, within bounds on size, time and redirects."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+
+import httpx2
+from bs4 import BeautifulSoup
+from markdownify import MarkdownConverter
+
+from minikit import __version__
+from minikit.tools.encoding import decode
+from minikit.tools.workspace import ToolError
+
+MAX_BYTES = 5_000_000  # counted after decompression
+MAX_REDIRECTS = 10
+
+_HEADERS = {
+    "User-Agent": f"mini-agent/{__version__}",
+    "Accept": "text/markdown, text/html;q=0.9, */*;q=0.8",
+}
+
+
+@dataclass(frozen=True)
+class Page:
+    url: str
+    text: str
+    cut: bool
+
+
+class OtherHost(Exception):
+    """A redirect that only a new call may follow, since permission is given host by host."""
+
+
+async def fetch(address: str, seconds: float) -> Page:
+    try:
+        url = _parse(address)
+        # Making a client loads the certificates, which is slow.
+        client = await asyncio.to_thread(httpx2.AsyncClient, headers=_HEADERS, timeout=None)
+        async with asyncio.timeout(seconds), client:
+            response, body = await _download(client, url)
+    except TimeoutError as error:
+        raise ToolError(f"{address} did not arrive within {seconds:g} seconds.") from error
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        reason = str(error) or type(error).__name__
+        raise ToolError(f"Could not fetch {address}: {reason}") from error
+    text = await asyncio.to_thread(_text, response, body[:MAX_BYTES])
+    return Page(str(response.url), text, cut=len(body) > MAX_BYTES)
+
+
+def _parse(address: str) -> httpx2.URL:
+    url = httpx2.URL(address.strip())
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ToolError(f"`url` must start with http:// or https:// and name a host: {address}")
+    return url
+
+
+async def _download(client: httpx2.AsyncClient, url: httpx2.URL) -> tuple[httpx2.Response, bytes]:
+    for _ in range(MAX_REDIRECTS + 1):
+        async with client.stream("GET", url) as response:
+            if response.next_request:
+                url = _follow(url, response.next_request.url)
+                continue
+            if not response.is_success:
+                raise ToolError(f"{url} answered {response.status_code} {response.reason_phrase}.")
+            body = bytearray()
+            async for chunk in response.aiter_bytes():
+                body += chunk
+                if len(body) > MAX_BYTES:
+                    break
+            return response, bytes(body)
+    raise ToolError(f"Gave up at {url} after {MAX_REDIRECTS} redirects.")
+
+
+def _follow(source: httpx2.URL, target: httpx2.URL) -> httpx2.URL:
+    # A default port is None, so a move from http to https counts as the same place.
+    same_place = (source.host, source.port) == (target.host, target.port)
+    if not same_place or target.scheme not in (source.scheme, "https"):
+        raise OtherHost(str(target))
+    return target
+
+
+def _text(response: httpx2.Response, body: bytes) -> str:
+    kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if "html" in kind or (not kind and b"<html" in body[:1000].lower()):
+        return _markdown(body, response)
+    if response.charset_encoding:
+        with suppress(LookupError):
+            return body.decode(response.charset_encoding, "replace")
+    decoded = decode(body)
+    if decoded is None or body.startswith(b"%PDF"):
+        raise ToolError(f"{response.url} is {kind or 'binary'}, not text. Download it with Bash.")
+    return decoded[0]
+
+
+def _markdown(body: bytes, response: httpx2.Response) -> str:
+    soup = BeautifulSoup(body, "html.parser", from_encoding=response.charset_encoding)
+    for tag in soup.find_all(["script", "style", "svg", "template"]):
+        tag.extract()
+    for image in soup.find_all("img"):
+        image.replace_with(str(image.get("alt", "")))
+    for link in soup.find_all("a", href=True):
+        with suppress(httpx2.InvalidURL, ValueError):
+            link["href"] = str(response.url.join(str(link["href"])))
+    converter = MarkdownConverter(
+        heading_style="atx", escape_underscores=False, escape_asterisks=False
+    )
+    try:
+        return str(converter.convert_soup(soup)).strip()
+    except RecursionError:  # tags nested by the thousand
+        return soup.get_text("\n", strip=True)

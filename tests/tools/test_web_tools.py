@@ -1,0 +1,125 @@
+"""WebFetch and WebSearch, against a site on loopback."""
+
+import gzip
+import itertools
+import threading
+
+import pytest
+from tools_site import Site
+
+from minikit.tools import web
+
+
+def fetch(tools, url, **options):
+    """The note on the source, and what the digest model is sent."""
+    reply = tools.callback("WebFetch", url=url, prompt="What is $it?", **options)
+    assert (reply["kind"], reply["tools"], reply["digest_only"]) == ("agent_callback", [], True)
+    source, digest = reply["user_content"]
+    assert set(digest) == {"digest_description", "system_content", "user_content"}
+    return source, digest["user_content"][0]
+
+
+def failure(tools, url):
+    return tools.error("WebFetch", url=url, prompt="?")
+
+
+def test_a_page_goes_to_the_digest_model_as_markdown(tools, site):
+    html = '<h1>Café</h1><script>junk()</script><a href="b">my_link</a><img src="data:junk">'
+    url = site.page("/docs/a", f'<meta charset="latin-1">{html}'.encode("latin-1"))
+    source, request = fetch(tools, url)
+    assert source == f"Source: {url}"
+    assert f"# Café\n\n[my_link]({site.url('/docs/b')})" in request
+    assert "junk" not in request
+    assert request.endswith("What is $it?")
+
+
+def test_other_text_is_passed_as_it_is_and_binary_is_refused(tools, site):
+    assert '{"a": "<b>"}' in fetch(tools, site.page("/j", '{"a": "<b>"}', "application/json"))[1]
+    assert "application/pdf" in failure(tools, site.page("/p", "%PDF-1.7", "application/pdf"))
+    assert "no text" in failure(tools, site.page("/e", "<script>app()</script>"))
+
+
+def test_deep_nesting_is_still_read(local, site):
+    assert "core" in fetch(local, site.page("/", "<div>" * 1500 + "core"))[1]
+
+
+def test_redirects_are_followed_on_the_same_host_only(tools, site):
+    end = site.page("/end", "arrived")
+    assert fetch(tools, site.redirect("/start", "/end"))[0] == f"Source: {end}"
+    assert "10 redirects" in failure(tools, site.redirect("/loop", "/loop"))
+
+    site.requests.clear()
+    with Site() as other:
+        for elsewhere in (end.replace("127.0.0.1", "localhost"), other.url("/end")):
+            reply = tools.ok("WebFetch", url=site.redirect("/away", elsewhere), prompt="?")
+            assert reply.endswith(f"call WebFetch with url {elsewhere}")
+    assert [path for path, _ in site.requests + other.requests] == ["/away", "/away"]
+
+
+def test_failures_are_results(tools, site):
+    assert "404 Not Found" in failure(tools, site.url("/missing"))
+    assert "must start with http" in failure(tools, tools.put("a", "text").as_uri())
+    assert "Could not fetch" in failure(tools, site.page("/z", "plain", Content_Encoding="gzip"))
+
+
+def test_a_long_page_is_read_in_parts(tools, site):
+    url = site.page("/", "a" * 100_000 + "the rest", "text/plain")
+    source, request = fetch(tools, url)
+    assert "Continue with offset=100000" in source
+    assert "the rest" not in request
+    assert "\nthe rest\n" in fetch(tools, url, offset=100_000)[1]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_endless_page_is_cut(local, site, packed):
+    chunk = b"words " * 200_000
+    chunks = itertools.repeat(gzip.compress(chunk) if packed else chunk)
+    url = site.page("/", chunks, "text/plain", Content_Encoding="gzip" if packed else "identity")
+    assert "first 5 MB" in fetch(local, url)[0]
+
+
+def test_a_page_that_trickles_is_given_up(local, site, monkeypatch):
+    monkeypatch.setattr(web, "FETCH_SECONDS", 0.2)
+    finished = threading.Event()
+
+    def trickle():
+        while not finished.wait(0.02):
+            yield b"x"
+
+    assert "did not arrive" in failure(local, site.page("/", trickle()))
+    finished.set()
+
+
+def results_page(site, *urls):
+    row = '<div class="result__body"><h2>Title {0}</h2><a href="{1}">Snippet {0}</a></div>'
+    site.page("/s", "<html>" + "".join(row.format(*pair) for pair in enumerate(urls)) + "</html>")
+
+
+def test_search_names_its_sources_and_digests_the_top_pages(tools, site):
+    urls = [site.page(f"/{number}", f"<p>Page {number}</p>") for number in range(4)]
+    del site.routes["/1"]
+    results_page(site, *urls)
+    reply = tools.callback("WebSearch", query="big cats")
+    assert (reply["tools"], reply["digest_only"]) == ([], True)
+    first, digest, _, note, _, other_digest, last = reply["user_content"]
+    assert first == f"Source: {urls[0]}\nTitle 0: Snippet 0"
+    assert "Page 0" in digest["user_content"][0]
+    assert "404" in note
+    assert "Page 2" in other_digest["user_content"][0]
+    assert urls[3] in last
+    assert "q=big+cats" in site.requests[0][1]
+    assert sorted(path for path, _ in site.requests) == ["/0", "/1", "/2", "/s"]
+
+
+def test_search_filters_by_domain(tools, site):
+    url = site.page("/0", "text")
+    results_page(site, url, url.replace("127.0.0.1", "localhost"))
+    for option in ({"allowed_domains": ["127.0.0.1"]}, {"blocked_domains": ["localhost"]}):
+        source, _ = tools.callback("WebSearch", query="a", **option)["user_content"]
+        assert url in source
+
+
+def test_search_tells_a_failure_from_no_results(tools, site):
+    assert "The search failed" in tools.error("WebSearch", query="a")
+    results_page(site)
+    assert "found nothing" in tools.ok("WebSearch", query="a")
