@@ -1,0 +1,85 @@
+"""Sends our messages to a model and streams its reply back: picks the route, and retries."""
+
+import asyncio
+import random
+
+from minikit.models import anthropic_format, chat_format, litellm_route, responses_format
+from minikit.models.connections import Connections
+from minikit.models.failures import Failure
+from minikit.models.model import Model
+from minikit.models.omissions import Omissions
+from minikit.models.reply import Reply
+from minikit.models.tokens import estimate_tokens
+from typedefs import Emit, Message, Notice, Request, Retrying
+
+__all__ = ["Connections", "acompletion"]
+
+MAX_RETRIES = 6
+FIRST_DELAY = 0.5
+MAX_DELAY = 30.0
+MAX_RETRY_AFTER = 300.0  # a longer wait is the user's to decide on
+
+FORMATS = {"anthropic": anthropic_format, "chat": chat_format, "responses": responses_format}
+
+
+async def acompletion(
+    model: Model, request: Request, emit: Emit, connections: Connections
+) -> Message:
+    """The model's whole reply. Raises ModelError, or ContextFullError for too long a request."""
+    max_retries = MAX_RETRIES if model.options.max_retries is None else model.options.max_retries
+    omit = Omissions(model, request)
+    retries = 0
+    while True:
+        try:
+            message = await _attempt(model, request, omit, emit, connections)
+        except Failure as failure:
+            reason = failure.summary(model)
+            if left_out := omit.widen(failure):
+                emit(Notice(f"Leaving out {left_out}, which {model.name} rejected: {reason}"))
+                continue
+            delay = _delay(failure, retries)
+            if not failure.transient or retries >= max_retries or delay > MAX_RETRY_AFTER:
+                raise failure.final(model, retries) from None
+            retries += 1
+            emit(Retrying(reason, retries, max_retries, delay))
+            await asyncio.sleep(delay)
+        else:
+            _warn_if_trimmed(model, request, message, emit)
+            return message
+
+
+async def _attempt(
+    model: Model, request: Request, omit: Omissions, emit: Emit, connections: Connections
+) -> Message:
+    reply = Reply(model, request, emit)
+    wire = FORMATS[model.api if model.direct else "chat"]  # litellm takes the chat format
+    body = wire.body(model, request, omit)
+    for field in omit.fields:
+        body.pop(field, None)
+    if model.direct:
+        url, headers = wire.url(model), wire.headers(model)
+        await connections.stream(url, headers, body, model.timeout, lambda e: wire.read(e, reply))
+    else:
+        await litellm_route.stream(model, body, omit, reply)
+    return reply.message(omit.record)
+
+
+def _delay(failure: Failure, retries: int) -> float:
+    if failure.retry_after is not None:
+        return failure.retry_after
+    # The jitter keeps sub-agents that failed together from coming back together.
+    return min(FIRST_DELAY * 2.0 ** min(retries, 16), MAX_DELAY) * random.uniform(0.75, 1)
+
+
+def _warn_if_trimmed(model: Model, request: Request, message: Message, emit: Emit) -> None:
+    """Local servers, Ollama above all, cut a prompt down to their window without saying so."""
+    if model.facts:
+        return
+    read, sent = message.usage.total_input, estimate_tokens(request)
+    if sent > 4000 and read < 0.4 * sent:
+        emit(
+            Notice(
+                f"{model.name} read {read:,} tokens of about {sent:,}, so its server may be "
+                "cutting the prompt. Raise the server's window, or give it with --context-window."
+            )
+        )

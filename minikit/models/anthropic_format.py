@@ -1,0 +1,149 @@
+"""Anthropic's Messages API: the request, and the events of the reply."""
+
+from minikit.models.encoding import is_blank, to_json
+from minikit.models.failures import from_event
+from minikit.models.history import Turn, repair
+from minikit.models.model import Model
+from minikit.models.omissions import Omissions
+from minikit.models.reply import Reply
+from minikit.models.schemas import normalise
+from typedefs import Json, Request, Usage, text_block
+
+MARKER = {"cache_control": {"type": "ephemeral"}}
+MIN_BUDGET = 1024
+# For models that take a number of thinking tokens in place of an effort.
+BUDGETS = {"minimal": MIN_BUDGET, "low": 2048, "medium": 8192, "high": 16_000}
+STOP_REASONS = {"model_context_window_exceeded": "max_tokens"}
+
+
+def url(model: Model) -> str:
+    return f"{model.base_url or 'https://api.anthropic.com/v1'}/messages"
+
+
+def headers(model: Model) -> dict[str, str]:
+    version = {"anthropic-version": "2023-06-01"}
+    if not model.key:
+        return version
+    if model.key_name == "ANTHROPIC_AUTH_TOKEN":
+        return {**version, "authorization": f"Bearer {model.key}"}
+    return {**version, "x-api-key": model.key}
+
+
+def body(model: Model, request: Request, omit: Omissions) -> Json:
+    turns = repair(request.messages, model, omit)
+    fields: Json = {"model": model.id, "stream": True, **sampling(model, turns)}
+    if tools := omit.offered_tools:
+        fields["tools"] = [
+            {
+                "name": tool.name,
+                "description": tool.description,
+                "input_schema": normalise(tool.input_schema, model),
+            }
+            for tool in tools
+        ]
+    if not is_blank(request.system):
+        fields["system"] = [{**text_block(request.system), **(MARKER if request.cache_key else {})}]
+    fields["messages"] = marked(turns) if request.cache_key else turns
+    return fields
+
+
+def marked(turns: list[Turn]) -> list[Turn]:
+    """With cache markers on the last two turns of the user's.
+
+    The last one writes the cache. The one before is where the last request wrote it: Anthropic
+    looks back only twenty blocks from a marker, and a step with many calls adds more than that.
+    """
+    turns = list(turns)
+    for index in (-1, -3)[: (len(turns) + 1) // 2]:
+        *rest, last = turns[index]["content"]
+        turns[index] = {"role": "user", "content": [*rest, {**last, **MARKER}]}
+    return turns
+
+
+def sampling(model: Model, turns: list[Turn]) -> Json:
+    fields = {"max_tokens": model.max_output_tokens, **_thinking(model, turns)}
+    thinks = fields.get("thinking", {}).get("type") in ("adaptive", "enabled")
+    if model.temperature is not None and not thinks:
+        fields["temperature"] = model.temperature
+    return fields
+
+
+def _thinking(model: Model, turns: list[Turn]) -> Json:
+    effort = model.effort
+    if effort == "none":
+        return {"thinking": {"type": "disabled"}}
+    newer_than_catalogue = model.is_claude and not model.facts and effort
+    if model.facts.get("supports_adaptive_thinking") or newer_than_catalogue:
+        thinking = {"thinking": {"type": "adaptive", "display": "summarized"}}
+        level = "low" if effort == "minimal" else effort
+        return {**thinking, "output_config": {"effort": level}} if level else thinking
+    if effort is None or not _turn_began_with_thinking(turns):
+        return {}
+    budget = min(BUDGETS.get(effort, BUDGETS["high"]), model.max_output_tokens // 2)
+    return (
+        {"thinking": {"type": "enabled", "budget_tokens": budget}} if budget >= MIN_BUDGET else {}
+    )
+
+
+def _turn_began_with_thinking(turns: list[Turn]) -> bool:
+    """Thinking with a budget cannot be switched on in the middle of a run of tool calls."""
+    index = len(turns) - 1
+    while turns[index]["content"][0]["type"] == "tool_result":
+        index -= 2
+    return index == len(turns) - 1 or "thinking" in turns[index + 1]["content"][0]["type"]
+
+
+def read(event: Json, reply: Reply) -> bool:
+    """Takes in one event. True if it is the last."""
+    index = event.get("index")
+    match event:
+        case {"type": "content_block_delta", "delta": delta}:
+            _read_delta(index, delta, reply)
+        case {"type": "content_block_start", "content_block": block}:
+            _read_start(index, block, reply)
+        case {"type": "message_start", "message": message}:
+            _read_usage(message, reply)
+        case {"type": "message_delta", "delta": delta}:
+            _read_usage(event, reply)
+            if reason := delta.get("stop_reason"):
+                reply.stop_reason = STOP_REASONS.get(reason, reason)
+        case {"type": "message_stop"}:
+            return True
+        case {"error": error}:
+            raise from_event(error)
+    return False
+
+
+def _read_start(index: int | None, block: Json, reply: Reply) -> None:
+    match block["type"]:
+        case "text":
+            reply.start(index, "text")
+            reply.add(index, "text", block.get("text"))
+        case "thinking":
+            reply.start(index, "thinking").signature = block.get("signature") or ""
+            reply.add(index, "thinking", block.get("thinking"))
+        case "redacted_thinking":
+            reply.start(index, "redacted_thinking").signature = block["data"]
+        case "tool_use":
+            call = reply.start(index, "call")
+            call.id, call.name = block.get("id") or "", block["name"]
+            if block.get("input"):  # some compatible servers send it whole
+                call.pieces.append(to_json(block["input"]))
+
+
+def _read_delta(index: int | None, delta: Json, reply: Reply) -> None:
+    match delta["type"]:
+        case "text_delta":
+            reply.add(index, "text", delta["text"])
+        case "thinking_delta":
+            reply.add(index, "thinking", delta["thinking"])
+        case "signature_delta":
+            reply.part(index, "thinking").signature = delta["signature"]
+        case "input_json_delta":
+            reply.add(index, "call", delta["partial_json"])
+
+
+def _read_usage(holder: Json, reply: Reply) -> None:
+    # The counts are running totals, and each event has only some of them.
+    usage = holder.get("usage") or {}
+    reply.usage.update({name: usage[name] for name in vars(Usage()) if usage.get(name)})

@@ -1,0 +1,140 @@
+"""Tells what kind of failure a provider reported, and words it for the user."""
+
+import json
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from minikit.models.model import Model
+from typedefs import ContextFullError, ModelError
+
+# Providers share no error codes, so their wording is all there is to go by.
+NO_CREDIT = (
+    r"insufficient[_ ](quota|balance|credit|funds)|credit balance|billing_(error|hard_limit)"
+    r"|(no|out of) credits?\b|spend(ing)? limit"
+    r"|exceeded your current quota(?!.*retry in)"  # Gemini says this of a rate limit too
+)
+BAD_KEY = r"api key not valid|api key expired|invalid[_ ]api[_ ]key"
+OVERFLOW = (
+    r"context[_ ](length|window|size|limit)|(prompt|input) (is )?too long|maximum prompt length"
+    r"|input token count.*exceeds|exceeded model token limit|reduce the length of the messages"
+    r"|longer than the maximum model length|ContextWindowExceeded"
+)
+# What an error inside a stream would have had as its status.
+STATUS_OF_KIND = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "invalid_image": 400,
+    "authentication_error": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "overloaded_error": 529,
+}
+MAX_MESSAGE = 400
+
+
+class Failure(Exception):
+    """One attempt that failed. With no status, the connection or the stream was at fault."""
+
+    def __init__(
+        self,
+        message: str,
+        status: int | None = None,
+        *,
+        detail: str = "",
+        retry_after: float | None = None,
+        permanent: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.text = f"{message} {detail}"  # all that the server said, codes included
+        self.retry_after = retry_after
+        self.permanent = permanent
+
+    def says(self, pattern: str) -> bool:
+        return bool(re.search(pattern, self.text, re.IGNORECASE | re.DOTALL))
+
+    @property
+    def no_credit(self) -> bool:
+        return self.status == 402 or self.says(NO_CREDIT)
+
+    @property
+    def bad_key(self) -> bool:
+        return self.status in (401, 403) or self.says(BAD_KEY)
+
+    @property
+    def overflow(self) -> bool:
+        return self.status == 413 or (self.status != 429 and self.says(OVERFLOW))
+
+    @property
+    def transient(self) -> bool:
+        if self.permanent or self.no_credit or self.bad_key or self.overflow:
+            return False
+        return self.status in (None, 408, 409, 429) or (self.status or 0) >= 500
+
+    def summary(self, model: Model) -> str:
+        """One line that is safe to show and to store."""
+        text = str(self)
+        for secret in (model.key, urlsplit(model.base_url or "").password):
+            if secret and len(secret) > 4:  # shorter ones are stand-ins, and occur inside words
+                text = text.replace(secret, "[hidden]")
+        text = " ".join("".join(c if c.isprintable() else " " for c in text[:4000]).split())
+        text = text if len(text) <= MAX_MESSAGE else text[:MAX_MESSAGE] + "…"
+        return f"{text} (HTTP {self.status})" if self.status else text
+
+    def final(self, model: Model, retries: int) -> ModelError:
+        message = f"{model.name}: {self.summary(model).rstrip('.')}."
+        if self.no_credit:
+            message += " Add credit to the account, or choose another model."
+        elif self.bad_key and model.key_name:
+            message += f" Check the key in {model.key_name}, and that it may use this model."
+        elif self.bad_key:
+            message += " Check the credentials; api_key_env in config.toml names a key's variable."
+        elif self.overflow:
+            return ContextFullError(message, self.status)
+        elif self.status == 404:
+            message += " Check the model's name" + (" and the base URL." if model.base_url else ".")
+        elif retries and self.transient:
+            message += f" Gave up after {retries + 1} attempts."
+        elif self.retry_after:
+            message += f" Try again in {self.retry_after:.0f} seconds."
+        return ModelError(message, self.status)
+
+
+def from_response(status: int, body: str, headers: Mapping[str, str]) -> Failure:
+    try:
+        message = _message_in(json.loads(body))
+    except ValueError:
+        message = re.sub(r"<[^<>]*>", " ", body)  # a proxy's page, perhaps
+    message = message.strip() or "The server gave no reason"
+    return Failure(message, status, detail=body, retry_after=retry_after(headers))
+
+
+def from_event(error: Any) -> Failure:
+    """An error that came inside a stream, after status 200."""
+    fields = error if isinstance(error, dict) else {}
+    kinds = [str(fields.get("code")), str(fields.get("type"))]
+    statuses = [int(k) if re.fullmatch(r"[45]\d\d", k) else STATUS_OF_KIND.get(k) for k in kinds]
+    return Failure(_message_in(error), next(filter(None, statuses), 500), detail=json.dumps(error))
+
+
+def _message_in(error: Any) -> str:
+    match error:
+        case {"error": inner} | {"message": inner} | {"detail": inner} | [inner] if inner:
+            return _message_in(inner)
+    return error if isinstance(error, str) else json.dumps(error)
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        if re.fullmatch(r"\d+(\.\d*)?", headers.get(name, "")):
+            return float(headers[name]) * unit
+    from email.utils import mktime_tz, parsedate_tz  # slow to import, and seldom needed
+
+    date = parsedate_tz(headers.get("retry-after", ""))
+    return max(0.0, mktime_tz(date) - time.time()) if date else None

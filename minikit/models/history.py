@@ -1,0 +1,194 @@
+"""Makes a copy of any history that a given model will accept.
+
+The copy is a list of turns in Anthropic's shape. They alternate, and start and end with the user;
+each call has one result, first in the next turn; nothing is blank. A turn depends only on what came
+before it, so each request extends the last and the provider's cache holds.
+
+For other APIs a turn also carries what `Message.native` kept: `reasoning` and `reasoning_text`
+blocks, `phase` on a text, and `extra` on a call.
+"""
+
+import hashlib
+import re
+
+from minikit.models.encoding import is_blank, to_json
+from minikit.models.model import Model
+from minikit.models.omissions import Omissions
+from minikit.prompts import prompt
+from typedefs import Block, Json, Message, text_block
+
+Turn = Json  # {"role": ..., "content": [block, ...]}
+
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+def repair(messages: list[Message], model: Model, omit: Omissions) -> list[Turn]:
+    turns: list[Turn] = []
+    ids = _WireIds(model)
+    calls: list[tuple[str, Block]] = []  # of the last reply: the stored id, and the block as sent
+    since: list[Block] = []  # the user's blocks since the last reply
+    for index, message in enumerate(messages):
+        if message.role == "user":
+            since += _user_blocks(message.content, model, index not in omit.images_in)
+            continue
+        own = message.model == model.stored_name
+        blocks = _assistant_blocks(message, model, own, own and index >= omit.thinking_before)
+        if blocks:
+            turns += [_user_turn(calls, since), {"role": "assistant", "content": blocks}]
+            calls = [ids.assign(block) for block in blocks if block["type"] == "tool_use"]
+            since = []
+    turns.append(_user_turn(calls, since))
+    return turns if omit.offered_tools else _without_tools(turns)
+
+
+def _user_turn(calls: list[tuple[str, Block]], blocks: list[Block]) -> Turn:
+    """A result for each call, in the calls' order, then the rest. Stray results are dropped."""
+    results: dict[str, list[Block]] = {}
+    for block in blocks:
+        if block["type"] == "tool_result":
+            results.setdefault(block["tool_use_id"], []).append(block)
+    content = []
+    for stored_id, call in calls:
+        found = results.get(stored_id)
+        result = found.pop(0) if found else _result("", [_note("missing_result")], is_error=True)
+        content.append({**result, "tool_use_id": call["id"]})
+    content += [block for block in blocks if block["type"] != "tool_result"]
+    return {"role": "user", "content": content or [_note("filler")]}
+
+
+def _user_blocks(blocks: list[Block], model: Model, images: bool) -> list[Block]:
+    cleaned: list[Block] = []
+    for block in blocks:
+        if block.get("type") != "tool_result":
+            cleaned += _plain_block(block, model, images)
+            continue
+        failed = bool(block.get("is_error"))
+        content = block.get("content") or []
+        parts = content if isinstance(content, list) else [text_block(str(content))]
+        # Anthropic allows only text in an error.
+        parts = [new for old in parts for new in _plain_block(old, model, images and not failed)]
+        id = str(block.get("tool_use_id"))
+        cleaned.append(_result(id, parts or [_note("empty_result")], is_error=failed))
+    return cleaned
+
+
+def _plain_block(block: Block, model: Model, images: bool) -> list[Block]:
+    """A text, image or document that the model takes, or a note in its place."""
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return [] if is_blank(text) else [text_block(text)]
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return [] if is_blank(text) else [text_block(text)]
+        case {"type": "image"} if not model.vision:
+            return [_note("no_vision")]
+        case {"type": "image", "source": {"type": "url", "url": str(url)}} if images:
+            return [{"type": "image", "source": {"type": "url", "url": url}}]
+        case {"type": kind, "source": {"media_type": media_type, "data": str(data)}} if images:
+            reads_pdf = model.direct and model.facts.get("litellm_provider") == "anthropic"
+            is_pdf = kind == "document" and media_type == "application/pdf"
+            if (kind == "image" and media_type in IMAGE_TYPES) or (is_pdf and reads_pdf):
+                source = {"type": "base64", "media_type": media_type, "data": data}
+                return [{"type": kind, "source": source}]
+    return [_note("left_out", kind=block.get("type"))]
+
+
+def _assistant_blocks(message: Message, model: Model, own: bool, signed: bool) -> list[Block]:
+    """`own`: this model wrote it. `signed`: and its signatures may go back."""
+    native = message.native if own and model.api != "anthropic" else {}
+    items = native.get("reasoning", []) if signed and model.api == "responses" else []
+    replay_thinking = signed and model.api == "anthropic"
+    blocks: list[Block] = []
+    if own and model.api == "chat" and message.reasoning:
+        blocks.append({"type": "reasoning_text", "text": message.reasoning})
+    for index, block in enumerate(message.content):
+        blocks += [{"type": "reasoning", **item} for item in items if item["before"] == index]
+        match block:
+            case {"type": "text", "text": str(text)} if not is_blank(text):
+                phase = native.get("phases", {}).get(str(index))
+                blocks.append({**text_block(text), "phase": phase} if phase else text_block(text))
+            case {"type": "tool_use"}:
+                blocks.append(_call(block, native, signed))
+            case {"type": "thinking", "thinking": str(text), "signature": str(signature)}:
+                if replay_thinking and signature:
+                    blocks.append({"type": "thinking", "thinking": text, "signature": signature})
+            case {"type": "redacted_thinking", "data": str(data)} if replay_thinking:
+                blocks.append({"type": "redacted_thinking", "data": data})
+    # Every API rejects reasoning that leads to nothing.
+    while blocks and blocks[-1]["type"] not in ("text", "tool_use"):
+        blocks.pop()
+    return blocks
+
+
+def _call(block: Block, native: Json, signed: bool) -> Block:
+    id, arguments = str(block.get("id")), block.get("input")
+    call = {
+        "type": "tool_use",
+        "id": id,
+        "name": re.sub(r"[^A-Za-z0-9_-]", "_", str(block.get("name") or "unnamed"))[:64],
+        "input": arguments if isinstance(arguments, dict) else {},
+    }
+    kept = native.get("calls", {}).get(id, {})
+    if "id" in kept:
+        call["received_id"] = kept["id"]
+    if signed and "extra" in kept:
+        call["extra"] = kept["extra"]
+    return call
+
+
+class _WireIds:
+    """Gives each call an id that the provider takes and that no earlier call has."""
+
+    def __init__(self, model: Model) -> None:
+        self._used: set[str] = set()
+        mistral = model.is_mistral
+        self._valid = re.compile("[A-Za-z0-9]{9}" if mistral else "[A-Za-z0-9_-]{1,40}")
+        # Some models, such as Kimi, go wrong unless they see ids in their own style.
+        self._valid_if_own = self._valid if mistral else re.compile("[!-~]{1,40}")
+
+    def assign(self, call: Block) -> tuple[str, Block]:
+        stored: str = call["id"]
+        received = call.pop("received_id", "")
+        id = received if self._valid_if_own.fullmatch(received) else stored
+        if id in self._used or not (id == received != "" or self._valid.fullmatch(id)):
+            id = fresh_id(stored, self._used)
+        self._used.add(id)
+        call["id"] = id
+        return stored, call
+
+
+def fresh_id(seed: str, used: set[str]) -> str:
+    """Nine letters and digits, which suits every provider. The same arguments give the same id."""
+    id = f"{len(used)} {seed!a}"
+    while (id := hashlib.sha256(id.encode()).hexdigest()[:9]) in used:
+        pass
+    return id
+
+
+def _without_tools(turns: list[Turn]) -> list[Turn]:
+    """Calls and results as text: some providers reject them when no tools are offered."""
+    names: dict[str, str] = {}
+    plain = []
+    for turn in turns:
+        content = []
+        for block in turn["content"]:
+            if block["type"] == "tool_use":
+                names[block["id"]] = block["name"]
+                arguments = to_json(block["input"])
+                content.append(_note("call_as_text", name=block["name"], input=arguments))
+            elif block["type"] == "tool_result":
+                outcome = "failed" if block.get("is_error") else "succeeded"
+                heading = _note("result_as_text", name=names[block["tool_use_id"]], outcome=outcome)
+                content += [heading, *block["content"]]
+            elif block["type"] in ("text", "image", "document") or not names:
+                content.append(block)  # reasoning is bound to the calls before it as they were
+        plain.append({"role": turn["role"], "content": content})
+    return plain
+
+
+def _result(id: str, content: list[Block], *, is_error: bool) -> Block:
+    result = {"type": "tool_result", "tool_use_id": id, "content": content}
+    return {**result, "is_error": True} if is_error else result
+
+
+def _note(name: str, /, **values: object) -> Block:
+    return text_block(prompt(f"history/{name}", **values))

@@ -1,0 +1,118 @@
+"""A model, with all that is needed to call it and to price its replies."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from typedefs import EFFORTS, Json, ModelOptions, Usage
+
+Api = Literal["anthropic", "chat", "responses"]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # as the user gave it
+    provider: str  # litellm's name for it
+    id: str  # the provider's name for the model
+    api: Api  # whose rules a request follows; litellm turns "chat" into any other provider's format
+    direct: bool  # False for the litellm route
+    window: int
+    max_output_tokens: int
+    vision: bool
+    options: ModelOptions
+    base_url: str | None = field(repr=False)  # None for the provider's own; may hold a password
+    key_name: str  # the variable that holds the key, or that would
+    key: str = field(repr=False)
+    facts: Json = field(repr=False, compare=False)  # its entry in the catalogue, if it has one
+
+    @property
+    def stored_name(self) -> str:
+        """What a reply records. Signed reasoning goes back only to a model of the same name."""
+        return self.id if self.provider in ("anthropic", "openai") else self.name
+
+    @property
+    def is_claude(self) -> bool:
+        return "claude" in self.id.lower()
+
+    @property
+    def is_gemini(self) -> bool:
+        return "gemini" in self.name.lower()
+
+    @property
+    def is_mistral(self) -> bool:
+        return bool(re.search("stral|[mp]ixtral", self.name.lower()))
+
+    @property
+    def is_openai(self) -> bool:
+        """Whether this is one of OpenAI's own, which take fields that other servers reject."""
+        listed = self.facts.get("litellm_provider") == "openai"
+        return self.provider == "openai" and (listed or self.base_url is None)
+
+    @property
+    def timeout(self) -> float:
+        # A local server sends nothing while it reads a long prompt, which can take minutes.
+        return self.options.timeout or (300 if self.facts else 900)
+
+    @property
+    def temperature(self) -> float | None:
+        return (
+            self.options.temperature if self.facts.get("supports_sampling_params", True) else None
+        )
+
+    @property
+    def effort(self) -> str | None:
+        """The level nearest to the one asked for that the model has."""
+        wanted = self.options.effort
+        if wanted is None or not self.facts:
+            return wanted
+        if not self.facts.get("supports_reasoning"):
+            return None
+        index = EFFORTS.index(wanted)
+        towards_high = EFFORTS[index:] if index <= EFFORTS.index("high") else EFFORTS[index::-1]
+        return next(level for level in towards_high if self._has_effort(level))
+
+    def _has_effort(self, level: str) -> bool:
+        if level == "none" and self.api != "responses":
+            usual = not self.facts.get("thinking_always_on")
+        else:
+            usual = level in ("low", "medium", "high")
+        return level == "high" or bool(self.facts.get(f"supports_{level}_reasoning_effort", usual))
+
+    @property
+    def priced(self) -> bool:
+        return self.cost(Usage()) is not None
+
+    def cost(self, usage: Usage) -> float | None:
+        """Dollars for one request. Tiers go by a request's size, so never pass a sum of usages."""
+        listed = _prices_at(self.facts, usage.total_input)
+
+        def price(given: float | None, name: str) -> float | None:
+            return listed.get(name) if given is None else given / 1e6
+
+        fresh = price(self.options.input_price, "input_cost_per_token")
+        output = price(self.options.output_price, "output_cost_per_token")
+        if fresh is None or output is None:
+            return None
+        read = price(self.options.cache_read_price, "cache_read_input_token_cost")
+        write = price(self.options.cache_write_price, "cache_creation_input_token_cost")
+        return (
+            usage.input_tokens * fresh
+            + usage.output_tokens * output
+            + usage.cache_read_input_tokens * (fresh if read is None else read)
+            + usage.cache_creation_input_tokens * (fresh if write is None else write)
+        )
+
+
+def _prices_at(facts: Json, input_tokens: int) -> Json:
+    """The entry, with the prices of the tier that this much input falls in."""
+    tiers = [
+        (tier["range"][0], tier) for tier in facts.get("tiered_pricing", []) if "range" in tier
+    ]
+    for name, price in facts.items():
+        if name.endswith("k_tokens") and (match := re.match(r"(.+)_above_(\d+)k_", name)):
+            tiers.append((int(match[2]) * 1000, {match[1]: price}))
+    prices = dict(facts)
+    for threshold, tier in sorted(tiers, key=lambda pair: pair[0]):
+        if threshold == 0 or input_tokens > threshold:
+            prices.update(tier)
+    return prices

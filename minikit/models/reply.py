@@ -1,0 +1,186 @@
+"""Gathers a streamed reply, from any API on either route, into a Message that is safe to store.
+
+`Message.native` is a stored format. Add to it, but keep reading every key below.
+
+    "calls": {stored id: {"id": as received, if different; "extra": fields to send back with it}}
+    "reasoning": [{"before": index in content, "id", "encrypted_content"}]     OpenAI's items
+    "phases": {index in content: the `phase` of that text}
+    "omit": see omissions.py
+"""
+
+import re
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Literal
+
+from minikit.models.arguments import calls_in_text, parse_arguments
+from minikit.models.encoding import is_blank, well_formed
+from minikit.models.failures import Failure
+from minikit.models.history import fresh_id
+from minikit.models.model import Model
+from minikit.models.tokens import estimate_message, estimate_tokens
+from minikit.prompts import prompt
+from typedefs import (
+    Block,
+    Emit,
+    Json,
+    Message,
+    Request,
+    TextDelta,
+    ThinkingDelta,
+    ToolCall,
+    Usage,
+    text_block,
+)
+
+Kind = Literal["text", "thinking", "redacted_thinking", "call"]
+
+
+class Part:
+    """A text, a thought or a call, as far as it has arrived."""
+
+    def __init__(self, kind: Kind) -> None:
+        self.kind = kind
+        self.pieces: list[str] = []  # of its text, or of a call's arguments
+        self.id = ""
+        self.name = ""
+        self.signature = ""  # Anthropic's
+        self.encrypted = ""  # OpenAI's
+        self.phase = ""
+        self.extra: Json = {}
+
+    @property
+    def text(self) -> str:
+        return well_formed("".join(self.pieces))
+
+
+class Reply:
+    def __init__(self, model: Model, request: Request, emit: Emit) -> None:
+        self.model = model
+        self.parts: list[Part] = []
+        self.usage: dict[str, int] = {}  # with the names of Usage
+        self.stop_reason = ""  # set only when the provider says that it has finished
+        self._request = request
+        self._emit = emit
+        self._tools = {tool.name: tool for tool in request.tools}
+        self._open: dict[Hashable, Part] = {}
+
+    def start(self, key: Hashable, kind: Kind) -> Part:
+        """A new part. `key` is whatever the stream uses to refer to it."""
+        part = self._open[key, kind] = Part(kind)
+        self.parts.append(part)
+        return part
+
+    def part(self, key: Hashable, kind: Kind) -> Part:
+        return self._open.get((key, kind)) or self.start(key, kind)
+
+    def add(self, key: Hashable, kind: Kind, piece: str | None) -> None:
+        if not piece:
+            return
+        self.part(key, kind).pieces.append(piece)
+        if kind == "text":
+            self._emit(TextDelta(well_formed(piece)))
+        elif kind == "thinking":
+            self._emit(ThinkingDelta(well_formed(piece)))
+
+    def message(self, omitted: Json) -> Message:
+        if not self.stop_reason:
+            raise Failure("The reply ended before the model had finished")
+        if self.model.api == "chat" and self.stop_reason == "end_turn":
+            self._promote_printed_calls()
+
+        parts = [part for part in self.parts if part.kind != "text" or not is_blank(part.text)]
+        said = [index for index, part in enumerate(parts) if part.kind in ("text", "call")]
+        content: list[Block] = []
+        reasoning: list[str] = []
+        native: Json = {"omit": omitted} if omitted else {}
+        broken: dict[str, str] = {}
+        used = self._used_ids()
+        for index, part in enumerate(parts):
+            leads_somewhere = bool(said) and index < said[-1]  # or it could never be sent back
+            if part.kind == "call":
+                arguments, problem = self._arguments(part, last=index == said[-1])
+                id = _stored_id(part, used, native)
+                content.append(ToolCall(id, _stored_name(part), arguments).block())
+                broken.update({id: problem} if problem else {})
+            elif part.kind == "text":
+                if part.phase:
+                    native.setdefault("phases", {})[str(len(content))] = part.phase
+                content.append(text_block(part.text))
+            elif part.signature and leads_somewhere:
+                content.append(_thinking_block(part))
+            else:
+                reasoning.append(part.text)
+                if part.encrypted and leads_somewhere:
+                    item = {"id": part.id, "encrypted_content": part.encrypted}
+                    native.setdefault("reasoning", []).append({"before": len(content), **item})
+
+        stop_reason = self.stop_reason
+        if stop_reason not in ("max_tokens", "refusal"):  # servers disagree on the rest
+            stop_reason = "tool_use" if any(part.kind == "call" for part in parts) else "end_turn"
+        message = Message(
+            "assistant",
+            content,
+            model=self.model.stored_name,
+            stop_reason=stop_reason,
+            reasoning="\n\n".join(filter(None, reasoning)),
+            native=native,
+            broken_calls=broken,
+        )
+        return replace(message, usage=self._usage(message))
+
+    def _promote_printed_calls(self) -> None:
+        said = [part for part in self.parts if part.kind in ("text", "call")]
+        if [part.kind for part in said] != ["text"]:
+            return
+        calls = calls_in_text(said[0].text, self._tools)
+        if calls:
+            self.parts.remove(said[0])
+        for name, arguments in calls:
+            call = self.start(None, "call")
+            call.name, call.pieces = name, [arguments]
+
+    def _used_ids(self) -> set[str]:
+        blocks = (block for message in self._request.messages for block in message.content)
+        return {str(block.get("id")) for block in blocks if block.get("type") == "tool_use"}
+
+    def _arguments(self, call: Part, last: bool) -> tuple[Json, str]:
+        """The arguments, or else what to tell the model."""
+        if self.stop_reason == "refusal":
+            return {}, prompt("history/filtered")
+        # Even if it parses: some servers close the JSON of a call that they cut off.
+        if self.stop_reason == "max_tokens" and last:
+            return {}, prompt("history/cut_off")
+        try:
+            return parse_arguments(call.text, self._tools.get(call.name)), ""
+        except ValueError as error:
+            return {}, prompt("history/broken_arguments", problem=error, start=call.text[:200])
+
+    def _usage(self, message: Message) -> Usage:
+        usage = Usage(**self.usage)
+        if not usage.total_input:
+            usage = replace(usage, input_tokens=estimate_tokens(self._request))
+        if not usage.output_tokens:
+            usage = replace(usage, output_tokens=estimate_message(message))
+        return usage
+
+
+def _stored_id(call: Part, used: set[str], native: Json) -> str:
+    """Claims an id for the call, and notes in `native` what must go back with it."""
+    usable = re.fullmatch(r"[A-Za-z0-9_-]+", call.id) and call.id not in used
+    id = call.id if usable else fresh_id(call.id, used)
+    used.add(id)
+    kept = {"id": call.id if call.id != id else "", "extra": call.extra}
+    if kept := {name: value for name, value in kept.items() if value}:
+        native.setdefault("calls", {})[id] = kept
+    return id
+
+
+def _stored_name(call: Part) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", call.name.strip())[:64] or "unnamed"
+
+
+def _thinking_block(part: Part) -> Block:
+    if part.kind == "redacted_thinking":
+        return {"type": "redacted_thinking", "data": part.signature}
+    return {"type": "thinking", "thinking": part.text, "signature": part.signature}

@@ -1,0 +1,137 @@
+"""OpenAI's Responses API, which its reasoning models need in order to think and use tools."""
+
+from minikit.models import chat_format
+from minikit.models.encoding import is_blank, to_json
+from minikit.models.failures import from_event
+from minikit.models.history import Turn, repair
+from minikit.models.model import Model
+from minikit.models.omissions import Omissions
+from minikit.models.reply import Reply
+from minikit.models.schemas import normalise
+from typedefs import Block, Json, Request, text_of
+
+# Nothing is kept on OpenAI's side, so reasoning comes back encrypted, for us to send again.
+STATELESS = {"store": False, "include": ["reasoning.encrypted_content"]}
+MIN_OUTPUT_TOKENS = 16
+
+headers = chat_format.headers
+
+
+def url(model: Model) -> str:
+    return f"{model.base_url or 'https://api.openai.com/v1'}/responses"
+
+
+def body(model: Model, request: Request, omit: Omissions) -> Json:
+    fields: Json = {"model": model.id, "stream": True, **STATELESS}
+    fields["max_output_tokens"] = max(model.max_output_tokens, MIN_OUTPUT_TOKENS)
+    if options := reasoning(model, omit):
+        fields["reasoning"] = options
+    if model.temperature is not None and model.effort == "none":
+        fields["temperature"] = model.temperature
+    if request.cache_key:
+        fields["prompt_cache_key"] = request.cache_key
+    if not is_blank(request.system):
+        fields["instructions"] = request.system
+    if tools := omit.offered_tools:
+        fields["tools"] = [
+            {
+                "type": "function",
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": normalise(tool.input_schema, model),
+                "strict": False,  # or the model would fill in every optional parameter
+            }
+            for tool in tools
+        ]
+    turns = repair(request.messages, model, omit)
+    fields["input"] = [item for turn in turns for item in _items(turn)]
+    return fields
+
+
+def reasoning(model: Model, omit: Omissions) -> Json:
+    options = {"effort": model.effort} if model.effort else {}
+    if model.facts.get("supports_reasoning") and "summary" not in omit.fields:
+        options["summary"] = "auto"
+    return options
+
+
+def _items(turn: Turn) -> list[Json]:
+    if turn["role"] == "assistant":
+        return [_assistant_item(block) for block in turn["content"]]
+    items = [_output(block) for block in turn["content"] if block["type"] == "tool_result"]
+    if rest := turn["content"][len(items) :]:
+        items.append({"role": "user", "content": [_part(block) for block in rest]})
+    return items
+
+
+def _assistant_item(block: Block) -> Json:
+    if block["type"] == "reasoning":
+        return chat_format.reasoning_item(block)
+    if block["type"] == "tool_use":
+        call = {"type": "function_call", "call_id": block["id"], "name": block["name"]}
+        return {**call, "arguments": to_json(block["input"])}
+    message = {"role": "assistant", "content": block["text"]}
+    return {**message, "phase": block["phase"]} if "phase" in block else message
+
+
+def _output(result: Block) -> Json:
+    blocks = chat_format.result_blocks(result)
+    only_text = all(block["type"] == "text" for block in blocks)
+    output = text_of(blocks) if only_text else [_part(block) for block in blocks]
+    return {"type": "function_call_output", "call_id": result["tool_use_id"], "output": output}
+
+
+def _part(block: Block) -> Json:
+    if block["type"] == "text":
+        return {"type": "input_text", "text": block["text"]}
+    return {"type": "input_image", "image_url": chat_format.image_url(block), "detail": "auto"}
+
+
+def read(event: Json, reply: Reply) -> bool:
+    """Takes in one event. True if it is the last."""
+    index = event.get("output_index")
+    match event.get("type", "error"):
+        case "response.output_text.delta" | "response.refusal.delta":
+            reply.add(index, "text", event["delta"])
+        case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
+            reply.add(index, "thinking", event["delta"])
+        case "response.reasoning_summary_part.added" if event.get("summary_index"):
+            reply.add(index, "thinking", "\n\n")
+        case "response.output_item.added" | "response.output_item.done":
+            _read_item(index, event["item"], reply)
+        case "response.completed" | "response.incomplete":
+            _read_ending(event["response"], reply)
+            return True
+        case "response.failed":
+            raise from_event(event["response"].get("error") or "The response failed")
+        case "error":
+            raise from_event(event.get("error") or event)
+    return False
+
+
+def _read_item(index: int | None, item: Json, reply: Reply) -> None:
+    """An item comes twice: empty when it starts, which fixes its place, and whole when it ends."""
+    if item["type"] == "reasoning":
+        thought = reply.part(index, "thinking")
+        thought.id, thought.encrypted = item["id"], item.get("encrypted_content") or ""
+    elif item["type"] == "function_call":
+        call = reply.part(index, "call")
+        call.id, call.name = item["call_id"], item["name"]
+        call.pieces = [item.get("arguments") or ""]
+    elif item["type"] == "message":
+        text = reply.part(index, "text")
+        text.phase = item.get("phase") or ""
+        for part in [] if text.pieces else item.get("content") or []:
+            reply.add(index, "text", part.get("text") or part.get("refusal"))
+
+
+def _read_ending(response: Json, reply: Reply) -> None:
+    usage = response.get("usage") or {}
+    details = usage.get("input_tokens_details") or {}
+    chat_format.read_usage(usage.get("input_tokens"), usage.get("output_tokens"), details, reply)
+    if response.get("status") != "incomplete":
+        reply.stop_reason = "end_turn"
+    elif (response.get("incomplete_details") or {}).get("reason") == "content_filter":
+        reply.stop_reason = "refusal"
+    else:
+        reply.stop_reason = "max_tokens"

@@ -1,0 +1,157 @@
+"""Rewrites a tool's JSON Schema into the part of the language that a provider accepts.
+
+The result may allow more than the original. The tool's server still checks what it is given.
+"""
+
+from typing import Any
+from urllib.parse import unquote
+
+from minikit.models.model import Model
+from typedefs import Json
+
+UNIONS = ("anyOf", "oneOf", "allOf")
+MAX_DEPTH = 12
+MAX_INLINED = 200  # references; without a limit, a few shared ones can multiply into millions
+GEMINI_KEYWORDS = (
+    *("type", "description", "nullable", "pattern", "default"),
+    *("minimum", "maximum", "minItems", "maxItems", "minLength", "maxLength"),
+)
+
+
+def normalise(schema: Json, model: Model) -> Json:
+    top = _as_object(schema, schema, depth=0)
+    return _Inliner(schema).simplify(top, (), 0) if model.is_gemini else _with_items(top, 0)
+
+
+def _as_object(node: Any, root: Json, depth: int) -> Json:
+    """One object with the properties of every branch: no provider takes a union at the top."""
+    node = _dereferenced(node, root) if depth < MAX_DEPTH // 2 else {}
+    properties = dict(_mapping(node.get("properties")))
+    required = _listing(node.get("required"))
+    for union in UNIONS:
+        branches = [_as_object(branch, root, depth + 1) for branch in _listing(node.get(union))]
+        for branch in branches:
+            for name, part in branch["properties"].items():
+                known = properties.get(name, part)
+                properties[name] = part if known == part else {"anyOf": [known, part]}
+        needs = [branch.get("required", []) for branch in branches]
+        always = any if union == "allOf" else all
+        named = [name for names in needs for name in names]
+        required = required + [name for name in named if always(name in n for n in needs)]
+    dropped = (*UNIONS, "enum", "const", "not", "required", "$schema")
+    flat = {key: value for key, value in node.items() if key not in dropped}
+    flat.update(type="object", properties=properties)
+    if required:
+        flat["required"] = list(dict.fromkeys(map(str, required)))
+    return flat
+
+
+def _with_items(node: Any, depth: int) -> Any:
+    """OpenAI rejects an array that does not say what it holds."""
+    if not isinstance(node, dict) or depth > MAX_DEPTH:
+        return node
+    node = dict(node)
+    if "array" in _types(node):
+        node["items"] = _with_items(_item_schema(node), depth + 1)
+    for key, value in node.items():
+        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            node[key] = {name: _with_items(part, depth + 1) for name, part in value.items()}
+        elif key in UNIONS:
+            node[key] = [_with_items(part, depth + 1) for part in _listing(value)]
+        elif key == "additionalProperties":
+            node[key] = _with_items(value, depth + 1)
+    return node
+
+
+class _Inliner:
+    """Gemini takes a subset of OpenAPI: no references, one type a value, enums of strings only."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._budget = MAX_INLINED
+
+    def simplify(self, node: Any, within: tuple[str, ...], depth: int) -> Json:
+        node = _mapping(node)
+        if reference := node.get("$ref"):
+            self._budget -= 1
+            if within.count(reference) > 1 or self._budget < 0:
+                return {"type": "object"}
+            within, node = (*within, reference), _dereferenced(node, self._root)
+        if depth > MAX_DEPTH:
+            return {"type": "object"}
+
+        def inner(part: Any) -> Json:
+            return self.simplify(part, within, depth + 1)
+
+        simple = {key: node[key] for key in GEMINI_KEYWORDS if key in node}
+        if parts := _listing(node.get("allOf")):
+            merged = inner(parts[0] if len(parts) == 1 else _as_object(node, self._root, 0))
+            return {**merged, **simple}
+        types = _types(node)
+        branches = _listing(node.get("anyOf") or node.get("oneOf"))
+        if len(types) > 1 and not branches:
+            branches = [{**node, "type": kind} for kind in types]
+        if branches and "properties" not in node:
+            real = [inner(branch) for branch in branches if _types(_mapping(branch)) != ["null"]]
+            simple.pop("type", None)
+            if len(real) < len(branches):
+                simple["nullable"] = True
+            return {**(real[0] if len(real) == 1 else {"anyOf": real}), **simple}
+
+        simple["type"] = types[0] if types else "object" if "properties" in node else "string"
+        choices = [node["const"]] if "const" in node else _listing(node.get("enum"))
+        if choices and all(isinstance(choice, str) and choice for choice in choices):
+            simple["enum"] = choices
+        if simple["type"] == "array":
+            simple["items"] = inner(_item_schema(node))
+        if properties := _mapping(node.get("properties")):
+            simple["properties"] = {name: inner(part) for name, part in properties.items()}
+            simple["required"] = [n for n in _listing(node.get("required")) if str(n) in properties]
+        return simple
+
+
+def accepted_types(node: Any, root: Json, depth: int = 0) -> set[str]:
+    """The JSON types that a schema names, through references and unions."""
+    node = _dereferenced(node, root) if depth < MAX_DEPTH // 2 else {}
+    branches = [branch for union in UNIONS for branch in _listing(node.get(union))]
+    return set(_types(node)).union(*(accepted_types(part, root, depth + 1) for part in branches))
+
+
+def parameters_of(schema: Json) -> Json:
+    return _mapping(_as_object(schema, schema, depth=0)["properties"])
+
+
+def _dereferenced(node: Any, root: Json) -> Json:
+    """The node with the target of its `$ref` merged in. A target not in this schema is empty."""
+    merged = dict(_mapping(node))
+    for _ in range(MAX_DEPTH):
+        if "$ref" not in merged:
+            break
+        document, _, pointer = str(merged.pop("$ref")).partition("#")
+        target: Any = {} if document else root
+        for step in unquote(pointer).split("/")[1:]:
+            steps = (
+                {str(i): x for i, x in enumerate(target)} if isinstance(target, list) else target
+            )
+            target = _mapping(steps).get(step.replace("~1", "/").replace("~0", "~"))
+        merged = {**_mapping(target), **merged}
+    merged.pop("$ref", None)
+    return merged
+
+
+def _item_schema(node: Json) -> Json:
+    items = node.get("items", node.get("prefixItems"))
+    return {"anyOf": items} if isinstance(items, list) and items else _mapping(items)
+
+
+def _types(node: Json) -> list[str]:
+    kind = node.get("type")
+    return [kind] if isinstance(kind, str) else list(map(str, _listing(kind)))
+
+
+def _mapping(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _listing(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
