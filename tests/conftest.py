@@ -1,9 +1,14 @@
 """Fixtures for every test. None of them sees the real home, keys or proxies."""
 
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from scripted import ScriptedModel
+
+pytest.register_assert_rewrite("harness")
 
 settings.register_profile(
     "seeded",
@@ -13,6 +18,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    folder = os.path.dirname(sys.executable)
+    parser.addoption("--installed", default=folder, help="the folder that holds mini-agent")
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +46,16 @@ def project(tmp_path):
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as server:
+        yield server
+
+
+@pytest.fixture
+def cli(model, project, home, pytestconfig):
+    from harness import Cli
+
+    return Cli(model, project, home, pytestconfig.getoption("installed"))

@@ -1,0 +1,178 @@
+"""Tells the servers of an event, and combines what they answer."""
+
+import asyncio
+import json
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+from minikit.host.conversation import blocks_in
+from minikit.host.servers import Link, Servers
+from minikit.host.transcript import Transcript, without_surrogates
+from minikit.prompts import prompt
+from typedefs import (
+    STATE_KEY,
+    Block,
+    Emit,
+    Json,
+    Notice,
+    Reminder,
+    ToolCall,
+    ToolResult,
+    text_block,
+)
+
+DECISIONS = (None, "allow", "ask", "deny")  # each beats those before it
+OLD_DECISIONS = {"approve": "allow", "block": "deny"}
+
+
+@dataclass
+class Verdict:
+    """The outputs of all the hooks for one event."""
+
+    decision: str | None = None  # "deny" also stands for a block
+    reasons: list[str] = field(default_factory=list)  # of the decision that won
+    halt: str | None = None  # the reason, if a hook said not to continue
+    updated_input: Json | None = None
+    before: list[Block] = field(default_factory=list)
+    after: list[Block] = field(default_factory=list)
+    state: Json = field(default_factory=dict)
+
+    @property
+    def blocks(self) -> bool:
+        return self.decision == "deny"
+
+    @property
+    def reason(self) -> str:
+        return "\n".join(self.reasons) or "A hook objected, and gave no reason."
+
+    def decide(self, decision: str | None, reason: Any) -> None:
+        if DECISIONS.index(decision) > DECISIONS.index(self.decision):
+            self.decision, self.reasons = decision, []
+        if decision and decision == self.decision and reason:
+            self.reasons.append(str(reason))
+
+    def include(self, output: Json, server: str) -> None:
+        specific = output.get("hookSpecificOutput") or {}
+        decision = specific.get("permissionDecision")
+        if decision not in DECISIONS:
+            raise ValueError(f"permissionDecision {decision!r} is not allow, ask or deny")
+        self.decide(decision, specific.get("permissionDecisionReason"))
+        self.decide(OLD_DECISIONS.get(str(output.get("decision"))), output.get("reason"))
+        if output.get("continue") is False or output.get("continue_") is False:
+            reason = str(output.get("stopReason") or "A hook stopped the run.")
+            self.halt = f"{self.halt}\n{reason}" if self.halt else reason
+        if isinstance(specific.get("updatedInput"), dict):
+            self.updated_input = specific["updatedInput"]
+        self.before += _context(specific.get("additionalContextPre"))
+        self.after += _context(specific.get("additionalContext"))
+        if isinstance(output.get(STATE_KEY), dict):
+            self.state.setdefault(server, {}).update(output[STATE_KEY])
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The hooks as one agent, main or sub-agent, fires them."""
+
+    servers: Servers
+    transcript: Transcript
+    emit: Emit
+    common: Json  # fields of every input, beyond those that the transcript gives
+
+    async def on_prompt(self, text: str) -> Verdict:
+        verdict = await self.fire("UserPromptSubmit", prompt=text)
+        if not (verdict.blocks or verdict.halt):
+            self._show(verdict.before + verdict.after)
+        return verdict
+
+    async def before_tool(self, call: ToolCall) -> Verdict:
+        verdict = await self.fire("PreToolUse", **_about(call))
+        self._pass_on(verdict.before + verdict.after, verdict.state)
+        return verdict
+
+    async def after_tool(self, call: ToolCall, result: ToolResult) -> Verdict:
+        if result.is_error:
+            return Verdict()
+        event = "PostToolUse"
+        verdict = await self.fire(event, **_about(call), tool_response=_response(call, result))
+        notes = verdict.before + verdict.after
+        if verdict.blocks:
+            notes.append(
+                text_block(prompt("host/hook_feedback", event=event, reason=verdict.reason))
+            )
+        self._pass_on(notes, verdict.state)
+        return verdict
+
+    async def fire(self, event: str, **fields: Any) -> Verdict:
+        verdict = Verdict()
+        links = self.servers.offering(f"hook://{event}/")
+        if not links:
+            return verdict
+        payload = without_surrogates(self._input(event) | fields)
+        reads = (self._outputs(link, event, payload) for link in links)
+        replies = await asyncio.gather(*reads, return_exceptions=True)
+        for link, outputs in zip(links, replies, strict=True):
+            try:
+                if isinstance(outputs, BaseException):
+                    raise outputs
+                for output in outputs:
+                    self._include(verdict, output, link)
+            except (ConnectionError, ValueError) as error:
+                self._failed(verdict, event, link, error)
+        return verdict
+
+    async def _outputs(self, link: Link, event: str, payload: Json) -> list[str]:
+        uri = f"hook://{event}/{quote(json.dumps(payload, ensure_ascii=False), safe='')}"
+        return await link.read(uri, link.meta(self.transcript.state))
+
+    def _include(self, verdict: Verdict, text: str, link: Link) -> None:
+        output = json.loads(text.strip() or "{}")
+        if not isinstance(output, dict):
+            raise ValueError("its output is not a JSON object")
+        if not isinstance(output.get("hookSpecificOutput") or {}, dict):
+            raise ValueError("its hookSpecificOutput is not a JSON object")
+        verdict.include(output, link.name)
+        if output.get("systemMessage"):
+            self.emit(Notice(str(output["systemMessage"])))
+
+    def _failed(self, verdict: Verdict, event: str, link: Link, error: Exception) -> None:
+        failure = prompt("host/hook_failed", event=event, name=link.name, reason=error)
+        self.emit(Notice(failure))
+        if event == "PreToolUse":  # the model chooses the input, so it could make a guard fail
+            verdict.decide("ask", failure)
+
+    def _input(self, event: str) -> Json:
+        transcript = self.transcript
+        common = {
+            "session_id": transcript.session_id,
+            "transcript_path": str(transcript.path),
+            "cwd": str(transcript.cwd),
+            "hook_event_name": event,
+        }
+        return common | self.common
+
+    def _pass_on(self, notes: list[Block], state: Json) -> None:
+        self._show(notes)
+        self.transcript.add_note(notes, state)
+
+    def _show(self, notes: list[Block]) -> None:
+        for note in notes:
+            self.emit(Reminder(note["text"]))
+
+
+def _about(call: ToolCall) -> Json:
+    return {"tool_name": call.name, "tool_input": call.input, "tool_use_id": call.id}
+
+
+def _response(call: ToolCall, result: ToolResult) -> Json:
+    """With the fields that hooks written for Claude Code look for."""
+    if call.name == "Bash":
+        return {"stdout": result.text, "stderr": "", "interrupted": False, "isImage": False}
+    path = {"filePath": call.input["file_path"]} if "file_path" in call.input else {}
+    return {"content": result.content, **path}
+
+
+def _context(value: Any) -> list[Block]:
+    items = value if isinstance(value, list) else [value]
+    blocks = blocks_in([text_block(item) if isinstance(item, str) else item for item in items])
+    return [text_block(b["text"]) for b in blocks if b["type"] == "text" and b["text"].strip()]

@@ -1,0 +1,105 @@
+"""Where Claude Code keeps transcripts, and which ones a folder has."""
+
+import re
+import struct
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from minikit.host.branches import parse_line
+from minikit.host.conversation import blocks_in, is_prompt
+from minikit.host.settings import Settings
+from typedefs import SetupError, text_of
+
+MAX_FOLDER_NAME = 200
+LISTING_BYTES = 1024**2  # how far into a file to look for its first prompt
+
+
+@dataclass(frozen=True)
+class Session:
+    path: Path
+    modified: float
+    first_prompt: str
+
+
+def claude_home(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").expanduser().absolute()
+
+
+def sessions_folder(cwd: Path, environ: Mapping[str, str]) -> Path:
+    return claude_home(environ) / "projects" / folder_name(str(cwd))
+
+
+def folder_name(cwd: str) -> str:
+    """Claude Code's name for a project. It is JavaScript, so it counts in UTF-16 units."""
+    units = [unit for (unit,) in struct.iter_unpack("<H", cwd.encode("utf-16-le", "replace"))]
+    name = re.sub("[^A-Za-z0-9]", "-", "".join(map(chr, units)))
+    if len(name) <= MAX_FOLDER_NAME:
+        return name
+    digest = 0
+    for unit in units:
+        digest = (digest * 31 + unit) % 2**32
+    magnitude, suffix = min(digest, 2**32 - digest), ""
+    while magnitude or not suffix:
+        magnitude, digit = divmod(magnitude, 36)
+        suffix = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + suffix
+    return f"{name[:MAX_FOLDER_NAME]}-{suffix}"
+
+
+def is_uuid(text: str) -> bool:
+    try:
+        return str(uuid.UUID(text)) == text.lower()
+    except ValueError:
+        return False
+
+
+def new_path(folder: Path) -> Path:
+    return folder / f"{uuid.uuid4()}.jsonl"
+
+
+def chosen_path(settings: Settings) -> Path:
+    """A new transcript, or the one that `--resume` names. Only a .jsonl path may be missing."""
+    folder = sessions_folder(settings.cwd, settings.environ)
+    name = settings.resume
+    if name is None:
+        return new_path(folder)
+    path = settings.cwd / Path(name).expanduser()
+    if path.suffix == ".jsonl" or path.is_file():
+        return path
+    if is_uuid(name):
+        for path in (folder / f"{name}.jsonl", *folder.parent.glob(f"*/{name}.jsonl")):
+            if path.is_file():
+                return path
+    raise SetupError(
+        f"No conversation has the id {name!r}. Give --resume a .jsonl path, or nothing for a list."
+    )
+
+
+def recent_sessions(folder: Path, limit: int) -> list[Session]:
+    """The newest conversations first. It reads only the head of each."""
+    paths = [path for path in folder.glob("*.jsonl") if is_uuid(path.stem) and path.is_file()]
+    sessions: list[Session] = []
+    for modified, path in sorted(((path.stat().st_mtime, path) for path in paths), reverse=True):
+        if len(sessions) == limit:
+            break
+        if (first_prompt := _first_prompt(path)) is not None:
+            sessions.append(Session(path, modified, first_prompt))
+    return sessions
+
+
+def _first_prompt(path: Path) -> str | None:
+    """None if the file holds no conversation; empty if its prompt cannot be told."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(LISTING_BYTES)
+    except OSError:
+        return None
+    has_messages = len(head) == LISTING_BYTES
+    for raw in head.split(b"\n"):
+        line = parse_line(raw) if b'"message"' in raw else None
+        if line and not line.get("isSidechain"):
+            if is_prompt(line):
+                return text_of(blocks_in(line["message"]["content"]))
+            has_messages = True
+    return "" if has_messages else None

@@ -1,0 +1,162 @@
+"""An agent's settings: flags first, then the environment, then config.toml."""
+
+import io
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from minikit.host import values
+from minikit.host.files import read_text
+from minikit.host.values import Check
+from typedefs import EFFORTS, Json, ModelOptions, SetupError
+
+PERMISSION_MODES = ("plan", "bypassPermissions")
+
+# What a flag, a MINI_AGENT_ variable or a key of config.toml may set.
+LASTING: dict[str, Check] = {
+    "model": values.name,
+    "digest_model": values.name,
+    "base_url": values.name,
+    "effort": values.one_of(EFFORTS),
+    "mcp": values.names,
+    "permission_mode": values.one_of(PERMISSION_MODES),
+    "system_prompt": values.text,
+    "append_system_prompt": values.text,
+    "verbose": values.switch,
+}
+# What only a flag may set.
+PER_RUN: dict[str, Check] = {
+    "resume": values.name,
+    "execute_tools": values.switch,
+    "env_file": values.name,
+}
+# What a [models."NAME"] table may set.
+PER_MODEL: dict[str, Check] = {
+    "base_url": values.name,
+    "api_key_env": values.name,
+    "effort": values.one_of(EFFORTS),
+    "timeout": values.positive_amount,
+    "max_retries": values.count,
+    "temperature": values.amount,
+    "context_window": values.positive_count,
+    "max_output_tokens": values.positive_count,
+    "vision": values.switch,
+    "input_price": values.amount,
+    "output_price": values.amount,
+    "cache_read_price": values.amount,
+    "cache_write_price": values.amount,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    cwd: Path
+    environ: Mapping[str, str] = field(repr=False)  # with the variables of env_file
+    model: str | None = None
+    digest_model: str | None = None
+    base_url: str | None = None
+    effort: str | None = None
+    mcp: tuple[str, ...] = ("builtin",)
+    permission_mode: str | None = None
+    system_prompt: str | None = None
+    append_system_prompt: str | None = None
+    verbose: bool = False
+    resume: str | None = None
+    execute_tools: bool = True
+    env_file: str | None = None
+    model_tables: dict[str, Json] = field(default_factory=dict)
+    overridden: frozenset[str] = frozenset()  # the names that a flag or a variable set
+
+    @property
+    def key_variables(self) -> set[str]:
+        return {t["api_key_env"] for t in self.model_tables.values() if "api_key_env" in t}
+
+    def main_model_options(self, name: str) -> ModelOptions:
+        """A model's table beats the top of config.toml, and loses to flags and variables."""
+        general = {key: getattr(self, key, None) for key in PER_MODEL}
+        urgent = {key: value for key, value in general.items() if key in self.overridden}
+        return ModelOptions(**(general | self.model_tables.get(name, {}) | urgent))
+
+
+def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any]) -> Settings:
+    """`flags` has the names of LASTING and PER_RUN; None means not given."""
+    checks = LASTING | PER_RUN
+    given = {}
+    for key, value in flags.items():
+        if key not in checks:
+            raise SetupError(f"There is no setting named {key}.{values.did_you_mean(key, checks)}")
+        if value is not None:
+            given[key] = _checked(checks[key], value, "--" + key.replace("_", "-"))
+    environ = dict(environ)
+    if "env_file" in given:
+        environ = read_env_file(cwd / Path(given["env_file"]).expanduser()) | environ
+    for key, check in LASTING.items():
+        variable = f"MINI_AGENT_{key.upper()}"
+        if key not in given and environ.get(variable):
+            given[key] = _checked(check, environ[variable], variable)
+    config = _read_config(config_folder(environ) / "config.toml")
+    return Settings(cwd, environ, **(config | given), overridden=frozenset(given))
+
+
+def config_folder(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "mini-agent"
+
+
+def state_folder(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "mini-agent"
+
+
+def read_env_file(path: Path) -> dict[str, str]:
+    from dotenv import dotenv_values
+    from dotenv.parser import parse_stream
+
+    text = read_text(path)
+    for binding in parse_stream(io.StringIO(text)):
+        source = binding.original.string
+        if binding.error or "\0" in source or (binding.key and binding.value is None):
+            line = binding.original.line + source[: -len(source.lstrip())].count("\n")
+            raise SetupError(f"{path}:{line}: write this line as NAME=value, with quotes closed.")
+    return {key: value or "" for key, value in dotenv_values(stream=io.StringIO(text)).items()}
+
+
+def _read_config(path: Path) -> Json:
+    if not path.exists():
+        return {}
+    import tomllib
+
+    text = read_text(path)
+    try:
+        config = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        found = re.search(r"line (\d+)", str(error))
+        line = found[1] if found else len(text.splitlines())
+        raise SetupError(f"{path}:{line}: this is not valid TOML: {error}.") from error
+    tables = config.pop("models", {})
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        raise SetupError(f'{path}: give each model a table of its own, as in [models."NAME"].')
+    model_tables = {name: _checked_table(t, PER_MODEL, path, text) for name, t in tables.items()}
+    return _checked_table(config, LASTING, path, text) | {"model_tables": model_tables}
+
+
+def _checked_table(table: Json, checks: dict[str, Check], path: Path, text: str) -> Json:
+    checked = {}
+    for written, value in table.items():
+        key = written.replace("-", "_")
+        found = re.search(rf"^[ \t]*\[?.*?\b{re.escape(written)}\b\W*[=\]]", text, re.MULTILINE)
+        place = f"{path}:{len(text[: found.end()].splitlines())}" if found else str(path)
+        if key not in checks:
+            hint = values.did_you_mean(key, checks) or f" Known here: {', '.join(checks)}."
+            if isinstance(value, dict):
+                hint = ' A model\'s table is written [models."NAME"], with the quotes.'
+            raise SetupError(f"{place}: there is no setting named {written}.{hint}")
+        checked[key] = _checked(checks[key], value, f"{place}: {written}")
+    return checked
+
+
+def _checked(check: Check, value: object, place: str) -> Any:
+    try:
+        return check(value)
+    except ValueError as error:
+        raise SetupError(f"{place} takes {error}, not {value!r}.") from None

@@ -1,0 +1,29 @@
+"""Runs work side by side."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from itertools import groupby
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MAX_AT_ONCE = 10
+
+
+async def side_by_side(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The results in order. The first failure cancels the rest, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(item) for item in work]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+def batches(items: list[T], can_overlap: Callable[[T], bool]) -> Iterator[list[T]]:
+    """In order: neighbours that can overlap go together, and every other item goes alone."""
+    for overlaps, group in groupby(items, can_overlap):
+        neighbours = list(group)
+        size = MAX_AT_ONCE if overlaps else 1
+        for start in range(0, len(neighbours), size):
+            yield neighbours[start : start + size]

@@ -1,0 +1,201 @@
+"""A conversation that is written down, in Claude Code's format, as it happens."""
+
+import json
+import re
+import uuid
+from collections.abc import Iterable
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from minikit import __version__
+from minikit.host.branches import Branches
+from minikit.host.conversation import OURS, Conversation, capped_content
+from minikit.host.journal import Journal
+from minikit.host.sessions import is_uuid
+from minikit.prompts import prompt
+from typedefs import Block, Json, Message, SetupError, ToolCall, ToolResult, text_block
+
+FORMAT = 1
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Transcript(Conversation):
+    """Each change goes to the file first, so memory never holds what a resume would not."""
+
+    def __init__(self, path: Path, cwd: Path, secrets: Iterable[str] = ()) -> None:
+        super().__init__()
+        self.path = path
+        self.cwd = cwd
+        self.session_id = path.stem if is_uuid(path.stem) else str(uuid.uuid4())
+        self.agent_id: str | None = None  # set for a sub-agent
+        self.main = self  # the transcript of the main agent
+        self.tip: str | None = None  # the line that the next one follows
+        self._journal = Journal(path, secrets)
+        self._held: list[Json] = []  # notes that wait for the last pending result
+
+    # --- Opening ---
+
+    def resume(self) -> list[str]:
+        """Take over the file and load it. Returns what the user should be told."""
+        if self.path.exists() and not self.path.is_file():
+            raise SetupError(f"{self.path} is not a file. Name a .jsonl transcript.")
+        is_new = not self.path.exists()
+        self._journal.open()
+        try:
+            with self.path.open("rb") as file:
+                branches = Branches(self.path, file)
+                for line in branches.lines():
+                    self._absorb_stored(line)
+                self.tip = branches.tip_uuid()
+        except BaseException:
+            self.close()
+            raise
+        if branches.session_id and not is_uuid(self.path.stem):
+            self.session_id = branches.session_id
+        return [f"{self.path} did not exist; starting it."] if is_new else branches.repairs
+
+    def _absorb_stored(self, line: Json) -> None:
+        ours = line.get(OURS)
+        if isinstance(ours, dict) and ours.get("format", FORMAT) != FORMAT:
+            raise SetupError(f"{self.path} was written by a later mini-agent. Upgrade to open it.")
+        try:
+            self.absorb(line)
+        except (AttributeError, TypeError) as error:
+            raise SetupError(
+                f"{self.path}: the line with uuid {line.get('uuid')} has a malformed "
+                f"'{OURS}' field. Mend or remove that field."
+            ) from error
+
+    def for_subagent(self, agent_type: str, description: str, call_id: str) -> "Transcript":
+        agent_id = uuid.uuid4().hex[:17]
+        folder = self.main.path.parent / self.session_id / "subagents"
+        child = Transcript(folder / f"agent-{agent_id}.jsonl", self.cwd, self._journal.secrets)
+        child.session_id, child.agent_id, child.main = self.session_id, agent_id, self.main
+        meta = Journal(child.path.with_suffix(".meta.json"), self._journal.secrets)
+        try:
+            meta.append(
+                [{"agentType": agent_type, "description": description, "toolUseId": call_id}]
+            )
+        finally:
+            meta.close()
+        return child
+
+    def close(self) -> None:
+        self._journal.close()
+
+    # --- Writing ---
+
+    def add_prompt(
+        self, words: list[Block], before: list[Block], after: list[Block], state: Json
+    ) -> None:
+        """The user's words, between the reminders that hooks put around them."""
+        line = _user_line(words) | {"permissionMode": self._mode_name(self.plan_mode)}
+        self._write(*_notes(before), line | {OURS: {"state": state}}, *_notes(after))
+
+    def add_note(self, blocks: list[Block], state: Json | None = None) -> None:
+        """Words for the model that are not the user's. They go after any pending results."""
+        self._held += _notes(blocks)
+        if state:
+            self._held.append(_system_line({"state": state}))
+        if self._held and not self.pending_calls:
+            self._write(*self._held)
+            self._held = []
+
+    def add_reply(self, reply: Message) -> None:
+        message = {
+            "id": f"msg_{uuid.uuid4().hex}",  # our own: readers merge the lines that share one
+            "type": "message",
+            "role": "assistant",
+            "model": reply.model,
+            "content": _valid(reply.content) or [text_block(prompt("host/no_content"))],
+            "stop_reason": reply.stop_reason,
+            "usage": asdict(reply.usage),
+        }
+        ours = {
+            "reasoning": reply.reasoning,
+            "native": reply.native,
+            "brokenCalls": reply.broken_calls,
+        }
+        request_id = f"req_{uuid.uuid4().hex}"
+        self._write({"type": "assistant", "message": message, "requestId": request_id, OURS: ours})
+
+    def mark_started(self, call: ToolCall) -> None:
+        """From here on, the call is never run again."""
+        if call.id not in self.started:
+            self._write(_system_line({"started": call.id}))
+
+    def add_result(self, call_id: str, result: ToolResult) -> None:
+        content = _valid(capped_content(result.content)) or [text_block(prompt("host/no_content"))]
+        block: Block = {"type": "tool_result", "tool_use_id": call_id, "content": content}
+        if result.is_error:
+            block["is_error"] = True
+        self._write(_user_line([block]) | {OURS: {"state": result.state}})
+        self.add_note([])
+
+    def set_plan_mode(self, on: bool) -> None:
+        if self.messages and on != self.plan_mode:
+            self._write(_system_line({}) | {"permissionMode": self._mode_name(on)})
+        self.plan_mode = on
+
+    @staticmethod
+    def _mode_name(plan_mode: bool) -> str:
+        return "plan" if plan_mode else "default"
+
+    def _write(self, *records: Json) -> None:
+        lines, tip = [], self.tip
+        for record in records:
+            lines.append(self._stamped(record, tip))
+            tip = lines[-1]["uuid"]
+        self._journal.append(lines)
+        self.tip = tip
+        for line in lines:
+            self.absorb(line)
+
+    def _stamped(self, record: Json, parent: str | None) -> Json:
+        ours = {key: value for key, value in record.get(OURS, {}).items() if value}
+        line = {
+            "parentUuid": parent,
+            "isSidechain": self.agent_id is not None,
+            **record,
+            "uuid": str(uuid.uuid4()),
+            "timestamp": datetime.now(UTC)
+            .isoformat(timespec="milliseconds")
+            .replace("+00:00", "Z"),
+            "sessionId": self.session_id,
+            "cwd": str(self.cwd),
+            "version": __version__,
+            "userType": "external",
+            OURS: {"format": FORMAT, **ours},
+        }
+        return line | {"agentId": self.agent_id} if self.agent_id else line
+
+
+def _user_line(blocks: list[Block]) -> Json:
+    blocks = _valid(blocks)
+    is_plain = len(blocks) == 1 and blocks[0]["type"] == "text"
+    content = blocks[0]["text"] if is_plain else blocks
+    return {"type": "user", "message": {"role": "user", "content": content}}
+
+
+def _notes(blocks: list[Block]) -> list[Json]:
+    return [_user_line(blocks) | {"isMeta": True}] if _valid(blocks) else []
+
+
+def _system_line(ours: Json) -> Json:
+    """Claude Code walks through a system line of an unknown subtype, and does not send it."""
+    return {"type": "system", "subtype": "mini_agent", "isMeta": True, OURS: ours}
+
+
+def _valid(blocks: list[Block]) -> list[Block]:
+    """Claude Code sends stored blocks as they are, and these two faults would earn it a 400."""
+    kept = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+    return list(without_surrogates(kept))
+
+
+def without_surrogates(value: Any) -> Any:
+    text = json.dumps(value, ensure_ascii=False)
+    if text.isascii() or not SURROGATE.search(text):
+        return value
+    return json.loads(SURROGATE.sub("\ufffd", text))

@@ -1,0 +1,93 @@
+"""The command line. Values are checked by the settings, wherever they come from."""
+
+from argparse import ArgumentParser, BooleanOptionalAction
+from typing import NoReturn
+
+from minikit import __version__
+from minikit.host.settings import PERMISSION_MODES
+from minikit.host.values import did_you_mean
+from typedefs import EFFORTS, SetupError
+
+EXIT_CODES = (
+    "exit codes: 0 done, 1 failed, 2 paused at tool calls, 3 limit reached, 130 interrupted"
+)
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse would exit 2, which here means "paused"."""
+        if stray := message.partition("unrecognized arguments: ")[2]:
+            word = stray.split()[0].partition("=")[0]
+            flags = self._option_string_actions
+            hint = did_you_mean(word, flags) if word[0] == "-" else ' Give a prompt as -p "TEXT".'
+            raise SetupError(f"{message}.{hint} See --help.")
+        raise SetupError(f"{message}. See --help.")
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="mini-agent",
+        usage="%(prog)s [-p TEXT] [options]",
+        description="A coding agent whose tools, prompt and reminders all come from MCP servers.",
+        epilog=EXIT_CODES,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+
+    add = parser.add_argument_group("running").add_argument
+    add(
+        "-p",
+        dest="prompt",
+        metavar="TEXT",
+        nargs="?",
+        const="",
+        help="run one prompt and exit; piped stdin is appended; may be a JSON list of blocks",
+    )
+    add(
+        "--interactive",
+        action=BooleanOptionalAction,
+        help="go on to the > prompt (default: when stdin is a terminal and there is no -p)",
+    )
+    add(
+        "--execute-tools",
+        action=BooleanOptionalAction,
+        help="with no-, stop at the first tool calls, print them as JSON and exit 2",
+    )
+    add(
+        "--wait-for-stdin", action="store_true", help="wait for piped input, however late it starts"
+    )
+    add("--verbose", action="store_true", default=None, help="show reminders and results whole")
+    add("--env-file", metavar="FILE", help="read variables, such as keys, from this file")
+
+    conversations = parser.add_argument_group("conversations")
+    add = conversations.add_mutually_exclusive_group().add_argument
+    add(
+        "--resume",
+        metavar="PATH_OR_ID",
+        nargs="?",
+        const="",
+        help="continue a transcript; with no value, pick from a list",
+    )
+    add(
+        "-c", "--continue", dest="latest", action="store_true", help="continue this folder's newest"
+    )
+
+    add = parser.add_argument_group("models").add_argument
+    add("--model", metavar="NAME", help="a litellm name (default: by the provider key that is set)")
+    add("--digest-model", metavar="NAME", help="the model that reads web pages")
+    add("--base-url", metavar="URL", help="a compatible server; no key is needed")
+    add("--effort", metavar="LEVEL", help=f"how much the model thinks: {', '.join(EFFORTS)}")
+
+    add = parser.add_argument_group("character").add_argument
+    add(
+        "--mcp",
+        metavar="SPEC",
+        action="append",
+        help="a server: builtin, a command line or a URL; repeatable (default: builtin)",
+    )
+    add("--system-prompt", metavar="TEXT", help="replace the servers' system prompt")
+    add("--append-system-prompt", metavar="TEXT", help="extend the system prompt")
+
+    add = parser.add_argument_group("permissions").add_argument
+    add("--permission-mode", metavar="MODE", help=", ".join(PERMISSION_MODES))
+    return parser

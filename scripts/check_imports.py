@@ -1,0 +1,55 @@
+"""Fails unless imports point one way. import-linter cannot see single-file top-level modules."""
+
+import ast
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# A part may import those in the layers before its own, and no other.
+LAYERS = [
+    ["typedefs", "minikit"],
+    ["minikit.prompts", "minikit.checkout"],
+    ["minikit.models"],
+    ["minikit.host", "minikit.tools"],
+    ["minikit.terminal"],
+    ["adapter", "core_tools"],
+    ["mini_agent"],
+]
+RANKS = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
+
+
+def part_of(module: str) -> str:
+    names = module.removesuffix(".__init__").split(".")
+    is_inside = names[0] == "minikit" and not names[-1].startswith("__")
+    return ".".join(names[: 2 if is_inside else 1])
+
+
+def imports_in(path: Path) -> Iterator[tuple[int, str]]:
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from ((node.lineno, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module == "minikit":
+            yield from ((node.lineno, f"minikit.{alias.name}") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.lineno, node.module or ""
+
+
+def faults(root: Path) -> Iterator[str]:
+    for path in sorted([*root.glob("*.py"), *root.glob("minikit/**/*.py")]):
+        name = path.relative_to(root)
+        own = part_of(".".join(name.with_suffix("").parts))
+        if own not in RANKS:
+            yield f"{name}: give {own} a place in LAYERS"
+            continue
+        for line, module in imports_in(path):
+            other = part_of(module)
+            if other != own and RANKS.get(other, -1) >= RANKS[own]:
+                yield f"{name}:{line}: {own} may not import {other}"
+
+
+if __name__ == "__main__":
+    found = list(faults(Path(sys.argv[1]) if sys.argv[1:] else ROOT))
+    print("\n".join(found) or "Imports point one way.")
+    sys.exit(bool(found))

@@ -1,0 +1,109 @@
+"""The `> ` prompt, in a real pty."""
+
+import threading
+
+from harness import Puppet, leave, wait_until
+from scripted import Call, Fault, Say
+
+PROMPT = r"(?<![>\w] )(?<![> ])> "
+
+
+def test_a_conversation_with_history_that_outlives_the_process(cli, model):
+    model.script(Call("Bash", command="echo hi"), "First answer.", "Second answer.")
+    child = cli.terminal()
+    child.expect(r"\[MODEL: claude-sonnet-5-5 \+ claude-haiku")
+    child.expect(r"\[TRANSCRIPT: ")
+    child.expect(PROMPT)
+    child.sendline("")
+    child.expect(PROMPT)
+    child.sendline("say hi")
+    child.expect_exact("$ echo hi")
+    child.expect("< .*First answer")
+    child.expect(r"\d+ out")
+    child.expect(PROMPT)
+    assert leave(child) == 0
+
+    child = cli.terminal()
+    child.expect(PROMPT)
+    child.send("\x1b[A\r")
+    child.expect("Second answer")
+    child.expect(PROMPT)
+    assert leave(child) == 0
+    assert cli.last.texts == ["say hi"] and len(model.requests) == 3
+
+
+def test_a_plan_is_rejected_with_words_and_then_approved(cli, model):
+    puppet = Puppet(cli, resources={"plan-mode://set/{value}": [""]})
+    write = Call("Write", file_path="made", content="x")
+    plans = [Call("ExitPlanMode", plan="Plan A"), write, Call("ExitPlanMode", plan="Plan B")]
+    model.script(*plans, write, "Built.")
+    child = cli.terminal(*puppet.flags)
+    child.expect(PROMPT)
+    child.sendline("/plan true")
+    child.expect("Plan mode is on")
+    child.expect(PROMPT)
+    child.sendline("build it")
+    child.expect(r"Go ahead.*\] ")
+    child.sendline("use fewer files")
+    child.expect(r"(?s)Plan B.*Go ahead.*\] ")
+    assert not (cli.project / "made").exists()
+    child.sendline("y")
+    child.expect("Built")
+    child.expect(PROMPT)
+    assert leave(child) == 0
+    assert "use fewer files" in cli.results[0] and (cli.project / "made").exists()
+    assert puppet.uris == ["plan-mode://set/true", "plan-mode://set/false"]
+
+
+def test_a_model_error_offers_a_retry(cli, model):
+    model.script(Fault(400, "too odd"), "Second time lucky.")
+    child = cli.terminal("-p", "hi", "--interactive")
+    child.expect(r"(?s)too odd.*Retry\?.*\] ")
+    child.sendline("y")
+    child.expect("Second time lucky")
+    child.expect(PROMPT)
+    assert leave(child) == 0
+    assert cli.last.texts == ["hi"]
+
+
+def test_ctrl_c_stops_the_turn_and_keeps_the_conversation(cli, model):
+    model.script(Say("Thinking aloud", pause=threading.Event()), "Fine.")
+    child = cli.terminal()
+    child.expect(PROMPT)
+    child.send("dropped")
+    child.expect("dropped")
+    child.sendintr()
+    child.expect(PROMPT)
+    child.sendline("first")
+    wait_until(lambda: model.requests)
+    child.sendintr()
+    child.expect("Interrupted")
+    child.expect(PROMPT)
+    child.sendline("second")
+    child.expect("Fine")
+    child.expect(PROMPT)
+    assert leave(child) == 0
+    first, note, second = cli.last.texts
+    assert (first, second) == ("first", "second") and "interrupted" in note
+
+
+def test_resume_with_no_value_offers_a_list(cli, model):
+    model.fallback = lambda seen: "Noted."
+    cli.run("-p", "about cats")
+    cli.run("-p", "about dogs")
+    child = cli.terminal("--resume")
+    child.expect(r"(?s)2\..*about cats.*Resume which.*\] ")
+    child.sendline("2")
+    child.expect(PROMPT)
+    child.sendline("more")
+    child.expect("Noted")
+    child.expect(PROMPT)
+    assert leave(child) == 0
+    assert cli.last.texts == ["about cats", "more"]
+
+
+def test_interactive_with_piped_stdin_takes_a_prompt_a_line(cli, model):
+    model.script("One.", "Two.")
+    done = cli.run("--interactive", stdin="first\n/etc/hosts is what?\n")
+    assert "< Two." in done.stdout
+    assert cli.last.texts == ["first", "/etc/hosts is what?"]

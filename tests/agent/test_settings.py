@@ -1,0 +1,92 @@
+"""Flags, variables, config.toml and --env-file."""
+
+import pytest
+
+from harness import KEY, MODELS
+from scripted import Call
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["--modle", "x"], "Did you mean --model?"),
+        (["fix it"], '-p "TEXT"'),
+        (["--model"], "expected one argument"),
+        (["--effort", "huge"], "--effort takes one of"),
+        (["--permission-mode", "yolo"], "bypassPermissions"),
+        (["--env-file", "absent.env"], "absent.env"),
+        (["--mcp", "no-such-program --flag"], "'no-such-program' was not found"),
+        (["--mcp", "'unclosed"], "closing quotation"),
+        (["--mcp", " "], "--mcp takes"),
+        (["--base-url", "nonsense"], "base URL is not valid"),
+        (["--resume", "12345"], "No conversation has the id"),
+        (["-c"], "no conversation to continue"),
+        (["-c", "--resume", "x"], "not allowed with"),
+        (["-p", '[{"type":"text"}]'], 'text needs "text"'),
+        (["-p", '[{"type":"tool_result","tool_use_id":"x"}]'], "awaits a result"),
+        (["-p", " "], "Nothing to do"),
+    ],
+)
+def test_bad_flags_get_one_clear_line(cli, args, words):
+    assert words in cli.fails("-p", "hi", *args)
+    assert cli.transcripts == []
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('model = "a"\neffort = high\n', "config.toml:2: this is not valid TOML"),
+        ('\nmodle = "a"\n', "config.toml:2: there is no setting named modle. Did you mean model?"),
+        ("model = 3\n", "config.toml:1: model takes text"),
+        ('[models."a"]\ntimeout = -1\n', "config.toml:2: timeout takes a number above 0"),
+        ("[models.gpt-4.1]\ntimeout = 1\n", "with the quotes"),
+        ("models = 1\n", "a table of its own"),
+    ],
+)
+def test_a_bad_config_is_named_with_its_line(cli, text, words):
+    cli.configure(text)
+    assert words in cli.fails("-p", "hi")
+
+
+def test_flags_beat_variables_which_beat_the_config(cli, model):
+    model.fallback = lambda seen: "ok"
+    cli.configure('model = "from-config"')
+    cli.env["MINI_AGENT_MODEL"] = "from-variable"
+    cli.run("-p", "hi", "--model", "from-flag")
+    cli.run("-p", "hi")
+    del cli.env["MINI_AGENT_MODEL"]
+    cli.run("-p", "hi")
+    assert [seen.model for seen in model.requests] == ["from-flag", "from-variable", "from-config"]
+
+
+def test_a_model_table_gives_address_key_and_sampling(cli, model):
+    del cli.env["MINI_AGENT_BASE_URL"]
+    cli.env["LAB_TOKEN"] = "lab-token-0123456789"
+    cli.configure(
+        f'[models."lab-7b"]\nbase_url = "{model.url}"\n'
+        'api_key_env = "LAB_TOKEN"\ntemperature = 0.25'
+    )
+    model.script(Call("Bash", command="echo [$LAB_TOKEN]"), "ok")
+    cli.run("-p", "hi", "--model", "lab-7b")
+    assert cli.last.headers["authorization"] == "Bearer lab-token-0123456789"
+    assert cli.last.body["temperature"] == 0.25
+    assert cli.results == ["[]"]
+
+
+@pytest.mark.parametrize(("provider", "api"), [("ANTHROPIC", "anthropic"), ("OPENAI", "responses")])
+def test_the_key_in_an_env_file_picks_the_model(cli, model, provider, api):
+    cli.env = {name: cli.env[name] for name in ("HOME", "PATH")}
+    cli.write(".env", f"{provider}_API_KEY={KEY}\nexport {provider}_BASE_URL='{model.url}'\n")
+    assert "No model" in cli.fails("-p", "hi")
+    model.script("ok")
+    cli.run("-p", "hi", "--env-file", ".env", "--effort", "high")
+    assert (cli.last.api, cli.last.model) == (api, MODELS[api])
+    assert (cli.last.body.get("output_config") or cli.last.body["reasoning"])["effort"] == "high"
+
+
+def test_the_system_prompt_can_be_replaced_and_extended(cli, model):
+    model.fallback = lambda seen: "ok"
+    cli.run("-p", "hi", "--append-system-prompt", "Be brief.")
+    assert str(cli.project) in cli.last.system and cli.last.system.endswith("\n\nBe brief.")
+    cli.run("-p", "hi", "--system-prompt", "You are a poet.", "--append-system-prompt", "Rhyme.")
+    assert cli.last.system == "You are a poet.\n\nRhyme."

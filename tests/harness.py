@@ -1,0 +1,172 @@
+"""Runs the installed command against the scripted model."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+from urllib.parse import unquote
+
+import pexpect
+
+ROOT = Path(__file__).resolve().parent.parent
+SERVERS = ROOT / "tests" / "servers"
+KEY = "sk-dummy-key-0123456789"
+MODELS = {
+    "anthropic": "claude-sonnet-5-5",
+    "responses": "gpt-6.2-sol",
+    "chat": "openai/some-model",
+    "gemini": "gemini/gemini-3.8-flash",
+}
+
+
+class Cli:
+    def __init__(self, model, project, home, installed):
+        self.model = model
+        self.project = project
+        self.home = home
+        self.command = [f"{installed}/mini-agent"]
+        self.env = {
+            "HOME": str(home),
+            "PATH": os.environ["PATH"],
+            "LANG": "C.UTF-8",
+            "TERM": "xterm",
+            "MINI_AGENT_MODEL": MODELS["anthropic"],
+            "MINI_AGENT_BASE_URL": model.url,
+            "MINI_AGENT_PERMISSION_MODE": "bypassPermissions",
+            "ANTHROPIC_API_KEY": KEY,
+            "OPENAI_API_KEY": KEY,
+            "GEMINI_API_KEY": KEY,
+        }
+
+    def use(self, api):
+        self.env["MINI_AGENT_MODEL"] = MODELS[api]
+
+    def run(self, *args, stdin=None, code=0, **options):
+        """Every run is checked for its exit code, tracebacks and rejected requests."""
+        feed = {"stdin": subprocess.DEVNULL} if stdin is None else {"input": stdin}
+        done = subprocess.run(
+            [*self.command, *map(str, args)],
+            cwd=self.project,
+            env=self.env,
+            capture_output=True,
+            text=True,
+            timeout=100,
+            **feed,
+            **options,
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        assert self.model.rejected == []
+        assert done.returncode == code, done.stderr
+        return done
+
+    def fails(self, *args, **options):
+        """The one line that a bad set-up earns."""
+        done = self.run(*args, code=1, **options)
+        assert done.stdout == ""
+        [line] = [line for line in done.stderr.splitlines() if not line.startswith("[")]
+        return line
+
+    def start(self, *args, stdin=subprocess.DEVNULL):
+        return subprocess.Popen(
+            [*self.command, *map(str, args)],
+            cwd=self.project,
+            env=self.env,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def terminal(self, *args, columns=100):
+        program, *rest = [*self.command, *map(str, args)]
+        child = pexpect.spawn(
+            program,
+            rest,
+            cwd=self.project,
+            env=self.env,
+            encoding="utf-8",
+            codec_errors="replace",
+            timeout=30,
+            dimensions=(40, columns),
+        )
+        child.delaybeforesend = None
+        return child
+
+    def write(self, name, text):
+        """A file in the project, or with ~/ in the home."""
+        path = self.home / name[2:] if name.startswith("~/") else self.project / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text if isinstance(text, str) else json.dumps(text))
+        return path
+
+    def configure(self, text):
+        return self.write("~/.config/mini-agent/config.toml", text)
+
+    @property
+    def transcripts(self):
+        return sorted(self.home.glob(".claude/projects/*/*.jsonl"), key=os.path.getmtime)
+
+    @property
+    def last(self):
+        """The latest request that the model saw."""
+        return self.model.requests[-1]
+
+    @property
+    def results(self):
+        return [result.text for result in self.last.results]
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+def leave(child):
+    """Ctrl-D at the prompt. Returns the exit code."""
+    child.sendeof()
+    child.expect(pexpect.EOF)
+    child.close()
+    return child.exitstatus
+
+
+class Puppet:
+    """A server that follows a plan: see servers/puppet.py."""
+
+    def __init__(self, cli, name="plan", **plan):
+        self.plan = cli.write(f"~/{name}.json", plan)
+        self.spec = f"{SERVERS / 'puppet.py'} {self.plan}"
+        self.flags = ["--mcp", "builtin", "--mcp", self.spec]
+
+    def requests(self, method):
+        log = Path(f"{self.plan}.log")
+        return [line for line in lines_of(log) if line["method"] == method] if log.exists() else []
+
+    @property
+    def uris(self):
+        return [request["params"]["uri"] for request in self.requests("resources/read")]
+
+    def hook_inputs(self, event):
+        prefix = f"hook://{event}/"
+        encoded = [uri.removeprefix(prefix) for uri in self.uris if uri.startswith(prefix)]
+        return [json.loads(unquote(text)) for text in encoded]
+
+
+def callback_tool(kind, **fields):
+    reply = json.dumps({"kind": kind, **fields})
+    return {"reply": reply, "_meta": {"mini-agent/callbacks": [kind]}}
+
+
+def specific(**fields):
+    return {"hookSpecificOutput": fields}

@@ -1,0 +1,30 @@
+"""The docs and the project's own checks."""
+
+import re
+import subprocess
+import sys
+
+from harness import ROOT
+from minikit.host.settings import LASTING, PER_MODEL
+from minikit.terminal.flags import make_parser
+
+
+def test_the_table_of_flags_matches_the_parser():
+    table = (ROOT / "docs/use.md").read_text().partition("## Flags")[2]
+    first_column = "".join(re.findall(r"^\| (.*?) \| ", table, re.MULTILINE))
+    documented = set(re.findall(r"`(--?[\w-]+)", first_column))
+    assert documented == set(make_parser()._option_string_actions)
+
+
+def test_every_setting_is_documented():
+    text = (ROOT / "docs/settings.md").read_text()
+    assert [key for key in LASTING | PER_MODEL if f"`{key}`" not in text] == []
+
+
+def test_the_import_check_finds_an_import_that_points_the_wrong_way(tmp_path):
+    (tmp_path / "minikit/host").mkdir(parents=True)
+    (tmp_path / "minikit/host/a.py").write_text("import typedefs\nfrom minikit.tools import b\n")
+    check = [sys.executable, ROOT / "scripts/check_imports.py", tmp_path]
+    done = subprocess.run(check, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stdout == "minikit/host/a.py:2: minikit.host may not import minikit.tools\n"
