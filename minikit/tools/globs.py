@@ -1,6 +1,7 @@
 """Glob patterns over relative paths, for tool arguments and ignore files alike."""
 
 import re
+from collections.abc import Sequence
 
 from minikit.tools.workspace import ToolError
 
@@ -18,6 +19,15 @@ def compile_globs(*patterns: str) -> re.Pattern[str]:
     except Exception as error:  # wcmatch does not export the error for too many braces
         raise ToolError(f"The glob cannot be used: {error}") from error
     return re.compile("|".join(expressions) or "(?!)")
+
+
+def matching(paths: list[str], patterns: Sequence[str]) -> list[str]:
+    """The paths that match any pattern. Comparing plain leading folders first saves much time."""
+    starts = tuple(re.sub(r"(?s)[^/]*([*?\[{\\].*)?$", "", glob, count=1) for glob in patterns)
+    paths = [path for path in paths if path.startswith(starts)]
+    if list(patterns) in ([f"{starts[0]}**"], [f"{starts[0]}**/*"]):
+        return paths
+    return list(filter(compile_globs(*patterns).match, paths))
 
 
 def at_any_depth(pattern: str) -> str:

@@ -150,7 +150,7 @@ def _page(rows: list[str], start: int, known: int, summary: str) -> str:
             break
         shown.append(row)
     if not shown:
-        return f"[{summary}, all before offset {start}.]"
+        return f"[{summary}, all before offset {start}.]" if start else f"[{summary}, all empty.]"
     if (end := start + len(shown)) < known:
         shown.append(f"[{summary}; more follow. Narrow the search, or continue with offset={end}.]")
     return "\n".join(shown)

@@ -14,6 +14,7 @@ from minikit.tools.workspace import Call, ToolError, printable
 MAX_FILES = 200
 MAX_TREE_ENTRIES = 200
 MAX_TOP_ENTRIES = 500
+MAX_FOLDERS_OPENED = 100
 
 GLOB = parameters({"pattern": NONEMPTY}, {"path": STRING})
 LS = parameters({}, {"path": STRING, "ignore": STRINGS})
@@ -60,7 +61,9 @@ def ls(call: Call, path: str = ".", ignore: Sequence[str] = ()) -> str:
     rows: dict[str, str] = {}
     footer = []
     pending = deque([("", scope.inherited_rules())])
-    while pending:
+    for _ in range(MAX_FOLDERS_OPENED):
+        if not pending:
+            break
         folder, inherited = pending.popleft()
         found, rules = scope.scan(folder, inherited)
         entries = {os.path.join(folder, entry.name): entry for entry in found}
@@ -74,6 +77,8 @@ def ls(call: Call, path: str = ".", ignore: Sequence[str] = ()) -> str:
             rows[child] = "  " * (child.count("/") + 1) + _label(entries[child])
             if is_dir(entries[child]):
                 pending.append((child, rules))
+    for folder, _rules in pending:
+        rows[folder] += " [not opened]"
     tree = [rows[child] for child in sorted(rows, key=lambda child: child.split("/"))]
     return "\n".join([f"{scope.show('')}/", *(tree or ["[Empty, or all ignored.]"]), *footer])
 

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import urljoin
 
 import httpx2
 from bs4 import BeautifulSoup
@@ -99,9 +100,10 @@ def _markdown(body: bytes, response: httpx2.Response) -> str:
         tag.extract()
     for image in soup.find_all("img"):
         image.replace_with(str(image.get("alt", "")))
+    base = str(response.url)
     for link in soup.find_all("a", href=True):
-        with suppress(httpx2.InvalidURL, ValueError):
-            link["href"] = str(response.url.join(str(link["href"])))
+        with suppress(ValueError):
+            link["href"] = urljoin(base, str(link["href"]))
     converter = MarkdownConverter(
         heading_style="atx", escape_underscores=False, escape_asterisks=False
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from minikit.tools import disk
-from minikit.tools.globs import compile_globs, plain_name
+from minikit.tools.globs import compile_globs, matching, plain_name
 from minikit.tools.ignore import Rules
 from minikit.tools.read import not_found
 from minikit.tools.workspace import Call
@@ -51,7 +51,7 @@ class Scope:
         if groups and list(groups[0]) == [f"**/{name}" for name in self.names]:
             del groups[0]  # `names` has settled it, and matching again would double the time
         for group in groups:
-            paths = list(filter(compile_globs(*group).match, paths))
+            paths = matching(paths, group)
         if self.exclude:
             excluded = compile_globs(*self.exclude, *(f"{glob}/**" for glob in self.exclude))
             paths = [path for path in paths if not excluded.match(path)]

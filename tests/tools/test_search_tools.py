@@ -182,6 +182,7 @@ def test_glob_has_braces_and_lists_the_newest_first(searcher):
     assert searcher.ok("Glob", pattern="**/*.{ts,tsx}") == "s/t/new.tsx\ntop.ts\ns/old.ts"
     assert glob(searcher, "*.ts") == ["top.ts"]
     assert glob(searcher, "*.ts", path="s") == ["s/old.ts"]
+    assert glob(searcher, "s/t/**") == glob(searcher, "s/t/new.tsx") == ["s/t/new.tsx"]
     assert glob(searcher, "{top.ts,s/t/*}") == ["s/t/new.tsx", "top.ts"]
     assert glob(searcher, f"{searcher.folder}/s/?ld.[st]s") == ["s/old.ts"]
 
@@ -233,3 +234,9 @@ def test_ls_shows_a_tree_and_what_it_left_out(tools):
     ]
     assert tools.ok("LS", path="s", ignore=["t/"]) == "s/\n[Empty, or all ignored.]"
     assert tools.ok("LS", path="big").endswith("[10 more entries left out. Use Glob.]")
+
+
+def test_ls_opens_only_so_many_folders(local):
+    for number in range(101):
+        (local.folder / f"{number:03}").mkdir()
+    assert local.ok("LS").endswith("  098/\n  099/ [not opened]\n  100/ [not opened]")
