@@ -137,7 +137,9 @@ def _check_messages(body: Json) -> None:
     waiting: list[str] = []
     for index, message in enumerate(messages):
         where = f"messages.{index}"
-        only_fields(message, "role content", where)
+        only_fields(
+            message, "role content" + " output_config" * (message["role"] == "system"), where
+        )
         blocks = _blocks(message["content"])
         require(blocks, f"{where}: all messages must have non-empty content")
         for position, block in enumerate(blocks):
