@@ -19,7 +19,10 @@ STOP_REASONS = {
     "model_length": "max_tokens",
     "content_filter": "refusal",
 }
-FAILED_REASONS = ("error", "abort", "insufficient_system_resource", "malformed_function_call")
+FAILED_REASONS = (
+    *("error", "abort", "network_error", "insufficient_system_resource"),
+    *("malformed_function_call", "malformed_response"),
+)
 # These need their reasoning back with every call, even with one that had none.
 NEEDS_REASONING = r"deepseek|kimi|moonshot"
 # litellm calls every provider's reasoning `reasoning_content`, but few take it back by that name.
@@ -76,8 +79,9 @@ def _sampling(model: Model) -> Json:
 
 def _messages(turns: list[Turn], model: Model, may_echo: bool) -> list[Json]:
     needs_reasoning = may_echo and bool(re.search(NEEDS_REASONING, model.name.lower()))
-    echo = needs_reasoning or (may_echo and model.provider in TAKES_REASONING)
     mistral = model.is_mistral
+    takes_it = model.provider in TAKES_REASONING and not (model.is_openai or mistral)
+    echo = needs_reasoning or (may_echo and takes_it)
     messages: list[Json] = []
     for turn in turns:
         if turn["role"] == "user":
@@ -123,7 +127,7 @@ def result_blocks(result: Block) -> list[Block]:
 
 
 def _assistant_message(blocks: list[Block], echo: bool) -> Json:
-    message: Json = {"role": "assistant", "content": text_of(blocks)}
+    message: Json = {"role": "assistant", "content": text_of(blocks) or None}
     for block in blocks:
         match block["type"]:
             case "tool_use":
@@ -174,8 +178,10 @@ def read(chunk: Json, reply: Reply) -> bool:
     for choice in chunk.get("choices") or []:
         _read_delta(choice.get("delta") or {}, reply)
         if reason := choice.get("finish_reason"):
-            if reason.lower() in FAILED_REASONS:
-                raise Failure(f"The provider broke off the reply ({reason})")
+            # litellm turns a reason that OpenAI lacks into "stop", and keeps the original here.
+            original = (choice.get("provider_specific_fields") or {}).get("native_finish_reason")
+            if (original or reason).lower() in FAILED_REASONS:
+                raise Failure(f"The provider broke off the reply ({original or reason})")
             reply.stop_reason = STOP_REASONS.get(reason, "end_turn")
     return False
 

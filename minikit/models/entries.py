@@ -2,13 +2,14 @@
 
 import json
 import mmap
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
 from typedefs import Json, SetupError
 
 CATALOGUE_FILE = "model_prices_and_context_window_backup.json"
-NOT_MODELS = ("sample_spec", "fallback_generalizations")
+USUAL_ENTRY_BYTES = 32_000
 
 
 def litellm_folder() -> Path:
@@ -21,22 +22,23 @@ def litellm_folder() -> Path:
 def find_entry(name: str, path: Path | None = None) -> Json:
     """The entry of exactly this name, with an alias followed. Empty if there is none."""
     path = path or litellm_folder() / CATALOGUE_FILE
-    entry = {} if name in NOT_MODELS else _read_entry(name, path)
+    entry = {} if name == "sample_spec" else _read_entry(name, path)
     return _read_entry(entry["alias_of"], path) if "alias_of" in entry else entry
 
 
 def _read_entry(name: str, path: Path) -> Json:
-    # Parsing all 5 MB would take longer than the rest of start-up. In the usual layout an entry
-    # opens and closes on lines indented by four spaces, so a search finds it.
+    # Parsing all 5 MB would take longer than the rest of start-up, so search for the one entry.
+    # The search cannot go by indentation, which is uneven in the file as shipped.
+    key = re.compile(re.escape(json.dumps(name).encode()) + rb"\s*:\s*(?={)")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        if text[:7] == b'{\n    "':
-            key = b"\n    %s: " % json.dumps(name).encode()
-            start = text.find(key)
-            if start < 0:
-                return {}
-            end = text.find(b"\n    }", start) + len(b"\n    }")
+        end = 0
+        while match := key.search(text, end):
+            end = match.end()
             try:
-                return dict(json.loads(text[start + len(key) : end]))
+                nearby = text[end : end + USUAL_ENTRY_BYTES].decode(errors="replace")
+                entry: Json = json.JSONDecoder().raw_decode(nearby)[0]
             except ValueError:
-                pass  # not the usual layout after all
-        return dict(json.loads(text[:]).get(name, {}))
+                entry = json.loads(text[:]).get(name, {})
+            if "litellm_provider" in entry or "alias_of" in entry:  # not a field of the same name
+                return entry
+    return {}

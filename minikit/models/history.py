@@ -148,8 +148,11 @@ class _WireIds:
     def assign(self, call: Block) -> tuple[str, Block]:
         stored: str = call["id"]
         received = call.pop("received_id", "")
-        id = received if self._valid_if_own.fullmatch(received) else stored
-        if id in self._used or not (id == received != "" or self._valid.fullmatch(id)):
+        if self._valid_if_own.fullmatch(received) and received not in self._used:
+            id = received
+        elif self._valid.fullmatch(stored) and stored not in self._used:
+            id = stored
+        else:
             id = fresh_id(stored, self._used)
         self._used.add(id)
         call["id"] = id
@@ -179,8 +182,8 @@ def _without_tools(turns: list[Turn]) -> list[Turn]:
                 outcome = "failed" if block.get("is_error") else "succeeded"
                 heading = _note("result_as_text", name=names[block["tool_use_id"]], outcome=outcome)
                 content += [heading, *block["content"]]
-            elif block["type"] in ("text", "image", "document") or not names:
-                content.append(block)  # reasoning is bound to the calls before it as they were
+            elif block["type"] in ("text", "image", "document"):
+                content.append(block)  # and not reasoning, whose signatures cover the tools
         plain.append({"role": turn["role"], "content": content})
     return plain
 

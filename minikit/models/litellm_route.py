@@ -1,5 +1,6 @@
 """Sends a request through litellm, which speaks to the providers that the direct route does not."""
 
+import ast
 import asyncio
 import contextlib
 import json
@@ -10,7 +11,7 @@ from typing import Any
 
 from minikit.models import chat_format, responses_format
 from minikit.models.encoding import to_json
-from minikit.models.failures import Failure, from_response
+from minikit.models.failures import Failure, from_event, from_response
 from minikit.models.model import Model
 from minikit.models.omissions import Omissions
 from minikit.models.reply import Reply
@@ -64,7 +65,7 @@ def _arguments(model: Model, omit: Omissions) -> Json:
         "model": f"{model.provider}/{model.id}",
         "api_base": model.base_url,
         "api_key": model.key or None,
-        "timeout": model.timeout,
+        "timeout": 2 * model.timeout,  # so that ours comes first
         "num_retries": 0,
         "max_retries": 0,
         "drop_params": True,
@@ -85,15 +86,25 @@ def _arguments(model: Model, omit: Omissions) -> Json:
 
 
 def _failure(error: Exception) -> Failure:
-    error = getattr(error, "original_exception", None) or error
+    if original := getattr(error, "original_exception", None):  # it came in the stream
+        if isinstance(event := getattr(error.__context__, "body", None), dict):
+            return from_event(event)
+        error = original
     status = getattr(error, "status_code", None)
     text = str(getattr(error, "message", error))
     if not isinstance(status, int):
         return Failure(f"{type(error).__name__} in litellm: {text}", permanent=True)
     response = getattr(error, "response", None)
     headers = getattr(error, "litellm_response_headers", None) or getattr(response, "headers", {})
-    # The provider's own words, without the class names that litellm puts before them.
-    said = re.sub(r"^([\w.]+(Error|Exception)( \w+Error)?\s*[:-]\s*)+", "", text)
-    failure = from_response(status, said, headers)
+    failure = from_response(status, _providers_words(text), headers)
     failure.text += f" {type(error).__name__}"
     return failure
+
+
+def _providers_words(text: str) -> str:
+    """Without the class names that litellm puts first, and its habit of printing bytes as such."""
+    text = re.sub(r"^([\w.]+(Error|Exception)( \w+Error)?\s*[:-]\s*)+", "", text)
+    if text.startswith(("b'", 'b"')):
+        with contextlib.suppress(SyntaxError, ValueError):
+            return bytes(ast.literal_eval(text)).decode(errors="replace")
+    return text

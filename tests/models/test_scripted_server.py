@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
+
 from scripted import Call, Result, Say, ScriptedModel
 from scripted.common import sign
 
