@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +19,6 @@ import adapter
 import core_tools
 from minikit.checkout import ensure_environment
 from minikit.host import pending, sessions
-from minikit.host.budget import Budget
 from minikit.host.callbacks import (
     AgentCallback,
     BashCallback,
@@ -28,10 +28,12 @@ from minikit.host.callbacks import (
     callback_in,
 )
 from minikit.host.choice import choose_models
+from minikit.host.compaction import Compactor, Gauge
 from minikit.host.conversation import clip
 from minikit.host.gate import Gate
 from minikit.host.hooks import Hooks
 from minikit.host.journal import WriteError
+from minikit.host.limits import Budget, Repeats, reached
 from minikit.host.servers import BARE_BASH, Route, Servers
 from minikit.host.settings import Settings, load_settings
 from minikit.host.shell import Shell
@@ -46,6 +48,7 @@ from typedefs import (
     Block,
     Blocked,
     CommandStarted,
+    ContextFullError,
     Emit,
     Event,
     FromSubagent,
@@ -83,6 +86,7 @@ class Env:
     gate: Gate
     ask: Ask | None  # None when nobody is there
     budget: Budget
+    endings: list[Outcome]  # a tool or a hook ends the whole run by adding one
 
     model: Model
     transcript: Transcript
@@ -90,8 +94,7 @@ class Env:
     system: str = ""
     tool_names: list[str] | None = None  # None for all
     lineage: tuple[str, ...] = ()  # the types of the sub-agents from the main agent down to this
-
-    endings: list[Outcome] = field(default_factory=list)  # a tool or hook ends the run by one
+    gauge: Gauge = field(default_factory=Gauge)
 
     @property
     def routes(self) -> dict[str, Route]:
@@ -105,6 +108,17 @@ class Env:
         if self.lineage:
             common |= {"agent_id": self.transcript.agent_id or "", "agent_type": self.lineage[-1]}
         return Hooks(self.servers, self.transcript, self.emit, common)
+
+    @property
+    def compactor(self) -> Compactor:
+        summariser = partial(consult, self, "summary", self.model)
+        parts = (self.transcript, self.gauge, self.model, self.hooks, self.emit)
+        return Compactor(*parts, self.request, summariser)
+
+    def request(self) -> Request:
+        tools = [route.tool for route in self.routes.values()]
+        cache_key = self.transcript.agent_id or self.transcript.session_id
+        return Request(self.system, list(self.transcript.messages), tools, cache_key)
 
 
 # --- The agentic loop -----------------------------------------------------------------------------
@@ -131,6 +145,7 @@ async def take_turn(env: Env, blocks: list[Block]) -> Outcome:
 
 async def agentic_loop(env: Env) -> Outcome:
     transcript = env.transcript
+    repeats = Repeats(transcript, env.emit)
     answer_parts: list[str] = []
     while not env.endings:
         pending.settle_calls(transcript, env.emit)
@@ -139,6 +154,8 @@ async def agentic_loop(env: Env) -> Outcome:
                 return Outcome("paused", pending_calls=calls)
             await run_calls(env, calls)
             continue
+        if limit := env.budget.exhausted() or repeats.check():
+            return Outcome("limit", limit)
         if transcript.was_cut_off:
             transcript.add_note([text_block(prompt("host/cut_off"))])
 
@@ -154,19 +171,23 @@ async def agentic_loop(env: Env) -> Outcome:
 
 
 async def call_model(env: Env) -> Message:
-    transcript = env.transcript
-    tools = [route.tool for route in env.routes.values()]
-    cache_key = transcript.agent_id or transcript.session_id
-    request = Request(env.system, list(transcript.messages), tools, cache_key)
-    reply = await adapter.acompletion(env.model, request, env.emit, env.connections)
-    cost = env.model.cost(reply.usage)
-    env.budget.charge(reply.usage, cost)
-    transcript.add_reply(reply)
-    env.emit(Replied(reply, cost))
+    env.budget.turns += 1
+    await env.compactor.make_room()
+    while True:
+        request = env.request()
+        try:
+            reply = await adapter.acompletion(env.model, request, env.emit, env.connections)
+            break
+        except ContextFullError as error:
+            await env.compactor.recover(error)
+    env.budget.charge(env.model, reply.usage)
+    env.gauge.observe(request, reply)
+    env.transcript.add_reply(reply)
+    env.emit(Replied(reply, env.model.cost(reply.usage)))
     return reply
 
 
-async def consult(env: Env, model: Model, system: str, user: str) -> Message:
+async def consult(env: Env, purpose: str, model: Model, system: str, user: str) -> Message:
     """One request without tools, outside the conversation."""
 
     def emit_all_but_text(event: Event) -> None:
@@ -175,7 +196,8 @@ async def consult(env: Env, model: Model, system: str, user: str) -> Message:
 
     request = Request(system, [Message("user", [text_block(user)])])
     reply = await adapter.acompletion(model, request, emit_all_but_text, env.connections)
-    env.budget.charge(reply.usage, model.cost(reply.usage))
+    env.budget.charge(model, reply.usage)
+    env.transcript.add_aside(purpose, reply)
     return reply
 
 
@@ -290,6 +312,7 @@ async def agent_callback(env: Env, call: ToolCall, callback: AgentCallback) -> T
             name for name in env.routes if callback.tools is None or name in callback.tools
         ],
         lineage=(*env.lineage, kind),
+        gauge=Gauge(),
     )
     try:
         subagent.transcript.add_prompt([text_block(text) for text in texts], [], [], {})
@@ -308,7 +331,7 @@ async def digest(env: Env, item: str | Digest) -> str:
         return item
     model = env.digest_model
     try:
-        reply = await consult(env, model, item.system, clip(item.user, 2 * model.window))
+        reply = await consult(env, "digest", model, item.system, clip(item.user, 2 * model.window))
     except ModelError as error:
         env.emit(Notice(f"Could not digest {item.description}: {error}"))
         return prompt("host/digest_failed", description=item.description, reason=error)
@@ -344,9 +367,10 @@ class Agent:
             shell=Shell(settings.cwd, keyless),
             gate=Gate(),
             ask=ask,
-            budget=Budget(),
+            budget=Budget(settings),
+            endings=[],
             model=model,
-            transcript=Transcript(sessions.chosen_path(settings), settings.cwd, secrets),
+            transcript=Transcript(sessions.path_to_write(settings), settings.cwd, secrets),
             emit=emit,
         )
 
@@ -354,9 +378,8 @@ class Agent:
         env = self.env
         try:
             await env.servers.connect()
-            if env.settings.resume:
-                for repair in await asyncio.to_thread(env.transcript.resume):
-                    env.emit(Notice(repair))
+            for news in await asyncio.to_thread(sessions.load, env.transcript, env.settings):
+                env.emit(Notice(news))
             mode = env.settings.permission_mode
             if env.transcript.plan_mode or mode == "plan":
                 await set_plan_mode(env, mode in (None, "plan"))
@@ -376,10 +399,15 @@ class Agent:
     async def run(self, task: str | list[Block] | None = None) -> Outcome:
         """With no task, carry on from where the transcript ends."""
         env = self.env
-        env.budget, env.endings = Budget(), []
+        env.budget, env.endings = Budget(env.settings), []
         blocks = [text_block(task)] if isinstance(task, str) else task or []
         try:
-            return self._conclude(await take_turn(env, blocks))
+            async with asyncio.timeout(env.settings.max_seconds):
+                return self._conclude(await take_turn(env, blocks))
+        except TimeoutError:
+            pending.note_interruption(env.transcript)
+            limit = reached("--max-seconds", env.settings.max_seconds or 0)
+            return self._conclude(Outcome("limit", limit))
         except (ModelError, WriteError) as error:
             return self._conclude(Outcome("failed", str(error)))
         except asyncio.CancelledError:
@@ -389,6 +417,17 @@ class Agent:
 
     async def set_plan_mode(self, on: bool) -> None:
         await set_plan_mode(self.env, on)
+
+    async def compact(self, focus: str = "") -> None:
+        env = self.env
+        try:
+            if env.transcript.messages:
+                pending.settle_calls(env.transcript, env.emit, moving_on=True)
+                await env.compactor.compact(focus, manual=True)
+            else:
+                env.emit(Notice("There is nothing to compact yet."))
+        except (ModelError, WriteError) as error:
+            env.emit(Notice(str(error)))
 
     def _conclude(self, outcome: Outcome) -> Outcome:
         budget, path = self.env.budget, self.env.transcript.path

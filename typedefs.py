@@ -42,7 +42,7 @@ def text_of(content: str | list[Block]) -> str:
     return "\n".join(block["text"] for block in content if block["type"] == "text")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Usage:
     """Tokens, counted as Anthropic does: `input_tokens` leaves out both cache figures."""
 
@@ -74,7 +74,7 @@ class ToolCall:
         return {"type": "tool_use", "id": self.id, "name": self.name, "input": self.input}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Message:
     """One turn of a conversation. It never changes once made, nor do its blocks.
 
@@ -252,6 +252,16 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Compacted:
+    """Old tool output was dropped, or the history was replaced by a summary."""
+
+    kind: Literal["output", "summary"]
+    trigger: str  # auto or manual
+    tokens_before: int
+    tokens_after: int
+
+
+@dataclass(frozen=True)
 class FromSubagent:
     call_id: str
     name: str
@@ -269,6 +279,7 @@ Event = (
     | Reminder
     | Blocked
     | Notice
+    | Compacted
     | FromSubagent
 )
 Emit = Callable[[Event], None]

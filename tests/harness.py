@@ -1,5 +1,6 @@
 """Runs the installed command against the scripted model."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -8,6 +9,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pexpect
+
+from mini_agent import Agent
+from scripted import Call
+from typedefs import Notice
 
 ROOT = Path(__file__).resolve().parent.parent
 SERVERS = ROOT / "tests" / "servers"
@@ -93,6 +98,24 @@ class Cli:
         child.delaybeforesend = None
         return child
 
+    def agent(self, **flags):
+        """The same agent in this process, for tests that would be slow one process each."""
+        self.events = []
+        return Agent(cwd=self.project, environ=self.env, emit=self.events.append, **flags)
+
+    def turn(self, task=None, **flags):
+        async def run():
+            async with self.agent(**flags) as agent:
+                return await agent.run(task)
+
+        outcome = asyncio.run(run())
+        assert self.model.rejected == []
+        return outcome
+
+    @property
+    def notices(self):
+        return [event.text for event in self.events if isinstance(event, Notice)]
+
     def write(self, name, text):
         """A file in the project, or with ~/ in the home."""
         path = self.home / name[2:] if name.startswith("~/") else self.project / name
@@ -121,11 +144,11 @@ def lines_of(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def wait_until(condition):
+def wait_until(condition, pause=0.01):
     deadline = time.monotonic() + 30
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 def is_running(pid):
@@ -170,3 +193,19 @@ def callback_tool(kind, **fields):
 
 def specific(**fields):
     return {"hookSpecificOutput": fields}
+
+
+def task(prompt, kind="general-purpose"):
+    return Call("Task", description=prompt, prompt=prompt, subagent_type=kind)
+
+
+def todos(*items):
+    listed = [{"content": item, "status": "pending", "activeForm": item} for item in items]
+    return Call("TodoWrite", todos=listed)
+
+
+def peak_memory(process):
+    """Waits for it to end. In bytes."""
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, process.stderr.read()
+    return usage.ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024)

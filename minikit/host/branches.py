@@ -6,7 +6,8 @@ large file takes linear time and little memory.
 
 import codecs
 import json
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -42,7 +43,24 @@ def parse_line(raw: bytes) -> Json | None:
     return line if has_content or line["type"] not in ("user", "assistant") else None
 
 
-class Branches:
+@dataclass(frozen=True)
+class Branch:
+    file: BinaryIO
+    offsets: Sequence[int]
+    tip: str | None  # the uuid of the line that the next one follows
+    session_id: str | None
+    repairs: list[str]
+
+    def lines(self) -> Iterator[Json]:
+        return (_line_at(self.file, offset) for offset in self.offsets)
+
+
+def current_branch(path: Path, file: BinaryIO, *, whole: bool = False) -> Branch:
+    """The branch since its last compaction, or with `whole` from its beginning."""
+    return _Index(path, file).branch(whole)
+
+
+class _Index:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path = path
         self.repairs: list[str] = []
@@ -59,20 +77,18 @@ class Branches:
         self._adopt_orphans()
         self._tip = self._find_tip()
 
-    def tip_uuid(self) -> str | None:
-        """The line that the next one follows."""
-        return self._load(self._tip).get("uuid") if self._tip else None
-
-    def lines(self, *, whole: bool = False) -> Iterator[Json]:
-        """The current branch since its last compaction, or with `whole` from its beginning."""
+    def branch(self, whole: bool) -> Branch:
         chain = self._chain(whole)
         if chain and chain[0].kind == "boundary" and not whole:
             chain = self._with_kept_messages(chain)
-        return (self._load(node) for node in self._with_siblings(chain) if node.kind != "other")
+        offsets = array("q", (n.offset for n in self._with_siblings(chain) if n.kind != "other"))
+        tip = self._load(self._tip).get("uuid") if self._tip else None
+        for node in self._nodes:  # without their cycles, they are freed before the lines are loaded
+            node.parent, node.reply, node.answers = None, None, ()
+        return Branch(self._file, offsets, tip, self.session_id, self.repairs)
 
     def _load(self, node: Node) -> Json:
-        self._file.seek(node.offset)
-        return parse_line(self._file.readline()) or {"type": "damaged"}
+        return _line_at(self._file, node.offset)
 
     def _index(self) -> None:
         self._check_form()
@@ -220,6 +236,11 @@ class Branches:
                 if results and on_chain.isdisjoint(results):
                     on_chain.add(results[0])
                     yield results[0]
+
+
+def _line_at(file: BinaryIO, offset: int) -> Json:
+    file.seek(offset)
+    return parse_line(file.readline()) or {"type": "damaged"}
 
 
 def _kind(line: Json) -> str:

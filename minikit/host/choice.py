@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from minikit.host.limits import require_price
 from minikit.host.settings import Settings
 from minikit.models.catalogue import Model, default_digest_model, default_model, resolve_model
 from typedefs import ModelOptions, SetupError
@@ -16,6 +17,7 @@ def choose_models(settings: Settings) -> tuple[Model, Model]:
         )
     options = settings.main_model_options(name)
     main = resolve_model(name, options, settings.environ)
+    require_price(main, settings)
     digest_name = settings.digest_model or default_digest_model(main)
     if digest_name == name:
         return main, main
@@ -23,7 +25,9 @@ def choose_models(settings: Settings) -> tuple[Model, Model]:
     if own.base_url is None and _lives_beside(digest_name, main, settings):
         key = own.api_key_env or options.api_key_env
         own = replace(own, base_url=options.base_url, api_key_env=key)
-    return main, resolve_model(digest_name, own, settings.environ)
+    digest = resolve_model(digest_name, own, settings.environ)
+    require_price(digest, settings)
+    return main, digest
 
 
 def _lives_beside(name: str, main: Model, settings: Settings) -> bool:

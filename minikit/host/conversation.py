@@ -1,14 +1,17 @@
 """What a transcript's lines add up to. Live runs and resumes both build it here, line by line."""
 
 from dataclasses import fields, replace
+from sys import intern
 from typing import Any
 
+from minikit.prompts import prompt
 from typedefs import Block, Json, Message, ToolCall, Usage, text_block, text_of
 
 # The field of a line that holds what Claude Code's format has no place for.
 OURS = "miniAgent"
 
 MAX_RESULT_CHARACTERS = 200_000
+SHORT_RESULT_CHARACTERS = 200  # not worth dropping
 
 # Claude Code's descriptions of its own tools and surroundings, which would mislead a model here.
 HARNESS_ATTACHMENTS = {
@@ -38,6 +41,7 @@ class Conversation:
         self.state: dict[str, Json] = {}  # by server; see STATE_KEY
         self.plan_mode = False
         self.request: list[Block] = []  # the user's latest words
+        self.entries = 0  # how many prompts and summaries `messages` holds
         self.awaits_reply = False  # whether the model has yet to see a prompt or a result
         self.started: set[str] = set()  # the calls of the last reply that may have begun
         self._reply_id: str | None = None  # of the last reply, until something but results follows
@@ -72,6 +76,13 @@ class Conversation:
             self._add_user_line(line)
         elif line["type"] == "attachment":
             self._add_user_blocks(_attached_blocks(line))
+        elif line.get("subtype") == "compact_boundary":
+            self.messages, self.started, self._reply_id = [], set(), None
+            self.entries = 2  # the summary, and the request that it carries
+            self.request = blocks_in(ours.get("request"))
+            self.awaits_reply = bool(ours.get("awaitsReply"))
+        if "keepOutputOf" in ours:
+            self.messages = without_old_output(self.messages, ours["keepOutputOf"])
         if "permissionMode" in line:
             self.plan_mode = line["permissionMode"] == "plan"
         if "started" in ours:
@@ -105,6 +116,7 @@ class Conversation:
         self._add_user_blocks(blocks)
         if is_prompt(line):
             self.request = blocks
+            self.entries += 1
             self._reply_id = None
         if is_prompt(line) or any(block["type"] == "tool_result" for block in blocks):
             self.awaits_reply = True
@@ -112,10 +124,12 @@ class Conversation:
     def _add_user_blocks(self, blocks: list[Block]) -> None:
         if not blocks:
             return
+        has_results = any(block["type"] == "tool_result" for block in blocks)
         if self.messages and self.messages[-1].role == "user":
             blocks = self.messages.pop().content + blocks
-        results_first = sorted(blocks, key=lambda block: block["type"] != "tool_result")
-        self.messages.append(Message("user", results_first))
+        if has_results:
+            blocks = sorted(blocks, key=lambda block: block["type"] != "tool_result")
+        self.messages.append(Message("user", blocks))
 
 
 def blocks_in(content: Any) -> list[Block]:
@@ -124,7 +138,8 @@ def blocks_in(content: Any) -> list[Block]:
         return [text_block(content)]
     if not isinstance(content, list):
         return []
-    return [block for block in content if is_block(block)]
+    # Each parsed line has its own copies of the keys, which adds up in a long transcript.
+    return [{intern(key): block[key] for key in block} for block in content if is_block(block)]
 
 
 def is_block(block: Any) -> bool:
@@ -175,6 +190,27 @@ def capped_content(content: list[Block]) -> list[Block]:
         return content
     others = [block for block in content if block["type"] != "text"]
     return [text_block(clip(text, MAX_RESULT_CHARACTERS)), *others]
+
+
+def without_old_output(messages: list[Message], keep: int) -> list[Message]:
+    """The history with a note in place of each long result, except in the last `keep` messages."""
+
+    note = [text_block(prompt("host/output_dropped"))]
+
+    def is_long(block: Block) -> bool:
+        return (
+            block["type"] == "tool_result" and len(str(block["content"])) > SHORT_RESULT_CHARACTERS
+        )
+
+    def lighter(message: Message) -> Message:
+        if not any(map(is_long, message.content)):
+            return message
+        return Message(
+            "user", [b | {"content": note} if is_long(b) else b for b in message.content]
+        )
+
+    old = messages[: max(len(messages) - keep, 0)]
+    return list(map(lighter, old)) + messages[len(old) :]
 
 
 def _capped(block: Block) -> Block:

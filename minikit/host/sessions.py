@@ -10,9 +10,11 @@ from pathlib import Path
 from minikit.host.branches import parse_line
 from minikit.host.conversation import blocks_in, is_prompt
 from minikit.host.settings import Settings
+from minikit.host.transcript import Transcript, is_uuid
 from typedefs import SetupError, text_of
 
 MAX_FOLDER_NAME = 200
+MAX_NEWS = 10
 LISTING_BYTES = 1024**2  # how far into a file to look for its first prompt
 
 
@@ -47,23 +49,33 @@ def folder_name(cwd: str) -> str:
     return f"{name[:MAX_FOLDER_NAME]}-{suffix}"
 
 
-def is_uuid(text: str) -> bool:
-    try:
-        return str(uuid.UUID(text)) == text.lower()
-    except ValueError:
-        return False
-
-
 def new_path(folder: Path) -> Path:
     return folder / f"{uuid.uuid4()}.jsonl"
 
 
-def chosen_path(settings: Settings) -> Path:
-    """A new transcript, or the one that `--resume` names. Only a .jsonl path may be missing."""
+def path_to_write(settings: Settings) -> Path:
+    if settings.fork_session and not settings.resume:
+        raise SetupError("--fork-session copies a conversation. Name one with --resume or -c.")
+    if settings.resume and not settings.fork_session:
+        return find_transcript(settings.resume, settings)
+    return new_path(sessions_folder(settings.cwd, settings.environ))
+
+
+def load(transcript: Transcript, settings: Settings) -> list[str]:
+    """Resume or fork, if the settings say so. Returns what the user should be told."""
+    if settings.resume is None:
+        return []
+    if settings.fork_session:
+        news = transcript.fork(find_transcript(settings.resume, settings))
+    else:
+        news = transcript.resume()
+    more = [f"... and {len(news) - MAX_NEWS} more repairs."] if len(news) > MAX_NEWS else []
+    return news[:MAX_NEWS] + more
+
+
+def find_transcript(name: str, settings: Settings) -> Path:
+    """The transcript that a path or an id names. Only a .jsonl path may be missing."""
     folder = sessions_folder(settings.cwd, settings.environ)
-    name = settings.resume
-    if name is None:
-        return new_path(folder)
     path = settings.cwd / Path(name).expanduser()
     if path.suffix == ".jsonl" or path.is_file():
         return path

@@ -25,10 +25,16 @@ LASTING: dict[str, Check] = {
     "system_prompt": values.text,
     "append_system_prompt": values.text,
     "verbose": values.switch,
+    "context_window": values.positive_count,
+    "max_turns": values.positive_count,
+    "max_budget_usd": values.positive_amount,
+    "max_input_tokens": values.positive_count,
+    "max_seconds": values.positive_amount,
 }
 # What only a flag may set.
 PER_RUN: dict[str, Check] = {
     "resume": values.name,
+    "fork_session": values.switch,
     "execute_tools": values.switch,
     "env_file": values.name,
 }
@@ -63,7 +69,13 @@ class Settings:
     system_prompt: str | None = None
     append_system_prompt: str | None = None
     verbose: bool = False
+    context_window: int | None = None
+    max_turns: int | None = None
+    max_budget_usd: float | None = None
+    max_input_tokens: int | None = None
+    max_seconds: float | None = None
     resume: str | None = None
+    fork_session: bool = False
     execute_tools: bool = True
     env_file: str | None = None
     model_tables: dict[str, Json] = field(default_factory=dict)

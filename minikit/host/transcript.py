@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from minikit import __version__
-from minikit.host.branches import Branches
+from minikit.host.branches import current_branch, parse_line
 from minikit.host.conversation import OURS, Conversation, capped_content
 from minikit.host.journal import Journal
-from minikit.host.sessions import is_uuid
 from minikit.prompts import prompt
 from typedefs import Block, Json, Message, SetupError, ToolCall, ToolResult, text_block
 
@@ -34,6 +33,7 @@ class Transcript(Conversation):
         self.tip: str | None = None  # the line that the next one follows
         self._journal = Journal(path, secrets)
         self._held: list[Json] = []  # notes that wait for the last pending result
+        self._must_name_leaf = False  # whether a `last-prompt` line may point at another branch
 
     # --- Opening ---
 
@@ -45,16 +45,32 @@ class Transcript(Conversation):
         self._journal.open()
         try:
             with self.path.open("rb") as file:
-                branches = Branches(self.path, file)
-                for line in branches.lines():
+                branch = current_branch(self.path, file)
+                for line in branch.lines():
                     self._absorb_stored(line)
-                self.tip = branches.tip_uuid()
+                self.tip = branch.tip
         except BaseException:
             self.close()
             raise
-        if branches.session_id and not is_uuid(self.path.stem):
-            self.session_id = branches.session_id
-        return [f"{self.path} did not exist; starting it."] if is_new else branches.repairs
+        self._must_name_leaf = True
+        if branch.session_id and not is_uuid(self.path.stem):
+            self.session_id = branch.session_id
+        return [f"{self.path} did not exist; starting it."] if is_new else branch.repairs
+
+    def fork(self, source: Path) -> list[str]:
+        """Start as a copy of `source`, which may be in use. Lines keep their ids, so that tools
+        that count tokens count them once."""
+        try:
+            with source.open("rb") as file:
+                repairs = current_branch(source, file).repairs
+                file.seek(0)
+                for line in filter(None, map(parse_line, file)):
+                    renamed = {"sessionId": self.session_id} if "sessionId" in line else {}
+                    self._journal.append([line | renamed])
+        except OSError as error:
+            raise SetupError(f"Cannot fork {source}: {error.strerror}.") from error
+        self.close()
+        return repairs + self.resume()
 
     def _absorb_stored(self, line: Json) -> None:
         ours = line.get(OURS)
@@ -134,6 +150,35 @@ class Transcript(Conversation):
         self._write(_user_line([block]) | {OURS: {"state": result.state}})
         self.add_note([])
 
+    def drop_old_output(self, keep: int) -> None:
+        self._write(_system_line({"keepOutputOf": keep}))
+
+    def add_summary(self, blocks: list[Block], state: Json, trigger: str, tokens: int) -> None:
+        """Begin a new chain. Its boundary carries what must outlive the old one."""
+        carried = {"state": self.state, "request": self.request, "awaitsReply": self.has_work}
+        boundary = {
+            "parentUuid": None,
+            "logicalParentUuid": self.tip,
+            "type": "system",
+            "subtype": "compact_boundary",
+            "content": "Conversation compacted",
+            "compactMetadata": {"trigger": trigger, "preTokens": tokens},
+            "permissionMode": self._mode_name(self.plan_mode),
+            OURS: carried,
+        }
+        self._must_name_leaf = True
+        self._write(
+            boundary, _user_line(blocks) | {"isCompactSummary": True, OURS: {"state": state}}
+        )
+
+    def add_aside(self, kind: str, reply: Message) -> None:
+        """Record a reply from outside the conversation, for those who add up tokens."""
+        aside = self.for_subagent(kind, kind, "")
+        try:
+            aside.add_reply(reply)
+        finally:
+            aside.close()
+
     def set_plan_mode(self, on: bool) -> None:
         if self.messages and on != self.plan_mode:
             self._write(_system_line({}) | {"permissionMode": self._mode_name(on)})
@@ -148,8 +193,9 @@ class Transcript(Conversation):
         for record in records:
             lines.append(self._stamped(record, tip))
             tip = lines[-1]["uuid"]
-        self._journal.append(lines)
-        self.tip = tip
+        leaf = {"type": "last-prompt", "leafUuid": tip, "sessionId": self.session_id}
+        self._journal.append([*lines, leaf] if self._must_name_leaf else lines)
+        self.tip, self._must_name_leaf = tip, False
         for line in lines:
             self.absorb(line)
 
@@ -170,6 +216,10 @@ class Transcript(Conversation):
             OURS: {"format": FORMAT, **ours},
         }
         return line | {"agentId": self.agent_id} if self.agent_id else line
+
+
+def is_uuid(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text.lower()))
 
 
 def _user_line(blocks: list[Block]) -> Json:

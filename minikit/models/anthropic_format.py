@@ -146,4 +146,4 @@ def _read_delta(index: int | None, delta: Json, reply: Reply) -> None:
 def _read_usage(holder: Json, reply: Reply) -> None:
     # The counts are running totals, and each event has only some of them.
     usage = holder.get("usage") or {}
-    reply.usage.update({name: usage[name] for name in vars(Usage()) if usage.get(name)})
+    reply.usage.update({name: usage[name] for name in Usage.__match_args__ if usage.get(name)})

@@ -8,6 +8,7 @@ from typing import TextIO
 from typedefs import (
     Blocked,
     CommandStarted,
+    Compacted,
     Event,
     FromSubagent,
     Notice,
@@ -60,6 +61,9 @@ class Display:
                 return f"[BLOCKED: {reason}]"
             case Notice(text):
                 return text
+            case Compacted(kind, _, before, after):
+                done = "Dropped old tool output" if kind == "output" else "Compacted"
+                return f"{done}: about {before:,} tokens became {after:,}."
             case Retrying():
                 return f"{event.reason} Retry {event.attempt} in {event.delay:.0f} s."
             case Replied(message, cost) if self._streams or self.verbose:

@@ -72,10 +72,20 @@ def make_parser() -> Parser:
         "-c", "--continue", dest="latest", action="store_true", help="continue this folder's newest"
     )
 
+    add = conversations.add_argument
+    add("--fork-session", action="store_true", help="with --resume or -c, continue in a copy")
+
+    add = parser.add_argument_group("limits for a run, sub-agents included").add_argument
+    add("--max-turns", metavar="N", help="replies of the model")
+    add("--max-budget-usd", metavar="X", help="dollars")
+    add("--max-input-tokens", metavar="N", help="input tokens over all requests, cached ones too")
+    add("--max-seconds", metavar="N", help="seconds")
+
     add = parser.add_argument_group("models").add_argument
     add("--model", metavar="NAME", help="a litellm name (default: by the provider key that is set)")
     add("--digest-model", metavar="NAME", help="the model that reads web pages")
     add("--base-url", metavar="URL", help="a compatible server; no key is needed")
+    add("--context-window", metavar="N", help="the model's window in tokens, if known better")
     add("--effort", metavar="LEVEL", help=f"how much the model thinks: {', '.join(EFFORTS)}")
 
     add = parser.add_argument_group("character").add_argument

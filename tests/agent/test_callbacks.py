@@ -4,12 +4,8 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
-from harness import Puppet, callback_tool, lines_of, specific
+from harness import Puppet, callback_tool, lines_of, specific, task
 from scripted import Call, Fault, Say
-
-
-def task(prompt, kind="general-purpose"):
-    return Call("Task", description=prompt, prompt=prompt, subagent_type=kind)
 
 
 def test_another_tools_command_meets_the_hooks_for_bash(cli, model):

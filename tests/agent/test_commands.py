@@ -1,12 +1,11 @@
 """Commands return promptly, in bounded memory, and leave nothing behind."""
 
-import os
 import re
 import signal
 
 import pytest
 
-from harness import is_running, wait_until
+from harness import is_running, peak_memory, wait_until
 from scripted import Call, Say
 
 # A launcher that makes a process group of its own, and a child that ignores TERM.
@@ -44,12 +43,11 @@ def test_500_megabytes_of_output_take_little_memory(cli, model, source):
     command = f"echo first; {source} | head -c 500000000; echo; echo last"
     model.script(Call("Bash", command=command), look_at_saved_output, "ok")
     with cli.start("-p", "go") as process:
-        _, status, usage = os.wait4(process.pid, 0)
+        assert peak_memory(process) < 400e6
     flood, saved = cli.results
-    assert status == 0 and len(flood) <= 30_000
+    assert len(flood) <= 30_000
     assert flood.startswith("first\n") and flood.endswith("\nlast") and "left out" in flood
     assert int(saved) == 32 * 1024**2
-    assert usage.ru_maxrss < 400_000 * (1024 if os.uname().sysname == "Darwin" else 1)
 
 
 def test_nothing_waits_for_a_person(cli, model):

@@ -141,6 +141,8 @@ def _check_messages(body: Json) -> None:
             message, "role content" + " output_config" * (message["role"] == "system"), where
         )
         blocks = _blocks(message["content"])
+        if not blocks and "output_config" in message:  # it only changes the effort
+            continue
         require(blocks, f"{where}: all messages must have non-empty content")
         for position, block in enumerate(blocks):
             _check_block(block, message["role"], f"{where}.content.{position}")

@@ -1,0 +1,129 @@
+"""Keeps a conversation inside the model's window: first drops old tool output, then summarises."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from minikit.host.conversation import without_old_output
+from minikit.host.hooks import Hooks
+from minikit.host.summary import Consult, latest_steps, summarise
+from minikit.host.transcript import Transcript
+from minikit.models.catalogue import Model
+from minikit.models.tokens import BYTES_PER_TOKEN, estimate_message, estimate_tokens
+from minikit.prompts import prompt
+from typedefs import (
+    Compacted,
+    ContextFullError,
+    Emit,
+    Message,
+    ModelError,
+    Notice,
+    Request,
+    text_block,
+)
+
+# Shares of the room, which is the window less what is set aside for the reply.
+FULL = 0.9
+ENOUGH = 0.6  # dropping output must get this low, or the provider's cache is lost too often
+RECENT_OUTPUT = 0.2  # of the newest messages, whose output is not dropped
+RECENT_STEPS = 0.1  # quoted beside a summary
+LEAST_GROWTH = 0.1  # between two tries, so that what cannot shrink is not summarised at each step
+
+
+@dataclass
+class Gauge:
+    """What has been learnt of one conversation's size, in tokens."""
+
+    unseen: int = 0  # how far the provider's count was above our estimate at the last reply
+    refused: int | None = None  # the smallest size that the provider called too large
+    last_try: int = 0  # the size after the last compaction, or attempt at one
+
+    def observe(self, request: Request, reply: Message) -> None:
+        self.unseen = max(reply.usage.total_input - estimate_tokens(request), 0)
+
+
+@dataclass(frozen=True)
+class Compactor:
+    transcript: Transcript
+    gauge: Gauge
+    model: Model
+    hooks: Hooks
+    emit: Emit
+    request: Callable[[], Request]
+    consult: Consult
+
+    @property
+    def size(self) -> int:
+        return estimate_tokens(self.request()) + self.gauge.unseen
+
+    @property
+    def room(self) -> int:
+        room = self.model.window - min(self.model.max_output_tokens, self.model.window // 2)
+        return min(room, int(0.8 * self.gauge.refused)) if self.gauge.refused else room
+
+    async def make_room(self) -> None:
+        """Before each request. A failure is not fatal, since the request may fit after all."""
+        size, room = self.size, self.room
+        if size < max(FULL * room, self.gauge.last_try + LEAST_GROWTH * room):
+            return
+        try:
+            if not self._drop_old_output() and self._summary_would_help(room):
+                await self.compact()
+        except ModelError as error:
+            self.emit(Notice(str(error)))
+        self.gauge.last_try = self.size
+
+    async def recover(self, error: ContextFullError) -> None:
+        """After the provider has refused a request. Raises unless the next one is smaller."""
+        before = self.size
+        if not self._summary_would_help(0.8 * before):
+            raise ModelError(
+                f"{error} The latest prompt, the instructions and the tools fill the window alone. "
+                "Send a shorter prompt, or use a model with a larger window."
+            )
+        self.gauge.refused = min(before, self.gauge.refused or before)
+        if not self._drop_old_output():
+            await self.compact()
+        self.gauge.last_try = self.size
+        if self.size >= before:
+            raise error
+
+    async def compact(self, focus: str = "", *, manual: bool = False) -> None:
+        """Replace the history with a summary. Raises ModelError, replacing nothing, without one."""
+        transcript, before = self.transcript, self.size
+        summary = await summarise(transcript.messages, focus, self.room, self.consult)
+        blocks = [text_block(prompt("host/summary_intro", summary=summary))]
+        if steps := latest_steps(transcript.messages, RECENT_STEPS * self.room * BYTES_PER_TOKEN):
+            blocks.append(text_block(prompt("host/latest_steps", steps=steps)))
+        state = {}
+        if transcript.agent_id is None:  # a sub-agent has its instructions in its request
+            restated = await self.hooks.fire("SessionStart", source="compact")
+            blocks += restated.before + restated.after
+            state = restated.state
+        if transcript.request:
+            blocks += [text_block(prompt("host/latest_request")), *transcript.request]
+        trigger = "manual" if manual else "auto"
+        transcript.add_summary(blocks, state, trigger, before)
+        self.gauge.unseen = self.gauge.last_try = 0
+        self.emit(Compacted("summary", trigger, before, self.size))
+
+    def _drop_old_output(self) -> bool:
+        """Does nothing, and returns False, unless that would be enough."""
+        messages, before = self.transcript.messages, self.size
+        keep, kept = 0, 0
+        for message in reversed(messages):
+            kept += estimate_message(message)
+            if keep and kept > RECENT_OUTPUT * self.room:
+                break
+            keep += 1
+        lighter = replace(self.request(), messages=without_old_output(messages, keep))
+        if estimate_tokens(lighter) + self.gauge.unseen > ENOUGH * self.room:
+            return False
+        self.transcript.drop_old_output(keep)
+        self.emit(Compacted("output", "auto", before, self.size))
+        return True
+
+    def _summary_would_help(self, room: float) -> bool:
+        """Whether there is a past to summarise, and what a summary leaves as it is would fit."""
+        kept = replace(self.request(), messages=[Message("user", self.transcript.request)])
+        has_past = len(self.transcript.messages) > 1 or self.transcript.entries > 1
+        return has_past and estimate_tokens(kept) < room

@@ -1,0 +1,75 @@
+"""What a run has spent, and when it must stop."""
+
+from minikit.host.settings import Settings
+from minikit.host.transcript import Transcript
+from minikit.models.catalogue import Model
+from minikit.prompts import prompt
+from typedefs import Emit, Notice, SetupError, Usage, text_block
+
+WARN_AT_REPEATS = 3
+STOP_AT_REPEATS = 5
+
+
+class Budget:
+    """One for a run: sub-agents, digests and summaries all draw on it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.turns = 0
+        self.usage = Usage()
+        self.cost_usd: float | None = 0.0  # None once a model with no known price has replied
+        self._settings = settings
+
+    def charge(self, model: Model, usage: Usage) -> None:
+        cost = model.cost(usage)
+        self.usage += usage
+        if self.cost_usd is not None:
+            self.cost_usd = None if cost is None else self.cost_usd + cost
+
+    def exhausted(self) -> str | None:
+        """The limit that forbids another turn, in words."""
+        settings = self._settings
+        for flag, limit, spent in (
+            ("--max-turns", settings.max_turns, self.turns),
+            ("--max-budget-usd", settings.max_budget_usd, self.cost_usd or 0),
+            ("--max-input-tokens", settings.max_input_tokens, self.usage.total_input),
+        ):
+            if limit is not None and spent >= limit:
+                return reached(flag, limit)
+        return None
+
+
+def reached(flag: str, limit: float) -> str:
+    return f"Reached the limit of {flag} {limit:.10g}. Resume to go on."
+
+
+def require_price(model: Model, settings: Settings) -> None:
+    if settings.max_budget_usd is not None and not model.priced:
+        raise SetupError(
+            f"--max-budget-usd needs a price for {model.name}. Give input_price and output_price "
+            f'under [models."{model.name}"] in config.toml, or use --max-input-tokens.'
+        )
+
+
+class Repeats:
+    """Notices a model that makes the same calls, and gets the same results, step after step."""
+
+    def __init__(self, transcript: Transcript, emit: Emit) -> None:
+        self._transcript = transcript
+        self._emit = emit
+        self._step: object = None
+        self._count = 0
+
+    def check(self) -> str | None:
+        """Call once before each request. Warns the model first, and later says why to stop."""
+        reply = self._transcript.last_reply
+        calls = [(call.name, call.input) for call in reply.calls] if reply else []
+        blocks = self._transcript.messages[-1].content
+        results = sorted(str(b["content"]) for b in blocks if b["type"] == "tool_result")
+        self._count = self._count + 1 if calls and (calls, results) == self._step else 1
+        self._step = (calls, results)
+        if self._count >= STOP_AT_REPEATS:
+            return f"The model repeated one {calls[0][0]} call despite a warning. Resume to go on."
+        if self._count == WARN_AT_REPEATS:
+            self._emit(Notice(f"The model is repeating one {calls[0][0]} call, and was warned."))
+            self._transcript.add_note([text_block(prompt("host/repeating"))])
+        return None

@@ -1,0 +1,282 @@
+"""Reading transcripts: Claude Code's layouts, damage, size, and whatever we wrote ourselves."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from harness import ROOT, peak_memory
+from minikit.host.transcript import Transcript
+from typedefs import Message, SetupError, ToolResult, Usage, text_block, text_of
+
+
+def user(uuid, parent, content, **more):
+    return {
+        "type": "user",
+        "uuid": uuid,
+        "parentUuid": parent,
+        "message": {"content": content},
+    } | more
+
+
+def reply(uuid, parent, block, id=None, **more):
+    message = {
+        "id": id or uuid,
+        "content": [text_block(block) if isinstance(block, str) else block],
+    }
+    return {"type": "assistant", "uuid": uuid, "parentUuid": parent, "message": message | more}
+
+
+def call(id):
+    return {"type": "tool_use", "id": id, "name": "Bash", "input": {"command": f"touch {id}"}}
+
+
+def result(uuid, parent, id, text=None):
+    return user(uuid, parent, [{"type": "tool_result", "tool_use_id": id, "content": text or id}])
+
+
+def other(kind, uuid, parent, **more):
+    return {"type": kind, "uuid": uuid, "parentUuid": parent} | more
+
+
+def leaf(uuid):
+    return {"type": "last-prompt", "leafUuid": uuid}
+
+
+def encode(lines):
+    return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
+
+
+def load(path, data):
+    path.write_bytes(data)
+    transcript = Transcript(path, path.parent)
+    repairs = transcript.resume()
+    transcript.close()
+    return transcript, repairs
+
+
+def outline(transcript):
+    def word(block):
+        if block["type"] == "tool_result":
+            return "=" + text_of(block["content"])
+        return block.get("text") or "!" + block["id"]
+
+    return " | ".join(" ".join(map(word, message.content)) for message in transcript.messages)
+
+
+START = [user("u1", None, "hi"), reply("a1", "u1", "héllo")]
+BRANCHES = [*START, user("u2", "a1", "left"), user("u3", "a1", "right")]
+CALLS = [user("u1", None, "hi"), reply("x", "u1", call("x"), "m"), reply("y", "x", call("y"), "m")]
+
+
+def compacted(**metadata):
+    boundary = other("system", "b", None, subtype="compact_boundary", logicalParentUuid="a1")
+    summary = user("s", "b", "summary", isCompactSummary=True)
+    return [*START, leaf("a1"), boundary | {"compactMetadata": metadata}, summary]
+
+
+LAYOUTS = {
+    "results beside the chain": (
+        [
+            *CALLS,
+            leaf("y"),
+            result("ry", "y", "y"),
+            result("rx", "x", "x"),
+            reply("z", "rx", "end"),
+        ],
+        "hi | !x !y | =y =x | end",
+    ),
+    "a result between the lines of a reply": (
+        [*CALLS, result("rx", "y", "x"), reply("z", "rx", call("z"), "m"), result("rz", "z", "z")],
+        "hi | !x !y !z | =x =z",
+    ),
+    "a progress record forks the chain": (
+        [*CALLS[:2], other("progress", "p", "x"), result("r", "x", "x"), reply("z", "p", "end")],
+        "hi | !x | =x | end",
+    ),
+    "the last branch wins": (BRANCHES, "hi | héllo | right"),
+    "last-prompt picks the branch": (
+        [*BRANCHES, leaf("u2"), reply("a2", "u2", "L"), reply("a3", "u3", "R")],
+        "hi | héllo | left | L",
+    ),
+    "a missing parent": ([*START, user("u2", "gone", "more")], "hi | héllo | more"),
+    "a parent written later": ([START[1], START[0], user("u", "a1", "on")], "hi | héllo | on"),
+    "a cycle": ([user("u1", "a1", "hi"), START[1]], "hi | héllo"),
+    "compaction": (compacted(), "summary"),
+    "kept messages": (
+        compacted(preservedMessages={"anchorUuid": "s", "uuids": ["a1"]}),
+        "summary | héllo",
+    ),
+    "a kept segment": (
+        compacted(preservedSegment={"anchorUuid": "s", "headUuid": "u1", "tailUuid": "a1"}),
+        "summary hi | héllo",
+    ),
+    "a boundary without its summary": (compacted()[:-1], "hi | héllo"),
+    "a sub-agent in the same file": (
+        [*START, user("s1", None, "side", isSidechain=True)],
+        "hi | héllo",
+    ),
+    "a reply id used twice": (
+        [*START, user("u2", "a1", "more"), reply("a2", "u2", "again", "a1")],
+        "hi | héllo | more | again",
+    ),
+    "errors, attachments and unknown lines": (
+        [
+            {"type": "new-thing", "message": 5},
+            START[0],
+            other(
+                "attachment", "t", "u1", attachment={"type": "date"}, rendered=[{"content": "no"}]
+            ),
+            other(
+                "attachment", "h", "t", attachment={"type": "file"}, rendered=[{"content": "yes"}]
+            ),
+            reply("e", "h", "API Error", model="<synthetic>"),
+        ],
+        "hi yes",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts_load_whole_and_can_be_extended(tmp_path, name):
+    lines, expected = LAYOUTS[name]
+    path = tmp_path / "t.jsonl"
+    transcript, repairs = load(path, encode(lines))
+    assert outline(transcript) == expected
+    assert bool(repairs) == (name == "a missing parent")
+    transcript.add_prompt([text_block("next")], [], [], {})
+    transcript.close()
+    assert load(path, path.read_bytes())[0].messages == transcript.messages
+
+
+def test_an_unanswered_call_of_claude_codes_is_never_run(cli, model):
+    path = cli.write("t.jsonl", encode(CALLS).decode())
+    model.script("ok")
+    cli.turn(resume=path)
+    assert all("outcome is unknown" in text for text in cli.results) and len(cli.results) == 2
+    assert not (cli.project / "x").exists()
+
+
+FIRST, SECOND = encode(START).splitlines(keepends=True)
+SAVED = {
+    "byte-order mark": (b"\xef\xbb\xbf" + FIRST + SECOND, None),
+    "CRLF": ((FIRST + SECOND).replace(b"\n", b"\r\n"), None),
+    "blank lines, no last newline": (b"\n" + FIRST + b"  \n" + SECOND.rstrip(), None),
+    "NULs before a record": (FIRST + b"\0" * 50 + SECOND, None),
+    "a line of NULs": (FIRST + b"\0" * 50 + b"\n" + SECOND, "t.jsonl:2: skipped"),
+    "torn in a character": (FIRST + SECOND + SECOND.partition(b"\xa9")[0], "t.jsonl:3: skipped"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_editors_and_crashes_leave_them(tmp_path, name):
+    data, warning = SAVED[name]
+    path = tmp_path / "t.jsonl"
+    transcript, repairs = load(path, data)
+    assert [warning in repair for repair in repairs] == ([True] if warning else [])
+    transcript.add_prompt([text_block("next")], [], [], {})
+    transcript.close()
+    assert outline(load(path, path.read_bytes())[0]) == "hi | héllo | next"
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (encode(START).decode().encode("utf-16"), "t.jsonl:1: the file is saved as UTF-16"),
+        (encode(START).replace(b"\n", b"\r"), "t.jsonl:1: this is not a transcript"),
+        (json.dumps(START, indent=2).encode(), "t.jsonl:1: this is not a transcript"),
+        (encode([START[0] | {"miniAgent": {"format": 2}}]), "a later mini-agent"),
+    ],
+)
+def test_what_cannot_be_extended_is_refused_untouched(tmp_path, data, words):
+    with pytest.raises(SetupError, match=words):
+        load(tmp_path / "t.jsonl", data)
+    assert (tmp_path / "t.jsonl").read_bytes() == data
+
+
+def test_a_huge_result_is_capped(tmp_path):
+    lines = [*CALLS[:2], result("r", "x", "x", "head" + "." * 12_000_000 + "tail")]
+    text = outline(load(tmp_path / "t.jsonl", encode(lines))[0])
+    assert len(text) < 201_000 and "=head" in text and text.endswith("tail")
+
+
+TEXTS = st.text(st.characters(exclude_categories=()), max_size=12)
+BLOCKS = st.lists(TEXTS.map(text_block), max_size=2)
+STATES = st.dictionaries(
+    st.just("server"), st.dictionaries(st.text(max_size=2), st.none() | st.text())
+)
+ACTIONS = st.sampled_from(
+    ["prompt", "reply", "result", "note", "plan", "drop", "summary", "reopen"]
+)
+
+
+def act(transcript, action, blocks, state, number):
+    match action:
+        case "prompt":
+            transcript.add_prompt([*blocks, text_block("p")], blocks, blocks, state)
+        case "reply":
+            calls = [call(f"c{number}_{index}") for index in range(len(blocks))]
+            transcript.add_reply(
+                Message("assistant", blocks + calls, "m", Usage(number), native=state)
+            )
+        case "result":
+            for pending in transcript.pending_calls[-1:]:
+                transcript.mark_started(pending)
+                transcript.add_result(pending.id, ToolResult(blocks * 30, bool(state), state))
+        case "note":
+            transcript.add_note(blocks, state)
+        case "plan" if transcript.messages:
+            transcript.set_plan_mode(not transcript.plan_mode)
+        case "drop":
+            transcript.drop_old_output(len(blocks))
+        case "summary":
+            transcript.add_summary([*blocks, text_block("s")], state, "auto", number)
+        case "reopen":
+            transcript.close()
+
+
+def memory_of(transcript):
+    names = ("messages", "plan_mode", "request", "has_work", "started", "tip")
+    state = {server: entries for server, entries in transcript.state.items() if entries}
+    return [state, *(getattr(transcript, name) for name in names)]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(ACTIONS, BLOCKS, STATES), max_size=15))
+def test_whatever_is_written_reads_back_the_same(steps):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "t.jsonl")
+        path.touch()
+        transcript = Transcript(path, path.parent)
+        for number, (action, blocks, state) in enumerate(steps):
+            act(transcript, action, blocks, state, number)
+        transcript.close()
+        again, repairs = load(path, path.read_bytes())
+    assert (repairs, memory_of(again)) == ([], memory_of(transcript))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["progress", "small messages", "large results"])
+def test_100_megabytes_resume_in_under_three_times_that_memory(cli, model, shape):
+    path = cli.project / "big.jsonl"
+    envelope = {"cwd": str(ROOT), "sessionId": "s" * 36, "timestamp": "t" * 24, "version": "2.1.0"}
+    size = 20_000 if shape == "large results" else 100
+    with path.open("wb") as file:
+        file.write(encode(START))
+        number, parent = 0, "a1"
+        while file.tell() < 100e6:
+            number += 1
+            a, r = f"a{number:035}", f"r{number:035}"
+            pair = [reply(a, parent, call(a)), result(r, a, a, "x" * size)]
+            if shape == "progress":
+                pair = [other("progress", r, parent, data="x" * size)]
+            file.write(encode(line | envelope for line in pair))
+            parent = r
+    model.window = 1_000_000
+    model.fallback = lambda seen: "ok"
+    with cli.start("--resume", path, "-p", "go on") as process:
+        assert peak_memory(process) < 300e6
+    assert "go on" in cli.last.texts

@@ -1,0 +1,149 @@
+"""A conversation moves between mini-agent and the real Claude Code, both ways, whole."""
+
+import json
+import subprocess
+
+import pytest
+from PIL import Image
+
+from harness import KEY, MODELS, Puppet, specific, task
+from minikit.host.sessions import folder_name
+from scripted import Call, Say
+
+pytestmark = pytest.mark.peers
+
+
+@pytest.fixture
+def claude(cli, model, modules):
+    [program] = modules.glob("@anthropic-ai/claude-code-linux-*[0-9]/claude")
+    env = {name: cli.env[name] for name in ("HOME", "PATH")} | {
+        "ANTHROPIC_API_KEY": KEY,
+        "ANTHROPIC_BASE_URL": model.url,
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    }
+
+    def run(*args):
+        flags = ["--model", MODELS["anthropic"], "--permission-mode", "acceptEdits"]
+        done = subprocess.run(
+            [program, *args, *flags, "--allowedTools", "Bash"],
+            cwd=cli.project,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=90,
+        )
+        assert (done.returncode, model.rejected) == (0, []), done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def parallel_calls(cli):
+    Image.new("RGB", (8, 8), "red").save(cli.project / "red.png")
+    return Say(
+        "LEAD_IN",
+        Call("Bash", command="sleep 0.2; echo OUT_$((1+1))"),
+        Call("Read", file_path=str(cli.project / "red.png")),
+        Call("Bash", command="echo ERR_$((1+2)); exit 1"),
+        thinking="THOUGHT",
+    )
+
+
+def assert_sent(cli, *marks, absent=()):
+    body = json.dumps(cli.last.body)
+    assert [mark for mark in marks if mark not in body] == []
+    assert [mark for mark in absent if mark in body] == []
+
+
+@pytest.mark.parametrize("api", MODELS)
+def test_begun_there_it_resumes_here_on_any_provider(cli, model, claude, api):
+    agent = Call("Agent", description="d", prompt="SIDE_TASK", run_in_background=False)
+    inside = Call("Bash", command="echo SIDE_$((2+2))")
+    model.script(parallel_calls(cli), agent, inside, "SIDE_REPORT", "ANSWER_1", "ANSWER_2")
+    claude("-p", "PROMPT_1")
+    cli.use(api)
+    cli.configure('[models."openai/some-model"]\nvision = true')
+    assert cli.run("-c", "-p", "PROMPT_2").stdout == "ANSWER_2\n"
+    marks = ["PROMPT_1", "LEAD_IN", "OUT_2", "ERR_3", "SIDE_REPORT", "ANSWER_1", "PROMPT_2"]
+    assert_sent(cli, *marks, absent=["SIDE_4"])
+    assert (len(cli.results), cli.last.images) == (4, 1)
+
+    model.script("ANSWER_3")
+    claude("--continue", "-p", "PROMPT_3")
+    assert_sent(cli, *marks, "ANSWER_2", "PROMPT_3")
+
+
+@pytest.mark.parametrize("api", MODELS)
+def test_begun_here_on_any_provider_it_resumes_there(cli, model, claude, api):
+    puppet = Puppet(cli, resources={"hook://PostToolUse/{i}": [specific(additionalContext="NOTE")]})
+    cli.use(api)
+    model.script(parallel_calls(cli), task("SIDE_TASK"), "SIDE_REPORT", "ANSWER_1", "ANSWER_2")
+    cli.run("-p", "PROMPT_1", *puppet.flags)
+    assert claude("--continue", "-p", "PROMPT_2") == "ANSWER_2\n"
+    marks = ["PROMPT_1", "LEAD_IN", "OUT_2", "ERR_3", "NOTE", "SIDE_REPORT", "ANSWER_1", "PROMPT_2"]
+    assert_sent(cli, *marks, *["THOUGHT"] * (api == "anthropic"))
+    assert (len(cli.results), cli.last.images) == (4, 1)
+
+    model.script("ANSWER_3")
+    cli.run("-c", "-p", "PROMPT_3")
+    assert_sent(cli, *marks, "ANSWER_2", "PROMPT_3")
+
+
+def test_compactions_by_either_hold_in_the_other(cli, model, claude):
+    model.script(Call("Bash", command="echo OLD_$((1+1))"), "KEPT_ANSWER", "THEIR_SUMMARY")
+    claude("-p", "OLD_PROMPT")
+    claude("--continue", "-p", "/compact")
+    model.script("ANSWER_2", "OUR_SUMMARY", "ANSWER_3")
+    cli.run("-c", "-p", "PROMPT_2")
+    assert_sent(cli, "THEIR_SUMMARY", "KEPT_ANSWER", absent=["OLD_PROMPT", "OLD_2"])
+    cli.run("-c", "--interactive", stdin="/compact\n")
+    claude("--continue", "-p", "PROMPT_3")
+    assert_sent(cli, "OUR_SUMMARY", "PROMPT_2", "PROMPT_3", absent=["THEIR_SUMMARY", "ANSWER_2"])
+
+
+def test_a_branch_made_there_is_followed_here(cli, model, claude):
+    model.script("ANSWER_1", "LEFT_ANSWER", "RIGHT_ANSWER", "ok")
+    claude("-p", "PROMPT_1")
+    lines = map(json.loads, cli.transcripts[0].read_text().splitlines())
+    fork_at = next(line["uuid"] for line in lines if line["type"] == "assistant")
+    claude("--continue", "-p", "LEFT_PROMPT")
+    claude(
+        "--resume", cli.transcripts[0].stem, "--resume-session-at", fork_at, "-p", "RIGHT_PROMPT"
+    )
+    cli.run("-c", "-p", "go")
+    assert_sent(cli, "ANSWER_1", "RIGHT_PROMPT", "RIGHT_ANSWER", absent=["LEFT_PROMPT"])
+
+
+def test_a_dry_run_in_a_folder_with_a_long_odd_name_is_found_there(cli, model, claude):
+    cli.project = cli.project / ("é😀 " + "long" * 55)
+    cli.project.mkdir()
+    model.script(Call("Bash", command="touch ran"), "ok")
+    cli.run("-p", "PROMPT_1", "--no-execute-tools", code=2)
+    claude("--continue", "-p", "PROMPT_2")
+    assert_sent(cli, "PROMPT_1", "PROMPT_2")
+    assert [path.parent.name for path in cli.transcripts] == [folder_name(str(cli.project))]
+
+
+def test_ccusage_counts_each_token_once(cli, model, modules):
+    usage = {
+        "input_tokens": 100,
+        "output_tokens": 10,
+        "cache_read_input_tokens": 7,
+        "cache_creation_input_tokens": 3,
+    }
+    steps = [
+        ("a", task("side"), Call("LS", path=".")),
+        ("report",),
+        ("one",),
+        ("two",),
+        ("summary",),
+    ]
+    model.script(*(Say(*step, usage=usage) for step in steps))
+    cli.run("-p", "go")
+    cli.run("-c", "--fork-session", "--interactive", stdin="more\n/compact\n")
+    command = [modules / ".bin/ccusage", "daily", "--json", "--offline"]
+    report = subprocess.run(command, env=cli.env, capture_output=True, text=True, check=True)
+    totals = json.loads(report.stdout)["totals"]
+    names = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheCreationTokens")
+    assert [totals[name] for name in names] == [500, 50, 35, 15]
