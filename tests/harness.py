@@ -30,6 +30,7 @@ class Cli:
         self.model = model
         self.project = project
         self.home = home
+        self.prompt_changes = False
         self.command = [f"{installed}/mini-agent"]
         self.env = {
             "HOME": str(home),
@@ -61,9 +62,14 @@ class Cli:
             **options,
         )
         assert "Traceback" not in done.stderr, done.stderr
-        assert self.model.rejected == []
+        self.check_requests()
         assert done.returncode == code, done.stderr
         return done
+
+    def check_requests(self):
+        """Anthropic binds thinking to the system prompt, so a change of that earns one 400."""
+        excused = "bound to a different conversation" if self.prompt_changes else None
+        assert [text for text in self.model.rejected if not excused or excused not in text] == []
 
     def fails(self, *args, **options):
         """The one line that a bad set-up earns."""
@@ -109,7 +115,7 @@ class Cli:
                 return await agent.run(task)
 
         outcome = asyncio.run(run())
-        assert self.model.rejected == []
+        self.check_requests()
         return outcome
 
     @property

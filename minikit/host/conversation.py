@@ -138,8 +138,12 @@ def blocks_in(content: Any) -> list[Block]:
         return [text_block(content)]
     if not isinstance(content, list):
         return []
-    # Each parsed line has its own copies of the keys, which adds up in a long transcript.
-    return [{intern(key): block[key] for key in block} for block in content if is_block(block)]
+    return [_interned(block) for block in content if is_block(block)]
+
+
+def _interned(block: Block) -> Block:
+    """Each parsed line has its own copies of these strings, which adds up in a long transcript."""
+    return {intern(key): block[key] for key in block} | {"type": intern(block["type"])}
 
 
 def is_block(block: Any) -> bool:

@@ -17,7 +17,7 @@ TOOL_CHARACTERS = 1_500
 
 async def summarise(messages: list[Message], focus: str, room: int, consult: Consult) -> str:
     """`room` is the number of tokens that one request may have. Raises ModelError."""
-    history = "\n\n".join(text for m in messages for text in _texts(m, TOOL_CHARACTERS))
+    history = _record(messages)
     try:
         for _ in range(MAX_SHRINKS):
             try:
@@ -31,8 +31,8 @@ async def summarise(messages: list[Message], focus: str, room: int, consult: Con
 
 async def _in_parts(history: str, focus: str, room: int, consult: Consult) -> str:
     """Each request has the summary so far and the next part."""
-    bytes_per_character = len(history.encode(errors="replace")) / max(len(history), 1)
-    part_size = max(int(0.7 * room * BYTES_PER_TOKEN / max(bytes_per_character, 1)), 200)
+    bytes_per_character = 1 if history.isascii() else len(history.encode()) / len(history)
+    part_size = max(int(0.7 * room * BYTES_PER_TOKEN / bytes_per_character), 200)
     history = clip(history, MAX_PARTS * part_size)
     system = prompt("host/summarise", words=min(room // 12, 2000))
     if focus:
@@ -46,6 +46,14 @@ async def _in_parts(history: str, focus: str, room: int, consult: Consult) -> st
         if not summary or reply.stop_reason in ("max_tokens", "refusal"):
             raise ModelError("the model's summary was empty or unfinished.")
     return summary
+
+
+def _record(messages: list[Message]) -> str:
+    record = bytearray()  # a list of the pieces would take three times the memory
+    for message in messages:
+        for text in _texts(message, TOOL_CHARACTERS):
+            record += f"{text}\n\n".encode(errors="replace")
+    return record.decode()
 
 
 def latest_steps(messages: list[Message], characters: float) -> str:

@@ -278,5 +278,7 @@ def test_100_megabytes_resume_in_under_three_times_that_memory(cli, model, shape
     model.window = 1_000_000
     model.fallback = lambda seen: "ok"
     with cli.start("--resume", path, "-p", "go on") as process:
-        assert peak_memory(process) < 300e6
+        peak = peak_memory(process)
+    print(f"peak: {peak / 1e6:.0f} MB")
+    assert peak < 300e6
     assert "go on" in cli.last.texts

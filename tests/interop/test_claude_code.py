@@ -22,6 +22,8 @@ def claude(cli, model, modules):
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
 
+    cli.prompt_changes = True
+
     def run(*args):
         flags = ["--model", MODELS["anthropic"], "--permission-mode", "acceptEdits"]
         done = subprocess.run(
@@ -33,7 +35,8 @@ def claude(cli, model, modules):
             text=True,
             timeout=90,
         )
-        assert (done.returncode, model.rejected) == (0, []), done.stdout + done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
+        cli.check_requests()
         return done.stdout
 
     return run
@@ -67,6 +70,7 @@ def test_begun_there_it_resumes_here_on_any_provider(cli, model, claude, api):
     assert cli.run("-c", "-p", "PROMPT_2").stdout == "ANSWER_2\n"
     marks = ["PROMPT_1", "LEAD_IN", "OUT_2", "ERR_3", "SIDE_REPORT", "ANSWER_1", "PROMPT_2"]
     assert_sent(cli, *marks, absent=["SIDE_4"])
+    assert ("THOUGHT" in json.dumps(model.requests[5].body)) == (api == "anthropic")
     assert (len(cli.results), cli.last.images) == (4, 1)
 
     model.script("ANSWER_3")
@@ -82,7 +86,8 @@ def test_begun_here_on_any_provider_it_resumes_there(cli, model, claude, api):
     cli.run("-p", "PROMPT_1", *puppet.flags)
     assert claude("--continue", "-p", "PROMPT_2") == "ANSWER_2\n"
     marks = ["PROMPT_1", "LEAD_IN", "OUT_2", "ERR_3", "NOTE", "SIDE_REPORT", "ANSWER_1", "PROMPT_2"]
-    assert_sent(cli, *marks, *["THOUGHT"] * (api == "anthropic"))
+    assert_sent(cli, *marks)
+    assert ("THOUGHT" in json.dumps(model.requests[4].body)) == (api == "anthropic")
     assert (len(cli.results), cli.last.images) == (4, 1)
 
     model.script("ANSWER_3")
