@@ -21,6 +21,7 @@ from minikit.checkout import ensure_environment
 from minikit.host import pending, sessions
 from minikit.host.callbacks import (
     AgentCallback,
+    BareBash,
     BashCallback,
     Digest,
     JobCallback,
@@ -172,6 +173,7 @@ async def agentic_loop(env: Env) -> Outcome:
 
 async def call_model(env: Env) -> Message:
     env.budget.turns += 1
+    await env.servers.refresh()
     await env.compactor.make_room()
     while True:
         request = env.request()
@@ -377,7 +379,7 @@ class Agent:
     async def __aenter__(self) -> Self:
         env = self.env
         try:
-            await env.servers.connect()
+            await env.servers.connect({}, BareBash(), [])
             for news in await asyncio.to_thread(sessions.load, env.transcript, env.settings):
                 env.emit(Notice(news))
             mode = env.settings.permission_mode

@@ -111,6 +111,10 @@ CALLBACKS_KEY = "mini-agent/callbacks"
 # it; a tool result's `_meta` or a hook output has the entries that changed (null removes one).
 STATE_KEY = "mini-agent/state"
 
+# In a request's `_meta`: regular expressions, any of which matches the whole real path of a file
+# that the user's rules keep from the model.
+HIDDEN_KEY = "mini-agent/hidden"
+
 
 @dataclass(frozen=True)
 class Tool:

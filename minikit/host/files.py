@@ -1,9 +1,15 @@
 """Reads the small text files that people write by hand, however their editor saved them."""
 
 import codecs
+import json
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from typedefs import SetupError
+from typedefs import Json, SetupError
 
 MAX_BYTES = 16 * 1024**2
 
@@ -22,6 +28,56 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from error
+
+
+def read_json(path: Path) -> Json:
+    """The object in a file, which may have comments and trailing commas. Empty if there is none."""
+    return parse_json(read_text(path), str(path)) if os.path.lexists(path) else {}
+
+
+def parse_json(text: str, source: str) -> Json:
+    try:
+        value = json.loads(text if text.strip() else "{}", object_pairs_hook=_merged)
+    except (ValueError, RecursionError):
+        import json5
+
+        try:
+            value = json5.loads(text, object_pairs_hook=_merged)
+        except (ValueError, RecursionError) as error:
+            found = re.match(r"<string>:(\d+) (.*)", str(error))
+            line, fault = found.groups() if found else (1, error)
+            raise SetupError(f"{source}:{line}: this is not valid JSON: {fault}.") from None
+    if not isinstance(value, dict):
+        raise SetupError(f"{source}:1: the file must hold one JSON object, in braces.")
+    return value
+
+
+def _merged(pairs: Iterable[tuple[str, Any]]) -> Json:
+    """A key that is written twice must not silently lose its first list of deny rules."""
+    table: Json = {}
+    for key, value in pairs:
+        earlier = table.get(key)
+        if isinstance(earlier, dict) and isinstance(value, dict):
+            value = _merged([*earlier.items(), *value.items()])
+        elif isinstance(earlier, list) and isinstance(value, list):
+            value = earlier + value
+        table[key] = value
+    return table
+
+
+def write_text(path: Path, text: str) -> None:
+    """All or nothing, through any link, keeping the mode."""
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, encoding="utf-8")
+        draft.chmod(path.stat().st_mode if path.exists() else 0o600)
+        draft.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise SetupError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def decode(data: bytes, errors: str = "strict") -> str:

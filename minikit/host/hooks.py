@@ -4,7 +4,6 @@ import asyncio
 import json
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote
 
 from minikit.host.conversation import blocks_in
 from minikit.host.servers import Link, Servers
@@ -105,11 +104,11 @@ class Hooks:
 
     async def fire(self, event: str, **fields: Any) -> Verdict:
         verdict = Verdict()
-        links = self.servers.offering(f"hook://{event}/")
+        links = [link for link in self.servers.links if link.has_hook(event)]
         if not links:
             return verdict
         payload = without_surrogates(self._input(event) | fields)
-        reads = (self._outputs(link, event, payload) for link in links)
+        reads = (link.read_hook(event, payload, self.transcript.state, 60) for link in links)
         replies = await asyncio.gather(*reads, return_exceptions=True)
         for link, outputs in zip(links, replies, strict=True):
             try:
@@ -120,10 +119,6 @@ class Hooks:
             except (ConnectionError, ValueError) as error:
                 self._failed(verdict, event, link, error)
         return verdict
-
-    async def _outputs(self, link: Link, event: str, payload: Json) -> list[str]:
-        uri = f"hook://{event}/{quote(json.dumps(payload, ensure_ascii=False), safe='')}"
-        return await link.read(uri, link.meta(self.transcript.state))
 
     def _include(self, verdict: Verdict, text: str, link: Link) -> None:
         output = json.loads(text.strip() or "{}")

@@ -3,17 +3,19 @@
 import asyncio
 import hashlib
 import importlib
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from minikit.host import values
 from minikit.host.callbacks import KINDS, BareBash
 from minikit.host.settings import Settings
 from minikit.host.specs import ServerSpec, server_specs
 from minikit.prompts import prompt
-from typedefs import STATE_KEY, Emit, Json, Notice, Server, SetupError, Tool, ToolResult
+from typedefs import HIDDEN_KEY, STATE_KEY, Emit, Json, Notice, Server, SetupError, Tool, ToolResult
 
 if TYPE_CHECKING:
     from minikit.host.remote import RemoteServer
@@ -33,13 +35,21 @@ class Link:
     tools: list[Tool] = field(default_factory=list)
     resources: list[str] = field(default_factory=list)
     failure: str | None = None
+    hidden: list[str] = field(default_factory=list)  # see HIDDEN_KEY
 
     @property
     def name(self) -> str:
         return self.spec.name
 
     def meta(self, state: Json) -> Json:
-        return {STATE_KEY: state.get(self.name, {})}
+        return {STATE_KEY: state.get(self.name, {}), HIDDEN_KEY: self.hidden}
+
+    def has_hook(self, event: str) -> bool:
+        return any(uri.startswith(f"hook://{event}/") for uri in self.resources)
+
+    async def read_hook(self, event: str, input: Json, state: Json, seconds: float) -> list[str]:
+        uri = f"hook://{event}/{quote(json.dumps(input, ensure_ascii=False), safe='')}"
+        return await self.read(uri, self.meta(state), seconds)
 
     async def read(self, uri: str, meta: Json, seconds: float = RESOURCE_SECONDS) -> list[str]:
         """Raises ConnectionError, with a reason fit to show, whatever went wrong."""
@@ -89,12 +99,15 @@ class Servers:
         self._emit = emit
         self._remotes: list[RemoteServer] = []
 
-    async def connect(self) -> None:
+    async def connect(
+        self, project_servers: Json, command_hooks: Server, hidden: list[str]
+    ) -> None:
         """Side by side. A server that fails costs only its own tools, unless none is left."""
-        self.links = [Link(spec, await self._server_for(spec)) for spec in self._specs]
+        self.links = [Link(s, await self._server_for(s), hidden=hidden) for s in self._specs]
+        self.links.append(Link(ServerSpec("settings", "builtin"), command_hooks))
         await asyncio.gather(*map(self._list, self.links))
         failures = [f"MCP server {link.name} failed: {link.failure}" for link in self.failed]
-        if failures and len(failures) == len(self.links):
+        if failures and len(failures) == len(self._specs):
             raise SetupError(f"{'; '.join(failures)}. Check the command by running it yourself.")
         for failure in failures:
             self._emit(Notice(f"{failure}. Going on without it."))
@@ -107,8 +120,8 @@ class Servers:
     async def close(self) -> None:
         await asyncio.gather(*(remote.close() for remote in self._remotes))
 
-    def offering(self, prefix: str) -> list[Link]:
-        return [link for link in self.links if any(u.startswith(prefix) for u in link.resources)]
+    async def refresh(self) -> None:
+        """Before each request: take in any change to the servers' lists."""
 
     async def system_prompt(self, state: Json) -> str:
         own = self._settings.system_prompt

@@ -21,6 +21,7 @@ LASTING: dict[str, Check] = {
     "base_url": values.name,
     "effort": values.one_of(EFFORTS),
     "mcp": values.names,
+    "mcp_config": values.names,
     "permission_mode": values.one_of(PERMISSION_MODES),
     "system_prompt": values.text,
     "append_system_prompt": values.text,
@@ -65,6 +66,7 @@ class Settings:
     base_url: str | None = None
     effort: str | None = None
     mcp: tuple[str, ...] = ("builtin",)
+    mcp_config: tuple[str, ...] = ()
     permission_mode: str | None = None
     system_prompt: str | None = None
     append_system_prompt: str | None = None

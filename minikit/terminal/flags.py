@@ -95,6 +95,7 @@ def make_parser() -> Parser:
         action="append",
         help="a server: builtin, a command line or a URL; repeatable (default: builtin)",
     )
+    add("--mcp-config", metavar="FILE", action="append", help="more servers, as in .mcp.json")
     add("--system-prompt", metavar="TEXT", help="replace the servers' system prompt")
     add("--append-system-prompt", metavar="TEXT", help="extend the system prompt")
 
