@@ -4,19 +4,22 @@ import asyncio
 import os
 import shutil
 import signal
+import socket
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from minikit.host.jobs import Job, Output
 from minikit.host.processes import end_sessions
+from minikit.host.sandbox.backends import Backend, candidates, forced_choice, hand_over
+from minikit.host.sandbox.folders import Folders
+from minikit.host.sandbox.symptoms import looks_stopped
 from minikit.prompts import prompt
 from typedefs import ToolResult
 
-KEPT_BYTES = 14_700  # of the head, and of the tail: with the notes, under 30,000 characters
-MAX_SAVED_BYTES = 32 * 1024**2
-READ_BYTES = 1024**2  # at least what a pipe holds
+LAUNCH_SECONDS = 20  # for a sandbox to be set up, which takes milliseconds unless it is stuck
 
 # Nobody is there to page, edit or type a password.
 UNATTENDED = {
@@ -32,87 +35,29 @@ UNATTENDED = {
 }
 
 
-class Output:
-    """The head and tail of what was printed since the last `take`. The rest goes to a file."""
-
-    def __init__(self, shell: "Shell") -> None:
-        self._shell = shell
-        self._kept = bytearray()  # at most twice KEPT_BYTES
-        self._size = 0
-        self._file: BinaryIO | None = None
-
-    def add(self, data: bytes) -> None:
-        self._kept += data
-        self._size += len(data)
-        if self._size > 2 * KEPT_BYTES:
-            with suppress(OSError):  # with a full disk, the head and tail still serve
-                self._save(data)
-            del self._kept[KEPT_BYTES:-KEPT_BYTES]
-
-    def _save(self, data: bytes) -> None:
-        if self._file is None:
-            self._file = self._shell.new_output_file()
-            data = bytes(self._kept)
-        self._file.write(data[: max(MAX_SAVED_BYTES - self._file.tell(), 0)])
-
-    def take(self) -> str:
-        kept, cut = bytes(self._kept), self._size - len(self._kept)
-        if cut:
-            note = prompt("host/output_cut", count=f"{cut:,}")
-            if self._file:
-                saved = f"{self._file.tell():,}"
-                note += " " + prompt("host/output_saved", count=saved, path=self._file.name)
-            kept = kept[:KEPT_BYTES] + os.fsencode(f"\n[{note}]\n") + kept[KEPT_BYTES:]
-        self.close()
-        self._kept, self._size = bytearray(), 0
-        return kept.decode("utf-8", "replace").rstrip()
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-            self._file = None
-
-
-class Job:
-    """A command and its pipe. The pipe is drained for as long as any child holds it."""
-
-    def __init__(self, process: asyncio.subprocess.Process, pipe: int, output: Output) -> None:
-        self.process = process
-        self.output = output
-        self.pipe: int | None = pipe
-        os.set_blocking(pipe, False)
-        asyncio.get_running_loop().add_reader(pipe, self.drain)
-
-    def drain(self) -> None:
-        if self.pipe is None:
-            return
-        try:
-            data = os.read(self.pipe, READ_BYTES)
-        except BlockingIOError:
-            return
-        if data:
-            self.output.add(data)
-        else:
-            self.close_pipe()
-
-    def take_output(self) -> str:
-        self.drain()
-        return self.output.take()
-
-    def close_pipe(self) -> None:
-        if self.pipe is not None:
-            asyncio.get_running_loop().remove_reader(self.pipe)
-            os.close(self.pipe)
-            self.pipe = None
+class SandboxError(Exception):
+    """The command could not be confined, and so has not run."""
 
 
 class Shell:
-    def __init__(self, cwd: Path, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, cwd: Path, environ: Mapping[str, str], backends: Sequence[Backend] | None = None
+    ) -> None:
+        """`backends` are the sandboxes to try, if not those that this machine seems to have."""
+        self.environ = {**environ, **UNATTENDED, "PWD": str(cwd)}  # for commands; may be added to
         self._cwd = cwd
-        self._environ = {**environ, **UNATTENDED, "PWD": str(cwd)}
         self._jobs: list[Job] = []  # every command so far: any may have left children
+        self._foreground: list[Job] = []
         self._background: dict[str, Job] = {}
         self._scratch: Path | None = None
+
+        self._choice = forced_choice(environ)
+        self._first_path = environ.get("PATH", os.defpath)
+        self._untried = None if backends is None else list(backends)
+        self._probing = asyncio.Lock()
+        self._backend: Backend | None = None
+        self._why_none = "neither bubblewrap nor Landlock is available"
+        self._resolved: dict[Path, Path] = {}  # once each, so that moving a link gains nothing
 
     @property
     def scratch(self) -> Path:
@@ -124,29 +69,58 @@ class Shell:
     def new_output_file(self) -> BinaryIO:
         return (self.scratch / f"output-{os.urandom(4).hex()}.txt").open("xb", buffering=0)
 
-    async def run(self, command: str, timeout: float, background: bool = False) -> ToolResult:
-        """Returns when the shell exits, even if children of it live on."""
+    async def sandbox(self) -> str | None:
+        """The name of the back end that works here, found by trying each on first use."""
+        async with self._probing:
+            if self._untried is None:
+                where = (self._choice, self._first_path, self._cwd)
+                self._untried = await asyncio.to_thread(candidates, *where)
+            while self._untried and self._backend is None:
+                await self._probe(self._untried[0])
+                del self._untried[0]  # only now: a cancelled probe has shown nothing
+        return self._backend.name if self._backend else None
+
+    async def run(
+        self,
+        command: str,
+        timeout: float,
+        background: bool = False,
+        writable: Sequence[Path] | None = None,
+    ) -> ToolResult:
+        """Returns when the shell exits, even if children of it live on.
+
+        Given `writable`, the command runs confined to those folders and the scratch, or not at all.
+        """
         try:
-            job = await self._start(command)
+            job = await self._start(["bash", "-c", "--", command], writable)
+        except SandboxError as error:
+            return ToolResult.error(prompt("host/sandbox_failed", reason=error))
         except (OSError, ValueError) as error:
             return ToolResult.error(prompt("host/command_not_started", reason=error))
         if background:
             job_id = f"job{len(self._background) + 1}"
             self._background[job_id] = job
             return ToolResult.of(prompt("host/job_started", id=job_id))
+        self._foreground.append(job)
         try:
             async with asyncio.timeout(timeout):
                 code = await job.process.wait()
         except TimeoutError:
             await self._end([job])
             note = prompt("host/command_timed_out", seconds=f"{timeout:g}")
-            return ToolResult.error(f"{note}\n{job.take_output()}".rstrip())
+            return ToolResult.error(f"{note}\n{self._report(job)}".rstrip())
         except asyncio.CancelledError:
             await self._end([job])
             raise
+        finally:
+            self._foreground.remove(job)
         if code:
-            return ToolResult.error(f"{_exit_status(code)}\n{job.take_output()}".rstrip())
-        return ToolResult.of(job.take_output() or prompt("host/no_output"))
+            return ToolResult.error(f"{_exit_status(code)}\n{self._report(job)}".rstrip())
+        return ToolResult.of(self._report(job) or prompt("host/no_output"))
+
+    def running_output(self) -> str:
+        """The last that was printed by the foreground commands now running."""
+        return "\n".join(filter(None, (job.output.tail() for job in self._foreground)))
 
     async def check_job(self, job_id: str, stop: bool) -> ToolResult:
         """What a background job has printed since it was last checked."""
@@ -158,7 +132,7 @@ class Shell:
             await self._end([job])
         code = job.process.returncode
         status = "Stopped" if stop else "Running" if code is None else _exit_status(code)
-        return ToolResult.of(f"{status}\n{job.take_output()}".rstrip())
+        return ToolResult.of(f"{status}\n{self._report(job)}".rstrip())
 
     async def close(self) -> None:
         await self._end(self._jobs)
@@ -168,17 +142,64 @@ class Shell:
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
-    async def _start(self, command: str) -> Job:
+    def _report(self, job: Job) -> str:
+        output, failed = job.take_output(), bool(job.process.returncode)
+        if job.folders and looks_stopped(output, failed, self._cwd, job.folders):
+            return f"{output}\n{prompt('host/sandbox_stopped')}"
+        return output
+
+    async def _probe(self, backend: Backend) -> None:
+        try:
+            job = await self._start_confined(backend, ["true"], [])
+        except (SandboxError, OSError) as error:
+            self._why_none = f"{backend.name} does not work here ({error})"
+        else:
+            self._backend = backend
+            await self._end([job])
+
+    async def _start(self, argv: list[str], writable: Sequence[Path] | None) -> Job:
+        if writable is None:
+            return await self._spawn(argv, self.environ, asyncio.subprocess.DEVNULL)
+        await self.sandbox()
+        if self._backend is None:
+            raise SandboxError(self._why_none)
+        return await self._start_confined(self._backend, argv, writable)
+
+    async def _start_confined(
+        self, backend: Backend, argv: list[str], writable: Sequence[Path]
+    ) -> Job:
+        resolved = [self._resolved.setdefault(path, path.resolve()) for path in writable]
+        folders = Folders.of([*resolved, self.scratch])
+        environ = {**self.environ, "TMPDIR": str(self.scratch)}
+        plan = backend.plan(argv, self._cwd, environ, folders)
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                job = await self._spawn(backend.command_line(folders), {}, theirs.fileno())
+            confined = False
+            try:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LAUNCH_SECONDS):
+                        confined = await hand_over(plan, ours)
+            finally:
+                if not confined:
+                    await self._end([job])
+        if not confined:
+            raise SandboxError(job.take_output() or "it did not start")
+        job.folders = folders
+        return job
+
+    async def _spawn(self, argv: list[str], environ: Mapping[str, str], stdin: int) -> Job:
         reader, writer = os.pipe()
         try:
             # A new session has no controlling terminal, so nothing can prompt on /dev/tty.
             process = await asyncio.create_subprocess_exec(
-                *("bash", "-c", "--", command),
-                stdin=asyncio.subprocess.DEVNULL,
+                *argv,
+                stdin=stdin,
                 stdout=writer,
                 stderr=writer,
                 cwd=self._cwd,
-                env=self._environ,
+                env=environ,
                 start_new_session=True,
             )
         except BaseException:
@@ -186,7 +207,7 @@ class Shell:
             raise
         finally:
             os.close(writer)
-        self._jobs.append(Job(process, reader, Output(self)))
+        self._jobs.append(Job(process, reader, Output(self.new_output_file)))
         return self._jobs[-1]
 
     @staticmethod

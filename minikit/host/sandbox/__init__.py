@@ -1,0 +1,1 @@
+"""Confines a command with the operating system's own means. See docs/sandbox.md."""

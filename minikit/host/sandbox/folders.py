@@ -1,0 +1,26 @@
+"""Works out where a confined command may write."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+# What is written here would later run outside the sandbox.
+PROTECTED = (".git", ".claude", ".mcp.json")
+
+
+@dataclass(frozen=True)
+class Folders:
+    writable: list[Path]  # resolved, and none inside another
+    protected: list[Path]  # resolved, existing, and each inside a writable one
+
+    @classmethod
+    def of(cls, resolved: Sequence[Path]) -> "Folders":
+        # A command could swap an inner folder for a link to anywhere, so only the outer is named.
+        tops = [path for path in resolved if not any(other in path.parents for other in resolved)]
+        named = [folder / name for folder in resolved for name in PROTECTED]
+        existing = {path.resolve() for path in named if path.exists()}
+        inside = [path for path in existing if any(top in path.parents for top in tops)]
+        return cls(sorted(set(tops)), sorted(inside))
+
+    def hold(self, path: Path) -> bool:
+        return any(path.is_relative_to(folder) for folder in self.writable)
