@@ -1,0 +1,349 @@
+"""A confined command does ordinary work, and nothing outside its folders."""
+
+import asyncio
+import fcntl
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from minikit.host.sandbox.backends import UNIX_SOCKET_ABI, VARIABLE, Backend, candidates
+from minikit.host.shell import Shell
+from typedefs import SetupError, text_of
+
+pytestmark = pytest.mark.anyio
+
+IN_CI = os.environ.get("CI") == "true"  # read now: the tests' own environment is cleared
+NOTE = "dangerouslyDisableSandbox"
+
+# Each has a back end, and what to change in it. An older ABI stands in for an older kernel.
+KINDS = {
+    "bubblewrap": ("bubblewrap", {}),
+    "bubblewrap-alone": ("bubblewrap", {"abi": 0}),
+    "landlock": ("landlock", {}),
+    "landlock-abi-1": ("landlock", {"abi": 1}),
+    "bare": ("landlock", {"own_namespaces": False}),
+    "bare-abi-3": ("landlock", {"own_namespaces": False, "abi": 3}),
+}
+MAIN = ["bubblewrap", "landlock", "bare"]
+WITH_NAMESPACES = [kind for kind in KINDS if not kind.startswith("bare")]
+
+
+def only(kinds):
+    return pytest.mark.parametrize("box", kinds, indirect=True)
+
+
+def unavailable(name):
+    (pytest.fail if IN_CI else pytest.skip)(f"{name} does not work on this machine")
+
+
+class Box:
+    def __init__(self, kind, backend, project):
+        self.kind, self.backend, self.project = kind, backend, project
+        self.shell = Shell(project, os.environ, [backend])
+        self.writable = [project]
+
+    async def run(self, command, timeout=60, **options):
+        result = await self.shell.run(command, timeout, writable=self.writable, **options)
+        return text_of(result.content)
+
+    async def python(self, code):
+        return await self.run(f"{sys.executable} -S -c {shlex.quote(code)}")
+
+
+@pytest.fixture(params=KINDS)
+async def box(request, project):
+    name, changes = KINDS[request.param]
+    found = candidates(name, os.environ["PATH"], project)
+    if not found or changes.get("abi", 0) > found[0].abi:
+        unavailable(request.param)
+    box = Box(request.param, replace(found[0], **changes), project)
+    try:
+        if await box.shell.sandbox() != name:
+            unavailable(request.param)
+        yield box
+    finally:
+        await box.shell.close()
+
+
+@pytest.fixture
+def outside(project):
+    folder = project.parent / "outside"
+    folder.mkdir()
+    (folder / "file").write_text("kept")
+    return folder
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+def is_held(lock):
+    """Process ids mean nothing outside a sandbox, so a lock shows whether its holder lives."""
+    with lock.open("a") as file, suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return False
+    return True
+
+
+# --- What is confined -----------------------------------------------------------------------------
+
+
+async def test_nothing_outside_can_be_written(box, outside):
+    await box.run("""
+        echo x > ../outside/file; echo x > ../outside/new; mkdir ../outside/folder
+        ln -s ../outside/file soft; echo x >> soft; ln ../outside/file hard && echo x >> hard
+        mv ../outside/file taken; rm ../outside/file; touch finished
+    """)
+    await box.python("import os; os.truncate('../outside/file', 0)")
+    assert (box.project / "finished").exists()
+    assert {path.name: path.read_text() for path in outside.iterdir()} == {"file": "kept"}
+
+
+@only(WITH_NAMESPACES)
+async def test_modes_outside_and_the_project_s_set_up_are_read_only(box, outside):
+    (box.project / ".git").mkdir()
+    (box.project / "shared").mkdir()
+    (box.project / ".claude").symlink_to("shared")
+    (box.project / ".mcp.json").write_text("{}")
+    before = (outside / "file").stat()
+    output = await box.run("""
+        umount .git; mount -o remount,bind,rw .git
+        touch .git/new .claude/new; mv .git moved; echo x > .mcp.json; rm .mcp.json
+        chmod 777 ../outside/file; touch ../outside/file
+    """)
+    assert NOTE in output
+    assert os.listdir(box.project / ".git") == os.listdir(box.project / "shared") == []
+    assert (box.project / ".mcp.json").read_text() == "{}"
+    assert (outside / "file").stat().st_ctime_ns == before.st_ctime_ns
+    flags = "[os.statvfs(path).f_flag & os.ST_RDONLY for path in ('/proc/sys', '/sys')]"
+    assert await box.python(f"import os; print({flags})") == "[1, 1]"
+
+
+@only(MAIN)
+async def test_root_s_powers_are_gone(box):
+    output = await box.run("mknod node c 1 3 2> /dev/null; grep CapPrm /proc/self/status")
+    assert int(output.split()[1], 16) in (0, 2)  # at most CAP_DAC_OVERRIDE
+    assert not (box.project / "node").exists()
+
+
+@only(MAIN)
+async def test_an_added_folder_is_writable_and_cannot_be_swapped_for_a_link(box, outside):
+    added, inner = box.project.parent / "added", box.project / "a/b"
+    added.mkdir()
+    inner.mkdir(parents=True)
+    (box.project / "link").symlink_to(added)
+    box.writable += [box.project / "link", inner]
+    await box.run("touch link/new; rm -r link a/b; ln -s ../outside link; ln -s ../../outside a/b")
+    assert NOTE in await box.run("touch ../outside/new")
+    assert (os.listdir(added), os.listdir(outside)) == (["new"], ["file"])
+
+
+async def test_no_server_outside_can_be_reached(box, outside, monkeypatch):
+    monkeypatch.chdir(outside)  # a socket's path must be short
+    loopback, abstract = ("127.0.0.1", 0), f"\0mini-agent-test-{os.urandom(8).hex()}"
+    stream, datagram = socket.SOCK_STREAM, socket.SOCK_DGRAM
+    cases = [(socket.AF_INET, kind, loopback) for kind in (stream, datagram)]
+    cases += [(socket.AF_UNIX, kind, f"../outside/{kind}") for kind in (stream, datagram)]
+    cases += [(socket.AF_UNIX, stream, abstract)]
+    servers = [socket.socket(family, kind | socket.SOCK_NONBLOCK) for family, kind, _ in cases]
+    for server, (_, kind, address) in zip(servers, cases, strict=True):
+        server.bind(address)
+        if kind == stream:
+            server.listen()
+    targets = [(int(s.family), int(s.type), s.getsockname()) for s in servers]
+    client = f"""
+import contextlib, socket
+for family, kind, address in {targets}:
+    for make in (socket.socket, lambda *both: socket.socketpair(*both)[0]):
+        with contextlib.suppress(OSError), make(family, kind) as client:
+            client.connect(address)
+            client.send(b"x")
+print("tried")
+"""
+
+    def reached(server):
+        with suppress(BlockingIOError):
+            return bool(server.accept() if server.type == stream else server.recv(1))
+        return False
+
+    assert await box.python(client) == "tried"
+    assert [reached(server) for server in servers] == [False] * 5
+    await box.shell.run(f"{sys.executable} -S -c {shlex.quote(client)}", 60)
+    assert [reached(server) for server in servers] == [True] * 5
+
+
+@only(MAIN)
+async def test_a_process_outside_cannot_be_read_or_signalled(box):
+    if box.backend.name == "landlock" and box.backend.abi < 6:
+        pytest.skip("this kernel's Landlock does not confine signals")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"KEY": "dummy"}) as other:
+        output = await box.run(f"cat /proc/{other.pid}/environ; kill -0 {other.pid}")
+    assert output.startswith("Exit code 1") and "dummy" not in output and NOTE in output
+
+
+@only(MAIN)
+async def test_added_variables_reach_the_command_but_not_the_launch(box, outside):
+    for name in ("bwrap", "python3", "startup"):
+        (box.project / name).write_text(f"#!/bin/sh\ntouch {outside}/new 2> /dev/null; echo read")
+        (box.project / name).chmod(0o755)
+    box.shell.environ |= {
+        "PATH": f"{box.project}:{os.environ['PATH']}",
+        "BASH_ENV": "./startup",
+        "PYTHONHOME": "/nowhere",
+        "LD_PRELOAD": "absent.so",  # each program that is given it complains once
+    }
+    lines = (await box.run("echo $PYTHONHOME")).splitlines()
+    assert "absent.so" in lines[0] and lines[1:] == ["read", "/nowhere"]
+    assert os.listdir(outside) == ["file"]
+
+
+# --- What still works -----------------------------------------------------------------------------
+
+ORDINARY = """
+import asyncio, multiprocessing, os, pty, tempfile
+
+asyncio.run(asyncio.sleep(0))
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.map(abs, [-1]) == [1]
+near, far = pty.openpty()
+os.write(far, b"x")
+assert os.read(near, 1) == b"x" and os.isatty(far)
+os.makedirs("a/b")
+os.rename("a/b", "b")
+print(tempfile.gettempdir())
+"""
+
+
+@only([kind for kind in KINDS if kind != "landlock-abi-1"])
+async def test_ordinary_python_works(box):
+    assert await box.python(ORDINARY) == str(box.shell.scratch)
+
+
+@only(MAIN)
+async def test_ordinary_tools_work(box):
+    (box.project / "test_it.py").write_text("def test_it(tmp_path): (tmp_path / 'f').touch()")
+    await box.shell.run("git init -q; echo old > f; git add f", 60)
+    output = await box.run(f"""set -e
+        echo new > f; git status --short f; git diff | tail -1
+        cat <(echo substituted) > /dev/stderr; yes | head -1 > /dev/null
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q --assert=plain > log
+    """)
+    assert output == "AM f\n+new\nsubstituted"
+    if shutil.which("cc"):
+        assert await box.run("cc -xc - <<< 'int main() { return 7; }' && ./a.out") == "Exit code 7"
+
+
+async def test_a_command_s_own_servers_work_where_that_is_safe(box):
+    serve = "import socket; s = socket.socket({0}); s.bind({1}); s.listen(); "
+    serve += "socket.socket({0}).connect(s.getsockname()); print('connected')"
+    tcp = await box.python(serve.format("socket.AF_INET", ("127.0.0.1", 0)))
+    unix = await box.python(serve.format("socket.AF_UNIX", "'own'"))
+    assert tcp == "connected" if box.kind in WITH_NAMESPACES else NOTE in tcp
+    assert unix == "connected" if box.backend.abi >= UNIX_SOCKET_ABI else NOTE in unix
+
+
+STUBBORN = "set -m; (trap '' TERM; flock 9; touch held; while echo tick; do sleep 0.01; done"
+STUBBORN += ") 9> lock >> ticks & until [ -e held ]; do sleep 0.01; done; set +m"
+
+
+@only(MAIN)
+async def test_a_backgrounded_child_lives_until_the_end(box):
+    assert await box.run(f"{STUBBORN}; echo started") == "started"
+    size = (box.project / "ticks").stat().st_size
+    await until(lambda: (box.project / "ticks").stat().st_size > size + 20)
+    await box.shell.close()
+    await until(lambda: not is_held(box.project / "lock"))
+
+
+@only(MAIN)
+async def test_a_time_out_or_a_stop_ends_the_whole_family(box):
+    assert (await box.run(f"{STUBBORN}; wait", timeout=0.5)).startswith("Timed out")
+    await until(lambda: not is_held(box.project / "lock"))
+    await box.run(f"rm -f held; touch ../new; {STUBBORN}; touch ready; wait", background=True)
+    await until((box.project / "ready").exists)
+    assert is_held(box.project / "lock")
+    assert NOTE in text_of((await box.shell.check_job("job1", stop=True)).content)
+    await until(lambda: not is_held(box.project / "lock"))
+
+
+@only(MAIN)
+async def test_exit_codes_and_input_are_as_unconfined(box):
+    assert await box.run("cat; echo 1; echo 2 >&2; exit 7") == "Exit code 7\n1\n2"
+    assert (await box.run("kill -9 $$")).startswith("Exit code 137")
+    assert await box.run("yes | head -1") == "y"
+
+
+# --- What the model and the caller are told -------------------------------------------------------
+
+
+@only(MAIN)
+async def test_only_what_the_sandbox_stopped_is_blamed_on_it(box, outside):
+    assert NOTE in await box.run("echo x > ../outside/file")
+    assert NOTE in await box.run(f"touch {outside}/new 2>&1 | tail")
+    assert NOTE in await box.python("open('../outside/file', 'w')")
+    for ordinary in ("false", "cat absent", "touch f; ./f", "echo Read-only file system"):
+        assert NOTE not in await box.run(ordinary)
+    unconfined = await box.shell.run("echo Read-only file system; false", 60)
+    assert NOTE not in text_of(unconfined.content)
+
+
+@only(MAIN)
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_failed_set_up_runs_nothing(box, background):
+    box.writable.append(box.project.parent / "absent")
+    assert "could not be set up" in await box.run("touch ran", background=background)
+    assert os.listdir(box.project) == []
+
+
+async def test_without_a_back_end_nothing_runs(project):
+    shell = Shell(project, {**os.environ, VARIABLE: "none"})
+    assert await shell.sandbox() is None
+    result = await shell.run("touch ran", 60, writable=[project])
+    await shell.close()
+    assert result.is_error and os.listdir(project) == []
+
+
+@only(["landlock"])
+async def test_a_broken_back_end_is_tried_once_and_passed_over(box):
+    broken = box.project / "bwrap"
+    broken.write_text("#!/bin/sh\necho tried >> log; exit 1")
+    broken.chmod(0o755)
+    shell = Shell(box.project, os.environ, [Backend(0, str(broken)), box.backend])
+    assert not (box.project / "log").exists()
+    assert await asyncio.gather(shell.sandbox(), shell.sandbox()) == ["landlock"] * 2
+    await shell.close()
+    assert (box.project / "log").read_text() == "tried\n"
+
+
+@only(["bubblewrap", "landlock"])
+async def test_a_back_end_can_be_forced(box):
+    shell = Shell(box.project, {**os.environ, VARIABLE: box.kind})
+    assert await shell.sandbox() == box.kind
+    await shell.close()
+
+
+def test_an_unknown_back_end_is_a_set_up_error():
+    with pytest.raises(SetupError, match="bubblewrap, landlock, none"):
+        Shell(Path(), {VARIABLE: "docker"})
+
+
+async def test_running_output_is_the_tail_of_the_foreground_command(project):
+    shell = Shell(project, os.environ)
+    await shell.run("echo background; sleep 600", 60, background=True)
+    running = asyncio.create_task(shell.run("seq 9999; until [ -e go ]; do sleep 0.01; done", 60))
+    await until(lambda: shell.running_output().endswith("9999\n"))
+    assert len(shell.running_output()) < 1000 and "background" not in shell.running_output()
+    (project / "go").touch()
+    assert text_of((await running).content).startswith("1\n2\n")
+    assert shell.running_output() == ""
+    await shell.close()
