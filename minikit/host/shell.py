@@ -150,7 +150,7 @@ class Shell:
 
     async def _probe(self, backend: Backend) -> None:
         try:
-            job = await self._start_confined(backend, ["true"], [])
+            job = await self._start_confined(backend, ["true"], self.scratch, [])
         except (SandboxError, OSError) as error:
             self._why_none = f"{backend.name} does not work here ({error})"
         else:
@@ -163,15 +163,15 @@ class Shell:
         await self.sandbox()
         if self._backend is None:
             raise SandboxError(self._why_none)
-        return await self._start_confined(self._backend, argv, writable)
+        return await self._start_confined(self._backend, argv, self._cwd, writable)
 
     async def _start_confined(
-        self, backend: Backend, argv: list[str], writable: Sequence[Path]
+        self, backend: Backend, argv: list[str], cwd: Path, writable: Sequence[Path]
     ) -> Job:
         resolved = [self._resolved.setdefault(path, path.resolve()) for path in writable]
         folders = Folders.of([*resolved, self.scratch])
         environ = {**self.environ, "TMPDIR": str(self.scratch)}
-        plan = backend.plan(argv, self._cwd, environ, folders)
+        plan = backend.plan(argv, cwd, environ, folders)
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:

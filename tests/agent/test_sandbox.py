@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -250,6 +251,15 @@ async def test_a_command_s_own_servers_work_where_that_is_safe(box):
     unix = await box.python(serve.format("socket.AF_UNIX", "'own'"))
     assert tcp == "connected" if box.kind in WITH_NAMESPACES else NOTE in tcp
     assert unix == "connected" if box.backend.abi >= UNIX_SOCKET_ABI else NOTE in unix
+
+
+@only(["bubblewrap", "landlock"])
+async def test_the_private_shared_memory_does_not_hide_a_project_there(box):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        shell = Shell(Path(folder), os.environ, [box.backend])
+        await shell.run("touch new", 60, writable=[Path(folder)])
+        await shell.close()
+        assert os.listdir(folder) == ["new"]
 
 
 STUBBORN = "set -m; (trap '' TERM; flock 9; touch held; while echo tick; do sleep 0.01; done"

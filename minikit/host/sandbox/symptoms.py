@@ -8,7 +8,7 @@ from minikit.host.sandbox.folders import Folders
 
 TELLING = (
     r"(?i)read-only file system|operation not permitted|network is unreachable|connection refused"
-    r"|failure in name resolution|could not resolve|couldn't connect to server"
+    r"|failure in name resolution|could not resolve|couldn't connect to server|cross-device link"
     r"|\b(EROFS|EPERM|ENETUNREACH|ECONNREFUSED|EAI_AGAIN)\b|\[Errno 13\] Permission denied$"
     r"|\.(git|claude|mcp\.json)\b.*resource busy|kill: .*no such process"
 )
