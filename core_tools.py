@@ -14,15 +14,31 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from minikit import __version__
-from minikit.tools import agents, edit, grep, hooks, listing, planning, read, shell, system, web
+from minikit.tools import (
+    agents,
+    attachments,
+    commands,
+    definitions,
+    edit,
+    grep,
+    hooks,
+    listing,
+    planning,
+    read,
+    shell,
+    skills,
+    system,
+    web,
+)
+from minikit.tools.callbacks import AGENT, BASH, FINISH, PLAN
 from minikit.tools.encoding import valid_unicode
 from minikit.tools.entry import Entry
+from minikit.tools.hidden import Hidden
 from minikit.tools.workspace import Call, Memory, Workspace
-from typedefs import STATE_KEY, Json, Tool, ToolResult
+from typedefs import HIDDEN_KEY, STATE_KEY, Json, Tool, ToolResult
 
-BASH, AGENT, PLAN = "bash_callback", "agent_callback", "plan_callback"
-
-# Each tool's description is minikit/prompts/tools/<name>.md.
+# Each tool's description is minikit/prompts/tools/<name>.md. Task and Skill are not here,
+# because they depend on the project's files.
 TOOLS = (
     Entry("Read", read.read, read.READ, read_only=True),
     Entry("Write", edit.write, edit.WRITE),
@@ -34,12 +50,12 @@ TOOLS = (
     Entry("Bash", shell.bash, shell.BASH, callback=BASH),
     Entry("BashOutput", shell.bash_output, shell.BASH_OUTPUT, read_only=True, callback=BASH),
     Entry("KillShell", shell.kill_shell, shell.KILL_SHELL, callback=BASH),
-    Entry("Task", agents.task, agents.TASK, read_only=True, callback=AGENT),
     Entry("TodoWrite", planning.todo_write, planning.TODO_WRITE, read_only=True),
     Entry("ExitPlanMode", planning.exit_plan, planning.EXIT_PLAN, read_only=True, callback=PLAN),
     Entry("WebFetch", web.web_fetch, web.WEB_FETCH, read_only=True, callback=AGENT),
     Entry("WebSearch", web.web_search, web.WEB_SEARCH, read_only=True, callback=AGENT),
 )
+FINISH_TOOL = Entry("Finish", planning.finish, planning.FINISH, read_only=True, callback=FINISH)
 
 HOOKS = {
     "hook://UserPromptSubmit/": hooks.user_prompt_submit,
@@ -47,29 +63,41 @@ HOOKS = {
 }
 SYSTEM_PROMPT = "system-prompt://main"
 PLAN_MODE = "plan-mode://set/"
+COMMAND_LIST = "command://list"
+COMMAND_EXPAND = "command://expand/"
+ATTACHMENT = "attachment://"
 
 
 class CoreTools:
     """The server for one project folder. It implements `typedefs.Server`."""
 
-    def __init__(self, cwd: Path, environ: Mapping[str, str]) -> None:
-        self._workspace = Workspace(cwd.resolve(), environ)
-        self._tools = {entry.name: entry for entry in TOOLS}
+    def __init__(self, cwd: Path, environ: Mapping[str, str], finish: bool = False) -> None:
+        self._workspace = Workspace(cwd.resolve(), environ, finish)
+        self._table: dict[str, Entry] = {}
+        self._table_lock = asyncio.Lock()
         self._own_state: Json = {}  # for a client that does not keep the state for us
 
     async def list_tools(self) -> list[Tool]:
-        return [entry.describe() for entry in self._tools.values()]
+        return [entry.describe() for entry in (await self._tools()).values()]
 
     async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
-        if name not in self._tools:
-            known = ", ".join(self._tools)
+        tools = await self._tools()
+        if name not in tools:
+            known = ", ".join(tools)
             return ToolResult.error(valid_unicode(f"Unknown tool {name}. The tools are: {known}."))
         call = self._call(meta)
-        result = await self._tools[name].run(call, arguments)
+        result = await tools[name].run(call, arguments)
         return replace(result, state=self._changes(call))
 
     async def list_resources(self) -> list[str]:
-        return [SYSTEM_PROMPT, *(f"{hook}{{input}}" for hook in HOOKS), f"{PLAN_MODE}{{value}}"]
+        return [
+            SYSTEM_PROMPT,
+            COMMAND_LIST,
+            *(f"{hook}{{input}}" for hook in HOOKS),
+            f"{PLAN_MODE}{{value}}",
+            f"{COMMAND_EXPAND}{{line}}",
+            f"{ATTACHMENT}{{path}}",
+        ]
 
     async def read_resource(self, uri: str, meta: Json) -> list[str]:
         call = self._call(meta)
@@ -78,22 +106,55 @@ class CoreTools:
         if uri in (f"{PLAN_MODE}true", f"{PLAN_MODE}false"):
             self._workspace.plan_mode = uri.endswith("true")
             return []
-        for prefix, hook in HOOKS.items():
-            if uri.startswith(prefix):
-                event = json.loads(unquote(uri.removeprefix(prefix)))
-                output = await asyncio.to_thread(hook, call, event)
-                if changes := self._changes(call):
-                    output[STATE_KEY] = changes
-                return [json.dumps(output)]
-        raise ValueError(f"Unknown resource: {uri[:100]}")
+        if uri == COMMAND_LIST:
+            return [json.dumps(await asyncio.to_thread(commands.listed, call))]
+        await self._tools()  # so that the prompt hook can name the files that were skipped
+        output = await asyncio.to_thread(_answer, call, uri)
+        if output is None:
+            return []
+        if changes := self._changes(call):
+            output[STATE_KEY] = changes
+        return [json.dumps(output)]
+
+    async def _tools(self) -> dict[str, Entry]:
+        """Made once: providers cache by prefix, so a description must not change in a session."""
+        async with self._table_lock:
+            if not self._table:
+                self._table = await asyncio.to_thread(_table, self._call({}))
+        return self._table
 
     def _call(self, meta: Json) -> Call:
+        hidden = Hidden(meta.get(HIDDEN_KEY) or ())
         if STATE_KEY in meta:
-            return Call(self._workspace, Memory(meta[STATE_KEY] or {}))
-        return Call(self._workspace, Memory({}, changes=self._own_state))
+            return Call(self._workspace, Memory(meta[STATE_KEY] or {}), hidden)
+        return Call(self._workspace, Memory({}, changes=self._own_state), hidden)
 
     def _changes(self, call: Call) -> Json:
         return {} if call.memory.changes is self._own_state else call.memory.changes
+
+
+def _table(call: Call) -> dict[str, Entry]:
+    definitions.commands(call)  # only to find those that cannot be read
+    entries = [
+        *TOOLS,
+        agents.entry(definitions.agents(call)),
+        *skills.entries(definitions.skills(call)),
+        *([FINISH_TOOL] if call.workspace.finish else []),
+    ]
+    return {entry.name: entry for entry in entries}
+
+
+def _answer(call: Call, uri: str) -> Json | None:
+    """The resources that take an input in their address, and may change the state."""
+    for prefix, hook in HOOKS.items():
+        if uri.startswith(prefix):
+            return hook(call, json.loads(unquote(uri.removeprefix(prefix))))
+    if uri.startswith(COMMAND_EXPAND):
+        return commands.expand(call, unquote(uri.removeprefix(COMMAND_EXPAND)))
+    if uri.startswith(ATTACHMENT):
+        result = attachments.named_by_user(call, unquote(uri.removeprefix(ATTACHMENT)))
+        return {"content": result.content, "is_error": result.is_error, STATE_KEY: {}}
+    raise ValueError(f"Unknown resource: {uri[:100]}")
 
 
 def main() -> None:

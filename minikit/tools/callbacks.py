@@ -4,6 +4,8 @@ import json
 
 from typedefs import Json
 
+BASH, AGENT, PLAN, FINISH = "bash_callback", "agent_callback", "plan_callback", "finish_callback"
+
 
 def callback(kind: str, **fields: object) -> str:
     return json.dumps({"kind": kind, **fields}, ensure_ascii=False)
@@ -18,7 +20,7 @@ def agent_callback(
     **more: object,
 ) -> str:
     return callback(
-        "agent_callback",
+        AGENT,
         subagent_type=subagent_type,
         callback_description=description,
         tools=tools,

@@ -22,10 +22,12 @@ class Entry:
     schema: Json
     read_only: bool = False
     callback: str | None = None
+    menu: str = ""  # the agents or skills, for a description that lists them
 
     def describe(self) -> Tool:
         callbacks = (self.callback,) if self.callback else ()
-        return Tool(self.name, prompt(f"tools/{self.name}"), self.schema, self.read_only, callbacks)
+        description = prompt(f"tools/{self.name}", menu=self.menu)
+        return Tool(self.name, description, self.schema, self.read_only, callbacks)
 
     async def run(self, call: Call, arguments: Json) -> ToolResult:
         try:

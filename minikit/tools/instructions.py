@@ -1,53 +1,79 @@
-"""Finds and reads CLAUDE.md and AGENTS.md, and tells each conversation what it has not heard."""
+"""Reads the instruction files and their imports, and tells each conversation what is news to it."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from minikit.tools import disk
-from minikit.tools.encoding import decode, valid_unicode, with_lf
+from minikit.tools import references, sources
 from minikit.tools.reminders import reminder
 from minikit.tools.seen import fingerprint
 from minikit.tools.workspace import Call, ToolError, Workspace, repository_root
 
-NAMES = ("CLAUDE.md", "AGENTS.md")
-MAX_BYTES = 500_000
+USER_NAMES = ("CLAUDE.md", "AGENTS.md")
+PROJECT_NAMES = ("CLAUDE.md", ".claude/CLAUDE.md", "AGENTS.md", "CLAUDE.local.md")
+MAX_IMPORT_DEPTH = 5
+MAX_IMPORTED_CHARS = 500_000
 
 
-def load(workspace: Workspace) -> tuple[dict[str, str], list[str]]:
+def load(call: Call) -> tuple[dict[str, str], list[str]]:
     """The text of each file by name, the most general first, and why any were skipped."""
-    texts: dict[str, str] = {}
-    problems = []
-    for path in (folder / name for folder in _folders(workspace) for name in NAMES):
-        if not os.path.lexists(path):
-            continue
-        try:
-            text = _read(path)
-        except OSError as error:
-            problems.append(f"Skipped instructions: {path}: {error.strerror}.")
-        except ToolError as error:
-            problems.append(f"Skipped instructions: {error}")
-        else:
-            if text and text not in texts.values():
-                texts[workspace.show(path)] = text
-    return texts, [valid_unicode(problem) for problem in problems]
+    reader = _Reader(call)
+    for path, fence in _files(call.workspace):
+        reader.add(path, fence, depth=0)
+    return reader.texts, list(dict.fromkeys(reader.problems))
 
 
-def _folders(workspace: Workspace) -> list[Path]:
+def _files(workspace: Workspace) -> Iterator[tuple[Path, Path | None]]:
+    user = sources.user_folder(workspace)
+    yield from ((user / name, None) for name in USER_NAMES if os.path.lexists(user / name))
     cwd = workspace.cwd
     root = repository_root(cwd) or cwd
-    user = workspace.environ.get("CLAUDE_CONFIG_DIR")
-    project = [folder for folder in (*reversed(cwd.parents), cwd) if folder.is_relative_to(root)]
-    return [workspace.resolve(user) if user else workspace.home / ".claude", *project]
+    for folder in (*reversed(cwd.parents), cwd):
+        for name in PROJECT_NAMES:
+            if folder.is_relative_to(root) and os.path.lexists(folder / name):
+                yield folder / name, sources.project_fence(workspace, folder)
 
 
-def _read(path: Path) -> str:
-    data = disk.read_whole(path, MAX_BYTES)
-    if data is None:
-        raise ToolError(f"{path} is over the limit of {MAX_BYTES // 1000} kB.")
-    decoded = decode(data)
-    if decoded is None:
-        raise ToolError(f"{path} is not a text file.")
-    return valid_unicode(with_lf(decoded[0])).strip()
+@dataclass
+class _Reader:
+    """Takes in each file once, and after it the files that it imports."""
+
+    call: Call
+    texts: dict[str, str] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    visited: set[Path] = field(default_factory=set)
+    imported_chars: int = 0
+
+    def add(self, path: Path, fence: Path | None, depth: int) -> None:
+        workspace = self.call.workspace
+        real = Path(os.path.realpath(path))
+        if real in self.visited:
+            return
+        try:
+            text = self._read(path, fence, depth)
+        except (OSError, ToolError) as error:
+            self.problems.append(sources.skipped(workspace, path, error))
+            return
+        self.visited.add(real)
+        if text and text not in self.texts.values():
+            self.texts[workspace.show(real if depth else path)] = text
+        for name in references.names_in(text):
+            target = references.locate(workspace, name, [path.parent, real.parent])
+            # "The code is in @src" points the way, and asks for nothing.
+            if target and not os.path.isdir(target):
+                self.add(target, fence or sources.fence_for(workspace, target), depth + 1)
+
+    def _read(self, path: Path, fence: Path | None, depth: int) -> str:
+        if depth > MAX_IMPORT_DEPTH:
+            raise ToolError(f"imports go at most {MAX_IMPORT_DEPTH} deep")
+        text = sources.read_text(self.call, path, fence)
+        if depth:
+            self.call.require_visible(path)
+            if self.imported_chars + len(text) > MAX_IMPORTED_CHARS:
+                raise ToolError(f"imports may add up to {MAX_IMPORTED_CHARS:,} characters")
+            self.imported_chars += len(text)
+        return text
 
 
 def as_reminders(texts: dict[str, str]) -> list[str]:
@@ -56,7 +82,7 @@ def as_reminders(texts: dict[str, str]) -> list[str]:
 
 def news(call: Call, *, everything: bool = False) -> tuple[list[str], list[str]]:
     """Reminders for the model and warnings for the user, leaving out those already given."""
-    texts, problems = load(call.workspace)
+    texts, problems = load(call)
     given = {} if everything else call.memory.get("instructions") or {}
     marks = {name: fingerprint(text.encode()) for name, text in texts.items()}
     warned = call.memory.get("instruction_problems") or []

@@ -1,7 +1,8 @@
 """Downloads one web page as Markdown, within bounds on size, time and redirects."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from urllib.parse import urljoin
 
@@ -21,6 +22,9 @@ _HEADERS = {
     "Accept": "text/markdown, text/html;q=0.9, */*;q=0.8",
 }
 
+# Given a host's name, says which addresses to connect to, or raises ToolError.
+Resolver = Callable[[str], Awaitable[list[str]]]
+
 
 @dataclass(frozen=True)
 class Page:
@@ -33,20 +37,20 @@ class OtherHost(Exception):
     """A redirect that only a new call may follow, since permission is given host by host."""
 
 
-async def fetch(address: str, seconds: float) -> Page:
+async def fetch(address: str, seconds: float, resolver: Resolver | None = None) -> Page:
     try:
         url = _parse(address)
         # Making a client loads the certificates, which is slow.
         client = await asyncio.to_thread(httpx2.AsyncClient, headers=_HEADERS, timeout=None)
         async with asyncio.timeout(seconds), client:
-            response, body = await _download(client, url)
+            url, response, body = await _download(client, url, resolver)
     except TimeoutError as error:
         raise ToolError(f"{address} did not arrive within {seconds:g} seconds.") from error
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         reason = str(error) or type(error).__name__
         raise ToolError(f"Could not fetch {address}: {reason}") from error
-    text = await asyncio.to_thread(_text, response, body[:MAX_BYTES])
-    return Page(str(response.url), text, cut=len(body) > MAX_BYTES)
+    text = await asyncio.to_thread(_text, url, response, body[:MAX_BYTES])
+    return Page(str(url), text, cut=len(body) > MAX_BYTES)
 
 
 def _parse(address: str) -> httpx2.URL:
@@ -56,11 +60,13 @@ def _parse(address: str) -> httpx2.URL:
     return url
 
 
-async def _download(client: httpx2.AsyncClient, url: httpx2.URL) -> tuple[httpx2.Response, bytes]:
+async def _download(
+    client: httpx2.AsyncClient, url: httpx2.URL, resolver: Resolver | None
+) -> tuple[httpx2.URL, httpx2.Response, bytes]:
     for _ in range(MAX_REDIRECTS + 1):
-        async with client.stream("GET", url) as response:
+        async with aclosing(await _get(client, url, resolver)) as response:
             if response.next_request:
-                url = _follow(url, response.next_request.url)
+                url = _follow(url, url.join(response.headers["location"]))
                 continue
             if not response.is_success:
                 raise ToolError(f"{url} answered {response.status_code} {response.reason_phrase}.")
@@ -69,8 +75,26 @@ async def _download(client: httpx2.AsyncClient, url: httpx2.URL) -> tuple[httpx2
                 body += chunk
                 if len(body) > MAX_BYTES:
                     break
-            return response, bytes(body)
+            return url, response, bytes(body)
     raise ToolError(f"Gave up at {url} after {MAX_REDIRECTS} redirects.")
+
+
+async def _get(
+    client: httpx2.AsyncClient, url: httpx2.URL, resolver: Resolver | None
+) -> httpx2.Response:
+    request = client.build_request("GET", url)
+    if resolver is None:
+        return await client.send(request, stream=True)
+    # The Host header and the check of the certificate keep the name; only the connection moves.
+    name = url.raw_host.decode()
+    request.extensions = {**request.extensions, "sni_hostname": name}
+    *others, last = await resolver(name)
+    for address in others:
+        request.url = url.copy_with(host=address)
+        with suppress(httpx2.ConnectError):
+            return await client.send(request, stream=True)
+    request.url = url.copy_with(host=last)
+    return await client.send(request, stream=True)
 
 
 def _follow(source: httpx2.URL, target: httpx2.URL) -> httpx2.URL:
@@ -81,26 +105,25 @@ def _follow(source: httpx2.URL, target: httpx2.URL) -> httpx2.URL:
     return target
 
 
-def _text(response: httpx2.Response, body: bytes) -> str:
+def _text(url: httpx2.URL, response: httpx2.Response, body: bytes) -> str:
     kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
     if "html" in kind or (not kind and b"<html" in body[:1000].lower()):
-        return _markdown(body, response)
+        return _markdown(str(url), body, response)
     if response.charset_encoding:
         with suppress(LookupError):
             return body.decode(response.charset_encoding, "replace")
     decoded = decode(body)
     if decoded is None or body.startswith(b"%PDF"):
-        raise ToolError(f"{response.url} is {kind or 'binary'}, not text. Download it with Bash.")
+        raise ToolError(f"{url} is {kind or 'binary'}, not text. Download it with Bash.")
     return decoded[0]
 
 
-def _markdown(body: bytes, response: httpx2.Response) -> str:
+def _markdown(base: str, body: bytes, response: httpx2.Response) -> str:
     soup = BeautifulSoup(body, "html.parser", from_encoding=response.charset_encoding)
     for tag in soup.find_all(["script", "style", "svg", "template"]):
         tag.extract()
     for image in soup.find_all("img"):
         image.replace_with(str(image.get("alt", "")))
-    base = str(response.url)
     for link in soup.find_all("a", href=True):
         with suppress(ValueError):
             link["href"] = urljoin(base, str(link["href"]))

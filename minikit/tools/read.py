@@ -28,6 +28,7 @@ READ = parameters({"file_path": NONEMPTY}, {"offset": NATURAL, "limit": POSITIVE
 
 def read(call: Call, file_path: str, offset: int = 1, limit: int = DEFAULT_LINES) -> ToolResult:
     path = call.workspace.resolve(file_path)
+    call.require_visible(path)
     if path.is_dir():
         raise ToolError(f"{call.workspace.show(path)} is a folder. List it with LS.")
     if not os.path.lexists(path):
@@ -56,8 +57,9 @@ def not_found(call: Call, path: Path) -> ToolError:
 
     message = f"{call.workspace.show(path)} does not exist."
     siblings = os.listdir(path.parent) if path.parent.is_dir() else []
-    if close := get_close_matches(path.name, siblings, n=1, cutoff=0.75):
-        return ToolError(f"{message} Did you mean {call.workspace.show(path.parent / close[0])}?")
+    for close in get_close_matches(path.name, siblings, n=len(siblings) or 1, cutoff=0.75):
+        if not call.hidden.covers(path.parent / close):
+            return ToolError(f"{message} Did you mean {call.workspace.show(path.parent / close)}?")
     return ToolError(f"{message} Relative paths start at {call.workspace.cwd}.")
 
 

@@ -31,6 +31,7 @@ class Scope:
         exclude: Sequence[str] = (),
     ) -> "Scope":
         target = call.workspace.resolve(path)
+        call.require_visible(target)
         if not target.exists():
             raise not_found(call, target)
         if target.is_dir():
@@ -55,6 +56,9 @@ class Scope:
         if self.exclude:
             excluded = compile_globs(*self.exclude, *(f"{glob}/**" for glob in self.exclude))
             paths = [path for path in paths if not excluded.match(path)]
+        if hidden := self.call.hidden:
+            root = os.path.join(self.root, "")
+            paths = [path for path in paths if not hidden.covers_file(root + path)]
         return paths
 
     def show(self, path: str) -> str:
@@ -64,7 +68,7 @@ class Scope:
         return Rules.above(self.root, self.call.workspace.cwd)
 
     def scan(self, folder: str, inherited: Rules) -> tuple[list[os.DirEntry[str]], Rules]:
-        """What is in a folder and not ignored, and the rules for the folders in it."""
+        """What is in a folder and not ignored or hidden, and the rules for the folders in it."""
         self.call.checkpoint()
         absolute = str(self.root / folder)
         rules = inherited.enter(absolute)
@@ -73,6 +77,9 @@ class Scope:
                 kept = [entry for entry in entries if not rules.ignores(entry.path, is_dir(entry))]
         except OSError:
             kept = []
+        if hidden := self.call.hidden:
+            # Files are left to `select`, which is quicker.
+            kept = [entry for entry in kept if is_file(entry) or not hidden.covers(entry.path)]
         return kept, rules
 
     def walk(self) -> Iterator[str]:
@@ -88,10 +95,12 @@ class Scope:
             for entry in entries:
                 if is_dir(entry):
                     pending.append((f"{folder}{entry.name}/", rules))
-                elif entry.is_file(follow_symlinks=False) and (
-                    wanted is None or wanted.match(entry.name)
-                ):
+                elif is_file(entry) and (wanted is None or wanted.match(entry.name)):
                     yield folder + entry.name
+
+
+def is_file(entry: os.DirEntry[str]) -> bool:
+    return entry.is_file(follow_symlinks=False)
 
 
 def is_dir(entry: os.DirEntry[str]) -> bool:

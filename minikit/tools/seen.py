@@ -45,6 +45,8 @@ def changes(call: Call) -> dict[str, str]:
     room = MAX_REPORT_CHARS
     for key in call.memory.keys_with("read:"):
         name = key.removeprefix("read:")
+        if call.hidden and call.hidden.covers(call.workspace.resolve(name)):
+            continue
         read = call.memory.get(key)
         before = call.memory.get(f"told:{name}") or read
         old = call.workspace.snapshots.get(before)

@@ -8,7 +8,12 @@ DEFAULT_TIMEOUT_MS = 120_000
 
 BASH = parameters(
     {"command": NONEMPTY},
-    {"timeout": POSITIVE, "description": STRING, "run_in_background": BOOLEAN},
+    {
+        "timeout": POSITIVE,
+        "description": STRING,
+        "run_in_background": BOOLEAN,
+        "dangerouslyDisableSandbox": BOOLEAN,
+    },
 )
 BASH_OUTPUT = parameters({"bash_id": NONEMPTY})
 KILL_SHELL = parameters({"shell_id": NONEMPTY})
@@ -20,6 +25,7 @@ async def bash(
     timeout: int = DEFAULT_TIMEOUT_MS,
     description: str = "",
     run_in_background: bool = False,
+    dangerouslyDisableSandbox: bool = False,  # the host reads it from the call
 ) -> str:
     if "\0" in command:
         raise ToolError("`command` cannot hold a NUL character. Use printf '\\0' to make one.")

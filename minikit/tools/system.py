@@ -11,7 +11,8 @@ from typedefs import Json
 def system_prompt(call: Call) -> str:
     if call.memory.get("began") is None:
         call.workspace.beginning = _today(call.workspace)
-    return f"{prompt('system')}\n\n{environment(call)}"
+    ending = prompt("agents/ending-finish" if call.workspace.finish else "agents/ending")
+    return f"{prompt('system', ending=ending)}\n\n{environment(call)}"
 
 
 def environment(call: Call) -> str:

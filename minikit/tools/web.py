@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from urllib.parse import urlsplit
 
 from minikit import prompts
@@ -58,7 +59,9 @@ async def web_search(
     ][:SEARCH_RESULTS]
     if not results:
         return "The search found nothing. Try other words."
-    digests = await asyncio.gather(*(_read(top["href"], query) for top in results[:SEARCH_PAGES]))
+    own_host = urlsplit(endpoint).hostname if endpoint else None
+    reads = (_read(top["href"], query, own_host) for top in results[:SEARCH_PAGES])
+    digests = await asyncio.gather(*reads)
     items: list[str | Json] = []
     for index, result in enumerate(results):
         items.append(f"Source: {result['href']}\n{result['title']}: {result['body'][:500]}")
@@ -89,11 +92,13 @@ def _within(url: str, domains: Sequence[str]) -> bool:
     return any(host.endswith(f".{domain.lower().lstrip('*.')}") for domain in domains)
 
 
-async def _read(url: str, query: str) -> str | Json:
-    from minikit.tools import pages
+async def _read(url: str, query: str, own_host: str | None) -> str | Json:
+    """The user approved the search and not this address, so it must be a public one."""
+    from minikit.tools import addresses, pages
 
+    resolver = partial(addresses.public_addresses, exempt=own_host)
     try:
-        page = await pages.fetch(url, SEARCH_SECONDS)
+        page = await pages.fetch(url, SEARCH_SECONDS, resolver)
     except pages.OtherHost as moved:
         return f"[Not read: it redirects to {moved}]"
     except ToolError as error:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from minikit.tools.hidden import Hidden
 from typedefs import Json
 
 MAX_CALL_SECONDS = 60
@@ -25,7 +26,10 @@ class Workspace:
 
     cwd: Path
     environ: Mapping[str, str]
+    finish: bool = False  # whether only the Finish tool ends the run
     plan_mode: bool = False
+    # For the user, about files that were skipped. The next prompt hook takes them.
+    warnings: list[str] = field(default_factory=list)
     # What the latest new conversation's system prompt said, until a hook can store it.
     beginning: Json | None = None
     # Held from the check that a file is unchanged until its new bytes are in place.
@@ -100,8 +104,14 @@ class Call:
 
     workspace: Workspace
     memory: Memory
+    hidden: Hidden = field(default_factory=Hidden)
     abandoned: bool = False  # set from the event loop, since a thread cannot be cancelled
     started: float = field(default_factory=time.monotonic)
+
+    def require_visible(self, path: Path) -> None:
+        """Comes before any look at the path, so that the answer does not say whether it exists."""
+        if self.hidden.covers(path):
+            raise ToolError("A permission rule hides that path.")
 
     def checkpoint(self) -> None:
         """Long work calls this often, so that it ends when nobody is waiting for it."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from anyio.from_thread import start_blocking_portal
 from tools_site import Site
 
 import core_tools
-from typedefs import CALLBACKS_KEY, STATE_KEY, Tool, ToolResult, text_block
+from typedefs import CALLBACKS_KEY, HIDDEN_KEY, STATE_KEY, Tool, ToolResult, text_block
 
 
 class SdkClient:
@@ -61,19 +62,20 @@ class Conversation:
     def __init__(self, portal, server, folder, home, state=None):
         self.portal, self.server, self.folder, self.home = portal, server, folder, home
         self.state = state or {}
+        self.hidden = []
 
     def another(self):
         return Conversation(self.portal, self.server, self.folder, self.home)
 
-    def restarted(self, **environ):
+    def restarted(self, finish=False, **environ):
         """The same conversation, resumed on a new server."""
-        server = core_tools.CoreTools(self.folder, {"HOME": str(self.home), **environ})
+        server = core_tools.CoreTools(self.folder, {"HOME": str(self.home), **environ}, finish)
         return Conversation(self.portal, server, self.folder, self.home, dict(self.state))
 
     def _request(self, method, *arguments):
-        meta = {STATE_KEY: json.loads(json.dumps(self.state))}
+        meta = {STATE_KEY: json.loads(json.dumps(self.state)), HIDDEN_KEY: self.hidden}
         reply = self.portal.call(method, *arguments, meta)
-        assert meta == {STATE_KEY: self.state}, "the server changed the state that it was lent"
+        assert meta[STATE_KEY] == self.state, "the server changed the state that it was lent"
         return reply
 
     def _merge(self, changes):
@@ -101,11 +103,32 @@ class Conversation:
     def resource(self, uri):
         return self._request(self.server.read_resource, uri)
 
-    def hook(self, event, **fields):
-        (text,) = self.resource(f"hook://{event}/{quote(json.dumps(fields), safe='')}")
-        output = json.loads(text)
+    def offered(self):
+        return {tool.name: tool for tool in self.portal.call(self.server.list_tools)}
+
+    def _ask(self, prefix, input):
+        texts = self.resource(prefix + quote(input, safe=""))
+        if not texts:
+            return None
+        (output,) = map(json.loads, texts)
         self._merge(output.pop(STATE_KEY, {}))
         return output
+
+    def hook(self, event, **fields):
+        return self._ask(f"hook://{event}/", json.dumps(fields))
+
+    def expand(self, line):
+        return self._ask("command://expand/", line)
+
+    def attach(self, path):
+        return self._ask("attachment://", path)
+
+    def warnings(self):
+        return self.hook("UserPromptSubmit").get("systemMessage", "")
+
+    def hide(self, *expressions):
+        """Each is for a path from the project folder."""
+        self.hidden = [f"{re.escape(str(self.folder))}/{each}" for each in expressions]
 
     def reminders(self, event="UserPromptSubmit", **fields):
         output = self.hook(event, **fields).get("hookSpecificOutput", {})
@@ -117,6 +140,11 @@ class Conversation:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return path
+
+    def link(self, name, target):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(target)
 
     def known(self, name, content):
         """A file that the model has read."""

@@ -4,11 +4,15 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import aclosing
 
 import pytest
 
+import adapter
 import core_tools
 from minikit import __version__
+from minikit.models.catalogue import resolve_model
+from typedefs import Message, ModelOptions, Request, text_block
 
 
 def test_offers_its_tools_with_their_marks(tools):
@@ -26,21 +30,61 @@ def test_offers_its_tools_with_their_marks(tools):
 def test_offers_its_resources(tools):
     assert tools.portal.call(tools.server.list_resources) == [
         "system-prompt://main",
+        "command://list",
         "hook://UserPromptSubmit/{input}",
         "hook://SessionStart/{input}",
         "plan-mode://set/{value}",
+        "command://expand/{line}",
+        "attachment://{path}",
     ]
     with pytest.raises(Exception, match="Unknown resource"):
         tools.resource("plan-mode://set/maybe")
 
 
-def test_the_first_request_is_small(local):
-    described = [
-        {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema}
-        for tool in local.portal.call(local.server.list_tools)
-    ]
-    request = {"system": local.resource("system-prompt://main"), "tools": described}
-    assert len(json.dumps(request)) < 10_500
+@pytest.mark.parametrize(
+    ("api", "name"),
+    [
+        ("anthropic", "claude-sonnet-5-5"),
+        ("responses", "gpt-6.2-sol"),
+        ("chat", "gpt-4.1"),
+        ("gemini", "gemini/gemini-3.8-flash"),
+        ("ollama", "ollama_chat/qwen3"),
+    ],
+)
+def test_the_first_request_is_small_with_every_tool(local, model, api, name):
+    local.put(".claude/skills/pdf/SKILL.md", "---\ndescription: Fill in PDF forms.\n---\nBody")
+    full = local.restarted(finish=True)
+    offered = full.offered()
+    assert {"Skill", "Finish"} <= set(offered)
+    (system,) = full.resource("system-prompt://main")
+    words = [Message("user", [text_block("Fix the failing test.")])]
+    request = Request(system, words, list(offered.values()), cache_key="0" * 36)
+    keys = {f"{provider}_API_KEY": "dummy" for provider in ("ANTHROPIC", "OPENAI", "GEMINI")}
+    target = resolve_model(name, ModelOptions(base_url=model.url), keys)
+
+    async def send():
+        async with aclosing(adapter.Connections()) as connections:
+            await adapter.acompletion(target, request, lambda event: None, connections)
+
+    model.script("Done.")
+    local.portal.call(send)
+    (seen,) = model.requests
+    assert (seen.api, model.rejected) == (api, [])
+    assert "Fill in PDF forms." in json.dumps(seen.body)
+    assert seen.size < 12_000
+
+
+def test_finish_is_offered_only_when_it_is_required(local):
+    assert "Finish" not in local.offered()
+    assert "Finish" not in local.resource("system-prompt://main")[0]
+    strict = local.restarted(finish=True)
+    tool = strict.offered()["Finish"]
+    assert (tool.read_only, tool.callbacks) == (True, ("finish_callback",))
+    assert strict.callback("Finish", summary="Hi") == {"kind": "finish_callback", "summary": "Hi"}
+    (system,) = strict.resource("system-prompt://main")
+    assert "Only a call to Finish ends the run" in system
+    assert "ends your turn" not in system
+    assert strict.callback("Task", description="", prompt="a")["disallowed_tools"] == ["Finish"]
 
 
 def test_the_system_prompt_is_the_same_on_resume(tools):
@@ -114,6 +158,7 @@ def test_shell_tools_hand_their_work_to_the_host(tools):
     job = tools.callback("Bash", command="a", timeout=1500, description="b", run_in_background=True)
     assert (job["timeout"], job["callback_description"]) == (1.5, "b")
     assert job["run_in_background"] is True
+    assert tools.callback("Bash", command="a", dangerouslyDisableSandbox=True)["command"] == "a"
     assert tools.callback("BashOutput", bash_id="j") == {"kind": "bash_callback", "job": "j"}
     stop = tools.callback("KillShell", shell_id="j")
     assert stop == {"kind": "bash_callback", "job": "j", "stop": True}
@@ -142,7 +187,9 @@ def test_a_plan_goes_to_the_host(tools):
     assert "still on" in reply["text_on_reject"]
 
 
-def test_in_process_it_imports_nothing_slow(project, home):
+def test_in_process_it_imports_nothing_slow(local, project):
+    local.put(".claude/skills/pdf/SKILL.md", "---\ndescription: Use when: PDFs\n---\nBody")
+    local.put(".claude/agents/a.md", "---\nname: a\ndescription: b\ntools:\n- Read\n---\nBody")
     script = """
 import asyncio, pathlib, sys, core_tools
 async def start():
@@ -156,7 +203,7 @@ print(*sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", script], cwd=project, text=True)
     slow = {"mcp", "pydantic", "httpx2", "wcmatch", "regex", "bs4", "ddgs", "PIL", "difflib"}
-    assert slow & set(output.split()) == set()
+    assert (slow | {"yaml"}) & set(output.split()) == set()
 
 
 def test_the_program_gives_help_and_its_version():

@@ -7,7 +7,8 @@ import threading
 import pytest
 from tools_site import Site
 
-from minikit.tools import web
+from minikit.tools import addresses, pages, web
+from minikit.tools.workspace import ToolError
 
 
 def fetch(tools, url, **options):
@@ -54,6 +55,16 @@ def test_redirects_are_followed_on_the_same_host_only(tools, site):
             reply = tools.ok("WebFetch", url=site.redirect("/away", elsewhere), prompt="?")
             assert reply.endswith(f"call WebFetch with url {elsewhere}")
     assert [path for path, _ in site.requests + other.requests] == ["/away", "/away"]
+
+
+def test_a_redirect_cannot_disguise_another_host(local, site):
+    with Site() as other:
+        there = f"localhost:{other.server_port}/end"
+        for target in (f"//{there}", f"http://127.0.0.1:{site.server_port}@{there}"):
+            site.redirect("/second", target)
+            reply = local.ok("WebFetch", url=site.redirect("/first", "/second"), prompt="?")
+            assert "redirects to another host" in reply
+    assert other.requests == []
 
 
 def test_failures_are_results(tools, site):
@@ -123,3 +134,46 @@ def test_search_tells_a_failure_from_no_results(tools, site):
     assert "The search failed" in tools.error("WebSearch", query="a")
     results_page(site)
     assert "found nothing" in tools.ok("WebSearch", query="a")
+
+
+def test_search_reads_no_private_page_but_those_of_its_own_host(tools, site):
+    with Site() as private:
+        page = private.page("/admin", "secret")
+        by_name = page.replace("127.0.0.1", "localhost")
+        by_number = page.replace("127.0.0.1", "[::ffff:127.0.0.1]")
+        results_page(site, by_name, by_number, site.redirect("/hop", by_name))
+        notes = tools.callback("WebSearch", query="a")["user_content"][1::2]
+    assert private.requests == []
+    assert ["is not a public address" in note for note in notes] == [True, True, False]
+    assert "it redirects to" in notes[2]
+
+
+def test_a_download_goes_to_the_address_that_was_checked_on_each_hop(portal, site):
+    answers = []
+
+    async def resolver(host):
+        assert host == "site.invalid"
+        if not answers:
+            raise ToolError("It has moved.")
+        return [answers.pop()]
+
+    site.page("/end", '<a href="next">On</a>')
+    start = site.redirect("/start", "/end").replace("127.0.0.1", "site.invalid")
+    answers += ["127.0.0.1"] * 2
+    page = portal.call(pages.fetch, start, 30, resolver)
+    assert page.text == f"[On](http://site.invalid:{site.server_port}/next)"
+    assert site.host == f"site.invalid:{site.server_port}"
+
+    site.requests.clear()
+    answers.append("127.0.0.1")
+    with pytest.raises(ToolError, match="moved"):
+        portal.call(pages.fetch, start, 30, resolver)
+    assert [path for path, _ in site.requests] == ["/start"]
+
+
+def test_which_addresses_are_public():
+    """Only their spelling is judged: nothing is looked up or sent."""
+    private = "127.0.0.9 10.0.0.1 172.16.0.1 192.168.0.1 169.254.0.1 100.64.0.1 0.0.0.0 224.0.0.1"
+    private += " :: ::1 fe80::1%1 fd00::1 fec0::1 ::ffff:10.0.0.1 64:ff9b::a00:1 2002:a00:1::"
+    public = ["93.184.216.34", "2606:2800::1", "64:ff9b::5db8:d822"]
+    assert list(filter(addresses.is_public, private.split() + public)) == public

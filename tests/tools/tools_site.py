@@ -10,6 +10,7 @@ class Site(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.routes = {}
         self.requests = []
+        self.host = None  # the Host header of the latest request
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -38,6 +39,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.path, body.decode()))
+        self.server.host = self.headers["Host"]
         status, headers, chunks = self.server.routes.get(self.path, (404, {}, []))
         self.send_response(status)
         for name, value in headers.items():

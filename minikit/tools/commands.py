@@ -1,0 +1,72 @@
+"""Lists the slash commands that come from files, and turns a line that names one into a prompt."""
+
+import re
+
+from minikit.tools import attachments, definitions, references, skills, sources
+from minikit.tools.arguments import SHELL, Arguments
+from minikit.tools.definitions import Definition, Definitions
+from minikit.tools.workspace import Call, ToolError
+from typedefs import Json
+
+MAX_DESCRIPTION_CHARS = 200
+MAX_ATTACHMENTS = 20
+
+
+def listed(call: Call) -> list[Json]:
+    known = _for_the_user(definitions.commands(call)) | _for_the_user(definitions.skills(call))
+    return [
+        {
+            "name": name,
+            "description": known[name].description[:MAX_DESCRIPTION_CHARS],
+            "argument_hint": known[name].fields.text("argument-hint"),
+        }
+        for name in sorted(known)
+    ]
+
+
+def expand(call: Call, line: str) -> Json | None:
+    """Commands and references are found in the file's own text, before anything is put into it."""
+    typed = re.fullmatch(r"(?s)\s*/(\S+)(.*)", line)
+    if typed is None:
+        return None
+    skill = definitions.find_skill(_for_the_user(definitions.skills(call)), typed[1])
+    command = skill or _for_the_user(definitions.commands(call)).get(typed[1])
+    if command is None:
+        return None
+
+    arguments = Arguments(typed[2], command.path.parent)
+    parts: list[str | Json] = [f"{skills.heading(skill)}\n\n"] if skill else []
+    for index, piece in enumerate(re.split(SHELL, command.body)):
+        is_shell = index % 2 == 1
+        parts.append(
+            {"command": arguments.in_shell(piece)} if is_shell else arguments.in_text(piece)
+        )
+    parts.append(arguments.left_over())
+    parts += [f"\n\n{text}" for text in _attached(call, command, arguments)]
+    return {
+        "parts": [part for part in parts if part],
+        "model": command.fields.word("model") or None,
+        "allowed_tools": command.fields.rules("allowed-tools"),
+        "source": "project" if command.fence else "user",
+    }
+
+
+def _for_the_user(known: Definitions) -> Definitions:
+    return {name: each for name, each in known.items() if each.fields.flag("user-invocable", True)}
+
+
+def _attached(call: Call, command: Definition, arguments: Arguments) -> list[str]:
+    workspace = call.workspace
+    folders = [workspace.cwd, command.path.parent]
+    names = map(arguments.in_text, references.names_in(command.body))
+    paths = dict.fromkeys(references.locate(workspace, name, folders) for name in names)
+    texts: list[str] = []
+    for path in filter(None, paths):
+        try:
+            if len(texts) == MAX_ATTACHMENTS:
+                raise ToolError(f"a command attaches at most {MAX_ATTACHMENTS} files")
+            fence = command.fence or sources.fence_for(workspace, path)
+            texts.append(attachments.as_text(call, sources.admit(call, path, fence)))
+        except (OSError, ToolError) as error:
+            workspace.warnings.append(sources.skipped(workspace, path, error))
+    return texts
