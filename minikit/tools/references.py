@@ -8,10 +8,11 @@ from pathlib import Path
 from minikit.tools.workspace import Workspace
 
 # Code and comments are matched only so that a search passes over them.
+# Each length of backticks that is never closed costs a scan, so few lengths are tried.
 _REFERENCE = r"""(?msx)
     ^[ \t>]* (?:(?:[-*+]|\d+\.)[ ]+)? (?P<fence>`{3,}(?=[^`\n]*$)|~{3,})
         .*? (?: \n[ \t>]* (?P=fence) [`~]* [ \t]* $ | \Z )
-  | (?<!`) (?P<ticks>`+) (?!`) (?:(?!\n[ \t]*(?:\n|```)).)+? (?<!`) (?P=ticks) (?!`)
+  | (?<!`) (?P<ticks>`{1,8}) (?!`) (?:(?!\n[ \t]*(?:\n|```)).)+? (?<!`) (?P=ticks) (?!`)
   | <!-- .*? (?: --> | \Z )
   | (?<![^\s(\[*]) @ (?P<name> "[^"\n]+" | (?:\\[ ]|[^\s`])+ )
 """
