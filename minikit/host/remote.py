@@ -1,196 +1,162 @@
-"""A server in another process, reached through the MCP SDK. Importing this takes a second."""
+"""Keeps a server in another process connected and its lists current. Slow to import."""
 
 import asyncio
-import json
 import logging
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from pathlib import Path
-from typing import Any, TextIO, TypeVar, cast
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
-import mcp_types as types
-from mcp import Client, MCPError, StdioServerParameters, stdio_client
-
-from minikit import __version__
+from minikit.host import values
+from minikit.host.connection import Connection, ForgottenError, LostError
+from minikit.host.links import CALL_SECONDS, Absent, Link, T
+from minikit.host.settings import Settings
 from minikit.host.specs import ServerSpec
-from minikit.host.transcript import without_surrogates
-from typedefs import CALLBACKS_KEY, STATE_KEY, Block, Json, Tool, ToolResult, text_block
+from typedefs import HIDDEN_KEY, STATE_KEY, Emit, Json, Notice, Server, SetupError, ToolResult
 
-T = TypeVar("T")
-
-MAX_PAGES = 1000
-STDERR_BYTES = 2000
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+CONNECT_SECONDS = 30.0
 
 
-class RemoteServer:
-    """Connects when first used, and again after the connection is lost."""
+class RemoteLink(Link):
+    """Connects again at the next use after a loss. Meanwhile its tools and hooks stay listed,
+    so that a guard which has died refuses calls instead of vanishing."""
 
-    def __init__(self, spec: ServerSpec, cwd: Path, connect_seconds: float) -> None:
-        self._spec = spec
-        self._cwd = cwd
-        self._connect_seconds = connect_seconds
-        self._stderr = b""  # the tail of it
-        # The SDK wants a connection opened and closed by one task. `_client` is set while that
-        # task holds one.
-        self._owner: asyncio.Task[None] | None = None
-        self._client: Client | None = None
-        self._settled = asyncio.Event()
+    def __init__(self, spec: ServerSpec, settings: Settings, hidden: list[str], emit: Emit) -> None:
+        super().__init__(spec, Absent("it is not connected"), hidden=hidden)
+        self.greeting: tuple[str, Json] | None = None  # a URI and state, read on each connection
+        self.call_seconds = _seconds(settings, "MCP_TOOL_TIMEOUT", CALL_SECONDS)
+        self._connect_seconds = _seconds(settings, "MCP_TIMEOUT", CONNECT_SECONDS)
+        self._settings = settings
+        self._emit = emit
+        self._connections: list[Connection] = []  # every one that may need closing
+        self._connecting: asyncio.Task[None] | None = None
+        self._updating: asyncio.Task[None] | None = None
         # Without a handler, the SDK's tracebacks would go to our stderr.
         for name in ("mcp", "client"):
             if not logging.getLogger(name).handlers:
                 logging.getLogger(name).addHandler(logging.NullHandler())
 
-    async def list_tools(self) -> list[Tool]:
-        tools = await self._list("tools", lambda client: client.list_tools)
-        return [_tool(tool) for tool in tools]
+    @property
+    def _live(self) -> Connection | None:
+        server = self.server
+        return server if isinstance(server, Connection) and not server.is_retired else None
 
-    async def list_resources(self) -> list[str]:
-        resources = await self._list("resources", lambda client: client.list_resources)
-        templates = await self._list("resource_templates", lambda c: c.list_resource_templates)
-        return [item.uri for item in resources] + [item.uri_template for item in templates]
+    def meta(self, state: Json) -> Json:
+        own = state.get(self.name, {})
+        meta: Json = {STATE_KEY: own} if own or self.spec.transport == "stdio" else {}
+        if self.hidden and self.spec.is_local:  # another machine has no business with our paths
+            meta[HIDDEN_KEY] = self.hidden
+        return meta
 
-    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
-        # A lone surrogate would end a stdio session.
-        arguments, sent = without_surrogates([arguments, meta])
-        return _result(await self._request(lambda c: c.call_tool(name, arguments, meta=sent)))
+    async def connect(self) -> None:
+        if not self._live:
+            # Others may be waiting for the same attempt, so it outlives a caller that is cancelled.
+            await asyncio.shield(self.start_connecting())
 
-    async def read_resource(self, uri: str, meta: Json) -> list[str]:
-        sent = without_surrogates(meta)
-        reply = await self._request(lambda client: client.read_resource(uri, meta=sent))
-        return [c.text for c in reply.contents if isinstance(c, types.TextResourceContents)]
+    def start_connecting(self) -> asyncio.Task[None]:
+        if self._connecting is None or self._connecting.done():
+            self._connecting = asyncio.create_task(self._connect())
+        return self._connecting
+
+    def start_update(self) -> asyncio.Task[None] | None:
+        """None if there is nothing new to wait for."""
+        connection = self._live
+        if not connection or not connection.stale or (self._updating and not self._updating.done()):
+            return None
+        self._updating = asyncio.create_task(self._update(connection))
+        return self._updating
 
     async def close(self) -> None:
-        owner, self._owner, self._client = self._owner, None, None
-        if owner:
-            owner.cancel()
-            await asyncio.gather(owner, return_exceptions=True)
+        tasks = [task for task in (self._connecting, self._updating) if task]
+        for task in tasks:
+            task.cancel()
+        closings = [connection.close() for connection in self._connections]
+        await asyncio.gather(*tasks, *closings, return_exceptions=True)
 
-    async def _list(
-        self, field: str, method: Callable[[Client], Callable[..., Awaitable[Any]]]
-    ) -> list[Any]:
-        async def every_page(client: Client) -> list[Any]:
-            items, cursor = [], None
-            for _ in range(MAX_PAGES):
-                try:
-                    page = await method(client)(cursor=cursor)
-                except MCPError as error:
-                    if error.code == types.METHOD_NOT_FOUND:
-                        break
-                    raise
-                items += getattr(page, field)
-                if not (cursor := page.next_cursor):
-                    break
-            return items
+    async def call(self, name: str, arguments: Json, state: Json) -> ToolResult:
+        result = await super().call(name, arguments, state)
+        if (connection := self._live) and connection.tools_may_change:
+            # News of a change travels apart from the result, and can lose the race with it.
+            connection.stale.add("tools")
+        return result
 
-        return await self._request(every_page)
+    async def _send(self, request: Callable[[Server], Awaitable[T]]) -> T:
+        """A request that failed may have had its effect, unless its session was refused."""
+        with suppress(ForgottenError):
+            return await self._send_once(request)
+        return await self._send_once(request)
 
-    async def _request(self, send: Callable[[Client], Awaitable[T]]) -> T:
-        """Never sends twice: a request that failed may still have had its effect."""
+    async def _send_once(self, request: Callable[[Server], Awaitable[T]]) -> T:
+        await self.connect()
+        if self.failure:
+            raise ConnectionError(self.failure)
+        connection = self.server
         try:
-            client = await self._connect()
-            return await send(client)
-        except MCPError as error:
-            if error.code != types.CONNECTION_CLOSED:
-                raise
-            await self.close()
-            raise ConnectionError(self._explain(error)) from error
-        except (ExceptionGroup, OSError) as error:
-            await self.close()
-            raise ConnectionError(self._explain(error)) from error
+            return await request(connection)
+        except LostError as error:
+            if self.server is connection:
+                self._fail(error)
+            raise
 
-    async def _connect(self) -> Client:
-        if self._owner is None or self._owner.done():
-            self._settled = asyncio.Event()
-            self._owner = asyncio.create_task(self._hold_connection(self._settled))
-        owner = self._owner
+    async def _connect(self) -> None:
+        connection = Connection(self.spec, self._settings)
+        self._connections = [*(c for c in self._connections if not c.is_closed), connection]
         try:
-            await asyncio.wait_for(self._settled.wait(), self._connect_seconds)
-        except TimeoutError:
-            raise TimeoutError(f"no answer in {self._connect_seconds:g} s") from None
-        if self._client is None:
-            await asyncio.wait([owner])
-            raise (not owner.cancelled() and owner.exception()) or ConnectionError("closed")
-        return self._client
+            async with asyncio.timeout(self._connect_seconds):
+                await connection.open()
+                self._take_tools(await connection.list_tools())
+        except Exception as error:
+            connection.retire()
+            self._fail(error)
+            return
+        await self._list_resources(connection)
+        await self._greet(connection)
+        if self.failure:
+            self._emit(Notice(f"MCP server {self.name} is connected now."))
+        self.server, self.failure = connection, None
 
-    async def _hold_connection(self, settled: asyncio.Event) -> None:
-        try:
-            async with AsyncExitStack() as stack:
-                identity = types.Implementation(name="mini-agent", version=__version__)
-                client = Client(await self._transport(stack), cache=None, client_info=identity)
-                self._client = await stack.enter_async_context(client)
-                settled.set()
-                await asyncio.Future()
-        finally:
-            if settled is self._settled:
-                self._client = None
-            settled.set()
-
-    async def _transport(self, stack: AsyncExitStack) -> Any:
-        spec = self._spec
-        if spec.transport != "stdio":
-            return spec.url
-        program, *arguments = spec.command
-        launch = StdioServerParameters(command=program, args=arguments, env=spec.env, cwd=self._cwd)
-        return stdio_client(launch, await stack.enter_async_context(self._stderr_sink()))
-
-    @asynccontextmanager
-    async def _stderr_sink(self) -> AsyncIterator[TextIO]:
-        """A pipe that is always drained: a noisy server neither blocks nor garbles the screen."""
-
-        def drain() -> None:
-            with suppress(BlockingIOError):
-                self._stderr = (self._stderr + os.read(reader, 1024**2))[-STDERR_BYTES:]
-
-        loop = asyncio.get_running_loop()
-        reader, writer = os.pipe()
-        os.set_blocking(reader, False)
-        loop.add_reader(reader, drain)
-        self._stderr = b""
-        with open(writer, "w") as sink:
+    async def _update(self, connection: Connection) -> None:
+        if "tools" in connection.stale:
             try:
-                yield sink
-            finally:
-                loop.remove_reader(reader)
-                drain()
-                os.close(reader)
+                async with asyncio.timeout(self._connect_seconds):
+                    self._take_tools(await connection.list_tools())
+            except Exception as error:
+                self._report("could not list its tools again", error)
+        if "resources" in connection.stale:
+            await self._list_resources(connection)
 
-    def _explain(self, error: BaseException) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        reason = str(error) or type(error).__name__
-        lines = self._stderr.decode("utf-8", "replace").strip().splitlines()
-        return f"{reason} (its last words: {lines[-1].strip()[-300:]})" if lines else reason
+    async def _list_resources(self, connection: Connection) -> None:
+        """A list that fails costs neither the tools, nor the other list, nor the known hooks."""
+        connection.stale.discard("resources")
+        listings = (connection.list_fixed_resources(), connection.list_templates())
+        bounded = (asyncio.wait_for(listing, self._connect_seconds) for listing in listings)
+        replies = await asyncio.gather(*bounded, return_exceptions=True)
+        found = [uri for reply in replies if isinstance(reply, list) for uri in reply]
+        if errors := [reply for reply in replies if isinstance(reply, Exception)]:
+            found += self.resources
+            self._report("could not list its resources", errors[0])
+        self.resources = list(dict.fromkeys(found))
+
+    async def _greet(self, connection: Connection) -> None:
+        if self.greeting and self.lists(self.greeting[0]):
+            uri, state = self.greeting
+            try:
+                async with asyncio.timeout(self._connect_seconds):
+                    await connection.read_resource(uri, self.meta(state))
+            except Exception as error:
+                self._report(f"failed on {uri}", error)
+
+    def _fail(self, error: Exception) -> None:
+        # `Servers` reports a failure at the start, and one that lasts is not news.
+        if isinstance(self.server, Connection) and not self.failure:
+            self._report("failed", error)
+        self.failure = self._reason(error, self._connect_seconds)
+
+    def _report(self, what: str, error: Exception) -> None:
+        reason = self._reason(error, self._connect_seconds)
+        self._emit(Notice(f"MCP server {self.name} {what}: {reason}"))
 
 
-def _tool(tool: types.Tool) -> Tool:
-    callbacks = (tool.meta or {}).get(CALLBACKS_KEY)
-    return Tool(
-        tool.name,
-        tool.description or "",
-        tool.input_schema,
-        read_only=bool(tool.annotations and tool.annotations.read_only_hint),
-        callbacks=tuple(map(str, callbacks)) if isinstance(callbacks, list) else (),
-    )
-
-
-def _result(result: types.CallToolResult) -> ToolResult:
-    content = [_block(item) for item in result.content]
-    if result.structured_content is not None and not any(b["type"] == "text" for b in content):
-        content.append(text_block(json.dumps(result.structured_content, ensure_ascii=False)))
-    state = (result.meta or {}).get(STATE_KEY)
-    return ToolResult(content, result.is_error, state if isinstance(state, dict) else {})
-
-
-def _block(item: types.ContentBlock) -> Block:
-    part = item.resource if isinstance(item, types.EmbeddedResource) else item
-    if isinstance(part, types.TextContent | types.TextResourceContents):
-        return text_block(part.text)
-    if isinstance(part, types.ResourceLink):
-        return text_block(f"[{part.name}]({part.uri})")
-    media_type = getattr(part, "mime_type", None)
-    if media_type not in IMAGE_TYPES:
-        return text_block(f"[{media_type or 'binary'} content left out]")
-    data = cast(str, getattr(part, "data", None) or getattr(part, "blob", ""))
-    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
+def _seconds(settings: Settings, variable: str, default: float) -> float:
+    try:
+        return values.positive_amount(settings.environ.get(variable) or default * 1000) / 1000
+    except ValueError as error:
+        raise SetupError(f"{variable} takes milliseconds, as {error}.") from None

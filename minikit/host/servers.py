@@ -3,88 +3,25 @@
 import asyncio
 import hashlib
 import importlib
-import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
-from minikit.host import values
 from minikit.host.callbacks import KINDS, BareBash
+from minikit.host.links import Absent, Link, Route
+from minikit.host.server_config import configured_specs
 from minikit.host.settings import Settings
-from minikit.host.specs import ServerSpec, server_specs
-from minikit.prompts import prompt
-from typedefs import HIDDEN_KEY, STATE_KEY, Emit, Json, Notice, Server, SetupError, Tool, ToolResult
+from minikit.host.specs import ServerSpec, flag_specs
+from typedefs import Emit, Json, Notice, Server, SetupError, Tool
 
 if TYPE_CHECKING:
-    from minikit.host.remote import RemoteServer
+    from minikit.host.remote import RemoteLink
 
-CONNECT_SECONDS = 30.0
-RESOURCE_SECONDS = 60.0
-CALL_SECONDS = 600.0
+__all__ = ["BARE_BASH", "Link", "Route", "Servers"]
+
+REFRESH_SECONDS = 5.0  # a slower list is taken in at a later request
 MAX_TOOL_NAME = 64
-
-
-@dataclass
-class Link:
-    """One server, and what it last listed."""
-
-    spec: ServerSpec
-    server: Server
-    tools: list[Tool] = field(default_factory=list)
-    resources: list[str] = field(default_factory=list)
-    failure: str | None = None
-    hidden: list[str] = field(default_factory=list)  # see HIDDEN_KEY
-
-    @property
-    def name(self) -> str:
-        return self.spec.name
-
-    def meta(self, state: Json) -> Json:
-        return {STATE_KEY: state.get(self.name, {}), HIDDEN_KEY: self.hidden}
-
-    def has_hook(self, event: str) -> bool:
-        return any(uri.startswith(f"hook://{event}/") for uri in self.resources)
-
-    async def read_hook(self, event: str, input: Json, state: Json, seconds: float) -> list[str]:
-        uri = f"hook://{event}/{quote(json.dumps(input, ensure_ascii=False), safe='')}"
-        return await self.read(uri, self.meta(state), seconds)
-
-    async def read(self, uri: str, meta: Json, seconds: float = RESOURCE_SECONDS) -> list[str]:
-        """Raises ConnectionError, with a reason fit to show, whatever went wrong."""
-        try:
-            async with asyncio.timeout(seconds):
-                return await self.server.read_resource(uri, meta)
-        except Exception as error:
-            raise ConnectionError(_reason(error, seconds)) from error
-
-
-@dataclass(frozen=True)
-class Route:
-    """A tool as the model is offered it, and the way to its server."""
-
-    tool: Tool
-    link: Link
-    name_on_server: str
-
-    @property
-    def can_overlap(self) -> bool:
-        """Whether it only reads. What a sub-agent does goes through the gate call by call."""
-        return self.tool.read_only and self.tool.callbacks != ("plan_callback",)
-
-    async def call(self, arguments: Json, state: Json) -> ToolResult:
-        link = self.link
-        try:
-            async with asyncio.timeout(CALL_SECONDS):
-                result = await link.server.call_tool(
-                    self.name_on_server, arguments, link.meta(state)
-                )
-        except Exception as error:  # a server's fault is a result that the model reads
-            reason = _reason(error, CALL_SECONDS)
-            return ToolResult.error(prompt("host/server_failed", name=link.name, reason=reason))
-        return replace(result, state={link.name: result.state} if result.state else {})
-
 
 BARE_BASH = Route(BareBash.tool, Link(ServerSpec("host", "builtin"), BareBash()), "Bash")
 
@@ -93,25 +30,33 @@ class Servers:
     def __init__(self, settings: Settings, builtin: Callable[[], Server], emit: Emit) -> None:
         self.links: list[Link] = []
         self.routes: dict[str, Route] = {}
-        self._specs = server_specs(settings)
         self._settings = settings
         self._builtin = builtin
         self._emit = emit
-        self._remotes: list[RemoteServer] = []
+        self._remotes: list[RemoteLink] = []
+        self._routed: list[list[Tool]] = []  # the lists that `routes` was made from
+        # (server, tool) -> offered name. It only grows, so that a name never changes its meaning
+        # and new tools come last, where they spoil least of the provider's cache.
+        self._names: dict[tuple[str, str], str] = {}
 
     async def connect(
         self, project_servers: Json, command_hooks: Server, hidden: list[str]
     ) -> None:
         """Side by side. A server that fails costs only its own tools, unless none is left."""
-        self.links = [Link(s, await self._server_for(s), hidden=hidden) for s in self._specs]
+        named, notices = await asyncio.to_thread(configured_specs, self._settings, project_servers)
+        specs = flag_specs(self._settings, (spec.name for spec in named)) + named
+        for notice in notices:
+            self._emit(Notice(notice))
+        self.links = [await self._link_for(spec, hidden) for spec in specs]
         self.links.append(Link(ServerSpec("settings", "builtin"), command_hooks))
-        await asyncio.gather(*map(self._list, self.links))
+        await asyncio.gather(*(link.connect() for link in self.links))
         failures = [f"MCP server {link.name} failed: {link.failure}" for link in self.failed]
-        if failures and len(failures) == len(self._specs):
-            raise SetupError(f"{'; '.join(failures)}. Check the command by running it yourself.")
+        if failures and len(failures) == len(specs):
+            cure = "Check the command or address yourself, or add --mcp builtin."
+            raise SetupError(f"{'; '.join(failures)}. {cure}")
         for failure in failures:
             self._emit(Notice(f"{failure}. Going on without it."))
-        self.routes = _routes(self.links)
+        self._route()
 
     @property
     def failed(self) -> list[Link]:
@@ -122,71 +67,74 @@ class Servers:
 
     async def refresh(self) -> None:
         """Before each request: take in any change to the servers' lists."""
+        if updates := [task for remote in self._remotes if (task := remote.start_update())]:
+            await asyncio.wait(updates, timeout=REFRESH_SECONDS)
+        self._route()
+
+    def retry_failed(self, tool_name: str | None = None) -> None:
+        """In the background: all of them, or the one that has this tool's prefix."""
+        for remote in self._remotes:
+            is_wanted = tool_name is None or tool_name.startswith(f"mcp__{remote.name}__")
+            if remote.failure and is_wanted:
+                remote.start_connecting()
+
+    async def reconnect(self) -> None:
+        """Tries each server that is not connected, and waits to see."""
+        await asyncio.gather(*(remote.connect() for remote in self._remotes))
+        await self.refresh()
 
     async def system_prompt(self, state: Json) -> str:
         own = self._settings.system_prompt
-        texts = await self._read_all("system-prompt://", "main", state) if own is None else [own]
+        texts = await self._read_all("system-prompt://main", state) if own is None else [own]
         texts.append(self._settings.append_system_prompt or "")
         return "\n\n".join(text.strip() for text in texts if text.strip())
 
     async def tell_plan_mode(self, on: bool, state: Json) -> None:
-        await self._read_all("plan-mode://set/", "true" if on else "false", state)
+        uri = f"plan-mode://set/{'true' if on else 'false'}"
+        for remote in self._remotes:
+            remote.greeting = (uri, state)
+        await self._read_all(uri, state)
 
-    async def _read_all(self, prefix: str, rest: str, state: Json) -> list[str]:
+    async def _read_all(self, uri: str, state: Json) -> list[str]:
         async def read(link: Link) -> list[str]:
             try:
-                return await link.read(prefix + rest, link.meta(state))
+                return await link.read(uri, link.meta(state))
             except ConnectionError as error:
-                self._emit(Notice(f"MCP server {link.name} failed on {prefix}{rest}: {error}"))
+                self._emit(Notice(f"MCP server {link.name} failed on {uri}: {error}"))
                 return []
 
-        uri, template = prefix + rest, prefix + "{"
-        links = [
-            link
-            for link in self.links
-            if any(listed == uri or listed.startswith(template) for listed in link.resources)
-        ]
-        return [text for texts in await asyncio.gather(*map(read, links)) for text in texts]
+        replies = await asyncio.gather(*(read(link) for link in self.links if link.lists(uri)))
+        return [text for texts in replies for text in texts]
 
-    async def _server_for(self, spec: ServerSpec) -> Server:
+    async def _link_for(self, spec: ServerSpec, hidden: list[str]) -> Link:
+        if spec.fault:
+            return Link(spec, Absent(spec.fault))
         if spec.transport == "builtin":
-            return self._builtin()
+            return Link(spec, self._builtin(), hidden=hidden)
         await asyncio.to_thread(importlib.import_module, "minikit.host.remote")
-        from minikit.host.remote import RemoteServer
+        from minikit.host.remote import RemoteLink
 
-        self._remotes.append(RemoteServer(spec, self._settings.cwd, self._connect_seconds))
+        self._remotes.append(RemoteLink(spec, self._settings, hidden, self._emit))
         return self._remotes[-1]
 
-    @property
-    def _connect_seconds(self) -> float:
-        try:
-            milliseconds = self._settings.environ.get("MCP_TIMEOUT") or CONNECT_SECONDS * 1000
-            return values.positive_amount(milliseconds) / 1000
-        except ValueError as error:
-            raise SetupError(f"MCP_TIMEOUT takes milliseconds, as {error}.") from None
-
-    async def _list(self, link: Link) -> None:
-        seconds = self._connect_seconds
-        try:
-            async with asyncio.timeout(seconds):
-                link.tools = await link.server.list_tools()
-                link.resources = await link.server.list_resources()
-            link.failure = None
-        except Exception as error:
-            link.failure = _reason(error, seconds)
+    def _route(self) -> None:
+        lists = [link.tools for link in self.links]
+        if lists == self._routed:
+            return
+        routes: dict[str, Route] = {}
+        for link in self.links:
+            for tool in link.tools:
+                key = (link.name, tool.name)
+                if key not in self._names:
+                    self._names[key] = _offered_name(tool.name, link.spec, self._names.values())
+                name = self._names[key]
+                callbacks = KINDS if link.spec.callbacks else tool.callbacks
+                routes[name] = Route(replace(tool, name=name, callbacks=callbacks), link, tool.name)
+        self.routes = {name: routes[name] for name in self._names.values() if name in routes}
+        self._routed = lists
 
 
-def _routes(links: list[Link]) -> dict[str, Route]:
-    routes: dict[str, Route] = {}
-    for link in links:
-        for tool in link.tools:
-            name = _offered_name(tool.name, link.spec, routes)
-            callbacks = KINDS if link.spec.callbacks else tool.callbacks
-            routes[name] = Route(replace(tool, name=name, callbacks=callbacks), link, tool.name)
-    return routes
-
-
-def _offered_name(name: str, spec: ServerSpec, taken: dict[str, Route]) -> str:
+def _offered_name(name: str, spec: ServerSpec, taken: Collection[str]) -> str:
     """A name that every provider accepts, and that is the same from run to run."""
     full = f"mcp__{spec.name}__{name}"
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", full)
@@ -196,9 +144,3 @@ def _offered_name(name: str, spec: ServerSpec, taken: dict[str, Route]) -> str:
             return candidate
     digest = hashlib.sha256(full.encode("utf-8", "replace")).hexdigest()[:8]
     return f"{plain[: MAX_TOOL_NAME - 9]}_{digest}"
-
-
-def _reason(error: Exception, seconds: float) -> str:
-    if isinstance(error, TimeoutError):
-        return f"no answer in {seconds:g} s"
-    return " ".join(str(error).split())[:1000] or type(error).__name__

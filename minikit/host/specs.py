@@ -1,16 +1,21 @@
-"""Says which servers to use, and how each is reached."""
+"""Says how each server is reached, and reads the ones that --mcp names."""
 
 import os
 import re
 import shlex
 import shutil
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
+from urllib.parse import unquote, urlsplit
 
 from minikit.host.settings import Settings
 from typedefs import SetupError
+
+RESERVED_NAMES = ("builtin", "settings", "host")
+MIN_SECRET = 6  # characters; hiding shorter texts would garble ordinary words
 
 
 @dataclass(frozen=True)
@@ -19,27 +24,69 @@ class ServerSpec:
     transport: Literal["builtin", "stdio", "http", "sse"]
     command: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict, repr=False)
-    url: str = ""
+    url: str = field(default="", repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     prefixed: bool = False  # whether its tools are named mcp__server__tool
     callbacks: bool = False  # whether any of its tools may return any callback
+    fault: str | None = None  # why its entry cannot be used
+
+    @property
+    def is_local(self) -> bool:
+        return not self.url or urlsplit(self.url).hostname in ("localhost", "127.0.0.1", "::1")
+
+    def without_secrets(self, message: str) -> str:
+        """Errors quote addresses, and servers quote the credentials that they refuse."""
+        message = re.sub(r"(https?://)(?:[^\s/]*@)?([^\s/?#'\"]+)[^\s'\"]*", r"\1\2", message)
+        url = urlsplit(self.url)
+        secrets = [url.username or "", url.password or "", *url.path.split("/")]
+        secrets += [pair.split("=", 1)[-1] for pair in url.query.split("&")]
+        secrets += [unquote(secret) for secret in secrets]
+        secrets += [value.split()[-1] for value in self.headers.values() if value]
+        secrets += [
+            v for name, v in self.env.items() if re.search("(?i)key|token|secret|pass", name)
+        ]
+        for secret in sorted(secrets, key=len, reverse=True):
+            if len(secret) >= MIN_SECRET:
+                message = message.replace(secret, "***")
+        return message
 
 
-def server_specs(settings: Settings) -> list[ServerSpec]:
-    specs: dict[str, ServerSpec] = {}
+def flag_specs(settings: Settings, configured: Iterable[str]) -> list[ServerSpec]:
+    """Their names are only guessed, so they give way to those that the user wrote."""
+    specs: list[ServerSpec] = []
+    taken = {*RESERVED_NAMES, *configured}
     for text in dict.fromkeys(settings.mcp):
         spec = _parse_flag(text, settings)
-        name = f"{spec.name}{len(specs) + 1}" if spec.name in specs else spec.name
-        specs[name] = replace(spec, name=name)
-    return list(specs.values())
+        name, number = spec.name, 1
+        while name in taken and spec.transport != "builtin":
+            number += 1
+            name = f"{spec.name}{number}"
+        taken.add(name)
+        specs.append(replace(spec, name=name))
+    return specs
+
+
+def url_spec(url: str) -> ServerSpec:
+    """Named after its host. A ValueError does not quote the URL, which may hold a secret."""
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.port != 0 and url.isprintable()
+    except ValueError:
+        is_valid = False
+    if not is_valid or not parts.hostname:
+        raise ValueError("the URL is not valid. Write it as https://HOST/PATH")
+    is_sse = parts.path.rstrip("/").endswith("/sse")
+    return ServerSpec(plain_name(parts.hostname), "sse" if is_sse else "http", url=url)
 
 
 def _parse_flag(text: str, settings: Settings) -> ServerSpec:
     if text == "builtin":
         return ServerSpec("builtin", "builtin")
-    if url := re.match(r"https?://(?:[^/@]*@)?([^/:?]+)[^?]*", text):
-        is_sse = url[0].rstrip("/").endswith("/sse")
-        return ServerSpec(_plain(url[1]), "sse" if is_sse else "http", url=text)
+    if re.match(r"https?://", text):
+        try:
+            return url_spec(text)
+        except ValueError as error:
+            raise SetupError(f"--mcp: {error}.") from None
     try:
         words = [text] if os.path.isfile(settings.cwd / text) else shlex.split(text)
     except ValueError as error:
@@ -64,8 +111,8 @@ def _name_of(words: list[str]) -> str:
     """The script or package that a command runs, past any launcher."""
     launcher = re.compile(r"(python[\d.]*|node|npx|uv|uvx|run|bash|sh|env|-.*|\w+=.*)")
     telling = (word for word in words if not launcher.fullmatch(os.path.basename(word)))
-    return _plain(Path(next(telling, words[0])).stem)
+    return plain_name(Path(next(telling, words[0])).stem)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "server"

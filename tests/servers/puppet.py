@@ -1,12 +1,17 @@
 """A stdio server, without the SDK so that it starts at once, that does what a JSON file says.
 
 {"tools": {NAME: {"reply": text or a whole result, ...more of the tool's definition}},
- "resources": {URI or template: [contents] or "fail" or "hang"}}
+ "resources": {URI or template: [contents] or "fail" or "hang"},
+ "later": {more tools, which the reply "grow" adds and "shrink" takes away},
+ "announces": whether it declares listChanged, and so need not notify,
+ "fails": [methods], "dies_on": [methods], "silent" or "stubborn" or "chatty": true}
 Every request is logged to the file's name plus ".log".
 """
 
 import json
 import os
+import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,6 +19,17 @@ from pathlib import Path
 path = Path(sys.argv[1])
 plan = json.loads(path.read_text())
 tools, resources = plan.get("tools", {}), plan.get("resources", {})
+
+
+def change_tools(grow):
+    global tools
+    tools = (plan["later"] if grow else {}) | plan["tools"]
+    if not plan.get("announces"):
+        print(json.dumps({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}))
+
+
+def fail(params):
+    raise LookupError("it broke")
 
 
 def call(params):
@@ -24,6 +40,8 @@ def call(params):
         return None
     if reply == "noise":
         print("noise " * 200_000, file=sys.stderr)
+    if reply in ("grow", "shrink"):
+        change_tools(reply == "grow")
     if reply == "environment":
         reply = json.dumps(dict(os.environ))
     return reply if isinstance(reply, dict) else {"content": [{"type": "text", "text": reply}]}
@@ -53,7 +71,7 @@ def list_tools(params):
 def initialize(params):
     return {
         "protocolVersion": "2025-06-18",
-        "capabilities": {"tools": {}, "resources": {}},
+        "capabilities": {"tools": {"listChanged": plan.get("announces", False)}, "resources": {}},
         "serverInfo": {"name": "puppet", "version": "1"},
     }
 
@@ -65,13 +83,22 @@ if resources:
     handlers["resources/list"] = lambda params: {"resources": fixed}
     handlers["resources/templates/list"] = lambda params: {"resourceTemplates": templates}
     handlers["resources/read"] = read
+handlers |= dict.fromkeys(plan.get("fails", []), fail)
 
+if plan.get("stubborn"):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if plan.get("silent") or plan.get("stubborn"):
+    Path(f"{path}.pids").write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '60']).pid}")
 if plan.get("silent"):
     time.sleep(60)
 for line in sys.stdin:
     request = json.loads(line)
     with open(f"{path}.log", "a") as log:
         print(json.dumps(request | {"pid": os.getpid()}), file=log)
+    if request["method"] in plan.get("dies_on", []):
+        sys.exit("the puppet's strings were cut")
+    if plan.get("chatty"):
+        print('Listening...\n{"level": "info"}\n{not json')
     if "id" not in request:
         continue
     try:
@@ -81,3 +108,5 @@ for line in sys.stdin:
         answer = {"error": {"code": code, "message": str(error)}}
     if answer != {"result": None}:
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"]} | answer), flush=True)
+if plan.get("stubborn"):
+    time.sleep(60)

@@ -1,0 +1,113 @@
+"""Turns the SDK's tools and results into ours."""
+
+import base64
+import io
+import json
+import zlib
+from contextlib import suppress
+from typing import Any
+
+import mcp_types as types
+
+from minikit.host.links import HOOKS_KEY, HookTool
+from typedefs import CALLBACKS_KEY, STATE_KEY, Block, Json, Tool, ToolResult, text_block
+
+IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+MAX_IMAGE_BYTES = 3_750_000  # 5 MB in base64, which is the most that Anthropic takes
+MAX_IMAGE_SIDE = 2000
+
+
+def mend_tool_list(reply: Json) -> None:
+    """The SDK would refuse a whole list for one schema that does not say it is of an object."""
+    listed = reply.get("tools")
+    for item in listed if isinstance(listed, list) else []:
+        if isinstance(item, dict):
+            schema = item.get("inputSchema")
+            item["inputSchema"] = (schema if isinstance(schema, dict) else {}) | {"type": "object"}
+            item.pop("outputSchema", None)  # unused, so its faults need not matter
+
+
+def tool(listed: types.Tool) -> Tool:
+    meta = listed.meta or {}
+    if HOOKS_KEY in meta:
+        return HookTool(listed.name, "", {}, events=_names(meta[HOOKS_KEY]))
+    return Tool(
+        listed.name,
+        listed.description or "",
+        listed.input_schema,
+        read_only=bool(listed.annotations and listed.annotations.read_only_hint),
+        callbacks=_names(meta.get(CALLBACKS_KEY)),
+    )
+
+
+def result(reply: types.CallToolResult) -> ToolResult:
+    content = [_block(item) for item in reply.content]
+    structured = reply.structured_content
+    if structured is not None and not _repeats(structured, content):
+        content.append(text_block(json.dumps(structured, ensure_ascii=False)))
+    state = (reply.meta or {}).get(STATE_KEY)
+    return ToolResult(content, reply.is_error, state if isinstance(state, dict) else {})
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        return (value,)
+    return tuple(map(str, value)) if isinstance(value, list) else ()
+
+
+def _repeats(structured: Any, content: list[Block]) -> bool:
+    """Most servers send the same thing both ways, but some keep the text for a summary."""
+    is_wrapper = isinstance(structured, dict) and list(structured) in (["result"], ["content"])
+    if content and is_wrapper:
+        return True
+    for block in content:
+        with suppress(ValueError, RecursionError):
+            if json.loads(block.get("text", "")) == structured:
+                return True
+    return False
+
+
+def _block(item: types.ContentBlock) -> Block:
+    part = item.resource if isinstance(item, types.EmbeddedResource) else item
+    if isinstance(part, types.TextContent | types.TextResourceContents):
+        return text_block(part.text)
+    if isinstance(part, types.ResourceLink):
+        return text_block(f"[{part.name}]({part.uri})")
+    data = part.blob if isinstance(part, types.BlobResourceContents) else part.data
+    image = _image(data) if (part.mime_type or "").startswith("image/") else None
+    return image or text_block(f"[{part.mime_type or 'binary'} content left out]")
+
+
+def _image(encoded: str) -> Block | None:
+    """A broken, mislabelled or huge image would fail every later request of the conversation."""
+    from PIL import Image
+
+    try:
+        data = _without_damaged_chunks(base64.b64decode(encoded))
+        image = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
+        image.load()
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return None
+    kind = image.format if image.format in IMAGE_FORMATS else "JPEG"  # cameras' JPEGs read as MPO
+    if len(data) > MAX_IMAGE_BYTES or max(image.size) > MAX_IMAGE_SIDE:
+        image.thumbnail((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
+        smaller = io.BytesIO()
+        image.convert("RGB").save(smaller, "JPEG")
+        data, kind = smaller.getvalue(), "JPEG"
+    source = {"type": "base64", "media_type": f"image/{kind.lower()}"}
+    return {"type": "image", "source": source | {"data": base64.b64encode(data).decode()}}
+
+
+def _without_damaged_chunks(data: bytes) -> bytes:
+    """Viewers skip a PNG's damaged extras, such as a colour profile. Pillow refuses the file."""
+    if not data.startswith(PNG_SIGNATURE):
+        return data
+    kept, start = [PNG_SIGNATURE], len(PNG_SIGNATURE)
+    while start < len(data):
+        size = 12 + int.from_bytes(data[start : start + 4])  # with its length, type and checksum
+        chunk = data[start : start + size]
+        if zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:]):
+            kept.append(chunk)
+        start += size
+    return b"".join(kept)
