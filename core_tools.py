@@ -71,7 +71,9 @@ ATTACHMENT = "attachment://"
 class CoreTools:
     """The server for one project folder. It implements `typedefs.Server`."""
 
-    def __init__(self, cwd: Path, environ: Mapping[str, str], finish: bool = False) -> None:
+    def __init__(
+        self, cwd: Path, environ: Mapping[str, str], finish: bool = False, window: int | None = None
+    ) -> None:
         self._workspace = Workspace(cwd.resolve(), environ, finish)
         self._table: dict[str, Entry] = {}
         self._table_lock = asyncio.Lock()

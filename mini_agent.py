@@ -18,36 +18,25 @@ from typing import Any, Self
 import adapter
 import core_tools
 from minikit.checkout import ensure_environment
-from minikit.host import pending, sessions
-from minikit.host.callbacks import (
-    AgentCallback,
-    BareBash,
-    BashCallback,
-    Digest,
-    JobCallback,
-    PlanCallback,
-    callback_in,
-)
-from minikit.host.choice import choose_models
+from minikit.host import callbacks, pending, slash
 from minikit.host.compaction import Compactor, Gauge
 from minikit.host.conversation import clip
-from minikit.host.gate import Gate
+from minikit.host.gate.gate import Permit, Toolset
 from minikit.host.hooks import Hooks
 from minikit.host.journal import WriteError
 from minikit.host.limits import Budget, Repeats, reached
-from minikit.host.servers import BARE_BASH, Route, Servers
+from minikit.host.servers import BARE_BASH, Route
+from minikit.host.session import Session
 from minikit.host.settings import Settings, load_settings
-from minikit.host.shell import Shell
 from minikit.host.tasks import batches, side_by_side
 from minikit.host.transcript import Transcript
-from minikit.models.catalogue import Model, provider_key_names
+from minikit.models.catalogue import Model
 from minikit.prompts import prompt
 from minikit.terminal.commands import is_command, run_command
 from minikit.terminal.front import Front
 from typedefs import (
     Ask,
     Block,
-    Blocked,
     CommandStarted,
     ContextFullError,
     Emit,
@@ -60,6 +49,7 @@ from typedefs import (
     Question,
     Replied,
     Request,
+    Server,
     SetupError,
     TextDelta,
     ThinkingDelta,
@@ -77,38 +67,33 @@ MAX_CONTINUATIONS = 3  # of one answer that keeps hitting the output limit
 
 @dataclass
 class Env:
-    """All that the loop works with. A sub-agent gets a copy, with the second group its own."""
+    """What the loop works with in one run. A sub-agent's copy has its own second group."""
 
-    settings: Settings
-    digest_model: Model
-    connections: adapter.Connections
-    servers: Servers
-    shell: Shell
-    gate: Gate
-    ask: Ask | None  # None when nobody is there
+    session: Session
     budget: Budget
     endings: list[Outcome]  # a tool or a hook ends the whole run by adding one
 
     model: Model
     transcript: Transcript
+    gauge: Gauge
     emit: Emit
     system: str = ""
-    tool_names: list[str] | None = None  # None for all
-    lineage: tuple[str, ...] = ()  # the types of the sub-agents from the main agent down to this
-    gauge: Gauge = field(default_factory=Gauge)
+    toolset: Toolset = field(default_factory=Toolset)
+    lineage: tuple[str, ...] = ()  # the types of the sub-agents, from the main agent down to this
+
+    @classmethod
+    def of(cls, session: Session) -> Self:
+        own = (session.model, session.transcript, session.gauge, session.emit)
+        return cls(session, Budget(session.settings), [], *own)
 
     @property
     def routes(self) -> dict[str, Route]:
-        routes, names = self.servers.routes, self.tool_names
-        return routes if names is None else {n: routes[n] for n in routes if n in names}
+        routes = self.session.servers.routes
+        return {name: route for name, route in routes.items() if self.toolset.offers(route)}
 
     @property
     def hooks(self) -> Hooks:
-        mode = "plan" if self.gate.plan_mode else "bypassPermissions"
-        common = {"permission_mode": mode, "model": self.model.name}
-        if self.lineage:
-            common |= {"agent_id": self.transcript.agent_id or "", "agent_type": self.lineage[-1]}
-        return Hooks(self.servers, self.transcript, self.emit, common)
+        return self.session.hooks.of(self.transcript, self.emit, self.lineage)
 
     @property
     def compactor(self) -> Compactor:
@@ -117,7 +102,7 @@ class Env:
         return Compactor(*parts, self.request, summariser)
 
     def request(self) -> Request:
-        tools = [route.tool for route in self.routes.values()]
+        tools = [route.tool for route in self.routes.values() if not self.session.gate.hides(route)]
         cache_key = self.transcript.agent_id or self.transcript.session_id
         return Request(self.system, list(self.transcript.messages), tools, cache_key)
 
@@ -128,64 +113,86 @@ class Env:
 async def take_turn(env: Env, blocks: list[Block]) -> Outcome:
     """Add a prompt, results for paused calls, both or neither; then carry on."""
     transcript = env.transcript
-    results = [block for block in blocks if block["type"] == "tool_result"]
-    words = [block for block in blocks if block["type"] != "tool_result"]
-    pending.check_supplied_results(transcript, results)
-    pending.add_supplied_results(transcript, results)
-    if words:
+    env.session.servers.retry_failed()
+    if words := pending.take_supplied_results(transcript, blocks):
         verdict = await env.hooks.on_prompt(text_of(words))
         if verdict.blocks or verdict.halt:
             return Outcome("blocked", verdict.halt or verdict.reason)
         pending.settle_calls(transcript, env.emit, moving_on=True)
+        words = await expand_command(env, words)
         transcript.add_prompt(words, verdict.before, verdict.after, verdict.state)
     elif not transcript.has_work:
         return Outcome("failed", "Nothing to do. Give a prompt with -p or on stdin.")
-    env.system = await env.servers.system_prompt(transcript.state)
+    env.system = await env.session.servers.system_prompt(transcript.state)
     return await agentic_loop(env)
+
+
+async def expand_command(env: Env, words: list[Block]) -> list[Block]:
+    """If the prompt is a /command that a server offers, what that stands for."""
+    session = env.session
+    expansion = await slash.expand(session.servers, text_of(words[:1]), env.transcript.state)
+    if expansion is None:
+        return words
+    session.gate.turn_rules = await slash.granted_rules(expansion, session.project)
+    env.model = session.model_named(expansion.model, env.model)
+    env.transcript.hold_note([], expansion.state)
+    text = ""
+    for part in expansion.parts:
+        if not isinstance(part, str):
+            part = (await invoke_tool(env, ToolCall("", "Bash", part), BARE_BASH)).text
+        text += part
+    return [text_block(text if text.strip() else text_of(words[:1])), *words[1:]]
 
 
 async def agentic_loop(env: Env) -> Outcome:
     transcript = env.transcript
     repeats = Repeats(transcript, env.emit)
     answer_parts: list[str] = []
+    times_sent_back = 0
     while not env.endings:
         pending.settle_calls(transcript, env.emit)
         if calls := transcript.pending_calls:
-            if not env.settings.execute_tools:
+            if not env.session.settings.execute_tools:
                 return Outcome("paused", pending_calls=calls)
             await run_calls(env, calls)
             continue
+
         if limit := env.budget.exhausted() or repeats.check():
             return Outcome("limit", limit)
-        if transcript.was_cut_off:
-            transcript.add_note([text_block(prompt("host/cut_off"))])
-
         reply = await call_model(env)
-        answer_parts = [] if reply.calls else [*answer_parts, reply.text]
         if reply.stop_reason == "refusal":
             return Outcome("failed", f"The model refused to go on. {reply.text}".strip())
-        if not transcript.has_work:
-            return Outcome("done", "".join(answer_parts))
-        if len(answer_parts) > MAX_CONTINUATIONS:
+        answer_parts = [] if reply.calls else [*answer_parts, reply.text]
+        if len(answer_parts) > MAX_CONTINUATIONS and transcript.was_cut_off:
             return Outcome("limit", "The answer keeps hitting the model's output limit.")
+
+        if not transcript.has_work:
+            answer = "".join(answer_parts)
+            if not await env.hooks.on_stop(answer, times_sent_back):
+                return Outcome("done", answer)
+            answer_parts, times_sent_back = [], times_sent_back + 1
     return env.endings[0]
 
 
 async def call_model(env: Env) -> Message:
+    transcript = env.transcript
+    transcript.add_note([text_block(prompt("host/cut_off"))] if transcript.was_cut_off else [])
     env.budget.turns += 1
-    await env.servers.refresh()
+    await env.session.servers.refresh()
     await env.compactor.make_room()
     while True:
         request = env.request()
         try:
-            reply = await adapter.acompletion(env.model, request, env.emit, env.connections)
+            reply = await adapter.acompletion(env.model, request, env.emit, env.session.connections)
             break
         except ContextFullError as error:
             await env.compactor.recover(error)
     env.budget.charge(env.model, reply.usage)
     env.gauge.observe(request, reply)
-    env.transcript.add_reply(reply)
+    transcript.add_reply(reply)
     env.emit(Replied(reply, env.model.cost(reply.usage)))
+    if not reply.text and not reply.calls:
+        env.emit(Notice("The model's reply was empty."))
     return reply
 
 
@@ -196,8 +203,10 @@ async def consult(env: Env, purpose: str, model: Model, system: str, user: str) 
         if not isinstance(event, TextDelta | ThinkingDelta):
             env.emit(event)
 
+    if limit := env.budget.exhausted(for_turn=False):
+        raise ModelError(limit)
     request = Request(system, [Message("user", [text_block(user)])])
-    reply = await adapter.acompletion(model, request, emit_all_but_text, env.connections)
+    reply = await adapter.acompletion(model, request, emit_all_but_text, env.session.connections)
     env.budget.charge(model, reply.usage)
     env.transcript.add_aside(purpose, reply)
     return reply
@@ -207,7 +216,7 @@ async def consult(env: Env, purpose: str, model: Model, system: str, user: str) 
 
 
 async def run_calls(env: Env, calls: list[ToolCall]) -> None:
-    """Calls that only read run side by side, and the others in order."""
+    """Calls that only read run side by side, as do sub-agents. The others run in order."""
     routes = env.routes
 
     async def answer(call: ToolCall) -> None:
@@ -215,33 +224,42 @@ async def run_calls(env: Env, calls: list[ToolCall]) -> None:
         if env.endings:
             result = ToolResult.error(prompt("host/not_run"))
         elif call.name in routes:
-            result = await invoke_tool(env, call, routes[call.name])
+            result = env.compactor.fitted(await invoke_tool(env, call, routes[call.name]))
         else:
+            env.session.servers.retry_failed(call.name)
             known = ", ".join(routes) or "none"
             result = ToolResult.error(prompt("host/unknown_tool", name=call.name, known=known))
         env.transcript.add_result(call.id, result)
         env.emit(ToolFinished(call, result))
 
-    for batch in batches(calls, lambda call: call.name in routes and routes[call.name].can_overlap):
+    def company(call: ToolCall) -> str | None:
+        return callbacks.company(routes[call.name].tool) if call.name in routes else None
+
+    for batch in batches(calls, company):
         await side_by_side(map(answer, batch))
 
 
 async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
     """Hook, gate, call, callback, hook."""
     before = await env.hooks.before_tool(call)
-    if before.halt:
-        env.endings.append(Outcome("blocked", before.halt))
-        return ToolResult.error(before.halt)
     if before.updated_input is not None:
         call = replace(call, input=before.updated_input)
+    if before.halt:
+        env.endings.append(Outcome("blocked", before.halt))
 
-    if refusal := await env.gate.refusal(call, route.tool, before):
-        env.emit(Blocked(refusal))
-        return ToolResult.error(refusal)
+    permit = await env.session.gate.decide(call, route, before, env.toolset, env.emit)
+    if permit.refusal:
+        return ToolResult.error(permit.refusal)
 
     env.transcript.mark_started(call)
     result = await route.call(call.input, env.transcript.state)
-    result = replace(await follow_callback(env, call, route, result), state=result.state)
+
+    try:
+        callback = callbacks.callback_in(result, route.tool)
+    except ValueError as error:
+        callback, result = None, ToolResult.error(prompt("host/bad_callback", reason=error))
+    if callback:
+        result = replace(await follow_callback(env, call, permit, callback), state=result.state)
 
     after = await env.hooks.after_tool(call, result)
     if after.halt:
@@ -252,74 +270,77 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
 # --- Callbacks: work that a tool hands to the host ------------------------------------------------
 
 
-async def follow_callback(env: Env, call: ToolCall, route: Route, result: ToolResult) -> ToolResult:
-    try:
-        callback = callback_in(result, route.tool)
-    except ValueError as error:
-        return ToolResult.error(prompt("host/bad_callback", reason=error))
+async def follow_callback(
+    env: Env, call: ToolCall, permit: Permit, callback: callbacks.Callback
+) -> ToolResult:
     match callback:
-        case BashCallback():
-            return await bash_callback(env, call, callback)
-        case JobCallback():
-            return await env.shell.check_job(callback.job, callback.stop)
-        case PlanCallback():
+        case callbacks.BashCallback():
+            return await bash_callback(env, call, permit, callback)
+        case callbacks.JobCallback():
+            return await env.session.shell.check_job(callback.job, callback.stop)
+        case callbacks.PlanCallback():
             return await plan_callback(env, callback)
-        case AgentCallback():
+        case callbacks.AgentCallback():
             return await agent_callback(env, call, callback)
-    return result
+        case callbacks.FinishCallback():
+            env.endings.append(Outcome("done", callback.summary))
+            return ToolResult.of(callback.summary)
 
 
-async def bash_callback(env: Env, call: ToolCall, callback: BashCallback) -> ToolResult:
+async def bash_callback(
+    env: Env, call: ToolCall, permit: Permit, callback: callbacks.BashCallback
+) -> ToolResult:
     if call.name != "Bash" or call.input.get("command") != callback.command:
         # The hooks and the gate have not seen this command yet.
         return await invoke_tool(env, callback.as_call(call.id), BARE_BASH)
     env.emit(CommandStarted(callback.command))
-    return await env.shell.run(callback.command, callback.timeout, callback.background)
+    shell = env.session.shell
+    return await shell.run(callback.command, callback.timeout, callback.background, permit.writable)
 
 
-async def plan_callback(env: Env, callback: PlanCallback) -> ToolResult:
-    if env.ask is None:
-        if not env.gate.plan_mode:
+async def plan_callback(env: Env, callback: callbacks.PlanCallback) -> ToolResult:
+    session = env.session
+    if session.ask is None:
+        if not session.gate.plan_mode:
             return ToolResult.of(callback.text_on_accept)
         env.endings.append(Outcome("done", callback.plan))
         return ToolResult.of(prompt("host/plan_unattended"))
-    answer = await env.ask(Question("plan", "Go ahead with this plan?", callback.plan))
+    answer = await session.ask(Question("plan", "Go ahead with this plan?", callback.plan))
     if answer.approved:
-        await set_plan_mode(env, False)
+        await session.set_plan_mode(False)
+        env.transcript.add_to_request(prompt("host/plan_approved", plan=callback.plan))
         return ToolResult.of(callback.text_on_accept)
-    feedback = prompt("host/plan_feedback", feedback=answer.feedback) if answer.feedback else ""
-    return ToolResult.of(f"{callback.text_on_reject}\n{feedback}".strip())
+    if not answer.feedback:
+        return ToolResult.of(callback.text_on_reject)
+    feedback = prompt("host/user_said", feedback=answer.feedback)
+    env.transcript.add_to_request(feedback)
+    return ToolResult.of(f"{callback.text_on_reject}\n{feedback}")
 
 
-async def set_plan_mode(env: Env, on: bool) -> None:
-    env.gate.plan_mode = on
-    env.transcript.main.set_plan_mode(on)
-    await env.servers.tell_plan_mode(on, env.transcript.state)
-
-
-async def agent_callback(env: Env, call: ToolCall, callback: AgentCallback) -> ToolResult:
+async def agent_callback(env: Env, call: ToolCall, callback: callbacks.AgentCallback) -> ToolResult:
     if len(env.lineage) >= MAX_DEPTH and not callback.digest_only:
         return ToolResult.error(prompt("host/too_deep"))
     texts = await side_by_side(digest(env, item) for item in callback.user_content)
     if callback.digest_only:
         return ToolResult.of("\n\n".join(texts))
 
-    kind = callback.subagent_type
+    kind, session = callback.subagent_type, env.session
     subagent = replace(
         env,
+        model=session.model_named(callback.model, env.model),
         transcript=env.transcript.for_subagent(kind, callback.description, call.id),
+        gauge=Gauge(),
         emit=lambda event: env.emit(FromSubagent(call.id, callback.description or kind, event)),
         system=callback.system,
-        tool_names=[
-            name for name in env.routes if callback.tools is None or name in callback.tools
-        ],
         lineage=(*env.lineage, kind),
-        gauge=Gauge(),
     )
     try:
+        subagent.toolset = env.toolset.narrowed(callback, session.project)
         subagent.transcript.add_prompt([text_block(text) for text in texts], [], [], {})
         outcome = await agentic_loop(subagent)
-    except ModelError as error:
+    except WriteError:
+        raise
+    except (ModelError, SetupError) as error:
         outcome = Outcome("failed", str(error))
     finally:
         subagent.transcript.close()
@@ -328,10 +349,10 @@ async def agent_callback(env: Env, call: ToolCall, callback: AgentCallback) -> T
     return ToolResult.of(outcome.text)
 
 
-async def digest(env: Env, item: str | Digest) -> str:
+async def digest(env: Env, item: str | callbacks.Digest) -> str:
     if isinstance(item, str):
         return item
-    model = env.digest_model
+    model = env.session.digest_model
     try:
         reply = await consult(env, "digest", model, item.system, clip(item.user, 2 * model.window))
     except ModelError as error:
@@ -340,7 +361,11 @@ async def digest(env: Env, item: str | Digest) -> str:
     return reply.text
 
 
-# --- The agent: what holds an Env from start to end -----------------------------------------------
+# --- The agent ------------------------------------------------------------------------------------
+
+
+def builtin_server(settings: Settings, environ: Mapping[str, str], window: int) -> Server:
+    return core_tools.CoreTools(settings.cwd, environ, window=window)
 
 
 class Agent:
@@ -356,72 +381,53 @@ class Agent:
         **flags: Any,
     ) -> None:
         settings = load_settings(Path(cwd).resolve(), environ, flags)
-        model, digest_model = choose_models(settings)
-        keys = provider_key_names(settings.environ) | settings.key_variables
-        keyless = {name: value for name, value in settings.environ.items() if name not in keys}
-        secrets = [value for name, value in settings.environ.items() if name in keys]
+        self.session = Session(settings, partial(builtin_server, settings), emit, ask)
         self.outcome = Outcome("done")  # of the latest run, even one that was cancelled
-        self.env = Env(
-            settings=settings,
-            digest_model=digest_model,
-            connections=adapter.Connections(),
-            servers=Servers(settings, lambda: core_tools.CoreTools(settings.cwd, keyless), emit),
-            shell=Shell(settings.cwd, keyless),
-            gate=Gate(),
-            ask=ask,
-            budget=Budget(settings),
-            endings=[],
-            model=model,
-            transcript=Transcript(sessions.path_to_write(settings), settings.cwd, secrets),
-            emit=emit,
-        )
 
     async def __aenter__(self) -> Self:
-        env = self.env
         try:
-            await env.servers.connect({}, BareBash(), [])
-            for news in await asyncio.to_thread(sessions.load, env.transcript, env.settings):
-                env.emit(Notice(news))
-            mode = env.settings.permission_mode
-            if env.transcript.plan_mode or mode == "plan":
-                await set_plan_mode(env, mode in (None, "plan"))
+            await self.session.open()
         except BaseException:
-            await self.close()
+            await self.session.close()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def close(self) -> None:
-        env = self.env
-        env.transcript.close()
-        await asyncio.gather(env.shell.close(), env.servers.close(), env.connections.aclose())
+        await self.session.close()
 
     async def run(self, task: str | list[Block] | None = None) -> Outcome:
         """With no task, carry on from where the transcript ends."""
-        env = self.env
-        env.budget, env.endings = Budget(env.settings), []
-        blocks = [text_block(task)] if isinstance(task, str) else task or []
+        env = Env.of(self.session)
+        seconds = self.session.settings.max_seconds
+        outcome = Outcome("interrupted", "Interrupted.")
         try:
-            async with asyncio.timeout(env.settings.max_seconds):
-                return self._conclude(await take_turn(env, blocks))
-        except TimeoutError:
-            pending.note_interruption(env.transcript)
-            limit = reached("--max-seconds", env.settings.max_seconds or 0)
-            return self._conclude(Outcome("limit", limit))
+            async with asyncio.timeout(seconds):
+                outcome = await take_turn(
+                    env, [text_block(task)] if isinstance(task, str) else task or []
+                )
         except (ModelError, WriteError) as error:
-            return self._conclude(Outcome("failed", str(error)))
+            outcome = Outcome("failed", str(error))
+        except TimeoutError:
+            outcome = Outcome("limit", reached("--max-seconds", seconds or 0))
+            pending.note_interruption(env.transcript)
         except asyncio.CancelledError:
-            self._conclude(Outcome("interrupted", "Interrupted."))
             pending.note_interruption(env.transcript)
             raise
+        finally:
+            self.session.gate.turn_rules = []
+            self.outcome = replace(
+                outcome,
+                usage=env.budget.usage,
+                cost_usd=env.budget.cost_usd,
+                transcript_path=env.transcript.path,
+            )
+        return self.outcome
 
     async def set_plan_mode(self, on: bool) -> None:
-        await set_plan_mode(self.env, on)
+        await self.session.set_plan_mode(on)
 
     async def compact(self, focus: str = "") -> None:
-        env = self.env
+        env = Env.of(self.session)
         try:
             if env.transcript.messages:
                 pending.settle_calls(env.transcript, env.emit, moving_on=True)
@@ -431,13 +437,6 @@ class Agent:
         except (ModelError, WriteError) as error:
             env.emit(Notice(str(error)))
 
-    def _conclude(self, outcome: Outcome) -> Outcome:
-        budget, path = self.env.budget, self.env.transcript.path
-        self.outcome = replace(
-            outcome, usage=budget.usage, cost_usd=budget.cost_usd, transcript_path=path
-        )
-        return self.outcome
-
 
 # --- The interaction loop -------------------------------------------------------------------------
 
@@ -445,7 +444,7 @@ class Agent:
 async def interaction_loop(front: Front) -> int:
     """Returns the exit code."""
     async with Agent(emit=front.show, ask=front.asker, **await front.agent_flags()) as agent:
-        env = agent.env
+        env = agent.session
         front.greet(env.settings, env.model.name, env.digest_model.name, env.transcript.path)
 
         async def run(task: list[Block] | None) -> Outcome:
@@ -457,7 +456,7 @@ async def interaction_loop(front: Front) -> int:
 
         if not front.interactive:
             return front.exit_code(await run(front.first_prompt))
-        if front.first_prompt or env.transcript.has_work:
+        if front.first_prompt or env.transcript.pending_calls:
             await run(front.first_prompt)
         while agent.outcome.status != "paused" and (line := await front.read_prompt()) is not None:
             if is_command(line):

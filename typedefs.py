@@ -31,6 +31,8 @@ class ContextFullError(ModelError):
 # A content block in Anthropic's shape: text, image, thinking, tool_use, tool_result and so on.
 Block = Json
 
+NOTHING: Json = {}  # shared, since a long history would hold a million empty dicts; never changed
+
 
 def text_block(text: str) -> Block:
     return {"type": "text", "text": text}
@@ -88,8 +90,10 @@ class Message:
     usage: Usage = Usage()
     stop_reason: str = ""  # in Anthropic's words: end_turn, tool_use, max_tokens, refusal
     reasoning: str = ""  # thinking that came without a signature of Anthropic's
-    native: Json = field(default_factory=dict)  # for the adapter alone: signatures, ids as received
-    broken_calls: dict[str, str] = field(default_factory=dict)  # call id -> why it must not run
+    # For the adapter alone: signatures, and ids as they were received.
+    native: Json = field(default_factory=lambda: NOTHING)
+    # For each call that must not run, the reason.
+    broken_calls: dict[str, str] = field(default_factory=lambda: NOTHING)
 
     @property
     def text(self) -> str:
@@ -246,6 +250,7 @@ class Reminder:
 @dataclass(frozen=True)
 class Blocked:
     reason: str
+    call: ToolCall | None = None  # None for a prompt
 
 
 @dataclass(frozen=True)
@@ -263,6 +268,15 @@ class Compacted:
     trigger: str  # auto or manual
     tokens_before: int
     tokens_after: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Of a long wait that is not the model's, such as a download. The last has `done == total`."""
+
+    label: str
+    done: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -284,6 +298,7 @@ Event = (
     | Blocked
     | Notice
     | Compacted
+    | Progress
     | FromSubagent
 )
 Emit = Callable[[Event], None]
@@ -291,20 +306,33 @@ Emit = Callable[[Event], None]
 
 @dataclass(frozen=True)
 class Question:
-    kind: Literal["plan", "retry"]
+    kind: Literal["permission", "plan", "trust", "download", "retry"]
     text: str
-    detail: str = ""
+    detail: str = ""  # the exact command, diff, plan or set-up that the question is about
+    call: ToolCall | None = None
+    rules: tuple[str, ...] = ()  # what "always" would save
 
 
 @dataclass(frozen=True)
 class Answer:
     approved: bool
     feedback: str = ""  # the user's words, for the model
+    always: bool = False
 
 
 Ask = Callable[[Question], Awaitable[Answer]]
 
 Status = Literal["done", "paused", "limit", "blocked", "interrupted", "failed"]
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a run did to the files that git sees, as paths relative to the agent's folder."""
+
+    available: bool = False  # false outside a git repository
+    added: list[str] = field(default_factory=list)
+    modified: list[str] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -316,4 +344,5 @@ class Outcome:
     pending_calls: list[ToolCall] = field(default_factory=list)
     usage: Usage = Usage()
     cost_usd: float | None = None  # None when a model's price is unknown
+    changes: Changes = field(default_factory=Changes)
     transcript_path: Path | None = None

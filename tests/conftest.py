@@ -1,12 +1,16 @@
 """Fixtures for every test. None of them sees the real home, keys or proxies."""
 
+import asyncio
 import os
 import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from minikit.host.shell import Shell
 from scripted import ScriptedModel
+
+IN_CI = os.environ.get("CI") == "true"  # read now: the tests' own environment is cleared
 
 pytest.register_assert_rewrite("harness")
 
@@ -59,3 +63,22 @@ def cli(model, project, home, pytestconfig):
     from harness import Cli
 
     return Cli(model, project, home, pytestconfig.getoption("installed"))
+
+
+@pytest.fixture
+def sandbox_works(project):
+    """Skips the test, or in CI fails it, unless the back end of that name works here."""
+
+    async def probe(name):
+        shell = Shell(project, {**os.environ, "MINI_AGENT_SANDBOX_BACKEND": name})
+        try:
+            return await shell.sandbox()
+        finally:
+            await shell.close()
+
+    def require(name):
+        if asyncio.run(probe(name)) != name:
+            (pytest.fail if IN_CI else pytest.skip)(f"{name} does not work on this machine")
+        return name
+
+    return require

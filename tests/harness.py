@@ -12,7 +12,7 @@ import pexpect
 
 from mini_agent import Agent
 from scripted import Call
-from typedefs import Notice
+from typedefs import Answer, Notice
 
 ROOT = Path(__file__).resolve().parent.parent
 SERVERS = ROOT / "tests" / "servers"
@@ -117,6 +117,19 @@ class Cli:
         outcome = asyncio.run(run())
         self.check_requests()
         return outcome
+
+    def asking(self, *answers):
+        """An `ask` that gives these answers, and then no."""
+        self.questions, queue = [], list(answers)
+
+        async def ask(question):
+            self.questions.append(question)
+            return queue.pop(0) if queue else Answer(False)
+
+        return ask
+
+    def set_up(self, where=".claude/settings.json", **settings):
+        return self.write(where, settings)
 
     @property
     def notices(self):

@@ -92,21 +92,24 @@ class _Index:
 
     def _index(self) -> None:
         self._check_form()
-        offset, damaged, foreign = 0, [], False
+        offset, damaged = 0, []
+        foreign = 0  # the first line that no agent would have written
         for number, raw in enumerate(self._file, 1):
             line = parse_line(raw)
             if line:
                 self._add(line, offset, number)
+                if not self._nodes and not line.keys() & {"sessionId", "leafUuid", "messageId"}:
+                    foreign = foreign or number
                 if not raw.isascii() and not _is_utf8(raw):
                     self.repairs.append(f"{self.path}:{number}: replaced bytes that are not UTF-8")
             elif raw.strip():
                 damaged.append(number)
-                foreign = foreign or not _is_torn_record(raw)
+                foreign = foreign or (0 if _is_torn_record(raw) else number)
             offset += len(raw)
         if foreign and not self._nodes:
             raise SetupError(
-                f"{self.path}:{damaged[0]}: this is not a transcript. "
-                "Name a file that has one JSON record on each line."
+                f"{self.path}:{foreign}: this is not a transcript. Name a file that has "
+                "one of Claude Code's records on each line, with LF or CRLF line endings."
             )
         self.repairs += [f"{self.path}:{number}: skipped a damaged line" for number in damaged]
 

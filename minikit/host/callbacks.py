@@ -6,7 +6,7 @@ from typing import Any
 
 from typedefs import Json, Tool, ToolCall, ToolResult, text_of
 
-KINDS = ("bash_callback", "plan_callback", "agent_callback")
+KINDS = ("bash_callback", "plan_callback", "agent_callback", "finish_callback")
 DEFAULT_COMMAND_SECONDS = 120
 
 
@@ -55,9 +55,16 @@ class AgentCallback:
     system: str
     user_content: list[str | Digest]
     digest_only: bool  # the digested content is the result, and no sub-agent runs
+    disallowed_tools: list[str]
+    model: str | None
 
 
-Callback = BashCallback | JobCallback | PlanCallback | AgentCallback
+@dataclass(frozen=True)
+class FinishCallback:
+    summary: str
+
+
+Callback = BashCallback | JobCallback | PlanCallback | AgentCallback | FinishCallback
 
 
 class BareBash:
@@ -78,6 +85,13 @@ class BareBash:
 
     async def read_resource(self, uri: str, meta: Json) -> list[str]:
         return []
+
+
+def company(tool: Tool) -> str | None:
+    """Which calls one to this tool may overlap with. A sub-agent may write, so not with reads."""
+    if not tool.read_only or {"plan_callback", "finish_callback"} & set(tool.callbacks):
+        return None
+    return "agents" if "agent_callback" in tool.callbacks else "reads"
 
 
 def callback_in(result: ToolResult, tool: Tool) -> Callback | None:
@@ -102,6 +116,8 @@ def callback_in(result: ToolResult, tool: Tool) -> Callback | None:
             return PlanCallback(_field(data, "plan", str), accept, reject)
         case "agent_callback":
             return _agent(data)
+        case "finish_callback":
+            return FinishCallback(_field(data, "summary", str))
     return None
 
 
@@ -125,6 +141,8 @@ def _agent(data: Json) -> AgentCallback:
         _joined(data, "system_content"),
         [items] if isinstance(items, str) else list(map(_item, items)),
         _field(data, "digest_only", bool, False),
+        list(map(str, _field(data, "disallowed_tools", list, []))),
+        _field(data, "model", str, "") or None,
     )
 
 

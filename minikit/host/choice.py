@@ -5,10 +5,10 @@ from dataclasses import replace
 from minikit.host.limits import require_price
 from minikit.host.settings import Settings
 from minikit.models.catalogue import Model, default_digest_model, default_model, resolve_model
-from typedefs import ModelOptions, SetupError
+from typedefs import Ask, Emit, ModelOptions, SetupError
 
 
-def choose_models(settings: Settings) -> tuple[Model, Model]:
+def choose_models(settings: Settings, attended: bool) -> tuple[Model, Model]:
     name = settings.model or default_model(settings.environ)
     if name is None:
         raise SetupError(
@@ -19,15 +19,27 @@ def choose_models(settings: Settings) -> tuple[Model, Model]:
     main = resolve_model(name, options, settings.environ)
     require_price(main, settings)
     digest_name = settings.digest_model or default_digest_model(main)
-    if digest_name == name:
-        return main, main
-    own = ModelOptions(**settings.model_tables.get(digest_name, {}))
-    if own.base_url is None and _lives_beside(digest_name, main, settings):
-        key = own.api_key_env or options.api_key_env
-        own = replace(own, base_url=options.base_url, api_key_env=key)
-    digest = resolve_model(digest_name, own, settings.environ)
-    require_price(digest, settings)
-    return main, digest
+    return main, side_model(digest_name, main, settings)
+
+
+async def prepare_models(
+    models: tuple[Model, Model], settings: Settings, emit: Emit, ask: Ask | None
+) -> tuple[Model, Model]:
+    """The same models, once whatever is slow to find out about them is known."""
+    return models
+
+
+def side_model(name: str, main: Model, settings: Settings) -> Model:
+    """A model for digests, a sub-agent or a command."""
+    if name == main.name:
+        return main
+    own = ModelOptions(**settings.model_tables.get(name, {}))
+    if own.base_url is None and _lives_beside(name, main, settings):
+        key = own.api_key_env or main.options.api_key_env
+        own = replace(own, base_url=main.options.base_url, api_key_env=key)
+    model = resolve_model(name, own, settings.environ)
+    require_price(model, settings)
+    return model
 
 
 def _lives_beside(name: str, main: Model, settings: Settings) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from minikit.host.conversation import without_old_output
+from minikit.host.conversation import capped_content, without_old_output
 from minikit.host.hooks import Hooks
 from minikit.host.summary import Consult, latest_steps, summarise
 from minikit.host.transcript import Transcript
@@ -18,7 +18,9 @@ from typedefs import (
     ModelError,
     Notice,
     Request,
+    ToolResult,
     text_block,
+    text_of,
 )
 
 # Shares of the room, which is the window less what is set aside for the reply.
@@ -27,6 +29,12 @@ ENOUGH = 0.6  # dropping output must get this low, or the provider's cache is lo
 RECENT_OUTPUT = 0.2  # of the newest messages, whose output is not dropped
 RECENT_STEPS = 0.1  # quoted beside a summary
 LEAST_GROWTH = 0.1  # between two tries, so that what cannot shrink is not summarised at each step
+ONE_RESULT = 0.3
+
+TOO_MUCH_TO_KEEP = (
+    "The latest prompt, the instruction files and the tools fill the window alone. Send a shorter "
+    "prompt, shorten CLAUDE.md and AGENTS.md, or use a model with a larger window."
+)
 
 
 @dataclass
@@ -60,6 +68,14 @@ class Compactor:
         room = self.model.window - min(self.model.max_output_tokens, self.model.window // 2)
         return min(room, int(0.8 * self.gauge.refused)) if self.gauge.refused else room
 
+    def fitted(self, result: ToolResult) -> ToolResult:
+        """A fresh result, cut down so that it does not force a summary on its own."""
+        limit = int(ONE_RESULT * self.room * BYTES_PER_TOKEN)
+        if len(result.text) <= limit:
+            return result
+        content = [*capped_content(result.content, limit), text_block(prompt("host/result_cut"))]
+        return replace(result, content=content)
+
     async def make_room(self) -> None:
         """Before each request. A failure is not fatal, since the request may fit after all."""
         size, room = self.size, self.room
@@ -76,10 +92,7 @@ class Compactor:
         """After the provider has refused a request. Raises unless the next one is smaller."""
         before = self.size
         if not self._summary_would_help(0.8 * before):
-            raise ModelError(
-                f"{error} The latest prompt, the instructions and the tools fill the window alone. "
-                "Send a shorter prompt, or use a model with a larger window."
-            )
+            raise ModelError(f"{error} {TOO_MUCH_TO_KEEP}")
         self.gauge.refused = min(before, self.gauge.refused or before)
         if not self._drop_old_output():
             await self.compact()
@@ -90,6 +103,11 @@ class Compactor:
     async def compact(self, focus: str = "", *, manual: bool = False) -> None:
         """Replace the history with a summary. Raises ModelError, replacing nothing, without one."""
         transcript, before = self.transcript, self.size
+        trigger = "manual" if manual else "auto"
+        verdict = await self.hooks.fire("PreCompact", trigger=trigger, custom_instructions=focus)
+        if verdict.blocks:
+            raise ModelError(f"A PreCompact hook stopped the compaction: {verdict.reason}")
+        focus = f"{focus}\n{text_of(verdict.before + verdict.after)}".strip()
         summary = await summarise(transcript.messages, focus, self.room, self.consult)
         blocks = [text_block(prompt("host/summary_intro", summary=summary))]
         if steps := latest_steps(transcript.messages, RECENT_STEPS * self.room * BYTES_PER_TOKEN):
@@ -101,7 +119,9 @@ class Compactor:
             state = restated.state
         if transcript.request:
             blocks += [text_block(prompt("host/latest_request")), *transcript.request]
-        trigger = "manual" if manual else "auto"
+        after = estimate_tokens(replace(self.request(), messages=[Message("user", blocks)]))
+        if after >= before and not manual:
+            raise ModelError(TOO_MUCH_TO_KEEP)
         transcript.add_summary(blocks, state, trigger, before)
         self.gauge.unseen = self.gauge.last_try = 0
         self.emit(Compacted("summary", trigger, before, self.size))

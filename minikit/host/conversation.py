@@ -5,13 +5,15 @@ from sys import intern
 from typing import Any
 
 from minikit.prompts import prompt
-from typedefs import Block, Json, Message, ToolCall, Usage, text_block, text_of
+from typedefs import NOTHING, Block, Json, Message, ToolCall, Usage, text_block, text_of
 
 # The field of a line that holds what Claude Code's format has no place for.
 OURS = "miniAgent"
 
 MAX_RESULT_CHARACTERS = 200_000
 SHORT_RESULT_CHARACTERS = 200  # not worth dropping
+SHORT_ERROR_CHARACTERS = 1500  # nor safe to: a refusal holds the user's words
+IRREPLACEABLE = ("Task", "Agent", "Skill", "ExitPlanMode")  # results that are not just output
 
 # Claude Code's descriptions of its own tools and surroundings, which would mislead a model here.
 HARNESS_ATTACHMENTS = {
@@ -81,6 +83,8 @@ class Conversation:
             self.entries = 2  # the summary, and the request that it carries
             self.request = blocks_in(ours.get("request"))
             self.awaits_reply = bool(ours.get("awaitsReply"))
+        if "addToRequest" in ours:
+            self.request = [*self.request, text_block(ours["addToRequest"])]
         if "keepOutputOf" in ours:
             self.messages = without_old_output(self.messages, ours["keepOutputOf"])
         if "permissionMode" in line:
@@ -170,12 +174,12 @@ def reply_in(line: Json) -> Message:
     return Message(
         "assistant",
         blocks_in(message["content"]),
-        model=str(message.get("model") or ""),
+        model=intern(str(message.get("model") or "")),
         usage=Usage(*(count if isinstance(count, int) else 0 for count in counts)),
         stop_reason=str(message.get("stop_reason") or ""),
         reasoning=ours.get("reasoning", ""),
-        native=ours.get("native", {}),
-        broken_calls=ours.get("brokenCalls", {}),
+        native=ours.get("native", NOTHING),
+        broken_calls=ours.get("brokenCalls", NOTHING),
     )
 
 
@@ -188,12 +192,12 @@ def clip(text: str, limit: int) -> str:
     return f"{text[:keep]}\n[... {cut:,} characters left out ...]\n{text[keep + cut :]}"
 
 
-def capped_content(content: list[Block]) -> list[Block]:
+def capped_content(content: list[Block], limit: int = MAX_RESULT_CHARACTERS) -> list[Block]:
     text = text_of(content)
-    if len(text) <= MAX_RESULT_CHARACTERS:
+    if len(text) <= limit:
         return content
     others = [block for block in content if block["type"] != "text"]
-    return [text_block(clip(text, MAX_RESULT_CHARACTERS)), *others]
+    return [text_block(clip(text, limit)), *others]
 
 
 def without_old_output(messages: list[Message], keep: int) -> list[Message]:
@@ -201,10 +205,14 @@ def without_old_output(messages: list[Message], keep: int) -> list[Message]:
 
     note = [text_block(prompt("host/output_dropped"))]
 
+    uses = (b for message in messages for b in message.content if b["type"] == "tool_use")
+    spared = {use["id"] for use in uses if use["name"] in IRREPLACEABLE}
+
     def is_long(block: Block) -> bool:
-        return (
-            block["type"] == "tool_result" and len(str(block["content"])) > SHORT_RESULT_CHARACTERS
-        )
+        if block["type"] != "tool_result" or block["tool_use_id"] in spared:
+            return False
+        short = SHORT_ERROR_CHARACTERS if block.get("is_error") else SHORT_RESULT_CHARACTERS
+        return len(str(block["content"])) > short
 
     def lighter(message: Message) -> Message:
         if not any(map(is_long, message.content)):

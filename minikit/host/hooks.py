@@ -3,7 +3,7 @@
 import asyncio
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from minikit.host.conversation import blocks_in
 from minikit.host.servers import Link, Servers
@@ -21,15 +21,22 @@ from typedefs import (
     text_block,
 )
 
-DECISIONS = (None, "allow", "ask", "deny")  # each beats those before it
-OLD_DECISIONS = {"approve": "allow", "block": "deny"}
+EVENTS = (
+    *("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure"),
+    *("Stop", "SubagentStop", "PreCompact", "SessionEnd"),
+)
+MAX_STOP_CONTINUATIONS = 8
+
+Decision = Literal["allow", "ask", "deny"] | None
+DECISIONS: tuple[Decision, ...] = (None, "allow", "ask", "deny")  # each beats those before it
+OLD_DECISIONS: dict[str, Decision] = {"approve": "allow", "block": "deny"}
 
 
 @dataclass
 class Verdict:
     """The outputs of all the hooks for one event."""
 
-    decision: str | None = None  # "deny" also stands for a block
+    decision: Decision = None  # "deny" also stands for a block
     reasons: list[str] = field(default_factory=list)  # of the decision that won
     halt: str | None = None  # the reason, if a hook said not to continue
     updated_input: Json | None = None
@@ -43,9 +50,10 @@ class Verdict:
 
     @property
     def reason(self) -> str:
-        return "\n".join(self.reasons) or "A hook objected, and gave no reason."
+        silence = "A hook asks for approval." if self.decision == "ask" else "A hook objected."
+        return "\n".join(self.reasons) or silence
 
-    def decide(self, decision: str | None, reason: Any) -> None:
+    def decide(self, decision: Decision, reason: Any) -> None:
         if DECISIONS.index(decision) > DECISIONS.index(self.decision):
             self.decision, self.reasons = decision, []
         if decision and decision == self.decision and reason:
@@ -78,6 +86,13 @@ class Hooks:
     emit: Emit
     common: Json  # fields of every input, beyond those that the transcript gives
 
+    def of(self, transcript: Transcript, emit: Emit, lineage: tuple[str, ...]) -> "Hooks":
+        """The same hooks for a sub-agent, whose type is the last of `lineage`."""
+        if not lineage:
+            return self
+        identity = {"agent_id": transcript.agent_id, "agent_type": lineage[-1]}
+        return Hooks(self.servers, transcript, emit, self.common | identity)
+
     async def on_prompt(self, text: str) -> Verdict:
         verdict = await self.fire("UserPromptSubmit", prompt=text)
         if not (verdict.blocks or verdict.halt):
@@ -90,17 +105,34 @@ class Hooks:
         return verdict
 
     async def after_tool(self, call: ToolCall, result: ToolResult) -> Verdict:
+        fields: Json
         if result.is_error:
-            return Verdict()
-        event = "PostToolUse"
-        verdict = await self.fire(event, **_about(call), tool_response=_response(call, result))
-        notes = verdict.before + verdict.after
-        if verdict.blocks:
-            notes.append(
-                text_block(prompt("host/hook_feedback", event=event, reason=verdict.reason))
-            )
-        self._pass_on(notes, verdict.state)
+            event, fields = "PostToolUseFailure", {"error": result.text, "is_interrupt": False}
+        else:
+            event, fields = "PostToolUse", {"tool_response": _response(call, result)}
+        verdict = await self.fire(event, **_about(call), **fields)
+        self._pass_on(_feedback(event, verdict), verdict.state)
         return verdict
+
+    async def on_stop(self, answer: str, continuations: int) -> bool:
+        """Whether a hook sends the model back to work. Silence does not, nor does it for ever."""
+        fields = {"stop_hook_active": continuations > 0, "last_assistant_message": answer}
+        event = "Stop"
+        if self.transcript.agent_id:
+            event, fields["agent_transcript_path"] = "SubagentStop", str(self.transcript.path)
+        verdict = await self.fire(event, **fields)
+        notes = [] if verdict.halt else _feedback(event, verdict)
+        if notes and continuations >= MAX_STOP_CONTINUATIONS:
+            self.emit(Notice(f"A {event} hook still objects after {continuations} more replies."))
+            return False
+        self._pass_on(notes, verdict.state)
+        return bool(notes)
+
+    async def on_session_start(self, source: str) -> None:
+        """What the hooks add waits for the first turn, so that no transcript begins without one."""
+        verdict = await self.fire("SessionStart", source=source)
+        self._show(verdict.before + verdict.after)
+        self.transcript.hold_note(verdict.before + verdict.after, verdict.state)
 
     async def fire(self, event: str, **fields: Any) -> Verdict:
         verdict = Verdict()
@@ -108,7 +140,10 @@ class Hooks:
         if not links:
             return verdict
         payload = without_surrogates(self._input(event) | fields)
-        reads = (link.read_hook(event, payload, self.transcript.state, 60) for link in links)
+        reads = (
+            link.read_hook(event, payload, self.transcript.state, _patience(link, event))
+            for link in links
+        )
         replies = await asyncio.gather(*reads, return_exceptions=True)
         for link, outputs in zip(links, replies, strict=True):
             try:
@@ -140,7 +175,7 @@ class Hooks:
         transcript = self.transcript
         common = {
             "session_id": transcript.session_id,
-            "transcript_path": str(transcript.path),
+            "transcript_path": str(transcript.main.path),
             "cwd": str(transcript.cwd),
             "hook_event_name": event,
         }
@@ -153,6 +188,19 @@ class Hooks:
     def _show(self, notes: list[Block]) -> None:
         for note in notes:
             self.emit(Reminder(note["text"]))
+
+
+def _patience(link: Link, event: str) -> float:
+    if link.name == "settings":
+        return 86_400  # each command hook has a time limit of its own
+    return 2 if event == "SessionEnd" else 60
+
+
+def _feedback(event: str, verdict: Verdict) -> list[Block]:
+    notes = verdict.before + verdict.after
+    if verdict.blocks:
+        notes.append(text_block(prompt("host/hook_feedback", event=event, reason=verdict.reason)))
+    return notes
 
 
 def _about(call: ToolCall) -> Json:

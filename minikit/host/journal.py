@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from typedefs import Json, SetupError
 
+REDACTED = "[key removed from the transcript]"
 SHORTEST_SECRET = 12  # anything shorter is a placeholder, and likely to be an ordinary word
 
 
@@ -68,7 +69,7 @@ class Journal:
         # Compact, because some readers of the format match raw bytes.
         text = json.dumps(line, ensure_ascii=False, separators=(",", ":"))
         for secret in self.secrets:
-            text = text.replace(secret, "[key removed]")
+            text = text.replace(secret, REDACTED)
         return text.encode("utf-8", "backslashreplace") + b"\n"
 
     def _failure(self, error: OSError) -> WriteError:

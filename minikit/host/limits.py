@@ -25,11 +25,11 @@ class Budget:
         if self.cost_usd is not None:
             self.cost_usd = None if cost is None else self.cost_usd + cost
 
-    def exhausted(self) -> str | None:
-        """The limit that forbids another turn, in words."""
+    def exhausted(self, *, for_turn: bool = True) -> str | None:
+        """The limit that forbids another turn, or any other request, in words."""
         settings = self._settings
         for flag, limit, spent in (
-            ("--max-turns", settings.max_turns, self.turns),
+            ("--max-turns", settings.max_turns if for_turn else None, self.turns),
             ("--max-budget-usd", settings.max_budget_usd, self.cost_usd or 0),
             ("--max-input-tokens", settings.max_input_tokens, self.usage.total_input),
         ):
@@ -65,7 +65,9 @@ class Repeats:
         calls = [(call.name, call.input) for call in reply.calls] if reply else []
         blocks = self._transcript.messages[-1].content
         results = sorted(str(b["content"]) for b in blocks if b["type"] == "tool_result")
-        self._count = self._count + 1 if calls and (calls, results) == self._step else 1
+        is_waiting = all(name == "BashOutput" for name, _ in calls) and "Running" in str(results)
+        is_repeat = calls and (calls, results) == self._step and not is_waiting
+        self._count = self._count + 1 if is_repeat else 1
         self._step = (calls, results)
         if self._count >= STOP_AT_REPEATS:
             return f"The model repeated one {calls[0][0]} call despite a warning. Resume to go on."

@@ -127,11 +127,6 @@ class Route:
     link: Link
     name_on_server: str
 
-    @property
-    def can_overlap(self) -> bool:
-        """Whether it only reads. What a sub-agent does goes through the gate call by call."""
-        return self.tool.read_only and self.tool.callbacks != ("plan_callback",)
-
     async def call(self, arguments: Json, state: Json) -> ToolResult:
         name = self.link.name
         try:

@@ -3,25 +3,25 @@
 from contextlib import suppress
 
 from minikit.host.conversation import blocks_in
-from minikit.host.journal import WriteError
+from minikit.host.journal import REDACTED, WriteError
 from minikit.host.transcript import Transcript
 from minikit.prompts import prompt
 from typedefs import Block, Emit, Notice, SetupError, ToolFinished, ToolResult, text_block
 
 
-def check_supplied_results(transcript: Transcript, results: list[Block]) -> None:
+def take_supplied_results(transcript: Transcript, blocks: list[Block]) -> list[Block]:
+    """Record the results among `blocks`, all or none. Returns the rest, less blank texts."""
+    results = [block for block in blocks if block["type"] == "tool_result"]
     waiting = [call.id for call in transcript.pending_calls]
-    for result in results:
-        if result["tool_use_id"] not in waiting:
+    for block in results:
+        if block["tool_use_id"] not in waiting:
             cure = f"Waiting: {', '.join(waiting)}." if waiting else "Add --resume or -c."
-            raise SetupError(f"No call with id {result['tool_use_id']!r} awaits a result. {cure}")
-        waiting.remove(result["tool_use_id"])
-
-
-def add_supplied_results(transcript: Transcript, results: list[Block]) -> None:
+            raise SetupError(f"No call with id {block['tool_use_id']!r} awaits a result. {cure}")
+        waiting.remove(block["tool_use_id"])
     for block in results:
         result = ToolResult(blocks_in(block.get("content")), bool(block.get("is_error")))
         transcript.add_result(block["tool_use_id"], result)
+    return [b for b in blocks if b["type"] != "tool_result" and b.get("text", "-").strip()]
 
 
 def settle_calls(transcript: Transcript, emit: Emit, *, moving_on: bool = False) -> None:
@@ -34,6 +34,9 @@ def settle_calls(transcript: Transcript, emit: Emit, *, moving_on: bool = False)
         elif call.id in transcript.started:
             result = ToolResult.error(prompt("host/outcome_unknown"))
             emit(Notice(f"A {call.name} call was cut short; its outcome is marked as unknown."))
+        elif REDACTED in str(call.input):  # it would put the marker in place of a real key
+            result = ToolResult.error(prompt("host/holds_redaction", marker=REDACTED))
+            emit(ToolFinished(call, result))
         elif moving_on:
             result = ToolResult.error(prompt("host/not_run"))
         else:
@@ -45,5 +48,5 @@ def note_interruption(transcript: Transcript) -> None:
     """Tell the model, or it would take up the abandoned work beside the next prompt."""
     if transcript.has_work:
         with suppress(WriteError):  # the next write meets the same fault, and reports it
-            settle_calls(transcript, lambda event: None)
+            settle_calls(transcript, lambda event: None, moving_on=True)
             transcript.add_note([text_block(prompt("host/interrupted"))])

@@ -1,5 +1,6 @@
 """Where Claude Code keeps transcripts, and which ones a folder has."""
 
+import os
 import re
 import struct
 import uuid
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from minikit.host.branches import parse_line
 from minikit.host.conversation import blocks_in, is_prompt
-from minikit.host.settings import Settings
+from minikit.host.settings import Settings, claude_home
 from minikit.host.transcript import Transcript, is_uuid
 from typedefs import SetupError, text_of
 
@@ -23,10 +24,6 @@ class Session:
     path: Path
     modified: float
     first_prompt: str
-
-
-def claude_home(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").expanduser().absolute()
 
 
 def sessions_folder(cwd: Path, environ: Mapping[str, str]) -> Path:
@@ -76,15 +73,16 @@ def load(transcript: Transcript, settings: Settings) -> list[str]:
 def find_transcript(name: str, settings: Settings) -> Path:
     """The transcript that a path or an id names. Only a .jsonl path may be missing."""
     folder = sessions_folder(settings.cwd, settings.environ)
-    path = settings.cwd / Path(name).expanduser()
-    if path.suffix == ".jsonl" or path.is_file():
+    path = settings.cwd / os.path.expanduser(name)
+    if path.suffix == ".jsonl" or os.path.isfile(path):
         return path
     if is_uuid(name):
         for path in (folder / f"{name}.jsonl", *folder.parent.glob(f"*/{name}.jsonl")):
             if path.is_file():
                 return path
     raise SetupError(
-        f"No conversation has the id {name!r}. Give --resume a .jsonl path, or nothing for a list."
+        f"No conversation has the id {name[:80]!r}. "
+        "Give --resume a .jsonl path, or nothing for a list."
     )
 
 

@@ -1,6 +1,7 @@
 """An agent's settings: flags first, then the environment, then config.toml."""
 
 import io
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from minikit.host.files import read_text
 from minikit.host.values import Check
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
 
-PERMISSION_MODES = ("plan", "bypassPermissions")
+PERMISSION_MODES = ("manual", "default", "acceptEdits", "plan", "bypassPermissions")
 
 # What a flag, a MINI_AGENT_ variable or a key of config.toml may set.
 LASTING: dict[str, Check] = {
@@ -23,6 +24,10 @@ LASTING: dict[str, Check] = {
     "mcp": values.names,
     "mcp_config": values.names,
     "permission_mode": values.one_of(PERMISSION_MODES),
+    "allowed_tools": values.names,
+    "disallowed_tools": values.names,
+    "add_dir": values.names,
+    "sandbox": values.switch,
     "system_prompt": values.text,
     "append_system_prompt": values.text,
     "verbose": values.switch,
@@ -36,6 +41,7 @@ LASTING: dict[str, Check] = {
 PER_RUN: dict[str, Check] = {
     "resume": values.name,
     "fork_session": values.switch,
+    "trust": values.switch,
     "execute_tools": values.switch,
     "env_file": values.name,
 }
@@ -68,6 +74,10 @@ class Settings:
     mcp: tuple[str, ...] = ("builtin",)
     mcp_config: tuple[str, ...] = ()
     permission_mode: str | None = None
+    allowed_tools: tuple[str, ...] = ()
+    disallowed_tools: tuple[str, ...] = ()
+    add_dir: tuple[str, ...] = ()
+    sandbox: bool = False
     system_prompt: str | None = None
     append_system_prompt: str | None = None
     verbose: bool = False
@@ -78,10 +88,12 @@ class Settings:
     max_seconds: float | None = None
     resume: str | None = None
     fork_session: bool = False
+    trust: bool = False
     execute_tools: bool = True
     env_file: str | None = None
     model_tables: dict[str, Json] = field(default_factory=dict)
-    overridden: frozenset[str] = frozenset()  # the names that a flag or a variable set
+    flagged: frozenset[str] = frozenset()  # the names that a flag set
+    overridden: frozenset[str] = frozenset()  # or that a flag or a variable set
 
     @property
     def key_variables(self) -> set[str]:
@@ -105,21 +117,36 @@ def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any
             given[key] = _checked(checks[key], value, "--" + key.replace("_", "-"))
     environ = dict(environ)
     if "env_file" in given:
-        environ = read_env_file(cwd / Path(given["env_file"]).expanduser()) | environ
-    for key, check in LASTING.items():
-        variable = f"MINI_AGENT_{key.upper()}"
-        if key not in given and environ.get(variable):
-            given[key] = _checked(check, environ[variable], variable)
+        environ = read_env_file(cwd / os.path.expanduser(given["env_file"])) | environ
+    variables = {
+        key: _checked(check, environ[variable], variable)
+        for key, check in LASTING.items()
+        if environ.get(variable := f"MINI_AGENT_{key.upper()}")
+    }
     config = _read_config(config_folder(environ) / "config.toml")
-    return Settings(cwd, environ, **(config | given), overridden=frozenset(given))
+    chosen = config | variables | given
+    # A restriction that was set for good must not vanish because one run adds another.
+    layers = (config, variables, given)
+    chosen["disallowed_tools"] = sum((x.get("disallowed_tools", ()) for x in layers), ())
+    flagged, overridden = frozenset(given), frozenset(variables | given)
+    return Settings(cwd, environ, **chosen, flagged=flagged, overridden=overridden)
+
+
+def claude_home(environ: Mapping[str, str]) -> Path:
+    folder = environ.get("CLAUDE_CONFIG_DIR")
+    return Path(os.path.expanduser(folder)).absolute() if folder else home(environ) / ".claude"
+
+
+def home(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("HOME") or Path.home())
 
 
 def config_folder(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "mini-agent"
+    return Path(environ.get("XDG_CONFIG_HOME") or home(environ) / ".config") / "mini-agent"
 
 
 def state_folder(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "mini-agent"
+    return Path(environ.get("XDG_STATE_HOME") or home(environ) / ".local/state") / "mini-agent"
 
 
 def read_env_file(path: Path) -> dict[str, str]:

@@ -19,6 +19,8 @@ from minikit.host.sandbox.symptoms import looks_stopped
 from minikit.prompts import prompt
 from typedefs import ToolResult
 
+MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 kB
+JOB_WAIT_SECONDS = 2
 LAUNCH_SECONDS = 20  # for a sandbox to be set up, which takes milliseconds unless it is stuck
 
 # Nobody is there to page, edit or type a password.
@@ -50,6 +52,7 @@ class Shell:
         self._foreground: list[Job] = []
         self._background: dict[str, Job] = {}
         self._scratch: Path | None = None
+        self._long_commands: list[Path] = []
 
         self._choice = forced_choice(environ)
         self._first_path = environ.get("PATH", os.defpath)
@@ -92,7 +95,7 @@ class Shell:
         Given `writable`, the command runs confined to those folders and the scratch, or not at all.
         """
         try:
-            job = await self._start(["bash", "-c", "--", command], writable)
+            job = await self._start(self._bash(command), writable)
         except SandboxError as error:
             return ToolResult.error(prompt("host/sandbox_failed", reason=error))
         except (OSError, ValueError) as error:
@@ -130,6 +133,9 @@ class Shell:
             return ToolResult.error(prompt("host/job_unknown", id=job_id, known=known))
         if stop:
             await self._end([job])
+        with suppress(TimeoutError):  # so that a model that polls does not spin
+            async with asyncio.timeout(0 if job.output.tail() else JOB_WAIT_SECONDS):
+                await job.process.wait()
         code = job.process.returncode
         status = "Stopped" if stop else "Running" if code is None else _exit_status(code)
         return ToolResult.of(f"{status}\n{self._report(job)}".rstrip())
@@ -139,8 +145,21 @@ class Shell:
         for job in self._jobs:
             job.close_pipe()
             job.output.close()
+        for path in self._long_commands:
+            path.unlink(missing_ok=True)
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _bash(self, command: str) -> list[str]:
+        data = os.fsencode(command)
+        if len(data) < MAX_ARGUMENT_BYTES:
+            return ["bash", "-c", "--", command]
+        # Not in the scratch folder, where a confined command could swap it for another.
+        descriptor, path = tempfile.mkstemp(prefix="mini-agent-")
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        self._long_commands.append(Path(path))
+        return ["bash", path]
 
     def _report(self, job: Job) -> str:
         output, failed = job.take_output(), bool(job.process.returncode)

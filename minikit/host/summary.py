@@ -1,6 +1,7 @@
 """Has the model summarise a history, in requests that fit its window."""
 
 import json
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 
 from minikit.host.conversation import clip
@@ -11,6 +12,7 @@ from typedefs import Block, ContextFullError, Message, ModelError, text_of
 Consult = Callable[[str, str], Awaitable[Message]]  # system prompt and user's text
 
 MAX_PARTS = 8  # of a history too long for one request; past them, its middle is left out
+MAX_RECORD_CHARACTERS = 3_000_000
 MAX_SHRINKS = 3
 TOOL_CHARACTERS = 1_500
 
@@ -31,7 +33,9 @@ async def summarise(messages: list[Message], focus: str, room: int, consult: Con
 
 async def _in_parts(history: str, focus: str, room: int, consult: Consult) -> str:
     """Each request has the summary so far and the next part."""
-    bytes_per_character = 1 if history.isascii() else len(history.encode()) / len(history)
+    bytes_per_character = (
+        1 if history.isascii() else len(history.encode(errors="replace")) / len(history)
+    )
     part_size = max(int(0.7 * room * BYTES_PER_TOKEN / bytes_per_character), 200)
     history = clip(history, MAX_PARTS * part_size)
     system = prompt("host/summarise", words=min(room // 12, 2000))
@@ -49,11 +53,22 @@ async def _in_parts(history: str, focus: str, room: int, consult: Consult) -> st
 
 
 def _record(messages: list[Message]) -> str:
-    record = bytearray()  # a list of the pieces would take three times the memory
-    for message in messages:
-        for text in _texts(message, TOOL_CHARACTERS):
-            record += f"{text}\n\n".encode(errors="replace")
-    return record.decode()
+    """The history as text. Of a vast one, only its beginning and its end."""
+    head: list[str] = []
+    tail: deque[str] = deque()
+    head_size = tail_size = left_out = 0
+    for text in (text for message in messages for text in _texts(message, TOOL_CHARACTERS)):
+        if head_size < MAX_RECORD_CHARACTERS // 4:
+            head.append(text)
+            head_size += len(text)
+            continue
+        tail.append(text)
+        tail_size += len(text)
+        while head_size + tail_size > MAX_RECORD_CHARACTERS and len(tail) > 1:
+            tail_size -= len(tail.popleft())
+            left_out += 1
+    gap = [f"[... {left_out:,} entries left out ...]"] if left_out else []
+    return "\n\n".join([*head, *gap, *tail])
 
 
 def latest_steps(messages: list[Message], characters: float) -> str:

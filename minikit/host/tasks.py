@@ -20,10 +20,10 @@ async def side_by_side(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
-def batches(items: list[T], can_overlap: Callable[[T], bool]) -> Iterator[list[T]]:
-    """In order: neighbours that can overlap go together, and every other item goes alone."""
-    for overlaps, group in groupby(items, can_overlap):
+def batches(items: list[T], company: Callable[[T], str | None]) -> Iterator[list[T]]:
+    """In order. Neighbours of one company go together, and an item of none goes alone."""
+    for name, group in groupby(items, company):
         neighbours = list(group)
-        size = MAX_AT_ONCE if overlaps else 1
+        size = MAX_AT_ONCE if name else 1
         for start in range(0, len(neighbours), size):
             yield neighbours[start : start + size]

@@ -1,6 +1,7 @@
 """A conversation that is written down, in Claude Code's format, as it happens."""
 
 import json
+import os
 import re
 import uuid
 from collections.abc import Iterable
@@ -39,9 +40,9 @@ class Transcript(Conversation):
 
     def resume(self) -> list[str]:
         """Take over the file and load it. Returns what the user should be told."""
-        if self.path.exists() and not self.path.is_file():
+        if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise SetupError(f"{self.path} is not a file. Name a .jsonl transcript.")
-        is_new = not self.path.exists()
+        is_new = not os.path.exists(self.path)
         self._journal.open()
         try:
             with self.path.open("rb") as file:
@@ -74,7 +75,7 @@ class Transcript(Conversation):
 
     def _absorb_stored(self, line: Json) -> None:
         ours = line.get(OURS)
-        if isinstance(ours, dict) and ours.get("format", FORMAT) != FORMAT:
+        if isinstance(ours, dict) and ours.get("format") in range(FORMAT + 1, 1000):
             raise SetupError(f"{self.path} was written by a later mini-agent. Upgrade to open it.")
         try:
             self.absorb(line)
@@ -108,16 +109,24 @@ class Transcript(Conversation):
     ) -> None:
         """The user's words, between the reminders that hooks put around them."""
         line = _user_line(words) | {"permissionMode": self._mode_name(self.plan_mode)}
+        self.add_note([])
         self._write(*_notes(before), line | {OURS: {"state": state}}, *_notes(after))
 
     def add_note(self, blocks: list[Block], state: Json | None = None) -> None:
         """Words for the model that are not the user's. They go after any pending results."""
-        self._held += _notes(blocks)
-        if state:
-            self._held.append(_system_line({"state": state}))
+        self.hold_note(blocks, state)
         if self._held and not self.pending_calls:
             self._write(*self._held)
             self._held = []
+
+    def hold_note(self, blocks: list[Block], state: Json | None = None) -> None:
+        self._held += _notes(blocks)
+        if state:
+            self._held.append(_system_line({"state": state}))
+
+    def add_to_request(self, text: str) -> None:
+        """Something that the user has settled since their prompt, which a summary must not blur."""
+        self._write(_system_line({"addToRequest": text}))
 
     def add_reply(self, reply: Message) -> None:
         message = {
@@ -139,7 +148,7 @@ class Transcript(Conversation):
 
     def mark_started(self, call: ToolCall) -> None:
         """From here on, the call is never run again."""
-        if call.id not in self.started:
+        if call.id and call.id not in self.started:
             self._write(_system_line({"started": call.id}))
 
     def add_result(self, call_id: str, result: ToolResult) -> None:

@@ -6,7 +6,7 @@ from typing import NoReturn
 from minikit import __version__
 from minikit.host.settings import PERMISSION_MODES
 from minikit.host.values import did_you_mean
-from typedefs import EFFORTS, SetupError
+from typedefs import EFFORTS, Json, SetupError
 
 EXIT_CODES = (
     "exit codes: 0 done, 1 failed, 2 paused at tool calls, 3 limit reached, 130 interrupted"
@@ -100,5 +100,15 @@ def make_parser() -> Parser:
     add("--append-system-prompt", metavar="TEXT", help="extend the system prompt")
 
     add = parser.add_argument_group("permissions").add_argument
-    add("--permission-mode", metavar="MODE", help=", ".join(PERMISSION_MODES))
+    add(
+        "--permission-mode",
+        metavar="MODE",
+        help=f"{', '.join(PERMISSION_MODES)} (default: acceptEdits)",
+    )
+    rules: Json = {"metavar": "RULE", "action": "extend", "nargs": "+"}
+    add("--allowedTools", dest="allowed_tools", help="such as 'Bash(git *),Edit'", **rules)
+    add("--disallowedTools", dest="disallowed_tools", help="holds in every mode", **rules)
+    add("--add-dir", metavar="DIR", action="extend", nargs="+", help="treat as part of the project")
+    add("--sandbox", action="store_true", default=None, help="confine every command")
+    add("--trust", action="store_true", help="use the project's own set-up, for this run")
     return parser

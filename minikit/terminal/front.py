@@ -5,6 +5,7 @@ import io
 import json
 import os
 import sys
+import termios
 from collections.abc import Coroutine
 from functools import cached_property
 from pathlib import Path
@@ -125,9 +126,15 @@ class Front:
         async with self._one_question:
             if question.detail:
                 self._display.say(question.detail)
-            choices = "[y/n]" if question.kind == "retry" else "[y/n, or say what to change]"
+            always = f"/a(lways: {', '.join(question.rules)})" if question.rules else ""
+            words = ", or say what to change" * (question.kind in ("plan", "permission"))
+            choices = f"[y/n{always}{words}]"
+            if sys.stdin.isatty():
+                termios.tcflush(sys.stdin, termios.TCIFLUSH)
             while (reply := await self._read(f"{question.text} {choices} ")) is not None:
                 word = reply.strip().lower()
+                if question.rules and word in ("a", "always"):
+                    return Answer(True, always=True)
                 if word:
                     is_words = word not in ("y", "yes", "n", "no")
                     return Answer(word in ("y", "yes"), reply.strip() if is_words else "")

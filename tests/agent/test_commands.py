@@ -106,6 +106,11 @@ def test_a_background_job_can_be_read_and_stopped(cli, model):
     assert (first, second, stopped) == ("Running\nup", "Running", "Stopped")
 
 
+def test_a_command_may_be_longer_than_an_argument(cli):
+    assert bash(cli, f"wc -c <<EOF\n{'x' * 200_000}\nEOF").text.strip() == "200001"
+
+
 def test_a_command_that_cannot_start_is_an_error_result(cli):
-    result = bash(cli, "echo " + "x" * 3_000_000)
+    cli.env["PATH"] = "/nowhere"
+    result = bash(cli, "true")
     assert result.is_error and "could not be started" in result.text

@@ -67,7 +67,8 @@ def test_one_result_larger_than_the_window_does_not_end_the_conversation(cli, mo
     model.window = 8_000
     work(model, 1, 29_000)
     assert cli.turn(REQUEST, context_window=8_000).text == "Done."
-    assert "step 0" in " ".join(cli.last.texts)
+    assert "step 0" in cli.results[0] and "Ask for less" in cli.results[0]
+    assert kinds(cli) == []
 
 
 def test_a_prompt_that_cannot_fit_is_refused_and_the_next_one_works(cli, model):
@@ -80,10 +81,10 @@ def test_a_prompt_that_cannot_fit_is_refused_and_the_next_one_works(cli, model):
 
 
 def test_a_subagent_compacts_too(cli, model):
-    model.window = 12_000
+    model.window = 8_000
     model.script(task("Count the goats."))
-    work(model, 3, 25_000)
-    assert cli.turn("go", context_window=12_000).text == "Done."
+    work(model, 40, 1000)
+    assert cli.turn("go", context_window=8_000).text == "Done."
     subagents_last = model.requests[-2]
     assert "SUMMARY" in subagents_last.texts[0] and subagents_last.texts[-1] == "Count the goats."
 
@@ -103,10 +104,27 @@ def test_compact_takes_a_focus_and_the_mode_and_list_outlive_it_and_a_resume(cli
     cli.run("--interactive", stdin="\n".join(lines))
     assert "the fence" in model.requests[3].system and "task A" in model.requests[3].texts[0]
     assert "NOTE 1" in model.requests[4].texts[0]
-    del cli.env["MINI_AGENT_PERMISSION_MODE"]
     model.script("ok")
     cli.run("-c", "--interactive", stdin="go on\n/compact\nagain\n")
     texts = " ".join(cli.last.texts)
     assert "NOTE 3" in texts and "Mend the gate" in texts and "plan mode" in texts.lower()
     assert "task A" not in texts and "NOTE 2" not in texts
     assert "task B" in model.requests[5].texts
+
+
+def test_an_approved_plan_and_the_words_before_it_carry_over(cli, model):
+    plan = "\n".join(f"Step {number}: shear sheep number {number}." for number in range(100))
+    model.script(Call("ExitPlanMode", plan="Shear all."), Call("ExitPlanMode", plan=plan), "Begun.")
+    model.script("NOTE", "ok")
+    cli.run("--interactive", stdin="go\nnever the lambs\ny\n/compact\ngo on\n")
+    assert plan in " ".join(cli.last.texts) and "never the lambs" in " ".join(cli.last.texts)
+
+
+def test_instructions_that_fill_the_window_are_named_and_replace_nothing(cli, model):
+    model.window = 8_000
+    cli.write("AGENTS.md", "Shear gently. " * 4000)
+    work(model, 0, 0)
+    cli.turn("one", context_window=8_000)
+    outcome = cli.turn("two", resume=cli.transcripts[0], context_window=8_000)
+    assert outcome.status == "failed" and "AGENTS.md" in outcome.text
+    assert "compact_boundary" not in cli.transcripts[0].read_text()

@@ -27,7 +27,7 @@ def play(seen):
 def check_recovery(cli, path):
     written = path.read_bytes()
     whole = [line for line in map(parse_line, written.splitlines()) if line]
-    outputs = set(re.findall(r"out-\d[ab]é\"}", json.dumps(whole, ensure_ascii=False)))
+    outputs = re.findall(r'"text": "(out-\d[ab]é)"', json.dumps(whole, ensure_ascii=False))
     has_prompt = any(line["type"] == "user" for line in whole)
     outcome = cli.turn(None if has_prompt else "go", resume=path)
     assert outcome.text == "Done." or (b"Done." in written and "Nothing to do" in outcome.text)
@@ -39,7 +39,7 @@ def check_recovery(cli, path):
     unknown = [text for text in cli.results if "outcome is unknown" in text]
     assert len(unknown) <= 1 and len(ran) >= 2 * STEPS - len(unknown)
     assert len(unknown) == sum("unknown" in notice for notice in cli.notices)
-    assert len(cli.results) - len(unknown) >= len(outputs) - 2
+    assert set(outputs) <= set(cli.results)
 
 
 def kill_and_resume(cli, model, seed):
@@ -83,7 +83,6 @@ def test_a_full_disk_stops_the_run_and_a_resume_mends_the_file(cli, model, room)
 
 
 def test_plan_mode_and_the_todo_list_come_back(cli, model):
-    del cli.env["MINI_AGENT_PERMISSION_MODE"]
     model.script(todos("Mend the gate"), "Listed.")
     cli.turn("plan", permission_mode="plan")
     model.script(Call("Write", file_path="made", content="x"), "Refused.", "SUMMARY", "ok")

@@ -113,10 +113,11 @@ def test_a_missing_path_is_created_and_said_so(cli, model):
     assert len({line["sessionId"] for line in lines_of(cli.project / "logs/chat.jsonl")}) == 1
 
 
-def test_a_file_that_is_no_transcript_is_left_alone(cli):
-    notes = cli.write("notes.md", "# Notes\n")
+@pytest.mark.parametrize("text", ["# Notes\n", '{"type":"click","x":1}\n'])
+def test_a_file_that_is_no_transcript_is_left_alone(cli, text):
+    notes = cli.write("notes.md", text)
     assert "notes.md:1: this is not a transcript" in cli.fails("--resume", notes, "-p", "hi")
-    assert notes.read_text() == "# Notes\n"
+    assert notes.read_text() == text
 
 
 def test_an_empty_reply_resumes(cli, model):
@@ -163,3 +164,21 @@ def test_one_writer_at_a_time_and_a_signal_frees_the_file(cli, model, number, co
         out, err = process.communicate()
     assert (process.returncode, out) == (code, ""), err
     assert cli.run("-c").stdout == "Done.\n"
+
+
+def test_a_call_whose_key_was_removed_does_not_write_the_marker(cli, model):
+    model.script(Call("Write", file_path=".env", content=f"K={KEY}"), "ok")
+    cli.turn("go", execute_tools=False)
+    cli.turn(resume=cli.transcripts[0])
+    assert cli.last.results[0].is_error and not (cli.project / ".env").exists()
+
+
+def test_an_interruption_cancels_the_calls_that_were_waiting(cli, model):
+    model.script(Say(Call("Bash", command="touch began; sleep 600"), TOUCH_B), "ok")
+    with cli.start("-p", "go") as process:
+        wait_until((cli.project / "began").exists)
+        process.send_signal(signal.SIGINT)
+    cli.run("-c", "--interactive", stdin="")
+    assert len(model.requests) == 1
+    cli.turn(resume=cli.transcripts[0])
+    assert ran(cli) == [] and "interrupted" in cli.last.texts[-1]

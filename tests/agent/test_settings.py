@@ -24,6 +24,11 @@ from scripted import Call
         (["-c", "--resume", "x"], "not allowed with"),
         (["-p", '[{"type":"text"}]'], 'text needs "text"'),
         (["-p", '[{"type":"tool_result","tool_use_id":"x"}]'], "awaits a result"),
+        (["-p", '[{"type":"text","text":" "}]'], "Nothing to do"),
+        (["--resume", "x" * 300], "No conversation"),
+        (["--env-file", "~nobody-at-all/e"], "Cannot read"),
+        (["--allowedTools", "Bash(ls"], "is not a rule"),
+        (["--add-dir", "nowhere"], "is not a folder"),
         (["-p", " "], "Nothing to do"),
     ],
 )

@@ -1,0 +1,169 @@
+"""Whether allow rules, or plain harmlessness, cover an action; and if not, which rules would."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from minikit.host import git
+from minikit.host.gate import programs
+from minikit.host.gate.actions import Action, plain_words
+from minikit.host.gate.rules import Rule, full_spelling
+from minikit.host.gate.script import Command, Script
+
+# Whoever can write these can run commands or grant permissions.
+PROTECTED = (".git", ".claude", ".mcp.json")
+
+
+@dataclass(frozen=True)
+class Places:
+    project: list[Path]  # its folder first, then the added ones; all are real paths
+    readable: list[Path]  # more that may be read: skills, and the agent's saved output
+
+    def holds(self, path: Path) -> bool:
+        return _under(path, self.project)
+
+    def may_read(self, path: Path) -> bool:
+        return _under(path, self.project + self.readable)
+
+    def protected_name(self, path: Path) -> str | None:
+        """Below the project's folder only, which may itself be inside a .claude folder."""
+        cwd = self.project[0]
+        for spelling in (Path(os.path.realpath(path)), Path(os.path.normpath(path))):
+            inside = spelling.relative_to(cwd) if spelling.is_relative_to(cwd) else spelling
+            for name in map(str.lower, inside.parts):
+                if name in PROTECTED:
+                    return name
+        return next((name for name in PROTECTED if _under(path, [(cwd / name).resolve()])), None)
+
+
+def _under(path: Path, folders: list[Path]) -> bool:
+    real = Path(os.path.realpath(path))
+    return any(real.is_relative_to(folder) for folder in folders)
+
+
+def allowed_by(rules: list[Rule], action: Action, places: Places) -> bool:
+    if action.script:
+        return _script_allowed(rules, action, action.script, places)
+    if action.writes:
+        return _write_allowed(rules, action, action.writes[0], places)
+    for rule in rules:
+        if rule.names(action.names) and (
+            rule.pattern is None
+            or any(map(rule.matches_path, action.reads))
+            or rule.matches_subject(action)
+        ):
+            return True
+    return False
+
+
+def _write_allowed(rules: list[Rule], action: Action, path: Path, places: Places) -> bool:
+    """A protected path needs a rule that names it."""
+    protected = places.protected_name(path)
+    for rule in rules:
+        if rule.pattern is None:
+            if not protected and not action.script and rule.names(action.names):
+                return True
+        elif rule.tool == "Edit" and (protected or "") in rule.pattern and rule.matches_path(path):
+            return True
+    return False
+
+
+def _script_allowed(rules: list[Rule], action: Action, script: Script, places: Places) -> bool:
+    own = [rule for rule in rules if rule.tool == "Bash"]
+    whole = script.source.strip()
+    if any(rule.pattern is None or (rule.is_exact and rule.matches_command(whole)) for rule in own):
+        return True
+    by_rule = any(_command_allowed(own, command, action) for command in script.commands)
+    return by_rule and _is_simple(rules, action, places) and not _uncovered(own, action, places)
+
+
+def _is_simple(rules: list[Rule], action: Action, places: Places) -> bool:
+    """Whether judging its commands one by one is enough."""
+    script = action.script
+    if script is None or script.murky or script.intricate:
+        return False
+    if not all(word.known and not word.pattern for word in script.reads + script.writes):
+        return False
+    reads = [folder / word.text for folder in action.folders for word in script.reads]
+    writes = [folder / word.text for folder in action.folders for word in script.writes]
+    may_write = all(_write_allowed(rules, action, path, places) for path in writes)
+    return may_write and all(map(places.may_read, reads))
+
+
+def _uncovered(rules: list[Rule], action: Action, places: Places) -> list[Command]:
+    return [
+        command
+        for command in (action.script.commands if action.script else [])
+        if not _command_allowed(rules, command, action)
+        and not (_reads_only(command, action) and _stays_inside(command, action, places))
+    ]
+
+
+def _command_allowed(rules: list[Rule], command: Command, action: Action) -> bool:
+    if _is_git_elsewhere(command, action):
+        return False
+    texts = (full_spelling(command), full_spelling(programs.core(command)))
+    return any(rule.matches_command(text) for rule in rules for text in texts)
+
+
+def _is_git_elsewhere(command: Command, action: Action) -> bool:
+    """Another folder can be another repository, whose config names programs for git to run."""
+    words = programs.core(command).words
+    return bool(words) and words[0].text == "git" and len(set(action.folders)) > 1
+
+
+def only_reads(action: Action, places: Places) -> bool:
+    """Whether a command plainly changes nothing, wherever it reads."""
+    script = action.script
+    if script is None or script.writes or not _is_simple([], action, places):
+        return False
+    return all(_reads_only(command, action) for command in script.commands)
+
+
+def reads_inside(action: Action, places: Places) -> bool:
+    return only_reads(action, places) and not _uncovered([], action, places)
+
+
+def _reads_only(command: Command, action: Action) -> bool:
+    words = plain_words(command, action)
+    if words is None or not programs.only_reads(words) or _is_git_elsewhere(command, action):
+        return False
+    if words[0] == "cd":  # bare, or with an option or `-`, it goes where its words do not say
+        return len(words) == 2 and not words[1].startswith("-") and not command.words[-1].pattern
+    return words[0] != "git" or not git.config_names_programs(action.folders[0])
+
+
+def _stays_inside(command: Command, action: Action, places: Places) -> bool:
+    names = list(programs.possible_paths(plain_words(command, action) or [""]))
+    paths = [folder / name for folder in action.folders for name in names] + action.folders
+    return all(places.may_read(path) for path in paths if os.path.lexists(path))
+
+
+def narrow_rules(rules: list[Rule], action: Action, places: Places) -> list[str]:
+    """The rules to add so that this action, and little else, is allowed."""
+    if action.script:
+        own = [rule for rule in rules if rule.tool == "Bash"]
+        parts = _uncovered(own, action, places) if _is_simple(rules, action, places) else []
+        is_plain = all(plain_words(c, action) and not _is_git_elsewhere(c, action) for c in parts)
+        if parts and is_plain:
+            return list(dict.fromkeys(map(_command_rule, parts)))
+        return [_exact_rule(action.script.source.strip())]
+    if action.reads or action.writes:
+        real, cwd = Path(os.path.realpath((action.reads + action.writes)[0])), places.project[0]
+        name = f"./{real.relative_to(cwd)}" if real.is_relative_to(cwd) else f"/{real}"
+        return [f"{'Edit' if action.writes else 'Read'}({glob.escape(name)})"]
+    if action.tool == "WebFetch":
+        return [f"WebFetch(domain:{action.subject})"] if action.subject else []
+    return [action.names[1]]
+
+
+def _command_rule(command: Command) -> str:
+    text = full_spelling(programs.core(command))
+    found = re.match(rf"({programs.SUBCOMMANDS.pattern})(?= |$)", text)
+    return f"Bash({found[1]}:*)" if found else _exact_rule(text)
+
+
+def _exact_rule(text: str) -> str:
+    return "Bash({})".format(re.sub(r"([*()])", r"\\\1", text))

@@ -1,0 +1,203 @@
+"""The one place that decides whether a call may run, for every agent."""
+
+import asyncio
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from minikit.host.callbacks import AgentCallback
+from minikit.host.gate import coverage, programs
+from minikit.host.gate.actions import Action, describe_call, names_of, plain_words
+from minikit.host.gate.coverage import Places
+from minikit.host.gate.rules import Rule
+from minikit.host.hooks import Verdict
+from minikit.host.preview import question_about
+from minikit.host.project import Project
+from minikit.host.servers import Route
+from minikit.host.shell import Shell
+from minikit.prompts import prompt
+from typedefs import Ask, Blocked, Emit, Notice, SetupError, ToolCall
+
+# These end the whole run, or change its mode.
+MAIN_AGENTS_TOOLS = ("Finish", "StructuredOutput", "ExitPlanMode")
+
+
+@dataclass(frozen=True)
+class Toolset:
+    """The tools of a sub-agent. It never has more than the agent that started it."""
+
+    only: list[Rule] | None = None
+    never: list[Rule] = field(default_factory=list)
+    parent: "Toolset | None" = None
+
+    def narrowed(self, callback: AgentCallback, project: Project) -> "Toolset":
+        only = None if callback.tools is None else project.readable_rules(callback.tools)
+        never = project.rules([*callback.disallowed_tools, *MAIN_AGENTS_TOOLS], restricts=True)
+        return Toolset(only, never, self)
+
+    def offers(self, route: Route) -> bool:
+        if self.parent is None:
+            return True
+        names = names_of(route)
+        given = self.only is None or any(rule.gives(names) for rule in self.only)
+        taken = any(rule.pattern is None and rule.gives(names) for rule in self.never)
+        return given and not taken and self.parent.offers(route)
+
+    def forbids(self, action: Action, places: Places) -> bool:
+        """Whether an entry with a pattern, such as Bash(git *), rules the action out."""
+        own = [rule for rule in self.only or [] if rule.names(action.names)]
+        if own and all(r.pattern for r in own) and not coverage.allowed_by(own, action, places):
+            return True
+        if any(r.pattern and (r.touches(action) or r.might_touch(action)) for r in self.never):
+            return True
+        return self.parent is not None and self.parent.forbids(action, places)
+
+
+# Where the sandbox is in use, "sandbox" and "harmless" both run a command in it. Elsewhere the
+# first asks, and the second runs.
+Decision = Literal["deny", "ask", "sandbox", "harmless", "allow"]
+
+
+@dataclass(frozen=True)
+class Ruling:
+    verdict: Decision
+    reason: str = ""
+    rules: tuple[str, ...] = ()  # that would allow it from now on
+
+
+@dataclass(frozen=True)
+class Permit:
+    refusal: str | None = None  # in words for the model
+    writable: list[Path] | None = None  # if a command is to be confined, where it may write
+
+
+class Gate:
+    def __init__(self, project: Project, shell: Shell, ask: Ask | None) -> None:
+        self.project = project
+        self.plan_mode = False
+        self.turn_rules: list[Rule] = []  # allowed by the slash command that is running
+        self._shell = shell
+        self._ask = ask
+        self._one_question = asyncio.Lock()
+
+    @property
+    def mode(self) -> str:
+        return "plan" if self.plan_mode else self.project.mode
+
+    def hides(self, route: Route) -> bool:
+        """A tool that is denied outright is not offered at all."""
+        names = names_of(route)
+        return any(rule.pattern is None and rule.names(names) for rule in self.project.deny)
+
+    async def decide(
+        self, call: ToolCall, route: Route, hooks: Verdict, toolset: Toolset, emit: Emit
+    ) -> Permit:
+        ruling, confined = await self._settle(call, route, hooks, toolset)
+        refusal = ruling.reason if ruling.verdict == "deny" else None
+        cure = ""
+        if ruling.verdict == "ask" and self._ask is None:
+            refusal = prompt("host/nobody_to_ask", reason=ruling.reason)
+            if ruling.rules:
+                cure = f" To allow it: --allowedTools {shlex.quote(','.join(ruling.rules))}"
+        elif ruling.verdict == "ask":
+            async with self._one_question:
+                # An "always" for another call may have settled it in the meantime.
+                ruling, confined = await self._settle(call, route, hooks, toolset)
+                if ruling.verdict == "ask":
+                    refusal = await self._ask_user(call, ruling, emit)
+                elif ruling.verdict == "deny":
+                    refusal = ruling.reason
+        if refusal:
+            emit(Blocked((ruling.reason if cure else refusal) + cure, call))
+        return Permit(refusal, self.project.folders if confined else None)
+
+    async def _settle(
+        self, call: ToolCall, route: Route, hooks: Verdict, toolset: Toolset
+    ) -> tuple[Ruling, bool]:
+        """The ruling with the sandbox taken into account, and whether to confine the command."""
+        project = self.project
+        if self.mode == "bypassPermissions" and not (project.deny or project.ask or toolset.parent):
+            # Nothing could come of a closer look, and loading the shell grammar takes time.
+            ruling = Ruling(hooks.decision or "allow", hooks.reason)
+        else:
+            ruling = await asyncio.to_thread(self._judge, call, route, hooks, toolset)
+        if names_of(route)[0] != "Bash" or ruling.verdict == "deny":
+            return ruling, False
+
+        unattended = self._ask is None and ruling.verdict in ("sandbox", "harmless")
+        wanted = project.settings.sandbox or unattended
+        confined = wanted and await self._shell.sandbox() is not None
+        if confined and str(call.input.get("dangerouslyDisableSandbox")).lower() == "true":
+            rules = () if project.settings.sandbox else ruling.rules
+            return Ruling("ask", "The command asks to run outside the sandbox.", rules), False
+        if ruling.verdict == "sandbox":
+            return Ruling("allow" if confined else "ask", ruling.reason, ruling.rules), confined
+        return ruling, confined
+
+    def _judge(self, call: ToolCall, route: Route, hooks: Verdict, toolset: Toolset) -> Ruling:
+        """Deny rule or hook, plan mode, ask rule or hook, allow rule or hook, mode."""
+        project = self.project
+        action = describe_call(call, names_of(route), project.settings.cwd, project.home)
+        places = Places(project.folders, [*project.skill_folders, self._shell.scratch])
+
+        if denied := next((rule for rule in project.deny if rule.touches(action)), None):
+            return Ruling("deny", prompt("host/denied_by_rule", rule=denied.text))
+        if hooks.decision == "deny":
+            return Ruling("deny", hooks.reason)
+        if toolset.forbids(action, places):
+            return Ruling("deny", prompt("host/outside_toolset"))
+
+        only_reads = coverage.only_reads(action, places) if action.script else route.tool.read_only
+        if self.plan_mode and not only_reads:
+            return Ruling("deny", prompt("host/plan_mode_refusal"))
+
+        if asked := next((rule for rule in project.ask if rule.touches(action)), None):
+            return Ruling("ask", f"The rule {asked.text} asks for approval.")
+        if doubt := next((r for r in project.deny + project.ask if r.might_touch(action)), None):
+            return Ruling("ask", f"The command cannot be checked against the rule {doubt.text}.")
+        if hooks.decision == "ask":
+            return Ruling("ask", hooks.reason)
+
+        allow = project.allow + self.turn_rules
+        if hooks.decision == "allow" or coverage.allowed_by(allow, action, places):
+            return Ruling("allow")
+        if project.mode == "bypassPermissions":
+            return Ruling("allow")
+        verdict, reason = self._by_mode(action, places)
+        if verdict in ("allow", "harmless"):
+            return Ruling(verdict)
+        return Ruling(verdict, reason, tuple(coverage.narrow_rules(allow, action, places)))
+
+    def _by_mode(self, action: Action, places: Places) -> tuple[Decision, str]:
+        if action.script:
+            commands = (plain_words(command, action) for command in action.script.commands)
+            if self.project.hidden and any(w and programs.searches_folders(w) for w in commands):
+                return "ask", "The command could show files that a rule hides; Grep cannot."
+            if coverage.reads_inside(action, places):
+                return "harmless", ""
+            return "sandbox" if self.mode == "acceptEdits" else "ask", "No rule allows the command."
+        if not all(map(places.may_read, action.reads)) or not all(map(places.holds, action.writes)):
+            return "ask", "The path is outside the project."
+        if action.writes and (name := places.protected_name(action.writes[0])):
+            return "ask", f"The path is in {name}, which controls what may run."
+        if action.writes and self.mode == "manual":
+            return "ask", "Edits need approval in manual mode."
+        if action.tool in ("WebFetch", "WebSearch"):
+            return "ask", "It reaches the web."
+        return "allow", ""
+
+    async def _ask_user(self, call: ToolCall, ruling: Ruling, emit: Emit) -> str | None:
+        assert self._ask
+        cwd = self.project.settings.cwd
+        question = await asyncio.to_thread(question_about, call, cwd, ruling.reason, ruling.rules)
+        answer = await self._ask(question)
+        if not answer.approved:
+            words = prompt("host/user_said", feedback=answer.feedback) if answer.feedback else ""
+            return f"{prompt('host/user_refused')} {words}".strip()
+        if answer.always and ruling.rules:
+            try:
+                self.project.save_allow_rules(ruling.rules)
+            except SetupError as error:
+                emit(Notice(f"The rule holds for this session only. {error}"))
+        return None

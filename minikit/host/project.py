@@ -1,0 +1,206 @@
+"""The set-up in Claude Code's settings files, the user's and the project's, and in our flags."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from minikit.host.files import read_json, read_text, write_text
+from minikit.host.gate.rules import Anchors, Rule, split_rules
+from minikit.host.settings import Settings, claude_home, home
+from minikit.host.trust import Trust, item
+from typedefs import Emit, Json, Notice, SetupError
+
+MODES = {"default": "manual", "dontAsk": "manual", "auto": "acceptEdits"} | {
+    mode: mode for mode in ("manual", "acceptEdits", "plan", "bypassPermissions")
+}
+KIND_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One thing that a settings file says."""
+
+    kind: str  # deny, ask, allow, folder, mode, env, hook, no hooks, server, no server
+    value: Any
+    source: Path
+    is_users: bool
+
+    @property
+    def needs_trust(self) -> bool:
+        return not self.is_users and self.kind not in ("deny", "ask", "no server")
+
+    @property
+    def item(self) -> str:
+        return item(self.kind, self.value)
+
+
+class Project:
+    """Reading the files at once reports their faults before anything has started."""
+
+    def __init__(self, settings: Settings, trust: Trust, emit: Emit) -> None:
+        self.settings = settings
+        self.trust = trust
+        self.home = home(settings.environ)
+        self.deny = self.rules(settings.disallowed_tools, restricts=True)
+        self.allow = self.rules(settings.allowed_tools, restricts=False)
+        self.ask: list[Rule] = []
+        self.folders = [settings.cwd, *map(self._added_folder, settings.add_dir)]
+        self.env: dict[str, str] = {}
+        self.hooks: list[Json] = []
+        self.servers: Json = {}
+        self.first_mode = MODES.get(settings.permission_mode or "")  # None if nobody named one
+        self._emit = emit
+        self._local_path = settings.cwd / ".claude" / "settings.local.json"
+        self._entries = list(self._read_files())
+
+    @property
+    def mode(self) -> str:
+        """The mode outside plan mode."""
+        return (self.first_mode != "plan" and self.first_mode) or "acceptEdits"
+
+    @property
+    def hidden(self) -> list[str]:
+        """See HIDDEN_KEY."""
+        rules = [rule for rule in self.deny if rule.tool == "Read" and rule.pattern]
+        return [regex for rule in rules for regex in rule.path_regexes]
+
+    @property
+    def skill_folders(self) -> list[Path]:
+        """The user's, with links followed. The project's are in the project."""
+        top = claude_home(self.settings.environ) / "skills"
+        with suppress(OSError):
+            return [path.resolve() for path in (top, *top.iterdir())]
+        return []
+
+    def rules(self, texts: Iterable[str], *, restricts: bool) -> list[Rule]:
+        anchors = Anchors(self.settings.cwd, self.home, self.settings.cwd)
+        return [Rule.parse(text, anchors, restricts=restricts) for text in split_rules(texts)]
+
+    def readable_rules(self, texts: Iterable[str]) -> list[Rule]:
+        """Allow rules from an agent's or a command's file. One that is malformed allows nothing."""
+        rules = []
+        for text in texts:
+            try:
+                rules += self.rules([text], restricts=False)
+            except SetupError as error:
+                self._emit(Notice(str(error)))
+        return rules
+
+    async def take_effect(self) -> None:
+        """Ask about what needs trust, then apply all that counts."""
+        trusted = await self.trust.accepted([e.item for e in self._entries if e.needs_trust])
+        entries = [e for e in self._entries if not e.needs_trust or e.item in trusted]
+        for entry in entries:
+            self._apply(entry)
+        if any(entry.kind == "no hooks" for entry in entries):
+            self.hooks = []
+
+    def save_allow_rules(self, texts: tuple[str, ...]) -> None:
+        path = self._local_path
+        for text in texts:
+            self._apply(Entry("allow", text, path, is_users=False))
+        self.trust.remember(item("allow", text) for text in texts)
+        document = read_json(path)
+        saved = _field(document, "permissions.allow", list, path)
+        allow = list(dict.fromkeys([*map(str, saved), *texts]))
+        document["permissions"] = (document.get("permissions") or {}) | {"allow": allow}
+        if path.exists() and not _is_plain_json(read_text(path)):
+            write_text(path.with_suffix(".json.bak"), read_text(path))  # it may hold comments
+        write_text(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+
+    def _apply(self, entry: Entry) -> None:
+        match entry.kind:
+            case "deny" | "ask" | "allow":
+                self._add_rule(entry)
+            case "folder":
+                self.folders.append((self.settings.cwd / os.path.expanduser(entry.value)).resolve())
+            case "mode" if not self.settings.permission_mode:
+                self.first_mode = MODES[entry.value]
+            case "env":
+                self.env |= entry.value
+            case "hook":
+                self.hooks.append(entry.value)
+            case "server":
+                self.servers |= entry.value
+
+    def _add_rule(self, entry: Entry) -> None:
+        cwd = self.settings.cwd
+        anchors = Anchors(cwd, self.home, entry.source.parent if entry.is_users else cwd)
+        try:
+            rule = Rule.parse(str(entry.value), anchors, restricts=entry.kind != "allow")
+        except SetupError as error:
+            if entry.kind != "allow":  # going on without it would be unsafe
+                raise SetupError(f"{entry.source}: {error}") from None
+            self._emit(Notice(f"{entry.source}: {error}"))
+        else:
+            {"deny": self.deny, "ask": self.ask, "allow": self.allow}[entry.kind].append(rule)
+
+    def _added_folder(self, name: str) -> Path:
+        folder = (self.settings.cwd / os.path.expanduser(name)).resolve()
+        if not folder.is_dir():
+            raise SetupError(f"--add-dir: {folder} is not a folder. Make it, or check the name.")
+        return folder
+
+    def _read_files(self) -> Iterator[Entry]:
+        users = claude_home(self.settings.environ) / "settings.json"
+        shared = self._local_path.with_name("settings.json")
+        unwanted = []
+        for path in dict.fromkeys((users, shared, self._local_path)):
+            document = read_json(path)
+            unwanted += _field(document, "disabledMcpjsonServers", list, path)
+            for kind, value in _settings_in(document, path):
+                yield Entry(kind, value, path, is_users=path == users)
+        path = self.settings.cwd / ".mcp.json"
+        try:
+            servers = _field(read_json(path), "mcpServers", dict, path)
+        except SetupError as error:
+            self._emit(Notice(f"{error} Going on without its servers."))
+            return
+        for name in servers:
+            if name not in unwanted:
+                yield Entry("server", {name: servers[name]}, path, is_users=False)
+
+
+def _settings_in(document: Json, path: Path) -> Iterator[tuple[str, Any]]:
+    for kind in ("deny", "ask", "allow"):
+        yield from ((kind, rule) for rule in _field(document, f"permissions.{kind}", list, path))
+    for folder in _field(document, "permissions.additionalDirectories", list, path):
+        yield "folder", str(folder)
+    if mode := _field(document, "permissions.defaultMode", str, path):
+        if mode not in MODES:
+            raise SetupError(f"{path}: defaultMode takes one of {', '.join(MODES)}, not {mode!r}.")
+        yield "mode", mode
+    for name, value in _field(document, "env", dict, path).items():
+        yield "env", {name: value if isinstance(value, str) else json.dumps(value)}
+    if document.get("disableAllHooks") is True:
+        yield "no hooks", True
+    for event in _field(document, "hooks", dict, path):
+        for group in _field(document, f"hooks.{event}", list, path):
+            hooks = group.get("hooks") if isinstance(group, dict) else None
+            if not isinstance(hooks, list) or not all(isinstance(hook, dict) for hook in hooks):
+                raise SetupError(f'{path}: each entry of hooks.{event} needs a list named "hooks".')
+            for hook in hooks:
+                yield "hook", hook | {"event": event, "matcher": group.get("matcher") or ""}
+
+
+def _field(document: Json, name: str, kind: type, path: Path) -> Any:
+    value: Any = document
+    keys = name.split(".", 1)
+    for depth, key in enumerate(keys, 1):
+        wanted = kind if depth == len(keys) else dict
+        value = wanted() if value.get(key) is None else value[key]
+        if not isinstance(value, wanted):
+            raise SetupError(f"{path}: {'.'.join(keys[:depth])} must be {KIND_NAMES[wanted]}.")
+    return value
+
+
+def _is_plain_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return not text.strip()
+    return True

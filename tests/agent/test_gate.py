@@ -1,0 +1,326 @@
+"""What runs, what asks and what is denied."""
+
+import json
+import subprocess
+
+import pytest
+
+from harness import Puppet, callback_tool, task
+from scripted import Call, Say
+from typedefs import Answer
+
+YES, ALWAYS = Answer(True), Answer(True, always=True)
+
+
+@pytest.fixture(autouse=True)
+def project_with_files(cli):
+    del cli.env["MINI_AGENT_PERMISSION_MODE"]
+    subprocess.run(["git", "init", "-q", cli.project], check=True)
+    for name in ("a.txt", "src/b.py", ".env", "src/.env", "../outside.txt", "~/private.txt"):
+        cli.write(name, f"text of {name}\n")
+    (cli.project / "link").symlink_to(cli.project.parent)
+    (cli.project / "alias").symlink_to(".env")
+
+
+def fates(cli, calls, **flags):
+    """Makes the calls in one turn, with a user who says no."""
+    calls = [Call("Bash", command=call) if isinstance(call, str) else call for call in calls]
+    cli.model.script(Say(*calls), "ok")
+    cli.turn("go", ask=cli.asking(), **flags)
+    asked = {question.call.id for question in cli.questions if question.call}
+    refused = ("Denied by", "Refused")
+    return [
+        "asks" if result.id in asked else "denied" if result.text.startswith(refused) else "runs"
+        for result in cli.last.results
+    ]
+
+
+def check(cli, expected, **flags):
+    calls = [call for group in expected.values() for call in group]
+    wanted = [fate for fate, group in expected.items() for _ in group]
+    names = [call if isinstance(call, str) else f"{call.name} {call.arguments}" for call in calls]
+    found = zip(names, wanted, fates(cli, calls, **flags), strict=True)
+    assert [f"{name!r} {fate}" for name, want, fate in found if fate != want] == []
+
+
+def write(path):
+    return Call("Write", file_path=path, content="new\n")
+
+
+def read(path):
+    return Call("Read", file_path=path)
+
+
+def test_commands_that_plainly_only_read_the_project_run(cli):
+    runs = [
+        "ls -la",
+        "cat a.txt | wc -l",
+        "git status --short && git log --oneline -3; git diff",
+        "grep -rn /api/thing src",
+        "cat src/*.py 2>/dev/null",
+        f"cd {cli.project} && git branch -a",
+        "cd src && ls",
+        "sed -n 1,5p a.txt",
+        "find . -name '*.py'",
+        "wc -l < a.txt",
+        "echo 'a; touch b' 2>&1",
+        "timeout 5 ls",
+    ]
+    asks = [
+        "touch x",
+        "echo hi > x",
+        "cat ../outside.txt",
+        "cat link/outside.txt",
+        "cat l*/outside.txt",
+        "cat ~/private.txt",
+        "cat $HOME/private.txt",
+        'cat "$HOME"/private.txt',
+        "cat {a.txt,../outside.txt}",
+        "cat < ../outside.txt",
+        "grep -f../outside.txt a.txt",
+        "grep -R text .",
+        "cd .. && ls",
+        "cd; ls",
+        "cd src && git status",
+        "find . -delete",
+        r"find . -exec touch x \;",
+        "sort -ro x a.txt",
+        "sort --out=x a.txt",
+        "uniq a.txt x",
+        "sed -n 1p -i a.txt",
+        "git diff --output=x",
+        "git -c core.pager=x log",
+        "git branch new",
+        "./ls",
+        "PATH=. ls",
+        "PATH=.; ls",
+        "for PATH in .; do ls; done",
+        "ls() { touch x; }; ls",
+        "ls $(touch x)",
+        "ls > /dev/null ../outside.txt",
+    ]
+    check(cli, {"runs": runs, "asks": asks})
+    assert not (cli.project / "x").exists()
+
+
+def test_git_is_not_harmless_where_the_repository_names_a_program(cli):
+    subprocess.run(["git", "-C", cli.project, "config", "core.fsmonitor", "touch x"], check=True)
+    check(cli, {"asks": ["git status"], "runs": ["ls"]})
+
+
+HIDING_TOUCH = [
+    "touch x",
+    "echo a && touch x",
+    "echo a; touch x",
+    "echo a | touch x",
+    "echo a\ntouch x",
+    "echo a & touch x",
+    "false || touch x",
+    "echo $(touch x)",
+    'echo "`touch x`"',
+    "wc <(touch x)",
+    "(touch x)",
+    "if true; then touch x; fi",
+    "/usr/bin/touch x",
+    "'tou'ch x",
+    "to\\\nuch x",
+    "echo a\n\\touch x",
+    "A=1 touch x",
+    "env A=1 timeout 5 touch x",
+    "echo x | xargs touch",
+    "bash -c 'touch x'",
+    "eval touch x",
+    "echo ${A:-`touch x`}",
+    "wc <<EOF\n`touch x`\nEOF",
+    "wc <<EOF\n$(touch x)\nEOF",
+    "wc <<EOF && touch x\na\nEOF",
+    "git -C . push",
+]
+
+
+@pytest.mark.parametrize("mode", ["manual", "bypassPermissions"])
+def test_any_denied_part_denies_and_what_cannot_be_judged_asks(cli, mode):
+    expected = {
+        "denied": HIDING_TOUCH,
+        "asks": [
+            "T=touch; $T x",
+            "$(echo tou)ch x",
+            "echo dG91Y2ggeA== | base64 -d | sh",
+            "git $A",
+        ],
+        "runs": ["echo a | wc -c", "echo 'a; touch x' 2>&1", "wc <<'EOF'\n$(touch x)\nEOF"],
+    }
+    allow, deny = "Bash(echo:*),Bash(wc *)", ["Bash(touch:*)", "Bash(git push:*)"]
+    check(cli, expected, permission_mode=mode, allowed_tools=allow, disallowed_tools=deny)
+    assert not (cli.project / "x").exists()
+
+
+def test_prefix_rules_end_at_a_word_and_cover_only_the_command(cli):
+    commit = "git commit -m \"$(cat <<'EOF'\nA message\nEOF\n)\""
+    runs = ["git tag", "git tag -l", "NODE_ENV=x git tag -l >/dev/null", "mkdir m", "id -u", commit]
+    asks = [
+        "git tagx",
+        "git add .",
+        "FOO=1 git tag -l",
+        "git tag > x",
+        "mkdir n",
+        "sh -c 'git tag'",
+    ]
+    rules = ["Bash(git tag:*)", "Bash(git commit *)", "Bash(mkdir m)", "Bash(i* -u)"]
+    check(cli, {"runs": runs, "asks": asks}, permission_mode="manual", allowed_tools=rules)
+
+
+@pytest.mark.parametrize(
+    ("mode", "edit", "command", "beyond"),
+    [
+        ("manual", "asks", "asks", "asks"),
+        ("default", "asks", "asks", "asks"),
+        (None, "runs", "asks", "asks"),
+        ("plan", "denied", "denied", "denied"),
+        ("bypassPermissions", "runs", "runs", "runs"),
+    ],
+)
+def test_the_modes(cli, mode, edit, command, beyond):
+    far = ["../new", "link/new2", "~/new", ".git/hooks/x", ".claude/settings.json", ".mcp.json"]
+    calls = [read("a.txt"), "ls", write("new.txt"), "touch x", *map(write, far)]
+    assert fates(cli, calls, permission_mode=mode) == ["runs", "runs", edit, command] + [beyond] * 6
+
+
+def test_reading_outside_and_the_web_ask(cli):
+    cli.write("~/.claude/skills/tides/table.txt", "High at noon.")
+    asks = [
+        read("link/outside.txt"),
+        read("~/private.txt"),
+        Call("Grep", pattern="a", path=".."),
+        Call("WebFetch", url=f"{cli.model.url}/page", prompt="?"),
+    ]
+    check(cli, {"asks": asks, "runs": [read("~/.claude/skills/tides/table.txt")]})
+    check(cli, {"runs": [read("../outside.txt"), write("../new")]}, add_dir="..")
+
+
+def test_a_web_rule_covers_its_host_alone(cli):
+    port = cli.model.url.rpartition(":")[2]
+    hosts = {"runs": ["127.0.0.1"], "asks": ["localhost", "127.0.0.1@localhost"]}
+    expected = {
+        fate: [Call("WebFetch", url=f"http://{host}:{port}/", prompt="?") for host in names]
+        for fate, names in hosts.items()
+    }
+    check(cli, expected, allowed_tools="WebFetch(domain:127.0.0.1)")
+
+
+def test_a_read_deny_holds_everywhere_and_hides_the_file(cli):
+    cli.set_up(permissions={"deny": ["Read(.env)"]})
+    files = [read(name) for name in (".env", "src/.env", "alias", "src/../.env")]
+    commands = ["cat .env", "cd src && cat .env", "cp .en? x", "wc < .env", "git show HEAD:.env"]
+    check(
+        cli,
+        {"denied": files + commands, "runs": ["echo .env"]},
+        permission_mode="bypassPermissions",
+    )
+    searches = [Call("Grep", pattern="text"), Call("Glob", pattern="**/*"), Call("LS", path=".")]
+    check(cli, {"runs": searches, "asks": ["grep -r text ."]})
+    assert all("a.txt" in text and ".env" not in text for text in cli.results[:3])
+
+
+def test_path_rules_and_their_anchors(cli):
+    allow = ["Edit(/docs/**)", "Edit(*.md)", "Edit(~/notes/*)", f"Edit(/{cli.project.parent}/abs)"]
+    cli.set_up(permissions={"allow": allow, "deny": ["Edit(gen/**)"], "ask": ["Edit(/docs/law)"]})
+    expected = {
+        "runs": [*map(write, ["docs/a/b", "src/x.md", "~/notes/a/b", "../abs"])],
+        "asks": [*map(write, ["src/docs/a", "docs/law", ".claude/x.md", "link/x.md"])],
+        "denied": [write("gen/a.md"), write("src/gen/a"), "echo a > gen/a", "rm -r gen"],
+    }
+    check(cli, expected, permission_mode="manual", trust=True)
+
+
+def test_a_tool_denied_outright_is_not_offered_and_its_callbacks_are_denied(cli):
+    puppet = Puppet(cli, tools={"build": callback_tool("bash_callback", command="touch x")})
+    flags = {"mcp": ["builtin", puppet.spec], "disallowed_tools": "Bash"}
+    check(cli, {"denied": ["touch x", Call("build")]}, permission_mode="bypassPermissions", **flags)
+    assert "Bash" not in cli.last.tools and not (cli.project / "x").exists()
+
+
+def test_tools_of_named_servers_run_except_by_rule_or_in_plan_mode(cli):
+    looks = {"reply": "seen", "annotations": {"readOnlyHint": True}}
+    puppet = Puppet(cli, tools={"look": looks, "poke": {"reply": "poked"}})
+    mcp, calls = ["builtin", puppet.spec], [Call("look"), Call("poke")]
+    assert fates(cli, calls, mcp=mcp) == ["runs", "runs"]
+    assert fates(cli, calls, mcp=mcp, permission_mode="plan") == ["runs", "denied"]
+    assert fates(cli, calls, mcp=mcp, disallowed_tools="mcp__puppet__p*") == ["runs", "denied"]
+
+
+def test_plan_mode_binds_a_subagent_despite_an_allow_rule(cli, model):
+    model.script(task("do it"), Say(write("x"), Call("Bash", command="touch x")), "No luck.", "ok")
+    cli.turn("go", permission_mode="plan", allowed_tools="Write,Bash")
+    assert all("plan mode" in result.text for result in model.requests[2].results)
+    assert not (cli.project / "x").exists()
+
+
+def test_a_question_shows_the_exact_command_or_diff_and_takes_words(cli, model):
+    edit = Call("Edit", file_path="a.txt", old_string="text", new_string="tale")
+    model.script(read("a.txt"), Say(edit, Call("Bash", command="rm  a.txt")), "ok")
+    cli.turn("go", permission_mode="manual", ask=cli.asking(YES, Answer(False, "keep it")))
+    diff, command = (question.detail for question in cli.questions)
+    assert diff.endswith("-text of a.txt\n+tale of a.txt") and command == "rm  a.txt"
+    assert (cli.project / "a.txt").read_text() == "tale of a.txt\n"
+    assert "keep it" in cli.results[-1]
+
+
+def test_always_saves_a_narrow_rule_for_the_uncovered_part(cli, model):
+    text = '\ufeff{ // mine\n "docs": "http://a/b", "permissions": {"deny": ["Bash(rm:*)",],},}'
+    local = cli.write(".claude/settings.local.json", text)
+    commands = ["ls && git add a.txt | wc", "echo '(x)' *.py > y", "touch 'a b'"]
+    calls = [*(Call("Bash", command=command) for command in commands), write("n[1].txt")]
+    model.script(Say(*calls), "ok")
+    cli.turn("go", permission_mode="manual", ask=cli.asking(*[ALWAYS] * 4))
+    saved = json.loads(local.read_text())
+    assert saved["permissions"]["allow"][::2] == ["Bash(git add:*)", "Bash(touch 'a b')"]
+    assert (saved["docs"], saved["permissions"]["deny"]) == ("http://a/b", ["Bash(rm:*)"])
+    assert "// mine" in local.with_suffix(".json.bak").read_text()
+    asks = ["touch a b", "echo '(x)' ; id; .py > y", write("n1.txt")]
+    check(cli, {"runs": [*calls, "git add src"], "asks": asks}, permission_mode="manual")
+    assert {question.kind for question in cli.questions} == {"permission"}
+
+
+def test_a_broken_settings_file_is_named_and_nothing_runs(cli):
+    cli.write(".claude/settings.json", '{\n"permissions": {"deny": ["Bash"\n}')
+    assert "settings.json:3: this is not valid JSON" in cli.fails("-p", "go")
+    cli.set_up(permissions={"deny": "Bash"})
+    assert "permissions.deny must be a list" in cli.fails("-p", "go")
+
+
+def test_with_nobody_to_ask_stderr_names_the_flag(cli, model):
+    model.script(Call("Bash", command="touch x"), "ok", Call("Bash", command="touch x"), "ok")
+    done = cli.run("-p", "go", "--permission-mode", "manual")
+    assert cli.last.results[0].is_error and not (cli.project / "x").exists()
+    assert "--allowedTools 'Bash(touch x)'" in done.stderr
+    cli.run("-p", "go", "--permission-mode", "manual", "--allowedTools", "Bash(touch x)")
+    assert (cli.project / "x").exists()
+
+
+ESCAPE = "touch inside; touch ../escaped"
+
+
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+def test_unattended_commands_run_in_the_sandbox(cli, model, backend, sandbox_works):
+    cli.env["MINI_AGENT_SANDBOX_BACKEND"] = sandbox_works(backend)
+    unconfined = Call("Bash", command=ESCAPE, dangerouslyDisableSandbox=True)
+    model.script(Say(Call("Bash", command=ESCAPE), unconfined), "ok")
+    cli.run("-p", "go")
+    assert (cli.project / "inside").exists() and not (cli.project / "../escaped").exists()
+    assert "sandbox" in cli.results[0] and "nobody is here" in cli.results[1]
+
+
+def test_the_sandbox_flag_saves_questions_and_leaving_it_asks(cli, sandbox_works):
+    cli.env["MINI_AGENT_SANDBOX_BACKEND"] = sandbox_works("landlock")
+    unconfined = Call("Bash", command="true", dangerouslyDisableSandbox=True)
+    check(cli, {"runs": [ESCAPE], "asks": [unconfined]}, sandbox=True)
+    assert (cli.project / "inside").exists() and not (cli.project / "../escaped").exists()
+
+
+def test_without_a_sandbox_nothing_falls_back_to_running_unconfined(cli, model):
+    cli.env["MINI_AGENT_SANDBOX_BACKEND"] = "none"
+    model.script(Say(Call("Bash", command=ESCAPE), Call("Bash", command="ls a.txt")), "ok")
+    cli.turn("go")
+    assert not (cli.project / "inside").exists() and cli.results[1] == "a.txt"
+    assert "--sandbox needs" in cli.fails("-p", "go", "--sandbox")
