@@ -1,0 +1,1 @@
+"""A transcript as one HTML page, or as a list of steps."""

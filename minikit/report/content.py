@@ -1,0 +1,96 @@
+"""Prepares what users, models and tools wrote for the page. None of it can be trusted."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from markdown_it import MarkdownIt
+
+from minikit.host.preview import diff_of
+from minikit.report import figures
+from minikit.report.run import Action
+from typedefs import Block
+
+SHOWN_LINES = 10
+SHOWN_CHARACTERS = 1000
+HEADLINE_CHARACTERS = 160
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # SVG can hold scripts
+# The argument that says most about a call, best first.
+SUBJECTS = ("command", "pattern", "file_path", "url", "query", "description", "path", "skill")
+IN_A_DIFF = ("old_string", "new_string", "content", "edits")
+TERMINAL_CODES = r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x0c\x0e-\x1f\x7f]"
+
+
+class SafeMarkdown(MarkdownIt):
+    """Markdown with no raw HTML and no images, whose links lead only to the web."""
+
+    def __init__(self) -> None:
+        super().__init__("js-default", {"html": False, "breaks": True, "maxNesting": 20})
+        self.disable("image")
+
+    def validateLink(self, url: str) -> bool:
+        return url.lower().startswith(("http://", "https://"))
+
+
+@dataclass(frozen=True)
+class Fold:
+    head: str
+    rest: str = ""
+    label: str = ""  # says how much the rest is
+
+
+def folded(text: str, lines: int = SHOWN_LINES) -> Fold:
+    text = re.sub(TERMINAL_CODES, "", text).strip("\n")
+    head = "\n".join(text.split("\n", lines)[:lines])[:SHOWN_CHARACTERS]
+    rest = text[len(head) :]
+    if rest.count("\n") <= 2 and len(rest) <= SHOWN_CHARACTERS // 4:  # not worth a click
+        return Fold(text)
+    if rest.startswith("\n"):
+        return Fold(head, rest[1:], figures.counted(rest.count("\n"), "more line"))
+    return Fold(head, rest, figures.counted(len(rest), "more character"))
+
+
+def diff_rows(diff: str) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """Each line with its kind: those that show at once, and those that are folded."""
+    kinds = {"+": "added", "-": "removed", "@": "hunk"}
+    rows = [(kinds.get(line[:1], "same"), line) for line in diff.split("\n")]
+    shown = len(rows) if len(rows) <= 2 * SHOWN_LINES + 2 else 2 * SHOWN_LINES
+    return rows[:shown], rows[shown:]
+
+
+def diff_in(action: Action) -> str:
+    if action.patch:
+        return action.patch
+    # These hunks count lines from the start of an edit's text, which is not the file's.
+    return re.sub(r"(?m)^@@.*", "@@", diff_of(action.call)).removeprefix("@@\n")
+
+
+def headline(text: str) -> str:
+    line = " ".join(text[: 10 * HEADLINE_CHARACTERS].split())
+    return line if len(line) <= HEADLINE_CHARACTERS else line[: HEADLINE_CHARACTERS - 1] + "…"
+
+
+def subject_of(action: Action) -> str:
+    values = (action.call.input.get(name) for name in SUBJECTS)
+    return next((headline(value) for value in values if isinstance(value, str)), "")
+
+
+def arguments_of(action: Action, has_diff: bool) -> dict[str, str]:
+    """Those that neither the call's headline nor its diff shows in full."""
+    subject = subject_of(action)
+    return {
+        name: value if isinstance(value, str) else as_json(value)
+        for name, value in action.call.input.items()
+        if not (name in SUBJECTS and value == subject) and not (has_diff and name in IN_A_DIFF)
+    }
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=2)
+
+
+def image_url(block: Block) -> str:
+    """A data URL, or nothing for an image that is remote or of a kind that is not safe."""
+    kind, data = block["source"].get("media_type"), block["source"].get("data")
+    is_inline = isinstance(data, str) and re.fullmatch(r"[A-Za-z0-9+/=\r\n]+", data)
+    return f"data:{kind};base64,{data}" if is_inline and kind in IMAGE_TYPES else ""

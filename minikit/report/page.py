@@ -1,0 +1,67 @@
+"""Writes a transcript as one HTML page, which has no script and loads nothing."""
+
+import os
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from minikit.host.files import write_text
+from minikit.host.settings import Settings
+from minikit.report import content, figures
+from minikit.report.charts import charts_of
+from minikit.report.keys import Keys
+from minikit.report.loading import load_run
+from minikit.report.run import Passage, Run, Step, Totals
+from typedefs import SetupError, text_of
+
+
+def write_report(transcript: Path, target: Path, settings: Settings) -> None:
+    _check_target(transcript, target)
+    page = _render(load_run(transcript, settings), transcript.name)
+    # Once more, since Markdown's escapes can spell a key that the transcript does not hold.
+    page = Keys(settings).clean_text(page)
+    try:
+        write_text(target, page)
+    except SetupError as error:
+        raise SetupError(f"{error} Name another place for the report.") from error
+
+
+def _check_target(transcript: Path, target: Path) -> None:
+    both_exist = os.path.exists(target) and os.path.exists(transcript)
+    if both_exist and os.path.samefile(target, transcript):
+        raise SetupError(f"{target} is the transcript itself. Name an .html file for the report.")
+    if os.path.realpath(target).endswith(".jsonl"):
+        raise SetupError(f"{target} is named like a transcript. Name an .html file for the report.")
+    if os.path.lexists(target) and not os.path.isfile(target):
+        raise SetupError(f"{target} is not a plain file. Name an .html file for the report.")
+
+
+def _render(run: Run, name: str) -> str:
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(
+        content=content,
+        figures=figures,
+        markdown=content.SafeMarkdown().render,
+        text_of=text_of,
+        totals_of=Totals.of,
+    )
+    templates.tests["step"] = lambda entry: isinstance(entry, Step)
+
+    prompts = [e for e in run.entries if isinstance(e, Passage) and e.kind == "prompt"]
+    times = [step.seconds for step in run.steps if step.seconds is not None]
+    return templates.get_template("page.html").render(
+        run=run,
+        name=name,
+        title=(prompts and content.headline(text_of(prompts[0].content))) or name,
+        prompts=prompts,
+        models=dict.fromkeys(step.model for step in run.all_steps() if step.model),
+        totals=Totals.of(run.all_steps()),
+        seconds=sum(times) if times else None,
+        charts=charts_of(run.steps),
+    )
