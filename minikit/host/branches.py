@@ -60,8 +60,12 @@ def current_branch(path: Path, file: BinaryIO, *, whole: bool = False) -> Branch
     return _Index(path, file).branch(whole)
 
 
+def branch_ending_at(tip: str, path: Path, file: BinaryIO) -> Branch:
+    return _Index(path, file, tip).branch(whole=False)
+
+
 class _Index:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, file: BinaryIO, tip: str | None = None) -> None:
         self.path = path
         self.repairs: list[str] = []
         self.session_id: str | None = None
@@ -75,7 +79,7 @@ class _Index:
         self._leaf: str | None = None
         self._index()
         self._adopt_orphans()
-        self._tip = self._find_tip()
+        self._tip = self._find_tip() if tip is None else self._by_uuid.get(tip)
 
     def branch(self, whole: bool) -> Branch:
         chain = self._chain(whole)

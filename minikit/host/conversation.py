@@ -46,6 +46,7 @@ class Conversation:
         self.entries = 0  # how many prompts and summaries `messages` holds
         self.awaits_reply = False  # whether the model has yet to see a prompt or a result
         self.started: set[str] = set()  # the calls of the last reply that may have begun
+        self.recording = ""  # the id of the latest record of changes to files
         self._reply_id: str | None = None  # of the last reply, until something but results follows
 
     @property
@@ -91,6 +92,7 @@ class Conversation:
             self.plan_mode = line["permissionMode"] == "plan"
         if "started" in ours:
             self.started.add(ours["started"])
+        self.recording = ours.get("recording", self.recording)
         for server, changes in ours.get("state", {}).items():
             self._update_state(server, changes)
 

@@ -2,7 +2,13 @@
 
 import os
 import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 # Settings by which even `git status` or `git diff` runs a program, or reads more settings.
 RUNS_PROGRAMS = re.compile(
@@ -10,6 +16,81 @@ RUNS_PROGRAMS = re.compile(
     r"|partialclone|showsignature|worktree)\s*=",
     re.IGNORECASE,
 )
+
+TIMEOUT_SECONDS = 60
+INHERITED = ("HOME", "PATH", "XDG_CONFIG_HOME")  # enough to find the user's own ignore rules
+GUARDS = {
+    "GIT_ALLOW_PROTOCOL": "",  # for a git too old to know the next
+    "GIT_NO_LAZY_FETCH": "1",
+    "GIT_NO_REPLACE_OBJECTS": "1",
+    "GIT_OPTIONAL_LOCKS": "0",
+    "LC_ALL": "C",
+}
+
+
+class GitError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Git:
+    """Runs git in one repository, which no variable or setting can point elsewhere.
+
+    It is safe only for commands that read neither the working tree's files nor a submodule.
+    `status` and `diff`, for instance, would run the repository's filters.
+    """
+
+    program: str
+    root: Path
+    folder: Path
+    environ: Mapping[str, str]
+
+    @classmethod
+    def at(cls, root: Path, environ: Mapping[str, str]) -> Self | None:
+        """None if there is no git, or `root` is not the top of a working tree."""
+        # A relative entry would find a program of that name in the project.
+        places = filter(os.path.isabs, environ.get("PATH", os.defpath).split(os.pathsep))
+        program = shutil.which("git", path=os.pathsep.join(places))
+        with suppress(OSError, ValueError):
+            folder = git_folder(root)
+            if program and (folder / "HEAD").exists():
+                inherited = {name: environ[name] for name in INHERITED if name in environ}
+                return cls(program, root, folder, inherited | GUARDS)
+        return None
+
+    def run(self, *arguments: str, feed: bytes = b"") -> bytes:
+        """It blocks."""
+        where = [f"--git-dir={self.folder}", f"--work-tree={self.root}"]
+        try:
+            done = subprocess.run(
+                [self.program, "--no-pager", *where, "-c", "core.fsmonitor=", *arguments],
+                cwd=self.root,
+                env=self.environ,
+                input=feed,
+                capture_output=True,
+                timeout=TIMEOUT_SECONDS,
+                start_new_session=True,  # out of the reach of Ctrl-C
+            )
+        except subprocess.TimeoutExpired:
+            raise GitError(f"git {arguments[0]} took over {TIMEOUT_SECONDS} seconds") from None
+        except OSError as error:
+            raise GitError(f"git did not start: {error.strerror}") from error
+        if done.returncode:
+            reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise GitError(f"git {arguments[0]} failed: {reason}")
+        return done.stdout
+
+    def reflog_size(self) -> int:
+        """It grows whenever HEAD moves."""
+        with suppress(OSError):
+            return (self.folder / "logs" / "HEAD").stat().st_size
+        return 0
+
+
+def git_folder(root: Path) -> Path:
+    """In a linked worktree or a submodule, `.git` is a file that names it."""
+    own = root / ".git"
+    return root / own.read_text().removeprefix("gitdir:").strip() if own.is_file() else own
 
 
 def repository_root(folder: Path) -> Path | None:
@@ -24,9 +105,7 @@ def config_names_programs(cwd: Path) -> bool:
     if root is None:
         return False
     try:
-        own = root / ".git"
-        if own.is_file():
-            own = root / own.read_text().removeprefix("gitdir:").strip()
+        own = git_folder(root)
         link = own / "commondir"
         common = own / link.read_text().strip() if link.exists() else own
         files = [common / "config", *own.glob("config.worktree")]

@@ -4,14 +4,14 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from minikit import __version__
-from minikit.host.branches import current_branch, parse_line
+from minikit.host.branches import branch_ending_at, current_branch, parse_line
 from minikit.host.conversation import OURS, Conversation, capped_content
 from minikit.host.journal import Journal
 from minikit.prompts import prompt
@@ -32,6 +32,8 @@ class Transcript(Conversation):
         self.agent_id: str | None = None  # set for a sub-agent
         self.main = self  # the transcript of the main agent
         self.tip: str | None = None  # the line that the next one follows
+        self.opens_run = False  # whether the next line is the first of a run
+        self.on_write: Callable[[], None] | None = None  # hears of sub-agents' lines too
         self._journal = Journal(path, secrets)
         self._held: list[Json] = []  # notes that wait for the last pending result
         self._must_name_leaf = False  # whether a `last-prompt` line may point at another branch
@@ -102,6 +104,28 @@ class Transcript(Conversation):
     def close(self) -> None:
         self._journal.close()
 
+    # --- Going back ---
+
+    def as_it_was(self, tip: str | None) -> Conversation:
+        """The conversation up to that line. It blocks."""
+        earlier = Conversation()
+        if tip is not None:
+            with self.path.open("rb") as file:
+                for line in branch_ending_at(tip, self.path, file).lines():
+                    earlier.absorb(line)
+        return earlier
+
+    def rewind(self, tip: str | None, earlier: Conversation, plan_mode: bool) -> None:
+        """Begin a new branch at `tip`, where the conversation was `earlier`.
+
+        It needs a line of its own: readers follow the leaf's descendants, old ones too.
+        """
+        self._must_name_leaf = True
+        mode = self._mode_name(plan_mode)
+        self._write(_system_line({"rewound": True}) | {"parentUuid": tip, "permissionMode": mode})
+        vars(self).update(vars(earlier))
+        self.plan_mode, self._held = plan_mode, []
+
     # --- Writing ---
 
     def add_prompt(
@@ -150,6 +174,10 @@ class Transcript(Conversation):
         """From here on, the call is never run again."""
         if call.id and call.id not in self.started:
             self._write(_system_line({"started": call.id}))
+
+    def add_recording(self, recording: str) -> None:
+        """What this run does to files from here on is recorded under that id."""
+        self._write(_system_line({"recording": recording}))
 
     def add_result(self, call_id: str, result: ToolResult) -> None:
         content = _valid(capped_content(result.content)) or [text_block(prompt("host/no_content"))]
@@ -202,11 +230,15 @@ class Transcript(Conversation):
         for record in records:
             lines.append(self._stamped(record, tip))
             tip = lines[-1]["uuid"]
+        if self.opens_run:
+            lines[0][OURS]["opensRun"] = True
         leaf = {"type": "last-prompt", "leafUuid": tip, "sessionId": self.session_id}
         self._journal.append([*lines, leaf] if self._must_name_leaf else lines)
-        self.tip, self._must_name_leaf = tip, False
+        self.tip, self._must_name_leaf, self.opens_run = tip, False, False
         for line in lines:
             self.absorb(line)
+        if self.main.on_write:
+            self.main.on_write()
 
     def _stamped(self, record: Json, parent: str | None) -> Json:
         ours = {key: value for key, value in record.get(OURS, {}).items() if value}

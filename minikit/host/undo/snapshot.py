@@ -1,0 +1,187 @@
+"""Notes the state of every file that git sees, and copies those that git could not give back."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from minikit.host.git import Git, GitError, repository_root
+from minikit.host.undo import index, versions
+from minikit.host.undo.store import Store
+from minikit.host.undo.versions import Version
+
+# What one snapshot may copy. The smallest files go first.
+MAX_COPIES = 10_000
+MAX_COPIED_BYTES = 200_000_000
+# Up to here, reading the files is quicker than two more calls of git.
+FEW_FILES = 300
+FEW_BYTES = 4_000_000
+
+
+@dataclass
+class Snapshot:
+    """By absolute path."""
+
+    taken_at: int
+    files: dict[str, Version] = field(default_factory=dict)
+    repositories: list[str] = field(default_factory=list)  # the outermost first; none outside git
+    folders: list[str] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)  # what else those hold: what git ignores
+    reflog_size: int = 0
+
+
+@dataclass
+class Camera:
+    """Takes the snapshots of one run. Its methods block."""
+
+    environ: Mapping[str, str]
+    store: Store
+    excluded: tuple[str, ...]  # how the paths of the agent's own files begin
+    abandoned: threading.Event = field(default_factory=threading.Event)
+
+    def first(self, cwd: Path, known: Mapping[str, Version]) -> Snapshot:
+        """Files that have not changed since they were `known` are not read again."""
+        snapshot = Snapshot(time.time_ns())
+        root = repository_root(cwd)
+        if root and (git := Git.at(root, self.environ)):
+            self._add(snapshot, git, known, None)
+            _add_surroundings(snapshot)
+        return snapshot
+
+    def second(self, first: Snapshot) -> Snapshot:
+        snapshot = Snapshot(time.time_ns())
+        if first.repositories and (git := Git.at(Path(first.repositories[0]), self.environ)):
+            self._add(snapshot, git, first.files, set(first.repositories))
+        return snapshot
+
+    def one(self, path: str, like: Version | None = None) -> Version | None:
+        """The state of one file, with a copy of it."""
+        seen_at = time.time_ns()
+        status = None if versions.is_behind_link(path) else versions.status_of(path)
+        if status is None:
+            return None
+        if like and like.stamp == versions.stamp_of(status):
+            return like
+        data, blob = versions.contents(path, status), None
+        if data is not None:
+            blob = versions.blob_id(data, like.id if like else "")
+            self.store.keep(blob, data)
+        return versions.version_of(status, blob, seen_at)
+
+    def secure(self, wanted: Iterable[tuple[str, Version | None]]) -> None:
+        """Copy from git what was left there, before a clean-up of the repository can drop it."""
+        missing: dict[Path | None, list[str]] = {}
+        for path, version in wanted:
+            if version and version.was_read and not self.store.touch(version.id):
+                missing.setdefault(repository_root(Path(path).parent), []).append(version.id)
+        for root, blobs in missing.items():
+            if root and (git := Git.at(root, self.environ)):
+                with suppress(GitError):  # each file without a copy is named when it is needed
+                    for blob, data in index.read_blobs(git, blobs):
+                        self.store.keep(blob, data)
+
+    def _add(
+        self, snapshot: Snapshot, git: Git, known: Mapping[str, Version], enter: set[str] | None
+    ) -> None:
+        """One repository, and those inside it: all of them, or the ones in `enter`."""
+        listing = index.list_files(git)
+        if not snapshot.repositories:
+            snapshot.reflog_size = git.reflog_size()
+        snapshot.repositories.append(str(git.root))
+
+        fresh = {}
+        for path, status in self._statuses(listing.files):
+            version = known.get(path)
+            if version and version.stamp == versions.stamp_of(status):
+                snapshot.files[path] = version
+            else:
+                fresh[path] = status
+        for path in _vouched_for(git, listing, fresh):
+            blob = listing.files[path]
+            snapshot.files[path] = versions.version_of(fresh.pop(path), blob, snapshot.taken_at)
+        self._read(snapshot, fresh, listing, known)
+
+        for path in dict.fromkeys(listing.repositories):
+            inner = Git.at(Path(path), self.environ) if os.path.realpath(path) == path else None
+            if inner and (enter is None or path in enter):
+                with suppress(GitError):  # a broken one must not cost the rest their cover
+                    self._add(snapshot, inner, known, enter)
+            elif inner:
+                snapshot.repositories.append(path)
+
+    def _statuses(self, paths: Iterable[str]) -> Iterable[tuple[str, os.stat_result]]:
+        is_linked: dict[str, bool] = {}  # by folder
+        for path in paths:
+            folder = path.rpartition("/")[0]
+            if folder not in is_linked:
+                is_linked[folder] = versions.is_behind_link(path)
+            if is_linked[folder] or path.startswith(self.excluded):
+                continue
+            try:
+                if status := versions.status_of(path):
+                    yield path, status
+            except PermissionError:
+                continue
+
+    def _read(
+        self,
+        snapshot: Snapshot,
+        files: Mapping[str, os.stat_result],
+        listing: index.Listing,
+        known: Mapping[str, Version],
+    ) -> None:
+        copies = copied_bytes = 0
+        for path in sorted(files, key=lambda path: (not listing.files[path], files[path].st_size)):
+            if self.abandoned.is_set():
+                return
+            status, in_git, blob = files[path], listing.files[path], None
+            has_room = copies < MAX_COPIES and copied_bytes + status.st_size <= MAX_COPIED_BYTES
+            data = versions.contents(path, status) if has_room or in_git or path in known else None
+            if data is not None:
+                blob = versions.blob_id(data, known[path].id if path in known else in_git)
+                if blob != in_git and has_room:
+                    self.store.keep(blob, data)
+                    copies += 1
+                    copied_bytes += len(data)
+            snapshot.files[path] = versions.version_of(status, blob, snapshot.taken_at)
+
+
+def _vouched_for(
+    git: Git, listing: index.Listing, files: Mapping[str, os.stat_result]
+) -> Iterable[str]:
+    tracked = {
+        path: status
+        for path, status in files.items()
+        if listing.files[path] and status.st_size <= versions.MAX_FILE_BYTES
+    }
+    if len(tracked) <= FEW_FILES and sum(s.st_size for s in tracked.values()) <= FEW_BYTES:
+        return ()
+    try:
+        return index.unchanged(git, listing, tracked)
+    except GitError:  # as in a partial clone that lacks a blob
+        return ()
+
+
+def _add_surroundings(snapshot: Snapshot) -> None:
+    """What was there all along must not pass for new when git stops ignoring it."""
+    folders = {snapshot.repositories[0]}
+    for folder in {path.rpartition("/")[0] or "/" for path in snapshot.files}:
+        while folder not in folders:
+            folders.add(folder)
+            folder = os.path.dirname(folder)
+    snapshot.folders = list(folders)
+    for folder in folders:
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.path not in snapshot.files and entry.path not in folders:
+                    is_empty = entry.is_dir(follow_symlinks=False) and _is_empty(entry.path)
+                    (snapshot.folders if is_empty else snapshot.unseen).append(entry.path)
+
+
+def _is_empty(folder: str) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return next(entries, None) is None
+    return False

@@ -1,0 +1,220 @@
+"""What an agent calls to have its runs recorded, listed, shown and taken back."""
+
+import asyncio
+import os
+from dataclasses import dataclass, field
+
+from minikit.host.gate.actions import EDIT_TOOLS, describe_call
+from minikit.host.git import Git, GitError, repository_root
+from minikit.host.settings import Settings, claude_home, home, state_folder
+from minikit.host.transcript import Transcript
+from minikit.host.undo.recording import Recording, record_of
+from minikit.host.undo.restore import restore
+from minikit.host.undo.snapshot import Camera, Snapshot
+from minikit.host.undo.store import Store
+from minikit.host.undo.turns import Turn, is_recording_id, turns_in
+from minikit.host.undo.versions import Version
+from typedefs import Changes, Emit, Notice, SetupError, ToolCall
+
+PATIENCE_SECONDS = 0.15  # how long an interrupted run waits for its list of changes
+
+NO_RECORD = "There is no record of some or all of what the turn did to files, so that stays."
+NO_GIT = "Outside a git repository, what commands changed is not taken back."
+MOVED_HEAD = "The turn moved git's HEAD. Commits, branches and the index stay as they are."
+WAS_KILLED = "The turn was killed, so what its last step did may not be taken back."
+
+
+@dataclass(frozen=True)
+class Undone:
+    """Paths are relative to the agent's folder."""
+
+    prompt: str
+    restored: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # for each path, why
+    note: str = ""
+
+
+@dataclass
+class Run:
+    transcript: Transcript
+    camera: Camera | None = None  # these two are set by its first call that may change something
+    start: asyncio.Task[Recording | None] | None = None
+
+
+class Tracker:
+    """A run costs two snapshots, before its first change and at its end, whatever its length."""
+
+    def __init__(self, settings: Settings, emit: Emit) -> None:
+        self._settings = settings
+        self._emit = emit
+        self._store = Store(settings.environ)
+        self._run: Run | None = None
+        self._ending: asyncio.Task[Changes] | None = None  # of the last run that was recorded
+        self._known: dict[str, Version] = {}  # from the last snapshot
+
+    # --- Recording ---
+
+    def begin_run(self, transcript: Transcript) -> None:
+        self._run = Run(transcript)
+        transcript.opens_run = True
+
+    async def before_change(self, call: ToolCall) -> None:
+        if (run := self._run) is None:
+            return
+        if run.start is None:
+            run.camera = self._camera(run.transcript)
+            run.start = asyncio.create_task(self._start(run.transcript, run.camera, self._ending))
+        recording = await asyncio.shield(run.start)
+        if recording and call.name in EDIT_TOOLS:
+            cwd, environ = self._settings.cwd, self._settings.environ
+            [file] = describe_call(call, (call.name,), cwd, home(environ)).writes
+            try:
+                await asyncio.to_thread(recording.before_edit, file)
+            except OSError as error:
+                self._emit(Notice(f"/undo will not cover {file}: {error}"))
+
+    async def end_run(self) -> Changes:
+        run, self._run = self._run, None
+        if run:
+            run.transcript.opens_run, run.transcript.on_write = False, None
+        if run is None or run.start is None or run.camera is None:
+            return self._no_changes()
+        has_begun = run.start.done()
+        if not has_begun:
+            run.camera.abandoned.set()
+        self._ending = asyncio.create_task(self._end(run.start))
+        if not has_begun:  # so no call got past `before_change`
+            return self._no_changes()
+        task = asyncio.current_task()
+        patience = PATIENCE_SECONDS if task and task.cancelling() else None
+        await asyncio.wait([self._ending], timeout=patience)
+        return self._ending.result() if self._ending.done() else Changes()
+
+    async def close(self) -> None:
+        if self._ending:
+            await asyncio.wait([self._ending])
+
+    async def _start(
+        self, transcript: Transcript, camera: Camera, earlier: asyncio.Task[Changes] | None
+    ) -> Recording | None:
+        if earlier:
+            await asyncio.wait([earlier])
+        run_id = os.urandom(16).hex()
+        try:
+            recording, trouble = await asyncio.to_thread(
+                self._first_snapshot, run_id, camera, transcript.recording
+            )
+        except OSError as error:
+            recording, trouble = None, f"/undo will not cover this turn's files: {error}"
+        if camera.abandoned.is_set():
+            return None
+        if trouble:
+            self._emit(Notice(trouble))
+        transcript.add_recording(run_id)
+        transcript.on_write = recording.beat if recording else None
+        return recording
+
+    def _first_snapshot(
+        self, run_id: str, camera: Camera, last_id: str
+    ) -> tuple[Recording | None, str]:
+        if is_recording_id(last_id) and (self._store.folder / f"{last_id}.open").exists():
+            record_of(last_id, camera)  # it was killed, and this run would blur what it left
+        try:
+            before, trouble = camera.first(self._settings.cwd, self._known), ""
+        except GitError as error:
+            before, trouble = Snapshot(0), f"/undo will not cover this turn's commands: {error}"
+        if camera.abandoned.is_set():
+            return None, ""
+        recording = Recording(run_id, camera, before)
+        recording.save()
+        return recording, trouble
+
+    async def _end(self, start: asyncio.Task[Recording | None]) -> Changes:
+        try:
+            recording = await start
+            return await asyncio.to_thread(self._finish, recording) if recording else Changes()
+        except (OSError, SetupError) as error:
+            self._emit(Notice(f"Could not record what this turn changed: {error}"))
+            return Changes()
+
+    def _finish(self, recording: Recording) -> Changes:
+        record = recording.finish()
+        self._known = recording.latest
+        self._store.prune()
+        return record.by_gits_view(self._settings.cwd)
+
+    def _no_changes(self) -> Changes:
+        root = repository_root(self._settings.cwd)
+        return Changes(available=bool(root and Git.at(root, self._settings.environ)))
+
+    def _camera(self, transcript: Transcript) -> Camera:
+        environ = self._settings.environ
+        folders = (
+            state_folder(environ),
+            claude_home(environ) / "projects",
+            transcript.path.parent / transcript.session_id,
+        )
+        prefixes = [os.path.realpath(folder) + "/" for folder in folders]
+        return Camera(environ, self._store, (os.path.realpath(transcript.path), *prefixes))
+
+    # --- Looking back ---
+
+    async def undo(self, transcript: Transcript) -> Undone:
+        """Files go first. If that is cut short the turn is still there, to be undone again."""
+        turns = await self._turns(transcript)
+        if not turns:
+            raise SetupError("There is nothing to undo.")
+        turn = turns[-1]
+        try:
+            earlier = await asyncio.to_thread(transcript.as_it_was, turn.follows)
+            undone = await asyncio.to_thread(self._restore, turn, self._camera(transcript))
+        except OSError as error:
+            raise SetupError(f"Cannot undo: {error}") from error
+        transcript.rewind(turn.follows, earlier, turn.plan_mode)
+        return undone
+
+    async def diff(self, transcript: Transcript) -> str:
+        turns = await self._turns(transcript)
+        try:
+            return await asyncio.to_thread(self._diff, turns, self._camera(transcript))
+        except OSError as error:
+            raise SetupError(f"Cannot show the changes: {error}") from error
+
+    async def _turns(self, transcript: Transcript) -> list[Turn]:
+        await self.close()
+        if transcript.tip is None:
+            return []
+        try:
+            return await asyncio.to_thread(turns_in, transcript.path)
+        except OSError as error:
+            raise SetupError(f"Cannot read {transcript.path}: {error.strerror}.") from error
+
+    def _restore(self, turn: Turn, camera: Camera) -> Undone:
+        found = [record_of(run_id, camera) for run_id in turn.recordings]
+        records = [record for record in found if record]
+        reasons: dict[str, str] = {}
+        for record in reversed(records):
+            camera.secure((change.path, change.before) for change in record.changes)
+            for path, reason in restore(record, self._store):
+                name = os.path.relpath(path, self._settings.cwd)
+                reasons[name] = reasons.get(name) or reason
+        notes = {
+            NO_RECORD: turn.has_foreign_calls or len(records) < len(found),
+            NO_GIT: any(not record.in_git for record in records),
+            MOVED_HEAD: any(record.moved_head for record in records),
+            WAS_KILLED: any(record.was_killed for record in records),
+        }
+        return Undone(
+            turn.prompt,
+            restored=sorted(name for name, reason in reasons.items() if not reason),
+            skipped={name: reason for name, reason in sorted(reasons.items()) if reason},
+            note=" ".join(note for note, applies in notes.items() if applies),
+        )
+
+    def _diff(self, turns: list[Turn], camera: Camera) -> str:
+        from minikit.host.undo import diff  # difflib is not needed at start-up
+
+        found = (record_of(run_id, camera) for turn in turns for run_id in turn.recordings)
+        changes = diff.net_changes(record for record in found if record)
+        camera.secure((c.path, version) for c in changes for version in (c.before, c.after))
+        return diff.render(changes, self._store, self._settings.cwd)

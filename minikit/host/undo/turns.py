@@ -1,0 +1,59 @@
+"""Divides a transcript's current branch into turns: a prompt, and all up to the next."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from minikit.host.branches import current_branch
+from minikit.host.conversation import OURS, blocks_in, is_prompt
+from typedefs import Json, text_of
+
+
+@dataclass
+class Turn:
+    follows: str | None  # the uuid of the last line before it
+    prompt: str = ""
+    plan_mode: bool = False  # as it began
+    recordings: list[str] = field(default_factory=list)
+    has_foreign_calls: bool = False  # made by another program, so with no recording
+
+
+def turns_in(path: Path) -> list[Turn]:
+    """From the beginning, through any compactions."""
+    turns: list[Turn] = []
+    previous: str | None = None
+    # A run may write notes and change files before its prompt. Only a prompt makes it a new turn.
+    opening: Turn | None = None
+
+    def join_opening_to_last_turn() -> None:
+        if opening and turns:
+            turns[-1].recordings += opening.recordings
+
+    with path.open("rb") as file:
+        for line in current_branch(path, file, whole=True).lines():
+            ours = line[OURS] if isinstance(line.get(OURS), dict) else {}
+            if ours.get("opensRun") or line["type"] == "assistant" or not ours:
+                join_opening_to_last_turn()
+                opening = Turn(previous) if ours.get("opensRun") else None
+            if is_prompt(line):
+                turn, opening = opening or Turn(previous), None
+                turn.prompt = text_of(blocks_in(line["message"]["content"]))
+                turn.plan_mode = line.get("permissionMode") == "plan"
+                turns.append(turn)
+            if current := opening or (turns[-1] if turns else None):
+                if is_recording_id(ours.get("recording")):
+                    current.recordings.append(ours["recording"])
+                current.has_foreign_calls |= not ours and _has_calls(line)
+            previous = line.get("uuid") or previous
+    join_opening_to_last_turn()
+    return turns
+
+
+def is_recording_id(value: object) -> bool:
+    """It becomes a file's name, and a transcript can come from anywhere."""
+    return isinstance(value, str) and bool(re.fullmatch("[0-9a-f]{32}", value))
+
+
+def _has_calls(line: Json) -> bool:
+    blocks = blocks_in(line["message"]["content"]) if line["type"] == "assistant" else []
+    return any(block["type"] == "tool_use" for block in blocks)
