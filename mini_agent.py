@@ -7,13 +7,16 @@ runs and sub-agents all follow from that. Tools, system prompt and reminders com
 """
 
 import asyncio
+import json
 import os
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, Unpack
 
 import adapter
 import core_tools
@@ -24,18 +27,19 @@ from minikit.host.conversation import clip
 from minikit.host.gate.gate import Permit, Toolset
 from minikit.host.hooks import Hooks
 from minikit.host.journal import WriteError
-from minikit.host.limits import Budget, Repeats, reached
+from minikit.host.limits import Budget, Repeats
+from minikit.host.options import Options, as_ask
 from minikit.host.servers import BARE_BASH, Route
 from minikit.host.session import Session
 from minikit.host.settings import Settings, load_settings
+from minikit.host.streaming import events_of
 from minikit.host.tasks import batches, side_by_side
 from minikit.host.transcript import Transcript
 from minikit.models.catalogue import Model
 from minikit.prompts import prompt
-from minikit.terminal.commands import is_command, run_command
 from minikit.terminal.front import Front
+from minikit.terminal.start import start
 from typedefs import (
-    Ask,
     Block,
     CommandStarted,
     ContextFullError,
@@ -61,6 +65,22 @@ from typedefs import (
     text_of,
 )
 
+__all__ = [
+    *("Agent", "run_agent", "Outcome", "Changes", "Usage", "ToolCall", "ToolResult", "EndRun"),
+    *("Question", "Answer", "SetupError", "Event"),
+    *("TextDelta", "ThinkingDelta", "Replied", "ToolStarted", "ToolFinished", "CommandStarted"),
+    *(
+        "Reminder",
+        "Blocked",
+        "Notice",
+        "Retrying",
+        "Compacted",
+        "Progress",
+        "FromSubagent",
+        "Finished",
+    ),
+]
+
 MAX_DEPTH = 2  # of sub-agents within sub-agents
 MAX_CONTINUATIONS = 3  # of one answer that keeps hitting the output limit
 
@@ -71,6 +91,7 @@ class Env:
 
     session: Session
     budget: Budget
+    execute_tools: bool
     endings: list[Outcome]  # a tool or a hook ends the whole run by adding one
 
     model: Model
@@ -83,8 +104,9 @@ class Env:
 
     @classmethod
     def of(cls, session: Session) -> Self:
-        own = (session.model, session.transcript, session.gauge, session.emit)
-        return cls(session, Budget(session.settings), [], *own)
+        budget = Budget(session.settings, session.ledger)
+        own = (session.model, session.transcript, session.gauge, session.emit, session.system)
+        return cls(session, budget, session.settings.execute_tools, [], *own)
 
     @property
     def routes(self) -> dict[str, Route]:
@@ -123,7 +145,7 @@ async def take_turn(env: Env, blocks: list[Block]) -> Outcome:
         transcript.add_prompt(words, verdict.before, verdict.after, verdict.state)
     elif not transcript.has_work:
         return Outcome("failed", "Nothing to do. Give a prompt with -p or on stdin.")
-    env.system = await env.session.servers.system_prompt(transcript.state)
+    env.system = env.session.system = await env.session.servers.system_prompt(transcript.state)
     return await agentic_loop(env)
 
 
@@ -145,18 +167,30 @@ async def expand_command(env: Env, words: list[Block]) -> list[Block]:
 
 
 async def agentic_loop(env: Env) -> Outcome:
-    transcript = env.transcript
+    """Work until there is an answer that no Stop hook objects to."""
+    for times_sent_back in count():
+        outcome = await work(env)
+        if outcome.status != "done" or not await env.hooks.on_stop(outcome.text, times_sent_back):
+            break
+        if not env.lineage:
+            env.endings.clear()
+    return outcome
+
+
+async def work(env: Env) -> Outcome:
+    transcript, ending = env.transcript, env.session.ending
     repeats = Repeats(transcript, env.emit)
     answer_parts: list[str] = []
-    times_sent_back = 0
     while not env.endings:
         pending.settle_calls(transcript, env.emit)
         if calls := transcript.pending_calls:
-            if not env.session.settings.execute_tools:
+            if not env.execute_tools:
                 return Outcome("paused", pending_calls=calls)
             await run_calls(env, calls)
             continue
 
+        if outcome := ending.given_up():
+            return outcome
         if limit := env.budget.exhausted() or repeats.check():
             return Outcome("limit", limit)
         reply = await call_model(env)
@@ -167,27 +201,25 @@ async def agentic_loop(env: Env) -> Outcome:
             return Outcome("limit", "The answer keeps hitting the model's output limit.")
 
         if not transcript.has_work:
-            answer = "".join(answer_parts)
-            if not await env.hooks.on_stop(answer, times_sent_back):
-                return Outcome("done", answer)
-            answer_parts, times_sent_back = [], times_sent_back + 1
+            if env.lineage or ending.tool is None:
+                return Outcome("done", "".join(answer_parts))
+            ending.demand(transcript)
     return env.endings[0]
 
 
 async def call_model(env: Env) -> Message:
     transcript = env.transcript
     transcript.add_note([text_block(prompt("host/cut_off"))] if transcript.was_cut_off else [])
-    env.budget.turns += 1
+    env.budget.count_turn()
     await env.session.servers.refresh()
     await env.compactor.make_room()
     while True:
         request = env.request()
         try:
-            reply = await adapter.acompletion(env.model, request, env.emit, env.session.connections)
+            reply = await complete(env, env.model, request, env.emit)
             break
         except ContextFullError as error:
             await env.compactor.recover(error)
-    env.budget.charge(env.model, reply.usage)
     env.gauge.observe(request, reply)
     transcript.add_reply(reply)
     env.emit(Replied(reply, env.model.cost(reply.usage)))
@@ -206,9 +238,15 @@ async def consult(env: Env, purpose: str, model: Model, system: str, user: str) 
     if limit := env.budget.exhausted(for_turn=False):
         raise ModelError(limit)
     request = Request(system, [Message("user", [text_block(user)])])
-    reply = await adapter.acompletion(model, request, emit_all_but_text, env.session.connections)
-    env.budget.charge(model, reply.usage)
+    reply = await complete(env, model, request, emit_all_but_text)
     env.transcript.add_aside(purpose, reply)
+    return reply
+
+
+async def complete(env: Env, model: Model, request: Request, emit: Emit) -> Message:
+    began = time.monotonic()
+    reply = await adapter.acompletion(model, request, emit, env.session.connections)
+    env.budget.charge(model, reply.usage, time.monotonic() - began)
     return reply
 
 
@@ -251,6 +289,8 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
     if permit.refusal:
         return ToolResult.error(permit.refusal)
 
+    if not route.tool.read_only:
+        await env.session.tracker.before_change(call)
     env.transcript.mark_started(call)
     result = await route.call(call.input, env.transcript.state)
 
@@ -264,6 +304,9 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
     after = await env.hooks.after_tool(call, result)
     if after.halt:
         env.endings.append(Outcome("blocked", after.halt))
+    elif result.ends_run:
+        data = json.loads(result.text) if call.name == env.session.ending.data_tool else None
+        env.endings.append(Outcome("done", result.text, structured_output=data))
     return result
 
 
@@ -283,8 +326,7 @@ async def follow_callback(
         case callbacks.AgentCallback():
             return await agent_callback(env, call, callback)
         case callbacks.FinishCallback():
-            env.endings.append(Outcome("done", callback.summary))
-            return ToolResult.of(callback.summary)
+            return ToolResult([text_block(callback.summary)], ends_run=True)
 
 
 async def bash_callback(
@@ -365,113 +407,140 @@ async def digest(env: Env, item: str | callbacks.Digest) -> str:
 
 
 def builtin_server(settings: Settings, environ: Mapping[str, str], window: int) -> Server:
-    return core_tools.CoreTools(settings.cwd, environ, window=window)
+    finish = settings.require_finish and not settings.json_schema
+    return core_tools.CoreTools(settings.cwd, environ, finish=finish, window=window)
 
 
 class Agent:
-    """One conversation, with its servers and its shell. Keywords mirror the flags."""
+    """A conversation, with its servers and its shell. It starts when it is first used."""
 
-    def __init__(
-        self,
-        *,
-        cwd: str | Path = ".",
-        environ: Mapping[str, str] = os.environ,
-        emit: Emit = lambda event: None,
-        ask: Ask | None = None,
-        **flags: Any,
-    ) -> None:
-        settings = load_settings(Path(cwd).resolve(), environ, flags)
-        self.session = Session(settings, partial(builtin_server, settings), emit, ask)
-        self.outcome = Outcome("done")  # of the latest run, even one that was cancelled
+    def __init__(self, id: str = "main", **options: Unpack[Options]) -> None:
+        cwd, environ = Path(options.pop("cwd", ".")).resolve(), options.pop("environ", os.environ)
+        tools, asker = options.pop("tools", ()), options.pop("ask", None)
+        self._listeners = [listener] if (listener := options.pop("on_event", None)) else []
+        settings = load_settings(cwd, environ, options)
+        builtin = partial(builtin_server, settings)
+        self._session = Session(settings, builtin, tools, self._emit, asker and as_ask(asker))
+        self._id = id
+        self._one_run = asyncio.Lock()
+        self._must_reset = False
+        self._outcome = Outcome("interrupted")  # of the latest run, even one that was cancelled
+
+    @property
+    def id(self) -> str:
+        return self._id
 
     async def __aenter__(self) -> Self:
         try:
-            await self.session.open()
+            await self._session.ready()
         except BaseException:
-            await self.session.close()
+            await self.close()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.session.close()
+        await self.close()
 
-    async def run(self, task: str | list[Block] | None = None) -> Outcome:
+    async def close(self) -> None:
+        await self._session.close()
+
+    def reset(self) -> None:
+        """Make the next run start a new conversation."""
+        self._must_reset = True
+
+    async def run(
+        self, task: str | list[Block] | None = None, *, execute_tools: bool | None = None
+    ) -> Outcome:
         """With no task, carry on from where the transcript ends."""
-        env = Env.of(self.session)
-        seconds = self.session.settings.max_seconds
-        outcome = Outcome("interrupted", "Interrupted.")
-        try:
-            async with asyncio.timeout(seconds):
-                outcome = await take_turn(
+        return await self._run(task, execute_tools, lambda event: None)
+
+    def stream(
+        self, task: str | list[Block] | None = None, *, execute_tools: bool | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """The events of a run, the last of which is `Finished`."""
+        return events_of(partial(self._run, task, execute_tools))
+
+    async def _run(
+        self, task: str | list[Block] | None, execute: bool | None, emit: Emit
+    ) -> Outcome:
+        async with self._one_run:
+            self._listeners.append(emit)
+            self._outcome = Outcome("interrupted", "Interrupted.")
+            try:
+                await self._session.ready()
+                if self._must_reset:
+                    self._must_reset = False
+                    await self._session.switch(None)
+                env = Env.of(self._session)
+                env.execute_tools = env.execute_tools if execute is None else execute
+                await self._take_turn(
                     env, [text_block(task)] if isinstance(task, str) else task or []
                 )
+            finally:
+                self._listeners.remove(emit)
+            return self._outcome
+
+    async def _take_turn(self, env: Env, blocks: list[Block]) -> None:
+        """Sets `_outcome`, however the turn ends."""
+        session, seconds = env.session, env.session.settings.max_seconds
+        session.begin_run()
+        try:
+            async with asyncio.timeout(seconds):
+                self._outcome = await take_turn(env, blocks)
         except (ModelError, WriteError) as error:
-            outcome = Outcome("failed", str(error))
+            self._outcome = Outcome("failed", str(error))
+            session.ledger.failure = error if isinstance(error, ModelError) else None
         except TimeoutError:
-            outcome = Outcome("limit", reached("--max-seconds", seconds or 0))
+            self._outcome = Outcome("limit", env.budget.reached("--max-seconds", seconds or 0))
             pending.note_interruption(env.transcript)
         except asyncio.CancelledError:
             pending.note_interruption(env.transcript)
             raise
         finally:
-            self.session.gate.turn_rules = []
-            self.outcome = replace(
-                outcome,
-                usage=env.budget.usage,
-                cost_usd=env.budget.cost_usd,
+            self._outcome = replace(
+                self._outcome,
+                usage=env.budget.spent.usage,
+                cost_usd=env.budget.spent.cost_usd,
+                changes=await session.tracker.end_run(),
                 transcript_path=env.transcript.path,
             )
-        return self.outcome
 
-    async def set_plan_mode(self, on: bool) -> None:
-        await self.session.set_plan_mode(on)
+    def _emit(self, event: Event) -> None:
+        for listener in self._listeners:
+            listener(event)
 
-    async def compact(self, focus: str = "") -> None:
-        env = Env.of(self.session)
-        try:
-            if env.transcript.messages:
-                pending.settle_calls(env.transcript, env.emit, moving_on=True)
-                await env.compactor.compact(focus, manual=True)
-            else:
-                env.emit(Notice("There is nothing to compact yet."))
-        except (ModelError, WriteError) as error:
-            env.emit(Notice(str(error)))
+
+async def run_agent(task_name: str | Path, prompt: str, **options: Unpack[Options]) -> Outcome:
+    """Run one prompt, and write <task_name>.json and <task_name>.html."""
+    from minikit.report.record import check_destination, write_records
+
+    check_destination(task_name)
+    async with Agent(Path(task_name).name, **options) as agent:
+        outcome = await agent.run(prompt)
+    await asyncio.to_thread(write_records, task_name, outcome, agent._session.settings)
+    return outcome
 
 
 # --- The interaction loop -------------------------------------------------------------------------
 
 
 async def interaction_loop(front: Front) -> int:
-    """Returns the exit code."""
-    async with Agent(emit=front.show, ask=front.asker, **await front.agent_flags()) as agent:
-        env = agent.session
-        front.greet(env.settings, env.model.name, env.digest_model.name, env.transcript.path)
-
-        async def run(task: list[Block] | None) -> Outcome:
-            outcome = await front.attempt(agent.run(task)) or agent.outcome
-            front.report(outcome)
-            if outcome.status == "failed" and env.transcript.has_work and await front.wants_retry():
-                return await run(None)
-            return outcome
-
-        if not front.interactive:
-            return front.exit_code(await run(front.first_prompt))
-        if front.first_prompt or env.transcript.pending_calls:
-            await run(front.first_prompt)
-        while agent.outcome.status != "paused" and (line := await front.read_prompt()) is not None:
-            if is_command(line):
-                await front.attempt(run_command(line, agent, front))
-            else:
-                await run([text_block(line)])
-        return front.exit_code(agent.outcome) if agent.outcome.status == "paused" else 0
+    """The same for `-p` and for the `> ` prompt, which differ in their front alone."""
+    agent = Agent(**await front.agent_options())
+    session = agent._session
+    try:
+        await session.open()
+        front.begin(session, lambda: Env.of(session).compactor)
+        async for task in front.prompts():
+            await front.console.attempt(agent.run(task))
+            front.report(agent._outcome)
+    finally:
+        await agent.close()
+    return front.exit_code
 
 
 def main() -> None:
-    try:
-        front = Front(sys.argv[1:])
-        sys.exit(front.serve(interaction_loop(front)))
-    except SetupError as error:
-        sys.exit(f"mini-agent: {error}")
+    sys.exit(start(sys.argv[1:], interaction_loop))
 
 
 if __name__ == "__main__":

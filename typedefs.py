@@ -1,7 +1,7 @@
 """The shapes that every part of mini-agent shares."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -134,6 +134,7 @@ class ToolResult:
     content: list[Block]  # text and image blocks
     is_error: bool = False
     state: Json = field(default_factory=dict)
+    ends_run: bool = False  # its text is the run's answer
 
     @classmethod
     def of(cls, text: str) -> "ToolResult":
@@ -146,6 +147,13 @@ class ToolResult:
     @property
     def text(self) -> str:
         return text_of(self.content)
+
+
+@dataclass(frozen=True)
+class EndRun:
+    """What a function tool returns to end the run, with `text` as the answer."""
+
+    text: str
 
 
 class Server(Protocol):
@@ -198,18 +206,39 @@ class Request:
 # --- What the loop tells its front ----------------------------------------------------------------
 
 
+class Serialisable:
+    def to_json(self) -> Json:
+        """Its fields as plain data for `json.dumps`, with the class's name as `type`."""
+        return {"type": type(self).__name__, **_plain_fields(self)}
+
+
+def _plain_fields(instance: Any) -> Json:
+    names = (f.name for f in fields(instance) if f.name not in ("native", "broken_calls", "state"))
+    return {name: _plain(getattr(instance, name)) for name in names}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Serialisable):
+        return value.to_json()
+    if is_dataclass(value):
+        return _plain_fields(value)
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return str(value) if isinstance(value, Path) else value
+
+
 @dataclass(frozen=True)
-class TextDelta:
+class TextDelta(Serialisable):
     text: str
 
 
 @dataclass(frozen=True)
-class ThinkingDelta:
+class ThinkingDelta(Serialisable):
     text: str
 
 
 @dataclass(frozen=True)
-class Retrying:
+class Retrying(Serialisable):
     """The request failed and will be sent again. Deltas since the last reply are void."""
 
     reason: str
@@ -219,49 +248,49 @@ class Retrying:
 
 
 @dataclass(frozen=True)
-class Replied:
+class Replied(Serialisable):
     message: Message
     cost_usd: float | None
 
 
 @dataclass(frozen=True)
-class ToolStarted:
+class ToolStarted(Serialisable):
     call: ToolCall
 
 
 @dataclass(frozen=True)
-class ToolFinished:
+class ToolFinished(Serialisable):
     call: ToolCall
     result: ToolResult
 
 
 @dataclass(frozen=True)
-class CommandStarted:
+class CommandStarted(Serialisable):
     command: str
 
 
 @dataclass(frozen=True)
-class Reminder:
+class Reminder(Serialisable):
     """Text that a hook added for the model."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Blocked:
+class Blocked(Serialisable):
     reason: str
     call: ToolCall | None = None  # None for a prompt
 
 
 @dataclass(frozen=True)
-class Notice:
+class Notice(Serialisable):
     """Something that the user should know, and the model need not."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Compacted:
+class Compacted(Serialisable):
     """Old tool output was dropped, or the history was replaced by a summary."""
 
     kind: Literal["output", "summary"]
@@ -271,7 +300,7 @@ class Compacted:
 
 
 @dataclass(frozen=True)
-class Progress:
+class Progress(Serialisable):
     """Of a long wait that is not the model's, such as a download. The last has `done == total`."""
 
     label: str
@@ -280,10 +309,17 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class FromSubagent:
+class FromSubagent(Serialisable):
     call_id: str
     name: str
     event: "Event"
+
+
+@dataclass(frozen=True)
+class Finished(Serialisable):
+    """The last event of `Agent.stream`."""
+
+    outcome: "Outcome"
 
 
 Event = (
@@ -300,6 +336,7 @@ Event = (
     | Compacted
     | Progress
     | FromSubagent
+    | Finished
 )
 Emit = Callable[[Event], None]
 
@@ -336,7 +373,7 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(Serialisable):
     """How a run ended. `text` is the answer when it is done, and otherwise the reason."""
 
     status: Status
@@ -346,3 +383,4 @@ class Outcome:
     cost_usd: float | None = None  # None when a model's price is unknown
     changes: Changes = field(default_factory=Changes)
     transcript_path: Path | None = None
+    structured_output: Any = None  # the answer as data, where there is a JSON schema

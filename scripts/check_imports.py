@@ -13,9 +13,11 @@ LAYERS = [
     ["minikit.prompts", "minikit.checkout"],
     ["minikit.models"],
     ["minikit.host", "minikit.tools"],
+    ["minikit.report"],
     ["minikit.terminal"],
     ["adapter", "core_tools"],
     ["mini_agent"],
+    ["minikit.team", "minikit.evals"],
 ]
 RANKS = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 

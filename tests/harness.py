@@ -107,7 +107,7 @@ class Cli:
     def agent(self, **flags):
         """The same agent in this process, for tests that would be slow one process each."""
         self.events = []
-        return Agent(cwd=self.project, environ=self.env, emit=self.events.append, **flags)
+        return Agent(cwd=self.project, environ=self.env, on_event=self.events.append, **flags)
 
     def turn(self, task=None, **flags):
         async def run():

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from minikit.host.functions import ToolsOnly
 from typedefs import Json, Tool, ToolCall, ToolResult, text_of
 
 KINDS = ("bash_callback", "plan_callback", "agent_callback", "finish_callback")
@@ -67,7 +68,7 @@ class FinishCallback:
 Callback = BashCallback | JobCallback | PlanCallback | AgentCallback | FinishCallback
 
 
-class BareBash:
+class BareBash(ToolsOnly):
     """A server with nothing but Bash, by which another tool's command meets Bash's hooks."""
 
     tool = Tool("Bash", "", {}, callbacks=("bash_callback",))
@@ -79,12 +80,6 @@ class BareBash:
         milliseconds = arguments.get("timeout") or DEFAULT_COMMAND_SECONDS * 1000
         fields = arguments | {"kind": "bash_callback", "timeout": milliseconds / 1000}
         return ToolResult.of(json.dumps(fields))
-
-    async def list_resources(self) -> list[str]:
-        return []
-
-    async def read_resource(self, uri: str, meta: Json) -> list[str]:
-        return []
 
 
 def company(tool: Tool) -> str | None:

@@ -1,45 +1,75 @@
 """What a run has spent, and when it must stop."""
 
+from dataclasses import dataclass, field
+
 from minikit.host.settings import Settings
 from minikit.host.transcript import Transcript
 from minikit.models.catalogue import Model
 from minikit.prompts import prompt
-from typedefs import Emit, Notice, SetupError, Usage, text_block
+from typedefs import Emit, ModelError, Notice, SetupError, Usage, text_block
 
 WARN_AT_REPEATS = 3
 STOP_AT_REPEATS = 5
 
 
+@dataclass(frozen=True)
+class Spent:
+    usage: Usage = field(default_factory=Usage)
+    cost_usd: float | None = 0.0  # None once a model with no known price has replied
+    window: int = 0
+
+    def plus(self, model: Model, usage: Usage) -> "Spent":
+        cost = model.cost(usage)
+        total = None if cost is None or self.cost_usd is None else self.cost_usd + cost
+        return Spent(self.usage + usage, total, model.window)
+
+
+@dataclass
+class Ledger:
+    """What a session has spent in all its runs, and what last stopped one."""
+
+    by_model: dict[str, Spent] = field(default_factory=dict)
+    turns: int = 0
+    seconds: float = 0.0  # waiting for models
+    limit: str | None = None  # a flag
+    failure: ModelError | None = None
+
+
 class Budget:
     """One for a run: sub-agents, digests and summaries all draw on it."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.turns = 0
-        self.usage = Usage()
-        self.cost_usd: float | None = 0.0  # None once a model with no known price has replied
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self.spent = Spent()
+        self._turns = 0
         self._settings = settings
+        self._ledger = ledger
 
-    def charge(self, model: Model, usage: Usage) -> None:
-        cost = model.cost(usage)
-        self.usage += usage
-        if self.cost_usd is not None:
-            self.cost_usd = None if cost is None else self.cost_usd + cost
+    def count_turn(self) -> None:
+        self._turns += 1
+        self._ledger.turns += 1
+
+    def charge(self, model: Model, usage: Usage, seconds: float) -> None:
+        self.spent = self.spent.plus(model, usage)
+        ledger = self._ledger
+        ledger.by_model[model.name] = ledger.by_model.get(model.name, Spent()).plus(model, usage)
+        ledger.seconds += seconds
 
     def exhausted(self, *, for_turn: bool = True) -> str | None:
         """The limit that forbids another turn, or any other request, in words."""
         settings = self._settings
         for flag, limit, spent in (
-            ("--max-turns", settings.max_turns if for_turn else None, self.turns),
-            ("--max-budget-usd", settings.max_budget_usd, self.cost_usd or 0),
-            ("--max-input-tokens", settings.max_input_tokens, self.usage.total_input),
+            ("--max-turns", settings.max_turns if for_turn else None, self._turns),
+            ("--max-budget-usd", settings.max_budget_usd, self.spent.cost_usd or 0),
+            ("--max-input-tokens", settings.max_input_tokens, self.spent.usage.total_input),
         ):
             if limit is not None and spent >= limit:
-                return reached(flag, limit)
+                return self.reached(flag, limit)
         return None
 
-
-def reached(flag: str, limit: float) -> str:
-    return f"Reached the limit of {flag} {limit:.10g}. Resume to go on."
+    def reached(self, flag: str, limit: float) -> str:
+        self._ledger.limit = flag
+        unfinished = " before the model called Finish" if self._settings.require_finish else ""
+        return f"Reached the limit of {flag} {limit:.10g}{unfinished}. Resume to go on."
 
 
 def require_price(model: Model, settings: Settings) -> None:

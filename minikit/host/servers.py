@@ -29,6 +29,7 @@ BARE_BASH = Route(BareBash.tool, Link(ServerSpec("host", "builtin"), BareBash())
 class Servers:
     def __init__(self, settings: Settings, builtin: Callable[[], Server], emit: Emit) -> None:
         self.links: list[Link] = []
+        self.named: list[Link] = []  # those of the links that are the user's choice
         self.routes: dict[str, Route] = {}
         self._settings = settings
         self._builtin = builtin
@@ -40,15 +41,18 @@ class Servers:
         self._names: dict[tuple[str, str], str] = {}
 
     async def connect(
-        self, project_servers: Json, command_hooks: Server, hidden: list[str]
+        self, project_servers: Json, own: dict[str, Server], hidden: list[str]
     ) -> None:
-        """Side by side. A server that fails costs only its own tools, unless none is left."""
+        """Side by side. A server that fails costs only its own tools, unless none is left.
+
+        `own` are the host's servers, which come last and which the user did not name.
+        """
         named, notices = await asyncio.to_thread(configured_specs, self._settings, project_servers)
         specs = flag_specs(self._settings, (spec.name for spec in named)) + named
         for notice in notices:
             self._emit(Notice(notice))
-        self.links = [await self._link_for(spec, hidden) for spec in specs]
-        self.links.append(Link(ServerSpec("settings", "builtin"), command_hooks))
+        self.named = [await self._link_for(spec, hidden) for spec in specs]
+        self.links = self.named + [Link(ServerSpec(name, "builtin"), own[name]) for name in own]
         await asyncio.gather(*(link.connect() for link in self.links))
         failures = [f"MCP server {link.name} failed: {link.failure}" for link in self.failed]
         if failures and len(failures) == len(specs):
@@ -57,6 +61,9 @@ class Servers:
         for failure in failures:
             self._emit(Notice(f"{failure}. Going on without it."))
         self._route()
+        for name, route in self.routes.items():
+            if route.link not in self.named and name != route.name_on_server:
+                raise SetupError(f"Two tools are named {route.name_on_server}. Rename one of them.")
 
     @property
     def failed(self) -> list[Link]:

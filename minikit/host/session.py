@@ -1,21 +1,26 @@
 """What lasts from an agent's start to its end: models, servers, shell, gate and transcript."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from minikit.host import sessions
 from minikit.host.choice import choose_models, prepare_models, side_model
 from minikit.host.command_hooks import CommandHooks
 from minikit.host.compaction import Gauge
+from minikit.host.ending import Ending
+from minikit.host.functions import Function, FunctionServer
 from minikit.host.gate.gate import Gate
 from minikit.host.hooks import Hooks
+from minikit.host.limits import Ledger
 from minikit.host.project import Project
 from minikit.host.servers import Servers
 from minikit.host.settings import Settings
 from minikit.host.shell import Shell
 from minikit.host.transcript import Transcript
 from minikit.host.trust import Trust
+from minikit.host.undo.tracker import Tracker, Undone
 from minikit.models.catalogue import Model, provider_key_names
 from minikit.models.connections import Connections
 from typedefs import Ask, Emit, Notice, Server, SetupError
@@ -30,7 +35,12 @@ class Session:
     """Making one checks the set-up and starts nothing. `open` starts it."""
 
     def __init__(
-        self, settings: Settings, builtin: MakeBuiltin, emit: Emit, ask: Ask | None
+        self,
+        settings: Settings,
+        builtin: MakeBuiltin,
+        functions: Sequence[Function],
+        emit: Emit,
+        ask: Ask | None,
     ) -> None:
         keys = provider_key_names(settings.environ) | settings.key_variables
         keyless = {name: value for name, value in settings.environ.items() if name not in keys}
@@ -44,8 +54,17 @@ class Session:
         self.shell = Shell(settings.cwd, keyless)
         self.project = Project(settings, Trust(settings, ask, emit), emit)
         self.gate = Gate(self.project, self.shell, ask)
-        self.transcript = Transcript(sessions.path_to_write(settings), settings.cwd, self._secrets)
+        self.ending = Ending(settings)
+        self.ledger = Ledger()
+        self.tracker = Tracker(settings, emit)
         self.gauge = Gauge()
+        self.system = ""  # the system prompt of the latest turn
+        self._source = sessions.named_transcript(settings)
+        path = sessions.path_to_write(self._source, settings)
+        self.transcript = Transcript(path, settings.cwd, self._secrets)
+        self._functions = FunctionServer(functions)
+        self._starting: asyncio.Task[None] | None = None
+        self._is_closed = False
         self._has_begun = False  # whether a SessionStart awaits its SessionEnd
 
     @property
@@ -71,18 +90,35 @@ class Session:
             return usual
 
     async def open(self) -> None:
-        settings, project = self.settings, self.project
-        await project.take_effect()
+        """Settle all that may need a question. The servers go on starting: see `ready`."""
+        if self._is_closed:
+            raise SetupError("This agent is closed. Make a new one, with resume= to carry on.")
+        if self._starting:
+            return
+        await self.project.take_effect()
         await self._prepare((self.model, self.digest_model))
-        self.shell.environ.update(project.env)
-        if settings.sandbox and await self.shell.sandbox() is None:
+        self.shell.environ.update(self.project.env)
+        if self.settings.sandbox and await self.shell.sandbox() is None:
             raise SetupError(
                 "--sandbox needs bubblewrap or Landlock, and neither works here. "
                 "Install bubblewrap, or leave the flag out to be asked about each command."
             )
-        command_hooks = CommandHooks(project, self.shell.environ, self.emit)
-        await self.servers.connect(project.servers, command_hooks, project.hidden)
-        await self._load(self.transcript, settings)
+        await self._load(self.transcript, self._source)
+        self._starting = asyncio.create_task(self._start())
+
+    async def ready(self) -> None:
+        await self.open()
+        assert self._starting
+        await asyncio.shield(self._starting)  # Ctrl-C stops the wait, and not the servers
+
+    async def _start(self) -> None:
+        settings, project = self.settings, self.project
+        own: dict[str, Server] = {
+            "functions": self._functions,
+            "ending": self.ending,
+            "settings": CommandHooks(project, self.shell.environ, self.emit),
+        }
+        await self.servers.connect(project.servers, own, project.hidden)
         # A conversation comes back in the mode that it was left in, unless a flag says otherwise.
         is_resumed = self.transcript.messages and "permission_mode" not in settings.flagged
         plan_mode = self.transcript.plan_mode if is_resumed else project.first_mode == "plan"
@@ -91,20 +127,37 @@ class Session:
         source = "fork" if settings.fork_session else "resume"
         await self._begin(source if self.transcript.messages else "startup", plan_mode)
 
-    async def switch(self, resume: str | None) -> None:
+    def begin_run(self) -> None:
+        """Forget what held for the last run alone."""
+        self.gate.turn_rules = []
+        self.ending.misses = 0
+        self.tracker.begin_run(self.transcript)
+
+    async def switch(self, source: Path | None) -> None:
         """Leave this conversation for a stored one, or with None for a new one."""
-        settings = replace(self.settings, resume=resume, fork_session=False)
-        transcript = Transcript(sessions.path_to_write(settings), settings.cwd, self._secrets)
-        if transcript.path == self.transcript.path:
+        if source == self.transcript.path:
             return
-        await self._load(transcript, settings)
-        await self._end("resume" if resume else "clear")
+        path = source or sessions.path_to_write(None, self.settings)
+        transcript = Transcript(path, self.settings.cwd, self._secrets)
+        await self._load(transcript, source)
+        await self._end("resume" if source else "clear")
         self.transcript, self.gauge = transcript, Gauge()
-        plan_mode = transcript.plan_mode if resume else self.gate.plan_mode
-        await self._begin("resume" if resume else "clear", plan_mode)
+        plan_mode = transcript.plan_mode if source else self.gate.plan_mode
+        await self._begin("resume" if source else "clear", plan_mode)
+
+    async def undo(self) -> Undone:
+        undone = await self.tracker.undo(self.transcript)
+        self.gauge = Gauge()
+        await self.set_plan_mode(self.transcript.plan_mode or self.gate.plan_mode)
+        return undone
 
     async def close(self) -> None:
+        self._is_closed = True
         try:
+            if self._starting:
+                self._starting.cancel()
+                await asyncio.gather(self._starting, return_exceptions=True)
+            await self.tracker.close()
             await self._end("prompt_input_exit" if self.ask else "other")
         finally:
             await asyncio.gather(
@@ -126,9 +179,9 @@ class Session:
         ready = await prepare_models(models, self.settings, self.emit, self.ask)
         self.model, self.digest_model = ready
 
-    async def _load(self, transcript: Transcript, settings: Settings) -> None:
-        if settings.resume:
-            for news in await asyncio.to_thread(sessions.load, transcript, settings):
+    async def _load(self, transcript: Transcript, source: Path | None) -> None:
+        if source:
+            for news in await asyncio.to_thread(sessions.load, transcript, source):
                 self.emit(Notice(news))
 
     async def _begin(self, source: str, plan_mode: bool) -> None:

@@ -20,7 +20,7 @@ LISTING_BYTES = 1024**2  # how far into a file to look for its first prompt
 
 
 @dataclass(frozen=True)
-class Session:
+class Listing:
     path: Path
     modified: float
     first_prompt: str
@@ -50,22 +50,26 @@ def new_path(folder: Path) -> Path:
     return folder / f"{uuid.uuid4()}.jsonl"
 
 
-def path_to_write(settings: Settings) -> Path:
-    if settings.fork_session and not settings.resume:
-        raise SetupError("--fork-session copies a conversation. Name one with --resume or -c.")
-    if settings.resume and not settings.fork_session:
+def named_transcript(settings: Settings) -> Path | None:
+    """The one that --resume or -c stands for."""
+    if settings.resume:
         return find_transcript(settings.resume, settings)
+    if settings.continue_:
+        return recent_sessions(settings, 1)[0].path
+    if settings.fork_session:
+        raise SetupError("--fork-session copies a conversation. Name one with --resume or -c.")
+    return None
+
+
+def path_to_write(source: Path | None, settings: Settings) -> Path:
+    if source and not settings.fork_session:
+        return source
     return new_path(sessions_folder(settings.cwd, settings.environ))
 
 
-def load(transcript: Transcript, settings: Settings) -> list[str]:
-    """Resume or fork, if the settings say so. Returns what the user should be told."""
-    if settings.resume is None:
-        return []
-    if settings.fork_session:
-        news = transcript.fork(find_transcript(settings.resume, settings))
-    else:
-        news = transcript.resume()
+def load(transcript: Transcript, source: Path) -> list[str]:
+    """Resume or fork. Returns what the user should be told."""
+    news = transcript.resume() if source == transcript.path else transcript.fork(source)
     more = [f"... and {len(news) - MAX_NEWS} more repairs."] if len(news) > MAX_NEWS else []
     return news[:MAX_NEWS] + more
 
@@ -86,15 +90,18 @@ def find_transcript(name: str, settings: Settings) -> Path:
     )
 
 
-def recent_sessions(folder: Path, limit: int) -> list[Session]:
+def recent_sessions(settings: Settings, limit: int) -> list[Listing]:
     """The newest conversations first. It reads only the head of each."""
+    folder = sessions_folder(settings.cwd, settings.environ)
     paths = [path for path in folder.glob("*.jsonl") if is_uuid(path.stem) and path.is_file()]
-    sessions: list[Session] = []
+    sessions: list[Listing] = []
     for modified, path in sorted(((path.stat().st_mtime, path) for path in paths), reverse=True):
         if len(sessions) == limit:
             break
         if (first_prompt := _first_prompt(path)) is not None:
-            sessions.append(Session(path, modified, first_prompt))
+            sessions.append(Listing(path, modified, first_prompt))
+    if not sessions:
+        raise SetupError("This folder has no conversation to continue. Start one first.")
     return sessions
 
 

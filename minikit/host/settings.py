@@ -40,6 +40,9 @@ LASTING: dict[str, Check] = {
 # What only a flag may set.
 PER_RUN: dict[str, Check] = {
     "resume": values.name,
+    "continue_": values.switch,
+    "require_finish": values.switch,
+    "json_schema": values.schema,
     "fork_session": values.switch,
     "trust": values.switch,
     "execute_tools": values.switch,
@@ -87,6 +90,9 @@ class Settings:
     max_input_tokens: int | None = None
     max_seconds: float | None = None
     resume: str | None = None
+    continue_: bool = False
+    require_finish: bool = False
+    json_schema: str | None = None
     fork_session: bool = False
     trust: bool = False
     execute_tools: bool = True
@@ -108,6 +114,8 @@ class Settings:
 
 def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any]) -> Settings:
     """`flags` has the names of LASTING and PER_RUN; None means not given."""
+    if not cwd.is_dir():
+        raise SetupError(f"{cwd} is not a folder. Give the project's folder as cwd.")
     checks = LASTING | PER_RUN
     given = {}
     for key, value in flags.items():

@@ -10,7 +10,7 @@ from minikit.host.gate.rules import Rule
 from minikit.host.project import Project
 from minikit.host.servers import Link, Servers
 from minikit.host.trust import item
-from typedefs import STATE_KEY, Json, SetupError
+from typedefs import STATE_KEY, Json, SetupError, ToolResult
 
 
 @dataclass(frozen=True)
@@ -66,3 +66,11 @@ async def granted_rules(expansion: Expansion, project: Project) -> list[Rule]:
         items = {item("allow during a command", text): text for text in texts}
         texts = [items[accepted] for accepted in await project.trust.accepted(list(items))]
     return project.readable_rules(texts)
+
+
+async def attachment(servers: Servers, name: str, state: Json) -> ToolResult | None:
+    """A file or folder that the user named, as Read or LS gives it. None if no server can."""
+    for link in _offering(servers, "attachment"):
+        if reply := await _read(link, f"attachment://{_quoted(name)}", state):
+            return ToolResult(reply["content"], reply["is_error"], _changes(link, reply))
+    return None

@@ -1,5 +1,6 @@
 """Checks one setting's value, whether it came as text or already typed. Faults are ValueErrors."""
 
+import json
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -25,6 +26,10 @@ def names(value: object) -> tuple[str, ...]:
         return tuple(name(item) for item in items)
     except ValueError:
         raise ValueError("texts that are not empty") from None
+
+
+def schema(value: object) -> str:
+    return json.dumps(value) if isinstance(value, dict) else name(value)
 
 
 def switch(value: object) -> bool:

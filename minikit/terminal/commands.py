@@ -1,16 +1,10 @@
 """The slash commands of the `> ` prompt."""
 
 import re
-from typing import Protocol
 
+from minikit.host import pending
 from minikit.terminal.front import Front
-from typedefs import Notice
-
-
-class Commandable(Protocol):
-    async def set_plan_mode(self, on: bool) -> None: ...
-
-    async def compact(self, focus: str) -> None: ...
+from typedefs import ModelError, Notice, SetupError
 
 
 def is_command(line: str) -> bool:
@@ -18,12 +12,18 @@ def is_command(line: str) -> bool:
     return bool(re.match(r"/[\w:-]*(\s|$)", line))
 
 
-async def run_command(line: str, agent: Commandable, front: Front) -> None:
-    if line.split() in (["/plan", "true"], ["/plan", "false"]):
-        on = line.split()[1] == "true"
-        await agent.set_plan_mode(on)
-        front.show(Notice(f"Plan mode is {'on' if on else 'off'}."))
-    elif line.split()[0] == "/compact":
-        await agent.compact(line.removeprefix("/compact").strip())
-    else:
-        front.show(Notice("The commands are /plan true|false and /compact [focus]."))
+async def run_command(line: str, front: Front) -> None:
+    session = front.session
+    await session.ready()
+    try:
+        if line.split() in (["/plan", "true"], ["/plan", "false"]):
+            on = line.split()[1] == "true"
+            await session.set_plan_mode(on)
+            front.show(Notice(f"Plan mode is {'on' if on else 'off'}."))
+        elif line.split()[0] == "/compact" and session.transcript.messages:
+            pending.settle_calls(session.transcript, front.show, moving_on=True)
+            await front.compactor().compact(line.removeprefix("/compact").strip(), manual=True)
+        else:
+            front.show(Notice("The commands are /plan true|false and /compact [focus]."))
+    except (ModelError, SetupError) as error:
+        front.show(Notice(str(error)))

@@ -71,6 +71,10 @@ class Console:
         finally:
             self._attempts.remove(task)
 
+    def interrupt(self) -> None:
+        """As Ctrl-C does."""
+        self._on_signal(signal.SIGINT, None)
+
     def _run_loop(self, result: Future[int]) -> None:
         assert self._main
         asyncio.set_event_loop(self._loop)

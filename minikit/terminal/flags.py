@@ -69,11 +69,21 @@ def make_parser() -> Parser:
         help="continue a transcript; with no value, pick from a list",
     )
     add(
-        "-c", "--continue", dest="latest", action="store_true", help="continue this folder's newest"
+        "-c",
+        "--continue",
+        dest="continue_",
+        action="store_true",
+        help="continue this folder's newest",
     )
 
     add = conversations.add_argument
     add("--fork-session", action="store_true", help="with --resume or -c, continue in a copy")
+    add("--export", metavar="FILE.html", help="with --resume or -c, write the report and exit")
+
+    add = parser.add_argument_group("results").add_argument
+    add("--output-format", choices=["text", "json", "stream-json"], help="in Claude Code's shapes")
+    add("--json-schema", metavar="SCHEMA", help="the answer must fit this schema, or file of one")
+    add("--require-finish", action="store_true", help="only a call to Finish ends the run")
 
     add = parser.add_argument_group("limits for a run, sub-agents included").add_argument
     add("--max-turns", metavar="N", help="replies of the model")

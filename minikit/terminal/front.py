@@ -1,150 +1,84 @@
-"""The terminal as the interaction loop sees it: flags in, prompts and questions, outcomes out."""
+"""What the interaction loop needs of the command line, and the part that all its forms share."""
 
-import asyncio
 import io
-import json
 import os
 import sys
-import termios
-from collections.abc import Coroutine
-from functools import cached_property
+from abc import ABC, abstractmethod
+from argparse import Namespace
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any
 
 from minikit.host import sessions
-from minikit.host.settings import Settings, load_settings, state_folder
-from minikit.terminal import piped
+from minikit.host.compaction import Compactor
+from minikit.host.session import Session
+from minikit.host.sessions import Listing
+from minikit.host.settings import Settings, load_settings
 from minikit.terminal.console import Console
-from minikit.terminal.display import Display
-from minikit.terminal.flags import make_parser
-from minikit.terminal.lines import LineReader
-from typedefs import Answer, Ask, Block, Blocked, Json, Notice, Outcome, Question, SetupError
+from typedefs import Ask, Block, Event, Json, Notice, Outcome, SetupError
 
 EXIT_CODES = {"done": 0, "failed": 1, "blocked": 1, "paused": 2, "limit": 3, "interrupted": 130}
 LISTED_SESSIONS = 20
+# The flags that are about the terminal, and so are not settings of the agent.
+OWN_FLAGS = ("prompt", "interactive", "wait_for_stdin", "output_format", "export")
 
 
-class Front:
-    def __init__(self, arguments: list[str]) -> None:
-        self._flags = vars(make_parser().parse_args(arguments))
-        self._argument: str | None = self._flags.pop("prompt")
-        self._latest: bool = self._flags.pop("latest")
-        self._waits_for_stdin: bool = self._flags.pop("wait_for_stdin")
-        wanted: bool | None = self._flags.pop("interactive")
-        at_terminal = sys.stdin is not None and sys.stdin.isatty()
-        self.interactive = at_terminal and self._argument is None if wanted is None else wanted
-        self.first_prompt: list[Block] = []
-        self.asker: Ask | None = self._ask if self.interactive else None
+class Front(ABC):
+    ask: Ask | None = None
+    session: Session  # from `begin` on
+    compactor: Callable[[], Compactor]  # likewise: the conversation as the next request would be
 
+    def __init__(self, flags: Namespace) -> None:
+        self.flags = flags
+        self.console = Console()
+        self.exit_code = 0
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
-        self._display = Display(
-            sys.stdout if self.interactive else sys.stderr, streams=self.interactive
-        )
-        self._console = Console()
-        self._one_question = asyncio.Lock()
-        self.show = self._display.show
-        self.attempt = self._console.attempt
 
-    def serve(self, main: Coroutine[Any, Any, int]) -> int:
-        return self._console.serve(main)
+    async def agent_options(self) -> Json:
+        """Settle what needs the terminal, and return the keywords for the agent."""
+        options = {key: value for key, value in vars(self.flags).items() if key not in OWN_FLAGS}
+        settings = settings_of(options | {"resume": None})
+        for name, value in settings.environ.items():  # litellm looks here for --env-file's
+            os.environb.setdefault(name.encode(errors="replace"), value.encode(errors="replace"))
+        if options["resume"] == "":
+            found = sessions.recent_sessions(settings, LISTED_SESSIONS)
+            options["resume"] = await self.pick_session(found)
+        return options | {"ask": self.ask, "on_event": self.show}
 
-    async def agent_flags(self) -> Json:
-        """Settle what needs the terminal or stdin, and return the keywords for the agent."""
-        flags = self._flags
-        picks = flags["resume"] == ""
-        settings = load_settings(Path.cwd(), os.environ, flags | {"resume": None})
-        os.environ.update(settings.environ)  # litellm looks there for what --env-file holds
-        folder = sessions.sessions_folder(settings.cwd, settings.environ)
-        if picks or self._latest:
-            flags["resume"] = str(await self._choose_session(folder, picks))
-        argument, text = self._argument or "", ""
-        if not self.interactive:
-            optional = bool(argument or flags["resume"]) and not self._waits_for_stdin
-            text = await self._console.on_main_thread(
-                lambda: piped.read_stdin(optional=optional, emit=self.show)
-            )
-        self.first_prompt = piped.prompt_blocks(argument, text)
-        return flags
-
-    async def _choose_session(self, folder: Path, picks: bool) -> Path:
-        found = sessions.recent_sessions(folder, LISTED_SESSIONS if picks else 1)
-        if not found:
-            raise SetupError("This folder has no conversation to continue. Start one first.")
-        if not picks:
-            return found[0].path
-        for number, session in enumerate(found, 1):
-            words = " ".join(session.first_prompt.split())[:60]
-            self._display.say(f"{number:3}. {session.path.stem}  {words}")
-        if not self.interactive:
-            raise SetupError("Give --resume one of these ids, or use -c for the newest.")
-        while (choice := await self._read("Resume which? [1] ")) is not None:
-            choice = choice.strip() or "1"
-            if choice.isdecimal() and 1 <= int(choice) <= len(found):
-                return found[int(choice) - 1].path
-        raise SetupError("No conversation was chosen.")
-
-    def greet(self, settings: Settings, model: str, digest_model: str, transcript: Path) -> None:
-        self._display.verbose = settings.verbose
-        self._display.say(f"[MODEL: {model} + {digest_model}]\n[TRANSCRIPT: {transcript}]")
-        if "builtin" not in settings.mcp:
+    def begin(self, session: Session, compactor: Callable[[], Compactor]) -> None:
+        """The session is open, and its servers may still be starting."""
+        self.session, self.compactor = session, compactor
+        if "builtin" not in session.settings.mcp:
             self.show(Notice("The builtin server is left out. Add --mcp builtin to keep it."))
 
-    async def read_prompt(self) -> str | None:
-        """The next line that is not empty, or None when the user leaves."""
-        while True:
-            entry = await self.attempt(self._read_entry())
-            if entry is None:  # Ctrl-C drops what was typed
-                self._display.say("")
-            elif entry[0] is None or entry[0].strip():
-                return entry[0]
+    @abstractmethod
+    async def pick_session(self, found: list[Listing]) -> Path: ...
 
-    async def _read_entry(self) -> tuple[str | None]:
-        return (await self._read("> ", remember=True),)
+    @abstractmethod
+    def prompts(self) -> AsyncIterator[list[Block]]:
+        """Each is run in turn. An empty one carries on from where the transcript ends."""
 
-    async def wants_retry(self) -> bool:
-        if not self.interactive:
-            return False
-        answer = await self.attempt(self._ask(Question("retry", "Retry?")))
-        return bool(answer and answer.approved)
+    @abstractmethod
+    def show(self, event: Event) -> None: ...
 
-    def report(self, outcome: Outcome) -> None:
-        if outcome.status == "paused":
-            print(json.dumps([call.block() for call in outcome.pending_calls]))
-        elif outcome.status == "blocked":
-            self.show(Blocked(outcome.text))
-        elif outcome.status != "done":
-            self._display.say(f"mini-agent: {outcome.text}")
-        elif not self.interactive:
-            print(outcome.text)
+    @abstractmethod
+    def report(self, outcome: Outcome) -> None: ...
 
-    @staticmethod
-    def exit_code(outcome: Outcome) -> int:
-        return EXIT_CODES[outcome.status]
 
-    async def _ask(self, question: Question) -> Answer:
-        async with self._one_question:
-            if question.detail:
-                self._display.say(question.detail)
-            always = f"/a(lways: {', '.join(question.rules)})" if question.rules else ""
-            words = ", or say what to change" * (question.kind in ("plan", "permission"))
-            choices = f"[y/n{always}{words}]"
-            if sys.stdin.isatty():
-                termios.tcflush(sys.stdin, termios.TCIFLUSH)
-            while (reply := await self._read(f"{question.text} {choices} ")) is not None:
-                word = reply.strip().lower()
-                if question.rules and word in ("a", "always"):
-                    return Answer(True, always=True)
-                if word:
-                    is_words = word not in ("y", "yes", "n", "no")
-                    return Answer(word in ("y", "yes"), reply.strip() if is_words else "")
-            return Answer(False)
+def settings_of(options: Json) -> Settings:
+    try:
+        cwd = Path.cwd()
+    except OSError:
+        raise SetupError("The current folder no longer exists. Change to one that does.") from None
+    return load_settings(cwd, os.environ, options)
 
-    @cached_property
-    def _lines(self) -> LineReader:
-        return LineReader(state_folder(os.environ) / "history")
 
-    async def _read(self, prompt: str, *, remember: bool = False) -> str | None:
-        return await self._console.on_main_thread(
-            lambda: self._lines.read(prompt, remember=remember)
-        )
+def write_stdout(text: str) -> bool:
+    """False if stdout is closed or full. What is written to it from then on is dropped."""
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except (OSError, AttributeError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
+        return False
+    return True

@@ -1,0 +1,104 @@
+"""Serves plain Python functions as tools, with each schema taken from a signature."""
+
+import asyncio
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, get_type_hints
+
+from minikit.prompts import prompt
+from typedefs import EndRun, Json, SetupError, Tool, ToolResult, text_block
+
+Function = Callable[..., Any]
+
+
+class ToolsOnly:
+    """The half of `Server` that one without resources has no use for."""
+
+    async def list_resources(self) -> list[str]:
+        return []
+
+    async def read_resource(self, uri: str, meta: Json) -> list[str]:
+        return []
+
+
+class FunctionServer(ToolsOnly):
+    def __init__(self, functions: Iterable[Function]) -> None:
+        self._tools: dict[str, _FunctionTool] = {}
+        for tool in map(_FunctionTool, functions):
+            if tool.name in self._tools:
+                raise SetupError(f"Two tools are named {tool.name}. Rename one of the functions.")
+            self._tools[tool.name] = tool
+
+    async def list_tools(self) -> list[Tool]:
+        return [tool.description for tool in self._tools.values()]
+
+    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
+        return await self._tools[name].call(arguments)
+
+
+class _FunctionTool:
+    def __init__(self, function: Function) -> None:
+        from pydantic import ConfigDict, Field, PydanticUserError, create_model
+
+        self.name: str = getattr(function, "__name__", "")
+        if not callable(function) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", self.name):
+            raise SetupError(f"{function!r} cannot be a tool. Give a function made with def.")
+        self._function = function
+        try:
+            self._parameters = list(inspect.signature(function).parameters.values())
+            hints = get_type_hints(function, include_extras=True)
+            # Under aliases, since pydantic keeps some names, such as `json`, for itself.
+            fields: Json = {
+                f"p{at}": (
+                    Annotated[hints.get(p.name, Any), Field(alias=p.name)],
+                    ... if p.default is p.empty else p.default,
+                )
+                for at, p in enumerate(self._parameters)
+            }
+            self._model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+            schema = self._model.model_json_schema()
+        except (NameError, TypeError, ValueError, PydanticUserError) as error:
+            reason = str(error).partition("\n")[0]
+            raise SetupError(f"The tool {self.name} needs types that fit JSON: {reason}") from error
+        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self._parameters):
+            raise SetupError(f"The tool {self.name} takes *args or **kwargs. Name each parameter.")
+        for part in (schema, *schema["properties"].values()):
+            part.pop("title", None)
+        self.description = Tool(self.name, inspect.getdoc(function) or self.name, schema)
+
+    async def call(self, arguments: Json) -> ToolResult:
+        from pydantic import ValidationError
+
+        try:
+            values = [value for _, value in self._model.model_validate(arguments)]
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            return ToolResult.error(prompt("host/wrong_arguments", faults="; ".join(faults)))
+        try:
+            value = await self._invoke(values)
+            if isinstance(value, EndRun):
+                return ToolResult([text_block(_as_text(value.text))], ends_run=True)
+            return ToolResult.of(_as_text(value))
+        except (Exception, SystemExit) as error:
+            return ToolResult.error(f"{type(error).__name__}: {error}")
+
+    async def _invoke(self, values: list[Any]) -> Any:
+        pairs = list(zip(self._parameters, values, strict=True))
+        positional = [value for p, value in pairs if p.kind == p.POSITIONAL_ONLY]
+        named = {p.name: value for p, value in pairs if p.kind != p.POSITIONAL_ONLY}
+        return await call_either(self._function, *positional, **named)
+
+
+async def call_either(function: Function, /, *positional: Any, **named: Any) -> Any:
+    """Awaits an async function, and gives any other a thread, so that it may block."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*positional, **named)
+    value = await asyncio.to_thread(function, *positional, **named)
+    return await value if inspect.isawaitable(value) else value
+
+
+def _as_text(value: Any) -> str:
+    from pydantic_core import to_json
+
+    return value if isinstance(value, str) else to_json(value, fallback=str).decode()

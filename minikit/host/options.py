@@ -1,0 +1,57 @@
+"""The keywords of `Agent` and `run_agent`, for type checkers. The settings check the values."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+from minikit.host.functions import call_either
+from typedefs import Answer, Ask, Emit, Json, Question
+
+Asker = Callable[[Question], Answer | bool | Awaitable[Answer | bool]]
+
+
+class Options(TypedDict, total=False):
+    cwd: str | Path
+    environ: Mapping[str, str]
+    tools: Sequence[Callable[..., Any]]
+    ask: Asker | None
+    on_event: Emit | None
+
+    # The rest mirror the flags.
+    model: str | None
+    digest_model: str | None
+    base_url: str | None
+    effort: str | None
+    context_window: int | None
+    mcp: str | Sequence[str] | None
+    mcp_config: str | Path | Sequence[str | Path] | None
+    system_prompt: str | None
+    append_system_prompt: str | None
+    permission_mode: str | None
+    allowed_tools: str | Sequence[str] | None
+    disallowed_tools: str | Sequence[str] | None
+    add_dir: str | Path | Sequence[str | Path] | None
+    sandbox: bool | None
+    trust: bool
+    resume: str | Path | None
+    continue_: bool
+    fork_session: bool
+    execute_tools: bool | None
+    require_finish: bool
+    json_schema: str | Json | None
+    max_turns: int | None
+    max_budget_usd: float | None
+    max_input_tokens: int | None
+    max_seconds: float | None
+    env_file: str | Path | None
+    verbose: bool | None
+
+
+def as_ask(asker: Asker) -> Ask:
+    """The caller's function may be sync or async, and may answer with a plain bool."""
+
+    async def ask(question: Question) -> Answer:
+        answer = await call_either(asker, question)
+        return answer if isinstance(answer, Answer) else Answer(answer is True)
+
+    return ask

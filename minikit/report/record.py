@@ -1,0 +1,30 @@
+"""The two files that `run_agent` leaves: the steps as JSON, and the page."""
+
+import json
+import os
+from pathlib import Path
+
+from minikit.host.files import write_text
+from minikit.host.settings import Settings
+from minikit.report.page import write_report
+from minikit.report.steps import step_records
+from typedefs import Outcome, SetupError
+
+
+def check_destination(task_name: str | Path) -> None:
+    """Before the run, so that none is paid for whose record cannot be kept."""
+    path = Path(task_name)
+    if not path.name or not os.access(path.parent, os.W_OK):
+        raise SetupError(
+            f"Cannot write {path}.json. Give a task name in a folder that is writable."
+        )
+
+
+def write_records(task_name: str | Path, outcome: Outcome, settings: Settings) -> None:
+    transcript = outcome.transcript_path
+    steps = []
+    if transcript and transcript.exists():  # a blocked prompt leaves none
+        steps = step_records(transcript, settings)
+        write_report(transcript, Path(f"{task_name}.html"), settings)
+    record = {"task_name": Path(task_name).name, "outcome": outcome.to_json(), "steps": steps}
+    write_text(Path(f"{task_name}.json"), json.dumps(record, indent=2) + "\n")
