@@ -186,6 +186,7 @@ class ModelOptions:
     context_window: int | None = None
     max_output_tokens: int | None = None
     vision: bool | None = None
+    tool_calling: bool | None = None
     input_price: float | None = None  # all prices are dollars per million tokens
     output_price: float | None = None
     cache_read_price: float | None = None

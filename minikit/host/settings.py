@@ -59,6 +59,7 @@ PER_MODEL: dict[str, Check] = {
     "context_window": values.positive_count,
     "max_output_tokens": values.positive_count,
     "vision": values.switch,
+    "tool_calling": values.switch,
     "input_price": values.amount,
     "output_price": values.amount,
     "cache_read_price": values.amount,
