@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from itertools import accumulate
 
 from markdown_it import MarkdownIt
 
@@ -13,6 +14,8 @@ from typedefs import Block
 
 SHOWN_LINES = 10
 SHOWN_CHARACTERS = 1000
+SHOWN_DIFF_LINES = 24
+SHOWN_DIFF_CHARACTERS = 2400
 HEADLINE_CHARACTERS = 160
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # SVG can hold scripts
 # The argument that says most about a call, best first.
@@ -39,9 +42,9 @@ class Fold:
     label: str = ""  # says how much the rest is
 
 
-def folded(text: str, lines: int = SHOWN_LINES) -> Fold:
+def folded(text: str) -> Fold:
     text = re.sub(TERMINAL_CODES, "", text).strip("\n")
-    head = "\n".join(text.split("\n", lines)[:lines])[:SHOWN_CHARACTERS]
+    head = "\n".join(text.split("\n", SHOWN_LINES)[:SHOWN_LINES])[:SHOWN_CHARACTERS]
     rest = text[len(head) :]
     if rest.count("\n") <= 2 and len(rest) <= SHOWN_CHARACTERS // 4:  # not worth a click
         return Fold(text)
@@ -54,7 +57,8 @@ def diff_rows(diff: str) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
     """Each line with its kind: those that show at once, and those that are folded."""
     kinds = {"+": "added", "-": "removed", "@": "hunk"}
     rows = [(kinds.get(line[:1], "same"), line) for line in diff.split("\n")]
-    shown = len(rows) if len(rows) <= 2 * SHOWN_LINES + 2 else 2 * SHOWN_LINES
+    lengths = accumulate(len(line) for _, line in rows[:SHOWN_DIFF_LINES])
+    shown = sum(length <= SHOWN_DIFF_CHARACTERS for length in lengths)
     return rows[:shown], rows[shown:]
 
 
