@@ -3,14 +3,20 @@
 import asyncio
 import random
 
-from minikit.models import anthropic_format, chat_format, litellm_route, responses_format
+from minikit.models import (
+    anthropic_format,
+    chat_format,
+    constrained,
+    litellm_route,
+    responses_format,
+)
 from minikit.models.connections import Connections
 from minikit.models.failures import Failure
 from minikit.models.model import Model
 from minikit.models.omissions import Omissions
 from minikit.models.reply import Reply
 from minikit.models.tokens import estimate_tokens
-from typedefs import Emit, Message, Notice, Request, Retrying
+from typedefs import Emit, Message, ModelError, Notice, Request, Retrying
 
 __all__ = ["Connections", "acompletion"]
 
@@ -51,16 +57,23 @@ async def acompletion(
 async def _attempt(
     model: Model, request: Request, omit: Omissions, emit: Emit, connections: Connections
 ) -> Message:
-    reply = Reply(model, request, emit)
     wire = FORMATS[model.api if model.direct else "chat"]  # litellm takes the chat format
-    body = wire.body(model, request, omit)
+    body = (constrained if omit.tool_calling else wire).body(model, request, omit)
+    is_json = omit.tool_calling and omit.offered_tools
+    reply = (constrained.ConstrainedReply if is_json else Reply)(model, request, emit)
     for field in omit.fields:
         body.pop(field, None)
-    if model.direct:
+    if model.is_embedded:
+        if model.weights is None:
+            raise ModelError(f"{model.name} is not downloaded. Run once with --model {model.name}.")
+        engine = connections.engine(model.weights, model.window)
+        await engine.stream(body, model.timeout, lambda chunk: wire.read(chunk, reply))
+    elif model.direct:
         url, headers = wire.url(model), wire.headers(model)
         await connections.stream(url, headers, body, model.timeout, lambda e: wire.read(e, reply))
     else:
         await litellm_route.stream(model, body, omit, reply)
+    _warn_of_ollama(model, request, reply, emit)
     return reply.message(omit.record)
 
 
@@ -71,9 +84,22 @@ def _delay(failure: Failure, retries: int) -> float:
     return min(FIRST_DELAY * 2.0 ** min(retries, 16), MAX_DELAY) * random.uniform(0.75, 1)
 
 
+def _warn_of_ollama(model: Model, request: Request, reply: Reply, emit: Emit) -> None:
+    """Once in a conversation. It gets here only if it was not recognised at the start."""
+    if reply.fingerprint != "fp_ollama" or not request.cache_key:
+        return
+    if not any(message.model == model.stored_name for message in request.messages):
+        emit(
+            Notice(
+                "This is Ollama's OpenAI-style API, which cuts a prompt to the server's own window "
+                f"without saying so. With --model ollama_chat/{model.id} it is told the window."
+            )
+        )
+
+
 def _warn_if_trimmed(model: Model, request: Request, message: Message, emit: Emit) -> None:
     """Local servers, Ollama above all, cut a prompt down to their window without saying so."""
-    if model.facts:
+    if model.facts or model.is_embedded:
         return
     read, sent = message.usage.total_input, estimate_tokens(request)
     if sent > 4000 and read < 0.4 * sent:

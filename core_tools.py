@@ -57,6 +57,10 @@ TOOLS = (
 )
 FINISH_TOOL = Entry("Finish", planning.finish, planning.FINISH, read_only=True, callback=FINISH)
 
+# A window no larger than this gets only these tools, with only these optional parameters.
+COMPACT_WINDOW = 16_384
+COMPACT_TOOLS = {"Read": ("offset",), "Write": (), "Edit": (), "Bash": (), "Finish": ()}
+
 HOOKS = {
     "hook://UserPromptSubmit/": hooks.user_prompt_submit,
     "hook://SessionStart/": hooks.session_start,
@@ -74,13 +78,17 @@ class CoreTools:
     def __init__(
         self, cwd: Path, environ: Mapping[str, str], finish: bool = False, window: int | None = None
     ) -> None:
-        self._workspace = Workspace(cwd.resolve(), environ, finish)
+        compact = window is not None and window <= COMPACT_WINDOW
+        self._workspace = Workspace(cwd.resolve(), environ, finish, compact)
         self._table: dict[str, Entry] = {}
         self._table_lock = asyncio.Lock()
         self._own_state: Json = {}  # for a client that does not keep the state for us
 
     async def list_tools(self) -> list[Tool]:
-        return [entry.describe() for entry in (await self._tools()).values()]
+        entries = (await self._tools()).values()
+        if self._workspace.compact:
+            return [entry.describe_briefly(COMPACT_TOOLS[entry.name]) for entry in entries]
+        return [entry.describe() for entry in entries]
 
     async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
         tools = await self._tools()
@@ -143,6 +151,8 @@ def _table(call: Call) -> dict[str, Entry]:
         *skills.entries(definitions.skills(call)),
         *([FINISH_TOOL] if call.workspace.finish else []),
     ]
+    if call.workspace.compact:
+        entries = [entry for entry in entries if entry.name in COMPACT_TOOLS]
     return {entry.name: entry for entry in entries}
 
 

@@ -1,7 +1,8 @@
-"""Makes .venv from a lock file, unless it is up to date. Usage: environment.py run|dev"""
+"""Makes .venv from a lock file, unless it is up to date. Usage: environment.py run|dev|local"""
 
 import fcntl
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
-LOCKS = {"run": "requirements.txt", "dev": "requirements-dev.txt"}
+LOCKS = {
+    "run": "requirements.txt",
+    "dev": "requirements-dev.txt",
+    "local": "requirements-local.txt",
+}
+# llama.cpp's support for images is not used, and would make the build much longer.
+CMAKE_ARGS = "-DLLAVA_BUILD=OFF"
 
 
 def step(*command: object, cure: str) -> None:
@@ -31,7 +38,9 @@ def main(purpose: str) -> None:
     stamp = VENV / f"{purpose}.stamp"
     if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
         return
-    print(f"Setting up {VENV} from {LOCKS[purpose]}; this takes a minute.", file=sys.stderr)
+    time = "some minutes" if purpose == "local" else "a minute"
+    print(f"Setting up {VENV} from {LOCKS[purpose]}; this takes {time}.", file=sys.stderr)
+    os.environ["CMAKE_ARGS"] = f"{CMAKE_ARGS} {os.environ.get('CMAKE_ARGS', '')}"
     with (ROOT / ".venv.lock").open("w") as guard:
         fcntl.flock(guard, fcntl.LOCK_EX)
         if not (PYTHON.exists() and (VENV / "bin" / "pip").exists()):

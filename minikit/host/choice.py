@@ -1,20 +1,31 @@
-"""Picks the main model and the digest model from the settings."""
+"""Picks the main model and the digest model from the settings, and gets them ready."""
 
 from dataclasses import replace
 
 from minikit.host.limits import require_price
 from minikit.host.settings import Settings
 from minikit.models.catalogue import Model, default_digest_model, default_model, resolve_model
-from typedefs import Ask, Emit, ModelOptions, SetupError
+from minikit.models.discovery import discover
+from minikit.models.local.weights import DEFAULT, FALLBACK, is_local
+from typedefs import Ask, Emit, ModelOptions, Notice, Question, SetupError
+
+NO_MODEL = (
+    "No model to use. Set ANTHROPIC_API_KEY, OPENAI_API_KEY or GEMINI_API_KEY, or name one with "
+    "--model (and --base-url, for a server of your own). --model local needs no key: it "
+    "downloads a small model and runs it here."
+)
+OFFER = (
+    "No API key is set. Download a small model and run it on this machine? It is "
+    f"{DEFAULT.repo} (2.5 GB), or failing that {FALLBACK.repo} (3.4 GB)."
+)
 
 
 def choose_models(settings: Settings, attended: bool) -> tuple[Model, Model]:
     name = settings.model or default_model(settings.environ)
     if name is None:
-        raise SetupError(
-            "No model to use. Set ANTHROPIC_API_KEY, OPENAI_API_KEY or GEMINI_API_KEY, "
-            "or name one with --model (and --base-url, for a server of your own)."
-        )
+        if not attended or settings.base_url:
+            raise SetupError(NO_MODEL)
+        name = "local"  # prepare_models makes the offer
     options = settings.main_model_options(name)
     main = resolve_model(name, options, settings.environ)
     require_price(main, settings)
@@ -26,7 +37,39 @@ async def prepare_models(
     models: tuple[Model, Model], settings: Settings, emit: Emit, ask: Ask | None
 ) -> tuple[Model, Model]:
     """The same models, once whatever is slow to find out about them is known."""
-    return models
+    main, digest = models
+    is_offer = main.is_embedded and settings.model is None
+    if is_offer and ask:
+        await _offer(main, settings, ask)
+    ready = await _prepare(main, settings, emit, None if is_offer else ask)
+    return ready, ready if digest is main else await _prepare(digest, settings, emit, ask)
+
+
+async def _offer(model: Model, settings: Settings, ask: Ask) -> None:
+    """Comes before any use of the network, which is why the sizes are not looked up."""
+    from minikit.models.local import setup
+
+    if not setup.has_extra() and not setup.may_install(settings.environ):
+        raise SetupError(f"{NO_MODEL} {setup.GET_EXTRA}")
+    if model.weights and setup.has_extra():
+        return
+    text = "No API key is set. Use the local model?" if model.weights else OFFER
+    detail = "" if setup.has_extra() else f"This will also {setup.BUILD}."
+    if not (await ask(Question("download", text, detail))).approved:
+        raise SetupError(NO_MODEL)
+
+
+async def _prepare(model: Model, settings: Settings, emit: Emit, ask: Ask | None) -> Model:
+    if not model.is_embedded:
+        return await discover(model)
+    from minikit.models.local.setup import Setup
+
+    await Setup(settings.environ, emit, ask).ready(model.name)
+    ready = resolve_model(model.name, model.options, settings.environ)
+    if model.name == "local" and ready.weights == FALLBACK.on_disk(settings.environ):
+        better = f"--model local/{DEFAULT.repo}"
+        emit(Notice(f"local is {ready.id}, which is weak. To try for a better one: {better}"))
+    return ready
 
 
 def side_model(name: str, main: Model, settings: Settings) -> Model:
@@ -34,7 +77,7 @@ def side_model(name: str, main: Model, settings: Settings) -> Model:
     if name == main.name:
         return main
     own = ModelOptions(**settings.model_tables.get(name, {}))
-    if own.base_url is None and _lives_beside(name, main, settings):
+    if own.base_url is None and not is_local(name) and _lives_beside(name, main, settings):
         key = own.api_key_env or main.options.api_key_env
         own = replace(own, base_url=main.options.base_url, api_key_env=key)
     model = resolve_model(name, own, settings.environ)

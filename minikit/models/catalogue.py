@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from minikit.models.entries import find_entry, litellm_folder
+from minikit.models.local.weights import find_weights, is_local, trained_window
 from minikit.models.model import Api, Model
 from minikit.models.providers import OTHER_KEYS, OTHER_PROVIDER, PROVIDERS, SYNONYMS, first_set
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
@@ -13,6 +15,8 @@ __all__ = ["Model", "default_digest_model", "default_model", "provider_key_names
 
 UNKNOWN_WINDOW = 32_768
 UNKNOWN_CLAUDE_WINDOW = 200_000
+# Memory is taken for the whole window, and a processor is slow to read a longer prompt.
+EMBEDDED_WINDOW = 16_384
 # Models allow more, but what is set aside for the reply is lost to the conversation.
 USUAL_OUTPUT_TOKENS = 32_000
 
@@ -40,6 +44,9 @@ def resolve_model(name: str, options: ModelOptions, environ: Mapping[str, str]) 
         raise SetupError(f"MINI_AGENT_ROUTE is {route!r}. Set it to litellm, or unset it.")
     if options.effort not in (None, *EFFORTS):
         raise SetupError(f"Unknown effort {options.effort!r}. Use one of: {', '.join(EFFORTS)}.")
+    # With a base URL, `local` is just what somebody's server calls its model.
+    if is_local(name) and not options.base_url:
+        return _embedded(name, options, environ)
 
     named_provider, id, facts = _identify(name, has_base_url=bool(options.base_url))
     provider = named_provider or _provider_of_server(name, options, environ)
@@ -52,11 +59,14 @@ def resolve_model(name: str, options: ModelOptions, environ: Mapping[str, str]) 
     window = options.context_window or facts.get("max_input_tokens")
     window = int(window or (UNKNOWN_CLAUDE_WINDOW if claude else UNKNOWN_WINDOW))
     vision = bool(facts.get("supports_vision", claude))
+    api = _api(provider, id, facts, base_url)
+    if options.tool_calling is False and api != "chat":
+        raise SetupError(f"{name} has tool calling. Remove tool_calling from its table.")
     return Model(
         name=name,
         provider=provider,
         id=id,
-        api=_api(provider, id, facts, base_url),
+        api=api,
         direct=route == "direct" and provider in ("anthropic", "openai"),
         window=window,
         max_output_tokens=options.max_output_tokens or _output_limit(facts, window, options.effort),
@@ -66,6 +76,36 @@ def resolve_model(name: str, options: ModelOptions, environ: Mapping[str, str]) 
         key_name=key_name,
         key=key,
         facts=facts,
+        tool_calling=options.tool_calling is not False,
+    )
+
+
+def with_window(model: Model, window: int) -> Model:
+    limit = _output_limit(model.facts, window, model.options.effort)
+    return replace(model, window=window, max_output_tokens=model.options.max_output_tokens or limit)
+
+
+def _embedded(name: str, options: ModelOptions, environ: Mapping[str, str]) -> Model:
+    """Until its weights are on disk, its window is a guess."""
+    weights = find_weights(name, environ)
+    trained = trained_window(weights) if weights else EMBEDDED_WINDOW
+    window = options.context_window or min(trained, EMBEDDED_WINDOW)
+    return Model(
+        name=name,
+        provider="local",
+        id=weights.stem if weights else name,
+        api="chat",
+        direct=True,
+        window=window,
+        max_output_tokens=options.max_output_tokens or _output_limit({}, window, None),
+        vision=False,
+        options=replace(options, input_price=0, output_price=0),
+        base_url=None,
+        key_name="",
+        key="",
+        facts={},
+        tool_calling=False,
+        weights=weights,
     )
 
 

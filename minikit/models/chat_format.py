@@ -63,7 +63,7 @@ def body(model: Model, request: Request, omit: Omissions) -> Json:
             for tool in tools
         )
         fields["tools"] = [{"type": "function", "function": function} for function in functions]
-    opening = [{"role": "system", "content": _content(system)}] if system else []
+    opening = [{"role": "system", "content": content_of(system)}] if system else []
     fields["messages"] = opening + _messages(turns, model, "reasoning_content" not in omit.fields)
     return fields
 
@@ -110,11 +110,11 @@ def _user_messages(blocks: list[Block], mistral: bool, images_in_results: bool) 
             notes = [text_block(prompt("history/image_follows")) for _ in images]
             content = [text_block(text_of(content + notes))]
         message = {"role": "tool", "tool_call_id": block["tool_use_id"], **_marker(block)}
-        messages.append({**message, "content": _content(content)})
+        messages.append({**message, "content": content_of(content)})
     if rest and messages and mistral:  # it allows no user message straight after a result
         messages.append({"role": "assistant", "content": prompt("history/results_received")})
     if rest:
-        messages.append({"role": "user", "content": _content(rest)})
+        messages.append({"role": "user", "content": content_of(rest)})
     return messages
 
 
@@ -148,7 +148,7 @@ def reasoning_item(block: Block) -> Json:
     return {"type": "reasoning", "id": block["id"], "summary": [], "encrypted_content": encrypted}
 
 
-def _content(blocks: list[Block]) -> str | list[Json]:
+def content_of(blocks: list[Block]) -> str | list[Json]:
     if len(blocks) == 1 and blocks[0]["type"] == "text" and not _marker(blocks[0]):
         return text_of(blocks)  # the form that every server takes
     return [
@@ -172,6 +172,7 @@ def read(chunk: Json, reply: Reply) -> bool:
     """Takes in one chunk. None is known to be the last: usage may follow the finish reason."""
     if chunk.get("error") or chunk.get("object") == "error":
         raise from_event(chunk.get("error") or chunk)
+    reply.fingerprint = chunk.get("system_fingerprint") or reply.fingerprint
     if usage := chunk.get("usage"):
         details = usage.get("prompt_tokens_details") or {}
         read_usage(usage.get("prompt_tokens"), usage.get("completion_tokens"), details, reply)

@@ -1,9 +1,10 @@
-"""HTTP for the direct route: clients that stay connected, and streams of server-sent events."""
+"""What stays open for the direct route: HTTP clients with their event streams, and engines."""
 
 import asyncio
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from minikit.models.encoding import to_json
@@ -13,6 +14,8 @@ from typedefs import Json
 if TYPE_CHECKING:
     import httpx2
 
+    from minikit.models.local.engine import Engine
+
 CONNECT_TIMEOUT = 15.0
 KEEP_ALIVE = 90.0  # longer than most tools run, so that a step seldom pays for a handshake
 DRAIN_TIMEOUT = 1.0
@@ -20,15 +23,36 @@ MAX_ERROR_BYTES = 64_000
 
 
 class Connections:
-    """The HTTP clients of one agent, each made when it is first needed."""
+    """The HTTP clients and the engines of one agent, each made when it is first needed."""
 
     def __init__(self) -> None:
         self._clients: dict[tuple[bool, bool], httpx2.AsyncClient] = {}
+        self._engines: dict[tuple[Path, int], Engine] = {}
         self._lock = asyncio.Lock()
 
     async def aclose(self) -> None:
+        while self._engines:
+            await self._engines.popitem()[1].aclose()
         while self._clients:
             await self._clients.popitem()[1].aclose()
+
+    def engine(self, weights: Path, window: int) -> "Engine":
+        from minikit.models.local.engine import Engine
+
+        return self._engines.setdefault((weights, window), Engine(weights, window))
+
+    async def ask(self, url: str, headers: dict[str, str], body: Json | None, limit: float) -> Any:
+        """The JSON at `url`, by POST if there is a body. None unless it comes within the limit."""
+        import httpx2
+
+        try:
+            client = await self.client(url)
+            async with asyncio.timeout(limit):
+                method = "POST" if body else "GET"
+                response = await client.request(method, url, headers=headers, json=body)
+            return response.json() if response.status_code == 200 else None
+        except (Failure, httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError):
+            return None
 
     async def stream(
         self,
@@ -39,7 +63,7 @@ class Connections:
         read: Callable[[Json], bool],
     ) -> None:
         """Posts `body` and gives each event to `read`, which says whether that was the last."""
-        client = await self._client(url)
+        client = await self.client(url)
         import httpx2
 
         host = urlsplit(url).netloc.rpartition("@")[2]
@@ -68,13 +92,16 @@ class Connections:
             reason = str(error) or type(error).__name__
             raise Failure(f"The connection to {host} broke ({reason})") from None
 
-    async def _client(self, url: str) -> "httpx2.AsyncClient":
-        parts = urlsplit(url)
-        kind = (parts.scheme == "https", parts.hostname in ("localhost", "127.0.0.1", "::1"))
+    async def client(self, url: str) -> "httpx2.AsyncClient":
+        kind = (urlsplit(url).scheme == "https", is_loopback(url))
         async with self._lock:
             if kind not in self._clients:
                 self._clients[kind] = await asyncio.to_thread(_new_client, *kind)
         return self._clients[kind]
+
+
+def is_loopback(url: str) -> bool:
+    return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
 
 
 def _new_client(secure: bool, loopback: bool) -> "httpx2.AsyncClient":

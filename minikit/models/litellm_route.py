@@ -78,6 +78,7 @@ def _arguments(model: Model, omit: Omissions) -> Json:
         arguments["extra_headers"] = {"authorization": f"Bearer {model.key}"}
     if model.provider == "ollama_chat":
         arguments["num_ctx"] = model.window  # its own default is small, and it trims to fit
+        arguments["extra_body"] = {"truncate": False, "shift": False}  # an error, if it is recent
     if model.api == "responses":
         arguments["model"] = f"openai/responses/{model.id}"
         arguments["reasoning_effort"] = responses_format.reasoning(model, omit) or None

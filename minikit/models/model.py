@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from typedefs import EFFORTS, Json, ModelOptions, Usage
@@ -24,6 +25,12 @@ class Model:
     key_name: str  # the variable that holds the key, or that would
     key: str = field(repr=False)
     facts: Json = field(repr=False, compare=False)  # its entry in the catalogue, if it has one
+    tool_calling: bool = True  # without it, replies are held to a JSON schema
+    weights: Path | None = None  # of a model that we run ourselves, once they are on disk
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.provider == "local"
 
     @property
     def stored_name(self) -> str:

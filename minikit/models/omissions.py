@@ -7,6 +7,7 @@ to that model read the record, and so leave out the same things without being re
     "images": "last"|"all"  images and documents since the reply before, or all before this reply
     "tools": {name: hash}   these tools, for as long as their schemas stay the same
     "fields": [name]        these optional fields of the request
+    "tool_calling": true    tool calling, so that replies are held to a JSON schema instead
 """
 
 import re
@@ -19,6 +20,8 @@ from typedefs import Json, Message, Request, Tool
 
 BAD_THINKING = r"signature|encrypted.content|`(redacted_)?thinking`.*block|of type .reasoning"
 BAD_IMAGE = r"image|too much media|\bpdf\b|multimodal"
+# From Ollama, vLLM and llama-server.
+NO_TOOL_CALLING = r"does not support tools|requires --enable-auto-tool-choice|requires --jinja"
 UNWANTED = (
     r"unsupported|not supported|does not support|unknown|unrecognized|unexpected|not permitted"
     r"|not allowed|must be verified|deprecated"
@@ -30,6 +33,7 @@ OPTIONAL_FIELDS = (
     "reasoning_content",
     "temperature",
     "summary",
+    "response_format",
 )
 
 
@@ -40,6 +44,8 @@ class Omissions:
         self.thinking_before = 0  # an index in the request's messages
         self.images_in: set[int] = set()  # likewise
         self.fields: set[str] = set()
+        self.tool_calling = not model.tool_calling  # true when it is left out
+        self._is_chat = model.api == "chat"
         self._tools: dict[str, str] = {}
         for index, message in enumerate(request.messages):
             if "omit" in message.native and message.model == model.stored_name:
@@ -58,6 +64,8 @@ class Omissions:
             self.thinking_before = reply_index
         if record.get("images"):
             self.images_in.update(self._span(record["images"], reply_index))
+        if record.get("tool_calling") and self._is_chat:
+            self.tool_calling = True
         self._tools.update(record.get("tools", {}))
         self.fields.update(record.get("fields", []))
 
@@ -74,7 +82,10 @@ class Omissions:
             return None
         if failure.overflow and not (failure.status == 413 and failure.says(BAD_IMAGE)):
             return None
-        if tool := self._blamed_tool(failure):
+        if failure.says(NO_TOOL_CALLING) and self._is_chat and not self.tool_calling:
+            self.record["tool_calling"] = True
+            what = "tool calling (a JSON schema takes its place)"
+        elif tool := self._blamed_tool(failure):
             self.record.setdefault("tools", {})[tool.name] = _fingerprint(tool)
             what = f"the tool {tool.name}"
         elif failure.says(BAD_THINKING) and "thinking" not in self.record:

@@ -60,6 +60,7 @@ class Reply:
         self.parts: list[Part] = []
         self.usage: dict[str, int] = {}  # with the names of Usage
         self.stop_reason = ""  # set only when the provider says that it has finished
+        self.fingerprint = ""  # of the server's software, if it gives one
         self._request = request
         self._emit = emit
         self._tools = {tool.name: tool for tool in request.tools}

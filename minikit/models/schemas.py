@@ -3,6 +3,8 @@
 The result may allow more than the original. The tool's server still checks what it is given.
 """
 
+import json
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,6 +12,7 @@ from minikit.models.model import Model
 from typedefs import Json
 
 UNIONS = ("anyOf", "oneOf", "allOf")
+JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 MAX_DEPTH = 12
 MAX_INLINED = 200  # references; without a limit, a few shared ones can multiply into millions
 GEMINI_KEYWORDS = (
@@ -21,6 +24,31 @@ GEMINI_KEYWORDS = (
 def normalise(schema: Json, model: Model) -> Json:
     top = _as_object(schema, schema, depth=0)
     return _Inliner(schema).simplify(top, (), 0) if model.is_gemini else _with_items(top, 0)
+
+
+def for_grammar(schema: Json) -> Json:
+    """Shapes alone: a server that turns a schema into a grammar fails on much of the rest."""
+    simple = _Inliner(schema).simplify(_as_object(schema, schema, depth=0), (), 0)
+    return _shape({"properties": {}, "required": [], **simple})
+
+
+def _shape(node: Json) -> Json:
+    if node.get("anyOf"):
+        return {"anyOf": [_shape(branch) for branch in node["anyOf"]]}
+    shape: Json = {"type": node["type"] if node.get("type") in JSON_TYPES else "string"}
+    if "enum" in node and _are_plain(node["enum"]):
+        shape["enum"] = node["enum"]
+    if "items" in node:
+        shape["items"] = _shape(node["items"])
+    if "properties" in node and _are_plain(node["properties"]):
+        shape["properties"] = {name: _shape(part) for name, part in node["properties"].items()}
+        shape.update(required=node["required"], additionalProperties=False)
+    return shape
+
+
+def _are_plain(words: Iterable[str]) -> bool:
+    """Whether JSON spells them without escapes, which break llama-cpp-python's grammars."""
+    return all(json.dumps(word) == f'"{word}"' for word in words)
 
 
 def _as_object(node: Any, root: Json, depth: int) -> Json:

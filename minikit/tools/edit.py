@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from minikit.tools import disk, seen
-from minikit.tools.encoding import Encoding, decode, line_separator, valid_unicode
-from minikit.tools.matching import substitute
+from minikit.tools.encoding import Encoding, decode, line_separator, valid_unicode, with_lf
+from minikit.tools.matching import ENDINGS_KEPT, substitute
 from minikit.tools.read import not_found
 from minikit.tools.schema import BOOLEAN, NONEMPTY, STRING, parameters
 from minikit.tools.workspace import Call, ToolError
@@ -34,6 +34,8 @@ def write(call: Call, file_path: str, content: str) -> str:
         _require_encodable(content, encoding)
         if encoding.mark:
             content = content.removeprefix("\ufeff")
+        if content != text and with_lf(content) == with_lf(text):
+            return f"{call.workspace.show(path)} is unchanged. {ENDINGS_KEPT}"
         if "\r" not in content:
             content = content.replace("\n", _usual_ending(text))
         _save(call, path, old, encoding.encode(content))

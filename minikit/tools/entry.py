@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from minikit.prompts import prompt
@@ -28,6 +28,13 @@ class Entry:
         callbacks = (self.callback,) if self.callback else ()
         description = prompt(f"tools/{self.name}", menu=self.menu)
         return Tool(self.name, description, self.schema, self.read_only, callbacks)
+
+    def describe_briefly(self, optional: tuple[str, ...]) -> Tool:
+        """With only these of its optional parameters. A call may still give the others."""
+        kept = (*self.schema["required"], *optional)
+        schema = {**self.schema, "properties": {n: self.schema["properties"][n] for n in kept}}
+        description = prompt(f"compact/{self.name}")
+        return replace(self.describe(), description=description, input_schema=schema)
 
     async def run(self, call: Call, arguments: Json) -> ToolResult:
         try:

@@ -11,10 +11,18 @@ from minikit.tools.workspace import ToolError
 _LOOKALIKES = ("'\u2018\u2019", '"\u201c\u201d', " \u00a0\u202f")
 _MAX_HINT_LINES = 12
 
+ENDINGS_KEPT = (
+    "The new text differs only in line endings, and the file's own were kept. To convert them, use "
+    r"Bash: perl -pi -e 's/\r\n?/\n/g' FILE for LF, "
+    r"or perl -pi -e 's/\r\n?|\n/\r\n/g' FILE for CRLF."
+)
+
 
 def substitute(text: str, old: str, new: str, replace_all: bool) -> tuple[str, str]:
     """The text after one edit, and a few words on what was done."""
     separator = line_separator(text)
+    if old != new and old.replace("\r\n", "\n") == new.replace("\r\n", "\n"):
+        raise ToolError(ENDINGS_KEPT)
     old, new = old.replace("\r\n", "\n"), new.replace("\r\n", "\n")
     if old == new:
         raise ToolError("old_string and new_string are the same, so there is nothing to change.")

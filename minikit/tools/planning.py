@@ -64,5 +64,5 @@ def plan_mode(call: Call) -> list[str]:
     was_on = call.memory.get("plan_mode")
     call.memory.set("plan_mode", call.workspace.plan_mode or None)
     if call.workspace.plan_mode:
-        return [reminder("plan-mode")]
+        return [reminder("plan-mode-compact" if call.workspace.compact else "plan-mode")]
     return [reminder("plan-mode-ended")] if was_on else []

@@ -30,7 +30,8 @@ def read(call: Call, file_path: str, offset: int = 1, limit: int = DEFAULT_LINES
     path = call.workspace.resolve(file_path)
     call.require_visible(path)
     if path.is_dir():
-        raise ToolError(f"{call.workspace.show(path)} is a folder. List it with LS.")
+        tool = "ls, in Bash" if call.workspace.compact else "LS"
+        raise ToolError(f"{call.workspace.show(path)} is a folder. List it with {tool}.")
     if not os.path.lexists(path):
         raise not_found(call, path)
     data = disk.read_whole(path)

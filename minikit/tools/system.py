@@ -11,8 +11,10 @@ from typedefs import Json
 def system_prompt(call: Call) -> str:
     if call.memory.get("began") is None:
         call.workspace.beginning = _today(call.workspace)
-    ending = prompt("agents/ending-finish" if call.workspace.finish else "agents/ending")
-    return f"{prompt('system', ending=ending)}\n\n{environment(call)}"
+    ending = "ending-finish" if call.workspace.finish else "ending"
+    if call.workspace.compact:
+        return prompt("compact/system", ending=prompt(f"compact/{ending}"))
+    return f"{prompt('system', ending=prompt(f'agents/{ending}'))}\n\n{environment(call)}"
 
 
 def environment(call: Call) -> str:

@@ -37,6 +37,8 @@ class ScriptedModel:
     def __init__(self, window: int | None = None) -> None:
         self.window = window
         self.fallback: Callable[[Seen], Reply] | None = None
+        self.pages: dict[str, Any] = {}  # JSON by path, as servers have to describe their models
+        self.visits: list[str] = []  # the paths asked for, other than those of the APIs
         self.requests: list[Seen] = []
         self.rejected: list[str] = []
         self._steps: deque[Step] = deque()
@@ -149,7 +151,15 @@ class _Handler(BaseHTTPRequestHandler):
         """Keeps quiet."""
 
     def do_GET(self) -> None:
-        self._send(404, json.dumps({"error": {"message": f"Not found: {self.path}"}}))
+        model = self.server.model
+        model.visits.append(self.path)
+        page = model.pages.get(self.path)
+        if isinstance(page, threading.Event):  # a page that never comes
+            self._pause(page)
+        elif page is not None:
+            self._send(200, json.dumps(page))
+        else:
+            self._send(404, json.dumps({"error": {"message": f"Not found: {self.path}"}}))
 
     def do_POST(self) -> None:
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,18 @@ def test_write_makes_folders_and_edits_follow_without_reading(tools):
     assert (tools.folder / "a/b/c").read_text() == "1\n\\1 $2\n"
     assert os.listdir(tools.folder / "a/b") == ["c"]
     assert (tools.folder / "a/b/c").stat().st_mode == tools.put("usual").stat().st_mode
+
+
+@pytest.mark.parametrize(("old", "new"), [("a\r\nb\r\n", "a\nb\n"), ("a\nb\n", "a\r\nb\r\n")])
+def test_a_change_of_line_endings_alone_is_not_made_and_the_advice_works(tools, old, new):
+    assert "line endings" in refusal(tools, old, old, new)
+    reply = tools.ok("Write", file_path="file", content=new)
+    assert reply.startswith("file is unchanged")
+    assert (tools.folder / "file").read_bytes() == old.encode()
+    for_lf, for_crlf = re.findall(r"(perl .*?) FILE", reply)
+    command = for_crlf if "\r" in new else for_lf
+    subprocess.run(f"{command} file", shell=True, cwd=tools.folder, check=True)
+    assert (tools.folder / "file").read_bytes() == new.encode()
 
 
 def test_a_file_must_be_read_and_unchanged(tools):

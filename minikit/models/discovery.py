@@ -1,0 +1,100 @@
+"""Asks a server of the user's own what it can tell of a model: its window, and if it calls tools.
+
+Each kind of server has its own address for this. All are tried at once, and most answer 404.
+"""
+
+import asyncio
+import contextlib
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from minikit.models import chat_format
+from minikit.models.catalogue import UNKNOWN_WINDOW, with_window
+from minikit.models.connections import Connections, is_loopback
+from minikit.models.model import Model
+from typedefs import Json
+
+DEADLINE = 2.0
+OLLAMA_URL = "http://localhost:11434"
+ASKED = ("openai", "ollama_chat", "hosted_vllm", "lm_studio")
+
+
+@dataclass(frozen=True)
+class Findings:
+    window: Any = None  # as the server gave it
+    tool_calling: bool | None = None
+    is_ollama: bool = False
+    is_runner: bool = True  # known to run the model itself, and so not a proxy for a paid one
+
+
+async def discover(model: Model) -> Model:
+    """The model with what its server says of it. What the user said stands."""
+    url = model.base_url or (OLLAMA_URL if model.provider == "ollama_chat" else None)
+    is_known = model.facts or model.options.context_window
+    if is_known or url is None or model.provider not in ASKED:
+        return model
+    root = url.removesuffix("/v1")
+    found = await _ask(model, url, root)
+    if found is None:
+        return model
+    if type(found.window) is int and found.window > 0:
+        model = with_window(model, found.window)
+    if model.options.tool_calling is None and found.tool_calling is not None:
+        model = replace(model, tool_calling=found.tool_calling)
+    if found.is_ollama and model.base_url:
+        # Only its own API takes a window. The other cuts the prompt to a small one, silently.
+        model = replace(model, provider="ollama_chat", direct=False, base_url=root)
+    if found.is_runner and is_loopback(url) and not model.priced:
+        model = replace(model, options=replace(model.options, input_price=0, output_price=0))
+    return model
+
+
+async def _ask(model: Model, url: str, root: str) -> Findings | None:
+    questions = [
+        (_ollama, f"{root}/api/show", {"model": model.id}),
+        (_llama_server, f"{root}/props", None),
+        (_lm_studio, f"{root}/api/v0/models", None),
+        (_vllm, f"{url}/models", None),
+    ]
+    connections, headers = Connections(), chat_format.headers(model)
+    try:
+        answers = await asyncio.gather(
+            *(connections.ask(where, headers, body, DEADLINE) for _, where, body in questions)
+        )
+    finally:
+        await connections.aclose()
+    for (read, _, _), answer in zip(questions, answers, strict=True):
+        # An answer of another shape is from another kind of server.
+        with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError):
+            return read(answer, model.id)
+    return None
+
+
+def _ollama(shown: Json, id: str) -> Findings:
+    info = shown["model_info"]
+    trained = info[f"{info['general.architecture']}.context_length"]
+    # Memory is taken for the whole window, so the largest possible one is no default.
+    chosen = re.search(r"^num_ctx\s+(\d+)", shown.get("parameters", ""), re.MULTILINE)
+    window = min(trained, int(chosen[1]) if chosen else UNKNOWN_WINDOW)
+    tools = "tools" in shown["capabilities"] if "capabilities" in shown else None
+    return Findings(window, tools, is_ollama=True, is_runner="remote_host" not in shown)
+
+
+def _llama_server(properties: Json, id: str) -> Findings:
+    tools = properties.get("chat_template_caps", {}).get("supports_tool_calls")
+    if tools is None and properties.get("chat_template"):
+        tools = "tool" in properties["chat_template"]
+    return Findings(properties["default_generation_settings"]["n_ctx"], tools)
+
+
+def _lm_studio(listing: Json, id: str) -> Findings:
+    [entry] = [entry for entry in listing["data"] if entry["id"] == id and "state" in entry]
+    tools = "tool_use" in entry["capabilities"] if "capabilities" in entry else None
+    # Not max_context_length: a model that is loaded on demand may be given far less.
+    return Findings(entry.get("loaded_context_length"), tools)
+
+
+def _vllm(listing: Json, id: str) -> Findings:
+    [entry] = [entry for entry in listing["data"] if entry["id"] == id]
+    return Findings(entry["max_model_len"], is_runner=entry.get("owned_by") == "vllm")

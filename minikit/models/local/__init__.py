@@ -1,0 +1,1 @@
+"""Models that run on the user's own machine, through llama.cpp."""

@@ -1,0 +1,193 @@
+"""Gets a local model ready: installs llama.cpp, downloads the weights, and converts them."""
+
+import asyncio
+import fcntl
+import importlib
+import os
+import re
+import shutil
+import sys
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from minikit.models.connections import Connections
+from minikit.models.failures import Failure
+from minikit.models.local import weights
+from minikit.models.local.programs import Program
+from minikit.models.local.weights import Source
+from typedefs import Ask, Emit, Notice, Progress, Question, SetupError
+
+if TYPE_CHECKING:
+    from minikit.models.local.hub import Hub, RemoteFile
+
+CONVERTER = Path(__file__).with_name("convert.py")
+INSTALLER = Path(__file__).resolve().parents[3] / "scripts" / "environment.py"
+CONVERTIBLE = r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct"
+CHECKPOINT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+CONVERTED_SHARE = 0.54  # of a checkpoint's size: 8.5 bits a weight, from 16
+GET_EXTRA = (
+    "Local models need the `local` extra. Install mini-agent again with it, as in "
+    "pip install '.[local]' in its source folder, or start it with scripts/run there."
+)
+BUILD = "install llama.cpp, which takes some minutes to compile"
+
+
+def has_extra() -> bool:
+    return all(find_spec(name) for name in ("llama_cpp", "gguf"))
+
+
+def may_install(environ: Mapping[str, str]) -> bool:
+    """scripts/run sets the variable. An environment that somebody else made is left alone."""
+    at_home = Path(sys.prefix).resolve() == (INSTALLER.parent.parent / ".venv").resolve()
+    return at_home and environ.get("MINI_AGENT_MAY_INSTALL") == "1"
+
+
+class Setup:
+    """With an `ask`, nothing is downloaded without the user's consent."""
+
+    def __init__(self, environ: Mapping[str, str], emit: Emit, ask: Ask | None) -> None:
+        self._environ = environ
+        self._emit = emit
+        self._ask = ask
+
+    async def ready(self, name: str) -> None:
+        if not has_extra() and not may_install(self._environ):
+            raise SetupError(GET_EXTRA)
+        if weights.find_weights(name, self._environ) is None:
+            await self._obtain_any(weights.sources(name))
+            return
+        if not has_extra():
+            await self._consent(f"To run {name}, {BUILD}?")
+        await self._install()
+
+    async def _obtain_any(self, sources: list[Source]) -> None:
+        from minikit.models.local.hub import Hub, Unavailable  # loads the HTTP client
+
+        connections = Connections()
+        try:
+            for source, fallback in zip(sources, [*sources[1:], None], strict=True):
+                try:
+                    return await self._obtain(source, Hub(self._environ, connections))
+                except Unavailable as error:
+                    if fallback is None:
+                        raise
+                    cause = str(error).partition(". ")[0]
+                    self._emit(Notice(f"{cause}. Trying {fallback.repo}, which is much weaker."))
+        except Failure as failure:
+            raise SetupError(f"{failure}.") from None
+        except OSError as error:
+            raise SetupError(
+                f"Cannot store the model: {error}. Mend that, or point XDG_CACHE_HOME elsewhere."
+            ) from None
+        finally:
+            await connections.aclose()
+
+    async def _obtain(self, source: Source, hub: "Hub") -> None:
+        files = _wanted(source, await hub.files(source.repo, os.path.dirname(source.file)))
+        folder, size = source.folder(self._environ), sum(file.size for file in files)
+        needs_converting = len(files) > 1
+        what = f"{source.repo} ({_in_words(size)}) to {folder}"
+        await self._consent(f"Download {what}{'' if has_extra() else f', and {BUILD}'}?")
+        await self._install()
+        async with self._locked(folder):
+            if source.on_disk(self._environ):  # another run got it while this one waited
+                return
+            _require_space(folder, size * (1 + CONVERTED_SHARE * needs_converting))
+            self._emit(Notice(f"Downloading {what}."))
+            place = folder / "checkpoint" if needs_converting else folder
+            for file in files:
+                await hub.download(file, place / file.path, self._emit)
+            if needs_converting:
+                await self._convert(place, folder / f"{folder.name}-Q8_0.gguf")
+
+    async def _consent(self, text: str) -> None:
+        if self._ask and not (await self._ask(Question("download", text))).approved:
+            raise SetupError("Nothing was downloaded. Choose another model with --model.")
+
+    async def _install(self) -> None:
+        """Also when it is there already, since the lock may have changed."""
+        if not may_install(self._environ):
+            return
+        if not has_extra():
+            self._emit(Notice("Installing llama.cpp. It is compiled, which takes some minutes."))
+        installer = Program()
+        try:
+            await installer.start(INSTALLER, "local")
+            if await installer.complaint():
+                raise SetupError(
+                    "Could not install llama.cpp, which needs a C++ compiler and the network. "
+                    f"To see why, run: {INSTALLER.with_name('python')} local -V"
+                )
+        finally:
+            await installer.stop()
+        importlib.invalidate_caches()
+
+    async def _convert(self, checkpoint: Path, target: Path) -> None:
+        part = target.with_suffix(".part")
+        converter = Program()
+        try:
+            await converter.start(CONVERTER, checkpoint, part)
+            while line := await converter.receive():
+                self._emit(Progress("Converting to GGUF", *map(int, line.split())))
+            if complaint := await converter.complaint(lines=1):
+                raise SetupError(
+                    f"Could not convert the model ({complaint}). Delete {checkpoint} and run again."
+                )
+        finally:
+            await converter.stop()
+        with part.open("rb") as file:
+            await asyncio.to_thread(os.fsync, file.fileno())
+        part.replace(target)
+        await asyncio.to_thread(shutil.rmtree, checkpoint)
+
+    @asynccontextmanager
+    async def _locked(self, folder: Path) -> AsyncIterator[None]:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / ".lock").open("w") as guard:
+            if not _try_lock(guard.fileno()):
+                self._emit(Notice(f"Waiting for another run, which is downloading to {folder}."))
+                while not _try_lock(guard.fileno()):
+                    await asyncio.sleep(0.1)
+            yield
+
+
+def _wanted(source: Source, listed: "dict[str, RemoteFile]") -> "list[RemoteFile]":
+    """One GGUF file, or the files of a checkpoint."""
+    from minikit.models.local.hub import Unavailable
+
+    name = source.file or weights.best_file(listed)
+    if name in listed:
+        return [listed[name]]
+    if source.file:
+        raise Unavailable(f"{source.repo} has no file {source.file}. Check its name.")
+    if re.fullmatch(CONVERTIBLE, source.repo) and listed.keys() >= set(CHECKPOINT_FILES):
+        return [listed[name] for name in CHECKPOINT_FILES]
+    raise Unavailable(
+        f"{source.repo} has no model in a single GGUF file. Name a repository that has; "
+        "most of their names end in -GGUF."
+    )
+
+
+def _require_space(folder: Path, size: float) -> None:
+    partial = [*folder.rglob("*.part"), *folder.glob("checkpoint/*")]
+    needed = size - sum(path.stat().st_size for path in set(partial))
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise SetupError(
+            f"The model needs {_in_words(needed)} in {folder}, which has {_in_words(free)} free. "
+            "Make room, or point XDG_CACHE_HOME elsewhere."
+        )
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _in_words(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
