@@ -125,6 +125,7 @@ class Transcript(Conversation):
         self._write(_system_line({"rewound": True}) | {"parentUuid": tip, "permissionMode": mode})
         vars(self).update(vars(earlier))
         self.plan_mode, self._held = plan_mode, []
+        self._must_name_leaf = True  # again with the next prompt, for readers that want a message
 
     # --- Writing ---
 

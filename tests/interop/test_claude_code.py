@@ -1,5 +1,6 @@
 """A conversation moves between mini-agent and the real Claude Code, both ways, whole."""
 
+import asyncio
 import json
 import subprocess
 
@@ -118,6 +119,27 @@ def test_a_branch_made_there_is_followed_here(cli, model, claude):
     )
     cli.run("-c", "-p", "go")
     assert_sent(cli, "ANSWER_1", "RIGHT_PROMPT", "RIGHT_ANSWER", absent=["LEFT_PROMPT"])
+
+
+@pytest.mark.parametrize("turns_kept", [1, 0])
+def test_an_undo_made_here_is_followed_there(cli, model, claude, turns_kept):
+    async def talk_and_undo():
+        async with cli.agent() as agent:
+            await agent.run("PROMPT_1")
+            await agent.run("PROMPT_2")
+            for _ in range(2 - turns_kept):
+                await agent._session.undo()
+
+    model.script("ANSWER_1", Call("Bash", command="echo OUT_$((1+1))"), "ANSWER_2", "ANSWER_3")
+    asyncio.run(talk_and_undo())
+    claude("--resume", cli.transcripts[0].stem, "-p", "PROMPT_3")
+    marks = ["PROMPT_1", "ANSWER_1", "PROMPT_2", "OUT_2", "ANSWER_2"]
+    kept, undone = marks[: 2 * turns_kept], marks[2 * turns_kept :]
+    assert_sent(cli, *kept, "PROMPT_3", absent=undone)
+
+    model.script("ANSWER_4")
+    cli.run("-c", "-p", "PROMPT_4")
+    assert_sent(cli, *kept, "PROMPT_3", "ANSWER_3", absent=undone)
 
 
 def test_a_dry_run_in_a_folder_with_a_long_odd_name_is_found_there(cli, model, claude):

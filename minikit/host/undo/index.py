@@ -7,19 +7,20 @@ filter or line-ending rule comes into play, and nothing is written.
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from minikit.host.git import Git
-from minikit.host.undo.versions import SECOND_NS, blob_id
+from minikit.host.undo.versions import MAX_FILE_BYTES, SECOND_NS, blob_id, stamp
 
 SUBMODULE_MODE = "160000"
 BLOBS_AT_ONCE = 200
 
 # These attributes can change a file's bytes on the way into git and leave its size the same.
 UNCONVERTED = ":(attr:!filter !ident !working-tree-encoding)"
-TIMES = re.compile(
-    r"([^\0]*)\0  ctime: (\d+):(\d+)\n  mtime: (\d+):(\d+)\n.*\n.*\n  size: (\d+).*\n"
+STATUS = re.compile(
+    r"([^\0]*)\0  ctime: (\d+):(\d+)\n  mtime: (\d+):(\d+)\n"
+    r"  dev: \d+\tino: (\d+)\n.*\n  size: (\d+).*\n"
 )
 
 
@@ -47,28 +48,27 @@ def list_files(git: Git) -> Listing:
     return listing
 
 
-def unchanged(git: Git, listing: Listing, files: Mapping[str, os.stat_result]) -> set[str]:
-    """Those of `files` that hold just the bytes of their blobs, found without reading them."""
+def stamps(git: Git, listing: Listing) -> dict[str, int]:
+    """A file that still has its stamp holds just the bytes of its blob, and need not be read."""
     written = (git.folder / "index").stat().st_mtime_ns
+    tracked = [path for path, blob in listing.files.items() if blob]
+    blobs = "".join(f"{listing.files[path]}\n" for path in tracked).encode()
+    answer = git.run("cat-file", "--buffer", "--batch-check=%(objectsize)", feed=blobs)
+    blob_sizes = dict(zip(tracked, answer.decode().splitlines(), strict=True))
+
     output = os.fsdecode(git.run("ls-files", "-z", "--debug", "--", UNCONVERTED))
-    untouched, prefix, at = [], os.path.join(git.root, ""), 0
+    found, prefix, at = {}, os.path.join(git.root, ""), 0
     # Git does not promise this format. Were it to change, the files would be read instead.
-    while entry := TIMES.match(output, at):
+    while entry := STATUS.match(output, at):
         at = entry.end()
-        name, changed, changed_ns, modified, modified_ns, size = entry.groups()
-        status = files.get(prefix + name)
-        if (
-            status
-            and status.st_ctime_ns == int(changed) * SECOND_NS + int(changed_ns) < written
-            and status.st_mtime_ns == int(modified) * SECOND_NS + int(modified_ns)
-            and status.st_size == int(size)
-        ):
-            untouched.append(prefix + name)
-    # A change of line endings always shows in the size.
-    blobs = "".join(f"{listing.files[path]}\n" for path in untouched)
-    sizes = git.run("cat-file", "--buffer", "--batch-check=%(objectsize)", feed=blobs.encode())
-    pairs = zip(untouched, sizes.splitlines(), strict=True)
-    return {path for path, size in pairs if size == b"%d" % files[path].st_size}
+        name, changed, changed_ns, modified, modified_ns, inode, size = entry.groups()
+        path = prefix + name
+        changed_at = int(changed) * SECOND_NS + int(changed_ns)
+        modified_at = int(modified) * SECOND_NS + int(modified_ns)
+        # A conversion of line endings always shows in the size.
+        if blob_sizes.get(path) == size and changed_at < written and int(size) <= MAX_FILE_BYTES:
+            found[path] = stamp(int(inode), int(size), modified_at, changed_at)
+    return found
 
 
 def read_blobs(git: Git, blobs: list[str]) -> Iterator[tuple[str, bytes]]:

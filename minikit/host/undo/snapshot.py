@@ -18,7 +18,6 @@ MAX_COPIES = 10_000
 MAX_COPIED_BYTES = 200_000_000
 # Up to here, reading the files is quicker than two more calls of git.
 FEW_FILES = 300
-FEW_BYTES = 4_000_000
 
 
 @dataclass
@@ -92,16 +91,16 @@ class Camera:
             snapshot.reflog_size = git.reflog_size()
         snapshot.repositories.append(str(git.root))
 
-        fresh = {}
+        in_index, fresh = _stamps_if_worthwhile(git, listing, known), {}
         for path, status in self._statuses(listing.files):
-            version = known.get(path)
-            if version and version.stamp == versions.stamp_of(status):
+            stamp, version = versions.stamp_of(status), known.get(path)
+            if version and version.stamp == stamp:
                 snapshot.files[path] = version
+            elif in_index.get(path) == stamp:
+                blob = listing.files[path]
+                snapshot.files[path] = Version(blob, status.st_mode, status.st_ino, stamp)
             else:
                 fresh[path] = status
-        for path in _vouched_for(git, listing, fresh):
-            blob = listing.files[path]
-            snapshot.files[path] = versions.version_of(fresh.pop(path), blob, snapshot.taken_at)
         self._read(snapshot, fresh, listing, known)
 
         for path in dict.fromkeys(listing.repositories):
@@ -149,20 +148,13 @@ class Camera:
             snapshot.files[path] = versions.version_of(status, blob, snapshot.taken_at)
 
 
-def _vouched_for(
-    git: Git, listing: index.Listing, files: Mapping[str, os.stat_result]
-) -> Iterable[str]:
-    tracked = {
-        path: status
-        for path, status in files.items()
-        if listing.files[path] and status.st_size <= versions.MAX_FILE_BYTES
-    }
-    if len(tracked) <= FEW_FILES and sum(s.st_size for s in tracked.values()) <= FEW_BYTES:
-        return ()
-    try:
-        return index.unchanged(git, listing, tracked)
-    except GitError:  # as in a partial clone that lacks a blob
-        return ()
+def _stamps_if_worthwhile(
+    git: Git, listing: index.Listing, known: Mapping[str, Version]
+) -> dict[str, int]:
+    if sum(bool(listing.files[path]) for path in listing.files.keys() - known.keys()) > FEW_FILES:
+        with suppress(GitError):  # as in a partial clone that lacks a blob
+            return index.stamps(git, listing)
+    return {}
 
 
 def _add_surroundings(snapshot: Snapshot) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from minikit.host.gate.actions import EDIT_TOOLS, describe_call
@@ -104,7 +105,7 @@ class Tracker:
             recording, trouble = await asyncio.to_thread(
                 self._first_snapshot, run_id, camera, transcript.recording
             )
-        except OSError as error:
+        except Exception as error:  # whatever it is, the run's work matters more
             recording, trouble = None, f"/undo will not cover this turn's files: {error}"
         if camera.abandoned.is_set():
             return None
@@ -133,14 +134,15 @@ class Tracker:
         try:
             recording = await start
             return await asyncio.to_thread(self._finish, recording) if recording else Changes()
-        except (OSError, SetupError) as error:
+        except Exception as error:  # it must not take the place of the run's own outcome
             self._emit(Notice(f"Could not record what this turn changed: {error}"))
             return Changes()
 
     def _finish(self, recording: Recording) -> Changes:
         record = recording.finish()
         self._known = recording.latest
-        self._store.prune()
+        with suppress(OSError):
+            self._store.prune()
         return record.by_gits_view(self._settings.cwd)
 
     def _no_changes(self) -> Changes:

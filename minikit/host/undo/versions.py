@@ -45,17 +45,21 @@ def status_of(path: str) -> os.stat_result | None:
     return status if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode) else None
 
 
+def stamp(inode: int, size: int, modified_at: int, changed_at: int) -> int:
+    return hash((inode & 0xFFFFFFFF, size, modified_at, changed_at))  # git keeps 32 bits of it
+
+
 def stamp_of(status: os.stat_result) -> int:
-    return hash((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def version_of(status: os.stat_result, blob: str | None, seen_at: int) -> Version:
     """`seen_at` is a time from before `status` was taken."""
     # A second change within one tick of the file system's clock would leave the same times.
     tick = CLOCK_TICK_NS if status.st_ctime_ns % SECOND_NS else 2 * SECOND_NS
-    stamp = stamp_of(status) if status.st_ctime_ns + tick < seen_at else 0
+    is_settled = status.st_ctime_ns + tick < seen_at
     name = blob or f"?{status.st_size}@{status.st_mtime_ns}"
-    return Version(name, status.st_mode, status.st_ino, stamp)
+    return Version(name, status.st_mode, status.st_ino, stamp_of(status) if is_settled else 0)
 
 
 def contents(path: str, status: os.stat_result) -> bytes | None:
