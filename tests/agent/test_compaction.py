@@ -81,10 +81,10 @@ def test_a_prompt_that_cannot_fit_is_refused_and_the_next_one_works(cli, model):
 
 
 def test_a_subagent_compacts_too(cli, model):
-    model.window = 8_000
+    model.window = 17_000  # a smaller one has no Task tool
     model.script(task("Count the goats."))
-    work(model, 40, 1000)
-    assert cli.turn("go", context_window=8_000).text == "Done."
+    work(model, 120, 400)
+    assert cli.turn("go", context_window=17_000).text == "Done."
     subagents_last = model.requests[-2]
     assert "SUMMARY" in subagents_last.texts[0] and subagents_last.texts[-1] == "Count the goats."
 
