@@ -8,11 +8,11 @@ import stat
 import time
 
 import pytest
+from undoing import bash, commit, git, picture, repository, talk_fixture  # noqa: F401
 
 from harness import task, todos, wait_until
 from minikit.host.undo import recording, restore, store, tracker, versions
 from scripted import Call, Say
-from undoing import bash, commit, git, picture, repository, talk_fixture  # noqa: F401
 from typedefs import SetupError
 
 pytestmark = pytest.mark.anyio

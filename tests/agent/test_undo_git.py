@@ -5,12 +5,12 @@ import shutil
 import time
 
 import pytest
+from undoing import bash, commit, git, picture, repository, talk_fixture  # noqa: F401
 
 from minikit.host.git import Git
 from minikit.host.undo import index, recording, snapshot, tracker, versions
 from scripted import Call
 from typedefs import Changes
-from undoing import bash, commit, git, picture, repository, talk_fixture  # noqa: F401
 
 pytestmark = pytest.mark.anyio
 
