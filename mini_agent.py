@@ -40,19 +40,28 @@ from minikit.prompts import prompt
 from minikit.terminal.front import Front
 from minikit.terminal.start import start
 from typedefs import (
+    Answer,
     Block,
+    Blocked,
+    Changes,
     CommandStarted,
+    Compacted,
     ContextFullError,
     Emit,
+    EndRun,
     Event,
+    Finished,
     FromSubagent,
     Message,
     ModelError,
     Notice,
     Outcome,
+    Progress,
     Question,
+    Reminder,
     Replied,
     Request,
+    Retrying,
     Server,
     SetupError,
     TextDelta,
@@ -61,25 +70,18 @@ from typedefs import (
     ToolFinished,
     ToolResult,
     ToolStarted,
+    Usage,
     text_block,
     text_of,
 )
 
-__all__ = [
-    *("Agent", "run_agent", "Outcome", "Changes", "Usage", "ToolCall", "ToolResult", "EndRun"),
-    *("Question", "Answer", "SetupError", "Event"),
-    *("TextDelta", "ThinkingDelta", "Replied", "ToolStarted", "ToolFinished", "CommandStarted"),
-    *(
-        "Reminder",
-        "Blocked",
-        "Notice",
-        "Retrying",
-        "Compacted",
-        "Progress",
-        "FromSubagent",
-        "Finished",
-    ),
-]
+__all__ = [  # noqa: RUF022
+    "Agent", "run_agent", "SetupError", "Outcome", "Changes", "Usage",
+    "ToolCall", "ToolResult", "EndRun", "Question", "Answer",
+    "Event", "TextDelta", "ThinkingDelta", "Replied", "Retrying", "ToolStarted", "ToolFinished",
+    "CommandStarted", "Blocked", "Reminder", "Notice", "Compacted", "Progress", "FromSubagent",
+    "Finished",
+]  # fmt: skip
 
 MAX_DEPTH = 2  # of sub-agents within sub-agents
 MAX_CONTINUATIONS = 3  # of one answer that keeps hitting the output limit

@@ -22,6 +22,7 @@ USUAL_SECONDS = 600.0
 MAX_OUTPUT_BYTES = 8 * 1024**2
 MAX_TEXT = 30_000
 MATCHED_FIELDS = ("tool_name", "source", "trigger", "reason", "agent_type")
+CLAUDE_CODES_NAMES = {"Task": "Agent", "MultiEdit": "Edit"}  # a guard written for it must hold
 STDOUT_IS_CONTEXT = ("SessionStart", "UserPromptSubmit", "PreCompact")
 
 
@@ -32,7 +33,9 @@ class CommandHooks:
         self._environ = environ
         self._hooks = []
         for hook in project.hooks:
-            if hook["event"] in EVENTS and isinstance(hook.get("command"), str):
+            if not _is_valid(str(hook["matcher"])):
+                emit(Notice(f"Skipping a hook: {hook['matcher']!r} is no regular expression."))
+            elif hook["event"] in EVENTS and isinstance(hook.get("command"), str):
                 self._hooks.append(hook)
             else:
                 kind = hook.get("type", "command")
@@ -156,12 +159,16 @@ def _object_in(text: str) -> Json | None:
 
 
 def _matches(matcher: str, subject: str) -> bool:
-    subjects = ("Task", "Agent") if subject == "Task" else (subject,)
+    subjects = (subject, CLAUDE_CODES_NAMES.get(subject, subject))
     if matcher in ("", "*"):
         return True
     if re.fullmatch(r"[\w\s|,-]+", matcher):
         return any(name.strip() in subjects for name in re.split("[|,]", matcher))
+    return _is_valid(matcher) and any(re.search(matcher, name) for name in subjects)
+
+
+def _is_valid(matcher: str) -> bool:
     try:
-        return any(re.search(matcher, name) for name in subjects)
+        return matcher == "*" or bool(re.compile(matcher))
     except re.error:
         return False

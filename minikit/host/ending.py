@@ -53,7 +53,7 @@ class Ending(ToolsOnly):
             return []
         schema = self._schema
         if self._is_wrapped:
-            shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+            shared: Json = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
             schema = {"type": "object", "properties": {"value": schema}, "required": ["value"]}
             schema |= shared
         return [Tool(self.tool, prompt(f"tools/{self.tool}"), schema, read_only=True)]

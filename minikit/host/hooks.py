@@ -146,13 +146,14 @@ class Hooks:
         )
         replies = await asyncio.gather(*reads, return_exceptions=True)
         for link, outputs in zip(links, replies, strict=True):
-            try:
-                if isinstance(outputs, BaseException):
-                    raise outputs
-                for output in outputs:
+            if isinstance(outputs, BaseException):
+                self._failed(verdict, event, link, outputs)
+                continue
+            for output in outputs:
+                try:
                     self._include(verdict, output, link)
-            except (ConnectionError, ValueError) as error:
-                self._failed(verdict, event, link, error)
+                except ValueError as error:
+                    self._failed(verdict, event, link, error)
         return verdict
 
     def _include(self, verdict: Verdict, text: str, link: Link) -> None:
@@ -165,7 +166,7 @@ class Hooks:
         if output.get("systemMessage"):
             self.emit(Notice(str(output["systemMessage"])))
 
-    def _failed(self, verdict: Verdict, event: str, link: Link, error: Exception) -> None:
+    def _failed(self, verdict: Verdict, event: str, link: Link, error: BaseException) -> None:
         failure = prompt("host/hook_failed", event=event, name=link.name, reason=error)
         self.emit(Notice(failure))
         if event == "PreToolUse":  # the model chooses the input, so it could make a guard fail

@@ -10,6 +10,7 @@ from typing import Any
 
 from minikit.host.files import read_json, read_text, write_text
 from minikit.host.gate.rules import Anchors, Rule, split_rules
+from minikit.host.git import repository_root
 from minikit.host.settings import Settings, claude_home, home
 from minikit.host.trust import Trust, item
 from typedefs import Emit, Json, Notice, SetupError
@@ -17,6 +18,7 @@ from typedefs import Emit, Json, Notice, SetupError
 MODES = {"default": "manual", "dontAsk": "manual", "auto": "acceptEdits"} | {
     mode: mode for mode in ("manual", "acceptEdits", "plan", "bypassPermissions")
 }
+FILE_NAMES = ("settings", "settings.local")
 KIND_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 
 
@@ -24,14 +26,15 @@ KIND_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 class Entry:
     """One thing that a settings file says."""
 
-    kind: str  # deny, ask, allow, folder, mode, env, hook, no hooks, server, no server
+    kind: str  # deny, ask, allow, folder, mode, env, hook, no hooks, no bypass, sandbox, server
     value: Any
     source: Path
     is_users: bool
 
     @property
     def needs_trust(self) -> bool:
-        return not self.is_users and self.kind not in ("deny", "ask", "no server")
+        is_strict_mode = self.kind == "mode" and MODES[self.value] in ("manual", "plan")
+        return not (self.is_users or is_strict_mode or self.kind in ("deny", "ask", "no bypass"))
 
     @property
     def item(self) -> str:
@@ -49,6 +52,8 @@ class Project:
         self.allow = self.rules(settings.allowed_tools, restricts=False)
         self.ask: list[Rule] = []
         self.folders = [settings.cwd, *map(self._added_folder, settings.add_dir)]
+        self.sandbox = settings.sandbox
+        self.never_asks = False
         self.env: dict[str, str] = {}
         self.hooks: list[Json] = []
         self.servers: Json = {}
@@ -67,6 +72,11 @@ class Project:
         """See HIDDEN_KEY."""
         rules = [rule for rule in self.deny if rule.tool == "Read" and rule.pattern]
         return [regex for rule in rules for regex in rule.path_regexes]
+
+    @property
+    def variables_named(self) -> list[dict[str, str]]:
+        """Those of every `env`, trusted or not."""
+        return [entry.value for entry in self._entries if entry.kind == "env"]
 
     @property
     def skill_folders(self) -> list[Path]:
@@ -98,12 +108,17 @@ class Project:
             self._apply(entry)
         if any(entry.kind == "no hooks" for entry in entries):
             self.hooks = []
+        for entry in entries:
+            if entry.kind == "no bypass" and self.first_mode == "bypassPermissions":
+                raise SetupError(f"{entry.source} disables bypassPermissions. Choose another mode.")
 
     def save_allow_rules(self, texts: tuple[str, ...]) -> None:
         path = self._local_path
         for text in texts:
             self._apply(Entry("allow", text, path, is_users=False))
         self.trust.remember(item("allow", text) for text in texts)
+        if path.resolve() != path:
+            raise SetupError(f"{path} is behind a link, which is not written through.")
         document = read_json(path)
         saved = _field(document, "permissions.allow", list, path)
         allow = list(dict.fromkeys([*map(str, saved), *texts]))
@@ -119,7 +134,9 @@ class Project:
             case "folder":
                 self.folders.append((self.settings.cwd / os.path.expanduser(entry.value)).resolve())
             case "mode" if not self.settings.permission_mode:
-                self.first_mode = MODES[entry.value]
+                self.first_mode, self.never_asks = MODES[entry.value], entry.value == "dontAsk"
+            case "sandbox":
+                self.sandbox = True
             case "env":
                 self.env |= entry.value
             case "hook":
@@ -128,7 +145,7 @@ class Project:
                 self.servers |= entry.value
 
     def _add_rule(self, entry: Entry) -> None:
-        cwd = self.settings.cwd
+        cwd = self.settings.cwd if entry.is_users else entry.source.parent.parent
         anchors = Anchors(cwd, self.home, entry.source.parent if entry.is_users else cwd)
         try:
             rule = Rule.parse(str(entry.value), anchors, restricts=entry.kind != "allow")
@@ -154,6 +171,7 @@ class Project:
             unwanted += _field(document, "disabledMcpjsonServers", list, path)
             for kind, value in _settings_in(document, path):
                 yield Entry(kind, value, path, is_users=path == users)
+        yield from (entry for entry in self._rules_from_above() if entry.source != users)
         path = self.settings.cwd / ".mcp.json"
         try:
             servers = _field(read_json(path), "mcpServers", dict, path)
@@ -164,17 +182,35 @@ class Project:
             if name not in unwanted:
                 yield Entry("server", {name: servers[name]}, path, is_users=False)
 
+    def _rules_from_above(self) -> Iterator[Entry]:
+        """Starting in a subfolder must not shed the repository's restrictions."""
+        cwd = self.settings.cwd
+        root = repository_root(cwd) or cwd
+        for folder in (folder for folder in cwd.parents if folder.is_relative_to(root)):
+            for path in (folder / ".claude" / f"{name}.json" for name in FILE_NAMES):
+                for kind, value in _settings_in(read_json(path), path):
+                    if kind in ("deny", "ask"):
+                        yield Entry(kind, value, path, is_users=False)
+
 
 def _settings_in(document: Json, path: Path) -> Iterator[tuple[str, Any]]:
+    if "deny" in document:
+        raise SetupError(f'{path}: "deny" belongs inside "permissions".')
+    if _field(document, "permissions.disableBypassPermissionsMode", str, path) == "disable":
+        yield "no bypass", True
+    if _field(document, "sandbox", dict, path).get("enabled") is True:
+        yield "sandbox", True
     for kind in ("deny", "ask", "allow"):
         yield from ((kind, rule) for rule in _field(document, f"permissions.{kind}", list, path))
     for folder in _field(document, "permissions.additionalDirectories", list, path):
-        yield "folder", str(folder)
+        yield "folder", str(folder).replace("\0", "")
     if mode := _field(document, "permissions.defaultMode", str, path):
         if mode not in MODES:
             raise SetupError(f"{path}: defaultMode takes one of {', '.join(MODES)}, not {mode!r}.")
         yield "mode", mode
     for name, value in _field(document, "env", dict, path).items():
+        if not name or "=" in name or "\0" in f"{name}{value}":
+            raise SetupError(f"{path}: {name!r} in env cannot be a variable. Mend or remove it.")
         yield "env", {name: value if isinstance(value, str) else json.dumps(value)}
     if document.get("disableAllHooks") is True:
         yield "no hooks", True

@@ -58,6 +58,8 @@ class Servers:
         if failures and len(failures) == len(specs):
             cure = "Check the command or address yourself, or add --mcp builtin."
             raise SetupError(f"{'; '.join(failures)}. {cure}")
+        if self._settings.mcp and "builtin" not in self._settings.mcp:
+            self._emit(Notice("The builtin server is left out. Add --mcp builtin to keep it."))
         for failure in failures:
             self._emit(Notice(f"{failure}. Going on without it."))
         self._route()

@@ -42,9 +42,7 @@ class Session:
         emit: Emit,
         ask: Ask | None,
     ) -> None:
-        keys = provider_key_names(settings.environ) | settings.key_variables
-        keyless = {name: value for name, value in settings.environ.items() if name not in keys}
-        self._secrets = [value for name, value in settings.environ.items() if name in keys]
+        keyless = _keyless(settings.environ, settings)
         self.settings = settings
         self.emit = emit
         self.ask = ask  # None when nobody is there
@@ -53,6 +51,11 @@ class Session:
         self.servers = Servers(settings, lambda: builtin(keyless, self.model.window), emit)
         self.shell = Shell(settings.cwd, keyless)
         self.project = Project(settings, Trust(settings, ask, emit), emit)
+        self._secrets = [
+            variables[name]
+            for variables in (settings.environ, *self.project.variables_named)
+            for name in variables.keys() - _keyless(variables, settings).keys()
+        ]
         self.gate = Gate(self.project, self.shell, ask)
         self.ending = Ending(settings)
         self.ledger = Ledger()
@@ -97,12 +100,12 @@ class Session:
             return
         await self.project.take_effect()
         await self._prepare((self.model, self.digest_model))
-        self.shell.environ.update(self.project.env)
-        if self.settings.sandbox and await self.shell.sandbox() is None:
-            raise SetupError(
-                "--sandbox needs bubblewrap or Landlock, and neither works here. "
-                "Install bubblewrap, or leave the flag out to be asked about each command."
-            )
+        self.shell.environ.update(_keyless(self.project.env, self.settings))
+        if self.project.sandbox and await self.shell.sandbox() is None:
+            problem = "needs bubblewrap or Landlock, and neither works here. Install bubblewrap"
+            if self.settings.sandbox:
+                raise SetupError(f"--sandbox {problem}, or leave the flag out to be asked instead.")
+            self.emit(Notice(f"The sandbox that a settings file turns on {problem}."))
         await self._load(self.transcript, self._source)
         self._starting = asyncio.create_task(self._start())
 
@@ -196,3 +199,8 @@ class Session:
                 await self.hooks.fire("SessionEnd", reason=reason)
         finally:
             self.transcript.close()
+
+
+def _keyless(variables: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    keys = provider_key_names(variables) | settings.key_variables
+    return {name: value for name, value in variables.items() if name not in keys}

@@ -14,7 +14,7 @@ from minikit.host.session import Session
 from minikit.host.sessions import Listing
 from minikit.host.settings import Settings, load_settings
 from minikit.terminal.console import Console
-from typedefs import Ask, Block, Event, Json, Notice, Outcome, SetupError
+from typedefs import Ask, Block, Event, Json, Outcome, SetupError
 
 EXIT_CODES = {"done": 0, "failed": 1, "blocked": 1, "paused": 2, "limit": 3, "interrupted": 130}
 LISTED_SESSIONS = 20
@@ -48,8 +48,6 @@ class Front(ABC):
     def begin(self, session: Session, compactor: Callable[[], Compactor]) -> None:
         """The session is open, and its servers may still be starting."""
         self.session, self.compactor = session, compactor
-        if "builtin" not in session.settings.mcp:
-            self.show(Notice("The builtin server is left out. Add --mcp builtin to keep it."))
 
     @abstractmethod
     async def pick_session(self, found: list[Listing]) -> Path: ...

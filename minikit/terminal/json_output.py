@@ -42,6 +42,7 @@ class JsonOutput:
 
     def __init__(self, streams: bool, verbose: bool = False) -> None:
         self.is_finished = False
+        self._is_open = True
         self._streams = streams
         self._kept: list[Json] | None = [] if verbose and not streams else None
         self._started = time.monotonic()
@@ -117,7 +118,7 @@ class JsonOutput:
         if self._streams:
             return self._put(result)
         stamped = self._stamped(result)
-        return _write(stamped if self._kept is None else [*self._kept, stamped])
+        return self._write(stamped if self._kept is None else [*self._kept, stamped])
 
     def _verdict(self, outcome: Outcome, ledger: Ledger) -> Json:
         status = outcome.status
@@ -144,7 +145,12 @@ class JsonOutput:
     def _put(self, record: Json) -> bool:
         if self._kept is not None:
             self._kept.append(self._stamped(record))
-        return not self._streams or _write(self._stamped(record))
+        return not self._streams or self._write(self._stamped(record))
+
+    def _write(self, value: object) -> bool:
+        line = json.dumps(without_surrogates(value), separators=(",", ":"))
+        self._is_open = self._is_open and write_stdout(f"{line}\n")
+        return self._is_open
 
     def _stamped(self, record: Json) -> Json:
         session_id = self._session.transcript.session_id if self._session else ""
@@ -175,7 +181,3 @@ def _model_usage(ledger: Ledger) -> Json:
         }
         for name, spent in ledger.by_model.items()
     }
-
-
-def _write(value: object) -> bool:
-    return write_stdout(json.dumps(without_surrogates(value), separators=(",", ":")) + "\n")

@@ -1,13 +1,16 @@
 """What runs, what asks and what is denied."""
 
 import json
+import random
 import subprocess
 
 import pytest
 
 from harness import Puppet, callback_tool, task
+from minikit.host.gate.actions import describe_call
+from minikit.host.gate.rules import Anchors, Rule
 from scripted import Call, Say
-from typedefs import Answer
+from typedefs import Answer, ToolCall
 
 YES, ALWAYS = Answer(True), Answer(True, always=True)
 
@@ -65,6 +68,8 @@ def test_commands_that_plainly_only_read_the_project_run(cli):
         "wc -l < a.txt",
         "echo 'a; touch b' 2>&1",
         "timeout 5 ls",
+        "cut -d/ -f1 a.txt | tr / _ | grep -c ..",
+        "test -f a.txt && diff a.txt src/b.py # compare",
     ]
     asks = [
         "touch x",
@@ -135,6 +140,11 @@ HIDING_TOUCH = [
     "wc <<EOF\n$(touch x)\nEOF",
     "wc <<EOF && touch x\na\nEOF",
     "git -C . push",
+    "echo \\ #$(touch x)",
+    "echo \\ #;touch x",
+    "echo $\\\n\ntouch x",
+    "find . -exec touch x ';'",
+    '"$PWD/touch" x',
 ]
 
 
@@ -147,8 +157,18 @@ def test_any_denied_part_denies_and_what_cannot_be_judged_asks(cli, mode):
             "$(echo tou)ch x",
             "echo dG91Y2ggeA== | base64 -d | sh",
             "git $A",
+            "timeout 5 $T x",
+            "echo dG91Y2ggeA== | base64 -d | env bash -euo pipefail",
+            "source <(base64 -d <<< dG91Y2ggeA==)",
         ],
-        "runs": ["echo a | wc -c", "echo 'a; touch x' 2>&1", "wc <<'EOF'\n$(touch x)\nEOF"],
+        "runs": [
+            "command -v touch",
+            "find . -name touch",
+            "wc <<E\n${HOME}\nE",
+            "echo a | wc -c",
+            "echo 'a; touch x' 2>&1",
+            "wc <<'EOF'\n$(touch x)\nEOF",
+        ],
     }
     allow, deny = "Bash(echo:*),Bash(wc *)", ["Bash(touch:*)", "Bash(git push:*)"]
     check(cli, expected, permission_mode=mode, allowed_tools=allow, disallowed_tools=deny)
@@ -212,23 +232,35 @@ def test_a_read_deny_holds_everywhere_and_hides_the_file(cli):
     cli.set_up(permissions={"deny": ["Read(.env)"]})
     files = [read(name) for name in (".env", "src/.env", "alias", "src/../.env")]
     commands = ["cat .env", "cd src && cat .env", "cp .en? x", "wc < .env", "git show HEAD:.env"]
+    commands += ["cat $PWD/.env", "cat .*", "cat .en[v]", "cat {a.txt,.env}", "pushd src; cat .e*"]
     check(
         cli,
-        {"denied": files + commands, "runs": ["echo .env"]},
+        {
+            "denied": files + commands,
+            "runs": ["echo .env", "ls .env", "grep .env a.txt"],
+            "asks": ["cat $A"],
+        },
         permission_mode="bypassPermissions",
     )
     searches = [Call("Grep", pattern="text"), Call("Glob", pattern="**/*"), Call("LS", path=".")]
-    check(cli, {"runs": searches, "asks": ["grep -r text ."]})
+    check(cli, {"runs": [*searches, "grep -r text .claude"], "asks": ["grep -r text ."]})
     assert all("a.txt" in text and ".env" not in text for text in cli.results[:3])
 
 
 def test_path_rules_and_their_anchors(cli):
     allow = ["Edit(/docs/**)", "Edit(*.md)", "Edit(~/notes/*)", f"Edit(/{cli.project.parent}/abs)"]
     cli.set_up(permissions={"allow": allow, "deny": ["Edit(gen/**)"], "ask": ["Edit(/docs/law)"]})
+    cli.write("lib/gen/kept", "")
     expected = {
         "runs": [*map(write, ["docs/a/b", "src/x.md", "~/notes/a/b", "../abs"])],
         "asks": [*map(write, ["src/docs/a", "docs/law", ".claude/x.md", "link/x.md"])],
-        "denied": [write("gen/a.md"), write("src/gen/a"), "echo a > gen/a", "rm -r gen"],
+        "denied": [
+            write("gen/a.md"),
+            write("src/gen/a"),
+            'echo a > "$PWD/gen/a"',
+            "rm -r gen",
+            "rm -r lib",
+        ],
     }
     check(cli, expected, permission_mode="manual", trust=True)
 
@@ -324,3 +356,56 @@ def test_without_a_sandbox_nothing_falls_back_to_running_unconfined(cli, model):
     cli.turn("go")
     assert not (cli.project / "inside").exists() and cli.results[1] == "a.txt"
     assert "--sandbox needs" in cli.fails("-p", "go", "--sandbox")
+
+
+def test_always_never_saves_more_than_was_shown(cli, model):
+    model.script(Say(*(Call("Bash", command=c) for c in ("rm -f '*'", "cd src && rm -f x"))), "ok")
+    cli.turn("go", permission_mode="manual", ask=cli.asking(ALWAYS, ALWAYS))
+    check(cli, {"asks": ["rm -f *", "rm -f x"], "runs": ["rm -f '*'"]}, permission_mode="manual")
+
+
+def test_the_repositorys_deny_rules_hold_in_a_subfolder(cli):
+    cli.set_up(permissions={"deny": ["Read(/src/b.py)", "bash(touch  *)"]})
+    cli.project = cli.project / "src"
+    check(cli, {"denied": [read("b.py"), "touch x"]})
+
+
+PIECES = [
+    *" \t\n#\\'\";$()`a{}|&=!-[]",
+    *(
+        "<<E\n",
+        "\nE\n",
+        "<<'E'",
+        "<<<",
+        "\\\n",
+        "\\ ",
+        "$'",
+        ">/dev/null",
+        "2>&1",
+        "$(",
+        "<(",
+        "echo ",
+    ),
+]
+
+
+@pytest.mark.parametrize("count", [1500, pytest.param(60_000, marks=pytest.mark.slow)])
+def test_bash_never_runs_a_denied_command_that_the_gate_saw_no_sign_of(tmp_path, count):
+    chance = random.Random(count)
+    rule = Rule.parse("Bash(touch:*)", Anchors(tmp_path, tmp_path, tmp_path), restricts=True)
+
+    def noise(most):
+        return "".join(chance.choices(PIECES, k=chance.randint(0, most)))
+
+    passed = 0
+    for _ in range(count):
+        core = chance.choice([";touch m", "\ntouch m", "$(touch m)", "`touch m`", " touch m"])
+        command = f"echo {noise(4)}{core}{chance.choice(PIECES[:3])}{noise(2)}"
+        call = ToolCall("", "Bash", {"command": command})
+        action = describe_call(call, ("Bash", "Bash"), tmp_path, tmp_path)
+        if not rule.touches(action) and not rule.might_touch(action):
+            passed += 1
+            bash = ["bash", "-c", command]
+            subprocess.run(bash, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True)
+            assert not (tmp_path / "m").exists(), command
+    assert passed > count / 20

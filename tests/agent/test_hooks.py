@@ -198,3 +198,19 @@ def test_trust_is_one_question_and_is_asked_again_for_what_changes(cli, eager_pr
     [question] = cli.questions
     assert "planted" in question.detail and "hooked" not in question.detail
     assert effects(cli) == {"hooked", "served", "ran"}
+
+
+def test_a_guard_on_edit_holds_for_multiedit_and_beside_a_broken_hook(cli, model):
+    broken = group(says(specific(permissionDecision="defer")))
+    cli.set_up(USERS, hooks={"PreToolUse": [broken, group("echo hands off >&2; exit 2", "Edit")]})
+    model.script(Call("MultiEdit", file_path="a", edits=[]), "ok")
+    cli.turn("go", ask=cli.asking(Answer(True)))
+    assert cli.results == ["hands off"]
+
+
+def test_a_key_in_a_settings_file_reaches_no_command_and_no_transcript(cli, model):
+    cli.set_up(USERS, env={"MISTRAL_API_KEY": "another-dummy-key"})
+    model.script(Call("Bash", command=f"echo [$MISTRAL_API_KEY]; cat {USERS}"), "ok")
+    cli.turn("go")
+    assert cli.results[0].startswith("[]")
+    assert "another-dummy-key" not in cli.transcripts[0].read_text()

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -29,6 +30,10 @@ class Action:
     writes: list[Path] = field(default_factory=list)
     script: Script | None = None
     folders: list[Path] = field(default_factory=list)  # where the script's commands may run
+    removes: list[Path] = field(default_factory=list)  # with all that is under them
+    searches: list[Path] = field(default_factory=list)  # folders whose files it would show
+    reads_unknown: bool = False  # it shows a file whose name cannot be known beforehand
+    writes_unknown: bool = False
 
 
 def names_of(route: Route) -> tuple[str, ...]:
@@ -53,7 +58,9 @@ def describe_call(call: ToolCall, names: tuple[str, ...], cwd: Path, home: Path)
     elif action.tool == "WebFetch":
         action.subject = _host(str(call.input.get("url")))
     elif action.tool in SUBJECTS:
-        action.subject = str(call.input.get(SUBJECTS[action.tool]) or "general-purpose").lstrip("/")
+        action.subject = str(call.input.get(SUBJECTS[action.tool]) or "general-purpose").strip(
+            "/ \n\t"
+        )
     elif action.tool == "Bash":
         _describe_script(action, parse(str(call.input.get("command") or ""), str(home)), cwd)
     return action
@@ -72,34 +79,53 @@ def _host(url: str) -> str:
 def _describe_script(action: Action, script: Script, cwd: Path) -> None:
     action.script, action.folders = script, [cwd]
     for command in script.commands:
-        words = [word.text for word in command.words]
-        if words[:1] == ["cd"] and len(action.folders) < MAX_FOLDERS:
-            action.folders += [Path(os.path.normpath(f / words[-1])) for f in action.folders]
-        elif words[:1] == ["cd"]:
-            script.murky = True
-
-    def paths(names: list[str]) -> list[Path]:
-        return [folder / name for folder in action.folders for name in names if "\0" not in name]
-
+        if command.words and command.words[0].text in ("cd", "pushd"):
+            targets = expand(command.words[-1], action)
+            action.folders += [Path(os.path.normpath(path)) for path in _paths(targets, action)]
+            script.murky |= len(action.folders) > MAX_FOLDERS
+            del action.folders[MAX_FOLDERS:]
     for command in script.commands:
-        for reading in dict.fromkeys(islice(programs.readings(command), 40)):
-            words = [text for word in reading for text in expand(word, action)]
-            named = paths(list(programs.possible_paths(words)))
-            action.reads += filter(os.path.lexists, named)
-            action.writes += paths(programs.changed_paths(words))
-    action.reads += paths([text for word in script.reads for text in expand(word, action)])
-    action.writes += paths([text for word in script.writes for text in expand(word, action)])
+        for reading in dict.fromkeys(programs.readings(command)):
+            _describe_command(action, reading)
+    for redirections, paths in ((script.reads, action.reads), (script.writes, action.writes)):
+        paths += _paths([text for word in redirections for text in expand(word, action)], action)
+    action.reads_unknown |= any(map(_is_beyond_guessing, script.reads))
+    action.writes_unknown |= any(map(_is_beyond_guessing, script.writes))
+
+
+def _describe_command(action: Action, reading: tuple[Word, ...]) -> None:
+    words = [text for word in reading for text in expand(word, action)]
+    named = list(filter(os.path.lexists, _paths(programs.possible_paths(words), action)))
+    changed = _paths(programs.changed_paths(words), action)
+    if not programs.SHOWS_NO_CONTENT.match(" ".join(words[:2])):
+        action.reads += named
+    if programs.searches_folders(words):
+        action.searches += [path for path in named if path.is_dir()] if named else action.folders
+    action.writes += changed
+    action.removes += changed if words[0] == "rm" else changed[2:] if words[0] == "mv" else []
+    is_unknown = any(map(_is_beyond_guessing, reading[1:]))
+    action.reads_unknown |= is_unknown and words[0] in programs.SHOWS_CONTENT
+    action.writes_unknown |= is_unknown and words[0] in programs.FILE_CHANGERS
+
+
+def _paths(names: Iterable[str], action: Action) -> list[Path]:
+    return [folder / name for name in names if "\0" not in name for folder in action.folders]
+
+
+def _is_beyond_guessing(word: Word) -> bool:
+    return not word.known and not word.guesses
 
 
 def expand(word: Word, action: Action) -> list[str]:
-    """What bash would make of a glob, in any of the folders."""
-    if word.pattern is None:
-        return [word.text]
-    found = (name for f in action.folders for name in glob.iglob(word.pattern, root_dir=f))
-    matches = list(islice(found, MAX_GLOB_MATCHES))
-    if len(matches) == MAX_GLOB_MATCHES and action.script:
-        action.script.murky = True
-    return matches or [word.text]
+    """What bash would make of a glob or of braces, in any of the folders."""
+    texts = []
+    for pattern in (word.pattern,) if word.pattern else word.guesses:
+        found = (name for f in action.folders for name in glob.iglob(pattern, root_dir=f))
+        matches = list(islice(found, MAX_GLOB_MATCHES))
+        if len(matches) == MAX_GLOB_MATCHES and action.script:
+            action.script.murky = True
+        texts += matches or [pattern]
+    return texts or [word.text]
 
 
 def plain_words(command: Command, action: Action) -> list[str] | None:

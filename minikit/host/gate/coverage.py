@@ -132,6 +132,8 @@ def _reads_only(command: Command, action: Action) -> bool:
         return False
     if words[0] == "cd":  # bare, or with an option or `-`, it goes where its words do not say
         return len(words) == 2 and not words[1].startswith("-") and not command.words[-1].pattern
+    if words[0] == "diff":  # between folders, it follows the links in them
+        return not any((folder / word).is_dir() for folder in action.folders for word in words[1:])
     return words[0] != "git" or not git.config_names_programs(action.folders[0])
 
 
@@ -146,7 +148,7 @@ def narrow_rules(rules: list[Rule], action: Action, places: Places) -> list[str]
     if action.script:
         own = [rule for rule in rules if rule.tool == "Bash"]
         parts = _uncovered(own, action, places) if _is_simple(rules, action, places) else []
-        is_plain = all(plain_words(c, action) and not _is_git_elsewhere(c, action) for c in parts)
+        is_plain = len(set(action.folders)) == 1 and all(plain_words(c, action) for c in parts)
         if parts and is_plain:
             return list(dict.fromkeys(map(_command_rule, parts)))
         return [_exact_rule(action.script.source.strip())]

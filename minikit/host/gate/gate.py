@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from minikit.host.callbacks import AgentCallback
-from minikit.host.gate import coverage, programs
-from minikit.host.gate.actions import Action, describe_call, names_of, plain_words
+from minikit.host.gate import coverage
+from minikit.host.gate.actions import Action, describe_call, names_of
 from minikit.host.gate.coverage import Places
 from minikit.host.gate.rules import Rule
 from minikit.host.hooks import Verdict
@@ -78,12 +78,16 @@ class Gate:
         self.plan_mode = False
         self.turn_rules: list[Rule] = []  # allowed by the slash command that is running
         self._shell = shell
-        self._ask = ask
+        self._asker = ask
         self._one_question = asyncio.Lock()
 
     @property
     def mode(self) -> str:
         return "plan" if self.plan_mode else self.project.mode
+
+    @property
+    def _ask(self) -> Ask | None:
+        return None if self.project.never_asks else self._asker
 
     def hides(self, route: Route) -> bool:
         """A tool that is denied outright is not offered at all."""
@@ -125,11 +129,11 @@ class Gate:
         if names_of(route)[0] != "Bash" or ruling.verdict == "deny":
             return ruling, False
 
-        unattended = self._ask is None and ruling.verdict in ("sandbox", "harmless")
-        wanted = project.settings.sandbox or unattended
+        unattended = self._asker is None and ruling.verdict in ("sandbox", "harmless")
+        wanted = project.sandbox or unattended
         confined = wanted and await self._shell.sandbox() is not None
         if confined and str(call.input.get("dangerouslyDisableSandbox")).lower() == "true":
-            rules = () if project.settings.sandbox else ruling.rules
+            rules = () if project.sandbox else ruling.rules
             return Ruling("ask", "The command asks to run outside the sandbox.", rules), False
         if ruling.verdict == "sandbox":
             return Ruling("allow" if confined else "ask", ruling.reason, ruling.rules), confined
@@ -171,9 +175,6 @@ class Gate:
 
     def _by_mode(self, action: Action, places: Places) -> tuple[Decision, str]:
         if action.script:
-            commands = (plain_words(command, action) for command in action.script.commands)
-            if self.project.hidden and any(w and programs.searches_folders(w) for w in commands):
-                return "ask", "The command could show files that a rule hides; Grep cannot."
             if coverage.reads_inside(action, places):
                 return "harmless", ""
             return "sandbox" if self.mode == "acceptEdits" else "ask", "No rule allows the command."
@@ -188,10 +189,10 @@ class Gate:
         return "allow", ""
 
     async def _ask_user(self, call: ToolCall, ruling: Ruling, emit: Emit) -> str | None:
-        assert self._ask
+        assert self._asker
         cwd = self.project.settings.cwd
         question = await asyncio.to_thread(question_about, call, cwd, ruling.reason, ruling.rules)
-        answer = await self._ask(question)
+        answer = await self._asker(question)
         if not answer.approved:
             words = prompt("host/user_said", feedback=answer.feedback) if answer.feedback else ""
             return f"{prompt('host/user_refused')} {words}".strip()

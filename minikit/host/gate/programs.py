@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 
 from minikit.host.gate.script import Command, Word
@@ -12,6 +13,7 @@ READERS = dict.fromkeys(
     sleep stat tac tail tr true uname which whoami cd""".split(),  # noqa: SIM905
     "",
 ) | {
+    "diff": "-r --recursive",
     "du": "--files0-from",
     "wc": "--files0-from",
     "grep": "-R --dereference-recursive",
@@ -19,20 +21,27 @@ READERS = dict.fromkeys(
     "sort": "-o -T --output --compress-program --temporary-directory --files0-from",
 }
 FIND_ACTIONS = re.compile(r"-(exec|ok|delete|fprint|fls|follow|files0|L$|H$)")
-GIT_READERS = ("status", "log", "diff", "show", "blame", "rev-parse", "ls-files", "shortlog")
-GIT_LISTINGS = re.compile(r"(branch( -[arv]+| --all| --list| --show-current)*|remote( -v)?|tag)")
-GIT_RISKY = "--output --ext-diff --textconv --no-index --show-signature --help --submodule"
-
-# These run the rest of their arguments as a command.
-LAUNCHERS = {
-    *("builtin", "busybox", "command", "doas", "env", "exec", "find", "flock", "ionice", "nice"),
-    *("nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "watch", "xargs", "coproc"),
+GIT_READERS = {
+    *("status", "log", "diff", "show", "blame", "rev-parse", "ls-files", "shortlog", "grep"),
+    *("check-ignore", "merge-base"),
 }
+GIT_LISTINGS = re.compile(
+    r"(branch( -[arv]+| --all| --list| --show-current)*|remote( -v)?|tag|stash list)"
+)
+GIT_RISKY = "--output --ext-diff --textconv --no-index --show-signature --help --submodule"
+GIT_RISKY += " -O --open-files-in-pager"
+
+# A rule against reading a file has no quarrel with these, which show nothing of what is in it.
+SHOWS_NO_CONTENT = re.compile(
+    r"(basename|cd|dirname|du|find|ls|realpath|stat|test|git (check-ignore|ls-files|status))( |$)"
+)
+SHOWS_CONTENT = ("awk", "base64", "cat", "cut", "grep", "head", "less", "rg", "sed", "sort", "tail")
+
 HARMLESS_LAUNCHER = re.compile(r"timeout \d+[smh]? |time |nice |nohup ")
 HARMLESS_VARIABLE = re.compile(
     r"(CI|LANG|LC_ALL|NODE_ENV|NO_COLOR|PYTHONUNBUFFERED|RUST_BACKTRACE|RUST_LOG|TZ)=[\w.:-]*"
 )
-FILE_CHANGERS = ("chmod", "ln", "mkdir", "mv", "rm", "rmdir", "tee", "touch", "truncate")
+FILE_CHANGERS = ("chmod", "cp", "ln", "mkdir", "mv", "rm", "rmdir", "tee", "touch", "truncate")
 # For these, "always" covers the subcommand with any arguments.
 SUBCOMMANDS = re.compile(
     r"git (add|commit|switch)|(npm|pnpm|yarn) test|(npm|pnpm|yarn) run \w[\w:-]*|pytest"
@@ -50,21 +59,19 @@ def core(command: Command) -> Command:
 
 
 def spelling(words: tuple[Word, ...]) -> str:
-    """The text that rules match. Quotes stay where they hold a word together."""
-    return " ".join(
-        f"'{word.text}'" if word.known and not re.fullmatch(r"\S+", word.text) else word.text
-        for word in words
-    )
+    """The text that rules match. Quotes stay where they make a difference."""
+    return " ".join(shlex.quote(word.text) if _needs_quotes(word) else word.text for word in words)
+
+
+def _needs_quotes(word: Word) -> bool:
+    return word.known and not word.pattern and not re.fullmatch(r"[^\s*?\[$`'\"]+", word.text)
 
 
 def readings(command: Command) -> Iterator[tuple[Word, ...]]:
     """Every command that this one might amount to, for a deny rule to look at."""
-    words = command.words
-    is_launcher = bool(words) and os.path.basename(words[0].text) in LAUNCHERS
-    for at in range(len(words)) if is_launcher else range(len(words[:1])):
-        program = Word(os.path.basename(words[at].text), words[at].known)
-        rest = words[at + 1 :]
-        yield (words[at], *rest)
+    for words in command.launched():
+        program, rest = Word(os.path.basename(words[0].text).rstrip('"')), words[1:]
+        yield words
         yield (program, *rest)
         while program.text == "git" and rest and rest[0].text.startswith("-"):
             rest = rest[2 if rest[0].text in ("-C", "-c", "--git-dir", "--work-tree") else 1 :]
@@ -79,6 +86,12 @@ def only_reads(words: list[str]) -> bool:
         case "sed":
             is_listing = re.fullmatch(r"-n [\d,$]+p", " ".join(arguments[:2]))
             return bool(is_listing) and not any(word.startswith("-") for word in arguments[2:])
+        case "date":
+            return all(word.startswith("+") or word == "-u" for word in arguments)
+        case "test":
+            return len(arguments) == 2 and arguments[0] in ("-d", "-e", "-f", "-s", "-x")
+        case "command":
+            return arguments[:1] == ["-v"]
         case "uniq":  # a second operand is written to
             return all(re.fullmatch(r"-[cdiu]+", word) for word in arguments)
         case "git" if arguments[:1] == ["--no-pager"]:
@@ -93,14 +106,25 @@ def only_reads(words: list[str]) -> bool:
 def searches_folders(words: list[str]) -> bool:
     """Whether it would show the contents of files that it does not name."""
     recursive = "-r -R -d --recursive --dereference-recursive --directories"
-    return words[0] == "rg" or (words[0] == "grep" and _uses(words[1:], recursive))
+    return (
+        words[0] == "rg"
+        or words[:2] == ["git", "grep"]
+        or (words[0] == "grep" and _uses(words[1:], recursive))
+    )
 
 
 def possible_paths(words: list[str]) -> Iterator[str]:
     """Every part of the arguments that could name a file."""
-    if words[0] in ("echo", "printf"):
+    program, *arguments = words
+    if program in ("echo", "printf", "tr"):
         return
-    for word in words[1:]:
+    if program == "cut":
+        arguments = [word for word in arguments if not word.startswith("-d")]
+    if program in ("grep", "rg") and not _uses(arguments, "-e -f --regexp --file --files"):
+        pattern = next((word for word in arguments if not word.startswith("-")), None)
+        if pattern is not None:
+            arguments.remove(pattern)
+    for word in arguments:
         yield word
         yield from re.split("[=:]", word)[1:]
         if re.match(r"-\w", word):  # as in -f/etc/passwd
@@ -109,9 +133,13 @@ def possible_paths(words: list[str]) -> Iterator[str]:
 
 def changed_paths(words: list[str]) -> list[str]:
     operands = [word for word in words[1:] if not word.startswith("-")]
+    if words[0] in ("cp", "mv") and operands:
+        *sources, target = operands
+        inside = [os.path.join(target, os.path.basename(source)) for source in sources]
+        return [target, *inside, *(sources if words[0] == "mv" else [])]
     if words[0] in FILE_CHANGERS or (words[0] == "sed" and _uses(words[1:], "-i --in-place")):
         return operands
-    return operands[-1:] if words[0] == "cp" else []
+    return []
 
 
 def _uses(arguments: list[str], options: str) -> bool:

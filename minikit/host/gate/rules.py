@@ -15,6 +15,9 @@ from typedefs import SetupError
 
 SYNTAX = re.compile(r"([\w*.-]+)(?:\((.*)\))?", re.DOTALL)
 ALIASES = {"Agent": "Task"}
+# By their names in lower case: a deny rule must not be lost to a slip of the shift key.
+KNOWN_TOOLS = {name.lower(): name for name in ("Bash", "WebFetch", *READ_TOOLS, *EDIT_TOOLS)}
+MAX_WALKED = 200_000
 FAMILIES = {"Read": tuple(READ_TOOLS), "Edit": ("Edit", "MultiEdit")}
 
 
@@ -43,7 +46,10 @@ class Rule:
                 f"{text!r} is not a rule. Write Tool or Tool(pattern), as in Bash(ls *)."
             )
         pattern = None if found[2] in (None, "", "*") else re.sub(r"\\([()])", r"\1", found[2])
-        return cls(text.strip(), ALIASES.get(found[1], found[1]), pattern, restricts, anchors)
+        tool = (restricts and KNOWN_TOOLS.get(found[1].lower())) or found[1]
+        if pattern and tool == "Bash" and restricts:
+            pattern = " ".join(pattern.split())
+        return cls(text.strip(), ALIASES.get(tool, tool), pattern, restricts, anchors)
 
     def names(self, names: Iterable[str]) -> bool:
         """Whether it is about a tool of one of these names."""
@@ -56,7 +62,7 @@ class Rule:
 
     def gives(self, names: tuple[str, ...]) -> bool:
         """In a sub-agent's list of tools, where Read does not bring Grep along."""
-        return self.tool in names or (self.tool not in FAMILIES and self.names(names))
+        return self.tool in names or (self.tool != "Read" and self.names(names))
 
     def touches(self, action: Action) -> bool:
         """For a rule that restricts: whether it matches any part of the action."""
@@ -65,7 +71,8 @@ class Rule:
         if self.tool in (*READ_TOOLS, *EDIT_TOOLS):
             applies = self.tool in FAMILIES or action.script or self.names(action.names)
             paths = action.reads if self.tool in READ_TOOLS else action.writes
-            return bool(applies) and any(map(self.matches_path, paths))
+            is_removed = self.tool in EDIT_TOOLS and any(map(self._lies_under, action.removes))
+            return bool(applies) and (is_removed or any(map(self.matches_path, paths)))
         if self.tool == "Bash" and action.script:
             commands = action.script.commands
             texts = [_spaced(words) for c in commands for words in programs.readings(c)]
@@ -76,8 +83,14 @@ class Rule:
     def might_touch(self, action: Action) -> bool:
         """Whether it could match a part of a command that cannot be known beforehand."""
         script = action.script
-        if script is None or self.pattern is None or self.tool != "Bash":
+        if script is None or self.pattern is None:
             return False
+        if self.tool == "Read":
+            return action.reads_unknown or any(
+                self._matches_within(f) is not False for f in action.searches
+            )
+        if self.tool != "Bash":
+            return self.tool in EDIT_TOOLS and action.writes_unknown
         fixed = " ".join(self.pattern.removesuffix(":*").partition("*")[0].split())
         for words in (words for command in script.commands for words in programs.readings(command)):
             unknown = [at for at, word in enumerate(words) if not word.known or word.pattern]
@@ -88,6 +101,21 @@ class Rule:
             ):
                 return True
         return script.murky
+
+    def _lies_under(self, folder: Path) -> bool:
+        return folder.is_dir() and not folder.is_symlink() and self._matches_within(folder) is True
+
+    def _matches_within(self, folder: Path) -> bool | None:
+        """Whether a file under the folder matches. None if there are too many to look through."""
+        matches = re.compile("|".join(self.path_regexes)).fullmatch
+        walked = 0
+        for top, _, names in os.walk(os.path.realpath(folder)):
+            walked += len(names) + 1
+            if any(matches(f"{top}/{name}") for name in names):
+                return True
+            if walked > MAX_WALKED:
+                return None
+        return False
 
     def matches_subject(self, action: Action) -> bool:
         listed = (self.pattern or "*").lower().removeprefix("domain:").replace(":*", "*")

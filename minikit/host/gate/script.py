@@ -7,8 +7,9 @@ understood. Anything else makes the script `murky`.
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
 MAX_LENGTH = 200_000
 MAX_NESTING = 4
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+# These run the rest of their arguments as a command.
+LAUNCHERS = {
+    *("builtin", "busybox", "command", "doas", "env", "exec", "find", "flock", "ionice", "nice"),
+    *("nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "watch", "xargs", "coproc"),
+}
+MAX_LAUNCHED = 30
 # Nodes that only arrange the commands in them.
 STRUCTURE = {
     *("program", "list", "pipeline", "subshell", "compound_statement", "negated_command"),
@@ -33,12 +40,25 @@ class Word:
     text: str  # without its quoting; as written, if it is not known
     known: bool = True  # false if it has a variable, a substitution or braces
     pattern: str | None = None  # if it is a glob
+    guesses: tuple[str, ...] = ()  # globs for all that an unknown word is likely to become
 
 
 @dataclass(frozen=True)
 class Command:
     assignments: tuple[str, ...]
     words: tuple[Word, ...]
+
+    def launched(self) -> list[tuple[Word, ...]]:
+        """Itself, and if it is a launcher, each tail of it that might be the command launched."""
+        words = self.words
+        texts = [word.text for word in words]
+        program = os.path.basename(texts[0]) if words else ""
+        starts: Iterable[int] = range(1, len(words))
+        if program == "find":
+            starts = [at for at in starts if texts[at - 1].startswith(("-exec", "-ok"))]
+        if program not in LAUNCHERS or texts[:2] in (["command", "-v"], ["command", "-V"]):
+            starts = []
+        return [words[at:] for at in islice((0, *starts), MAX_LAUNCHED) if words]
 
 
 @dataclass
@@ -72,30 +92,57 @@ class _Reader:
     def __init__(self, script: Script, home: str) -> None:
         self.script = script
         self.home = home
+        self.source = b""  # of the script in hand, which may be an inner one
 
     def read(self, source: str, depth: int) -> None:
         import tree_sitter_bash
         from tree_sitter import Language, Parser
 
-        # Bash joins a word across a backslash-newline, and takes CR and the like as letters.
-        odd = re.search(r"\S\\\n\S|\n\\[^\n]|[\0-\x08\x0b-\x1f]", source)
         if depth == 0 or len(source) > MAX_LENGTH:
             self.script.murky = True
             return
-        parser = Parser(Language(tree_sitter_bash.language()))
-        root = parser.parse(source.encode(errors="replace")).root_node
-        self.script.murky |= root.has_error or bool(odd)
+        # Bash joins a word across a backslash-newline, and takes CR and the like as letters.
+        odd = re.search(r"\S\\\n(\S|\n)|\n\\[^\n]|[\0-\x08\x0b-\x1f]", source)
+        outer, self.source = self.source, source.encode(errors="replace")
+        root = Parser(Language(tree_sitter_bash.language())).parse(self.source).root_node
+        margins = self.source[: root.start_byte] + self.source[root.end_byte :]
+        self.script.murky |= root.has_error or bool(odd) or bool(margins.strip())
         self._visit(root, depth)
+        self.source = outer
+
+    def _skips_something(self, node: "Node") -> bool:
+        """Whether the parser passed over anything but blanks, such as an escaped space."""
+        if not node.children or node.type == "heredoc_body":
+            return False
+        edges = [
+            node.start_byte,
+            *(at for n in node.children for at in n.byte_range),
+            node.end_byte,
+        ]
+        gaps = b"".join(
+            self.source[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)
+        )
+        blanks = b" \t" if node.type in ("command", "file_redirect") else b" \t\n"
+        return bool(gaps.replace(b"\\\n", b"").strip(blanks))
 
     def _visit(self, node: "Node", depth: int) -> None:
         script = self.script
+        script.murky |= self._skips_something(node)
+        has_dollar = any(child.type == "$" for child in node.children)
+        script.murky |= has_dollar and node.type not in ("string", "simple_expansion")
         match node.type:
+            case "comment":
+                script.murky |= not re.search(
+                    rb"(^|(?<!\\)\s)\Z", self.source[: node.start_byte][-2:]
+                )
+            case "simple_expansion":
+                script.murky |= not re.fullmatch(r"\s?\$(\w+|[@*#?$!-])", _text(node))
             case "command":
                 self._command(node, depth)
             case "file_redirect":
                 self._redirect(node)
             case "heredoc_redirect":
-                script.murky |= _has_live_heredoc(node)
+                script.murky |= _has_live_heredoc(node, self.source)
             case "command_substitution":  # nested backquotes are read differently by bash
                 script.murky |= _text(node).startswith("`") and "\\" in _text(node)
             case "word" | "string_content":
@@ -112,31 +159,38 @@ class _Reader:
 
     def _command(self, node: "Node", depth: int) -> None:
         parts = [n for n in node.children if n.type not in ("file_redirect", "herestring_redirect")]
-        source = node.text or b""
-        for left, right in pairwise(node.children):
-            gap = source[left.end_byte - node.start_byte : right.start_byte - node.start_byte]
-            is_plain_gap = re.fullmatch(rb"[ \t]+", gap.replace(b"\\\n", b""))
-            self.script.murky |= not is_plain_gap and not right.type.endswith("_redirect")
+        self.script.murky |= any(a.end_byte == b.start_byte for a, b in pairwise(parts))
         assignments = tuple(_text(n) for n in parts if n.type == "variable_assignment")
         words = tuple(self._word(n) for n in parts if n.type != "variable_assignment")
-        self.script.commands.append(Command(assignments, words))
-        self._inner_script(words, depth)
+        command = Command(assignments, words)
+        self.script.commands.append(command)
+        self.script.murky |= not words
+        for at, tail in enumerate(command.launched()):
+            is_data = at > 0 and re.match(r"-|\w+=", tail[0].text)
+            is_program_known = tail[0].known or re.fullmatch(
+                r'"?\$\{?\w+\}?/[\w./-]+"?', tail[0].text
+            )
+            self.script.murky |= not is_data and not is_program_known
+            self.script.murky |= at == 0 and tail[0].pattern is not None
+            self._inner_script(tail, depth)
 
     def _inner_script(self, words: tuple[Word, ...], depth: int) -> None:
-        """`sh -c` and `eval` run their arguments."""
-        if not words or not words[0].known or words[0].pattern:
-            self.script.murky = True
-            return
-        inner = words[1:] if words[0].text in ("eval", "trap") else ()
-        for at, word in enumerate(words):
-            if os.path.basename(word.text) in SHELLS and (at == 0 or words[at + 1 :]):
-                rest = words[at + 1 :]
-                flag = next(
-                    (n for n, w in enumerate(rest) if re.fullmatch(r"-\w*c\w*", w.text)), None
-                )
-                if flag is not None:
-                    inner = tuple(w for w in rest[flag:] if not w.text.startswith("-"))[:1]
-                self.script.murky |= at == 0 and all(w.text.startswith("-") for w in rest)  # stdin
+        """`sh -c` and `eval` run their arguments, and a shell with no script runs its stdin."""
+        program, rest = os.path.basename(words[0].text), words[1:]
+        texts = [word.text for word in rest]
+        inner: tuple[Word, ...] = rest if program in ("eval", "trap") else ()
+        if program in (*SHELLS, "source") or (words[0].text == "." and rest):
+            after_options = pairwise(["", *texts])
+            is_operand = [
+                not re.match("[-+]", b) and not re.fullmatch(r"[-+]\w*[oO]", a)
+                for a, b in after_options
+            ]
+            operands = [word for word, wanted in zip(rest, is_operand, strict=True) if wanted]
+            if any(re.fullmatch(r"-\w*c\w*", text) for text in texts):
+                inner = tuple(operands[:1])
+            elif texts not in (["--version"], ["--help"]):
+                reads_stdin = not operands or any(re.fullmatch(r"-\w*s\w*", t) for t in texts[:1])
+                self.script.murky |= reads_stdin or bool(re.match(r"<|/dev/", operands[0].text))
         if inner:
             self.script.murky |= not all(word.known for word in inner)
             self.read(" ".join(word.text for word in inner), depth - 1)
@@ -157,35 +211,48 @@ class _Reader:
         expanded = re.sub(r"\\.|'[^']*'", "", source) if '"' not in source else source
         self.script.murky |= bool(re.search(r"\s", bare)) and not re.search(r"[$`(]", bare)
         if re.search(r"\$[^\s\"]|`", expanded) or re.search(r"[$(\[]|\{.*(,|\.\.)|[=:]~", bare):
-            return Word(source, known=False)
+            return self._unknown(source)
         try:
             [text] = shlex.split(source.replace("\\\n", "") if "'" not in source else source)
         except ValueError:
-            return Word(source, known=False)
+            return self._unknown(source)
         if bare.startswith("~"):
             if bare.partition("/")[0] != "~":
-                return Word(source, known=False)
+                return self._unknown(source)
             text = self.home + text[1:]
         if not re.search(r"[*?]", bare):
             return Word(text)
         # Quoted wildcards beside bare ones, and `.*`, which in an old bash matches `..`.
         is_mixed = len(re.findall(r"[*?]", bare)) != len(re.findall(r"[*?\[]", text))
         if is_mixed or re.search(r"(^|/)\.[*?]", text):
-            return Word(source, known=False)
+            return self._unknown(source)
         return Word(text, pattern=text)
 
+    def _unknown(self, source: str) -> Word:
+        import bracex
 
-def _has_live_heredoc(node: "Node") -> bool:
+        text = re.sub(r"""['"]""", "", source)
+        text = re.sub(r"^(~|\$HOME|\$\{HOME\})(?=/|$)", lambda _: self.home, text)
+        text = re.sub(r"^(\$PWD|\$\{PWD\}|\$\(pwd\))(?=/|$)", ".", text)
+        try:
+            guesses = () if re.search(r"[$`]|^~", text) else tuple(bracex.expand(text, limit=100))
+        except bracex.ExpansionLimitException:
+            guesses = ()
+        return Word(source, known=False, guesses=guesses)
+
+
+def _has_live_heredoc(node: "Node", source: bytes) -> bool:
     """Whether the parser may have missed something that bash would run in a here-document."""
-    parts = {child.type: _text(child) for child in node.named_children}
-    start, body = parts.get("heredoc_start", ""), parts.get("heredoc_body", "")
-    delimiter = re.fullmatch(r"""(['"]?)(\w+)\1""", start)
-    if not delimiter or node.children_by_field_name("argument"):
+    parts = {child.type: child for child in node.named_children}
+    start, end = parts.get("heredoc_start"), parts.get("heredoc_end")
+    delimiter = start and re.fullmatch(r"""(['"]?)(\w+)\1""", _text(start), re.ASCII)
+    if not start or not end or not delimiter or node.children_by_field_name("argument"):
         return True
-    ends = re.findall(rf"^\s*{delimiter[2]}.*", _text(node).partition("\n")[2], re.MULTILINE)
-    return ends != [delimiter[2]] or (
-        not delimiter[1] and bool(re.search(r"`|\$[({\[]|\\\n", body))
-    )
+    last_line = re.compile(rb"\n%s(\n|\Z)" % delimiter[2].encode()).search(source, start.end_byte)
+    if not last_line or last_line.start() + 1 != end.start_byte:  # where bash ends it
+        return True
+    body = source[start.end_byte : end.start_byte].partition(b"\n")[2]
+    return not delimiter[1] and bool(re.search(rb"`|\$[(\[]|\$\{(?!\w+\})|\\\n", body))
 
 
 def _text(node: "Node") -> str:
