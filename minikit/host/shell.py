@@ -52,6 +52,7 @@ class Shell:
         self._foreground: list[Job] = []
         self._background: dict[str, Job] = {}
         self._scratch: Path | None = None
+        self._masked: Sequence[Path] = ()
         self._long_commands: list[Path] = []
 
         self._choice = forced_choice(environ)
@@ -68,6 +69,10 @@ class Shell:
         if self._scratch is None:
             self._scratch = Path(tempfile.mkdtemp(prefix="mini-agent-")).resolve()
         return self._scratch
+
+    def isolate(self, masked: Sequence[Path], scratch: Path) -> None:
+        """Before any command: keep confined ones from reading `masked`. All paths are resolved."""
+        self._masked, self._scratch = masked, scratch
 
     def new_output_file(self) -> BinaryIO:
         return (self.scratch / f"output-{os.urandom(4).hex()}.txt").open("xb", buffering=0)
@@ -188,7 +193,7 @@ class Shell:
         self, backend: Backend, argv: list[str], cwd: Path, writable: Sequence[Path]
     ) -> Job:
         resolved = [self._resolved.setdefault(path, path.resolve()) for path in writable]
-        folders = Folders.of([*resolved, self.scratch])
+        folders = Folders.of([*resolved, self.scratch], self._masked)
         environ = {**self.environ, "TMPDIR": str(self.scratch)}
         plan = backend.plan(argv, cwd, environ, folders)
         ours, theirs = socket.socketpair()

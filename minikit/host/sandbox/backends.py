@@ -59,6 +59,8 @@ class Backend:
             "environ": {os.fsencode(name): os.fsencode(text) for name, text in environ.items()},
             "writable": [bytes(path) for path in folders.writable],
             "protected": [bytes(path) for path in folders.protected],
+            "masked": [bytes(path) for path in folders.masked],
+            "has_mounts": bool(self.bwrap) or self.own_namespaces,
             "own_namespaces": self.own_namespaces,
             "protect_devices": bool(self.bwrap) and os.geteuid() == 0,
             "abi": self.abi,
@@ -76,6 +78,8 @@ def _bwrap_options(folders: Folders) -> list[str]:
     root = Path("/")
     options += ["--bind" if root in folders.writable else "--ro-bind", "/", "/"]
     options += ["--dev", "/dev", "--proc", "/proc", "--remount-ro", "/proc"]
+    for folder in folders.masked:
+        options += ["--tmpfs", str(folder)]
     for folder in folders.writable:
         if folder != root:
             options += ["--bind", str(folder), str(folder)]

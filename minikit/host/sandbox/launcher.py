@@ -28,8 +28,8 @@ SYSCALLS = {
     "landlock_restrict_self": 446,
 }
 
-# Landlock's rights. Reading and executing are left alone.
-WRITE_FILE = 1 << 1
+# Landlock's rights. Reading is left alone, unless a folder must be masked without mounts.
+WRITE_FILE, READ_FILE = 1 << 1, 1 << 2
 REMOVE_AND_MAKE = 0x1FF << 4
 MAKE_DEVICE = 1 << 6 | 1 << 11
 REFER, TRUNCATE, IOCTL_DEV, RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 15, 1 << 16
@@ -74,16 +74,17 @@ def enter_namespaces() -> None:
     os.close(any_socket)
 
 
-def arrange_mounts(writable: list[bytes], protected: list[bytes]) -> None:
+def arrange_mounts(writable: list[bytes], protected: list[bytes], masked: list[bytes]) -> None:
     """Unlike Landlock, a read-only mount stops chmod, and can lie inside a writable folder."""
     flags = OPEN_TREE_CLONE | AT_RECURSIVE | os.O_CLOEXEC
     copies = {folder: call("open_tree", AT_FDCWD, folder, flags) for folder in writable}
     if b"/" not in writable:
         make_read_only(b"/")
-    call("mount", b"tmpfs", SHARED_MEMORY, b"tmpfs", MS_NOSUID, None)
+    for folder in (*masked, SHARED_MEMORY):
+        call("mount", b"tmpfs", folder, b"tmpfs", MS_NOSUID, None)
     call("mount", b"devpts", b"/dev/pts", b"devpts", MS_NOSUID, b"newinstance,ptmxmode=0666")
     for folder, copy in copies.items():
-        os.makedirs(folder, exist_ok=True)  # the new /dev/shm may have hidden it
+        os.makedirs(folder, exist_ok=True)  # a new tmpfs may have hidden it
         call("move_mount", copy, b"", AT_FDCWD, folder, MOVE_MOUNT_F_EMPTY_PATH)
     for path in protected:
         call("mount", path, path, None, MS_BIND | MS_REC, None)
@@ -111,23 +112,42 @@ def drop_privileges() -> None:
     call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
-def apply_landlock(abi: int, writable: list[bytes]) -> None:
+def all_but(masked: list[bytes], folder: bytes = b"/") -> list[bytes]:
+    """Landlock can only allow, so a folder is masked by allowing all that lies beside it."""
+    paths = []
+    for entry in os.scandir(folder):
+        if entry.is_symlink() or entry.path in masked:
+            continue
+        leads_to_one = any(path.startswith(entry.path + b"/") for path in masked)
+        paths += all_but(masked, entry.path) if leads_to_one else [entry.path]
+    return paths
+
+
+def apply_landlock(abi: int, writable: list[bytes], masked: list[bytes]) -> None:
     handled = sum(rights for since, rights in RIGHTS_BY_ABI.items() if abi >= since)
+    handled |= READ_FILE if masked else 0
     scopes = ABSTRACT_SOCKETS_AND_SIGNALS if abi >= SCOPES_ABI else 0
     attributes = struct.pack("3Q", handled, 0, scopes)
     ruleset = call("landlock_create_ruleset", attributes, len(attributes), 0)
 
     def allow(path: bytes, rights: int) -> None:
-        rule = struct.pack("=Qi", rights & handled, os.open(path, os.O_PATH))
+        target = os.open(path, os.O_PATH)
+        rule = struct.pack("=Qi", rights & handled, target)
         call("landlock_add_rule", ruleset, RULE_PATH_BENEATH, rule, 0)
+        os.close(target)
 
+    for path in all_but(masked) if masked else []:
+        try:
+            allow(path, READ_FILE)
+        except OSError:  # it has just gone, or is out of our reach anyway
+            continue
     in_folders = ~(MAKE_DEVICE | IOCTL_DEV)
     for folder in writable:
         allow(folder, in_folders)
     for device in filter(os.path.exists, DEVICES + TERMINALS):
         allow(device, WRITE_FILE | TRUNCATE | IOCTL_DEV)
     if os.path.exists(SHARED_MEMORY):
-        allow(SHARED_MEMORY, in_folders & ~RESOLVE_UNIX)
+        allow(SHARED_MEMORY, in_folders & ~(RESOLVE_UNIX | READ_FILE))
     call("landlock_restrict_self", ruleset, 0)
 
 
@@ -141,13 +161,13 @@ def main() -> None:
     plan = marshal.loads(sys.stdin.buffer.read())
     if plan["own_namespaces"]:
         enter_namespaces()
-        arrange_mounts(plan["writable"], plan["protected"])
+        arrange_mounts(plan["writable"], plan["protected"], plan["masked"])
     if plan["protect_devices"]:
         protect_devices()
     os.chdir(plan["cwd"])  # only now, so as to land on the new mount
     drop_privileges()
     if plan["abi"]:
-        apply_landlock(plan["abi"], plan["writable"])
+        apply_landlock(plan["abi"], plan["writable"], [] if plan["has_mounts"] else plan["masked"])
     apply_seccomp(plan["seccomp"])
 
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
