@@ -1,0 +1,1 @@
+"""`mini-agent-eval`: tasks in, scores out. See docs/evals.md."""

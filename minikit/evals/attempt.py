@@ -1,0 +1,111 @@
+"""One try: an agent in a fresh copy of a task's files, then the check, then the report."""
+
+import asyncio
+import shutil
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from minikit.evals.isolation import Booth
+from minikit.evals.judge import Judge
+from minikit.evals.results import Try
+from minikit.evals.subject import Subject, require_servers
+from minikit.evals.tasks import Task, lay_over
+from minikit.host.compaction import TOO_MUCH_TO_KEEP
+from minikit.host.files import write_text
+from minikit.host.limits import Ledger
+from minikit.report.page import write_report
+from typedefs import (
+    ContextFullError,
+    Event,
+    FromSubagent,
+    Outcome,
+    Replied,
+    Retrying,
+    SetupError,
+    TextDelta,
+    ThinkingDelta,
+    ToolFinished,
+)
+
+
+@dataclass
+class Tally:
+    """Of the agent and its sub-agents together."""
+
+    steps: int = 0
+    tool_errors: int = 0
+    silence: str | None = "it never answered"  # why the model seems to be down, while it does
+
+    def hear(self, event: Event) -> None:
+        match event:
+            case FromSubagent():
+                self.hear(event.event)
+            case Replied():
+                self.steps += 1
+                self.silence = None
+            case TextDelta() | ThinkingDelta():
+                self.silence = None
+            case Retrying():
+                self.silence = event.reason
+            case ToolFinished():
+                self.tool_errors += event.result.is_error
+
+
+async def attempt(task: Task, number: int, subject: Subject, judge: Judge, out: Path) -> Try:
+    place = Path("tries", task.name, str(number))
+    folder = out.resolve() / place
+    shutil.rmtree(folder, ignore_errors=True)  # of a try that was interrupted or not scored
+    transcript = folder / "transcript.jsonl"
+    record = Try(task.name, number)
+    try:
+        folder.mkdir(parents=True)
+        with judge.workplace.booth() as booth:
+            record = await _work(record, task, subject, booth, transcript)
+            if record.result != "error":
+                verdict = await judge.of_try(task, booth.project)
+                write_text(folder / "check.txt", verdict.output + "\n")
+                if verdict.passed:
+                    record = replace(record, result="pass")
+                else:
+                    record = replace(record, reason=verdict.output.rpartition("\n")[2][:200])
+    except (SetupError, OSError) as error:
+        record = replace(record, result="error", reason=str(error))
+    if not transcript.exists() or not transcript.stat().st_size:
+        return record
+    await asyncio.to_thread(write_report, transcript, folder / "report.html", subject.settings)
+    return replace(record, report=str(place / "report.html"))
+
+
+async def _work(record: Try, task: Task, subject: Subject, booth: Booth, transcript: Path) -> Try:
+    """The agent's part. Unless it is an error, the try has failed until the check says not."""
+    await asyncio.to_thread(lay_over, task.folder / "files", booth.project)
+    tally = Tally()
+    async with subject.agent(booth, transcript, tally.hear) as agent:
+        require_servers(agent._session)
+        began = time.monotonic()
+        outcome = await agent.run(task.prompt)
+        seconds = time.monotonic() - began
+    outage = _outage(outcome, agent._session.ledger, tally)
+    return replace(
+        record,
+        result="error" if outage else "fail",
+        reason=outage or "",
+        status=outcome.status,
+        steps=tally.steps,
+        input_tokens=outcome.usage.total_input,
+        output_tokens=outcome.usage.output_tokens,
+        cost_usd=outcome.cost_usd,
+        seconds=round(seconds, 3),
+        tool_errors=tally.tool_errors,
+    )
+
+
+def _outage(outcome: Outcome, ledger: Ledger, tally: Tally) -> str | None:
+    """Why the try says nothing of the agent's skill, if that is so."""
+    if outcome.status == "limit" and ledger.limit == "--max-seconds" and tally.silence:
+        return f"Time ran out while waiting for the model: {tally.silence}"
+    if outcome.status != "failed" or outcome.text.startswith("The model refused"):
+        return None
+    overflowed = isinstance(ledger.failure, ContextFullError) or TOO_MUCH_TO_KEEP in outcome.text
+    return None if overflowed and tally.steps else outcome.text

@@ -1,0 +1,101 @@
+"""Where tries and checks work, and which folders the sandbox keeps them from reading."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from minikit.evals.results import FILE_NAME
+from minikit.host.git import git_folder, repository_root
+from minikit.host.sandbox.backends import VARIABLE
+from minikit.host.settings import claude_home, state_folder
+from minikit.host.shell import Shell
+from typedefs import SetupError
+
+PREFIX = "mini-agent-eval-"
+INHERITED = ("HOME", "PATH", "LANG", VARIABLE)  # by a check
+NO_SANDBOX = (
+    "Tries and checks need a sandbox, and none works here. Use Linux, with bubblewrap installed "
+    f"or Landlock on, and see that {VARIABLE} does not rule them out."
+)
+
+
+@dataclass(frozen=True)
+class Booth:
+    """A place for one try or one check. Its commands can read no other."""
+
+    folder: Path
+    masked: list[Path]
+
+    @property
+    def project(self) -> Path:
+        return self.folder / "project"
+
+    @property
+    def scratch(self) -> Path:
+        return self.folder / "tmp"
+
+
+@dataclass(frozen=True)
+class Workplace:
+    root: Path
+    secrets: list[Path]
+    environ: Mapping[str, str]
+
+    @contextmanager
+    def booth(self) -> Iterator[Booth]:
+        with tempfile.TemporaryDirectory(dir=self.root, ignore_cleanup_errors=True) as folder:
+            # Another run may be at work on the same tasks.
+            runs = [path for path in self.root.parent.glob(f"{PREFIX}*") if not path.is_symlink()]
+            booth = Booth(Path(folder), self.secrets + runs)
+            booth.project.mkdir()
+            booth.scratch.mkdir()
+            yield booth
+
+    def shell(self, booth: Booth) -> Shell:
+        environ = {name: self.environ[name] for name in INHERITED if name in self.environ}
+        shell = Shell(booth.project, environ)
+        shell.isolate(booth.masked, booth.scratch)
+        return shell
+
+    async def require_sandbox(self) -> None:
+        with self.booth() as booth:
+            shell = self.shell(booth)
+            try:
+                if await shell.sandbox() is None:
+                    raise SetupError(NO_SANDBOX)
+            finally:
+                await shell.close()
+
+
+@contextmanager
+def open_workplace(secrets: Sequence[Path], environ: Mapping[str, str]) -> Iterator[Workplace]:
+    """`secrets` are the folders that hold tasks or results."""
+    folders = [path.resolve() for path in secrets]
+    folders += [history for folder in folders for history in _histories(folder)]
+    # Transcripts and /undo's copies, from when the tasks were written.
+    folders += [claude_home(environ).resolve(), state_folder(environ).resolve()]
+    with tempfile.TemporaryDirectory(prefix=PREFIX, ignore_cleanup_errors=True) as root:
+        if repository := repository_root(Path(root).resolve()):
+            raise SetupError(
+                f"The temporary folder is in the repository {repository}, whose instructions "
+                "every try would read. Point TMPDIR elsewhere."
+            )
+        yield Workplace(Path(root).resolve(), list(dict.fromkeys(folders)), environ)
+
+
+def runs_beside(out: Path) -> list[Path]:
+    """This run's folder, and those of the runs next to it."""
+    return [out, *(path.parent for path in out.resolve().parent.glob(f"*/{FILE_NAME}"))]
+
+
+def _histories(folder: Path) -> list[Path]:
+    """git would show a solution that was committed."""
+    root = repository_root(folder)
+    if root is None:
+        return []
+    own = git_folder(root)
+    with suppress(OSError):  # only a linked worktree has the file
+        own /= (own / "commondir").read_text().strip()
+    return [own.resolve()]

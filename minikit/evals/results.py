@@ -1,0 +1,140 @@
+"""A run's record, which is both its JSON report and what an interrupted run is picked up from."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Literal, Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from minikit.evals.scores import wilson_interval
+from minikit.host.files import read_json, write_text
+from typedefs import Json, SetupError
+
+FILE_NAME = "results.json"
+VERSION = 1
+MEASURES = ("steps", "input_tokens", "output_tokens", "cost_usd", "seconds", "tool_errors")
+
+
+@dataclass(frozen=True)
+class Try:
+    task: str
+    number: int
+    result: Literal["pass", "fail", "error"] = "error"  # an error is not scored
+    reason: str = ""  # the error, or the last line from a check that failed
+    status: str | None = None  # of the agent's Outcome
+    steps: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = 0.0
+    seconds: float = 0.0
+    tool_errors: int = 0
+    report: str | None = None  # relative to the run's folder
+
+
+@dataclass
+class Results:
+    settings: Json
+    tasks: dict[str, str]  # the fingerprint of each
+    tries_per_task: int
+    tries: list[Try] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, place: Path) -> Self:
+        """From a run's folder, or from the file in it."""
+        path = place / FILE_NAME if place.is_dir() else place
+        if not path.is_file():
+            raise SetupError(f"There is no {path}. Name the --out folder of a run.")
+        document = read_json(path)
+        if document.get("version") != VERSION:
+            raise SetupError(f"{path} is not a run's record of version {VERSION}. Name another.")
+        try:
+            return TypeAdapter(cls).validate_python(document)
+        except ValidationError as error:
+            where = ".".join(map(str, error.errors()[0]["loc"]))
+            raise SetupError(f"{path} is damaged at {where}. Mend it, or run afresh.") from None
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / FILE_NAME, json.dumps(self.to_json(), indent=2) + "\n")
+
+    def add(self, new: Try) -> None:
+        others = [old for old in self.tries if (old.task, old.number) != (new.task, new.number)]
+        self.tries = sorted([*others, new], key=lambda one: (one.task, one.number))
+
+    def scored(self, *tasks: str) -> list[Try]:
+        return [one for one in self.tries if one.task in tasks and one.result != "error"]
+
+    def shares(self) -> dict[str, float]:
+        """For each task that has a scored try, the share that passed."""
+        scored = {task: tries for task in self.tasks if (tries := self.scored(task))}
+        return {task: fmean(one.result == "pass" for one in scored[task]) for task in scored}
+
+    def summary(self) -> Json:
+        shares, scored = self.shares(), self.scored(*self.tasks)
+        rate = fmean(shares.values()) if shares else None
+        return {
+            "pass_rate": rate,
+            "interval": None if rate is None else wilson_interval(rate, len(shares)),
+            "tasks": len(shares),
+            "passed": sum(one.result == "pass" for one in scored),
+            "failed": sum(one.result == "fail" for one in scored),
+            "errors": len(self.tries) - len(scored),
+            "not_run": len(self.tasks) * self.tries_per_task - len(self.tries),
+            "mean": means(scored),
+        }
+
+    def to_json(self) -> Json:
+        return {"version": VERSION, "summary": self.summary(), **asdict(self)}
+
+
+def means(tries: list[Try]) -> Json:
+    """Of each measure, for one try. None where any is unknown."""
+    columns = {name: [getattr(one, name) for one in tries] for name in MEASURES}
+    return {name: fmean(c) if c and None not in c else None for name, c in columns.items()}
+
+
+def differences(first: Json, second: Json) -> Json:
+    names = sorted(first | second)
+    return {n: [first.get(n), second.get(n)] for n in names if first.get(n) != second.get(n)}
+
+
+def picked_up(folder: Path, wanted: Results) -> Results:
+    """With the tries that the folder holds already. Tasks and tries may be added to a run."""
+    if not (folder / FILE_NAME).exists():
+        return wanted
+    old = Results.load(folder)
+    for name, (was, now) in differences(old.settings, wanted.settings).items():
+        raise SetupError(
+            f"{folder} was run with {name} {was!r:.80}, not {now!r:.80}. "
+            "Use the same settings, or another --out."
+        )
+    for task, mark in wanted.tasks.items():
+        if old.tasks.get(task, mark) != mark:
+            raise SetupError(f"The task {task} has changed since {folder} ran. Use another --out.")
+    tasks = dict(sorted((old.tasks | wanted.tasks).items()))
+    return Results(old.settings, tasks, max(old.tries_per_task, wanted.tries_per_task), old.tries)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Make the folder this process's alone."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise SetupError(f"Cannot use {folder}: {error.strerror}. Give another --out.") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"Another run is using {folder}. Give another --out.") from None
+        if os.listdir(folder) and not (folder / FILE_NAME).exists():
+            raise SetupError(f"{folder} holds files and is not a run. Give --out a new folder.")
+        yield
+    finally:
+        os.close(descriptor)

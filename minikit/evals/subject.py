@@ -1,0 +1,110 @@
+"""The agent under test: how each copy of it is made, and the settings that tell it from others."""
+
+import hashlib
+import os
+import re
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self, cast
+
+import minikit
+from mini_agent import Agent
+from minikit.evals.isolation import Booth
+from minikit.evals.tasks import fingerprint
+from minikit.host.options import Options
+from minikit.host.session import Session
+from minikit.host.settings import Settings, load_settings
+from minikit.host.specs import ServerSpec, flag_specs
+from minikit.report.keys import Keys
+from typedefs import Emit, Json, SetupError
+
+DEFAULT_TURNS = 30
+
+# Whatever the user's own settings say, nothing lets a try out of its folder.
+CONFINED: Options = {
+    "permission_mode": "acceptEdits",
+    "sandbox": True,
+    "allowed_tools": [],
+    "add_dir": [],
+    "mcp_config": [],
+}
+RECORDED = (
+    "system_prompt",
+    "append_system_prompt",
+    "disallowed_tools",
+    "max_turns",
+    "max_budget_usd",
+    "max_input_tokens",
+    "max_seconds",
+)
+
+
+@dataclass(frozen=True)
+class Subject:
+    settings: Settings  # as seen from the folder that the command was started in
+    options: Options
+
+    @classmethod
+    def of(cls, flags: Json) -> Self:
+        settings = load_settings(Path.cwd(), os.environ, flags)
+        options = flags | {
+            "env_file": None,  # it is in `settings.environ` by now
+            "max_turns": settings.max_turns or DEFAULT_TURNS,
+            "mcp": [_from_anywhere(spec) for spec in flag_specs(settings, [])],
+        }
+        return cls(settings, cast(Options, options) | CONFINED)
+
+    def agent(self, booth: Booth, transcript: Path, on_event: Emit) -> Agent:
+        # HOME stays, for the sake of config.toml, the local model and cloud providers' logins.
+        environ = {
+            **self.settings.environ,
+            "CLAUDE_CONFIG_DIR": str(booth.folder / "claude"),
+            "XDG_STATE_HOME": str(booth.folder / "state"),
+        }
+        own: Options = {"cwd": booth.project, "environ": environ, "resume": transcript}
+        agent = Agent(**(self.options | own | {"on_event": on_event}))
+        agent._session.shell.isolate(booth.masked, booth.scratch)
+        return agent
+
+    def describe(self, session: Session) -> Json:
+        """All that must be the same for two tries to be of one run. It holds no secret."""
+        model = session.model
+        table = {key: value for key, value in asdict(model.options).items() if value is not None}
+        for harmless in ("api_key_env", "timeout", "max_retries"):
+            table.pop(harmless, None)
+        described = table | {
+            "agent_version": minikit.__version__,
+            "prompts": fingerprint(Path(minikit.__file__).parent, ["prompts"]),
+            "model": model.name,
+            "model_id": model.id,
+            "base_url": model.base_url and re.sub(r"(?<=//)[^/]*@|\?.*", "", model.base_url),
+            "effort": model.options.effort,
+            "context_window": model.window,
+            "mcp": [_label(spec) for spec in flag_specs(session.settings, [])],
+            **{name: getattr(session.settings, name) for name in RECORDED},
+        }
+        return Keys(self.settings).clean_record(described)
+
+
+def require_servers(session: Session) -> None:
+    """The agent would go on without a server, and the score would be of another agent."""
+    if failed := session.servers.failed:
+        link = failed[0]
+        raise SetupError(f"MCP server {link.name} failed: {link.failure}. Check its --mcp.")
+
+
+def _from_anywhere(spec: ServerSpec) -> str:
+    """A server starts in the try's folder, where the user's relative paths mean nothing."""
+    words = [os.path.abspath(word) if os.path.isfile(word) else word for word in spec.command]
+    return shlex.join(words) or spec.url or "builtin"
+
+
+def _label(spec: ServerSpec) -> str:
+    """A server's address or arguments may hold a secret, and its script may be edited."""
+    if spec.transport == "builtin":
+        return spec.name
+    digest = hashlib.sha256(repr((spec.url, spec.command)).encode())
+    for word in filter(os.path.isfile, spec.command[1:] or spec.command):
+        digest.update(Path(word).read_bytes())
+    return f"{spec.name}#{digest.hexdigest()[:8]}"

@@ -1,0 +1,107 @@
+"""Shows a run, or a comparison of two, as a table."""
+
+import sys
+from pathlib import Path
+from typing import TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from minikit.evals.results import Results, Try, means
+from minikit.report.figures import count, counted, dollars, duration
+from typedefs import Json
+
+HEADINGS = ("Steps", "Tokens in", "Tokens out", "Cost", "Time", "Tool errors")
+COLOURS = {"pass": "green", "fail": "red", "error": "yellow"}
+SIGNIFICANT = 0.05
+
+
+def console_on(file: TextIO) -> Console:
+    width = None if file.isatty() else 1000  # so that nothing in a log is folded
+    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+
+
+def show_run(results: Results, folder: Path) -> None:
+    console, summary = console_on(sys.stdout), results.summary()
+    table = _table("Task", "Passed", *HEADINGS, "Tries")
+    for task in results.tasks:
+        tries, scored = [one for one in results.tries if one.task == task], results.scored(task)
+        links = Text(" ").join(_link(one, folder) for one in tries)
+        table.add_row(task, _passes(scored), *_figures(means(scored)), links)
+    table.add_section()
+    table.add_row(
+        "Mean of a try", _passes(results.scored(*results.tasks)), *_figures(summary["mean"])
+    )
+    console.print(table)
+
+    lines = ["No try was scored."]
+    if summary["tasks"]:
+        rate = _rate(summary["pass_rate"], summary["interval"])
+        lines = [f"Pass rate {rate}: 95% Wilson interval over {counted(summary['tasks'], 'task')}."]
+    if summary["errors"] or summary["not_run"]:
+        lines.append(
+            f"Incomplete, and left out of the score: {counted(summary['errors'], 'error')}, "
+            f"{summary['not_run']} not run."
+        )
+    lines.append(f"Reports: {folder}/tries/TASK/NUMBER/report.html")
+    console.print("\n".join(lines), soft_wrap=True)
+
+
+def show_comparison(comparison: Json, first: Path, second: Path) -> None:
+    console = console_on(sys.stdout)
+    lines = [f"A: {first}", f"B: {second}"]
+    lines += [f"{name}: {a!r:.80} -> {b!r:.80}" for name, (a, b) in comparison["settings"].items()]
+    console.print("\n".join(lines), end="\n\n", soft_wrap=True)
+
+    table = _table("Task", "A", "B", "")
+    for task, (a, b) in comparison["tasks"].items():
+        table.add_row(task, f"{a:.0%}", f"{b:.0%}", "better" if b > a else "worse" if b < a else "")
+    table.add_section()
+    table.add_row("Pass rate", *map(_rate, comparison["pass_rate"], comparison["interval"]))
+    for row in zip(HEADINGS, *map(_figures, comparison["mean"]), strict=True):
+        table.add_row(*row)
+    console.print(table)
+
+    p_value = comparison["p_value"]
+    reading = "unlikely to be chance" if p_value < SIGNIFICANT else "that could be chance"
+    lines = [
+        f"B is better on {counted(comparison['better'], 'task')} and worse on "
+        f"{comparison['worse']}: {reading} (sign test, p = {p_value:.2g})."
+    ]
+    if left_out := comparison["left_out"]:
+        lines.append(f"Left out, as changed or not scored in both: {', '.join(left_out)}")
+    console.print("\n".join(lines), soft_wrap=True)
+
+
+def _table(first: str, *figures: str) -> Table:
+    columns = [Column(heading, justify="right", overflow="fold") for heading in figures]
+    names = Column(first, no_wrap=True)
+    return Table(names, *columns, box=box.HORIZONTALS, show_edge=False, padding=0)
+
+
+def _link(one: Try, folder: Path) -> Text:
+    target = f" link {(folder / one.report).resolve().as_uri()}" if one.report else ""
+    return Text(one.result, COLOURS[one.result] + target)
+
+
+def _passes(scored: list[Try]) -> str:
+    return f"{sum(one.result == 'pass' for one in scored)}/{len(scored)}"
+
+
+def _rate(rate: float, interval: list[float]) -> str:
+    return f"{rate:.0%} ({interval[0]:.0%} to {interval[1]:.0%})"
+
+
+def _figures(mean: Json) -> list[str]:
+    if mean["steps"] is None:
+        return ["-"] * len(HEADINGS)
+    return [
+        f"{mean['steps']:.1f}",
+        count(mean["input_tokens"]),
+        count(mean["output_tokens"]),
+        dollars(mean["cost_usd"]),
+        duration(mean["seconds"]),
+        f"{mean['tool_errors']:.1f}",
+    ]

@@ -1,0 +1,103 @@
+"""Finds the tasks in a folder, and lays out their files."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from minikit.host.files import read_text
+from typedefs import SetupError
+
+CHECKS = ("check.py", "check.sh")
+PARTS = ("prompt.md", *CHECKS, "files", "hidden", "solution")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    folder: Path  # resolved
+    prompt: str
+    check_name: str
+    check: str
+    fingerprint: str  # of all that decides a try, which the solution does not
+
+
+def load_tasks(folder: Path, patterns: Sequence[str]) -> list[Task]:
+    """Those whose names match any of the patterns; with no pattern, all."""
+    if not folder.is_dir():
+        raise SetupError(f"{folder} is not a folder. Name a folder of tasks, such as evals.")
+    places = [folder.resolve()] if (folder / "prompt.md").exists() else sorted(folder.iterdir())
+    found = {p.name: p for p in places if any((p / part).exists() for part in PARTS)}
+    if not found:
+        raise SetupError(
+            f"{folder} holds no tasks. Give each a folder with prompt.md, and check.py or check.sh."
+        )
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in found):
+            example = next(iter(found))
+            raise SetupError(
+                f"No task in {folder} matches {pattern!r}. "
+                f"Give --task a name such as {example}, or a pattern such as '{example[:2]}*'."
+            )
+    chosen = [name for name in found if any(fnmatchcase(name, p) for p in patterns or ["*"])]
+    return [_load(name, found[name]) for name in chosen]
+
+
+def _load(name: str, folder: Path) -> Task:
+    prompt = read_text(folder / "prompt.md").strip() if (folder / "prompt.md").exists() else ""
+    if not prompt:
+        raise SetupError(f"{folder} has no prompt. Write one in prompt.md there.")
+    checks = [folder / check for check in CHECKS if (folder / check).exists()]
+    if len(checks) != 1:
+        raise SetupError(f"{folder} needs one check. Give it either check.py or check.sh.")
+    check = read_text(checks[0])
+    if not check.strip():
+        raise SetupError(f"{checks[0]} is empty, so anything would pass. Write the check.")
+    if checks[0].suffix == ".py":
+        try:
+            compile(check, "check.py", "exec")
+        except SyntaxError as error:
+            raise SetupError(f"{checks[0]}:{error.lineno}: {error.msg}. Mend the check.") from None
+    mark = fingerprint(folder, ["prompt.md", *CHECKS, "files", "hidden"])
+    return Task(name, folder.resolve(), prompt, checks[0].name, check, mark)
+
+
+def fingerprint(folder: Path, names: Sequence[str]) -> str:
+    """Of the names and contents of these files and folders."""
+    digest = hashlib.sha256()
+    for top in (folder / name for name in names):
+        for path in [top] if top.is_file() else _entries(top):
+            content = path.read_bytes() if path.is_file() else b""
+            digest.update(repr((str(path.relative_to(folder)), len(content))).encode() + content)
+    return digest.hexdigest()[:12]
+
+
+def lay_over(source: Path, target: Path) -> None:
+    """Copy a folder's contents, if it exists. A link in the way is replaced and never followed."""
+    for path in _entries(source):
+        place = target / path.relative_to(source)
+        if _is_folder(path) and _is_folder(place):
+            continue
+        if _is_folder(place):
+            shutil.rmtree(place)
+        place.unlink(missing_ok=True)
+        if _is_folder(path):
+            place.mkdir()
+        else:
+            shutil.copy(path, place, follow_symlinks=False)
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    """Each folder comes before its contents."""
+    for name in sorted(os.listdir(folder)) if folder.is_dir() else []:
+        if name != "__pycache__":
+            yield folder / name
+            if _is_folder(folder / name):
+                yield from _entries(folder / name)
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
