@@ -22,7 +22,7 @@ TEMPERATURE = 0.2  # servers' own default, near 0.8, makes a small model miscopy
 _ANSWER_OPENING = r'\s*{\s*"answer"\s*:\s*"'
 _CALL_OPENING = r'\s*{\s*"name"\s*:\s*"([^"\\]*)"'
 # As much of a JSON string as can be decoded. Half a surrogate pair waits for the other.
-_WHOLE_CHARACTERS = re.compile(
+_WHOLE_CHARACTERS = (
     r'(?:[^"\\]|\\["\\/bfnrt]|\\u(?![dD][89abAB])[\da-fA-F]{4}'
     r"|\\u[dD][89abAB][\da-fA-F]{2}(?:\\u[\da-fA-F]{4}|(?=[^\\]|\\[^u])))*"
 )
@@ -140,8 +140,10 @@ class ConstrainedReply(Reply):
         self._raw += piece or ""
         if self._shown is None and (opening := re.match(_ANSWER_OPENING, self._raw)):
             self._shown = opening.end()
-        if self._shown is not None and (fresh := _WHOLE_CHARACTERS.match(self._raw, self._shown)):
-            self._shown = fresh.end()
+        if self._shown is None:
+            return
+        if fresh := re.match(_WHOLE_CHARACTERS, self._raw[self._shown :]):
+            self._shown += fresh.end()
             super().add(0, "text", json.loads(f'"{fresh[0]}"', strict=False))
 
     def message(self, omitted: Json) -> Message:

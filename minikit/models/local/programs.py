@@ -63,4 +63,4 @@ class Program:
         if self._process and self.running:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-            await self._process.communicate()
+            await self._process.wait()
