@@ -1,0 +1,3 @@
+from checks import run
+
+run("test -d src && test -d docs")

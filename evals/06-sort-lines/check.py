@@ -1,0 +1,3 @@
+from checks import expect, read
+
+expect(read("sorted.txt").splitlines(), ["apple", "fig", "mango", "pear"], "sorted.txt")

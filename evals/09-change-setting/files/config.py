@@ -1,0 +1,3 @@
+HOST = "db.internal"
+PORT = 8080
+DEBUG = False

@@ -1,0 +1,3 @@
+HOST = "db.internal"
+PORT = 9000
+DEBUG = False

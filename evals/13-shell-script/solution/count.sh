@@ -1,0 +1,2 @@
+#!/bin/sh
+grep -h ERROR "$@" | wc -l

@@ -1,0 +1,6 @@
+def total_price(lines):
+    return sum(count * price for count, price in lines)
+
+
+def calc_tax(amount):
+    return amount // 5

@@ -1,0 +1,5 @@
+DEFAULTS = {
+    "theme": "light",
+    "features": ["search"],
+    "limits": {"users": 10, "storage_gb": 5},
+}
