@@ -19,7 +19,7 @@ from typedefs import Json
 
 
 async def stream(model: Model, body: Json, omit: Omissions, reply: Reply) -> None:
-    litellm = await asyncio.to_thread(_import_litellm)
+    litellm = await asyncio.to_thread(import_litellm)
     # Through JSON, since litellm alters what it is given, and cannot encode a lone surrogate.
     arguments = {**json.loads(to_json(body)), **_arguments(model, omit)}
     chunks = None
@@ -44,7 +44,7 @@ async def stream(model: Model, body: Json, omit: Omissions, reply: Reply) -> Non
         reply.stop_reason = ""
 
 
-def _import_litellm() -> Any:
+def import_litellm() -> Any:
     # litellm takes these only from the environment. The first stops its downloads, and is read
     # again at each call. The second stops it loading a .env file, and matters only at import.
     os.environ["LITELLM_OFFLINE_MODE"] = "true"
