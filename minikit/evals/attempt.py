@@ -14,7 +14,6 @@ from minikit.evals.tasks import Task, lay_over
 from minikit.host.compaction import TOO_MUCH_TO_KEEP
 from minikit.host.files import write_text
 from minikit.host.limits import Ledger
-from minikit.report.page import write_report
 from typedefs import (
     ContextFullError,
     Event,
@@ -73,6 +72,8 @@ async def attempt(task: Task, number: int, subject: Subject, judge: Judge, out: 
         record = replace(record, result="error", reason=str(error))
     if not transcript.exists() or not transcript.stat().st_size:
         return record
+    from minikit.report.page import write_report
+
     await asyncio.to_thread(write_report, transcript, folder / "report.html", subject.settings)
     return replace(record, report=str(place / "report.html"))
 

@@ -10,8 +10,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal, Self
 
-from pydantic import TypeAdapter, ValidationError
-
 from minikit.evals.scores import wilson_interval
 from minikit.host.files import read_json, write_text
 from typedefs import Json, SetupError
@@ -47,6 +45,8 @@ class Results:
     @classmethod
     def load(cls, place: Path) -> Self:
         """From a run's folder, or from the file in it."""
+        from pydantic import TypeAdapter, ValidationError
+
         path = place / FILE_NAME if place.is_dir() else place
         if not path.is_file():
             raise SetupError(f"There is no {path}. Name the --out folder of a run.")

@@ -37,7 +37,7 @@ class Runner:
         results = picked_up(self.out, Results(settings, marks, tries))
         results.save(self.out)
         self.meter.say(f"[MODEL: {session.model.name}] [RESULTS: {self.out}]")
-        # Tries would only queue for an embedded model, and spoil each other's cache.
+        # One try of an embedded model takes every core already.
         usual_jobs = 1 if session.model.is_embedded else DEFAULT_JOBS
         await self._fill(results, tasks, tries, jobs or usual_jobs)
         return results

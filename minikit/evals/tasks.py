@@ -87,7 +87,7 @@ def lay_over(source: Path, target: Path) -> None:
         if _is_folder(path):
             place.mkdir()
         else:
-            shutil.copy(path, place, follow_symlinks=False)
+            shutil.copy2(path, place, follow_symlinks=False)
 
 
 def _entries(folder: Path) -> Iterator[Path]:

@@ -2,13 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
 from harness import ROOT
 from minikit.evals.compare import compare
 from minikit.evals.flags import make_parser
-from minikit.evals.results import Results, Try, picked_up
+from minikit.evals.results import Results, Try, claimed, picked_up
 from minikit.evals.scores import sign_test, wilson_interval
 from minikit.evals.tasks import load_tasks
 from typedefs import SetupError
@@ -61,6 +62,8 @@ def test_a_changed_task_or_a_damaged_record_is_not_picked_up(evals, project):
     wanted().save(project)
     evals.task("a", **{"solution/out.txt": "better"})
     assert picked_up(project, wanted()) == wanted()
+    with pytest.raises(SetupError, match="was run with effort None, not 'low'"):
+        picked_up(project, replace(wanted(), settings={"effort": "low"}))
     evals.task("a", **{"files/new": ""})
     with pytest.raises(SetupError, match="The task a has changed"):
         picked_up(project, wanted())
@@ -92,10 +95,11 @@ def test_a_faulty_task_is_refused(project, files, patterns, words):
         load_tasks(project, patterns)
 
 
-def test_bad_flags_get_one_line(evals):
-    evals.task("a")
-    assert "takes a whole number above 0" in evals.fails("tasks", "--tries", 0)
-    assert "holds files and is not a run" in evals.fails("tasks", "--out", ".")
+def test_bad_flags_are_refused(project):
+    with pytest.raises(SetupError, match="takes a whole number above 0"):
+        make_parser().parse_args(["tasks", "--tries", "0"])
+    with pytest.raises(SetupError, match="is not a run"), claimed(project.parent):
+        pass
 
 
 def test_the_table_of_flags_matches_the_parser():

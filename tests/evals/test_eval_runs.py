@@ -93,25 +93,25 @@ def test_an_outage_is_not_scored_and_is_tried_again(evals, model):
         evals.task(name)
     down = Fault(402, "No credit")
     model.script(Say("No.", stop="refusal"), down, down, down)
-    report = evals.score(code=1)
+    report = evals.score("--max-turns", 1, code=1)
     assert results_of(report) == {"a1": "fail", "b1": "error", "c1": "error", "d1": "error"}
     assert "No credit" in report["tries"][1]["reason"]
     assert [report["summary"][key] for key in ("tasks", "errors", "not_run")] == [1, 3, 1]
 
-    model.script(RIGHT, "Done.")
-    assert results_of(evals.score("--task", "[ab]"))["b1"] == "pass"
-    assert len(model.requests) == 6
+    model.script(RIGHT)
+    again = evals.score("--max-turns", 1, "--task", "[ab]")["tries"][1]
+    assert (again["result"], again["status"]) == ("pass", "limit")
+    assert len(model.requests) == 5
 
 
-def test_a_limit_is_scored_unless_the_model_was_down(evals, model):
+def test_time_that_runs_out_on_a_model_that_is_down_is_not_scored(evals, model):
     evals.task("a")
-    evals.task("b")
-    model.script(Fault(503, "Down", {"retry-after": "30"}), RIGHT)
-    waited, worked = evals.score("--max-turns", 1, "--max-seconds", 2, code=1)["tries"]
-    assert (waited["result"], waited["status"]) == ("error", "limit")
-    assert (worked["result"], worked["status"]) == ("pass", "limit")
+    model.script(Fault(503, "Down", {"retry-after": "30"}))
+    [one] = evals.score("--max-seconds", 0.3, code=1)["tries"]
+    assert (one["result"], one["status"]) == ("error", "limit")
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_is_picked_up_with_the_same_settings_only(evals, model):
     evals.task("a")
     evals.task("b")
