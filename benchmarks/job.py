@@ -1,0 +1,122 @@
+"""The scripted job, timed from the model's side: a prompt, N commands in turn, and an answer."""
+
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from scripted import Call, Say, ScriptedModel
+
+KEY = "sk-dummy-key-0123456789"
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    set_up: Callable[[Path, str], tuple[list, dict]]  # (home, URL) to a command and its variables
+    tool: str = "Bash"
+    parameter: str = "command"
+
+
+@dataclass(frozen=True)
+class Run:
+    """Times are in milliseconds."""
+
+    first_request: float
+    steps: list[float]  # each from a reply to the next request
+    whole: float
+    peak_mb: float
+    sizes: list[int]  # of the requests, in bytes
+
+    @property
+    def step(self):
+        return statistics.median(self.steps)
+
+    @property
+    def first_kb(self):
+        return self.sizes[0] / 1000
+
+
+class Stopwatch(ScriptedModel):
+    """Replies at once. It reads no request but the first, so that its own time stays flat."""
+
+    def __init__(self, contender, steps):
+        super().__init__()
+        self.contender, self.steps = contender, steps
+        self.arrivals, self.replies, self.sizes = [], [], []
+        self.last_body = b""
+
+    def answer(self, api, seen, raw):
+        self.arrivals.append(time.perf_counter())
+        self.sizes.append(len(raw))
+        if len(self.sizes) == 1:
+            self.first_body = json.loads(raw)
+        seen.body, seen.model, self.last_body = self.first_body, self.first_body["model"], raw
+        number = len(self.sizes)
+        arguments = {self.contender.parameter: f"echo step-$(({number}+0))"}
+        reply = Say(Call(self.contender.tool, **arguments) if number <= self.steps else "Done.")
+        self.replies.append(time.perf_counter())
+        return reply
+
+
+def run_job(contender, steps, project, home=None):
+    with tempfile.TemporaryDirectory() as scratch, Stopwatch(contender, steps) as model:
+        home = home or Path(scratch)
+        command, variables = contender.set_up(home, model.url)
+        env = {"HOME": str(home), "PATH": os.environ["PATH"], "LANG": "C.UTF-8", **variables}
+        with Path(scratch, "output").open("w+") as output:
+            began = time.perf_counter()
+            process = subprocess.Popen(
+                command,
+                cwd=project,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+            _, status, usage = os.wait4(process.pid, 0)
+            ended = time.perf_counter()
+            output.seek(0)
+            ran_all = len(model.sizes) == steps + 1 and f"step-{steps}".encode() in model.last_body
+            if status or not ran_all:
+                raise SystemExit(f"{contender.name} did not do the job:\n{output.read()[-2000:]}")
+    waits = zip(model.replies, model.arrivals[1:], strict=False)
+    return Run(
+        first_request=1000 * (model.arrivals[0] - began),
+        steps=[1000 * (arrival - reply) for reply, arrival in waits],
+        whole=1000 * (ended - began),
+        peak_mb=usage.ru_maxrss / 1024,
+        sizes=model.sizes,
+    )
+
+
+def in_turn(jobs, rounds):
+    """Each job's runs, taken in turn so that a busy moment hits all alike. One round warms up."""
+    runs = {name: [] for name in jobs}
+    for _ in range(rounds + 1):
+        for name, job in jobs.items():
+            runs[name].append(job())
+    return {name: found[1:] for name, found in runs.items()}
+
+
+def median(runs, figure):
+    return statistics.median(getattr(run, figure) for run in runs)
+
+
+def table(heading, *rows):
+    print()
+    for row in (heading, ["---"] * len(heading), *rows):
+        cells = (
+            f"{cell:.{1 if cell < 100 else 0}f}" if isinstance(cell, float) else cell
+            for cell in row
+        )
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def verdict(value, limit, unit=" x"):
+    return [f"{value:.2f}{unit}", f"{limit:g}{unit}", "met" if value <= limit else "MISSED"]

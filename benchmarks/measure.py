@@ -1,0 +1,136 @@
+"""Prints the benchmarks as Markdown tables. Started by benchmarks/run."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from contenders import BIN, PEERS, mini_agent
+from job import in_turn, median, run_job, table, verdict
+
+HERE = Path(__file__).parent
+FIGURES = {
+    "first_request": "First request, ms",
+    "step": "Step, ms",
+    "whole": "20 steps, ms",
+    "peak_mb": "Peak MB",
+    "first_kb": "First request, kB",
+}
+
+
+def make_repository(folder, files):
+    for number in range(files):
+        path = folder / f"pkg{number % 50}" / f"mod{number // 50 % 20}" / f"file{number}.py"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"def function_{number}():\n    return {number}\n" * 10)
+    git = ["git", "-C", folder, "-c", "user.name=a", "-c", "user.email=a@b", "-c", "gc.auto=0"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Start"], ["gc"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    return folder
+
+
+def peers(scratch, rounds):
+    project = make_repository(scratch / "project", 20)
+    everyone = [mini_agent(), *PEERS]
+
+    def runs_of(steps, rounds):
+        # Each keeps its home from run to run, as a user's would, with whatever it caches there.
+        homes = {c.name: Path(tempfile.mkdtemp(dir=scratch)) for c in everyone}
+        jobs = {c.name: partial(run_job, c, steps, project, homes[c.name]) for c in everyone}
+        return in_turn(jobs, rounds)
+
+    short, long = runs_of(20, rounds), runs_of(200, max(rounds // 2, 1))
+    figures = {
+        name: {figure: median(short[name], figure) for figure in FIGURES}
+        | {"long": median(long[name], "whole")}
+        for name in short
+    }
+    rows = ([name, *own.values()] for name, own in figures.items())
+    table(["Agent", *FIGURES.values(), "200 steps, ms"], *rows)
+
+    ours = figures.pop("mini-agent")
+
+    def against_best(label, figure, limit):
+        best = min(figures, key=lambda name: figures[name][figure])
+        return [label, best, *verdict(ours[figure] / figures[best][figure], limit)]
+
+    table(
+        ["Figure", "Best peer", "Ours", "Target", ""],
+        against_best("Time per step", "step", 0.4),
+        against_best("Whole job, 20 steps", "whole", 0.85),
+        against_best("Whole job, 200 steps", "long", 0.45),
+        against_best("Peak memory", "peak_mb", 0.45),
+        against_best("Time to the first request", "first_request", 2.5),
+        ["Size of the first request", "", *verdict(ours["first_kb"], 12, " kB")],
+    )
+
+
+def variants(scratch, rounds):
+    project = make_repository(scratch / "project", 20)
+    forms = {
+        "Default": mini_agent(),
+        "The litellm route": mini_agent(MINI_AGENT_ROUTE="litellm"),
+        "The gate and the sandbox": mini_agent(mode="acceptEdits"),
+        "The tools in a stdio server": mini_agent("--mcp", str(BIN / "mini-agent-tools")),
+    }
+    jobs = {name: partial(run_job, form, 20, project) for name, form in forms.items()}
+    runs = in_turn(jobs, max(rounds // 2, 1))
+    rows = ([name, *(median(runs[name], figure) for figure in FIGURES)] for name in runs)
+    table(["mini-agent", *FIGURES.values()], *rows)
+
+
+def long(scratch, rounds):
+    project = make_repository(scratch / "project", 20)
+    runs = in_turn({"long": partial(run_job, mini_agent(), 1010, project)}, 3)["long"]
+    early, late = (
+        statistics.median(step for run in runs for step in run.steps[at - 5 : at + 5])
+        for at in (10, 1000)
+    )
+    table(
+        ["Step 10, ms", "Step 1,000, ms", "Its request, kB", "Ratio", "Target", ""],
+        [early, late, runs[0].sizes[1000] / 1000, *verdict(late / early, 2)],
+    )
+
+
+def large(scratch, rounds):
+    sizes = {"20": 20, "50,000": 50_000}
+    projects = {name: make_repository(scratch / str(files), files) for name, files in sizes.items()}
+    jobs = {name: partial(run_job, mini_agent(), 20, path) for name, path in projects.items()}
+    runs = in_turn(jobs, rounds)
+
+    def row(name):
+        first = statistics.median(run.steps[0] for run in runs[name])
+        own = partial(median, runs[name])
+        return [name, own("first_request"), first, own("step"), own("whole"), own("peak_mb")]
+
+    heading = [
+        "Files",
+        "First request, ms",
+        "First step, ms",
+        "Step, ms",
+        "20 steps, ms",
+        "Peak MB",
+    ]
+    table(heading, *map(row, runs))
+    subprocess.run([sys.executable, HERE / "search.py", projects["50,000"]], check=True)
+
+
+def agents(scratch, rounds):
+    subprocess.run([sys.executable, HERE / "many_agents.py", scratch], check=True)
+
+
+PARTS = {part.__name__: part for part in (peers, variants, long, large, agents)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="benchmarks/run")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=7)
+    flags = parser.parse_args()
+    if unknown := set(flags.parts) - set(PARTS):
+        parser.error(f"no part is named {unknown.pop()}")
+    for name in flags.parts or PARTS:
+        with tempfile.TemporaryDirectory() as folder:
+            PARTS[name](Path(folder), flags.rounds)
