@@ -2,12 +2,11 @@
 
 from minikit.models.encoding import is_blank, to_json
 from minikit.models.failures import from_event
-from minikit.models.history import Turn, repair
+from minikit.models.history import History, Turn
 from minikit.models.model import Model
 from minikit.models.omissions import Omissions
 from minikit.models.reply import Reply
-from minikit.models.schemas import normalise
-from typedefs import Json, Request, Usage, text_block
+from typedefs import Json, Request, Tool, Usage, text_block
 
 MARKER = {"cache_control": {"type": "ephemeral"}}
 MIN_BUDGET = 1024
@@ -29,22 +28,19 @@ def headers(model: Model) -> dict[str, str]:
     return {**version, "x-api-key": model.key}
 
 
-def body(model: Model, request: Request, omit: Omissions) -> Json:
-    turns = repair(request.messages, model, omit)
+def body(model: Model, request: Request, omit: Omissions, history: History) -> Json:
+    turns = history.turns(request.messages, omit)
     fields: Json = {"model": model.id, "stream": True, **sampling(model, turns)}
     if tools := omit.offered_tools:
-        fields["tools"] = [
-            {
-                "name": tool.name,
-                "description": tool.description,
-                "input_schema": normalise(tool.input_schema, model),
-            }
-            for tool in tools
-        ]
+        fields["tools"] = history.tools(tools, _tool)
     if not is_blank(request.system):
         fields["system"] = [{**text_block(request.system), **(MARKER if request.cache_key else {})}]
     fields["messages"] = marked(turns) if request.cache_key else turns
     return fields
+
+
+def _tool(tool: Tool, schema: Json) -> Json:
+    return {"name": tool.name, "description": tool.description, "input_schema": schema}
 
 
 def marked(turns: list[Turn]) -> list[Turn]:
@@ -56,7 +52,7 @@ def marked(turns: list[Turn]) -> list[Turn]:
     turns = list(turns)
     for index in (-1, -3)[: (len(turns) + 1) // 2]:
         *rest, last = turns[index]["content"]
-        turns[index] = {"role": "user", "content": [*rest, {**last, **MARKER}]}
+        turns[index] = Turn(role="user", content=[*rest, {**last, **MARKER}])
     return turns
 
 

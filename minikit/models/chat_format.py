@@ -4,15 +4,14 @@ import json
 import re
 
 from minikit.models import anthropic_format
-from minikit.models.encoding import is_blank, to_json
+from minikit.models.encoding import Fixed, is_blank, to_json
 from minikit.models.failures import Failure, from_event
-from minikit.models.history import Turn, repair
+from minikit.models.history import History, Turn
 from minikit.models.model import Model
 from minikit.models.omissions import Omissions
 from minikit.models.reply import Reply
-from minikit.models.schemas import normalise
 from minikit.prompts import prompt
-from typedefs import Block, Json, Request, text_block, text_of
+from typedefs import Block, Json, Request, Tool, text_block, text_of
 
 STOP_REASONS = {
     "length": "max_tokens",
@@ -39,8 +38,8 @@ def headers(model: Model) -> dict[str, str]:
     return {"authorization": f"Bearer {model.key}"} if model.key else {}
 
 
-def body(model: Model, request: Request, omit: Omissions) -> Json:
-    turns = repair(request.messages, model, omit)
+def body(model: Model, request: Request, omit: Omissions, history: History) -> Json:
+    turns = history.turns(request.messages, omit)
     system = [] if is_blank(request.system) else [text_block(request.system)]
     if model.is_claude and request.cache_key and not model.direct:
         turns = anthropic_format.marked(turns)
@@ -54,18 +53,15 @@ def body(model: Model, request: Request, omit: Omissions) -> Json:
     if model.is_openai and request.cache_key:
         fields["prompt_cache_key"] = request.cache_key
     if tools := omit.offered_tools:
-        functions = (
-            {
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": normalise(tool.input_schema, model),
-            }
-            for tool in tools
-        )
-        fields["tools"] = [{"type": "function", "function": function} for function in functions]
+        fields["tools"] = history.tools(tools, _tool)
     opening = [{"role": "system", "content": content_of(system)}] if system else []
     fields["messages"] = opening + _messages(turns, model, "reasoning_content" not in omit.fields)
     return fields
+
+
+def _tool(tool: Tool, schema: Json) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": schema}
+    return {"type": "function", "function": function}
 
 
 def _sampling(model: Model) -> Json:
@@ -84,15 +80,17 @@ def _messages(turns: list[Turn], model: Model, may_echo: bool) -> list[Json]:
     echo = needs_reasoning or (may_echo and takes_it)
     messages: list[Json] = []
     for turn in turns:
-        if turn["role"] == "user":
-            messages += _user_messages(turn["content"], mistral, model.api == "anthropic")
-            continue
-        message = _assistant_message(turn["content"], echo)
+        if turn.translated is None and turn["role"] == "user":
+            parts = _user_messages(turn["content"], mistral, model.api == "anthropic")
+            turn.translated = list(map(Fixed, parts))
+        elif turn.translated is None:
+            message = _assistant_message(turn["content"], echo)
+            if needs_reasoning and "tool_calls" in message:
+                message.setdefault("reasoning_content", " ")
+            turn.translated = [Fixed(message)]
+        messages += turn.translated
         # A server that sends reasoning may insist on it, whatever its model is called.
-        needs_reasoning = needs_reasoning or "reasoning_content" in message
-        if needs_reasoning and "tool_calls" in message:
-            message.setdefault("reasoning_content", " ")
-        messages.append(message)
+        needs_reasoning = needs_reasoning or "reasoning_content" in messages[-1]
     return messages
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from minikit.models.encoding import to_json
+from minikit.models.encoding import encode_body
 from minikit.models.failures import Failure, from_event, from_response
+from minikit.models.history import History
+from minikit.models.model import Model
 from typedefs import Json
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 CONNECT_TIMEOUT = 15.0
 KEEP_ALIVE = 90.0  # longer than most tools run, so that a step seldom pays for a handshake
 DRAIN_TIMEOUT = 1.0
+MAX_HISTORIES = 16
 MAX_ERROR_BYTES = 64_000
 
 
@@ -28,6 +31,7 @@ class Connections:
     def __init__(self) -> None:
         self._clients: dict[tuple[bool, bool], httpx2.AsyncClient] = {}
         self._engines: dict[tuple[Path, int], Engine] = {}
+        self._histories: dict[tuple[str, Model], History] = {}  # the latest used comes last
         self._lock = asyncio.Lock()
 
     async def aclose(self) -> None:
@@ -35,6 +39,15 @@ class Connections:
             await self._engines.popitem()[1].aclose()
         while self._clients:
             await self._clients.popitem()[1].aclose()
+
+    def history(self, model: Model, cache_key: str) -> History:
+        if not cache_key:
+            return History(model)
+        key = (cache_key, model)
+        self._histories[key] = self._histories.pop(key, None) or History(model)
+        if len(self._histories) > MAX_HISTORIES:
+            del self._histories[next(iter(self._histories))]
+        return self._histories[key]
 
     def engine(self, weights: Path, window: int) -> "Engine":
         from minikit.models.local.engine import Engine
@@ -72,7 +85,7 @@ class Connections:
                 "POST",
                 url,
                 headers={"content-type": "application/json", **headers},
-                content=to_json(body).encode(),
+                content=encode_body(body),
                 timeout=httpx2.Timeout(timeout, connect=min(timeout, CONNECT_TIMEOUT)),
             ) as response:
                 if response.status_code != 200:

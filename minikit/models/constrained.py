@@ -9,7 +9,7 @@ import re
 from collections.abc import Hashable
 
 from minikit.models import chat_format
-from minikit.models.history import Turn, repair
+from minikit.models.history import History, Turn
 from minikit.models.model import Model
 from minikit.models.omissions import Omissions
 from minikit.models.reply import Kind, Reply
@@ -28,14 +28,14 @@ _WHOLE_CHARACTERS = (
 )
 
 
-def body(model: Model, request: Request, omit: Omissions) -> Json:
+def body(model: Model, request: Request, omit: Omissions, history: History) -> Json:
     tools = omit.offered_tools
     system = request.system
     if tools:
         listing = "\n".join(map(_described, tools))
         system = f"{system}\n\n{prompt('constrained/tools', tools=listing)}".strip()
     messages: list[Json] = [{"role": "system", "content": system}] if system.strip() else []
-    for turn in repair(request.messages, model, omit):
+    for turn in history.turns(request.messages, omit):
         is_user = turn["role"] == "user"
         content = _user_content(turn) if is_user else _assistant_content(turn, bool(tools))
         messages.append({"role": turn["role"], "content": content})

@@ -1,7 +1,28 @@
 """JSON that every server can read, whatever Python's strings and floats held."""
 
 import json
+from functools import cached_property
 from typing import Any
+
+from typedefs import Json
+
+
+class Fixed(Json):
+    """A part that request after request repeats unchanged, and that is encoded only once."""
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return to_json(self).encode()
+
+
+def encode_body(body: Json) -> bytes:
+    def encode(value: Any) -> bytes:
+        if not isinstance(value, list):
+            return to_json(value).encode()
+        items = [item.encoded if isinstance(item, Fixed) else encode(item) for item in value]
+        return b"[%s]" % b",".join(items)
+
+    return b"{%s}" % b",".join(b"%s:%s" % (encode(key), encode(body[key])) for key in body)
 
 
 def to_json(value: Any) -> str:

@@ -10,35 +10,70 @@ blocks, `phase` on a text, and `extra` on a call.
 
 import hashlib
 import re
+from collections.abc import Callable
 
-from minikit.models.encoding import is_blank, to_json
+from minikit.models.encoding import Fixed, is_blank, to_json
 from minikit.models.model import Model
 from minikit.models.omissions import Omissions
+from minikit.models.schemas import normalise
 from minikit.prompts import prompt
-from typedefs import Block, Json, Message, text_block
-
-Turn = Json  # {"role": ..., "content": [block, ...]}
+from typedefs import Block, Json, Message, Tool, text_block
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
-def repair(messages: list[Message], model: Model, omit: Omissions) -> list[Turn]:
-    turns: list[Turn] = []
-    ids = _WireIds(model)
-    calls: list[tuple[str, Block]] = []  # of the last reply: the stored id, and the block as sent
-    since: list[Block] = []  # the user's blocks since the last reply
-    for index, message in enumerate(messages):
-        if message.role == "user":
-            since += _user_blocks(message.content, model, index not in omit.images_in)
-            continue
-        own = message.model == model.stored_name
-        blocks = _assistant_blocks(message, model, own, own and index >= omit.thinking_before)
-        if blocks:
-            turns += [_user_turn(calls, since), {"role": "assistant", "content": blocks}]
-            calls = [ids.assign(block) for block in blocks if block["type"] == "tool_use"]
-            since = []
-    turns.append(_user_turn(calls, since))
-    return turns if omit.offered_tools else _without_tools(turns)
+class Turn(Fixed):
+    """{"role": ..., "content": [block, ...]}"""
+
+    translated: list[Fixed] | None = None  # kept here by a format that has another shape for it
+
+
+class History:
+    """One conversation as one model is sent it. A step repairs only what is new since the last."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._tools: list[Tool] = []
+        self._wire_tools: list[Fixed] = []
+        self._start_over(None)
+
+    def _start_over(self, omitted: object) -> None:
+        self._omitted = omitted
+        self._settled: list[Message] = []  # what `_turns` was made from; it ends in a reply
+        self._turns: list[Turn] = []
+        self._ids = _WireIds(self._model)
+        self._calls: list[tuple[str, Block]] = []  # of that reply: stored id, and block as sent
+
+    def turns(self, messages: list[Message], omit: Omissions) -> list[Turn]:
+        omitted = (omit.thinking_before, set(omit.images_in), set(omit.fields))
+        if omitted != self._omitted or messages[: len(self._settled)] != self._settled:
+            self._start_over(omitted)
+        model = self._model
+        since: list[Block] = []  # the user's blocks since the last reply
+        for index in range(len(self._settled), len(messages)):
+            message = messages[index]
+            if message.role == "user":
+                since += _user_blocks(message.content, model, index not in omit.images_in)
+                continue
+            own = message.model == model.stored_name
+            blocks = _assistant_blocks(message, model, own, own and index >= omit.thinking_before)
+            if blocks:
+                self._turns += [
+                    _user_turn(self._calls, since),
+                    Turn(role="assistant", content=blocks),
+                ]
+                self._calls = [self._ids.assign(b) for b in blocks if b["type"] == "tool_use"]
+                self._settled += messages[len(self._settled) : index + 1]
+                since = []
+        turns = [*self._turns, _user_turn(self._calls, since)]
+        return turns if omit.offered_tools else _without_tools(turns)
+
+    def tools(self, tools: list[Tool], shape: Callable[[Tool, Json], Json]) -> list[Fixed]:
+        """Each in the form that `shape` makes of it and of its schema, repaired for the model."""
+        if tools != self._tools:
+            schemas = (normalise(tool.input_schema, self._model) for tool in tools)
+            self._tools, self._wire_tools = tools, list(map(Fixed, map(shape, tools, schemas)))
+        return self._wire_tools
 
 
 def _user_turn(calls: list[tuple[str, Block]], blocks: list[Block]) -> Turn:
@@ -53,7 +88,7 @@ def _user_turn(calls: list[tuple[str, Block]], blocks: list[Block]) -> Turn:
         result = found.pop(0) if found else _result("", [_note("missing_result")], is_error=True)
         content.append({**result, "tool_use_id": call["id"]})
     content += [block for block in blocks if block["type"] != "tool_result"]
-    return {"role": "user", "content": content or [_note("filler")]}
+    return Turn(role="user", content=content or [_note("filler")])
 
 
 def _user_blocks(blocks: list[Block], model: Model, images: bool) -> list[Block]:
@@ -184,7 +219,7 @@ def _without_tools(turns: list[Turn]) -> list[Turn]:
                 content += [heading, *block["content"]]
             elif block["type"] in ("text", "image", "document"):
                 content.append(block)  # and not reasoning, whose signatures cover the tools
-        plain.append({"role": turn["role"], "content": content})
+        plain.append(Turn(role=turn["role"], content=content))
     return plain
 
 

@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from minikit.models import chat_format, responses_format
-from minikit.models.encoding import to_json
+from minikit.models.encoding import encode_body, to_json
 from minikit.models.failures import Failure, from_event, from_response
 from minikit.models.model import Model
 from minikit.models.omissions import Omissions
@@ -19,6 +19,7 @@ from typedefs import Json
 
 
 async def stream(model: Model, body: Json, omit: Omissions, reply: Reply) -> None:
+    body = json.loads(encode_body(body))  # a plain copy, since litellm may change what it is given
     litellm = await asyncio.to_thread(import_litellm)
     # Through JSON, since litellm alters what it is given, and cannot encode a lone surrogate.
     arguments = {**json.loads(to_json(body)), **_arguments(model, omit)}

@@ -1,14 +1,13 @@
 """OpenAI's Responses API, which its reasoning models need in order to think and use tools."""
 
 from minikit.models import chat_format
-from minikit.models.encoding import is_blank, to_json
+from minikit.models.encoding import Fixed, is_blank, to_json
 from minikit.models.failures import from_event
-from minikit.models.history import Turn, repair
+from minikit.models.history import History, Turn
 from minikit.models.model import Model
 from minikit.models.omissions import Omissions
 from minikit.models.reply import Reply
-from minikit.models.schemas import normalise
-from typedefs import Block, Json, Request, text_of
+from typedefs import Block, Json, Request, Tool, text_of
 
 # Nothing is kept on OpenAI's side, so reasoning comes back encrypted, for us to send again.
 STATELESS = {"store": False, "include": ["reasoning.encrypted_content"]}
@@ -21,7 +20,7 @@ def url(model: Model) -> str:
     return f"{model.base_url or 'https://api.openai.com/v1'}/responses"
 
 
-def body(model: Model, request: Request, omit: Omissions) -> Json:
+def body(model: Model, request: Request, omit: Omissions, history: History) -> Json:
     fields: Json = {"model": model.id, "stream": True, **STATELESS}
     fields["max_output_tokens"] = max(model.max_output_tokens, MIN_OUTPUT_TOKENS)
     if options := reasoning(model, omit):
@@ -33,19 +32,19 @@ def body(model: Model, request: Request, omit: Omissions) -> Json:
     if not is_blank(request.system):
         fields["instructions"] = request.system
     if tools := omit.offered_tools:
-        fields["tools"] = [
-            {
-                "type": "function",
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": normalise(tool.input_schema, model),
-                "strict": False,  # or the model would fill in every optional parameter
-            }
-            for tool in tools
-        ]
-    turns = repair(request.messages, model, omit)
-    fields["input"] = [item for turn in turns for item in _items(turn)]
+        fields["tools"] = history.tools(tools, _tool)
+    turns = history.turns(request.messages, omit)
+    fields["input"] = []
+    for turn in turns:
+        turn.translated = turn.translated or list(map(Fixed, _items(turn)))
+        fields["input"] += turn.translated
     return fields
+
+
+def _tool(tool: Tool, schema: Json) -> Json:
+    described = {"name": tool.name, "description": tool.description, "parameters": schema}
+    # With `strict`, the model would fill in every optional parameter.
+    return {"type": "function", **described, "strict": False}
 
 
 def reasoning(model: Model, omit: Omissions) -> Json:

@@ -18,6 +18,28 @@ def estimate_tokens(request: Request) -> int:
     return _tokens(request.system) + tools + sum(map(estimate_message, request.messages))
 
 
+class Estimator:
+    """`estimate_tokens` for requests that extend one another: it counts only what is new."""
+
+    def __init__(self) -> None:
+        self._counted = Request("", [])
+        self._tokens = 0
+
+    def __call__(self, request: Request) -> int:
+        old = self._counted
+        done = len(old.messages)
+        if (old.system, old.tools, old.messages) == (
+            request.system,
+            request.tools,
+            request.messages[:done],
+        ):
+            self._tokens += sum(map(estimate_message, request.messages[done:]))
+        else:
+            self._tokens = estimate_tokens(request)
+        self._counted = request
+        return self._tokens
+
+
 def estimate_message(message: Message) -> int:
     return FRAMING_TOKENS + _tokens(message.reasoning) + sum(map(_block_tokens, message.content))
 

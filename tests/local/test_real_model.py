@@ -43,8 +43,9 @@ def llama_server(weights, tmp_path):
         port = spare.getsockname()[1]
     command = f"llama-server --host 127.0.0.1 --port {port} --ctx-size 8192 --parallel 1 --model"
     log = tmp_path / "server.log"
-    with log.open("w") as output:
-        server = subprocess.Popen([*command.split(), weights], stdout=output, stderr=output)
+    env = {**os.environ, "OMP_WAIT_POLICY": "PASSIVE"}  # as the engine has, for a busy machine
+    with log.open("w") as out:
+        server = subprocess.Popen([*command.split(), weights], stdout=out, stderr=out, env=env)
     try:
         while not is_healthy(url := f"http://127.0.0.1:{port}"):
             assert server.poll() is None, log.read_text()

@@ -105,6 +105,8 @@ def _listen(requests: "queue.Queue[Json]") -> None:
 
 
 def main() -> None:
+    # By default threads spin while they wait, which is several times slower on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Whatever a library prints must not get among the replies.
     output = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
