@@ -58,7 +58,8 @@ async def _attempt(
     model: Model, request: Request, omit: Omissions, emit: Emit, connections: Connections
 ) -> Message:
     wire = FORMATS[model.api if model.direct else "chat"]  # litellm takes the chat format
-    body = (constrained if omit.tool_calling else wire).body(model, request, omit)
+    history = connections.history(model, request.cache_key)
+    body = (constrained if omit.tool_calling else wire).body(model, request, omit, history)
     is_json = omit.tool_calling and omit.offered_tools
     reply = (constrained.ConstrainedReply if is_json else Reply)(model, request, emit)
     for field in omit.fields:

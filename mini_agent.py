@@ -499,13 +499,11 @@ class Agent:
             pending.note_interruption(env.transcript)
             raise
         finally:
+            spent, path = env.budget.spent, env.transcript.path
             self._outcome = replace(
-                self._outcome,
-                usage=env.budget.spent.usage,
-                cost_usd=env.budget.spent.cost_usd,
-                changes=await session.tracker.end_run(),
-                transcript_path=env.transcript.path,
+                self._outcome, usage=spent.usage, cost_usd=spent.cost_usd, transcript_path=path
             )
+            self._outcome = replace(self._outcome, changes=await session.tracker.end_run())
 
     def _emit(self, event: Event) -> None:
         for listener in self._listeners:

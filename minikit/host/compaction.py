@@ -1,14 +1,14 @@
 """Keeps a conversation inside the model's window: first drops old tool output, then summarises."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from minikit.host.conversation import capped_content, without_old_output
 from minikit.host.hooks import Hooks
 from minikit.host.summary import Consult, latest_steps, summarise
 from minikit.host.transcript import Transcript
 from minikit.models.catalogue import Model
-from minikit.models.tokens import BYTES_PER_TOKEN, estimate_message, estimate_tokens
+from minikit.models.tokens import BYTES_PER_TOKEN, Estimator, estimate_message, estimate_tokens
 from minikit.prompts import prompt
 from typedefs import (
     Compacted,
@@ -44,9 +44,10 @@ class Gauge:
     unseen: int = 0  # how far the provider's count was above our estimate at the last reply
     refused: int | None = None  # the smallest size that the provider called too large
     last_try: int = 0  # the size after the last compaction, or attempt at one
+    estimate: Estimator = field(default_factory=Estimator)
 
     def observe(self, request: Request, reply: Message) -> None:
-        self.unseen = max(reply.usage.total_input - estimate_tokens(request), 0)
+        self.unseen = max(reply.usage.total_input - self.estimate(request), 0)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Compactor:
 
     @property
     def size(self) -> int:
-        return estimate_tokens(self.request()) + self.gauge.unseen
+        return self.gauge.estimate(self.request()) + self.gauge.unseen
 
     @property
     def room(self) -> int:

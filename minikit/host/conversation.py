@@ -75,7 +75,7 @@ class Conversation:
         ours = line.get(OURS) or {}
         if line["type"] == "assistant" and not _is_synthetic(line):
             self._add_reply(line)
-        elif line["type"] == "user":
+        elif line["type"] == "user" and "rewound" not in ours:
             self._add_user_line(line)
         elif line["type"] == "attachment":
             self._add_user_blocks(_attached_blocks(line))

@@ -122,7 +122,10 @@ class Transcript(Conversation):
         """
         self._must_name_leaf = True
         mode = self._mode_name(plan_mode)
-        self._write(_system_line({"rewound": True}) | {"parentUuid": tip, "permissionMode": mode})
+        # Claude Code ignores a branch that has no message, so an empty one gets a filler.
+        empty = _notes([text_block(prompt("host/no_content"))])[0] | {OURS: {"rewound": True}}
+        line = _system_line({"rewound": True}) if earlier.messages else empty
+        self._write(line | {"parentUuid": tip, "permissionMode": mode})
         vars(self).update(vars(earlier))
         self.plan_mode, self._held = plan_mode, []
         self._must_name_leaf = True  # again with the next prompt, for readers that want a message

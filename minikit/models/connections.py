@@ -44,7 +44,7 @@ class Connections:
         if not cache_key:
             return History(model)
         key = (cache_key, model)
-        self._histories[key] = self._histories.pop(key, None) or History(model)
+        self._histories[key] = self._histories.pop(key, History(model))
         if len(self._histories) > MAX_HISTORIES:
             del self._histories[next(iter(self._histories))]
         return self._histories[key]
