@@ -10,6 +10,7 @@ import signal
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ class Abandoned(BaseException):
 
 class Console:
     def __init__(self) -> None:
+        self.cleanup = ExitStack()  # run on the main thread as `serve` ends, however it ends
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._abandonable = False  # true only while the main thread is inside a job
@@ -41,8 +43,9 @@ class Console:
                 signal.signal(number, self._on_signal)
         signal.signal(ABANDON, self._on_abandon)
         threading.Thread(target=self._run_loop, args=[result], daemon=True).start()
-        while job := self._jobs.get():
-            self._do(*job)
+        with self.cleanup:
+            while job := self._jobs.get():
+                self._do(*job)
         return result.result()
 
     async def on_main_thread(self, work: Callable[[], T]) -> T:

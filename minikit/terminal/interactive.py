@@ -4,98 +4,186 @@ import asyncio
 import json
 import os
 import sys
-import termios
+import threading
+import time
 from argparse import Namespace
 from collections.abc import AsyncIterator
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from minikit.host.sessions import Listing
 from minikit.host.settings import state_folder
-from minikit.terminal import piped
-from minikit.terminal.commands import is_command, run_command
+from minikit.models.catalogue import Model, provider_key_names
+from minikit.terminal import conversations, piped, wording
+from minikit.terminal.commands import Commands, model_line, transcript_line
+from minikit.terminal.completion import Completer
 from minikit.terminal.display import Display
-from minikit.terminal.front import EXIT_CODES, Front
-from minikit.terminal.lines import LineReader
-from typedefs import Answer, Block, Blocked, Event, Outcome, Question, SetupError, text_block
+from minikit.terminal.editing import EditingReader
+from minikit.terminal.front import EXIT_CODES, Front, write_stdout
+from minikit.terminal.history import History
+from minikit.terminal.lines import Entry, LineReader
+from minikit.terminal.live import LiveDisplay
+from minikit.terminal.questions import Asker
+from minikit.terminal.screen import Screen
+from typedefs import Block, Blocked, Event, Json, Outcome, Question, SetupError
+
+EXIT = Entry("/exit")
 
 
 class InteractiveFront(Front):
     def __init__(self, flags: Namespace) -> None:
         super().__init__(flags)
-        self.ask = self._ask
-        self._display = Display(sys.stdout, streams=True)
-        self._lines = LineReader(state_folder(os.environ) / "history")
-        self._one_question = asyncio.Lock()
-        self._outcome = Outcome("done")
+        self._history = History(state_folder(os.environ) / "history.jsonl")
+        self._completer = Completer()
+        self._display, self._reader = self._display_and_reader()
+        self._asker = Asker(self._display, self._reader)
+        self.ask = self._asker.ask
+        self._outcome = Outcome("done")  # of the latest turn, until it has been acted on
+        self._began = 0.0  # that turn
+
+    def _display_and_reader(self) -> tuple[Display, LineReader]:
+        if not (os.isatty(0) and os.isatty(1) and find_spec("readline")):
+            return Display(sys.stdout, streams=True), LineReader(self.console)
+        screen = Screen(sys.stdout, os.environ)
+        reader = EditingReader(self.console, screen, self._history, self._completer)
+        display = LiveDisplay(screen)
+        display.typed_ahead = lambda: reader.keys.draft
+        self.console.cleanup.callback(display.end_work)
+        return display, reader
+
+    async def agent_options(self) -> Json:
+        self._reader.start()
+        return await super().agent_options()
 
     async def pick_session(self, found: list[Listing]) -> Path:
-        for number, listing in enumerate(found, 1):
-            self._display.say(f"{number:3}. {' '.join(listing.first_prompt.split())[:60]}")
-        while (choice := await self._read("Resume which? [1] ")) is not None:
-            choice = choice.strip() or "1"
-            if choice.isdecimal() and 1 <= int(choice) <= len(found):
-                return found[int(choice) - 1].path
+        if path := await conversations.choose(found, self._display, self._reader):
+            return path
         raise SetupError("No conversation was chosen.")
 
     async def prompts(self) -> AsyncIterator[list[Block]]:
-        session = self.session
-        self._display.verbose = session.settings.verbose
-        self._display.say(f"[MODEL: {session.model.name} + {session.digest_model.name}]")
-        self._display.say(f"[TRANSCRIPT: {session.transcript.path}]")
+        session, display = self.session, self._display
+        commands = Commands(session, self.compactor, display, self._reader)
+        self._greet(commands)
         first = piped.prompt_blocks(self.flags.prompt or "", "")
         if first or session.transcript.pending_calls:
+            self._begin_turn()
             yield first
-        while self._outcome.status != "paused":
-            if self._outcome.status == "failed" and session.transcript.has_work:
-                self._outcome = Outcome("done")
-                answer = await self.console.attempt(self._ask(Question("retry", "Retry?")))
-                if answer and answer.approved:
-                    yield []
-                continue
-            entry = await self.console.attempt(self._read_entry())
-            if entry is None:  # Ctrl-C drops what was typed
-                self._display.say("")
-            elif (line := entry[0]) is None:
-                return
-            elif is_command(line):
-                await self.console.attempt(run_command(line, self))
-            elif line.strip():
-                yield [text_block(line)]
-
-    async def _read_entry(self) -> tuple[str | None]:
-        return (await self._read("> ", remember=True),)
+        while not (commands.wants_exit or self._outcome.status == "paused" or display.is_closed):
+            blocks = await self.console.attempt(self._next_prompt(commands))
+            if blocks is not None:
+                self._begin_turn()
+                yield blocks
+        if session.transcript.messages:
+            display.say("To carry on later:", "dim")
+            display.verbatim(f"  {conversations.resume_command(session)}")
 
     def show(self, event: Event) -> None:
         self._display.show(event)
 
     def report(self, outcome: Outcome) -> None:
-        self._outcome = outcome
+        self._outcome, display = outcome, self._display
+        display.end_work()
         if outcome.status == "paused":
-            print(json.dumps([call.block() for call in outcome.pending_calls]))
+            write_stdout(json.dumps([call.block() for call in outcome.pending_calls]) + "\n")
             self.exit_code = EXIT_CODES["paused"]
-        elif outcome.status == "blocked":
-            self.show(Blocked(outcome.text))
+            return
+        display.gap()
+        reply = self.session.transcript.last_reply
+        if outcome.status == "blocked":
+            display.show(Blocked(outcome.text))
+        elif outcome.status == "interrupted":
+            display.say("Interrupted.", "yellow")
+            self._reader.hold_back()
         elif outcome.status != "done":
-            self._display.say(f"mini-agent: {outcome.text}")
+            display.say(f"mini-agent: {outcome.text}", "red")
+        elif not reply or not outcome.text.endswith(reply.text) or reply.calls:
+            display.answer(outcome.text)  # a tool, such as Finish, gave it
+        if outcome.usage.total_input or outcome.status == "done":
+            display.say(self._figures(outcome), "dim")
 
-    async def _ask(self, question: Question) -> Answer:
-        async with self._one_question:
-            if question.detail:
-                self._display.say(question.detail)
-            always = f"/a(lways: {', '.join(question.rules)})" if question.rules else ""
-            words = ", or say what to change" * (question.kind in ("plan", "permission"))
-            if sys.stdin.isatty():
-                termios.tcflush(sys.stdin, termios.TCIFLUSH)
-            while (reply := await self._read(f"{question.text} [y/n{always}{words}] ")) is not None:
-                word = reply.strip().lower()
-                if question.rules and word in ("a", "always"):
-                    return Answer(True, always=True)
-                if word:
-                    is_words = word not in ("y", "yes", "n", "no")
-                    return Answer(word in ("y", "yes"), reply.strip() if is_words else "")
-            return Answer(False)
+    def _greet(self, commands: Commands) -> None:
+        session, display, settings = self.session, self._display, self.session.settings
+        keys = provider_key_names(settings.environ) | settings.key_variables
+        self._history.keep_out(settings.environ.get(name, "") for name in keys)
+        self._completer.commands = list(commands.built_in)
+        display.verbose = settings.verbose
+        display.verbatim(model_line(session))
+        display.verbatim(transcript_line(session), "dim")
+        if isinstance(display, LiveDisplay):
+            display.cwd, display.running_output = settings.cwd, session.shell.running_output
+            display.say("/help lists commands. @ attaches a file, ! runs a command.", "dim")
+            warm = threading.Thread(target=_import_ahead, args=[session.model], daemon=True)
+            asyncio.get_running_loop().call_later(0.05, warm.start)  # once the prompt is up
+        conversations.recap(session.transcript, display)
 
-    async def _read(self, prompt: str, *, remember: bool = False) -> str | None:
-        return await self.console.on_main_thread(
-            lambda: self._lines.read(prompt, remember=remember)
-        )
+    def _begin_turn(self) -> None:
+        self._began = time.monotonic()
+        self._display.begin_work()
+
+    def _figures(self, outcome: Outcome) -> str:
+        full = self.compactor().size / self.session.model.window
+        more = [f"window {full:.0%} full", wording.duration(time.monotonic() - self._began)]
+        more += ["plan mode"] if self.session.gate.plan_mode else []
+        return wording.token_use(outcome.usage, outcome.cost_usd, *more)
+
+    async def _next_prompt(self, commands: Commands) -> list[Block] | None:
+        """One entry, dealt with. None if it leaves nothing for the model."""
+        has_failed, self._outcome = self._outcome.status == "failed", Outcome("done")
+        entry = None
+        if has_failed and self.session.transcript.has_work:
+            answer = await self._asker.ask(Question("retry", "Retry?"))
+            if answer.approved:
+                return []
+            entry = Entry(answer.feedback) if answer.feedback else None
+        entry = entry or await self._read_entry(commands)
+        if not entry.text.strip():
+            return None
+        self._display.begin_work()
+        try:
+            return await commands.interpret(entry) or None
+        except asyncio.CancelledError:
+            self._display.say("Interrupted.", "yellow")
+            self._reader.hold_back()
+            raise
+        finally:
+            self._display.end_work()
+
+    async def _read_entry(self, commands: Commands) -> Entry:
+        """A start that fails behind the prompt ends the wait."""
+        if not os.isatty(0):
+            await self.session.ready()
+        self._display.gap()
+        self._display.end_work()
+        starting = asyncio.create_task(self._await_servers(commands))
+        reading = asyncio.create_task(self._reader.entry())
+        try:
+            await asyncio.wait([starting, reading], return_when=asyncio.FIRST_COMPLETED)
+            if starting.done():
+                starting.result()
+            entry = await reading
+        finally:
+            starting.cancel()
+            if not reading.cancelling():
+                reading.cancel()
+            await asyncio.gather(starting, reading, return_exceptions=True)
+        if entry:
+            self._reader.remember(entry.text)
+        return entry or EXIT
+
+    async def _await_servers(self, commands: Commands) -> None:
+        await self.session.ready()
+        with suppress(SetupError):  # it is reported if the user asks for a command
+            self._completer.commands = await commands.names()
+
+
+def _import_ahead(model: Model) -> None:
+    """While the user types. A failure will come again, and be reported, where it matters."""
+    with suppress(Exception):
+        import_module("httpx2")
+        import_module("minikit.terminal.markdown")
+        if not model.direct and not model.is_embedded:
+            from minikit.models.litellm_route import import_litellm
+
+            import_litellm()

@@ -105,5 +105,5 @@ def test_resume_with_no_value_offers_a_list(cli, model):
 def test_interactive_with_piped_stdin_takes_a_prompt_a_line(cli, model):
     model.script("One.", "Two.")
     done = cli.run("--interactive", stdin="first\n/etc/hosts is what?\n")
-    assert "< Two." in done.stdout
+    assert "\n< Two.\n" in done.stdout
     assert cli.last.texts == ["first", "/etc/hosts is what?"]

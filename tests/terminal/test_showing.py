@@ -1,0 +1,152 @@
+"""What a turn looks like."""
+
+import os
+import re
+import subprocess
+import threading
+
+import pytest
+from emulator import Window
+
+from harness import task
+from minikit.terminal.markdown import MarkdownStream
+from minikit.terminal.text import unpainted, width_of
+from scripted import Call, Fault, Say
+
+ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b2J"
+CODE = "```python\n" + "".join(f"x{n} = {n}\n" + "\n" * (n % 7 == 0) for n in range(60)) + "```"
+TABLE = "| a | b |\n|---|---|\n" + "".join(f"| r{n} | w{'w' * n} |\n" for n in range(30))
+LIST = "".join(f"- item {n}\n  - part of {n}\n" for n in range(20))
+PROSE = "# Title\n\nA List<T> and **bold**\nnext line\n\n1. one\n\n2. two\n\n> quote\n\n[a]: b"
+
+
+@pytest.mark.parametrize("source", [CODE, TABLE, LIST, PROSE], ids=range(4))
+def test_markdown_in_pieces_comes_out_as_it_would_whole(source):
+    source = f"Before.\n\n{source}\n\nAfter."
+    whole, stream, lines = MarkdownStream(), MarkdownStream(), []
+    whole.add(source)
+    for at in range(0, len(source), 13):
+        stream.add(source[at : at + 13])
+        final, live = stream.advance(50, 8)
+        assert len(live) <= 8
+        lines += final
+    lines += stream.finish(50)
+    assert lines == whole.finish(50)
+    assert re.findall(r"\w+", unpainted("\n".join(lines))) == [
+        word for word in re.findall(r"\w+", source) if word != "python"
+    ]
+
+
+def test_a_narrow_table_loses_no_text():
+    stream = MarkdownStream()
+    stream.add(f"| a | b |\n|---|---|\n| {'x' * 40} | {'日' * 40} |")
+    lines = list(map(unpainted, stream.finish(30)))
+    assert ("".join(lines).count("x"), "".join(lines).count("日")) == (40, 40)
+    assert max(map(width_of, lines)) <= 30
+
+
+def test_a_reply_streams_and_a_tall_one_is_written_once(cli, model):
+    go_on = threading.Event()
+    model.script(Fault.cut(), Say(f"{CODE}\n\n{TABLE}| last | row |", pause=go_on))
+    window = Window(cli, "-p", "go", "--interactive", rows=12)
+    window.until(lambda: "last" in window.text and "Working" in window.text)
+    go_on.set()
+    window.leave()
+    for n in range(30):
+        assert window.text.count(f"x{n} = ") == window.text.count(f" r{n} ") == 1
+    assert "Retry 1" in window.text
+    assert "Half an ans" not in window.text and "Working" not in window.text
+
+
+def test_calls_show_their_results_and_no_escape_code_gets_through(cli, model):
+    cli.write("a.py", "one\ntwo\nthree\n")
+    cli.write("noisy", f"plain{ESCAPES}\n")
+    items = [("Look", "completed"), ("Mend", "pending")]
+    model.script(
+        Say(f"Looking{ESCAPES}&#13;.", Call("Read", file_path=str(cli.project / "a.py"))),
+        Call("Edit", file_path="a.py", old_string="two", new_string="zwei"),
+        Call("TodoWrite", todos=[{"content": words, "status": status} for words, status in items]),
+        Call("Bash", command="seq 20; cat noisy; exit 3"),
+        Call("Read", file_path=f"missing{ESCAPES}"),
+        Say("Done.", usage={"input_tokens": 10, "cache_read_input_tokens": 900_000}),
+    )
+    window = Window(cli, "-p", "go", "--interactive", rows=50)
+    window.leave()
+    for line in (
+        "  >> Read a.py · 3 lines",
+        "  >> Edit a.py · +1 -1",
+        "      2 + zwei",
+        "     [x] Look",
+        "     [ ] Mend",
+        "  >> Bash · Exit code 3",
+        "  $ seq 20; cat noisy; exit 3",
+        "     … 16 more lines",
+        "< Done.",
+    ):
+        assert line in window.lines
+    assert "< Looking" in window.text and "     plain" in window.text
+    assert (window.colour_of("- two"), window.colour_of("+ zwei")) == ("red", "green")
+    assert re.search(r"in \(9\d% cached\), \d+ out, \$[\d.]+, window \d+% full", window.text)
+    assert not re.search(rb"\x1b\]|\x1b\[2J|\xc2\x9b", window.raw)
+    assert f"mini-agent --resume {cli.transcripts[0].stem}" in window.text
+
+
+def test_parallel_subagents_are_named_in_a_narrow_window_without_colour(cli, model):
+    def reply(seen):
+        if "go" in seen.texts:
+            return "Both done." if seen.results else Say(task("cats"), task("dogs"))
+        return "Found." if seen.results else Call("Bash", command=f"echo {seen.texts[-1]}-out")
+
+    model.fallback = reply
+    cli.env["NO_COLOR"] = "1"
+    window = Window(cli, "-p", "go", "--interactive", columns=40)
+    window.leave()
+    for name in ("cats", "dogs"):
+        at = window.lines.index(f"     [{name}]  $ echo {name}-out")
+        assert window.lines[at + 1] == f"     [{name}]     {name}-out"
+        assert f"  >> Task {name} · done" in window.lines
+    assert not re.search(rb"\x1b\[[\d;]*m", window.raw)
+
+
+def test_a_question_shows_all_that_is_asked_for(cli, model):
+    lines = "".join(f"echo {n}\n" for n in range(50))
+    content = f"{lines}end\u200b\ufe0f"
+    command = f"{lines}rm x\r\x1b[2K\u202eecho safe"
+    write = Call("Write", file_path="new", content=content)
+    model.script(Call("Bash", command=command), write, Call("Bash", command="touch a"), "Done.")
+    window = Window(cli, "-p", "go", "--interactive", "--permission-mode", "manual")
+    window.see("[y/n")
+    assert "    rm x<U+000D><U+001B>[2K<U+202E>echo safe" in window.lines
+    assert "    echo 25" in window.lines and "Scroll up" in window.text
+    window.type("use a file\r")
+    window.until(lambda: window.text.count("[y/n") == 2)
+    assert "     51 + end<U+200B><U+FE0F>" in window.lines
+    window.type("y\r")
+    window.until(lambda: window.text.count("[y/n") == 3)
+    window.type("a\r")
+    window.leave()
+    assert "use a file" in cli.results[0] and (cli.project / "new").read_text() == content
+    assert "Bash(touch" in (cli.project / ".claude/settings.local.json").read_text()
+
+
+def test_verbose_on_a_dumb_terminal_shows_results_whole_and_moves_no_cursor(cli, model):
+    cli.write("AGENTS.md", "Be brief.\nAnd be kind.")
+    model.script(Call("Bash", command="seq 100 130"), "Done.")
+    cli.env["TERM"] = "dumb"
+    window = Window(cli, "-p", "go", "--interactive", "--verbose")
+    window.leave()
+    assert "And be kind." in window.text and "     100" in window.lines
+    assert b"\x1b" not in window.raw
+
+
+def test_a_script_loads_no_renderer_and_outlives_its_stderr(cli, model):
+    model.fallback = lambda seen: "Done." if seen.results else Call("Bash", command="true")
+    reader, writer = os.pipe()
+    os.close(reader)
+    options = {"cwd": cli.project, "env": cli.env, "stdin": subprocess.DEVNULL}
+    assert (
+        subprocess.check_output([*cli.command, "-p", "go"], stderr=writer, **options) == b"Done.\n"
+    )
+    os.close(writer)
+    cli.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    assert not re.search(r"(?m)\| +(rich|pygments|readline)$", cli.run("-p", "go").stderr)
