@@ -13,10 +13,11 @@ from typing import Self
 # Settings by which even `git status` or `git diff` runs a program, or reads more settings.
 RUNS_PROGRAMS = re.compile(
     r"\[\s*(include|filter|gpg|pager)|\b(fsmonitor|external|textconv|command|pager|promisor"
-    r"|partialclone|showsignature|worktree)\s*=",
+    r"|partialclone|showsignature)\s*=",
     re.IGNORECASE,
 )
 
+MAX_SUBMODULE_DEPTH = 5
 TIMEOUT_SECONDS = 60
 INHERITED = ("HOME", "PATH", "XDG_CONFIG_HOME")  # enough to find the user's own ignore rules
 GUARDS = {
@@ -102,18 +103,30 @@ def config_names_programs(cwd: Path) -> bool:
     root = repository_root(cwd)
     if any((folder / "HEAD").exists() for folder in (cwd, *cwd.parents) if folder != root):
         return True  # a bare repository can come in with a clone, config and all
-    if root is None:
-        return False
     try:
-        own = git_folder(root)
-        link = own / "commondir"
-        common = own / link.read_text().strip() if link.exists() else own
-        files = [common / "config", *own.glob("config.worktree")]
-        config = "\n".join(path.read_text(errors="replace") for path in files)
+        return root is not None and _names_programs(root, MAX_SUBMODULE_DEPTH)
     except (OSError, ValueError):
         return True
-    hooks = re.findall(r"hookspath\s*=\s*\"?([^\"\n]*)", config, re.IGNORECASE)
-    folders = [common / "hooks", *(root / name.strip() for name in hooks)]
-    has_hook = any((folder / "post-index-change").exists() for folder in folders)
-    has_submodules = (root / ".gitmodules").exists()  # each has a config of its own
-    return has_hook or has_submodules or bool(RUNS_PROGRAMS.search(config))
+
+
+def _names_programs(root: Path, depth: int) -> bool:
+    own = git_folder(root)
+    link = own / "commondir"
+    common = own / link.read_text().strip() if link.exists() else own
+    files = [common / "config", *own.glob("config.worktree")]
+    config = "\n".join(path.read_text(errors="replace") for path in files)
+    if depth == 0 or RUNS_PROGRAMS.search(config):
+        return True
+    if any((common / name).resolve() != root for name in _values("worktree", config)):
+        return True  # it would show files from elsewhere
+    hooks = [common / "hooks", *(root / name for name in _values("hookspath", config))]
+    if any((folder / "post-index-change").exists() for folder in hooks):
+        return True
+    listing = root / ".gitmodules"
+    names = _values("path", listing.read_text(errors="replace")) if listing.exists() else []
+    submodules = ((root / name).resolve() for name in names if (root / name / ".git").exists())
+    return any(_names_programs(submodule, depth - 1) for submodule in submodules)
+
+
+def _values(key: str, config: str) -> list[str]:
+    return [value.strip() for value in re.findall(rf'\b{key}\s*=\s*"?([^"\n]*)', config, re.I)]

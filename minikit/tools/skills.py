@@ -29,7 +29,8 @@ def entries(skills: Definitions) -> list[Entry]:
 
 def use(offered: Definitions, call: Call, skill: str, args: str = "") -> str:
     """Runs nothing and attaches nothing, since `args` are the model's and no gate sees this."""
-    listed = definitions.find_skill(offered, skill.strip().removeprefix("/"))
+    # By the listed name alone, which is the one that permission rules use.
+    listed = offered.get(skill.strip().removeprefix("/"))
     if listed is None:
         raise menu.unknown("skill", skill, _descriptions(offered))
     try:

@@ -409,3 +409,11 @@ def test_bash_never_runs_a_denied_command_that_the_gate_saw_no_sign_of(tmp_path,
             subprocess.run(bash, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True)
             assert not (tmp_path / "m").exists(), command
     assert passed > count / 20
+
+
+def test_a_submodules_config_counts_too(cli):
+    subprocess.run(["git", "init", "-q", cli.project / "sub"], check=True)
+    cli.write(".gitmodules", '[submodule "s"]\n\tpath = sub\n')
+    check(cli, {"runs": ["git status"]}, permission_mode="plan")
+    subprocess.run(["git", "-C", cli.project / "sub", "config", "core.fsmonitor", "x"], check=True)
+    check(cli, {"denied": ["git status"]}, permission_mode="plan")

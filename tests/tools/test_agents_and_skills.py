@@ -87,11 +87,12 @@ def test_a_skill_s_description_comes_first_and_its_body_on_demand(local):
     tool = local.offered()["Skill"]
     assert tool.read_only
     assert tool.description.endswith(".\n- pdf: Fill PDFs\n- plain: First line")
-    for name in ("pdf", "/pdf", "forms"):
+    for name in ("pdf", "/pdf"):
         heading, body = local.ok("Skill", skill=name, args="fill").split("\n\n")
         assert str(path.parent) in heading
         assert body == f"{path.parent}/fill.py"
     assert "There is no skill deploy" in local.error("Skill", skill="deploy")
+    assert "There is no skill forms" in local.error("Skill", skill="forms")  # no way round a rule
 
 
 def test_the_skill_tool_needs_a_skill_that_the_model_may_use(local):
