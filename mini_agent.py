@@ -7,7 +7,6 @@ runs and sub-agents all follow from that. Tools, system prompt and reminders com
 """
 
 import asyncio
-import json
 import os
 import sys
 import time
@@ -28,11 +27,11 @@ from minikit.host.gate.gate import Permit, Toolset
 from minikit.host.hooks import Hooks
 from minikit.host.journal import WriteError
 from minikit.host.limits import Budget, Repeats
-from minikit.host.options import Options, as_ask
+from minikit.host.options import Options, Task, as_ask, blocks_of
+from minikit.host.runs import Runs, events_of
 from minikit.host.servers import BARE_BASH, Route
 from minikit.host.session import Session
 from minikit.host.settings import Settings, load_settings
-from minikit.host.streaming import events_of
 from minikit.host.tasks import batches, side_by_side
 from minikit.host.transcript import Transcript
 from minikit.models.catalogue import Model
@@ -85,6 +84,7 @@ __all__ = [  # noqa: RUF022
 
 MAX_DEPTH = 2  # of sub-agents within sub-agents
 MAX_CONTINUATIONS = 3  # of one answer that keeps hitting the output limit
+INTERRUPTED = Outcome("interrupted", "Interrupted.")
 
 
 @dataclass
@@ -134,6 +134,22 @@ class Env:
 # --- The agentic loop -----------------------------------------------------------------------------
 
 
+async def take_turn_in_time(env: Env, blocks: list[Block]) -> Outcome:
+    """`take_turn`, with each expected way of stopping made an outcome."""
+    seconds = env.session.settings.max_seconds
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            return await take_turn(env, blocks)
+    except (ModelError, WriteError) as error:
+        env.session.ledger.failure = error if isinstance(error, ModelError) else None
+        return Outcome("failed", str(error))
+    except (TimeoutError, asyncio.CancelledError):
+        pending.note_interruption(env.transcript)
+        if not (seconds and deadline.expired()):
+            raise
+        return Outcome("limit", env.budget.reached("--max-seconds", seconds))
+
+
 async def take_turn(env: Env, blocks: list[Block]) -> Outcome:
     """Add a prompt, results for paused calls, both or neither; then carry on."""
     transcript = env.transcript
@@ -172,6 +188,7 @@ async def agentic_loop(env: Env) -> Outcome:
     """Work until there is an answer that no Stop hook objects to."""
     for times_sent_back in count():
         outcome = await work(env)
+        outcome = outcome if env.lineage else env.session.ending.checked(outcome)
         if outcome.status != "done" or not await env.hooks.on_stop(outcome.text, times_sent_back):
             break
         if not env.lineage:
@@ -307,8 +324,7 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
     if after.halt:
         env.endings.append(Outcome("blocked", after.halt))
     elif result.ends_run:
-        data = json.loads(result.text) if call.name == env.session.ending.data_tool else None
-        env.endings.append(Outcome("done", result.text, structured_output=data))
+        env.endings.append(Outcome("done", result.text))
     return result
 
 
@@ -419,20 +435,20 @@ class Agent:
     def __init__(self, id: str = "main", **options: Unpack[Options]) -> None:
         cwd, environ = Path(options.pop("cwd", ".")).resolve(), options.pop("environ", os.environ)
         tools, asker = options.pop("tools", ()), options.pop("ask", None)
-        self._listeners = [listener] if (listener := options.pop("on_event", None)) else []
+        self._runs = Runs(options.pop("on_event", None))
         settings = load_settings(cwd, environ, options)
         builtin = partial(builtin_server, settings)
-        self._session = Session(settings, builtin, tools, self._emit, asker and as_ask(asker))
+        self._session = Session(settings, builtin, tools, self._runs.emit, asker and as_ask(asker))
         self._id = id
-        self._one_run = asyncio.Lock()
         self._must_reset = False
-        self._outcome = Outcome("interrupted")  # of the latest run, even one that was cancelled
+        self._outcome = INTERRUPTED  # of the latest run, even one that was cancelled
 
     @property
     def id(self) -> str:
         return self._id
 
     async def __aenter__(self) -> Self:
+        self._runs.check_caller()
         try:
             await self._session.ready()
         except BaseException:
@@ -444,70 +460,48 @@ class Agent:
         await self.close()
 
     async def close(self) -> None:
+        """Interrupt any run, and end the servers and commands."""
+        self._session.is_closed = True
+        await self._runs.stop()
         await self._session.close()
 
     def reset(self) -> None:
         """Make the next run start a new conversation."""
         self._must_reset = True
 
-    async def run(
-        self, task: str | list[Block] | None = None, *, execute_tools: bool | None = None
-    ) -> Outcome:
+    async def run(self, task: Task = None, *, execute_tools: bool | None = None) -> Outcome:
         """With no task, carry on from where the transcript ends."""
         return await self._run(task, execute_tools, lambda event: None)
 
     def stream(
-        self, task: str | list[Block] | None = None, *, execute_tools: bool | None = None
+        self, task: Task = None, *, execute_tools: bool | None = None
     ) -> AsyncGenerator[Event, None]:
         """The events of a run, the last of which is `Finished`."""
         return events_of(partial(self._run, task, execute_tools))
 
-    async def _run(
-        self, task: str | list[Block] | None, execute: bool | None, emit: Emit
-    ) -> Outcome:
-        async with self._one_run:
-            self._listeners.append(emit)
-            self._outcome = Outcome("interrupted", "Interrupted.")
-            try:
-                await self._session.ready()
-                if self._must_reset:
-                    self._must_reset = False
-                    await self._session.switch(None)
-                env = Env.of(self._session)
-                env.execute_tools = env.execute_tools if execute is None else execute
-                await self._take_turn(
-                    env, [text_block(task)] if isinstance(task, str) else task or []
-                )
-            finally:
-                self._listeners.remove(emit)
-            return self._outcome
+    async def _run(self, task: Task, execute_tools: bool | None, listener: Emit) -> Outcome:
+        await self._runs.in_turn(partial(self._work, blocks_of(task), execute_tools), listener)
+        return self._outcome
 
-    async def _take_turn(self, env: Env, blocks: list[Block]) -> None:
-        """Sets `_outcome`, however the turn ends."""
-        session, seconds = env.session, env.session.settings.max_seconds
+    async def _work(self, blocks: list[Block], execute_tools: bool | None) -> None:
+        """Sets `_outcome`, however the run ends."""
+        session, self._outcome = self._session, INTERRUPTED
+        await session.ready()
+        if self._must_reset:
+            await session.shell.end_commands()
+            await session.switch(None)
+            self._must_reset = False
+        env = Env.of(session)
+        env.execute_tools = env.execute_tools if execute_tools is None else execute_tools
         session.begin_run()
         try:
-            async with asyncio.timeout(seconds):
-                self._outcome = await take_turn(env, blocks)
-        except (ModelError, WriteError) as error:
-            self._outcome = Outcome("failed", str(error))
-            session.ledger.failure = error if isinstance(error, ModelError) else None
-        except TimeoutError:
-            self._outcome = Outcome("limit", env.budget.reached("--max-seconds", seconds or 0))
-            pending.note_interruption(env.transcript)
-        except asyncio.CancelledError:
-            pending.note_interruption(env.transcript)
-            raise
+            self._outcome = await take_turn_in_time(env, blocks)
         finally:
             spent, path = env.budget.spent, env.transcript.path
             self._outcome = replace(
                 self._outcome, usage=spent.usage, cost_usd=spent.cost_usd, transcript_path=path
             )
             self._outcome = replace(self._outcome, changes=await session.tracker.end_run())
-
-    def _emit(self, event: Event) -> None:
-        for listener in self._listeners:
-            listener(event)
 
 
 async def run_agent(task_name: str | Path, prompt: str, **options: Unpack[Options]) -> Outcome:
@@ -516,9 +510,11 @@ async def run_agent(task_name: str | Path, prompt: str, **options: Unpack[Option
 
     check_destination(task_name)
     async with Agent(Path(task_name).name, **options) as agent:
-        outcome = await agent.run(prompt)
-    await asyncio.to_thread(write_records, task_name, outcome, agent._session.settings)
-    return outcome
+        try:
+            return await agent.run(prompt)
+        finally:
+            settings = agent._session.settings
+            await asyncio.to_thread(write_records, task_name, agent._outcome, settings)
 
 
 # --- The interaction loop -------------------------------------------------------------------------

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from string import Formatter
 from typing import Self
 
 from mini_agent import Agent
+from minikit.host.runs import is_inside_a_run
 from typedefs import Outcome, SetupError
 
 __all__ = ["AgentManager", "AgentWorkflow", "WorkflowError", "WorkflowResult", "WorkflowStep"]
@@ -20,8 +22,6 @@ class AgentManager:
             raise SetupError(f"max_concurrency must be 1 or more, not {max_concurrency}.")
         self._agents: dict[str, tuple[Agent, asyncio.Lock]] = {}
         self._slots = asyncio.Semaphore(max_concurrency)
-        self._runs: set[asyncio.Task[Outcome]] = set()
-        self._is_shut_down = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -35,11 +35,11 @@ class AgentManager:
         self._agents[agent.id] = (agent, asyncio.Lock())
 
     async def run(self, id: str, task: str) -> Outcome:
-        return await self._start(id, task, reset=False)
+        return await self._run(id, task, reset=False)
 
     async def run_isolated(self, id: str, task: str) -> Outcome:
         """Reset the agent and run it, with no other run in between."""
-        return await self._start(id, task, reset=True)
+        return await self._run(id, task, reset=True)
 
     async def run_many(self, tasks: Mapping[str, str]) -> dict[str, Outcome]:
         """An outcome for each id. An exception becomes a failed one, and cancels no other run."""
@@ -53,11 +53,7 @@ class AgentManager:
         return dict(zip(tasks, await asyncio.gather(*map(run, tasks)), strict=True))
 
     async def shutdown(self) -> None:
-        """Cancel the runs under way, and close every agent."""
-        self._is_shut_down = True
-        for run in self._runs:
-            run.cancel()
-        await asyncio.gather(*self._runs, return_exceptions=True)
+        """Interrupt the runs under way, and close every agent."""
         await asyncio.gather(*(agent.close() for agent, _ in self._agents.values()))
 
     def _find(self, id: str) -> tuple[Agent, asyncio.Lock]:
@@ -65,24 +61,12 @@ class AgentManager:
             raise SetupError(f"No agent has the id {id!r}. Registered: {list(self._agents)}.")
         return self._agents[id]
 
-    async def _start(self, id: str, task: str, *, reset: bool) -> Outcome:
-        if self._is_shut_down:
-            raise SetupError("This manager has been shut down. Make a new one.")
-        run = asyncio.create_task(self._run_in_turn(*self._find(id), task, reset))
-        self._runs.add(run)
-        run.add_done_callback(self._runs.discard)
-        try:
-            return await run
-        except asyncio.CancelledError:
-            caller = asyncio.current_task()
-            if caller and caller.cancelling():
-                raise
-            return Outcome("interrupted", "The manager was shut down.")
-
-    async def _run_in_turn(
-        self, agent: Agent, lock: asyncio.Lock, task: str, reset: bool
-    ) -> Outcome:
-        async with lock, self._slots:  # in this order, so that a queue for one agent holds no slot
+    async def _run(self, id: str, task: str, *, reset: bool) -> Outcome:
+        agent, lock = self._find(id)
+        agent._runs.check_caller()
+        # A run that a tool starts borrows its caller's slot, or a full house would wait for ever.
+        slot = nullcontext() if is_inside_a_run() else self._slots
+        async with lock, slot:  # in this order, so that a queue for one agent holds no slot
             if reset:
                 agent.reset()
             return await agent.run(task)
@@ -107,11 +91,15 @@ class WorkflowError(Exception):
     def __init__(
         self, step: WorkflowStep, cause: Outcome | Exception, finished: dict[str, Outcome]
     ) -> None:
-        reason = f"{cause.status}: {cause.text}" if isinstance(cause, Outcome) else repr(cause)
-        super().__init__(f"The step {step.name!r} did not finish ({reason})")
+        super().__init__(step, cause, finished)
         self.step = step
         self.cause = cause
         self.finished = finished
+
+    def __str__(self) -> str:
+        cause = self.cause
+        reason = f"{cause.status}: {cause.text}" if isinstance(cause, Outcome) else repr(cause)
+        return f"The step {self.step.name!r} did not finish ({reason})"
 
 
 class AgentWorkflow:
@@ -137,6 +125,8 @@ class AgentWorkflow:
         for step in self._steps:
             parts = Formatter().parse(step.prompt)
             prompt = "".join(text + (texts[name] if name else "") for text, name, _, _ in parts)
+            if prompt.startswith("/") and not step.prompt.startswith("/"):
+                prompt = f" {prompt}"  # an earlier answer is data, and never a /command
             try:
                 outcome = await self._manager.run_isolated(step.agent_id, prompt)
             except Exception as error:

@@ -2,6 +2,8 @@
 
 import json
 import os
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from minikit.host.files import parse_json, read_text
@@ -28,10 +30,14 @@ class Ending(ToolsOnly):
         # A tool's arguments are always an object, so any other value travels inside one.
         self._is_wrapped = self._schema.get("type") != "object"
 
-    @property
-    def data_tool(self) -> str | None:
-        """The tool whose result is JSON that fits the user's schema."""
-        return self.tool if self.tool == "StructuredOutput" else None
+    def checked(self, outcome: Outcome) -> Outcome:
+        """Under a schema only a value that fits is an answer, whatever ended the run."""
+        if self.tool != "StructuredOutput" or outcome.status != "done":
+            return outcome
+        with suppress(ValueError):
+            if not self._faults(value := json.loads(outcome.text)):
+                return replace(outcome, structured_output=value)
+        return Outcome("failed", f"The run ended with no answer for the schema: {outcome.text}")
 
     def demand(self, transcript: Transcript) -> None:
         self.misses += 1
@@ -60,7 +66,8 @@ class Ending(ToolsOnly):
 
     async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
         value = arguments.get("value") if self._is_wrapped else arguments
-        if faults := self._faults(value):
+        is_missing = self._is_wrapped and "value" not in arguments
+        if faults := ["value is missing"] if is_missing else self._faults(value):
             self.misses += 1
             return ToolResult.error(prompt("host/wrong_arguments", faults="; ".join(faults)))
         text = arguments["summary"] if name == "Finish" else json.dumps(value, ensure_ascii=False)
@@ -69,10 +76,14 @@ class Ending(ToolsOnly):
     def _faults(self, value: Any) -> list[str]:
         from jsonschema.validators import validator_for
         from referencing import Registry
+        from referencing.exceptions import Unresolvable
 
         # With a registry of its own, the validator fetches no $ref from the network.
         validator = validator_for(self._schema)(self._schema, registry=Registry())
-        return [f"{e.json_path}: {e.message[:300]}" for e in validator.iter_errors(value)][:10]
+        try:
+            return [f"{e.json_path}: {e.message[:300]}" for e in validator.iter_errors(value)][:10]
+        except Unresolvable as error:
+            return [f"the schema's own reference {error.ref} leads nowhere"]
 
 
 def _checked_schema(settings: Settings) -> Json:
@@ -81,6 +92,8 @@ def _checked_schema(settings: Settings) -> Json:
 
     given = settings.json_schema or ""
     is_file = os.path.isfile(settings.cwd / given)
+    if not is_file and not given.startswith("{"):
+        raise SetupError(f"--json-schema: there is no file {given[:80]}. Give a file, or the JSON.")
     schema = parse_json(read_text(settings.cwd / given) if is_file else given, "--json-schema")
     try:
         validator_for(schema).check_schema(schema)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, get_type_hints
 
+from minikit.host.runs import is_cancelled
 from minikit.prompts import prompt
 from typedefs import EndRun, Json, SetupError, Tool, ToolResult, text_block
 
@@ -24,6 +25,8 @@ class ToolsOnly:
 
 class FunctionServer(ToolsOnly):
     def __init__(self, functions: Iterable[Function]) -> None:
+        if callable(functions):
+            raise SetupError("tools takes a list of functions, as in tools=[add].")
         self._tools: dict[str, _FunctionTool] = {}
         for tool in map(_FunctionTool, functions):
             if tool.name in self._tools:
@@ -78,9 +81,11 @@ class _FunctionTool:
         try:
             value = await self._invoke(values)
             if isinstance(value, EndRun):
-                return ToolResult([text_block(_as_text(value.text))], ends_run=True)
-            return ToolResult.of(_as_text(value))
-        except (Exception, SystemExit) as error:
+                return ToolResult([text_block(value.text)], ends_run=True)
+            return value if isinstance(value, ToolResult) else ToolResult.of(_as_text(value))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if is_cancelled():
+                raise
             return ToolResult.error(f"{type(error).__name__}: {error}")
 
     async def _invoke(self, values: list[Any]) -> Any:
@@ -94,7 +99,14 @@ async def call_either(function: Function, /, *positional: Any, **named: Any) -> 
     """Awaits an async function, and gives any other a thread, so that it may block."""
     if inspect.iscoroutinefunction(function):
         return await function(*positional, **named)
-    value = await asyncio.to_thread(function, *positional, **named)
+
+    def call() -> Any:
+        try:
+            return function(*positional, **named)
+        except StopIteration as error:  # a future cannot carry it, and would never finish
+            raise RuntimeError("StopIteration") from error
+
+    value = await asyncio.to_thread(call)
     return await value if inspect.isawaitable(value) else value
 
 

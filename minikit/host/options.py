@@ -1,12 +1,14 @@
-"""The keywords of `Agent` and `run_agent`, for type checkers. The settings check the values."""
+"""The keywords of `Agent` and `run_agent`, and their tasks. The settings check the values."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
+from minikit.host.conversation import is_block
 from minikit.host.functions import call_either
-from typedefs import Answer, Ask, Emit, Json, Question
+from typedefs import Answer, Ask, Block, Emit, Json, Question, SetupError, text_block
 
+Task = str | list[Block] | None
 Asker = Callable[[Question], Answer | bool | Awaitable[Answer | bool]]
 
 
@@ -55,3 +57,14 @@ def as_ask(asker: Asker) -> Ask:
         return answer if isinstance(answer, Answer) else Answer(answer is True)
 
     return ask
+
+
+def blocks_of(task: Task) -> list[Block]:
+    blocks = [text_block(task)] if isinstance(task, str) else task or []
+    for block in blocks:
+        if not is_block(block) or block["type"] not in ("text", "image", "tool_result"):
+            raise SetupError(
+                f"{str(block)[:80]} is not a content block. A task is text, or a list of text, "
+                "image and tool_result blocks in Anthropic's shape."
+            )
+    return blocks

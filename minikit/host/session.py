@@ -67,7 +67,8 @@ class Session:
         self.transcript = Transcript(path, settings.cwd, self._secrets)
         self._functions = FunctionServer(functions)
         self._starting: asyncio.Task[None] | None = None
-        self._is_closed = False
+        self._opening = asyncio.Lock()
+        self.is_closed = False
         self._has_begun = False  # whether a SessionStart awaits its SessionEnd
 
     @property
@@ -94,10 +95,14 @@ class Session:
 
     async def open(self) -> None:
         """Settle all that may need a question. The servers go on starting: see `ready`."""
-        if self._is_closed:
+        if self.is_closed:
             raise SetupError("This agent is closed. Make a new one, with resume= to carry on.")
-        if self._starting:
-            return
+        async with self._opening:
+            if self._starting is None:
+                await self._settle()
+                self._starting = asyncio.create_task(self._start())
+
+    async def _settle(self) -> None:
         await self.project.take_effect()
         await self._prepare((self.model, self.digest_model))
         self.shell.environ.update(_keyless(self.project.env, self.settings))
@@ -107,7 +112,6 @@ class Session:
                 raise SetupError(f"--sandbox {problem}, or leave the flag out to be asked instead.")
             self.emit(Notice(f"The sandbox that a settings file turns on {problem}."))
         await self._load(self.transcript, self._source)
-        self._starting = asyncio.create_task(self._start())
 
     async def ready(self) -> None:
         await self.open()
@@ -134,6 +138,7 @@ class Session:
         """Forget what held for the last run alone."""
         self.gate.turn_rules = []
         self.ending.misses = 0
+        self.ledger.limit = self.ledger.failure = None
         self.tracker.begin_run(self.transcript)
 
     async def switch(self, source: Path | None) -> None:
@@ -155,7 +160,6 @@ class Session:
         return undone
 
     async def close(self) -> None:
-        self._is_closed = True
         try:
             if self._starting:
                 self._starting.cancel()

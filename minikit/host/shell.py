@@ -145,8 +145,11 @@ class Shell:
         status = "Stopped" if stop else "Running" if code is None else _exit_status(code)
         return ToolResult.of(f"{status}\n{self._report(job)}".rstrip())
 
-    async def close(self) -> None:
+    async def end_commands(self) -> None:
         await self._end(self._jobs)
+
+    async def close(self) -> None:
+        await self.end_commands()
         for job in self._jobs:
             job.close_pipe()
             job.output.close()

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from minikit.host.files import write_text
+from minikit.host.files import read_text, write_text
 from minikit.host.settings import Settings
 from minikit.report.page import write_report
 from minikit.report.steps import step_records
@@ -14,10 +14,13 @@ from typedefs import Outcome, SetupError
 def check_destination(task_name: str | Path) -> None:
     """Before the run, so that none is paid for whose record cannot be kept."""
     path = Path(task_name)
-    if not path.name or not os.access(path.parent, os.W_OK):
+    if not path.name or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise SetupError(
             f"Cannot write {path}.json. Give a task name in a folder that is writable."
         )
+    record = Path(f"{task_name}.json")
+    if record.exists() and not read_text(record).startswith('{\n  "task_name"'):
+        raise SetupError(f"{record} exists and is not a run's record. Give another task name.")
 
 
 def write_records(task_name: str | Path, outcome: Outcome, settings: Settings) -> None:

@@ -1,6 +1,6 @@
 """The command line. Values are checked by the settings, wherever they come from."""
 
-from argparse import ArgumentParser, BooleanOptionalAction
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from typing import NoReturn
 
 from minikit import __version__
@@ -16,10 +16,10 @@ EXIT_CODES = (
 class Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """argparse would exit 2, which here means "paused"."""
-        if stray := message.partition("unrecognized arguments: ")[2]:
+        if stray := message.partition("unrecognized arguments: ")[2].strip():
             word = stray.split()[0].partition("=")[0]
             flags = self._option_string_actions
-            hint = did_you_mean(word, flags) if word[0] == "-" else ' Give a prompt as -p "TEXT".'
+            hint = did_you_mean(word, flags) if word[:1] == "-" else ' Give a prompt as -p "TEXT".'
             raise SetupError(f"{message}.{hint} See --help.")
         raise SetupError(f"{message}. See --help.")
 
@@ -122,3 +122,14 @@ def make_parser() -> Parser:
     add("--sandbox", action="store_true", default=None, help="confine every command")
     add("--trust", action="store_true", help="use the project's own set-up, for this run")
     return parser
+
+
+def parse_flags(arguments: list[str]) -> Namespace:
+    """Scripts written for Claude Code may put the text of -p after other flags."""
+    parser = make_parser()
+    flags, rest = parser.parse_known_args(arguments)
+    if flags.prompt == "" and len(rest) == 1 and not rest[0].startswith("-"):
+        flags.prompt = rest.pop()
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return flags

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from minikit.host import sessions
-from minikit.terminal.flags import make_parser
+from minikit.terminal.flags import parse_flags
 from minikit.terminal.front import OWN_FLAGS, Front, settings_of
 from minikit.terminal.json_output import JsonOutput
 from minikit.terminal.script import ScriptFront
@@ -21,7 +21,7 @@ def start(arguments: list[str], loop: Callable[[Front], Coroutine[Any, Any, int]
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     output = _json_output(arguments)
     try:
-        flags = make_parser().parse_args(arguments)
+        flags = parse_flags(arguments)
         if flags.export is not None:
             return _export(flags)
         front = _front(flags, output)
@@ -65,6 +65,10 @@ def _export(flags: Namespace) -> int:
     if source is None:
         raise SetupError("--export needs a conversation. Add -c, or --resume with a path or an id.")
     target = Path(os.path.expanduser(flags.export))
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise SetupError(
+            f"--export writes a web page. Give a name that ends in .html, not {target}."
+        )
     write_report(source, target, settings)
     print(f"Wrote {target}", file=sys.stderr)
     return 0

@@ -56,6 +56,7 @@ def test_gemini_signatures_survive_a_resume(cli, model):
         ([], "only piped\n", "only piped"),
         (["-p"], "\ufeffpiped\r\nlines", "piped\nlines"),
         (["-p", "[bug] fix it"], None, "[bug] fix it"),
+        (["-p", "--verbose", "put last"], None, "put last"),
         (["-p", "[1, 2]"], None, "[1, 2]"),
         (["-p", "[]"], None, "[]"),
         (["-p", "see"], '[{"type":"text","text":"x"}]', 'see\n[{"type":"text","text":"x"}]'),

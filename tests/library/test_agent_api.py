@@ -212,3 +212,68 @@ def test_the_keywords_are_typed_and_the_public_names_documented():
     quoted = " ".join(re.findall("`(.*?)`", (ROOT / "docs/python.md").read_text()))
     names = [*mini_agent.__all__, *minikit.team.__all__, *own]
     assert [name for name in names if not re.search(rf"\b{name}\b", quoted)] == []
+
+
+async def test_closing_interrupts_the_run_and_gives_its_outcome(cli, model):
+    model.script(Call("Bash", command="touch began; sleep 600"))
+    agent = cli.agent()
+    run = asyncio.create_task(agent.run("go"))
+    while not (cli.project / "began").exists():
+        await asyncio.sleep(0.01)
+    await agent.close()
+    outcome = await run
+    assert (outcome.status, len(model.requests)) == ("interrupted", 1)
+    assert outcome.usage.output_tokens and outcome.transcript_path.exists()
+
+
+async def test_a_reset_outlasts_a_cancelled_run(cli, model):
+    slow_once = {"command": "test -e ending || { touch ending; sleep 600; }", "timeout": 600}
+    cli.set_up("~/.claude/settings.json", hooks={"SessionEnd": [{"hooks": [slow_once]}]})
+    model.script("One.", "Three.")
+    async with cli.agent() as agent:
+        await agent.run("secret")
+        agent.reset()
+        run = asyncio.create_task(agent.run("second"))
+        while not (cli.project / "ending").exists():
+            await asyncio.sleep(0.01)
+        run.cancel()
+        await agent.run("third")
+    assert cli.last.texts == ["third"]
+
+
+@pytest.mark.parametrize(("keyword", "error"), [("on_event", KeyError), ("ask", TimeoutError)])
+async def test_an_error_in_a_callback_is_the_callers_own(cli, model, keyword, error):
+    def callback(_):
+        raise error("mine")
+
+    model.script(Say("Now.", Call("Bash", command="touch x")))
+    options = {"cwd": cli.project, "environ": cli.env, "permission_mode": "manual"}
+    async with mini_agent.Agent(**options, **{keyword: callback}) as agent:
+        with pytest.raises(error, match="mine"):
+            await agent.run("go")
+    assert len(model.requests) == 1
+
+
+async def test_tools_that_could_hang_the_run_get_errors(cli, model):
+    def empty():
+        return next(iter([]))
+
+    async def recurse():
+        await agent.run("again")
+
+    model.script(Say(Call("empty"), Call("recurse")), "ok")
+    async with cli.agent(tools=[empty, recurse]) as agent:
+        await agent.run("go")
+    assert "StopIteration" in cli.results[0] and "its own agent" in cli.results[1]
+
+
+async def test_under_a_schema_no_other_ending_counts_as_done(cli, model):
+    model.script(Call("ExitPlanMode", plan="A plan."))
+    async with cli.agent(json_schema={"type": "object"}, permission_mode="plan") as agent:
+        assert (await agent.run("go")).status == "failed"
+
+
+async def test_run_agent_overwrites_no_other_json(cli):
+    cli.write("package.json", {"name": "mine"})
+    with pytest.raises(SetupError, match="another task name"):
+        await run_agent(cli.project / "package", "go", environ=cli.env)

@@ -7,7 +7,7 @@ import pytest
 
 from mini_agent import SetupError
 from minikit.team import AgentManager, AgentWorkflow, WorkflowError, WorkflowStep
-from scripted import Fault, Say
+from scripted import Call, Fault, Say
 
 pytestmark = pytest.mark.anyio
 
@@ -90,3 +90,24 @@ async def test_a_failure_holds_the_step_the_cause_and_what_was_finished(manager,
         await AgentWorkflow(manager, steps).run("T")
     error = caught.value
     assert (error.step.name, error.cause.status, list(error.finished)) == ("two", "failed", ["one"])
+
+
+async def test_a_tool_may_delegate_when_every_slot_is_taken(cli, model):
+    async def delegate() -> str:
+        return (await manager.run("worker", "help")).text
+
+    model.script(Call("delegate"), "Helped.", "Done.")
+    async with AgentManager(max_concurrency=1) as manager:
+        manager.register(cli.agent(id="boss", tools=[delegate]))
+        manager.register(cli.agent(id="worker"))
+        await manager.run("boss", "go")
+    assert cli.results == ["Helped."]
+
+
+async def test_an_answer_is_never_taken_for_a_command(cli, model):
+    cli.write("~/.claude/commands/deploy.md", "!`touch deployed`")
+    model.script("/deploy now", "ok")
+    async with AgentManager() as manager:
+        manager.register(cli.agent(id="a"))
+        await AgentWorkflow(manager, [WorkflowStep("x", "a"), WorkflowStep("y", "a")]).run("T")
+    assert not (cli.project / "deployed").exists()
