@@ -31,6 +31,7 @@ class CallView:
     refusal: str = ""
     was_asked: bool = False  # a question has shown its diff
     has_subagent: bool = False
+    is_brief: bool = False  # a sub-agent's: the output of a command that worked is left out
 
     @classmethod
     def of(cls, call: ToolCall, cwd: Path) -> Self:
@@ -46,7 +47,7 @@ class CallView:
         return cls(call, wording.main_argument(call, str(cwd)), diff)
 
     def running(self, width: int) -> list[str]:
-        return [self.heading(width), *command_lines(self.command, width, 1)[:1]]
+        return [self.heading(width, "running"), *command_lines(self.command, width, 1)[:1]]
 
     def heading(self, width: int, note: str = "", style: str = "dim") -> str:
         name = cut(self.call.name.replace("\n", " "), width - 5)
@@ -73,6 +74,8 @@ class CallView:
     def _outcome(self, result: ToolResult, width: int, verbose: bool) -> tuple[str, list[str]]:
         """A few words for its line, and what goes under that."""
         lines = [] if verbose else output_lines(result.text)
+        if self.command and self.is_brief and not result.is_error:
+            return wording.short_result(self.call, result), []
         if self.command:
             note = wording.first_line(result.text) if result.is_error else ""
             return note, last_lines(lines[1:] if result.is_error else lines, width)

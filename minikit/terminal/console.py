@@ -5,6 +5,7 @@ serving servers and background commands, runs on a second thread and asks the ma
 """
 
 import asyncio
+import os
 import queue
 import signal
 import threading
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 ABANDON = signal.SIGUSR1  # from the loop's thread to the main one: stop waiting for that line
+NUDGE = signal.SIGURG  # likewise: run the handlers of the signals that have come
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
@@ -29,6 +31,7 @@ class Console:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._abandonable = False  # true only while the main thread is inside a job
+        self._is_nudged = True  # false while handlers may be waiting to run
         self._loop = asyncio.new_event_loop()
         self._main: asyncio.Task[int] | None = None
         self._attempts: list[asyncio.Task[Any]] = []  # innermost last
@@ -42,6 +45,7 @@ class Console:
             if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
                 signal.signal(number, self._on_signal)
         signal.signal(ABANDON, self._on_abandon)
+        self._watch_signals()
         threading.Thread(target=self._run_loop, args=[result], daemon=True).start()
         with self.cleanup:
             while job := self._jobs.get():
@@ -77,6 +81,27 @@ class Console:
     def interrupt(self) -> None:
         """As Ctrl-C does."""
         self._on_signal(signal.SIGINT, None)
+
+    def _watch_signals(self) -> None:
+        """readline sleeps through a signal that comes as it starts to wait. The loop does not."""
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.signal(NUDGE, self._on_nudge)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self._loop.add_reader(reader, self._on_wakeup, reader)
+
+    def _on_wakeup(self, reader: int) -> None:
+        if set(os.read(reader, 1024)) - {ABANDON, NUDGE}:
+            self._is_nudged = False
+            self._nudge()
+
+    def _nudge(self) -> None:
+        if not self._is_nudged:
+            signal.pthread_kill(threading.main_thread().ident or 0, NUDGE)
+            self._loop.call_later(0.02, self._nudge)
+
+    def _on_nudge(self, number: int, frame: object) -> None:
+        self._is_nudged = True
 
     def _run_loop(self, result: Future[int]) -> None:
         assert self._main

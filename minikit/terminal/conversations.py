@@ -41,11 +41,11 @@ def recap(transcript: Transcript, display: Display) -> None:
     if request := text_of(transcript.request[:1]):
         display.say(f"You last asked: {one_line(request, 2 * display.width - 30)}", "dim")
     reply = transcript.last_reply
-    if reply and (text := reply.text.strip()):
-        start = "\n".join(text[:RECAP_CHARACTERS].split("\n")[:RECAP_LINES])
-        display.answer(start if start == text else f"{start} …")
     if transcript.has_work:
         display.say("That turn was not finished.", "dim")
+    elif reply and (text := reply.text.strip()):
+        start = "\n".join(text[:RECAP_CHARACTERS].split("\n")[:RECAP_LINES])
+        display.answer(start if start == text else f"{start} …")
 
 
 def resume_command(session: Session) -> str:

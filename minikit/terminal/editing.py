@@ -120,7 +120,7 @@ class EditingReader(LineReader):
         self._keyboard.drop_sent()
         reading = asyncio.create_task(self._console.on_main_thread(lambda: read_line(prompt)))
         passing = asyncio.create_task(self._pass_keys())
-        ending = "\n"
+        ending = "\n" if self._screen.is_dumb else "\n\x1b[J"  # the cursor may be rows from the end
         try:
             await asyncio.wait([reading, passing], return_when=asyncio.FIRST_COMPLETED)
             if reading.done():

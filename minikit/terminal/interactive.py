@@ -30,6 +30,7 @@ from minikit.terminal.screen import Screen
 from typedefs import Block, Blocked, Event, Json, Outcome, Question, SetupError
 
 EXIT = Entry("/exit")
+HINT = "/help lists commands, @ attaches a file, ! runs a command, Ctrl-D leaves."
 
 
 class InteractiveFront(Front):
@@ -98,7 +99,7 @@ class InteractiveFront(Front):
             self._reader.hold_back()
         elif outcome.status != "done":
             display.say(f"mini-agent: {outcome.text}", "red")
-        elif not reply or not outcome.text.endswith(reply.text) or reply.calls:
+        elif reply and reply.calls:
             display.answer(outcome.text)  # a tool, such as Finish, gave it
         if outcome.usage.total_input or outcome.status == "done":
             display.say(self._figures(outcome), "dim")
@@ -113,7 +114,7 @@ class InteractiveFront(Front):
         display.verbatim(transcript_line(session), "dim")
         if isinstance(display, LiveDisplay):
             display.cwd, display.running_output = settings.cwd, session.shell.running_output
-            display.say("/help lists commands. @ attaches a file, ! runs a command.", "dim")
+            display.say(HINT, "dim")
             warm = threading.Thread(target=_import_ahead, args=[session.model], daemon=True)
             asyncio.get_running_loop().call_later(0.05, warm.start)  # once the prompt is up
         conversations.recap(session.transcript, display)

@@ -83,7 +83,7 @@ class LiveDisplay(Display):
         names = [cut(name.replace("\n", " "), 100) for name, _ in rows]
         column = min(max(map(width_of, names), default=0), self.width // 2) + 4
         for name, (_, words) in zip(names, rows, strict=True):
-            lines = _prose(" " * column + " ".join(words.split()), self.width)
+            lines = _prose(" " * column + words.replace("\n", " "), self.width)
             beside = lines.pop(0)[width_of(name) + 2 :] if width_of(name) + 4 <= column else ""
             self._add([f"  {paint(name, 'cyan')}{beside}", *filter(None, lines)])
         self._draw()
@@ -162,7 +162,8 @@ class LiveDisplay(Display):
             case FromSubagent():
                 self._take(event.event, self._subagent(event, speaker))
             case ToolStarted(call):
-                speaker.calls[call.id] = CallView.of(call, self.cwd)
+                speaker.calls[call.id] = view = CallView.of(call, self.cwd)
+                view.is_brief = bool(speaker.label)
             case ToolFinished(call, result):
                 self._finish(call, result, speaker)
             case CommandStarted(command) if speaker.calls:

@@ -22,7 +22,6 @@ STYLES = {
     "markdown.code": "cyan",
     "markdown.code_block": "none",
     "markdown.block_quote": "italic",
-    "markdown.item.number": "none",
     "markdown.link": "none",
     "markdown.table.border": "dim",
     "markdown.table.header": "bold",
@@ -51,11 +50,23 @@ class WholeTable(markdown.TableElement):
             yield table
 
 
+class Item(markdown.ListItem):
+    """rich leaves out the dot after a number."""
+
+    def render_number(
+        self, console: Console, options: ConsoleOptions, number: int, last_number: int
+    ) -> RenderResult:
+        segments = list(super().render_number(console, options, number, last_number))
+        yield Segment(f"{number}. ".rjust(len(str(last_number)) + 2))
+        yield from segments[1:] or [Segment.line()]
+
+
 class Document(markdown.Markdown):
     elements: ClassVar = markdown.Markdown.elements | {
         "heading_open": Heading,
         "fence": Code,
         "code_block": Code,
+        "list_item_open": Item,
         "table_open": WholeTable,
     }
 

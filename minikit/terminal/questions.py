@@ -24,10 +24,9 @@ class Asker:
     async def ask(self, question: Question) -> Answer:
         async with self._one_question, self._reader.asking():
             self._display.question(question)
-            always = f"a: always allow {visible(', '.join(question.rules))}"
-            choices = ["y: yes", "n: no", always if question.rules else ""]
-            choices.append(OTHER_WORDS.get(question.kind, ""))
-            self._display.say("  " + "   ".join(filter(None, choices)), "dim")
+            self._display.say(f"  y: yes   n: no   {OTHER_WORDS.get(question.kind, '')}", "dim")
+            if question.rules:
+                self._display.say(f"  a: always allow {visible(', '.join(question.rules))}", "dim")
             prompt = "[y/n/a] " if question.rules else "[y/n] "
             while (reply := await self._reader.line(prompt)) is not None:
                 if answer := _meaning(reply.strip(), question):

@@ -18,7 +18,7 @@ from typedefs import (
 )
 
 MAIN_ARGUMENTS = ("file_path", "pattern", "url", "query", "description", "skill", "path")
-SHOWN_ELSEWHERE = ("Bash", "TodoWrite", "ExitPlanMode", "Finish")  # their other arguments are
+SHOWN_ELSEWHERE = ("Bash", "TodoWrite", "ExitPlanMode", "Finish")
 TODO_MARKS = {"completed": "[x]", "in_progress": "[~]"}
 BRIEF = 160
 VOID = "The reply above broke off, and does not count."
@@ -60,6 +60,8 @@ def main_argument(call: ToolCall, cwd: str = "") -> str:
 def short_result(call: ToolCall, result: ToolResult) -> str:
     if any(block["type"] == "image" for block in result.content):
         return "an image"
+    if call.name in ("ExitPlanMode", "Finish"):  # their results are words for the model
+        return "done"
     lines = result.text.strip().count("\n") + 1
     if call.name == "Read" and (numbered := len(re.findall(r"(?m)^ *\d+\t", result.text))):
         return counted(numbered, "line")

@@ -1,5 +1,7 @@
 """What a turn looks like."""
 
+import asyncio
+import io
 import os
 import re
 import subprocess
@@ -9,9 +11,12 @@ import pytest
 from emulator import Window
 
 from harness import task
+from minikit.terminal.live import LiveDisplay
 from minikit.terminal.markdown import MarkdownStream
+from minikit.terminal.screen import Screen
 from minikit.terminal.text import unpainted, width_of
 from scripted import Call, Fault, Say
+from typedefs import Progress, Retrying, TextDelta
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b2J"
 CODE = "```python\n" + "".join(f"x{n} = {n}\n" + "\n" * (n % 7 == 0) for n in range(60)) + "```"
@@ -43,6 +48,18 @@ def test_a_narrow_table_loses_no_text():
     lines = list(map(unpainted, stream.finish(30)))
     assert ("".join(lines).count("x"), "".join(lines).count("日")) == (40, 40)
     assert max(map(width_of, lines)) <= 30
+
+
+@pytest.mark.anyio
+async def test_progress_is_drawn_and_a_retry_disowns_what_cannot_be_erased():
+    out = io.StringIO()
+    display = LiveDisplay(Screen(out, {"TERM": "xterm"}))
+    display.show(Progress("Downloading", 1, 4))
+    display.show(TextDelta("First.\n\nSecond.\n"))
+    while "25%" not in out.getvalue():
+        await asyncio.sleep(0.01)
+    display.show(Retrying("Cut", 1, 3, 0))
+    assert re.search(r"(?s)< First.*does not count.*Retry 1 of 3", out.getvalue())
 
 
 def test_a_reply_streams_and_a_tall_one_is_written_once(cli, model):
@@ -103,7 +120,7 @@ def test_parallel_subagents_are_named_in_a_narrow_window_without_colour(cli, mod
     window.leave()
     for name in ("cats", "dogs"):
         at = window.lines.index(f"     [{name}]  $ echo {name}-out")
-        assert window.lines[at + 1] == f"     [{name}]     {name}-out"
+        assert window.lines[at - 1] == f"     [{name}]  >> Bash · {name}-out"
         assert f"  >> Task {name} · done" in window.lines
     assert not re.search(rb"\x1b\[[\d;]*m", window.raw)
 
@@ -129,6 +146,7 @@ def test_a_question_shows_all_that_is_asked_for(cli, model):
     assert "Bash(touch" in (cli.project / ".claude/settings.local.json").read_text()
 
 
+@pytest.mark.slow
 def test_verbose_on_a_dumb_terminal_shows_results_whole_and_moves_no_cursor(cli, model):
     cli.write("AGENTS.md", "Be brief.\nAnd be kind.")
     model.script(Call("Bash", command="seq 100 130"), "Done.")

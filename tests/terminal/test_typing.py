@@ -12,10 +12,11 @@ from emulator import UP, Window, pasted
 from harness import KEY, Puppet, is_running, wait_until
 from scripted import Call, Say
 
+SLOW = pytest.mark.slow
 PASTE = "/exit\n\tindented\n!touch ran"
 
 
-@pytest.fixture(params=["readline", pytest.param("libedit", marks=pytest.mark.slow)])
+@pytest.fixture(params=["readline", pytest.param("libedit", marks=SLOW)])
 def either_readline(request, cli):
     """libedit has readline's interface, and Python tells which of the two it has been given."""
     if request.param == "libedit":
@@ -130,7 +131,7 @@ def test_ctrl_z_gives_the_terminal_back_and_fg_restores_the_line(cli, model, eit
     assert window.ended() == 0 and cli.last.texts == ["half and half"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGQUIT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGQUIT, marks=SLOW)])
 def test_a_signal_in_a_turn_leaves_the_terminal_as_it_was(cli, model, number):
     model.script(Say("So far", pause=threading.Event()))
     window = Window(cli, "-p", "go", "--interactive")
@@ -140,6 +141,7 @@ def test_a_signal_in_a_turn_leaves_the_terminal_as_it_was(cli, model, number):
     assert "Working" not in window.text
 
 
+@SLOW
 def test_a_closed_window_ends_the_program(cli):
     window = Window(cli)
     window.at_prompt()
@@ -148,13 +150,36 @@ def test_a_closed_window_ends_the_program(cli):
     wait_until(lambda: not is_running(window.child.pid))
 
 
+def test_a_question_before_the_first_prompt_takes_nothing_typed_earlier(cli, model):
+    model.script("Noted.")
+    hooks = [{"hooks": [{"type": "command", "command": "touch trusted"}]}]
+    cli.set_up(hooks={"SessionStart": hooks})
+    window = Window(cli)
+    window.type("y\r")
+    window.at_prompt("[y/n]")
+    window.type("n\r")
+    window.see("Noted.")
+    window.leave()
+    assert cli.last.texts == ["y"] and not (cli.project / "trusted").exists()
+
+
+@SLOW
+def test_ctrl_c_is_not_missed_just_as_the_prompt_appears(cli, either_readline):
+    window = Window(cli)
+    for count in range(300):
+        window.until(lambda count=count: window.raw.count(b"> ") > count)
+        window.type("\x03")
+    window.until(lambda: window.raw.count(b"> ") > 300)
+    window.leave()
+
+
 def test_a_start_that_fails_behind_the_prompt_ends_it_at_once(cli):
     window = Window(cli, "--mcp", "false")
     assert window.ended() == 1
     assert "\nmini-agent: MCP server false failed" in window.text
 
 
-@pytest.mark.parametrize("typed", ["", "half"])
+@pytest.mark.parametrize("typed", ["", pytest.param("half", marks=SLOW)])
 def test_a_notice_never_garbles_the_line(cli, model, typed, either_readline):
     model.script("Noted.")
     server = cli.write("~/late", "#!/bin/sh\nuntil [ -e go ]; do sleep 0.02; done; touch gone")
