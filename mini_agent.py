@@ -159,7 +159,10 @@ async def take_turn(env: Env, blocks: list[Block]) -> Outcome:
         if verdict.blocks or verdict.halt:
             return Outcome("blocked", verdict.halt or verdict.reason)
         pending.settle_calls(transcript, env.emit, moving_on=True)
-        words = await expand_command(env, words)
+        try:
+            words = await expand_command(env, words)
+        except SetupError as error:
+            return Outcome("failed", str(error))
         transcript.add_prompt(words, verdict.before, verdict.after, verdict.state)
     elif not transcript.has_work:
         return Outcome("failed", "Nothing to do. Give a prompt with -p or on stdin.")

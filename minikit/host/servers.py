@@ -92,6 +92,14 @@ class Servers:
         await asyncio.gather(*(remote.connect() for remote in self._remotes))
         await self.refresh()
 
+    async def renew_builtin(self) -> None:
+        """For another model, whose window may call for other tools."""
+        for link in self.named:
+            if link.spec.transport == "builtin":
+                link.server = self._builtin()
+                await link.connect()
+        self._route()
+
     async def system_prompt(self, state: Json) -> str:
         own = self._settings.system_prompt
         texts = await self._read_all("system-prompt://main", state) if own is None else [own]

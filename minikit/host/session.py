@@ -180,6 +180,9 @@ class Session:
     async def set_model(self, name: str) -> None:
         settings = replace(self.settings, model=name)
         await self._prepare(choose_models(settings, attended=self.ask is not None))
+        await self.servers.renew_builtin()
+        if self.gate.plan_mode:
+            await self.servers.tell_plan_mode(True, self.transcript.state)
         self.gauge = Gauge()
 
     async def _prepare(self, models: tuple[Model, Model]) -> None:

@@ -55,7 +55,7 @@ def multi_edit(call: Call, file_path: str, edits: list[Json]) -> str:
     with call.workspace.edit_lock:
         old = _current(call, path)
         if old is None and edits[0]["old_string"]:
-            raise not_found(call, path)
+            raise ToolError(f"{not_found(call, path)} To make a new file, use Write.")
         decoded = decode(old or b"")
         if decoded is None:
             raise ToolError(f"{shown} is a binary file, so it cannot be edited as text.")

@@ -54,7 +54,11 @@ def _pattern(old: str, separator: str, loose: bool) -> re.Pattern[str]:
     special = {"\n": r"\r" if separator == "\r" else r"(?:\r\n|(?<!\r)\n)"}
     if loose:
         special |= {member: f"[{group}]" for group in _LOOKALIKES for member in group}
-    return re.compile("".join(special.get(letter) or re.escape(letter) for letter in old))
+    pieces = list(old)
+    if loose and "\n" not in old and old == old.strip(" =,"):  # `a=1` may stand for `a = 1`
+        pieces = re.findall(r"(?<=\S) *[=,] *(?=\S)|.", old, re.DOTALL)
+        special |= {p: f" *{p.strip()} *" for p in pieces if p.strip() in ("=", ",")}
+    return re.compile("".join(special.get(piece) or re.escape(piece) for piece in pieces))
 
 
 def _ending_at(text: str, position: int, separator: str) -> str:

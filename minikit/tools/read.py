@@ -61,7 +61,9 @@ def not_found(call: Call, path: Path) -> ToolError:
     for close in get_close_matches(path.name, siblings, n=len(siblings) or 1, cutoff=0.75):
         if not call.hidden.covers(path.parent / close):
             return ToolError(f"{message} Did you mean {call.workspace.show(path.parent / close)}?")
-    return ToolError(f"{message} Relative paths start at {call.workspace.cwd}.")
+    # Shown a long path, a small model makes up others like it.
+    start = "the project folder" if call.workspace.compact else call.workspace.cwd
+    return ToolError(f"{message} Relative paths start at {start}.")
 
 
 def _sample(file: BinaryIO) -> bytes:

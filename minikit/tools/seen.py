@@ -34,7 +34,9 @@ def require_current(call: Call, path: Path, data: bytes) -> None:
     known = call.memory.get(f"read:{printable(str(path))}")
     shown = call.workspace.show(path)
     if known is None:
-        raise ToolError(f"{shown} exists and has not been read. Read it, then try again.")
+        raise ToolError(
+            f"{shown} exists and has not been read. Read it first, to see what it holds."
+        )
     if known != fingerprint(data):
         raise ToolError(f"{shown} has changed since you read it. Read it again first.")
 

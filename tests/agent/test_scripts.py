@@ -152,3 +152,13 @@ def test_a_script_that_shadows_our_modules_is_told_so(cli, name):
     script = cli.write("app.py", "import mini_agent")
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert f"{name}.py shadows mini-agent's own module" in done.stderr
+
+
+def test_an_edit_forgives_spacing_within_a_line_and_says_so(cli, model):
+    path = cli.write("config.py", "HOST = 1\nPORT = 8080  # mine\n")
+    edit = Call("Edit", file_path="config.py", old_string="PORT=8080", new_string="PORT=9000")
+    model.script(Call("Read", file_path="config.py"), edit, "ok")
+    cli.turn("go")
+    assert (
+        path.read_text() == "HOST = 1\nPORT=9000  # mine\n" and "only by ignoring" in cli.results[1]
+    )

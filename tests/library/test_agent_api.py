@@ -277,3 +277,13 @@ async def test_run_agent_overwrites_no_other_json(cli):
     cli.write("package.json", {"name": "mine"})
     with pytest.raises(SetupError, match="another task name"):
         await run_agent(cli.project / "package", "go", environ=cli.env)
+
+
+async def test_a_change_of_model_changes_the_profile_and_keeps_the_mode(cli, model):
+    cli.configure('[models."tiny"]\ncontext_window = 8000')
+    model.script("ok")
+    async with cli.agent(permission_mode="plan") as agent:
+        await agent._session.set_model("tiny")
+        await agent.run("go")
+    assert cli.last.tools == ["Read", "Write", "Edit", "Bash"]
+    assert "plan mode" in cli.last.texts[-1].lower()

@@ -19,6 +19,7 @@ from minikit.host.shell import Shell
 from minikit.prompts import prompt
 from typedefs import Ask, Blocked, Emit, Notice, SetupError, ToolCall
 
+OUTSIDE = "The path is outside the project."
 # These end the whole run, or change its mode.
 MAIN_AGENTS_TOOLS = ("Finish", "StructuredOutput", "ExitPlanMode")
 
@@ -102,6 +103,8 @@ class Gate:
         cure = ""
         if ruling.verdict == "ask" and self._ask is None:
             refusal = prompt("host/nobody_to_ask", reason=ruling.reason)
+            if ruling.reason == OUTSIDE:  # often a slip, and not a wish to leave the project
+                refusal += f" {prompt('host/paths_hint')}"
             if ruling.rules:
                 cure = f" To allow it: --allowedTools {shlex.quote(','.join(ruling.rules))}"
         elif ruling.verdict == "ask":
@@ -179,7 +182,7 @@ class Gate:
                 return "harmless", ""
             return "sandbox" if self.mode == "acceptEdits" else "ask", "No rule allows the command."
         if not all(map(places.may_read, action.reads)) or not all(map(places.holds, action.writes)):
-            return "ask", "The path is outside the project."
+            return "ask", OUTSIDE
         if action.writes and (name := places.protected_name(action.writes[0])):
             return "ask", f"The path is in {name}, which controls what may run."
         if action.writes and self.mode == "manual":
