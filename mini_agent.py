@@ -7,6 +7,7 @@ runs and sub-agents all follow from that. Tools, system prompt and reminders com
 """
 
 import asyncio
+import gc
 import os
 import sys
 import time
@@ -539,6 +540,7 @@ async def interaction_loop(front: Front) -> int:
 
 
 def main() -> None:
+    gc.freeze()  # or each collection, and the exit, would look through every module again
     sys.exit(start(sys.argv[1:], interaction_loop))
 
 

@@ -182,7 +182,6 @@ class InteractiveFront(Front):
 def _import_ahead(model: Model) -> None:
     """While the user types. A failure will come again, and be reported, where it matters."""
     with suppress(Exception):
-        import_module("httpx2")
         import_module("minikit.terminal.markdown")
         if not model.direct and not model.is_embedded:
             from minikit.models.litellm_route import import_litellm

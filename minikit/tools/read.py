@@ -22,6 +22,7 @@ from typedefs import ToolResult
 DEFAULT_LINES = 2_000
 MAX_LINE_CHARS = 2_000
 MAX_OUTPUT_CHARS = 80_000
+SHORT_FILE_BYTES = 2_000
 
 READ = parameters({"file_path": NONEMPTY}, {"offset": NATURAL, "limit": POSITIVE})
 
@@ -45,7 +46,10 @@ def read(call: Call, file_path: str, offset: int = 1, limit: int = DEFAULT_LINES
                 raise ToolError(f"{shown} is a binary file. Inspect or convert it with Bash.")
             text, encoding = decoded
             lines = _lines(call, file, encoding, line_separator(text))
-            page = _page(lines, max(offset, 1), limit)
+            # A small model copies line numbers into what it writes, and makes up offsets.
+            compact = call.workspace.compact
+            is_short = compact and data is not None and len(data) <= SHORT_FILE_BYTES
+            page = _page(lines, 1 if is_short else max(offset, 1), limit, numbered=not compact)
         if encoding.codec != "utf-8":
             page += f"\n[Read as {encoding.codec}. Edits keep that encoding.]"
         result = ToolResult.of(page)
@@ -97,7 +101,7 @@ def _cut(line: str, dropped: int) -> str:
     return f"{line[:MAX_LINE_CHARS]}... [line cut: {more} more characters]"
 
 
-def _page(lines: Iterator[str], offset: int, limit: int) -> str:
+def _page(lines: Iterator[str], offset: int, limit: int, *, numbered: bool) -> str:
     page: list[str] = []
     size = number = 0
     for number, line in enumerate(lines, 1):
@@ -106,8 +110,8 @@ def _page(lines: Iterator[str], offset: int, limit: int) -> str:
         if len(page) == limit or size + len(line) > MAX_OUTPUT_CHARS:
             page.append(f"[More lines follow. Continue with offset={number}.]")
             break
-        page.append(f"{number}\t{line}")
+        page.append(f"{number}\t{line}" if numbered else line)
         size += len(page[-1]) + 1
     if number == 0:
         return "[The file is empty.]"
-    return "\n".join(page) or f"[The file ends at line {number}, before offset {offset}.]"
+    return "\n".join(page) if page else f"[The file ends at line {number}, before offset {offset}.]"

@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import socketserver
+import ssl
 import threading
 import traceback
 from collections import deque
@@ -34,7 +35,8 @@ class ScriptedModel:
     or too long uses up no step. An exception in a step is raised again when the `with` ends.
     """
 
-    def __init__(self, window: int | None = None) -> None:
+    def __init__(self, window: int | None = None, tls: ssl.SSLContext | None = None) -> None:
+        self.tls = tls
         self.window = window
         self.fallback: Callable[[Seen], Reply] | None = None
         self.pages: dict[str, Any] = {}  # JSON by path, as servers have to describe their models
@@ -46,7 +48,7 @@ class ScriptedModel:
 
     def __enter__(self) -> Self:
         self._server = _Server(self)
-        self.url = f"http://127.0.0.1:{self._server.server_address[1]}"
+        self.url = f"http{'s' if self.tls else ''}://127.0.0.1:{self._server.server_address[1]}"
         self._thread = threading.Thread(target=self._server.serve, daemon=True)
         self._thread.start()
         return self
@@ -57,6 +59,10 @@ class ScriptedModel:
         self._server.server_close()
         if self._failures:
             raise self._failures[0]
+
+    def hang_up(self) -> None:
+        """Close every open connection, as a server does with idle ones."""
+        self._server.hang_up()
 
     def script(self, *steps: Step) -> None:
         self._steps.extend(steps)
@@ -114,6 +120,8 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def __init__(self, model: ScriptedModel) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
+        if model.tls:
+            self.socket = model.tls.wrap_socket(self.socket, server_side=True)
         self.model = model
         self.stopping = threading.Event()
         self.clients: set[socket.socket] = set()
@@ -126,6 +134,9 @@ class _Server(socketserver.ThreadingTCPServer):
         self.stopping.set()
         with contextlib.suppress(OSError):  # a last connection wakes `serve`
             socket.create_connection(self.socket.getsockname()).close()
+        self.hang_up()
+
+    def hang_up(self) -> None:
         for client in list(self.clients):
             with contextlib.suppress(OSError):
                 client.shutdown(socket.SHUT_RDWR)
