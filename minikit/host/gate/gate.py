@@ -103,8 +103,11 @@ class Gate:
         cure = ""
         if ruling.verdict == "ask" and self._ask is None:
             refusal = prompt("host/nobody_to_ask", reason=ruling.reason)
-            if ruling.reason == OUTSIDE:  # often a slip, and not a wish to leave the project
-                refusal += f" {prompt('host/paths_hint')}"
+            if (
+                ruling.reason == OUTSIDE and "file_path" in call.input
+            ):  # small models invent folders
+                name = Path(str(call.input["file_path"])).name
+                refusal += f" {prompt('host/paths_hint', name=name)}"
             if ruling.rules:
                 cure = f" To allow it: --allowedTools {shlex.quote(','.join(ruling.rules))}"
         elif ruling.verdict == "ask":
