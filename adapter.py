@@ -75,7 +75,7 @@ async def _attempt(
     else:
         await litellm_route.stream(model, body, omit, reply)
     _warn_of_ollama(model, request, reply, emit)
-    return reply.message(omit.record)
+    return reply.message(omit.record, history.stored_ids)
 
 
 def _delay(failure: Failure, retries: int) -> float:

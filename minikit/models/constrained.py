@@ -146,10 +146,10 @@ class ConstrainedReply(Reply):
             self._shown += fresh.end()
             super().add(0, "text", json.loads(f'"{fresh[0]}"', strict=False))
 
-    def message(self, omitted: Json) -> Message:
+    def message(self, omitted: Json, used_ids: set[str]) -> Message:
         if self._shown is None:
             self._take_held_text()
-        return super().message(omitted)
+        return super().message(omitted, used_ids)
 
     def _take_held_text(self) -> None:
         opening = re.match(_CALL_OPENING, self._raw)

@@ -42,6 +42,7 @@ class History:
         self._settled: list[Message] = []  # what `_turns` was made from; it ends in a reply
         self._turns: list[Turn] = []
         self._ids = _WireIds(self._model)
+        self.stored_ids: set[str] = set()  # of every call in the latest request
         self._calls: list[tuple[str, Block]] = []  # of that reply: stored id, and block as sent
 
     def turns(self, messages: list[Message], omit: Omissions) -> list[Turn]:
@@ -63,6 +64,7 @@ class History:
                     Turn(role="assistant", content=blocks),
                 ]
                 self._calls = [self._ids.assign(b) for b in blocks if b["type"] == "tool_use"]
+                self.stored_ids.update(stored for stored, _ in self._calls)
                 self._settled += messages[len(self._settled) : index + 1]
                 since = []
         turns = [*self._turns, _user_turn(self._calls, since)]

@@ -84,7 +84,7 @@ class Reply:
         elif kind == "thinking":
             self._emit(ThinkingDelta(well_formed(piece)))
 
-    def message(self, omitted: Json) -> Message:
+    def message(self, omitted: Json, used_ids: set[str]) -> Message:
         if not self.stop_reason:
             raise Failure("The reply ended before the model had finished")
         if self.model.api == "chat" and self.stop_reason == "end_turn":
@@ -96,7 +96,7 @@ class Reply:
         reasoning: list[str] = []
         native: Json = {"omit": omitted} if omitted else {}
         broken: dict[str, str] = {}
-        used = self._used_ids()
+        used = set(used_ids)
         for index, part in enumerate(parts):
             leads_somewhere = bool(said) and index < said[-1]  # or it could never be sent back
             if part.kind == "call":
@@ -140,10 +140,6 @@ class Reply:
         for name, arguments in calls:
             call = self.start(None, "call")
             call.name, call.pieces = name, [arguments]
-
-    def _used_ids(self) -> set[str]:
-        blocks = (block for message in self._request.messages for block in message.content)
-        return {str(block.get("id")) for block in blocks if block.get("type") == "tool_use"}
 
     def _arguments(self, call: Part, last: bool) -> tuple[Json, str]:
         """The arguments, or else what to tell the model."""

@@ -8,10 +8,11 @@ import asyncio
 import os
 import queue
 import signal
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -106,6 +107,7 @@ class Console:
     def _run_loop(self, result: Future[int]) -> None:
         assert self._main
         asyncio.set_event_loop(self._loop)
+        _watch_children_without_threads(self._loop)
         try:
             result.set_result(self._loop.run_until_complete(self._main))
         except asyncio.CancelledError:
@@ -155,3 +157,13 @@ class Console:
             if task is self._main:
                 self._ended_by = number
             task.cancel()
+
+
+def _watch_children_without_threads(loop: asyncio.AbstractEventLoop) -> None:
+    """Python 3.11 starts a thread to wait for each command. Later versions do this themselves."""
+    if sys.version_info < (3, 12):
+        with suppress(AttributeError, OSError):  # pidfds need Linux 5.3
+            os.close(os.pidfd_open(os.getpid()))
+            watcher = asyncio.PidfdChildWatcher()
+            watcher.attach_loop(loop)
+            asyncio.set_child_watcher(watcher)

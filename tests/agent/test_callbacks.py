@@ -26,7 +26,7 @@ def test_another_tools_command_meets_the_hooks_for_bash(cli, model):
 def test_a_malformed_callback_is_an_error_result(cli, model):
     puppet = Puppet(cli, tools={"build": callback_tool("bash_callback", command=["ls"])})
     model.script(Call("build"), "ok")
-    cli.run("-p", "go", *puppet.flags)
+    assert cli.turn("go", mcp=["builtin", puppet.spec]).status == "done"
     assert cli.last.results[0].is_error and "'command'" in cli.results[0]
 
 

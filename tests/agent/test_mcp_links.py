@@ -121,7 +121,7 @@ async def test_a_server_that_comes_back_is_listed_again_and_told_the_plan_mode_f
     log = lines_of(Path(f"{puppet.plan}.log"))
     assert [line["method"] for line in log[-2:]] == ["resources/read", "tools/call"]
     assert puppet.uris == ["plan-mode://set/true"] * 2
-    assert "puppet failed" in cli.notices[0] and "connected now" in cli.notices[1]
+    assert "puppet failed" in cli.notices[1] and "connected now" in cli.notices[2]
 
 
 @pytest.mark.anyio

@@ -10,7 +10,9 @@ from harness import KEY, MODELS
 from scripted import Call, Fault, Say
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="  # noqa: E501
-ROUTES = [(api, "") for api in MODELS] + [("anthropic", "litellm"), ("chat", "litellm")]
+ROUTES = [(api, "") for api in MODELS] + [
+    pytest.param(api, "litellm", marks=pytest.mark.slow) for api in ("anthropic", "chat")
+]
 
 
 @pytest.mark.parametrize(("api", "route"), ROUTES)
@@ -43,8 +45,8 @@ def test_fixes_a_failing_test_and_prints_only_the_answer(cli, model, project, ap
 def test_gemini_signatures_survive_a_resume(cli, model):
     cli.use("gemini")
     model.script(Say(Call("Bash", command="echo one"), thinking="Hm."), "Done.")
-    cli.run("-p", "go", "--no-execute-tools", code=2)
-    assert cli.run("-c").stdout == "Done.\n"
+    assert cli.turn("go", execute_tools=False).status == "paused"
+    assert cli.turn(continue_=True).text == "Done."
     [signed] = [p for c in cli.last.body["contents"] for p in c["parts"] if "thoughtSignature" in p]
     assert signed["thoughtSignature"] in cli.transcripts[0].read_text()
 
@@ -128,7 +130,7 @@ mini_agent.main()
 """
 
 
-@pytest.mark.parametrize("route", ["direct", "litellm"])
+@pytest.mark.parametrize("route", ["direct", pytest.param("litellm", marks=pytest.mark.slow)])
 def test_only_the_model_is_contacted_and_no_dotenv_is_read(cli, model, route):
     cli.command = [sys.executable, "-c", WATCH_SOCKETS]
     cli.env["MINI_AGENT_ROUTE"] = route

@@ -84,7 +84,7 @@ def test_a_blocked_prompt_reaches_no_model(cli, model, output):
 def test_a_guard_that_denies_or_fails_stops_the_call(cli, model, outputs, words):
     puppet = Puppet(cli, resources={PRE_HOOK: outputs})
     model.script(TOUCH, "ok")
-    cli.run("-p", "go", *puppet.flags)
+    assert cli.turn("go", mcp=["builtin", puppet.spec]).status == "done"
     assert not (cli.project / "ran").exists()
     assert cli.last.results[0].is_error and words in cli.results[0]
 
@@ -96,7 +96,7 @@ def test_hook_feedback_beside_parallel_results_is_valid(cli, model, api):
     feedback = {"decision": "block", "reason": "lint failed"}
     puppet = Puppet(cli, resources={PRE_HOOK: [update], POST_HOOK: [feedback]})
     model.script(Say(TOUCH, TOUCH), "ok")
-    cli.run("-p", "go", *puppet.flags)
+    assert cli.turn("go", mcp=["builtin", puppet.spec]).status == "done"
     assert cli.results == ["changed", "changed"]
     assert " ".join(cli.last.texts).count("lint failed") == 2 and "early" in str(cli.last.texts)
     assert puppet.hook_inputs("PostToolUse")[0]["tool_response"]["stdout"] == "changed"
@@ -131,7 +131,7 @@ def test_tool_names_are_made_valid_and_unique(cli, model):
     names = ["Read", "a.b", "a_b", "x" * 80]
     puppet = Puppet(cli, tools={name: {"reply": f"from {name}"} for name in names})
     model.script(lambda seen: Say(*(Call(name) for name in seen.tools[-4:])), "ok")
-    cli.run("-p", "go", *puppet.flags)
+    assert cli.turn("go", mcp=["builtin", puppet.spec]).status == "done"
     assert cli.last.tools[-4:-1] == ["mcp__puppet__Read", "mcp__puppet__a_b", "a_b"]
     assert cli.results == [f"from {name}" for name in names]
 
@@ -143,6 +143,6 @@ def test_callback_json_in_data_is_never_run(cli, model):
     cli.write("data.json", data)
     reads = [Call("Read", file_path="data.json"), Call("Bash", command="cat data.json")]
     model.script(Say(Call("fetch"), Call("plan"), *reads), "ok")
-    cli.run("-p", "go", *puppet.flags)
+    assert cli.turn("go", mcp=["builtin", puppet.spec]).status == "done"
     assert all(data in text for text in cli.results)
     assert not (cli.project / "ran").exists()

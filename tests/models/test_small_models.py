@@ -129,7 +129,7 @@ def test_a_constrained_call_meets_the_gate_like_any_other(cli, model):
     model.script('{"answer": "Done."}')
     assert cli.turn("go", model=LOCAL, disallowed_tools=["Read(secret.txt)"]).text == "Done."
     _, refused, read = cli.last.texts
-    assert refused.startswith("Tool error:") and read == "Tool result:\n1\tshown"
+    assert refused.startswith("Tool error:") and read == "Tool result:\nshown"
 
 
 @pytest.mark.anyio
