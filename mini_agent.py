@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The agent: two loops, the way of one tool call, and the three callbacks.
+"""The agent: two loops, the way of one tool call, and the callbacks.
 
 The interaction loop reads a prompt and hands it to the agentic loop, which calls the model and its
 tools until there is an answer. The end of the transcript decides each next step, and resuming, dry
@@ -11,12 +11,12 @@ import gc
 import os
 import sys
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Coroutine, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import adapter
 import core_tools
@@ -27,8 +27,9 @@ from minikit.host.conversation import clip
 from minikit.host.gate.gate import Permit, Toolset
 from minikit.host.hooks import Hooks
 from minikit.host.journal import WriteError
-from minikit.host.limits import Budget, Repeats
+from minikit.host.limits import Budget
 from minikit.host.options import Options, Task, as_ask, blocks_of
+from minikit.host.repeats import Repeats
 from minikit.host.runs import Runs, events_of
 from minikit.host.servers import BARE_BASH, Route
 from minikit.host.session import Session
@@ -90,13 +91,15 @@ INTERRUPTED = Outcome("interrupted", "Interrupted.")
 
 @dataclass
 class Env:
-    """What the loop works with in one run. A sub-agent's copy has its own second group."""
+    """What the loop works with in one run. A sub-agent gets a copy."""
 
+    # Shared with sub-agents:
     session: Session
     budget: Budget
     execute_tools: bool
     endings: list[Outcome]  # a tool or a hook ends the whole run by adding one
 
+    # Each agent's own:
     model: Model
     transcript: Transcript
     gauge: Gauge
@@ -107,9 +110,17 @@ class Env:
 
     @classmethod
     def of(cls, session: Session) -> Self:
-        budget = Budget(session.settings, session.ledger)
-        own = (session.model, session.transcript, session.gauge, session.emit, session.system)
-        return cls(session, budget, session.settings.execute_tools, [], *own)
+        return cls(
+            session=session,
+            budget=Budget(session.settings, session.ledger),
+            execute_tools=session.settings.execute_tools,
+            endings=[],
+            model=session.model,
+            transcript=session.transcript,
+            gauge=session.gauge,
+            emit=session.emit,
+            system=session.system,
+        )
 
     @property
     def routes(self) -> dict[str, Route]:
@@ -123,8 +134,9 @@ class Env:
     @property
     def compactor(self) -> Compactor:
         summariser = partial(consult, self, "summary", self.model)
-        parts = (self.transcript, self.gauge, self.model, self.hooks, self.emit)
-        return Compactor(*parts, self.request, summariser)
+        return Compactor(
+            self.transcript, self.gauge, self.model, self.hooks, self.emit, self.request, summariser
+        )
 
     def request(self) -> Request:
         tools = [route.tool for route in self.routes.values() if not self.session.gate.hides(route)]
@@ -232,7 +244,9 @@ async def work(env: Env) -> Outcome:
 
 async def call_model(env: Env) -> Message:
     transcript = env.transcript
-    transcript.add_note([text_block(prompt("host/cut_off"))] if transcript.was_cut_off else [])
+    if transcript.was_cut_off:
+        transcript.hold_note([text_block(prompt("host/cut_off"))])
+    transcript.write_held_notes()
     env.budget.count_turn()
     await env.session.servers.refresh()
     await env.compactor.make_room()
@@ -484,12 +498,18 @@ class Agent:
         return events_of(partial(self._run, task, execute_tools))
 
     async def _run(self, task: Task, execute_tools: bool | None, listener: Emit) -> Outcome:
-        await self._runs.in_turn(partial(self._work, blocks_of(task), execute_tools), listener)
+        blocks = blocks_of(task)
+
+        def begin() -> Coroutine[Any, Any, None]:
+            self._outcome = INTERRUPTED
+            return self._work(blocks, execute_tools)
+
+        await self._runs.in_turn(begin, listener)
         return self._outcome
 
     async def _work(self, blocks: list[Block], execute_tools: bool | None) -> None:
         """Sets `_outcome`, however the run ends."""
-        session, self._outcome = self._session, INTERRUPTED
+        session = self._session
         await session.ready()
         if self._must_reset:
             await session.shell.end_commands()

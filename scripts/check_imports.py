@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # A part may import those in the layers before its own, and no other.
 LAYERS = [
     ["typedefs", "minikit"],
-    ["minikit.prompts", "minikit.checkout"],
+    ["minikit.prompts", "minikit.checkout", "minikit.paths"],
     ["minikit.models"],
     ["minikit.host", "minikit.tools"],
     ["minikit.report"],

@@ -74,7 +74,10 @@ async def attempt(task: Task, number: int, subject: Subject, judge: Judge, out: 
         return record
     from minikit.report.page import write_report
 
-    await asyncio.to_thread(write_report, transcript, folder / "report.html", subject.settings)
+    try:
+        await asyncio.to_thread(write_report, transcript, folder / "report.html", subject.settings)
+    except SetupError:  # the score is worth keeping without it
+        return record
     return replace(record, report=str(place / "report.html"))
 
 

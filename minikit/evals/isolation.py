@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from minikit.evals.results import FILE_NAME
-from minikit.host.git import git_folder, repository_root
+from minikit.host.git import git_folder
 from minikit.host.sandbox.backends import VARIABLE
 from minikit.host.settings import claude_home, state_folder
 from minikit.host.shell import Shell
+from minikit.paths import repository_root
 from typedefs import SetupError
 
 PREFIX = "mini-agent-eval-"

@@ -35,7 +35,7 @@ class Judge:
             shell = self.workplace.shell(booth)
             try:
                 # Confined, so that no link can be made to lead the copying to the solution.
-                command = shlex.join(["cp", "-RPp", f"{project}/.", "."])
+                command = shlex.join(["cp", "-RPp", f"{project}/.", "."]) + " && chmod -R u+w ."
                 copy = await _run(shell, command, COPY_SECONDS, [booth.project, project])
                 return await self._check(task, booth, shell) if copy.passed else copy
             finally:

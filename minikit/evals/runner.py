@@ -54,7 +54,8 @@ class Runner:
                 record = await attempt(*item, self.subject, self.judge, self.out)
                 results.add(record)
                 results.save(self.out)
-                self.errors_in_a_row = self.errors_in_a_row + 1 if record.result == "error" else 0
+                if self.errors_in_a_row < MAX_ERRORS_IN_A_ROW:  # once stopped, stay stopped
+                    self.errors_in_a_row = (self.errors_in_a_row + 1) * (record.result == "error")
                 done += 1
                 self.meter.say(f"[{done}/{total}] {_in_a_line(record)}")
                 self.meter.show("Tries", done, total)

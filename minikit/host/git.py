@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from minikit.paths import repository_root
+
 # Settings by which even `git status` or `git diff` runs a program, or reads more settings.
 RUNS_PROGRAMS = re.compile(
     r"\[\s*(include|filter|gpg|pager)|\b(fsmonitor|external|textconv|command|pager|promisor"
@@ -92,10 +94,6 @@ def git_folder(root: Path) -> Path:
     """In a linked worktree or a submodule, `.git` is a file that names it."""
     own = root / ".git"
     return root / own.read_text().removeprefix("gitdir:").strip() if own.is_file() else own
-
-
-def repository_root(folder: Path) -> Path | None:
-    return next((top for top in (folder, *folder.parents) if os.path.exists(top / ".git")), None)
 
 
 def config_names_programs(cwd: Path) -> bool:

@@ -3,13 +3,8 @@
 from dataclasses import dataclass, field
 
 from minikit.host.settings import Settings
-from minikit.host.transcript import Transcript
 from minikit.models.catalogue import Model
-from minikit.prompts import prompt
-from typedefs import Emit, ModelError, Notice, SetupError, Usage, text_block
-
-WARN_AT_REPEATS = 3
-STOP_AT_REPEATS = 5
+from typedefs import ModelError, SetupError, Usage
 
 
 @dataclass(frozen=True)
@@ -78,30 +73,3 @@ def require_price(model: Model, settings: Settings) -> None:
             f"--max-budget-usd needs a price for {model.name}. Give input_price and output_price "
             f'under [models."{model.name}"] in config.toml, or use --max-input-tokens.'
         )
-
-
-class Repeats:
-    """Notices a model that makes the same calls, and gets the same results, step after step."""
-
-    def __init__(self, transcript: Transcript, emit: Emit) -> None:
-        self._transcript = transcript
-        self._emit = emit
-        self._step: object = None
-        self._count = 0
-
-    def check(self) -> str | None:
-        """Call once before each request. Warns the model first, and later says why to stop."""
-        reply = self._transcript.last_reply
-        calls = [(call.name, call.input) for call in reply.calls] if reply else []
-        blocks = self._transcript.messages[-1].content
-        results = sorted(str(b["content"]) for b in blocks if b["type"] == "tool_result")
-        is_waiting = all(name == "BashOutput" for name, _ in calls) and "Running" in str(results)
-        is_repeat = calls and (calls, results) == self._step and not is_waiting
-        self._count = self._count + 1 if is_repeat else 1
-        self._step = (calls, results)
-        if self._count >= STOP_AT_REPEATS:
-            return f"The model repeated one {calls[0][0]} call despite a warning. Resume to go on."
-        if self._count == WARN_AT_REPEATS:
-            self._emit(Notice(f"The model is repeating one {calls[0][0]} call, and was warned."))
-            self._transcript.add_note([text_block(prompt("host/repeating"))])
-        return None

@@ -10,9 +10,9 @@ from typing import Any
 
 from minikit.host.files import read_json, read_text, write_text
 from minikit.host.gate.rules import Anchors, Rule, split_rules
-from minikit.host.git import repository_root
-from minikit.host.settings import Settings, claude_home, home
+from minikit.host.settings import Settings, claude_home
 from minikit.host.trust import Trust, item
+from minikit.paths import home, repository_root
 from typedefs import Emit, Json, Notice, SetupError
 
 MODES = {"default": "manual", "dontAsk": "manual", "auto": "acceptEdits"} | {

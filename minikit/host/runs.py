@@ -20,6 +20,7 @@ class Runs:
         self._turn = asyncio.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._task: asyncio.Task[None] | None = None
+        self._is_stopping = False
         self._fault: Exception | None = None  # of a listener, which ends the run
 
     def emit(self, event: Event) -> None:
@@ -39,6 +40,7 @@ class Runs:
         context.run(_ENCLOSING.set, (*_ENCLOSING.get(), self))
         async with self._turn:
             self._listeners.append(listener)
+            self._is_stopping = False
             self._task, self._fault = asyncio.create_task(work(), context=context), None
             try:
                 await self._task
@@ -65,7 +67,8 @@ class Runs:
             raise SetupError("A tool cannot wait for its own agent. Give the work to another one.")
 
     def _cancel(self) -> None:
-        if self._task and not self._task.cancelling():  # twice would cut its clean-up short
+        if self._task and not self._is_stopping:  # twice would cut its clean-up short
+            self._is_stopping = True
             self._task.cancel()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from minikit.host import values
 from minikit.host.files import read_text
 from minikit.host.values import Check
+from minikit.paths import home
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
 
 PERMISSION_MODES = ("manual", "default", "acceptEdits", "plan", "bypassPermissions")
@@ -144,10 +145,6 @@ def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any
 def claude_home(environ: Mapping[str, str]) -> Path:
     folder = environ.get("CLAUDE_CONFIG_DIR")
     return Path(os.path.expanduser(folder)).absolute() if folder else home(environ) / ".claude"
-
-
-def home(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("HOME") or Path.home())
 
 
 def config_folder(environ: Mapping[str, str]) -> Path:

@@ -137,12 +137,15 @@ class Transcript(Conversation):
     ) -> None:
         """The user's words, between the reminders that hooks put around them."""
         line = _user_line(words) | {"permissionMode": self._mode_name(self.plan_mode)}
-        self.add_note([])
+        self.write_held_notes()
         self._write(*_notes(before), line | {OURS: {"state": state}}, *_notes(after))
 
     def add_note(self, blocks: list[Block], state: Json | None = None) -> None:
         """Words for the model that are not the user's. They go after any pending results."""
         self.hold_note(blocks, state)
+        self.write_held_notes()
+
+    def write_held_notes(self) -> None:
         if self._held and not self.pending_calls:
             self._write(*self._held)
             self._held = []
@@ -189,7 +192,7 @@ class Transcript(Conversation):
         if result.is_error:
             block["is_error"] = True
         self._write(_user_line([block]) | {OURS: {"state": result.state}})
-        self.add_note([])
+        self.write_held_notes()
 
     def drop_old_output(self, keep: int) -> None:
         self._write(_system_line({"keepOutputOf": keep}))

@@ -1,8 +1,8 @@
-"""What stays open for the direct route: connections to servers, and engines."""
+"""What an agent keeps from one request to the next: connections, engines and histories."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -170,10 +170,11 @@ def _new_client(secure: bool, loopback: bool) -> "httpx2.AsyncClient":
 
 async def _failure(response: Response) -> Failure:
     body = b""
-    async for chunk in response.chunks:
-        body += chunk
-        if len(body) > MAX_ERROR_BYTES:
-            break
+    with suppress(Exception):  # the status stands, even if its explanation is cut off
+        async for chunk in response.chunks:
+            body += chunk
+            if len(body) > MAX_ERROR_BYTES:
+                break
     if 300 <= response.status < 400:  # not followed, since the key would go along
         body = b"The server redirects to another address. Give that one as the base URL"
     return from_response(response.status, body.decode(errors="replace"), response.headers)

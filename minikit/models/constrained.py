@@ -15,7 +15,7 @@ from minikit.models.omissions import Omissions
 from minikit.models.reply import Kind, Reply
 from minikit.models.schemas import for_grammar
 from minikit.prompts import prompt
-from typedefs import Block, Emit, Json, Message, Request, Tool, text_block, text_of
+from typedefs import Block, Emit, Json, Message, Notice, Request, Tool, text_block, text_of
 
 TEMPERATURE = 0.2  # servers' own default, near 0.8, makes a small model miscopy names and paths
 
@@ -159,4 +159,18 @@ class ConstrainedReply(Reply):
         # Arguments that are broken or cut off are dealt with as any model's are.
         arguments = re.sub(r'^\s*,\s*"arguments"\s*:|}\s*$', "", self._raw[opening.end() :])
         call = self.start(0, "call")
-        call.name, call.pieces = opening[1], [arguments]
+        call.name, call.pieces = opening[1], [self._without_invented_folder(arguments)]
+
+    def _without_invented_folder(self, arguments: str) -> str:
+        """Told of notes.txt, a small model asks for /home/user/notes.txt. The gate comes later."""
+        found = re.search(r'"file_path"\s*:\s*"(/[^"\\]*/)([^"\\/]+)"', arguments)
+        if not found:
+            return arguments
+        folder, name = found.groups()
+        heard = [message for message in self._request.messages if message.role == "user"]
+        is_named = any(re.search(rf"(?<![\w./-]){re.escape(name)}(?![\w/])", m.text) for m in heard)
+        sources = [self._request.system, *(message.content for message in heard)]
+        if not is_named or any(folder[:-1] in str(text) for text in sources):
+            return arguments
+        self._emit(Notice(f"The model made up the folder {folder}, so {name} is the project's."))
+        return arguments[: found.start(1)] + arguments[found.end(1) :]

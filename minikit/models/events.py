@@ -20,8 +20,10 @@ async def read_events(chunks: AsyncIterator[bytes], read: Callable[[Json], bool]
                     if data == b"[DONE]" or _deliver(data, read):
                         # Reading on to the end frees the connection for the next request.
                         drain.reschedule(asyncio.get_running_loop().time() + DRAIN_TIMEOUT)
-    except TimeoutError:
-        return
+    except Exception:
+        if drain.when() is None:
+            raise
+        return  # the reply was whole, whatever then became of the connection
     for data in parser.feed(b"\n\n"):  # a last event may lack its blank line
         if data != b"[DONE]":
             _deliver(data, read)

@@ -56,6 +56,7 @@ class Pool:
             idle.pop().close()
         connection = idle.pop() if idle else await self._connect(url, timeout)
         fields = {"host": parts.netloc, "content-length": str(len(body)), **headers}
+        fields["accept-encoding"] = "identity"
         try:
             yield await connection.ask(parts.path, fields, body, timeout)
         except h11.ProtocolError as error:
@@ -101,8 +102,7 @@ class _Connection:
         events = (request, h11.Data(data=body), h11.EndOfMessage())
         self._writer.write(b"".join(self._http.send(event) or b"" for event in events))
         while not isinstance(head := await self._next_event(timeout), h11.Response):
-            if isinstance(head, h11.ConnectionClosed):
-                raise ConnectionError("closed with no answer")
+            pass  # such as 100 Continue
         fields = {name.decode("latin-1"): value.decode("latin-1") for name, value in head.headers}
         return Response(head.status_code, fields, self._chunks(timeout))
 
@@ -115,7 +115,10 @@ class _Connection:
             unsent = self._writer.transport.get_write_buffer_size()
             try:
                 async with asyncio.timeout(timeout):
-                    self._http.receive_data(await self._reader.read(READ_BYTES))
+                    data = await self._reader.read(READ_BYTES)
+                if not data and self._http.their_state is h11.SEND_RESPONSE:
+                    raise ConnectionError("closed with no answer")
+                self._http.receive_data(data)
             except TimeoutError:
                 if (
                     self._writer.transport.get_write_buffer_size() == unsent

@@ -31,10 +31,6 @@ class Screen:
                 return size
         return os.terminal_size((80, 24))
 
-    @property
-    def is_held(self) -> bool:
-        return bool(self._holders)
-
     def update(self, lines: list[str], live: list[str]) -> None:
         """Adds `lines` for good, and puts `live` in place of the last live lines."""
         with self._lock:

@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from minikit.paths import repository_root
 from minikit.tools import disk
 from minikit.tools.globs import at_any_depth, compile_globs
-from minikit.tools.workspace import ToolError, repository_root
+from minikit.tools.workspace import ToolError
 
 
 @dataclass(frozen=True)

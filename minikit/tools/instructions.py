@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from minikit.paths import repository_root
 from minikit.tools import references, sources
 from minikit.tools.reminders import reminder
 from minikit.tools.seen import fingerprint
-from minikit.tools.workspace import Call, ToolError, Workspace, repository_root
+from minikit.tools.workspace import Call, ToolError, Workspace
 
 USER_NAMES = ("CLAUDE.md", "AGENTS.md")
 PROJECT_NAMES = ("CLAUDE.md", ".claude/CLAUDE.md", "AGENTS.md", "CLAUDE.local.md")

@@ -7,9 +7,9 @@ import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 
+from minikit.paths import repository_root
 from minikit.tools.query import Line, Query
 from minikit.tools.scope import Scope
-from minikit.tools.workspace import repository_root
 
 _FLAGS = (
     *("--no-config", "--no-messages", "--no-ignore-messages", "--null", "--no-mmap"),

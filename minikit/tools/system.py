@@ -3,8 +3,9 @@
 import sys
 import time
 
+from minikit.paths import repository_root
 from minikit.prompts import prompt
-from minikit.tools.workspace import Call, Workspace, printable, repository_root
+from minikit.tools.workspace import Call, Workspace, printable
 from typedefs import Json
 
 

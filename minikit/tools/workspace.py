@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from minikit.paths import home
 from minikit.tools.hidden import Hidden
 from typedefs import Json
 
@@ -40,7 +41,7 @@ class Workspace:
 
     @property
     def home(self) -> Path:
-        return Path(self.environ.get("HOME") or Path.home())
+        return home(self.environ)
 
     def resolve(self, name: str) -> Path:
         """The real path, with links followed, of a name that the model gave."""
@@ -74,10 +75,6 @@ def printable(name: str) -> str:
 
 def _unescape(escape: re.Match[str]) -> str:
     return os.fsdecode(bytes.fromhex(escape[1]))
-
-
-def repository_root(folder: Path) -> Path | None:
-    return next((top for top in (folder, *folder.parents) if os.path.exists(top / ".git")), None)
 
 
 @dataclass

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from minikit.models.events import read_events
 from scripted import Call, ScriptedModel
 
 
@@ -43,3 +44,16 @@ def test_a_connection_that_the_server_closed_is_replaced_without_a_retry(cli, mo
     assert cli.turn("go", tools=[hang_up]).text == "Done."
     assert "Retrying" not in [type(event).__name__ for event in cli.events]
     assert len({seen.connection for seen in model.requests}) == 2
+
+
+@pytest.mark.anyio
+async def test_a_whole_reply_stands_though_its_connection_then_breaks():
+    async def chunks():
+        yield b'data: {"last": true}\n\n'
+        raise ConnectionResetError
+
+    seen = []
+    await read_events(chunks(), lambda event: seen.append(event) or event["last"])
+    assert seen == [{"last": True}]
+    with pytest.raises(ConnectionResetError):
+        await read_events(chunks(), lambda event: False)

@@ -13,7 +13,7 @@ from core_tools import CoreTools
 from minikit.models import chat_format, constrained, discovery
 from minikit.models.catalogue import resolve_model
 from scripted import Fault, Say
-from typedefs import ModelOptions, Notice, Request, TextDelta, Tool
+from typedefs import Message, ModelOptions, Notice, Request, TextDelta, Tool, text_block
 
 CALL = '{"name": "Read", "arguments": {"path": "a}"}}'
 
@@ -202,3 +202,19 @@ def test_a_strangers_schema_is_reduced_to_what_a_grammar_can_hold():
     arguments = constrained.reply_schema([tool])["anyOf"][0]["properties"]["arguments"]
     assert arguments["properties"]["code"] == {"type": "string"}
     assert "$ref" not in json.dumps(arguments) and "left" in json.dumps(arguments)
+
+
+@pytest.mark.parametrize(
+    ("words", "path"),
+    [
+        ("Read a.txt.", "a.txt"),
+        ("Read a.txt in /srv/x.", "/srv/x/a.txt"),
+        ("Read.", "/srv/x/a.txt"),
+    ],
+)
+def test_a_folder_that_the_model_made_up_is_dropped(words, path):
+    request = Request("", [Message("user", [text_block(words)])], [READ])
+    reply = constrained.ConstrainedReply(MODEL, request, lambda event: None)
+    raw = json.dumps({"name": "Read", "arguments": {"file_path": "/srv/x/a.txt"}})
+    chat_format.read({"choices": [{"delta": {"content": raw}, "finish_reason": "stop"}]}, reply)
+    assert reply.message({}, set()).calls[0].input == {"file_path": path}

@@ -11,9 +11,7 @@ from minikit.host.gate import programs
 from minikit.host.gate.actions import Action, plain_words
 from minikit.host.gate.rules import Rule, full_spelling
 from minikit.host.gate.script import Command, Script
-
-# Whoever can write these can run commands or grant permissions.
-PROTECTED = (".git", ".claude", ".mcp.json")
+from minikit.host.sandbox.folders import PROTECTED
 
 
 @dataclass(frozen=True)

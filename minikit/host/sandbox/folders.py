@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-# What is written here would later run outside the sandbox.
+# Whoever can write these can grant permissions, or have commands run outside the sandbox.
 PROTECTED = (".git", ".claude", ".mcp.json")
 
 

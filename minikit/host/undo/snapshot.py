@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from minikit.host.git import Git, GitError, repository_root
+from minikit.host.git import Git, GitError
 from minikit.host.undo import index, versions
 from minikit.host.undo.store import Store
 from minikit.host.undo.versions import Version
+from minikit.paths import repository_root
 
 # What one snapshot may copy. The smallest files go first.
 MAX_COPIES = 10_000

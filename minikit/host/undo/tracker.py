@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from minikit.host.gate.actions import EDIT_TOOLS, describe_call
-from minikit.host.git import Git, GitError, repository_root
-from minikit.host.settings import Settings, claude_home, home, state_folder
+from minikit.host.git import Git, GitError
+from minikit.host.settings import Settings, claude_home, state_folder
 from minikit.host.transcript import Transcript
 from minikit.host.undo.recording import Recording, record_of
 from minikit.host.undo.restore import restore
@@ -15,6 +15,7 @@ from minikit.host.undo.snapshot import Camera, Snapshot
 from minikit.host.undo.store import Store
 from minikit.host.undo.turns import Turn, is_recording_id, turns_in
 from minikit.host.undo.versions import Version
+from minikit.paths import home, repository_root
 from typedefs import Changes, Emit, Notice, SetupError, ToolCall
 
 PATIENCE_SECONDS = 0.15  # how long an interrupted run waits for its list of changes

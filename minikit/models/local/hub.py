@@ -60,7 +60,7 @@ class Hub:
                     repo, row["path"], int(row["size"]), row.get("lfs", {}).get("oid", "")
                 )
                 for row in response.json()
-                if row["type"] == "file"
+                if row["type"] == "file" and not {"", ".."} & set(row["path"].split("/"))
             }
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, KeyError, TypeError) as error:
             raise Unavailable(

@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from minikit.models.catalogue import provider_key_names
+
 MAX_LINE_BYTES = 1 << 20
 
 
@@ -27,6 +29,10 @@ class Program:
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=self._log,
+            env={
+                name: os.environ[name]
+                for name in os.environ.keys() - provider_key_names(os.environ)
+            },
             limit=MAX_LINE_BYTES,
             start_new_session=True,  # Ctrl-C is for the agent to act on
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from minikit.paths import home
 from typedefs import SetupError
 
 # Most wanted first: four bits lose little, and are half the size of eight.
@@ -27,7 +28,7 @@ class Source:
         return f"local/{self.repo}/{self.file}".removesuffix("/")
 
     def folder(self, environ: Mapping[str, str]) -> Path:
-        cache = environ.get("XDG_CACHE_HOME") or _home(environ) / ".cache"
+        cache = environ.get("XDG_CACHE_HOME") or home(environ) / ".cache"
         return Path(cache, "mini-agent", "models", self.repo)
 
     def on_disk(self, environ: Mapping[str, str]) -> Path | None:
@@ -61,7 +62,7 @@ def sources(name: str) -> list[Source]:
 
 def find_weights(name: str, environ: Mapping[str, str]) -> Path | None:
     """None if they have yet to be downloaded."""
-    path = Path(re.sub("^~(?=/)", lambda _: str(_home(environ)), name.removeprefix("local/")))
+    path = Path(re.sub("^~(?=/)", lambda _: str(home(environ)), name.removeprefix("local/")))
     if path.suffix == ".gguf" and path.is_file():
         return path.absolute()
     return next(filter(None, (source.on_disk(environ) for source in sources(name))), None)
@@ -86,7 +87,3 @@ def trained_window(path: Path) -> int:
     except ValueError:  # an empty file cannot be mapped
         pass
     raise SetupError(f"{path} is not a language model in GGUF format. Replace it, or name another.")
-
-
-def _home(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("HOME") or Path.home())

@@ -84,8 +84,18 @@ class Worker:
         )
         formatter = Jinja2ChatFormatter(template, eos_token=end, bos_token=beginning)
         # A grammar leaves no place for thinking, so a model that has the choice is told not to.
-        text = formatter(messages=messages, enable_thinking=False).prompt
+        text = formatter(messages=list(map(_defused, messages)), enable_thinking=False).prompt
         return list(llama.tokenize(text.encode(), add_bos=False, special=True))
+
+
+def _defused(message: Json) -> Json:
+    """Text such as <|im_end|> in a file would become a control token, and could forge a turn."""
+    content = message["content"]
+    return (
+        message | {"content": content.replace("<|", "<\u200b|")}
+        if isinstance(content, str)
+        else message
+    )
 
 
 def _grammar(body: Json) -> Any:
