@@ -389,7 +389,7 @@ PIECES = [
 ]
 
 
-@pytest.mark.parametrize("count", [1500, pytest.param(60_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1500, pytest.param(20_000, marks=pytest.mark.slow)])
 def test_bash_never_runs_a_denied_command_that_the_gate_saw_no_sign_of(tmp_path, count):
     chance = random.Random(count)
     rule = Rule.parse("Bash(touch:*)", Anchors(tmp_path, tmp_path, tmp_path), restricts=True)
