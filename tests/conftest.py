@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sys
 
 import pytest
@@ -27,6 +28,14 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     folder = os.path.dirname(sys.executable)
     parser.addoption("--installed", default=folder, help="the folder that holds mini-agent")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A case that names litellm or Gemini is slow: importing litellm takes seconds a process."""
+    for item in items:
+        if re.search("litellm|gemini", item.name):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

@@ -33,6 +33,7 @@ def kinds(cli):
     return [event.kind for event in cli.events if isinstance(event, Compacted)]
 
 
+@pytest.mark.slow
 def test_300_steps_inside_a_24k_window(cli, model):
     model.window = 24_000
     cli.write("AGENTS.md", "Never shear on Sundays.")

@@ -10,9 +10,7 @@ from harness import KEY, MODELS
 from scripted import Call, Fault, Say
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="  # noqa: E501
-ROUTES = [(api, "") for api in MODELS] + [
-    pytest.param(api, "litellm", marks=pytest.mark.slow) for api in ("anthropic", "chat")
-]
+ROUTES = [(api, "") for api in MODELS] + [("anthropic", "litellm"), ("chat", "litellm")]
 
 
 @pytest.mark.parametrize(("api", "route"), ROUTES)
@@ -130,7 +128,7 @@ mini_agent.main()
 """
 
 
-@pytest.mark.parametrize("route", ["direct", pytest.param("litellm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("route", ["direct", "litellm"])
 def test_only_the_model_is_contacted_and_no_dotenv_is_read(cli, model, route):
     cli.command = [sys.executable, "-c", WATCH_SOCKETS]
     cli.env["MINI_AGENT_ROUTE"] = route

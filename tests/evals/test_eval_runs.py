@@ -16,6 +16,7 @@ def results_of(report):
     return {f"{one['task']}{one['number']}": one["result"] for one in report["tries"]}
 
 
+@pytest.mark.slow
 def test_every_shipped_check_fails_on_its_files_and_passes_on_its_solution(evals):
     lines = evals.run(ROOT / "evals", "--verify").stdout.splitlines()
     assert [line[:2] for line in lines] == [f"{number:02}" for number in range(1, 21)]
@@ -88,6 +89,7 @@ def test_tries_run_side_by_side_in_fresh_copies_without_the_users_set_up(evals, 
     assert KEY not in json.dumps(report)
 
 
+@pytest.mark.slow
 def test_an_outage_is_not_scored_and_is_tried_again(evals, model):
     for name in "abcde":
         evals.task(name)

@@ -213,7 +213,6 @@ def test_the_direct_route_imports_nothing_heavy(project):
     assert not {"litellm", "pydantic", "mcp", "openai"} & set(modules)
 
 
-@pytest.mark.slow
 def test_litellm_downloads_nothing_prints_nothing_and_loads_no_env_file(project):
     (project / ".env").write_text("FROM_THE_FILE=1\n")
     names = (CLAUDE, GPT, LOCAL, GEMINI, "ollama_chat/qwen3")

@@ -95,6 +95,7 @@ def conversation_in(seen):
     return body.pop("input" if seen.api == "responses" else "messages"), body
 
 
+@pytest.mark.slow
 @settings(max_examples=15, phases=[Phase.generate])  # shrinking through litellm takes minutes
 @given(history=histories, tools=st.sampled_from([[READ], [READ], []]))
 async def test_any_history_is_accepted_by_every_provider(history, tools):
@@ -142,7 +143,7 @@ async def test_missing_results_are_supplied_and_stray_ones_dropped(target):
         assert "Stray." not in talk.sent
 
 
-@pytest.mark.parametrize("target", [*DIRECT, MISTRAL])
+@pytest.mark.parametrize("target", [*DIRECT, pytest.param(MISTRAL, marks=pytest.mark.slow)])
 async def test_a_reused_long_id_still_pairs_each_call_with_its_own_result(target):
     id = "x+/=" * 75
     async with talking_to(target) as talk:
@@ -152,6 +153,7 @@ async def test_a_reused_long_id_still_pairs_each_call_with_its_own_result(target
         assert [seen.text for seen in talk.seen.results] == ["first", "second"]
 
 
+@pytest.mark.slow
 async def test_one_conversation_passes_through_every_model_and_back():
     names = [CLAUDE, GPT, GEMINI, "claude-opus-5-5", MISTRAL, "deepseek/deepseek-v4-pro", CHAT]
     async with talking_to(CLAUDE) as talk:
