@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import tempfile
@@ -42,6 +43,20 @@ class Run:
         return self.sizes[0] / 1000
 
 
+def peak_mb(pid):
+    """The peaks of a running process and of those below it, added up.
+
+    `wait4` will not do: its figure is never less than the memory of whoever started the process.
+    """
+    try:
+        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+        lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    own = int(peak[1]) / 1024 if peak else 0  # one that has ended has none
+    return own + sum(peak_mb(child) for child in " ".join(lists).split())
+
+
 class Stopwatch(ScriptedModel):
     """Replies at once. It reads no request but the first, so that its own time stays flat."""
 
@@ -50,6 +65,7 @@ class Stopwatch(ScriptedModel):
         self.contender, self.steps = contender, steps
         self.arrivals, self.replies, self.sizes = [], [], []
         self.last_body = b""
+        self.pid, self.peak_mb = None, None
 
     def answer(self, api, seen, raw):
         self.arrivals.append(time.perf_counter())
@@ -60,6 +76,8 @@ class Stopwatch(ScriptedModel):
         number = len(self.sizes)
         arguments = {self.contender.parameter: f"echo step-$(({number}+0))"}
         reply = Say(Call(self.contender.tool, **arguments) if number <= self.steps else "Done.")
+        if number > self.steps:
+            self.peak_mb = peak_mb(self.pid)
         self.replies.append(time.perf_counter())
         return reply
 
@@ -79,7 +97,8 @@ def run_job(contender, steps, project, home=None):
                 stdout=output,
                 stderr=output,
             )
-            _, status, usage = os.wait4(process.pid, 0)
+            model.pid = process.pid
+            status = process.wait()
             ended = time.perf_counter()
             output.seek(0)
             ran_all = len(model.sizes) == steps + 1 and f"step-{steps}".encode() in model.last_body
@@ -90,7 +109,7 @@ def run_job(contender, steps, project, home=None):
         first_request=1000 * (model.arrivals[0] - began),
         steps=[1000 * (arrival - reply) for reply, arrival in waits],
         whole=1000 * (ended - began),
-        peak_mb=usage.ru_maxrss / 1024,
+        peak_mb=model.peak_mb,
         sizes=model.sizes,
     )
 

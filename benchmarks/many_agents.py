@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import os
+import re
 import resource
 import sys
 import threading
@@ -42,7 +43,8 @@ def serve(connection):
 
 
 def peak_mb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """Of this process alone. `getrusage` would start from the memory of whoever started it."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 async def run_all(names, scratch, url):
