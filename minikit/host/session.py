@@ -21,7 +21,7 @@ from minikit.host.shell import Shell
 from minikit.host.transcript import Transcript
 from minikit.host.trust import Trust
 from minikit.host.undo.tracker import Tracker, Undone
-from minikit.models.catalogue import Model, provider_key_names
+from minikit.models.catalogue import Model
 from minikit.models.connections import Connections
 from typedefs import Ask, Emit, Notice, Server, SetupError
 
@@ -42,7 +42,7 @@ class Session:
         emit: Emit,
         ask: Ask | None,
     ) -> None:
-        keyless = _keyless(settings.environ, settings)
+        keyless = settings.without_keys(settings.environ)
         self.settings = settings
         self.emit = emit
         self.ask = ask  # None when nobody is there
@@ -52,9 +52,9 @@ class Session:
         self.shell = Shell(settings.cwd, keyless)
         self.project = Project(settings, Trust(settings, ask, emit), emit)
         self._secrets = [
-            variables[name]
+            key
             for variables in (settings.environ, *self.project.variables_named)
-            for name in variables.keys() - _keyless(variables, settings).keys()
+            for key in settings.keys_in(variables).values()
         ]
         self.gate = Gate(self.project, self.shell, ask)
         self.ending = Ending(settings)
@@ -105,7 +105,7 @@ class Session:
     async def _settle(self) -> None:
         await self.project.take_effect()
         await self._prepare((self.model, self.digest_model))
-        self.shell.environ.update(_keyless(self.project.env, self.settings))
+        self.shell.environ.update(self.settings.without_keys(self.project.env))
         if self.project.sandbox and await self.shell.sandbox() is None:
             problem = "needs bubblewrap or Landlock, and neither works here. Install bubblewrap"
             if self.settings.sandbox:
@@ -206,8 +206,3 @@ class Session:
                 await self.hooks.fire("SessionEnd", reason=reason)
         finally:
             self.transcript.close()
-
-
-def _keyless(variables: Mapping[str, str], settings: Settings) -> dict[str, str]:
-    keys = provider_key_names(variables) | settings.key_variables
-    return {name: value for name, value in variables.items() if name not in keys}

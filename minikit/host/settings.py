@@ -11,6 +11,7 @@ from typing import Any
 from minikit.host import values
 from minikit.host.files import read_text
 from minikit.host.values import Check
+from minikit.models.catalogue import provider_key_names
 from minikit.paths import home
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
 
@@ -103,9 +104,15 @@ class Settings:
     flagged: frozenset[str] = frozenset()  # the names that a flag set
     overridden: frozenset[str] = frozenset()  # or that a flag or a variable set
 
-    @property
-    def key_variables(self) -> set[str]:
-        return {t["api_key_env"] for t in self.model_tables.values() if "api_key_env" in t}
+    def keys_in(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Those that hold a key to a model: a provider's, or one that a model's table names."""
+        own = {table.get("api_key_env") for table in self.model_tables.values()}
+        names = provider_key_names(variables) | own
+        return {name: value for name, value in variables.items() if name in names}
+
+    def without_keys(self, variables: Mapping[str, str]) -> dict[str, str]:
+        keys = self.keys_in(variables)
+        return {name: value for name, value in variables.items() if name not in keys}
 
     def main_model_options(self, name: str) -> ModelOptions:
         """A model's table beats the top of config.toml, and loses to flags and variables."""

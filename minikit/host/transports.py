@@ -21,7 +21,6 @@ from minikit.host.processes import end_sessions
 from minikit.host.settings import Settings
 from minikit.host.specs import ServerSpec
 from minikit.host.transcript import without_surrogates
-from minikit.models.catalogue import provider_key_names
 
 Streams = tuple[Any, Any]  # to read and to write; the SDK keeps their types private
 
@@ -58,8 +57,7 @@ class StdioTransport:
     """The SDK's own takes up to 4 s to end a server, and leaves its children if it exits first."""
 
     def __init__(self, spec: ServerSpec, settings: Settings) -> None:
-        keys = provider_key_names(settings.environ) | settings.key_variables
-        self._env = {k: v for k, v in settings.environ.items() if k not in keys} | spec.env
+        self._env = settings.without_keys(settings.environ) | spec.env
         self._spec = spec
         self._cwd = settings.cwd
         self._pipes: _Pipes | None = None

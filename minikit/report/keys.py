@@ -5,14 +5,12 @@ import json
 from minikit.host.journal import REDACTED, SHORTEST_SECRET
 from minikit.host.settings import Settings
 from minikit.host.transcript import SURROGATE
-from minikit.models.catalogue import provider_key_names
 from typedefs import Json
 
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
-        names = provider_key_names(settings.environ) | settings.key_variables
-        values = {settings.environ.get(name, "").strip() for name in names}
+        values = {value.strip() for value in settings.keys_in(settings.environ).values()}
         keys = [value for value in values if len(value) >= SHORTEST_SECRET]
         spellings = {text for key in keys for text in (key, json.dumps(key)[1:-1])}
         self._spellings = sorted(spellings, key=len, reverse=True)  # one key may hold another

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from minikit.host.sessions import Listing
 from minikit.host.settings import state_folder
-from minikit.models.catalogue import Model, provider_key_names
+from minikit.models.catalogue import Model
 from minikit.terminal import conversations, piped, wording
 from minikit.terminal.commands import Commands, model_line, transcript_line
 from minikit.terminal.completion import Completer
@@ -106,8 +106,7 @@ class InteractiveFront(Front):
 
     def _greet(self, commands: Commands) -> None:
         session, display, settings = self.session, self._display, self.session.settings
-        keys = provider_key_names(settings.environ) | settings.key_variables
-        self._history.keep_out(settings.environ.get(name, "") for name in keys)
+        self._history.keep_out(settings.keys_in(settings.environ).values())
         self._completer.commands = list(commands.built_in)
         display.verbose = settings.verbose
         display.verbatim(model_line(session))
