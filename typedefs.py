@@ -34,6 +34,11 @@ Block = Json
 NOTHING: Json = {}  # shared, since a long history would hold a million empty dicts; never changed
 
 
+def as_object(value: Any) -> Json:
+    """For JSON from outside, where anything may stand in an object's place."""
+    return value if isinstance(value, dict) else {}
+
+
 def text_block(text: str) -> Block:
     return {"type": "text", "text": text}
 

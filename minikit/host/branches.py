@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from minikit.host.conversation import blocks_in
-from typedefs import Json, SetupError
+from typedefs import Json, SetupError, as_object
 
 MAX_FILE_BYTES = 2 * 1024**3
 CHAINED = ("user", "assistant", "system", "attachment")
@@ -207,9 +207,9 @@ class _Index:
 
     def _with_kept_messages(self, chain: list[Node]) -> list[Node]:
         """Claude Code names lines from before a compaction that belong after its summary."""
-        metadata = _table(self._load(chain[0]).get("compactMetadata"))
-        named = _table(metadata.get("preservedMessages"))
-        segment = _table(metadata.get("preservedSegment"))
+        metadata = as_object(self._load(chain[0]).get("compactMetadata"))
+        named = as_object(metadata.get("preservedMessages"))
+        segment = as_object(metadata.get("preservedSegment"))
         uuids = named.get("uuids")
         if isinstance(uuids, list):
             kept = [self._by_uuid[uuid] for uuid in map(str, uuids) if uuid in self._by_uuid]
@@ -273,7 +273,3 @@ def _is_utf8(raw: bytes) -> bool:
 
 def _string(value: Any) -> str | None:
     return value if isinstance(value, str) else None
-
-
-def _table(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}

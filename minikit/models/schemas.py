@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from minikit.models.model import Model
-from typedefs import Json
+from typedefs import Json, as_object
 
 UNIONS = ("anyOf", "oneOf", "allOf")
 JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
@@ -54,7 +54,7 @@ def _are_plain(words: Iterable[str]) -> bool:
 def _as_object(node: Any, root: Json, depth: int) -> Json:
     """One object with the properties of every branch: no provider takes a union at the top."""
     node = _dereferenced(node, root) if depth < MAX_DEPTH // 2 else {}
-    properties = dict(_mapping(node.get("properties")))
+    properties = dict(as_object(node.get("properties")))
     required = _listing(node.get("required"))
     for union in UNIONS:
         branches = [_as_object(branch, root, depth + 1) for branch in _listing(node.get(union))]
@@ -99,7 +99,7 @@ class _Inliner:
         self._budget = MAX_INLINED
 
     def simplify(self, node: Any, within: tuple[str, ...], depth: int) -> Json:
-        node = _mapping(node)
+        node = as_object(node)
         if reference := node.get("$ref"):
             self._budget -= 1
             if within.count(reference) > 1 or self._budget < 0:
@@ -120,7 +120,7 @@ class _Inliner:
         if len(types) > 1 and not branches:
             branches = [{**node, "type": kind} for kind in types]
         if branches and "properties" not in node:
-            real = [inner(branch) for branch in branches if _types(_mapping(branch)) != ["null"]]
+            real = [inner(branch) for branch in branches if _types(as_object(branch)) != ["null"]]
             simple.pop("type", None)
             if len(real) < len(branches):
                 simple["nullable"] = True
@@ -132,7 +132,7 @@ class _Inliner:
             simple["enum"] = choices
         if simple["type"] == "array":
             simple["items"] = inner(_item_schema(node))
-        if properties := _mapping(node.get("properties")):
+        if properties := as_object(node.get("properties")):
             simple["properties"] = {name: inner(part) for name, part in properties.items()}
             simple["required"] = [n for n in _listing(node.get("required")) if str(n) in properties]
         return simple
@@ -146,12 +146,12 @@ def accepted_types(node: Any, root: Json, depth: int = 0) -> set[str]:
 
 
 def parameters_of(schema: Json) -> Json:
-    return _mapping(_as_object(schema, schema, depth=0)["properties"])
+    return as_object(_as_object(schema, schema, depth=0)["properties"])
 
 
 def _dereferenced(node: Any, root: Json) -> Json:
     """The node with the target of its `$ref` merged in. A target not in this schema is empty."""
-    merged = dict(_mapping(node))
+    merged = dict(as_object(node))
     for _ in range(MAX_DEPTH):
         if "$ref" not in merged:
             break
@@ -161,24 +161,20 @@ def _dereferenced(node: Any, root: Json) -> Json:
             steps = (
                 {str(i): x for i, x in enumerate(target)} if isinstance(target, list) else target
             )
-            target = _mapping(steps).get(step.replace("~1", "/").replace("~0", "~"))
-        merged = {**_mapping(target), **merged}
+            target = as_object(steps).get(step.replace("~1", "/").replace("~0", "~"))
+        merged = {**as_object(target), **merged}
     merged.pop("$ref", None)
     return merged
 
 
 def _item_schema(node: Json) -> Json:
     items = node.get("items", node.get("prefixItems"))
-    return {"anyOf": items} if isinstance(items, list) and items else _mapping(items)
+    return {"anyOf": items} if isinstance(items, list) and items else as_object(items)
 
 
 def _types(node: Json) -> list[str]:
     kind = node.get("type")
     return [kind] if isinstance(kind, str) else list(map(str, _listing(kind)))
-
-
-def _mapping(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
 
 
 def _listing(value: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from minikit.host.conversation import OURS, Conversation, blocks_in, is_prompt, reply_in
 from minikit.report.run import Action, Passage, Run, Step
-from typedefs import Block, Json, ToolCall, ToolResult
+from typedefs import Block, Json, ToolCall, ToolResult, as_object
 
 
 def run_in(lines: Iterable[Json]) -> Run:
@@ -26,7 +26,7 @@ class _Reader:
 
     def absorb(self, line: Json) -> None:
         if OURS in line:
-            line = line | {OURS: _table(line[OURS])}
+            line = line | {OURS: as_object(line[OURS])}
         time = _time_of(line)
         if line["type"] == "assistant":
             self._add_reply(line, time)
@@ -80,7 +80,7 @@ class _Reader:
         else:
             for block in blocks:
                 if block["type"] == "tool_result":
-                    self._add_result(block, _table(line.get("toolUseResult")), time)
+                    self._add_result(block, as_object(line.get("toolUseResult")), time)
                 else:
                     self._add_note([block])
 
@@ -104,7 +104,7 @@ class _Reader:
     def _add_system_line(self, line: Json, time: float | None) -> None:
         ours = line.get(OURS, {})
         if line.get("subtype") == "compact_boundary":
-            tokens = _table(line.get("compactMetadata")).get("preTokens")
+            tokens = as_object(line.get("compactMetadata")).get("preTokens")
             size = f" of {tokens:,} tokens" if isinstance(tokens, int) else ""
             self.run.entries.append(Passage("compaction", f"History{size} replaced by a summary"))
         elif "keepOutputOf" in ours:
@@ -126,7 +126,7 @@ def _attached_blocks(line: Json) -> list[Block]:
 
 def _patch(hunks: Any) -> str:
     lines: list[str] = []
-    for hunk in map(_table, hunks if isinstance(hunks, list) else []):
+    for hunk in map(as_object, hunks if isinstance(hunks, list) else []):
         if isinstance(hunk.get("lines"), list):
             lines += [f"@@ line {hunk.get('newStart')}", *map(str, hunk["lines"])]
     return "\n".join(lines)
@@ -138,7 +138,3 @@ def _time_of(line: Json) -> float | None:
         return time.replace(tzinfo=time.tzinfo or UTC).astimezone(UTC).timestamp()
     except (KeyError, TypeError, ValueError, OverflowError):
         return None
-
-
-def _table(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
