@@ -22,8 +22,8 @@ import adapter
 import core_tools
 from minikit.checkout import ensure_environment
 from minikit.host import callbacks, pending, slash
+from minikit.host.clipping import clip
 from minikit.host.compaction import Compactor, Gauge
-from minikit.host.conversation import clip
 from minikit.host.gate.gate import Permit, Toolset
 from minikit.host.hooks import Hooks
 from minikit.host.journal import WriteError

@@ -10,7 +10,7 @@ from typing import IO
 from urllib.parse import unquote
 
 from minikit.host import values
-from minikit.host.conversation import clip
+from minikit.host.clipping import clip
 from minikit.host.gate.actions import describe_call
 from minikit.host.hooks import EVENTS
 from minikit.host.processes import end_sessions

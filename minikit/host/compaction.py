@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from minikit.host.conversation import capped_content, without_old_output
+from minikit.host.clipping import capped_content, without_old_output
 from minikit.host.hooks import Hooks
 from minikit.host.summary import Consult, latest_steps, summarise
 from minikit.host.transcript import Transcript

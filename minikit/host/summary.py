@@ -4,7 +4,7 @@ import json
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 
-from minikit.host.conversation import clip
+from minikit.host.clipping import clip
 from minikit.models.tokens import BYTES_PER_TOKEN
 from minikit.prompts import prompt
 from typedefs import Block, ContextFullError, Message, ModelError, text_of

@@ -12,7 +12,8 @@ from typing import Any
 
 from minikit import __version__
 from minikit.host.branches import branch_ending_at, current_branch, parse_line
-from minikit.host.conversation import OURS, Conversation, capped_content
+from minikit.host.clipping import capped_content
+from minikit.host.conversation import OURS, Conversation
 from minikit.host.journal import Journal
 from minikit.prompts import prompt
 from typedefs import Block, Json, Message, SetupError, ToolCall, ToolResult, text_block
