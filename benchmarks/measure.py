@@ -71,7 +71,7 @@ def peers(scratch, rounds):
 def variants(scratch, rounds):
     project = make_repository(scratch / "project", 20)
     forms = {
-        "Default": mini_agent(),
+        "Approval skipped": mini_agent(),
         "The litellm route": mini_agent(MINI_AGENT_ROUTE="litellm"),
         "The gate and the sandbox": mini_agent(mode="acceptEdits"),
         "The tools in a stdio server": mini_agent("--mcp", str(BIN / "mini-agent-tools")),

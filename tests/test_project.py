@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from harness import ROOT
+from minikit.evals import flags as eval_flags
 from minikit.host.settings import LASTING, PER_MODEL
 from minikit.terminal.flags import make_parser
 
@@ -14,6 +15,20 @@ def test_the_table_of_flags_matches_the_parser():
     first_column = "".join(re.findall(r"^\| (.*?) \| ", table, re.MULTILINE))
     documented = set(re.findall(r"`(--?[\w-]+)", first_column))
     assert documented == set(make_parser()._option_string_actions)
+
+
+def test_every_flag_in_the_manual_exists():
+    of_other_programs = {"--ctx-size", "--port", "--oneline", "--sortr", "--strict", "--upgrade"}
+    of_other_programs |= {"--skip-git-repo-check"}
+    parsers = make_parser(), eval_flags.make_parser()
+    known = of_other_programs.union(*(parser._option_string_actions for parser in parsers))
+    unknown = [
+        (page.name, flag)
+        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+        for flag in re.findall(r"(?<![\w-])--[a-zA-Z][\w-]*", page.read_text())
+        if flag not in known
+    ]
+    assert unknown == []
 
 
 def test_every_setting_is_documented():
