@@ -1,9 +1,11 @@
 """Runs the installed command against the scripted model."""
 
 import asyncio
+import copy
 import json
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 from urllib.parse import unquote
@@ -77,6 +79,17 @@ class Cli:
         assert done.stdout == ""
         [line] = [line for line in done.stderr.splitlines() if not line.startswith("[")]
         return line
+
+    def peak_memory(self, *args):
+        """In bytes. A child's figure starts from its parent's, so a small parent stands between."""
+        parent = (
+            "import resource, subprocess, sys\n"
+            "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)\n"
+            "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        )
+        between = copy.copy(self)
+        between.command = [sys.executable, "-c", parent, *self.command]
+        return int(between.run(*args).stdout) * (1 if sys.platform == "darwin" else 1024)
 
     def start(self, *args, stdin=subprocess.DEVNULL):
         return subprocess.Popen(
@@ -221,10 +234,3 @@ def task(prompt, kind="general-purpose"):
 def todos(*items):
     listed = [{"content": item, "status": "pending", "activeForm": item} for item in items]
     return Call("TodoWrite", todos=listed)
-
-
-def peak_memory(process):
-    """Waits for it to end. In bytes."""
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, process.stderr.read()
-    return usage.ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024)

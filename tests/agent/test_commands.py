@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness import is_running, peak_memory, wait_until
+from harness import is_running, wait_until
 from scripted import Call, Say
 
 # A launcher that makes a process group of its own, and a child that ignores TERM.
@@ -42,8 +42,7 @@ def test_500_megabytes_of_output_take_little_memory(cli, model, source):
 
     command = f"echo first; {source} | head -c 500000000; echo; echo last"
     model.script(Call("Bash", command=command), look_at_saved_output, "ok")
-    with cli.start("-p", "go") as process:
-        assert peak_memory(process) < 400e6
+    assert cli.peak_memory("-p", "go") < 400e6
     flood, saved = cli.results
     assert len(flood) <= 30_000
     assert flood.startswith("first\n") and flood.endswith("\nlast") and "left out" in flood

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import ROOT, peak_memory
+from harness import ROOT
 from minikit.host.transcript import Transcript
 from typedefs import Message, SetupError, ToolResult, Usage, text_block, text_of
 
@@ -277,8 +277,7 @@ def test_100_megabytes_resume_in_under_three_times_that_memory(cli, model, shape
             parent = r
     model.window = 1_000_000
     model.fallback = lambda seen: "ok"
-    with cli.start("--resume", path, "-p", "go on") as process:
-        peak = peak_memory(process)
+    peak = cli.peak_memory("--resume", path, "-p", "go on")
     print(f"peak: {peak / 1e6:.0f} MB")
     assert peak < 300e6
     assert "go on" in cli.last.texts
