@@ -32,9 +32,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A case that names litellm or Gemini is slow: importing litellm takes seconds a process."""
+    """A case that goes through litellm is slow: importing it takes seconds a process."""
     for item in items:
-        if re.search("litellm|gemini", item.name):
+        has_own_command = item.get_closest_marker("peers") or item.get_closest_marker("local")
+        if re.search("litellm|gemini|deepseek/|ollama", item.name) and not has_own_command:
             item.add_marker(pytest.mark.slow)
 
 

@@ -7,6 +7,8 @@ import pytest
 from harness import ROOT, Puppet, is_running, specific
 from scripted import Call, Say
 
+pytestmark = pytest.mark.slow  # each starts servers, and the SDK takes a second to import
+
 PROMPT_HOOK = "hook://UserPromptSubmit/{input}"
 PRE_HOOK = "hook://PreToolUse/{input}"
 POST_HOOK = "hook://PostToolUse/{input}"
