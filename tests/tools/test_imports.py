@@ -85,10 +85,10 @@ def test_imports_are_bounded_and_a_missing_one_is_named(local):
 def test_a_repository_reaches_only_its_own_files(local):
     private = local.put(local.home / "private.md", "Secret")
     local.put("../.git/config", "Secret token")
-    local.put("../shared.md", f"@{private}\nShared")
+    local.put("../common.md", f"@{private}\nShared")
     local.link("link.md", private)
     local.link("AGENTS.md", private)
-    local.put("CLAUDE.local.md", "@../shared.md @~/private.md @link.md @../.git/config\nTop")
+    local.put("CLAUDE.local.md", "@../common.md @~/private.md @link.md @../.git/config\nTop")
     texts, warnings = given(local)
     assert texts == ["Top", "Shared"]
     for name in ("AGENTS.md", "link.md", private):
