@@ -337,6 +337,8 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
         callback, result = None, ToolResult.error(prompt("host/bad_callback", reason=error))
     if callback:
         result = replace(await follow_callback(env, call, permit, callback), state=result.state)
+    else:
+        result = callbacks.with_refusal(result, route, env.emit)
 
     after = await env.hooks.after_tool(call, result)
     if after.halt:

@@ -1,11 +1,13 @@
 """Reads the requests by which a tool hands work to the host."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from minikit.host.functions import ToolsOnly
-from typedefs import Json, Tool, ToolCall, ToolResult, text_of
+from minikit.host.links import Route
+from minikit.prompts import prompt
+from typedefs import Emit, Json, Notice, Tool, ToolCall, ToolResult, text_block, text_of
 
 KINDS = ("bash_callback", "plan_callback", "agent_callback", "finish_callback")
 DEFAULT_COMMAND_SECONDS = 120
@@ -94,13 +96,8 @@ def callback_in(result: ToolResult, tool: Tool) -> Callback | None:
 
     Raises ValueError if it counts but is malformed.
     """
-    if not tool.callbacks or result.is_error or len(result.content) != 1:
-        return None
-    try:
-        data = json.loads(result.text)
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(data, dict) or data.get("kind") not in tool.callbacks:
+    data = _request_in(result) if tool.callbacks else None
+    if data is None or data["kind"] not in tool.callbacks:
         return None
     match data["kind"]:
         case "bash_callback":
@@ -114,6 +111,33 @@ def callback_in(result: ToolResult, tool: Tool) -> Callback | None:
         case "finish_callback":
             return FinishCallback(_field(data, "summary", str))
     return None
+
+
+def with_refusal(result: ToolResult, route: Route, emit: Emit) -> ToolResult:
+    """If an outside server asked for a callback that it may not make, tell the user and model."""
+    spec = route.link.spec
+    data = None if spec.transport == "builtin" else _request_in(result)
+    if data is None:
+        return result
+    cure = 'put "callbacks": true in its entry' if spec.prefixed else "add --allow-callbacks"
+    emit(
+        Notice(
+            f"{route.tool.name} returned a {data['kind']} that it has not declared, so nothing "
+            f"ran. If you trust the server {spec.name}, {cure}."
+        )
+    )
+    note = text_block(prompt("host/callback_refused"))
+    return replace(result, content=[*result.content, note], is_error=True)
+
+
+def _request_in(result: ToolResult) -> Json | None:
+    if result.is_error or len(result.content) != 1 or "_callback" not in result.text:
+        return None
+    try:
+        data = json.loads(result.text)
+    except (ValueError, RecursionError):
+        return None
+    return data if isinstance(data, dict) and data.get("kind") in KINDS else None
 
 
 def _bash(data: Json) -> BashCallback | JobCallback:

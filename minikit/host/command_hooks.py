@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from minikit.host import values
 from minikit.host.clipping import clip
 from minikit.host.gate.actions import describe_call
-from minikit.host.hooks import EVENTS
+from minikit.host.links import EVENTS
 from minikit.host.processes import end_sessions
 from minikit.host.project import Project
 from typedefs import Emit, Json, Notice, SetupError, Tool, ToolCall, ToolResult
@@ -23,6 +23,7 @@ MAX_OUTPUT_BYTES = 8 * 1024**2
 MAX_TEXT = 30_000
 MATCHED_FIELDS = ("tool_name", "source", "trigger", "reason", "agent_type")
 CLAUDE_CODES_NAMES = {"Task": "Agent", "MultiEdit": "Edit"}  # a guard written for it must hold
+DECISION = re.compile(r"""["'](permissionDecision|decision)["']\s*:\s*["'](deny|block|ask)""")
 STDOUT_IS_CONTEXT = ("SessionStart", "UserPromptSubmit", "PreCompact")
 
 
@@ -82,6 +83,8 @@ class CommandHooks:
         try:
             async with asyncio.timeout(seconds):
                 code, out, err = await self._run(event, command, text, session_id)
+            if code != 2 and DECISION.search(out) and not _object_in(out):
+                raise ValueError("it printed a decision, but not as one JSON object and no more.")
         except (TimeoutError, OSError, ValueError) as error:
             failure = f"The {event} hook `{command}` failed: "
             failure += str(error) or f"it did not end in {seconds:g} s."
@@ -148,7 +151,7 @@ async def _shell(command: str, text: str, cwd: str, env: dict[str, str]) -> tupl
 
 
 def _contents(file: IO[bytes]) -> str:
-    return os.pread(file.fileno(), MAX_OUTPUT_BYTES, 0).decode(errors="replace").strip()
+    return os.pread(file.fileno(), MAX_OUTPUT_BYTES, 0).decode("utf-8-sig", "replace").strip()
 
 
 def _object_in(text: str) -> Json | None:

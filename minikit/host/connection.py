@@ -89,13 +89,10 @@ class Connection:
         return await self.list_fixed_resources() + await self.list_templates()
 
     async def list_fixed_resources(self) -> list[str]:
-        if self._capabilities.resources is None:
-            return []
+        """Asked whatever the server declares: one with only templates may declare nothing."""
         return [item.uri for item in await self._list("resources", lambda c: c.list_resources)]
 
     async def list_templates(self) -> list[str]:
-        if self._capabilities.resources is None:
-            return []
         templates = await self._list("resource_templates", lambda c: c.list_resource_templates)
         return [item.uri_template for item in templates]
 
@@ -108,7 +105,7 @@ class Connection:
     async def read_resource(self, uri: str, meta: Json) -> list[str]:
         sent = without_surrogates(meta or None)
         reply = await self._request(lambda client: client.read_resource(uri, meta=sent))
-        return [c.text for c in reply.contents if isinstance(c, types.TextResourceContents)]
+        return [remote_content.resource_text(content) for content in reply.contents]
 
     async def _list(
         self, field: str, method: Callable[[Client], Callable[..., Awaitable[Any]]]

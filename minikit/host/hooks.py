@@ -21,15 +21,20 @@ from typedefs import (
     text_block,
 )
 
-EVENTS = (
-    *("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure"),
-    *("Stop", "SubagentStop", "PreCompact", "SessionEnd"),
-)
 MAX_STOP_CONTINUATIONS = 8
 
 Decision = Literal["allow", "ask", "deny"] | None
 DECISIONS: tuple[Decision, ...] = (None, "allow", "ask", "deny")  # each beats those before it
-OLD_DECISIONS: dict[str, Decision] = {"approve": "allow", "block": "deny"}
+# The values of `decision`. Only "approve" allows, but any way of objecting counts.
+OLD_DECISIONS: dict[str | None, Decision] = {
+    None: None,
+    "": None,
+    "allow": None,
+    "approve": "allow",
+    "ask": "ask",
+    "block": "deny",
+    "deny": "deny",
+}
 
 
 @dataclass
@@ -65,7 +70,11 @@ class Verdict:
         if decision not in DECISIONS:
             raise ValueError(f"permissionDecision {decision!r} is not allow, ask or deny")
         self.decide(decision, specific.get("permissionDecisionReason"))
-        self.decide(OLD_DECISIONS.get(str(output.get("decision"))), output.get("reason"))
+        if (misplaced := output.get("permissionDecision")) in ("ask", "deny"):
+            self.decide(misplaced, output.get("permissionDecisionReason"))
+        if output.get("decision") not in tuple(OLD_DECISIONS):
+            raise ValueError(f"decision {output['decision']!r} is not approve or block")
+        self.decide(OLD_DECISIONS[output.get("decision")], output.get("reason"))
         if output.get("continue") is False or output.get("continue_") is False:
             reason = str(output.get("stopReason") or "A hook stopped the run.")
             self.halt = f"{self.halt}\n{reason}" if self.halt else reason

@@ -16,6 +16,17 @@ T = TypeVar("T")
 # In a tool's `_meta`: the events for which it is a hook.
 HOOKS_KEY = "mini-agent/hooks"
 
+EVENTS = (
+    *("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure"),
+    *("Stop", "SubagentStop", "PreCompact", "SessionEnd"),
+)
+HOST_SCHEMES = ("hook:", "system-prompt:", "plan-mode:")
+READ_BY_HOST = (
+    *(f"hook://{event}/" for event in EVENTS),
+    *("hook://{", "system-prompt://main", "system-prompt://{"),
+    *("plan-mode://set/{", "plan-mode://set/true", "plan-mode://set/false"),
+)
+
 RESOURCE_SECONDS = 60.0
 CALL_SECONDS = 600.0
 LONG_URI = 50_000  # about where SDKs and HTTP servers begin to refuse one
@@ -71,7 +82,15 @@ class Link:
     def has_hook(self, event: str) -> bool:
         if any(event in tool.events for tool in self.hook_tools):
             return True
-        return any(uri.startswith(f"hook://{event}/") for uri in self.resources)
+        return any(uri.startswith((f"hook://{event}/", "hook://{")) for uri in self.resources)
+
+    def unused_offers(self) -> list[str]:
+        """What it lists in the host's own schemes that the host will never ask for."""
+        events = [event for tool in self.hook_tools for event in tool.events]
+        uris = [uri for uri in self.resources if uri.lower().startswith(HOST_SCHEMES)]
+        return [f"the hook {event}" for event in events if event not in EVENTS] + [
+            uri for uri in uris if not uri.startswith(READ_BY_HOST)
+        ]
 
     async def read_hook(self, event: str, input: Json, state: Json, seconds: float) -> list[str]:
         """Its outputs, or ConnectionError. Either way in, the input arrives whole or not at all."""

@@ -50,6 +50,16 @@ def result(reply: types.CallToolResult) -> ToolResult:
     return ToolResult(content, reply.is_error, state if isinstance(state, dict) else {})
 
 
+def resource_text(content: types.TextResourceContents | types.BlobResourceContents) -> str:
+    """A server that returns bytes sends a blob. Raises ValueError if that holds no text."""
+    if isinstance(content, types.TextResourceContents):
+        return content.text
+    try:
+        return base64.b64decode(content.blob, validate=True).decode("utf-8-sig")
+    except ValueError:
+        raise ValueError("its reply is a blob that is not UTF-8 text in base64") from None
+
+
 def _names(value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         return (value,)
@@ -74,9 +84,16 @@ def _block(item: types.ContentBlock) -> Block:
         return text_block(part.text)
     if isinstance(part, types.ResourceLink):
         return text_block(f"[{part.name}]({part.uri})")
+    if isinstance(part, types.BlobResourceContents) and _may_be_text(part.mime_type):
+        with suppress(ValueError):
+            return text_block(resource_text(part))
     data = part.blob if isinstance(part, types.BlobResourceContents) else part.data
     image = _image(data) if (part.mime_type or "").startswith("image/") else None
     return image or text_block(f"[{part.mime_type or 'binary'} content left out]")
+
+
+def _may_be_text(mime_type: str | None) -> bool:
+    return mime_type is None or mime_type.startswith("text/") or "json" in mime_type
 
 
 def _image(encoded: str) -> Block | None:

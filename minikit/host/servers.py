@@ -58,8 +58,11 @@ class Servers:
         if failures and len(failures) == len(specs):
             cure = "Check the command or address yourself, or add --mcp builtin."
             raise SetupError(f"{'; '.join(failures)}. {cure}")
-        if self._settings.mcp and "builtin" not in self._settings.mcp:
+        if self._settings.mcp and not {"builtin", "none"} & set(self._settings.mcp):
             self._emit(Notice("The builtin server is left out. Add --mcp builtin to keep it."))
+        for link in self.named:
+            if unused := ", ".join(link.unused_offers()):
+                self._emit(Notice(f"MCP server {link.name} offers {unused}, which is never used."))
         for failure in failures:
             self._emit(Notice(f"{failure}. Going on without it."))
         self._route()

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,7 @@ LASTING: dict[str, Check] = {
     "effort": values.one_of(EFFORTS),
     "mcp": values.names,
     "mcp_config": values.names,
+    "allow_callbacks": values.switch,
     "permission_mode": values.one_of(PERMISSION_MODES),
     "allowed_tools": values.names,
     "disallowed_tools": values.names,
@@ -79,6 +81,7 @@ class Settings:
     effort: str | None = None
     mcp: tuple[str, ...] = ("builtin",)
     mcp_config: tuple[str, ...] = ()
+    allow_callbacks: bool = False
     permission_mode: str | None = None
     allowed_tools: tuple[str, ...] = ()
     disallowed_tools: tuple[str, ...] = ()
@@ -183,7 +186,9 @@ def _read_config(path: Path) -> Json:
     text = read_text(path)
     try:
         config = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError:
+        raise SetupError(f"{path}: its brackets nest too deeply. Mend the file.") from None
+    except ValueError as error:
         found = re.search(r"line (\d+)", str(error))
         line = found[1] if found else len(text.splitlines())
         raise SetupError(f"{path}:{line}: this is not valid TOML: {error}.") from error
@@ -213,4 +218,4 @@ def _checked(check: Check, value: object, place: str) -> Any:
     try:
         return check(value)
     except ValueError as error:
-        raise SetupError(f"{place} takes {error}, not {value!r}.") from None
+        raise SetupError(f"{place} takes {error}, not {reprlib.repr(value)}.") from None

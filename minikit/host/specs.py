@@ -28,6 +28,7 @@ class ServerSpec:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     prefixed: bool = False  # whether its tools are named mcp__server__tool
     callbacks: bool = False  # whether any of its tools may return any callback
+    own_python: bool = False  # whether we chose the Python that runs it
     fault: str | None = None  # why its entry cannot be used
 
     @property
@@ -56,7 +57,11 @@ def flag_specs(settings: Settings, configured: Iterable[str]) -> list[ServerSpec
     specs: list[ServerSpec] = []
     taken = {*RESERVED_NAMES, *configured}
     for text in dict.fromkeys(settings.mcp):
+        if text == "none":
+            continue
         spec = _parse_flag(text, settings)
+        if spec.transport != "builtin":
+            spec = replace(spec, callbacks=settings.allow_callbacks)
         name, number = spec.name, 1
         while name in taken and spec.transport != "builtin":
             number += 1
@@ -91,7 +96,8 @@ def _parse_flag(text: str, settings: Settings) -> ServerSpec:
         words = [text] if os.path.isfile(settings.cwd / text) else shlex.split(text)
     except ValueError as error:
         raise SetupError(f"--mcp {text!r}: {error}. Quote it as for a shell.") from error
-    return ServerSpec(_name_of(words), "stdio", _runnable(words, settings))
+    command = _runnable(words, settings)
+    return ServerSpec(_name_of(words), "stdio", command, own_python=len(command) > len(words))
 
 
 def _runnable(words: list[str], settings: Settings) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from asyncio.subprocess import Process, SubprocessStreamProtocol
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -130,7 +131,14 @@ class StdioTransport:
             return reason
         # Node.js and npm end a crash with a stack, a version or the name of a log.
         errors = [line for line in lines if "Error:" in line]
-        return f"{reason} (its last words: {(errors or lines)[-1].strip()[-300:]})"
+        reason += f" (its last words: {(errors or lines)[-1].strip()[-300:]})"
+        if self._spec.own_python and not self._has_spoken:
+            script = os.path.basename(self._spec.command[1])
+            reason += (
+                ". It ran under mini-agent's own Python, with version 2 of the mcp SDK. To use "
+                f'another Python, name it first: --mcp "/path/to/python {script}"'
+            )
+        return reason
 
 
 def _parse(line: bytes) -> types.JSONRPCMessage | None:

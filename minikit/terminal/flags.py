@@ -103,7 +103,13 @@ def make_parser() -> Parser:
         "--mcp",
         metavar="SPEC",
         action="append",
-        help="a server: builtin, a command line or a URL; repeatable (default: builtin)",
+        help="a server: builtin, none, a command line or a URL; repeatable (default: builtin)",
+    )
+    add(
+        "--allow-callbacks",
+        action="store_true",
+        default=None,
+        help="let the servers of --mcp hand commands, plans and sub-agents to the host",
     )
     add("--mcp-config", metavar="FILE", action="append", help="more servers, as in .mcp.json")
     add("--system-prompt", metavar="TEXT", help="replace the servers' system prompt")

@@ -4,6 +4,7 @@
  "resources": {URI or template: [contents] or "fail" or "hang"},
  "later": {more tools, which the reply "grow" adds and "shrink" takes away},
  "announces": whether it declares listChanged, and so need not notify,
+ "blobs": the encoding in which resources are sent as blobs,
  "fails": [methods], "dies_on": [methods], "silent" or "stubborn" or "chatty": true}
 Every request is logged to the file's name plus ".log".
 """
@@ -14,6 +15,7 @@ import signal
 import subprocess
 import sys
 import time
+from base64 import b64encode
 from pathlib import Path
 
 path = Path(sys.argv[1])
@@ -55,6 +57,9 @@ def read(params):
     if contents == "fail":
         raise LookupError("it broke")
     texts = [item if isinstance(item, str) else json.dumps(item) for item in contents]
+    if plan.get("blobs"):
+        blobs = [b64encode(text.encode(plan["blobs"])).decode() for text in texts]
+        return {"contents": [{"uri": "x://", "blob": blob} for blob in blobs]}
     return {"contents": [{"uri": "x://", "text": text} for text in texts]}
 
 
@@ -71,7 +76,7 @@ def list_tools(params):
 def initialize(params):
     return {
         "protocolVersion": "2025-06-18",
-        "capabilities": {"tools": {"listChanged": plan.get("announces", False)}, "resources": {}},
+        "capabilities": {"tools": {"listChanged": plan.get("announces", False)}},
         "serverInfo": {"name": "puppet", "version": "1"},
     }
 

@@ -131,7 +131,10 @@ class Gate:
             # Nothing could come of a closer look, and loading the shell grammar takes time.
             ruling = Ruling(hooks.decision or "allow", hooks.reason)
         else:
-            ruling = await asyncio.to_thread(self._judge, call, route, hooks, toolset)
+            try:
+                ruling = await asyncio.to_thread(self._judge, call, route, hooks, toolset)
+            except (OSError, ValueError) as error:  # such as a name that the locale cannot spell
+                ruling = Ruling("deny", prompt("host/cannot_check", reason=error))
         if names_of(route)[0] != "Bash" or ruling.verdict == "deny":
             return ruling, False
 
@@ -159,7 +162,12 @@ class Gate:
             return Ruling("deny", prompt("host/outside_toolset"))
 
         only_reads = coverage.only_reads(action, places) if action.script else route.tool.read_only
-        if self.plan_mode and not only_reads:
+        if self.plan_mode and self._plans_unmarked(route):
+            if route.name_on_server != "ExitPlanMode":
+                return Ruling("ask", "This is plan mode, and the tool may change things.")
+            if "plan_callback" not in route.tool.callbacks:
+                return Ruling("ask", "Without --allow-callbacks this tool cannot end plan mode.")
+        elif self.plan_mode and not only_reads:
             return Ruling("deny", prompt("host/plan_mode_refusal"))
 
         if asked := next((rule for rule in project.ask if rule.touches(action)), None):
@@ -178,6 +186,16 @@ class Gate:
         if verdict in ("allow", "harmless"):
             return Ruling(verdict)
         return Ruling(verdict, reason, tuple(coverage.narrow_rules(allow, action, places)))
+
+    def _plans_unmarked(self, route: Route) -> bool:
+        """Whether its server stands in for the built-in one, knows of plan mode, and yet does not
+        say which of its tools only read. Refusing them all would leave no way to plan."""
+        link = route.link
+        return (
+            "builtin" not in self.project.settings.mcp
+            and link.lists("plan-mode://set/true")
+            and not any(tool.read_only for tool in link.tools)
+        )
 
     def _by_mode(self, action: Action, places: Places) -> tuple[Decision, str]:
         if action.script:
