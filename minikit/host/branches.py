@@ -9,14 +9,16 @@ import json
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from minikit.host.conversation import blocks_in
+from minikit.host.conversation import OURS, blocks_in, is_well_formed
 from typedefs import Json, SetupError, as_object
 
 MAX_FILE_BYTES = 2 * 1024**3
-CHAINED = ("user", "assistant", "system", "attachment")
+MESSAGES = ("user", "assistant")
+CHAINED = (*MESSAGES, "system", "attachment")
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +42,7 @@ def parse_line(raw: bytes) -> Json | None:
         return None
     message = line.get("message")
     has_content = isinstance(message, dict) and "content" in message
-    return line if has_content or line["type"] not in ("user", "assistant") else None
+    return line if has_content or line["type"] not in MESSAGES else None
 
 
 @dataclass(frozen=True)
@@ -74,10 +76,14 @@ class _Index:
         self._by_uuid: dict[str, Node] = {}
         self._sidechain: set[Node] = set()
         self._orphans: list[tuple[int, str]] = []  # a node's position, and the parent that it names
+        self._roots: list[int] = []  # the positions of the nodes whose parent is null
+        self._last_undo = 0  # the number of the latest line that /undo wrote
         self._open_replies: dict[str, list[Node]] = {}
         self._answers: dict[str, list[Node]] = {}  # for the latest call with each id
         self._leaf: str | None = None
         self._index()
+        if self._is_unchained():
+            self._orphans += [(position, "") for position in self._roots]
         self._adopt_orphans()
         self._tip = self._find_tip() if tip is None else self._by_uuid.get(tip)
 
@@ -85,7 +91,9 @@ class _Index:
         chain = self._chain(whole)
         if chain and chain[0].kind == "boundary" and not whole:
             chain = self._with_kept_messages(chain)
-        offsets = array("q", (n.offset for n in self._with_siblings(chain) if n.kind != "other"))
+        kept = [node for node in self._with_siblings(chain) if node.kind != "other"]
+        self._report_left_out(kept)
+        offsets = array("q", (node.offset for node in kept))
         tip = self._load(self._tip).get("uuid") if self._tip else None
         for node in self._nodes:  # without their cycles, they are freed before the lines are loaded
             node.parent, node.reply, node.answers = None, None, ()
@@ -130,12 +138,12 @@ class _Index:
         if line["type"] == "last-prompt":
             self._leaf = _string(line.get("leafUuid")) or self._leaf
         uuid = _string(line.get("uuid"))
-        if uuid is None and line["type"] not in ("user", "assistant"):
+        if uuid is None and line["type"] not in MESSAGES:
             return
         self.session_id = _string(line.get("sessionId")) or self.session_id
         node = Node(offset, number, _kind(line))
         self._link(node, line)
-        if node.kind in ("user", "assistant"):
+        if node.kind in MESSAGES:
             self._note_message(node, line["message"])
         if line.get("isSidechain"):
             self._sidechain.add(node)
@@ -145,13 +153,19 @@ class _Index:
 
     def _link(self, node: Node, line: Json) -> None:
         parent = line.get("logicalParentUuid" if node.kind == "boundary" else "parentUuid", "")
-        if parent is None:
-            return
-        node.parent = self._by_uuid.get(str(parent))
-        if node.parent is None:
-            self._orphans.append((len(self._nodes), str(parent)))
+        is_undo = "rewound" in as_object(line.get(OURS))
+        if is_undo:
+            self._last_undo = node.number
+        if parent is not None:
+            node.parent = self._by_uuid.get(str(parent))
+            if node.parent is None:
+                self._orphans.append((len(self._nodes), str(parent)))
+        elif not is_undo:
+            self._roots.append(len(self._nodes))
 
     def _note_message(self, node: Node, message: Json) -> None:
+        if not is_well_formed(message["content"]):
+            self.repairs.append(f"{self.path}:{node.number}: left out malformed content")
         blocks = blocks_in(message["content"])
         calls: dict[str, list[Node]] = {b["id"]: [] for b in blocks if b["type"] == "tool_use"}
         node.answers = tuple(calls.values())
@@ -165,6 +179,19 @@ class _Index:
             reply_id = _string(message.get("id"))
             node.reply = self._open_replies.setdefault(reply_id, []) if reply_id else []
             node.reply.append(node)
+
+    def _main_nodes(self) -> list[Node]:
+        """Those of the main agent, or all in a sub-agent's own file."""
+        return [node for node in self._nodes if node not in self._sidechain] or self._nodes
+
+    def _is_unchained(self) -> bool:
+        """Whether the file's writer names no parents, so that a null starts no new branch.
+
+        The first two messages decide, so the answer holds once chained lines have been added.
+        """
+        messages = (node for node in self._main_nodes() if node.kind in MESSAGES)
+        unresolved = {self._nodes[position] for position, parent in self._orphans if parent}
+        return not any(node.parent or node in unresolved for node in islice(messages, 2))
 
     def _adopt_orphans(self) -> None:
         """A line whose parent is nowhere in the file follows the line before it."""
@@ -184,7 +211,7 @@ class _Index:
 
     def _find_tip(self) -> Node | None:
         """The last line written, among the descendants of the leaf if one is named."""
-        nodes = [node for node in self._nodes if node not in self._sidechain] or self._nodes
+        nodes = self._main_nodes()
         if leaf := self._by_uuid.get(self._leaf or ""):
             family = {leaf, *(leaf.reply or ())}
             for node in nodes:
@@ -204,6 +231,23 @@ class _Index:
                 break
             node = node.parent
         return list(reversed(chain))
+
+    def _report_left_out(self, kept: list[Node]) -> None:
+        """Name the messages on other branches, unless a summary or an /undo accounts for them."""
+        start = max([self._last_undo, *(node.number for node in kept if node.kind == "boundary")])
+        others = set(self._by_uuid.values())  # a line that is repeated counts once
+        others.difference_update(kept)
+        numbers = [
+            node.number
+            for node in self._main_nodes()
+            if node in others and node.kind in MESSAGES and node.number > start
+        ]
+        if numbers:
+            count = (
+                "1 message that is" if len(numbers) == 1 else f"{len(numbers)} messages that are"
+            )
+            notice = f"{self.path}:{numbers[0]}: left out {count} not on the current branch"
+            self.repairs.insert(0, notice)  # only the first few are shown
 
     def _with_kept_messages(self, chain: list[Node]) -> list[Node]:
         """Claude Code names lines from before a compaction that belong after its summary."""

@@ -135,11 +135,25 @@ class Conversation:
 
 def blocks_in(content: Any) -> list[Block]:
     """The well-formed blocks of a stored message's content."""
+    return [_interned(block) for block in _items_in(content) if is_block(block)]
+
+
+def is_well_formed(content: Any) -> bool:
+    """Whether `blocks_in` leaves out nothing, of this content or of the results in it."""
+    items = _items_in(content)
+    if not all(map(is_block, items)):
+        return False
+    results = (block.get("content") for block in items if block["type"] == "tool_result")
+    return all(is_block(item) for result in results for item in _items_in(result))
+
+
+def _items_in(content: Any) -> list[Any]:
+    """Content is stored as text, as a list of blocks, or as one bare block."""
     if isinstance(content, str):
         return [text_block(content)]
-    if not isinstance(content, list):
-        return []
-    return [_interned(block) for block in content if is_block(block)]
+    if isinstance(content, list):
+        return content
+    return [] if content is None else [content]
 
 
 def _interned(block: Block) -> Block:

@@ -5,18 +5,20 @@ import re
 import struct
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from minikit.host.branches import parse_line
 from minikit.host.conversation import blocks_in, is_prompt
 from minikit.host.settings import Settings, claude_home
-from minikit.host.transcript import Transcript, is_uuid
+from minikit.host.transcript import Transcript, is_uuid, without_surrogates
 from typedefs import SetupError, text_of
 
 MAX_FOLDER_NAME = 200
 MAX_NEWS = 10
 LISTING_BYTES = 1024**2  # how far into a file to look for its first prompt
+LONGEST_LISTED_LINE = 64 * 1024**2
 
 
 @dataclass(frozen=True)
@@ -98,25 +100,41 @@ def recent_sessions(settings: Settings, limit: int) -> list[Listing]:
     for modified, path in sorted(((path.stat().st_mtime, path) for path in paths), reverse=True):
         if len(sessions) == limit:
             break
-        if (first_prompt := _first_prompt(path)) is not None:
+        if (first_prompt := _first_prompt(path, settings.cwd)) is not None:
             sessions.append(Listing(path, modified, first_prompt))
     if not sessions:
         raise SetupError("This folder has no conversation to continue. Start one first.")
     return sessions
 
 
-def _first_prompt(path: Path) -> str | None:
-    """None if the file holds no conversation; empty if its prompt cannot be told."""
+def _first_prompt(path: Path, cwd: Path) -> str | None:
+    """None if the file holds no conversation of `cwd`; empty if its prompt cannot be told."""
     try:
         with path.open("rb") as file:
-            head = file.read(LISTING_BYTES)
+            # A long line is read to its end, because its folder comes after its message.
+            head = file.read(LISTING_BYTES) + file.readline(LONGEST_LISTED_LINE)
     except OSError:
         return None
-    has_messages = len(head) == LISTING_BYTES
+    has_messages = len(head) >= LISTING_BYTES
     for raw in head.split(b"\n"):
         line = parse_line(raw) if b'"message"' in raw else None
         if line and not line.get("isSidechain"):
+            if _is_other_project(line.get("cwd"), cwd):
+                return None
             if is_prompt(line):
                 return text_of(blocks_in(line["message"]["content"]))
             has_messages = True
     return "" if has_messages else None
+
+
+def _is_other_project(recorded: object, cwd: Path) -> bool:
+    """Projects such as `a-b` and `a/b` share one folder of transcripts.
+
+    A transcript whose project has another folder was put here on purpose, and so belongs here.
+    """
+    if not isinstance(recorded, str) or folder_name(recorded) != folder_name(str(cwd)):
+        return False
+    with suppress(OSError, ValueError):
+        if cwd.samefile(recorded):
+            return False
+    return bool(without_surrogates(recorded) != without_surrogates(str(cwd)))

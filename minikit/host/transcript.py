@@ -64,17 +64,19 @@ class Transcript(Conversation):
     def fork(self, source: Path) -> list[str]:
         """Start as a copy of `source`, which may be in use. Lines keep their ids, so that tools
         that count tokens count them once."""
+        own = {"sessionId": self.session_id, "cwd": str(self.cwd)}
         try:
             with source.open("rb") as file:
                 repairs = current_branch(source, file).repairs
                 file.seek(0)
                 for line in filter(None, map(parse_line, file)):
-                    renamed = {"sessionId": self.session_id} if "sessionId" in line else {}
+                    renamed = {key: value for key, value in own.items() if key in line}
                     self._journal.append([line | renamed])
         except OSError as error:
             raise SetupError(f"Cannot fork {source}: {error.strerror}.") from error
         self.close()
-        return repairs + self.resume()
+        self.resume()  # it finds nothing in the copy that was not found in the source
+        return repairs
 
     def _absorb_stored(self, line: Json) -> None:
         ours = line.get(OURS)

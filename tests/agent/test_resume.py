@@ -4,7 +4,9 @@ import json
 import re
 import signal
 import stat
+import sys
 import threading
+import uuid
 
 import pytest
 
@@ -103,6 +105,57 @@ def test_continue_takes_the_newest_conversation(cli, model):
     assert cli.last.texts == ["newer", "again"]
     listing = cli.run("--resume", code=1).stderr
     assert re.search(r"1\. .*newer\n *2\. .*older", listing)
+
+
+def enter(cli, folder):
+    cli.project = folder
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+@pytest.mark.parametrize(("mine", "other"), [("仕事", "個人"), ("a-b", "a/b")])
+def test_folders_that_share_a_name_keep_their_own_conversations(cli, model, project, mine, other):
+    model.fallback = lambda seen: "ok"
+    enter(cli, project / mine)
+    cli.turn("first-mine")
+    enter(cli, project / other)
+    assert "no conversation" in cli.fails("-c", "-p", "again")
+    cli.turn("first-other")
+    enter(cli, project / mine)
+    listing = cli.run("--resume", code=1).stderr
+    assert "first-mine" in listing and "first-other" not in listing
+    cli.turn("again", continue_=True)
+    assert cli.last.texts == ["first-mine", "again"]
+
+
+def test_a_fork_belongs_to_the_folder_that_made_it(cli, model, project):
+    model.fallback = lambda seen: "ok"
+    enter(cli, project / "仕事")
+    cli.turn("first")
+    enter(cli, project / "個人")
+    cli.turn("forked", resume=cli.transcripts[0].stem, fork_session=True)
+    cli.turn("again", continue_=True)
+    assert cli.last.texts == ["first", "forked", "again"]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "size", "is_listed"),
+    [("個人", 2_000_000, False), ("仕事", 2_000_000, True), ("moved", 1, True), (None, 1, True)],
+)
+def test_only_another_projects_transcript_is_unlisted(cli, project, recorded, size, is_listed):
+    enter(cli, project / "仕事")
+    line = {"type": "user", "message": {"content": "x" * size}}
+    name = f"{folder_name(str(cli.project))}/{uuid.uuid4()}.jsonl"
+    cli.write(f"~/.claude/projects/{name}", line | {"cwd": recorded and str(project / recorded)})
+    assert ("1. " in cli.run("--resume", code=1).stderr) == is_listed
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="its file names must be UTF-8")
+def test_a_folder_whose_name_is_not_utf8_finds_its_conversation(cli, model, project):
+    model.fallback = lambda seen: "ok"
+    enter(cli, project / "caf\udce9")
+    cli.turn("first")
+    cli.turn("again", continue_=True)
+    assert cli.last.texts == ["first", "again"]
 
 
 def test_a_missing_path_is_created_and_said_so(cli, model):

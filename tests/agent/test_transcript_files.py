@@ -71,6 +71,17 @@ START = [user("u1", None, "hi"), reply("a1", "u1", "héllo")]
 BRANCHES = [*START, user("u2", "a1", "left"), user("u3", "a1", "right")]
 CALLS = [user("u1", None, "hi"), reply("x", "u1", call("x"), "m"), reply("y", "x", call("y"), "m")]
 
+UNCHAINED = [
+    user("u1", None, "hi"),
+    reply("a1", None, "", content=call("x")),
+    user("r1", None, {"type": "tool_result", "tool_use_id": "x", "content": text_block("out")}),
+    reply("a2", None, "", content="done"),
+]
+
+
+def without(lines, *keys):
+    return [{key: line[key] for key in line if key not in keys} for line in lines]
+
 
 def compacted(**metadata):
     boundary = other("system", "b", None, subtype="compact_boundary", logicalParentUuid="a1")
@@ -104,6 +115,25 @@ LAYOUTS = {
     ),
     "a missing parent": ([*START, user("u2", "gone", "more")], "hi | héllo | more"),
     "a parent written later": ([START[1], START[0], user("u", "a1", "on")], "hi | héllo | on"),
+    "null parents and bare blocks": (UNCHAINED, "hi | !x | =out | done"),
+    "null parents and no ids": (without(UNCHAINED, "uuid"), "hi | !x | =out | done"),
+    "neither parents nor ids": (without(UNCHAINED, "uuid", "parentUuid"), "hi | !x | =out | done"),
+    "null parents around a sub-agent": (
+        [UNCHAINED[0], user("s", None, "side", isSidechain=True), *UNCHAINED[1:]],
+        "hi | !x | =out | done",
+    ),
+    "null parents after chained lines": (
+        [*UNCHAINED, user("u2", "a2", "more"), leaf("u2"), reply("a3", None, "end")],
+        "hi | !x | =out | done | more | end",
+    ),
+    "null parents and a compaction": (
+        [*UNCHAINED, compacted()[3], user("s", None, "summary"), reply("a3", None, "end")],
+        "summary | end",
+    ),
+    "a second start in a chained file": ([*START, user("u2", None, "anew")], "anew"),
+    "a repeated line": ([*START, *[user("u2", "a1", "on")] * 2], "hi | héllo | on"),
+    "a malformed block": ([*START, user("u2", "a1", [text_block("a"), "b"])], "hi | héllo | a"),
+    "a malformed result": ([*CALLS[:2], result("r", "x", "x", {"out": 1})], "hi | !x | ="),
     "a cycle": ([user("u1", "a1", "hi"), START[1]], "hi | héllo"),
     "compaction": (compacted(), "summary"),
     "kept messages": (
@@ -138,6 +168,14 @@ LAYOUTS = {
         "hi yes",
     ),
 }
+NOTICES = {
+    "the last branch wins": "3: left out 1 message that is not on the current branch",
+    "last-prompt picks the branch": "4: left out 2 messages that are not on the current branch",
+    "a second start in a chained file": "1: left out 2 messages that are not on the current branch",
+    "a missing parent": "3: its parent is missing; joined it to line 2",
+    "a malformed block": "3: left out malformed content",
+    "a malformed result": "3: left out malformed content",
+}
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -146,10 +184,38 @@ def test_layouts_load_whole_and_can_be_extended(tmp_path, name):
     path = tmp_path / "t.jsonl"
     transcript, repairs = load(path, encode(lines))
     assert outline(transcript) == expected
-    assert bool(repairs) == (name == "a missing parent")
+    assert repairs == ([f"{path}:{NOTICES[name]}"] if name in NOTICES else [])
     transcript.add_prompt([text_block("next")], [], [], {})
     transcript.close()
     assert load(path, path.read_bytes())[0].messages == transcript.messages
+
+
+def test_an_unchained_transcript_reaches_the_model_whole(cli, model):
+    path = cli.write("t.jsonl", encode(UNCHAINED).decode())
+    model.script("ok")
+    cli.turn("next", resume=path)
+    sent = json.dumps(cli.last.body["messages"])
+    assert all(f'"{text}"' in sent for text in ("hi", "touch x", "out", "done", "next"))
+    assert cli.notices == []
+
+
+@pytest.mark.parametrize("fork", [False, True])
+def test_the_user_is_told_once_of_history_that_is_left_out(cli, model, fork):
+    path = cli.write("t.jsonl", encode(BRANCHES).decode())
+    model.script("ok")
+    cli.turn("next", resume=path, fork_session=fork)
+    assert cli.notices == [f"{path}:{NOTICES['the last branch wins']}"]
+
+
+@pytest.mark.parametrize(("tip", "expected"), [(None, ""), ("u1", "hi")])
+@pytest.mark.parametrize("lines", [START, UNCHAINED])
+def test_what_undo_took_back_stays_out_without_a_notice(tmp_path, lines, tip, expected):
+    path = tmp_path / "t.jsonl"
+    transcript, _ = load(path, encode(lines))
+    transcript.rewind(tip, transcript.as_it_was(tip), plan_mode=False)
+    transcript.close()
+    again, repairs = load(path, path.read_bytes())
+    assert (outline(again), repairs) == (expected, [])
 
 
 def test_an_unanswered_call_of_claude_codes_is_never_run(cli, model):
