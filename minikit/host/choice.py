@@ -4,7 +4,13 @@ from dataclasses import replace
 
 from minikit.host.limits import require_price
 from minikit.host.settings import Settings
-from minikit.models.catalogue import Model, default_digest_model, default_model, resolve_model
+from minikit.models.catalogue import (
+    Model,
+    default_digest_model,
+    default_model,
+    implies_provider,
+    resolve_model,
+)
 from minikit.models.discovery import discover
 from minikit.models.local.weights import DEFAULT, FALLBACK, is_local
 from typedefs import Ask, Emit, ModelOptions, Notice, Question, SetupError
@@ -81,12 +87,26 @@ def side_model(name: str, main: Model, settings: Settings) -> Model:
         key = own.api_key_env or main.options.api_key_env
         own = replace(own, base_url=main.options.base_url, api_key_env=key)
     model = resolve_model(name, own, settings.environ)
+    require_chosen_provider(model, main)
     require_price(model, settings)
     return model
 
 
+def require_chosen_provider(model: Model, main: Model) -> None:
+    """A variable such as OPENAI_BASE_URL must not draw a conversation away by an unknown name."""
+    is_chosen = model.options.base_url or implies_provider(model.name)
+    is_beside_main = (model.provider, model.base_url) == (main.provider, main.base_url)
+    if not is_chosen and not is_beside_main:
+        raise SetupError(
+            f"The model {model.name!r} is unknown, so it is not sent to another server than "
+            f"{main.name}'s. Put its provider first, as in {model.provider}/{model.name}."
+        )
+
+
 def _lives_beside(name: str, main: Model, settings: Settings) -> bool:
     """Whether a model is reached as the main one is: same provider, or none that can be told."""
+    if not implies_provider(name):
+        return True
     try:
         return resolve_model(name, ModelOptions(), settings.environ).provider == main.provider
     except SetupError:

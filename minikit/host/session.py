@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from minikit.host import sessions
-from minikit.host.choice import choose_models, prepare_models, side_model
+from minikit.host.choice import choose_models, prepare_models, require_chosen_provider, side_model
 from minikit.host.command_hooks import CommandHooks
 from minikit.host.compaction import Gauge
 from minikit.host.ending import Ending
@@ -179,7 +179,10 @@ class Session:
 
     async def set_model(self, name: str) -> None:
         settings = replace(self.settings, model=name)
-        await self._prepare(choose_models(settings, attended=self.ask is not None))
+        main, digest = choose_models(settings, attended=self.ask is not None)
+        if name != self.settings.model:
+            require_chosen_provider(main, self.model)
+        await self._prepare((main, digest))
         await self.servers.renew_builtin()
         if self.gate.plan_mode:
             await self.servers.tell_plan_mode(True, self.transcript.state)

@@ -11,7 +11,14 @@ from minikit.models.model import Api, Model
 from minikit.models.providers import OTHER_KEYS, OTHER_PROVIDER, PROVIDERS, SYNONYMS, first_set
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
 
-__all__ = ["Model", "default_digest_model", "default_model", "provider_key_names", "resolve_model"]
+__all__ = [
+    "Model",
+    "default_digest_model",
+    "default_model",
+    "implies_provider",
+    "provider_key_names",
+    "resolve_model",
+]
 
 UNKNOWN_WINDOW = 32_768
 UNKNOWN_CLAUDE_WINDOW = 200_000
@@ -36,6 +43,11 @@ def default_digest_model(model: Model) -> str:
 def provider_key_names(environ: Mapping[str, str]) -> set[str]:
     known = {name for provider in PROVIDERS.values() for name in provider.keys}
     return {name for name in known.union(OTHER_KEYS) if name in environ}
+
+
+def implies_provider(name: str) -> bool:
+    """Whether the name alone says who serves the model."""
+    return is_local(name) or _identify(name, has_base_url=False)[0] is not None
 
 
 def resolve_model(name: str, options: ModelOptions, environ: Mapping[str, str]) -> Model:
