@@ -10,6 +10,8 @@ from typing import Any
 
 from minikit.host.files import read_json, read_text, write_text
 from minikit.host.gate.rules import Anchors, Rule, split_rules
+from minikit.host.git_ignore import keep_out_of_git
+from minikit.host.ignored_settings import HONOURED, RESTRICTIONS, ignored_keys, notice_of
 from minikit.host.settings import Settings, claude_home
 from minikit.host.trust import Trust, item
 from minikit.paths import home, repository_root
@@ -60,6 +62,7 @@ class Project:
         self.first_mode = MODES.get(settings.permission_mode or "")  # None if nobody named one
         self._emit = emit
         self._local_path = settings.cwd / ".claude" / "settings.local.json"
+        self._ignored: dict[Path, list[str]] = {}  # the keys in each file that have no effect
         self._entries = list(self._read_files())
 
     @property
@@ -102,6 +105,8 @@ class Project:
 
     async def take_effect(self) -> None:
         """Ask about what needs trust, then apply all that counts."""
+        if notice := notice_of(self._ignored):
+            self._emit(Notice(notice))
         trusted = await self.trust.accepted([e.item for e in self._entries if e.needs_trust])
         entries = [e for e in self._entries if not e.needs_trust or e.item in trusted]
         for entry in entries:
@@ -123,8 +128,11 @@ class Project:
         saved = _field(document, "permissions.allow", list, path)
         allow = list(dict.fromkeys([*map(str, saved), *texts]))
         document["permissions"] = (document.get("permissions") or {}) | {"allow": allow}
+        keep_out_of_git(path, self.settings.environ)
         if path.exists() and not _is_plain_json(read_text(path)):
-            write_text(path.with_suffix(".json.bak"), read_text(path))  # it may hold comments
+            backup = path.with_suffix(".json.bak")
+            keep_out_of_git(backup, self.settings.environ)
+            write_text(backup, read_text(path))  # it may hold comments
         write_text(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
 
     def _apply(self, entry: Entry) -> None:
@@ -171,6 +179,7 @@ class Project:
             unwanted += _field(document, "disabledMcpjsonServers", list, path)
             for kind, value in _settings_in(document, path):
                 yield Entry(kind, value, path, is_users=path == users)
+            self._ignored[path] = ignored_keys(document, HONOURED)
         yield from (entry for entry in self._rules_from_above() if entry.source != users)
         path = self.settings.cwd / ".mcp.json"
         try:
@@ -188,9 +197,12 @@ class Project:
         root = repository_root(cwd) or cwd
         for folder in (folder for folder in cwd.parents if folder.is_relative_to(root)):
             for path in (folder / ".claude" / f"{name}.json" for name in FILE_NAMES):
-                for kind, value in _settings_in(read_json(path), path):
+                document = read_json(path)
+                for kind, value in _settings_in(document, path):
                     if kind in ("deny", "ask"):
                         yield Entry(kind, value, path, is_users=False)
+                # The user's own file may be among these, and that one counts in full.
+                self._ignored.setdefault(path, ignored_keys(document, RESTRICTIONS))
 
 
 def _settings_in(document: Json, path: Path) -> Iterator[tuple[str, Any]]:
