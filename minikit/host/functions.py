@@ -2,15 +2,32 @@
 
 import asyncio
 import inspect
+import os
 import re
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
 from typing import Annotated, Any, get_type_hints
 
-from minikit.host.runs import is_cancelled
+from minikit.host.specs import ServerSpec
 from minikit.prompts import prompt
 from typedefs import EndRun, Json, SetupError, Tool, ToolResult, text_block
 
 Function = Callable[..., Any]
+
+CLEANUP_SECONDS = 2.0  # how long a run that is stopping waits for a cancelled async function
+
+# A credential as errors quote it: after a header's name, or after "Bearer" if it is no plain word.
+_CREDENTIAL = r"""(?ix)
+    (?: (?:authorization | api[-_]?key | [-_]token) ["']? (?:[ ]?[:=] | (?<=["']),) [ ]? b?["']
+      | (?:authorization | api[-_]?key | [-_]token) [:=] [ ]?
+      | \b bearer [ ]+ (?= [a-z]*[\d_~+/=-] | [a-z]+\.\w | [a-z]{16} )
+    )
+    (?: (?:bearer | basic | token) [ ]+ )?
+    ( [^\s"'\\,;&)\]}]+ )
+"""
 
 
 class ToolsOnly:
@@ -78,36 +95,70 @@ class _FunctionTool:
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             return ToolResult.error(prompt("host/wrong_arguments", faults="; ".join(faults)))
+        # In a task of its own, so that a function which catches its cancellation cannot undo ours.
+        task = asyncio.create_task(self._result(values))
+        try:
+            return await asyncio.shield(task)
+        finally:
+            if task.cancel():
+                await asyncio.wait([task], timeout=CLEANUP_SECONDS)
+
+    async def _result(self, values: list[Any]) -> ToolResult:
         try:
             value = await self._invoke(values)
             if isinstance(value, EndRun):
                 return ToolResult([text_block(value.text)], ends_run=True)
             return value if isinstance(value, ToolResult) else ToolResult.of(_as_text(value))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if is_cancelled():
-                raise
-            return ToolResult.error(f"{type(error).__name__}: {error}")
+        except (Exception, BaseExceptionGroup, SystemExit, asyncio.CancelledError) as error:
+            return ToolResult.error(f"{type(error).__name__}: {_without_secrets(str(error))}")
 
     async def _invoke(self, values: list[Any]) -> Any:
         pairs = list(zip(self._parameters, values, strict=True))
         positional = [value for p, value in pairs if p.kind == p.POSITIONAL_ONLY]
         named = {p.name: value for p, value in pairs if p.kind != p.POSITIONAL_ONLY}
-        return await call_either(self._function, *positional, **named)
+        bound = partial(self._function, *positional, **named)
+        return await call_either(bound, in_thread=_in_daemon_thread)
 
 
-async def call_either(function: Function, /, *positional: Any, **named: Any) -> Any:
+async def call_either(
+    function: Function,
+    *arguments: Any,
+    in_thread: Callable[[Function], Awaitable[Any]] = asyncio.to_thread,
+) -> Any:
     """Awaits an async function, and gives any other a thread, so that it may block."""
     if inspect.iscoroutinefunction(function):
-        return await function(*positional, **named)
+        return await function(*arguments)
 
     def call() -> Any:
         try:
-            return function(*positional, **named)
+            return function(*arguments)
         except StopIteration as error:  # a future cannot carry it, and would never finish
             raise RuntimeError("StopIteration") from error
 
-    value = await asyncio.to_thread(call)
+    value = await in_thread(call)
     return await value if inspect.isawaitable(value) else value
+
+
+async def _in_daemon_thread(function: Function) -> Any:
+    """asyncio's own threads are few, and the program cannot exit while one is busy."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _without_secrets(message: str) -> str:
+    """As for a server's error. A function's secrets are our environment's, and those it quotes."""
+    quoted = {credential: credential for credential in re.findall(_CREDENTIAL, message)}
+    spec = ServerSpec("functions", "builtin", env=dict(os.environ), headers=quoted)
+    return spec.without_secrets(message)
 
 
 def _as_text(value: Any) -> str:
