@@ -181,6 +181,7 @@ def environment(home, site):
 def stdio_server(portal, shared_site, tmp_path_factory):
     """One process for all tests, since it takes a second to start."""
     from mcp import Client, StdioServerParameters
+    from mcp.types import Implementation
 
     folder = tmp_path_factory.mktemp("stdio-project").resolve()
     home = tmp_path_factory.mktemp("stdio-home").resolve()
@@ -190,7 +191,8 @@ def stdio_server(portal, shared_site, tmp_path_factory):
         cwd=folder,
         env=environment(home, shared_site),
     )
-    with portal.wrap_async_context_manager(Client(command, cache=None)) as client:
+    host = Client(command, cache=None, client_info=Implementation(name="mini-agent", version="0"))
+    with portal.wrap_async_context_manager(host) as client:
         yield SdkClient(client), folder, home
 
 
