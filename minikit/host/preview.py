@@ -7,7 +7,7 @@ from minikit.host.files import decode
 from typedefs import Json, Question, ToolCall
 
 MAX_FILE_BYTES = 1024**2
-MAX_DIFF_LINES = 5000  # past this, the time to find the smallest diff grows too fast
+MAX_EDITED_CHARS = 10 * MAX_FILE_BYTES
 
 
 def question_about(call: ToolCall, cwd: Path, reason: str, rules: tuple[str, ...]) -> Question:
@@ -33,10 +33,11 @@ def diff_of(call: ToolCall, cwd: Path | None = None) -> str:
     new = old
     for edit in edits:
         before, after = _sides(edit)
-        if not before or before not in new:
-            return "\n".join(_diff(*_sides(edit)) for edit in edits)
         everywhere = str(edit.get("replace_all")).lower() == "true"
-        new = new.replace(before, after, -1 if everywhere else 1)
+        times = new.count(before) if everywhere else 1
+        if not before or before not in new or len(new) + times * len(after) > MAX_EDITED_CHARS:
+            return "\n".join(_diff(*_sides(edit)) for edit in edits)
+        new = new.replace(before, after, times)
     return _diff(old, new)
 
 
@@ -55,9 +56,7 @@ def _current_text(cwd: Path, name: str) -> str:
 
 
 def _diff(old: str, new: str) -> str:
-    from difflib import unified_diff
+    from minikit.host.line_diff import unified
 
     before, after = (text.removesuffix("\n").split("\n") if text else [] for text in (old, new))
-    if len(set(before) ^ set(after)) > MAX_DIFF_LINES:
-        return "\n".join([f"-{line}" for line in before] + [f"+{line}" for line in after])
-    return "\n".join(list(unified_diff(before, after, n=2, lineterm=""))[2:])
+    return "\n".join(unified(before, after))

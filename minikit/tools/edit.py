@@ -63,7 +63,7 @@ def multi_edit(call: Call, file_path: str, edits: list[Json]) -> str:
         reports = []
         for number, change in enumerate(edits, 1):
             try:
-                text, report = _apply(text, encoding, **change)
+                text, report = _apply(call, text, encoding, **change)
             except ToolError as error:
                 if len(edits) == 1:
                     raise
@@ -75,11 +75,16 @@ def multi_edit(call: Call, file_path: str, edits: list[Json]) -> str:
 
 
 def _apply(
-    text: str, encoding: Encoding, old_string: str, new_string: str, replace_all: bool = False
+    call: Call,
+    text: str,
+    encoding: Encoding,
+    old_string: str,
+    new_string: str,
+    replace_all: bool = False,
 ) -> tuple[str, str]:
     _require_encodable(new_string, encoding)
     if old_string:
-        return substitute(text, old_string, new_string, replace_all)
+        return substitute(call, text, old_string, new_string, replace_all)
     if text:
         raise ToolError("old_string is empty. Give the text to replace, or use Write.")
     return new_string, "at line 1"

@@ -1,6 +1,7 @@
 """Turns a file's bytes into text that turns back into exactly the same bytes."""
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -55,6 +56,13 @@ def decode(data: bytes) -> tuple[str, Encoding] | None:
 def marked_encoding(data: bytes) -> Encoding | None:
     marks = (mark for mark in _MARKS if data.startswith(mark))
     return next((Encoding(_MARKS[mark], mark) for mark in marks), None)
+
+
+def marked_text(file: io.BufferedReader) -> io.TextIOWrapper:
+    """A file as ripgrep reads it: as UTF-8, unless it has a byte-order mark."""
+    encoding = marked_encoding(file.peek(4)) or Encoding()
+    file.seek(len(encoding.mark))
+    return io.TextIOWrapper(file, encoding.codec, errors="replace", newline="\n")
 
 
 def _candidates(data: bytes) -> Iterator[Encoding]:

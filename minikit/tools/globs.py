@@ -1,16 +1,21 @@
 """Glob patterns over relative paths, for tool arguments and ignore files alike."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from minikit.tools.workspace import ToolError
 
 # A pattern for a file's own name that ripgrep and wcmatch are known to read alike.
 _PLAIN_NAME = r"(?!.*\*\*)[\w.*-]*(\{[\w.*-]+(,[\w.*-]+)+\})?[\w.*-]*"
+# Each wildcard multiplies the ways to match, and `re` cannot be stopped while it tries them.
+MAX_UNTIMED_WILDCARDS = 3
+MAX_MATCH_SECONDS = 1.0
+
+Matcher = Callable[[str], object]
 
 
-def compile_globs(*patterns: str) -> re.Pattern[str]:
-    """One expression that matches a whole path if any pattern does."""
+def compile_globs(*patterns: str) -> Matcher:
+    """A test of whether any pattern matches a whole path."""
     from wcmatch import glob
 
     flags = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE | glob.FORCEUNIX
@@ -18,16 +23,34 @@ def compile_globs(*patterns: str) -> re.Pattern[str]:
         expressions, _ = glob.translate(patterns, flags=flags)
     except Exception as error:  # wcmatch does not export the error for too many braces
         raise ToolError(f"The glob cannot be used: {error}") from error
-    return re.compile("|".join(expressions) or "(?!)")
+    expression = "|".join(expressions) or "(?!)"
+    for pattern in patterns:
+        if len(re.findall(r"\*+", pattern)) > MAX_UNTIMED_WILDCARDS:
+            return _timed(expression, pattern)
+    return re.compile(expression).match
 
 
-def matching(paths: list[str], patterns: Sequence[str]) -> list[str]:
+def _timed(expression: str, pattern: str) -> Matcher:
+    import regex
+
+    compiled = regex.compile(expression)
+
+    def matches(path: str) -> object:
+        try:
+            return compiled.match(path, timeout=MAX_MATCH_SECONDS, concurrent=True)
+        except TimeoutError as error:
+            raise ToolError(f"The glob {pattern} takes too long to match. Use fewer *.") from error
+
+    return matches
+
+
+def matching(paths: Iterable[str], patterns: Sequence[str]) -> list[str]:
     """The paths that match any pattern. Comparing plain leading folders first saves much time."""
     starts = tuple(re.sub(r"(?s)[^/]*([*?\[{\\].*)?$", "", glob, count=1) for glob in patterns)
-    paths = [path for path in paths if path.startswith(starts)]
+    likely = (path for path in paths if path.startswith(starts))
     if list(patterns) in ([f"{starts[0]}**"], [f"{starts[0]}**/*"]):
-        return paths
-    return list(filter(compile_globs(*patterns).match, paths))
+        return list(likely)
+    return list(filter(compile_globs(*patterns), likely))
 
 
 def at_any_depth(pattern: str) -> str:

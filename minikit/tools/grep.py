@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from minikit.tools.encoding import SAMPLE_BYTES, marked_text
 from minikit.tools.globs import at_any_depth
 from minikit.tools.query import Engine, Line, Query
 from minikit.tools.ripgrep import Declined, Ripgrep
@@ -106,9 +107,18 @@ def _search(engine: Engine, scope: Scope, query: Query, options: dict[str, Any])
         rows = [f"{scope.show(path)}:{counts[path]}" for path in paths[start:end]]
         return _page(rows, start, len(paths), summary)
 
+    if scope.file and _is_binary(scope, scope.file):
+        return f"Binary file matches: {scope.show(scope.file)}. To see where, use grep -a in Bash."
     lines = _first_lines(engine, query, {path: counts[path] for path in paths}, end + 1)
     rows = _layout(lines[start:end], scope, query, numbered=options.get("-n", True))
     return _page(rows, start, len(lines), summary)
+
+
+def _is_binary(scope: Scope, path: str) -> bool:
+    """By the rule that leaves a file out of a folder's search: it holds a NUL."""
+    with open(scope.root / path, "rb") as file, marked_text(file) as text:
+        blocks = iter(lambda: text.read(SAMPLE_BYTES), "")
+        return any("\0" in block for block in scope.call.checked(blocks))
 
 
 def _first_lines(engine: Engine, query: Query, counts: dict[str, int], wanted: int) -> list[Line]:

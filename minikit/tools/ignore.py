@@ -1,21 +1,20 @@
 """Git's ignore rules, applied folder by folder as ripgrep applies them."""
 
 import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minikit.paths import repository_root
 from minikit.tools import disk
-from minikit.tools.globs import at_any_depth, compile_globs
+from minikit.tools.globs import Matcher, at_any_depth, compile_globs
 from minikit.tools.workspace import ToolError
 
 
 @dataclass(frozen=True)
 class _Rule:
     base: str  # the folder that the pattern is relative to, with a slash at the end
-    pattern: re.Pattern[str]
+    matches: Matcher
     folders_only: bool
     ignores: bool
 
@@ -49,7 +48,7 @@ class Rules:
         if path.endswith("/.git"):
             return True
         for rule in reversed(self.rules):
-            if (is_folder or not rule.folders_only) and rule.pattern.match(path[len(rule.base) :]):
+            if (is_folder or not rule.folders_only) and rule.matches(path[len(rule.base) :]):
                 return rule.ignores
         return False
 
@@ -65,7 +64,8 @@ def _exclude_file(top: Path) -> str:
 def _parse(file: str, folder: str) -> tuple[_Rule, ...]:
     rules = []
     for line in _text(file).split("\n"):
-        line = re.sub(r"(?<!\\)\s+$", "", line)
+        bare = line.rstrip()
+        line = line[: len(bare) + 1] if bare.endswith("\\") else bare  # it escapes one space
         if line.strip("!/") and not line.startswith("#"):
             glob = at_any_depth(line.removeprefix("!").removesuffix("/"))
             with suppress(ToolError):

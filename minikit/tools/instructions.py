@@ -48,10 +48,10 @@ class _Reader:
 
     def add(self, path: Path, fence: Path | None, depth: int) -> None:
         workspace = self.call.workspace
-        real = Path(os.path.realpath(path))
-        if real in self.visited:
-            return
         try:
+            real = sources.real_path(path)
+            if real in self.visited:
+                return
             text = self._read(path, fence, depth)
         except (OSError, ToolError) as error:
             self.problems.append(sources.skipped(workspace, path, error))

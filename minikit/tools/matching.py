@@ -1,15 +1,19 @@
 """Finds the text that an edit names, and replaces that span and nothing else."""
 
+import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 
+from minikit.tools.disk import MAX_FILE_BYTES
 from minikit.tools.encoding import line_separator, with_lf
-from minikit.tools.workspace import ToolError
+from minikit.tools.workspace import Call, ToolError
 
 # Characters that a model cannot tell apart, or cannot type back.
 _LOOKALIKES = ("'\u2018\u2019", '"\u201c\u201d', " \u00a0\u202f")
 _MAX_HINT_LINES = 12
+_PREFIX_CHARS = 16
 
 ENDINGS_KEPT = (
     "The new text differs only in line endings, and the file's own were kept. To convert them, use "
@@ -18,39 +22,81 @@ ENDINGS_KEPT = (
 )
 
 
-def substitute(text: str, old: str, new: str, replace_all: bool) -> tuple[str, str]:
+class _Search:
+    """The places where `old` is in a text.
+
+    `re` holds up every thread while it runs, and in repetitive text a long pattern runs long. So
+    it looks for a short prefix, and the whole is tried at each find, with a checkpoint between.
+    """
+
+    def __init__(self, call: Call, text: str, old: str, loose: bool) -> None:
+        self.text = text
+        self.loose = loose
+        self._call = call
+        pieces = _expressions(old, line_separator(text), loose)
+        self._prefix = re.compile("".join(pieces[:_PREFIX_CHARS]))
+        self._whole = re.compile("".join(pieces))
+
+    def matches(self, position: int = 0) -> Iterator[re.Match[str]]:
+        while found := self._prefix.search(self.text, position):
+            self._call.checkpoint()
+            if match := self._whole.match(self.text, found.start()):
+                yield match
+            position = match.end() if match else found.start() + 1
+
+    def first(self, position: int = 0) -> re.Match[str] | None:
+        return next(self.matches(position), None)
+
+
+def substitute(call: Call, text: str, old: str, new: str, replace_all: bool) -> tuple[str, str]:
     """The text after one edit, and a few words on what was done."""
-    separator = line_separator(text)
     if old != new and old.replace("\r\n", "\n") == new.replace("\r\n", "\n"):
         raise ToolError(ENDINGS_KEPT)
     old, new = old.replace("\r\n", "\n"), new.replace("\r\n", "\n")
     if old == new:
         raise ToolError("old_string and new_string are the same, so there is nothing to change.")
 
-    pattern = _pattern(old, separator, loose=False)
-    loose = not pattern.search(text)
-    if loose:
-        pattern = _pattern(old, separator, loose=True)
-    first = pattern.search(text)
+    search = _Search(call, text, old, loose=False)
+    first = search.first()
     if first is None:
-        raise ToolError(f"old_string was not found.{_hint(with_lf(text), old)}")
+        search = _Search(call, text, old, loose=True)
+        first = search.first()
+    if first is None:
+        raise ToolError(f"old_string was not found.{_hint(call, with_lf(text), old)}")
     # Searching from the next character also catches a second match that overlaps the first.
-    if (loose or not replace_all) and pattern.search(text, first.start() + 1):
-        raise _ambiguous(text, pattern, loose)
+    if (search.loose or not replace_all) and search.first(first.start() + 1):
+        raise _ambiguous(search)
 
-    def replacement(match: re.Match[str]) -> str:
-        ending = _ending_at(text, match.start(), separator) if "\n" in new else separator
-        return _respell(match[0], old, new, ending)
-
-    edited, count = pattern.subn(replacement, text)
-    line = text.count(separator, 0, first.start()) + 1
+    edited, count = _replace(search, old, new)
+    line = text.count(line_separator(text), 0, first.start()) + 1
     report = f"at line {line}" if count == 1 else f"in {count} places"
-    if loose:
+    if search.loose:
         report += " (old_string matched only by ignoring the style of quotes and spaces)"
     return edited, report
 
 
-def _pattern(old: str, separator: str, loose: bool) -> re.Pattern[str]:
+def _replace(search: _Search, old: str, new: str) -> tuple[str, int]:
+    """The text with every match replaced, and how many there were."""
+    text, edited = search.text, io.StringIO(newline="")
+    separator = ending = line_separator(text)
+    position = count = 0
+    line_end = -1
+    for match in search.matches():
+        if "\n" in new and match.start() > line_end:  # once a line, however many matches it has
+            line_end = text.find("\n", match.start())
+            line_end = len(text) if line_end < 0 else line_end
+            ending = _ending_at(text, match.start(), separator)
+        edited.write(text[position : match.start()])
+        edited.write(_respell(match[0], old, new, ending))
+        if edited.tell() > MAX_FILE_BYTES:
+            limit = f"{MAX_FILE_BYTES // 1_000_000} MB"
+            raise ToolError(f"The edit would take the file over the limit of {limit}. Use Bash.")
+        position, count = match.end(), count + 1
+    return edited.getvalue() + text[position:], count
+
+
+def _expressions(old: str, separator: str, loose: bool) -> list[str]:
+    """A regular expression for each piece of `old`."""
     special = {"\n": r"\r" if separator == "\r" else r"(?:\r\n|(?<!\r)\n)"}
     if loose:
         special |= {member: f"[{group}]" for group in _LOOKALIKES for member in group}
@@ -58,7 +104,7 @@ def _pattern(old: str, separator: str, loose: bool) -> re.Pattern[str]:
     if loose and "\n" not in old and old == old.strip(" =,"):  # `a=1` may stand for `a = 1`
         pieces = re.findall(r"(?<=\S) *[=,] *(?=\S)|.", old, re.DOTALL)
         special |= {p: f" *{p.strip()} *" for p in pieces if p.strip() in ("=", ",")}
-    return re.compile("".join(special.get(piece) or re.escape(piece) for piece in pieces))
+    return [special.get(piece) or re.escape(piece) for piece in pieces]
 
 
 def _ending_at(text: str, position: int, separator: str) -> str:
@@ -96,13 +142,13 @@ def _split(text: str, separator: str) -> list[str]:
     return [line for line in re.split(f"(?<={separator})", text) if line]
 
 
-def _ambiguous(text: str, pattern: re.Pattern[str], loose: bool) -> ToolError:
-    separator = line_separator(text)
-    starts = [match.start() for match in islice(pattern.finditer(text), 10)]
-    lines = ", ".join(str(text.count(separator, 0, start) + 1) for start in starts)
-    count = max(sum(1 for _ in pattern.finditer(text)), 2)
+def _ambiguous(search: _Search) -> ToolError:
+    separator = line_separator(search.text)
+    starts = [match.start() for match in islice(search.matches(), 10)]
+    lines = ", ".join(str(search.text.count(separator, 0, start) + 1) for start in starts)
+    count = max(sum(1 for _ in search.matches()), 2)
     where = f"{count} places (starting at line {lines})"
-    if loose:
+    if search.loose:
         return ToolError(
             f"old_string was not found. With other styles of quotes or spaces it is in {where}. "
             "Copy the exact characters, or add neighbouring lines."
@@ -112,13 +158,13 @@ def _ambiguous(text: str, pattern: re.Pattern[str], loose: bool) -> ToolError:
     )
 
 
-def _hint(text: str, old: str) -> str:
+def _hint(call: Call, text: str, old: str) -> str:
     """The lines that the model probably meant, so that its next try can succeed."""
     wanted = old.strip("\n").split("\n")
     if all(re.match(r"\s*\d+\t", line) for line in wanted):
         return " Leave out the line number and tab that Read puts before each line."
     lines = text.split("\n")
-    start = _closest(lines, wanted)
+    start = _closest(call, lines, wanted)
     if start is None:
         return " Read the file again and copy the text exactly."
     window = lines[start : start + len(wanted)]
@@ -135,12 +181,12 @@ def _hint(text: str, old: str) -> str:
     return hint
 
 
-def _closest(lines: list[str], wanted: list[str]) -> int | None:
+def _closest(call: Call, lines: list[str], wanted: list[str]) -> int | None:
     """Where `wanted` fits best: each line that matches, spacing aside, votes for a start."""
     offsets = {"".join(line.split()): index for index, line in enumerate(wanted) if line.strip()}
-    squeezed = ["".join(line.split()) for line in lines]
+    squeezed = ["".join(line.split()) for line in call.checked(lines)]
     votes: Counter[int] = Counter()
-    for number, line in enumerate(squeezed):
+    for number, line in enumerate(call.checked(squeezed)):
         if line in offsets:
             votes[max(number - offsets[line], 0)] += len(line)
     if votes:
@@ -153,6 +199,6 @@ def _closest(lines: list[str], wanted: list[str]) -> int | None:
     # Likeness is slow to measure, so it is measured on a bounded part of a large file.
     candidates = [line[:200] for line in squeezed[:10_000]]
     number = next((index for index, line in enumerate(squeezed) if longest in line), -1)
-    if number < 0 and (close := get_close_matches(longest[:200], candidates, n=1)):
+    if number < 0 and (close := get_close_matches(longest[:200], call.checked(candidates), n=1)):
         number = candidates.index(close[0])
     return None if number < 0 else max(number - offsets[longest], 0)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urljoin
 
 import httpx2
@@ -12,7 +13,7 @@ from markdownify import MarkdownConverter
 
 from minikit import __version__
 from minikit.tools.encoding import decode
-from minikit.tools.workspace import ToolError
+from minikit.tools.workspace import Call, ToolError
 
 MAX_BYTES = 5_000_000  # counted after decompression
 MAX_REDIRECTS = 10
@@ -37,7 +38,35 @@ class OtherHost(Exception):
     """A redirect that only a new call may follow, since permission is given host by host."""
 
 
-async def fetch(address: str, seconds: float, resolver: Resolver | None = None) -> Page:
+class _Soup(BeautifulSoup):
+    """A parser with checkpoints, since a large page takes many seconds."""
+
+    def __init__(self, call: Call, body: bytes, encoding: str | None) -> None:
+        self._call = call
+        super().__init__(body, "html.parser", from_encoding=encoding)
+
+    def handle_starttag(self, *args: Any, **kwargs: Any) -> Any:
+        self._call.checkpoint()
+        return super().handle_starttag(*args, **kwargs)
+
+    def handle_data(self, data: str) -> None:
+        self._call.checkpoint()
+        super().handle_data(data)
+
+
+class _Converter(MarkdownConverter):
+    """A converter with checkpoints, for the same reason."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        super().__init__(heading_style="atx", escape_underscores=False, escape_asterisks=False)
+
+    def process_text(self, *args: Any, **kwargs: Any) -> Any:
+        self._call.checkpoint()
+        return super().process_text(*args, **kwargs)  # type: ignore[misc]  # not in its stubs
+
+
+async def fetch(call: Call, address: str, seconds: float, resolver: Resolver | None = None) -> Page:
     try:
         url = _parse(address)
         # Making a client loads the certificates, which is slow.
@@ -49,7 +78,7 @@ async def fetch(address: str, seconds: float, resolver: Resolver | None = None) 
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         reason = str(error) or type(error).__name__
         raise ToolError(f"Could not fetch {address}: {reason}") from error
-    text = await asyncio.to_thread(_text, url, response, body[:MAX_BYTES])
+    text = await asyncio.to_thread(_text, call, url, response, body[:MAX_BYTES])
     return Page(str(url), text, cut=len(body) > MAX_BYTES)
 
 
@@ -105,10 +134,10 @@ def _follow(source: httpx2.URL, target: httpx2.URL) -> httpx2.URL:
     return target
 
 
-def _text(url: httpx2.URL, response: httpx2.Response, body: bytes) -> str:
+def _text(call: Call, url: httpx2.URL, response: httpx2.Response, body: bytes) -> str:
     kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
     if "html" in kind or (not kind and b"<html" in body[:1000].lower()):
-        return _markdown(str(url), body, response)
+        return _markdown(call, str(url), body, response)
     if response.charset_encoding:
         with suppress(LookupError):
             return body.decode(response.charset_encoding, "replace")
@@ -118,19 +147,16 @@ def _text(url: httpx2.URL, response: httpx2.Response, body: bytes) -> str:
     return decoded[0]
 
 
-def _markdown(base: str, body: bytes, response: httpx2.Response) -> str:
-    soup = BeautifulSoup(body, "html.parser", from_encoding=response.charset_encoding)
-    for tag in soup.find_all(["script", "style", "svg", "template"]):
+def _markdown(call: Call, base: str, body: bytes, response: httpx2.Response) -> str:
+    soup = _Soup(call, body, response.charset_encoding)
+    for tag in call.checked(soup.find_all(["script", "style", "svg", "template"])):
         tag.extract()
-    for image in soup.find_all("img"):
+    for image in call.checked(soup.find_all("img")):
         image.replace_with(str(image.get("alt", "")))
-    for link in soup.find_all("a", href=True):
+    for link in call.checked(soup.find_all("a", href=True)):
         with suppress(ValueError):
             link["href"] = urljoin(base, str(link["href"]))
-    converter = MarkdownConverter(
-        heading_style="atx", escape_underscores=False, escape_asterisks=False
-    )
     try:
-        return str(converter.convert_soup(soup)).strip()
+        return str(_Converter(call).convert_soup(soup)).strip()
     except RecursionError:  # tags nested by the thousand
         return soup.get_text("\n", strip=True)

@@ -1,6 +1,5 @@
 """Searches in Python, giving ripgrep's results where it is absent or rejects the pattern."""
 
-import io
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +8,7 @@ from itertools import islice
 import regex
 
 from minikit.tools import disk
-from minikit.tools.encoding import SAMPLE_BYTES, Encoding, marked_encoding
+from minikit.tools.encoding import SAMPLE_BYTES, marked_text
 from minikit.tools.query import Line, Query
 from minikit.tools.scope import Scope
 from minikit.tools.workspace import ToolError
@@ -60,11 +59,12 @@ class PythonGrep:
         for block in self._blocks(path):
             block = block.replace("\r\n", "\n")
             if not may_skip or _may_match(pattern, block):
-                yield from (line for line in _split(block) if any(_find(pattern, line)))
+                lines = self._scope.call.checked(_split(block))
+                yield from (line for line in lines if any(_find(pattern, line)))
 
     def _single_lines(self, query: Query, pattern: regex.Pattern[str], path: str) -> Iterator[Line]:
         lines = (line for block in self._blocks(path) for line in _split(block))
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate(self._scope.call.checked(lines), 1):
             if query.only_matching:
                 yield from (Line(path, number, match[0], True) for match in _find(pattern, line))
             else:
@@ -92,15 +92,13 @@ class PythonGrep:
 
     def _blocks(self, path: str) -> Iterator[str]:
         """Runs of whole lines. As for ripgrep, a NUL makes a file binary unless it was named."""
-        with open(f"{self._scope.root}/{path}", "rb") as file:
-            encoding = marked_encoding(file.peek(4)) or Encoding()
-            file.seek(len(encoding.mark))
-            with io.TextIOWrapper(file, encoding.codec, errors="replace", newline="\n") as text:
-                while block := text.read(SAMPLE_BYTES):
-                    self._scope.call.checkpoint()
-                    if "\0" in block and not self._scope.file:
-                        raise _Binary
-                    yield block + text.readline(disk.MAX_FILE_BYTES)
+        with open(f"{self._scope.root}/{path}", "rb") as file, marked_text(file) as text:
+            while block := text.read(SAMPLE_BYTES):
+                self._scope.call.checkpoint()
+                block += text.readline(disk.MAX_FILE_BYTES)
+                if "\0" in block and not self._scope.file:
+                    raise _Binary
+                yield block
 
 
 def _compile(query: Query) -> regex.Pattern[str]:

@@ -62,7 +62,8 @@ def not_found(call: Call, path: Path) -> ToolError:
 
     message = f"{call.workspace.show(path)} does not exist."
     siblings = os.listdir(path.parent) if path.parent.is_dir() else []
-    for close in get_close_matches(path.name, siblings, n=len(siblings) or 1, cutoff=0.75):
+    names = call.checked(siblings)
+    for close in get_close_matches(path.name, names, n=len(siblings) or 1, cutoff=0.75):
         if not call.hidden.covers(path.parent / close):
             return ToolError(f"{message} Did you mean {call.workspace.show(path.parent / close)}?")
     # Shown a long path, a small model makes up others like it.

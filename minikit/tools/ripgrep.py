@@ -97,11 +97,13 @@ class Ripgrep:
 
 
 def _flags(query: Query) -> list[str]:
+    # Ripgrep reads its pattern as UTF-8, whatever the locale.
+    pattern = os.fsdecode(query.pattern.encode("utf-8", "surrogatepass"))
     return [
         "--with-filename",
         "--ignore-case" if query.ignore_case else "--case-sensitive",
         *(["--multiline", "--multiline-dotall"] if query.multiline else ["--crlf"]),
-        *("--regexp", query.pattern),
+        *("--regexp", pattern),
     ]
 
 

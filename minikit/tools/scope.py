@@ -52,10 +52,10 @@ class Scope:
         if groups and list(groups[0]) == [f"**/{name}" for name in self.names]:
             del groups[0]  # `names` has settled it, and matching again would double the time
         for group in groups:
-            paths = matching(paths, group)
+            paths = matching(self.call.checked(paths), group)
         if self.exclude:
             excluded = compile_globs(*self.exclude, *(f"{glob}/**" for glob in self.exclude))
-            paths = [path for path in paths if not excluded.match(path)]
+            paths = [path for path in self.call.checked(paths) if not excluded(path)]
         if hidden := self.call.hidden:
             root = os.path.join(self.root, "")
             paths = [path for path in paths if not hidden.covers_file(root + path)]
@@ -74,7 +74,8 @@ class Scope:
         rules = inherited.enter(absolute)
         try:
             with os.scandir(absolute) as entries:
-                kept = [entry for entry in entries if not rules.ignores(entry.path, is_dir(entry))]
+                found = self.call.checked(entries)
+                kept = [entry for entry in found if not rules.ignores(entry.path, is_dir(entry))]
         except OSError:
             kept = []
         if hidden := self.call.hidden:
@@ -92,10 +93,10 @@ class Scope:
         while pending:
             folder, inherited = pending.pop()
             entries, rules = self.scan(folder, inherited)
-            for entry in entries:
+            for entry in self.call.checked(entries):
                 if is_dir(entry):
                     pending.append((f"{folder}{entry.name}/", rules))
-                elif is_file(entry) and (wanted is None or wanted.match(entry.name)):
+                elif is_file(entry) and (wanted is None or wanted(entry.name)):
                     yield folder + entry.name
 
 

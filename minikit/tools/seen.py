@@ -5,6 +5,7 @@ In the state, `read:<path>` is the fingerprint of the file as the model last rea
 """
 
 import hashlib
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -101,9 +102,15 @@ def _diff(old: bytes | None, new: bytes | None) -> str:
     before, after = decode(old), decode(new)
     if before is None or after is None:
         return ""
+    old_lines, new_lines = _lines(before[0]), _lines(after[0])
+    surplus = Counter(old_lines)
+    surplus.subtract(new_lines)
+    # A diff that is sure to be too long to show is also slow to find.
+    if sum((len(line) + 1) * abs(count) for line, count in surplus.items()) > MAX_DIFF_CHARS:
+        return ""
     from difflib import unified_diff
 
-    lines = unified_diff(_lines(before[0]), _lines(after[0]), n=2, lineterm="")
+    lines = unified_diff(old_lines, new_lines, n=2, lineterm="")
     return "\n".join(list(lines)[2:])
 
 

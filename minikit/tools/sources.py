@@ -9,7 +9,7 @@ from pathlib import Path
 from minikit.paths import repository_root
 from minikit.tools import disk
 from minikit.tools.encoding import decode, valid_unicode, with_lf
-from minikit.tools.workspace import Call, ToolError, Workspace, printable
+from minikit.tools.workspace import Call, ToolError, Workspace, printable, require_valid_path
 
 MAX_BYTES = 500_000
 
@@ -34,9 +34,14 @@ def fence_for(workspace: Workspace, path: Path) -> Path | None:
     return fence if named.is_relative_to(fence) and not is_users else None
 
 
+def real_path(path: Path) -> Path:
+    require_valid_path(str(path))
+    return Path(os.path.realpath(path))
+
+
 def admit(call: Call, path: Path, fence: Path | None) -> Path:
     """The real path, if it is within the fence and not hidden there."""
-    real = Path(os.path.realpath(path))
+    real = real_path(path)
     if fence is None:
         return real
     if not real.is_relative_to(fence):

@@ -28,7 +28,7 @@ async def web_fetch(call: Call, url: str, prompt: str, offset: int = 0) -> str:
     from minikit.tools import pages
 
     try:
-        page = await pages.fetch(url, FETCH_SECONDS)
+        page = await pages.fetch(call, url, FETCH_SECONDS)
     except pages.OtherHost as moved:
         return f"{url} redirects to another host. To follow it, call WebFetch with url {moved}"
     end = offset + FETCH_CHARS
@@ -60,7 +60,7 @@ async def web_search(
     if not results:
         return "The search found nothing. Try other words."
     own_host = urlsplit(endpoint).hostname if endpoint else None
-    reads = (_read(top["href"], query, own_host) for top in results[:SEARCH_PAGES])
+    reads = (_read(call, top["href"], query, own_host) for top in results[:SEARCH_PAGES])
     digests = await asyncio.gather(*reads)
     items: list[str | Json] = []
     for index, result in enumerate(results):
@@ -92,13 +92,13 @@ def _within(url: str, domains: Sequence[str]) -> bool:
     return any(host.endswith(f".{domain.lower().lstrip('*.')}") for domain in domains)
 
 
-async def _read(url: str, query: str, own_host: str | None) -> str | Json:
+async def _read(call: Call, url: str, query: str, own_host: str | None) -> str | Json:
     """The user approved the search and not this address, so it must be a public one."""
     from minikit.tools import addresses, pages
 
     resolver = partial(addresses.public_addresses, exempt=own_host)
     try:
-        page = await pages.fetch(url, SEARCH_SECONDS, resolver)
+        page = await pages.fetch(call, url, SEARCH_SECONDS, resolver)
     except pages.OtherHost as moved:
         return f"[Not read: it redirects to {moved}]"
     except ToolError as error:

@@ -2,19 +2,22 @@
 
 import os
 import re
+import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from minikit.paths import home
 from minikit.tools.hidden import Hidden
 from typedefs import Json
 
 MAX_CALL_SECONDS = 60
+
+T = TypeVar("T")
 
 
 class ToolError(Exception):
@@ -45,8 +48,7 @@ class Workspace:
 
     def resolve(self, name: str) -> Path:
         """The real path, with links followed, of a name that the model gave."""
-        if "\0" in name:
-            raise ToolError("A path cannot hold a NUL character.")
+        require_valid_path(name)
         if name == "~" or name.startswith("~/"):
             name = f"{self.home}{name[1:]}"
         path = os.path.realpath(self.cwd / name)
@@ -66,6 +68,20 @@ class Workspace:
     def show(self, path: Path) -> str:
         """How to spell a path for the model: relative inside the project."""
         return printable(str(path.relative_to(self.cwd) if path.is_relative_to(self.cwd) else path))
+
+
+def require_valid_path(name: str) -> None:
+    if "\0" in name:
+        raise ToolError("A path cannot hold a NUL character.")
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError as error:
+        letter, encoding = name[error.start], sys.getfilesystemencoding()
+        cure = "" if encoding == "utf-8" else ", or have the user restart with PYTHONUTF8=1"
+        raise ToolError(
+            f"File names here are in {encoding}, which cannot hold {letter!r} "
+            f"(U+{ord(letter):04X}). Use another name{cure}."
+        ) from error
 
 
 def printable(name: str) -> str:
@@ -115,3 +131,9 @@ class Call:
         """Long work calls this often, so that it ends when nobody is waiting for it."""
         if self.abandoned or time.monotonic() - self.started > MAX_CALL_SECONDS:
             raise ToolError(f"Stopped after {MAX_CALL_SECONDS} seconds. Ask for less at a time.")
+
+    def checked(self, items: Iterable[T]) -> Iterator[T]:
+        """The items, with a checkpoint before each."""
+        for item in items:
+            self.checkpoint()
+            yield item

@@ -99,6 +99,21 @@ def test_binary_files_links_and_pipes_are_skipped(searcher):
     assert "not a regular file" in searcher.error("Grep", pattern="hit", path="pipe")
 
 
+@pytest.mark.parametrize("data", [b"hit\0", b"\0\nhit\n", b"hit\n" * 50_000 + b"\0"], ids=len)
+@pytest.mark.parametrize("options", [{}, {"-o": True}, {"-C": 1}, {"multiline": True}], ids=str)
+def test_a_binary_file_that_is_named_is_searched_but_not_shown(searcher, data, options):
+    searcher.put("a.bin", data)
+    (line,) = content(searcher, "hit.?", path="a.bin", **options)
+    assert line.startswith("Binary file matches: a.bin.")
+    assert content(searcher, "miss", path="a.bin", **options) == ["No matches."]
+    assert grep(searcher, "hit", path="a.bin", **options) == ["a.bin"]
+
+
+def test_a_named_file_in_utf16_is_not_binary(searcher):
+    searcher.put("wide", "hit\n".encode("utf-16"))
+    assert content(searcher, "hit", path="wide") == ["wide:1:hit"]
+
+
 def test_encodings_and_line_endings(searcher):
     plant(searcher, {"crlf": "x\r\nhit\r\n", "bom": "\ufeffhit", "latin": b"\xe9\nhit\n"})
     searcher.put("wide", "é\r\nhit\r\n".encode("utf-16"))

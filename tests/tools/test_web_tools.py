@@ -3,12 +3,13 @@
 import gzip
 import itertools
 import threading
+from pathlib import Path
 
 import pytest
 from tools_site import Site
 
 from minikit.tools import addresses, pages, web
-from minikit.tools.workspace import ToolError
+from minikit.tools.workspace import Call, Memory, ToolError, Workspace
 
 
 def fetch(tools, url, **options):
@@ -160,14 +161,15 @@ def test_a_download_goes_to_the_address_that_was_checked_on_each_hop(portal, sit
     site.page("/end", '<a href="next">On</a>')
     start = site.redirect("/start", "/end").replace("127.0.0.1", "site.invalid")
     answers += ["127.0.0.1"] * 2
-    page = portal.call(pages.fetch, start, 30, resolver)
+    call = Call(Workspace(Path(), {}), Memory({}))
+    page = portal.call(pages.fetch, call, start, 30, resolver)
     assert page.text == f"[On](http://site.invalid:{site.server_port}/next)"
     assert site.host == f"site.invalid:{site.server_port}"
 
     site.requests.clear()
     answers.append("127.0.0.1")
     with pytest.raises(ToolError, match="moved"):
-        portal.call(pages.fetch, start, 30, resolver)
+        portal.call(pages.fetch, call, start, 30, resolver)
     assert [path for path, _ in site.requests] == ["/start"]
 
 
