@@ -222,7 +222,7 @@ class Gate:
             return f"{prompt('host/user_refused')} {words}".strip()
         if answer.always and ruling.rules:
             try:
-                self.project.save_allow_rules(ruling.rules)
+                await asyncio.to_thread(self.project.save_allow_rules, ruling.rules)
             except SetupError as error:
                 emit(Notice(f"The rule holds for this session only. {error}"))
         return None
