@@ -4,9 +4,9 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -83,6 +83,20 @@ class Git:
             raise GitError(f"git {arguments[0]} failed: {reason}")
         return done.stdout
 
+    def submodule_stores(self) -> Iterator[Self]:
+        """The submodules' own git folders, which outlive their working trees."""
+        for folder, inner, files in os.walk(self.folder / "modules"):
+            if "HEAD" in files and "objects" in inner:
+                inner[:] = {"modules"}.intersection(inner)
+                yield replace(self, folder=Path(folder))
+
+    def stashes(self) -> list[str]:
+        """The commit of each."""
+        with suppress(OSError):
+            log = (common_folder(self.folder) / "logs/refs/stash").read_text(errors="replace")
+            return re.findall(r"(?m)^\w+ (\w+)", log)
+        return []
+
     def reflog_size(self) -> int:
         """It grows whenever HEAD moves."""
         with suppress(OSError):
@@ -94,6 +108,12 @@ def git_folder(root: Path) -> Path:
     """In a linked worktree or a submodule, `.git` is a file that names it."""
     own = root / ".git"
     return root / own.read_text().removeprefix("gitdir:").strip() if own.is_file() else own
+
+
+def common_folder(own: Path) -> Path:
+    """What a linked worktree shares with the others."""
+    link = own / "commondir"
+    return own / link.read_text().strip() if link.exists() else own
 
 
 def config_names_programs(cwd: Path) -> bool:
@@ -109,8 +129,7 @@ def config_names_programs(cwd: Path) -> bool:
 
 def _names_programs(root: Path, depth: int) -> bool:
     own = git_folder(root)
-    link = own / "commondir"
-    common = own / link.read_text().strip() if link.exists() else own
+    common = common_folder(own)
     files = [common / "config", *own.glob("config.worktree")]
     config = "\n".join(path.read_text(errors="replace") for path in files)
     if depth == 0 or RUNS_PROGRAMS.search(config):

@@ -139,8 +139,11 @@ class Commands:
         undone = await self._session.undo()
         self._display.say(f"Took back: {one_line(undone.prompt, self._display.width - 11)}")
         rows = [("restored", path) for path in undone.restored]
+        rows += [("removed", path) for path in undone.removed]
         rows += [("left alone", f"{path}: {reason}") for path, reason in undone.skipped.items()]
         self._display.rows(rows)
+        if undone.kept:
+            self._display.verbatim(f"What was removed or overwritten is kept in {undone.kept}")
         if undone.note:
             self._display.say(undone.note, "yellow")
 

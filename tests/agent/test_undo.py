@@ -8,23 +8,14 @@ import stat
 import time
 
 import pytest
-from undoing import bash, commit, git, picture, repository, talk_fixture  # noqa: F401
+from undoing import bash, commit, edit, git, picture, repository, talk_fixture, write  # noqa: F401
 
 from harness import task, todos, wait_until
-from minikit.host.undo import recording, restore, store, tracker, versions
+from minikit.host.undo import plan, recording, store, tracker, versions
 from scripted import Call, Say
 from typedefs import SetupError
 
 pytestmark = pytest.mark.anyio
-
-
-def write(name, content):
-    return Call("Write", file_path=str(name), content=content)
-
-
-def edit(name, old, new):
-    change = Call("Edit", file_path=name, old_string=old, new_string=new)
-    return Say(Call("Read", file_path=name), change)
 
 
 def sent(cli):
@@ -39,7 +30,7 @@ async def test_turns_come_back_one_by_one_to_the_very_first(cli, talk):
     await talk.turn(bash("rm b; echo 3 > a; mkdir -p d/e; touch d/e/f"), todos("x"), prompt="LATER")
     written = cli.transcripts[0].read_bytes()
 
-    assert await talk.undo() == tracker.Undone("LATER", ["a", "b", "d/e/f"])
+    assert await talk.undo() == tracker.Undone("LATER", ["a", "b"], removed=["d/e/f"])
     assert (picture(cli.project), talk.session.transcript.state) == (middle, state)
     await talk.turn(prompt="INSTEAD")
     assert "FIRST_TODO" in sent(cli) and "LATER" not in sent(cli)
@@ -94,7 +85,7 @@ async def test_a_run_without_a_prompt_belongs_to_the_turn_before(cli, model, tal
     model.script(bash("touch one"), bash("touch two"))
     await talk.agent.run("go")
     assert (await talk.agent.run()).changes.added == ["two"]
-    assert (await talk.undo()).restored == ["one", "two"]
+    assert (await talk.undo()).removed == ["one", "two"]
 
 
 async def test_what_a_command_file_runs_before_its_prompt_belongs_to_its_turn(cli, talk):
@@ -102,7 +93,7 @@ async def test_what_a_command_file_runs_before_its_prompt_belongs_to_its_turn(cl
     cli.write("~/.claude/commands/go.md", "Look: !`touch early`")
     await talk.turn(bash("touch kept"))
     await talk.turn(prompt="/go")
-    assert (await talk.undo()).restored == ["early"]
+    assert (await talk.undo()).removed == ["early"]
 
 
 async def test_sub_agents_side_by_side_are_covered(cli, model, talk):
@@ -114,7 +105,7 @@ async def test_sub_agents_side_by_side_are_covered(cli, model, talk):
     model.script(Say(task("LEFT"), task("RIGHT")))
     await talk.restart()
     await talk.agent.run("go")
-    assert (await talk.undo()).restored == ["LEFT", "RIGHT"]
+    assert (await talk.undo()).removed == ["LEFT", "RIGHT"]
 
 
 async def test_what_the_user_changed_since_is_left(cli, talk):
@@ -130,8 +121,8 @@ async def test_what_the_user_changed_since_is_left(cli, talk):
     mine = picture(cli.project)
 
     undone = await talk.undo()
-    changed = dict.fromkeys([*names[:4], "added"], restore.CHANGED_SINCE)
-    assert undone.skipped == changed | {"linked/f": restore.IN_THE_WAY}
+    changed = dict.fromkeys([*names[:4], "added"], plan.CHANGED_SINCE)
+    assert undone.skipped == changed | {"linked/f": plan.IN_THE_WAY}
     assert picture(cli.project) == mine | {"alone": (mine["edited"][0], b"old")}
     assert not (cli.home / "f").exists()
 
@@ -153,16 +144,6 @@ async def test_modes_links_and_folders_come_back_exactly(cli, talk):
     assert (cli.home / "twin").read_text() == "h"
 
 
-async def test_files_that_may_be_the_only_copy_are_not_deleted(cli, talk):
-    repository(cli.project, {".gitignore": ".env\nout/\n", ".env": "KEY", "out/x": "x"})
-    os.utime(cli.write("~/data.csv", "data"), (1, 1))
-    await talk.turn(bash("rm .gitignore; echo 2 | tee -a .env out/x; mv ~/data.csv ."))
-    undone = await talk.undo()
-    ignored = dict.fromkeys([".env", "out/x"], recording.WAS_IGNORED)
-    assert undone.skipped == ignored | {"data.csv": recording.WAS_MOVED}
-    assert all((cli.project / name).exists() for name in [".gitignore", *undone.skipped])
-
-
 async def test_outside_git_the_edit_tools_are_covered(cli, talk):
     cli.write("a", "one")
     (cli.project / "link").symlink_to("a")
@@ -170,7 +151,8 @@ async def test_outside_git_the_edit_tools_are_covered(cli, talk):
     steps = [edit("link", "one", "two"), edit("a", "two", "three"), write("d/e/new", "x")]
     outcome = await talk.turn(*steps, bash("touch by-command"), write("a/b\0", "fails"))
     assert not outcome.changes.available
-    assert await talk.undo() == tracker.Undone("go", ["a", "d/e/new"], note=tracker.NO_GIT)
+    undone = await talk.undo()
+    assert undone == tracker.Undone("go", ["a"], removed=["d/e/new"], note=tracker.NO_GIT)
     (cli.project / "by-command").unlink()
     assert picture(cli.project) == start
 
@@ -181,7 +163,7 @@ async def test_edits_to_ignored_files_and_other_folders_are_covered(cli, talk):
     steps = [edit(".env", "one", "two"), write(outside, "x"), bash("echo 1 > made")]
     outcome = await talk.turn(*steps, edit("made", "1", "2"))
     assert (outcome.changes.added, outcome.changes.modified) == (["made"], [])
-    assert (await talk.undo()).restored == ["../other/new", ".env", "made"]
+    assert await talk.undo() == tracker.Undone("go", [".env"], removed=["../other/new", "made"])
     assert (cli.project / ".env").read_text() == "one"
     assert not outside.parent.exists() and not (cli.project / "made").exists()
 
@@ -193,7 +175,7 @@ async def test_a_file_over_the_limit_is_listed_and_left(cli, talk):
     outcome = await talk.turn(bash(f"echo >> big; dd if=/dev/null of=new bs=1 seek={size}"))
     assert outcome.changes.modified == ["big"]
     assert "Binary or large files a/big and b/big differ" in await talk.diff()
-    assert await talk.undo() == tracker.Undone("go", ["new"], {"big": restore.NO_COPY})
+    assert (await talk.undo()).skipped == {"big": plan.NO_COPY, "new": plan.ONLY_COPY}
 
 
 async def test_the_diff_applies_and_holds_only_what_the_turns_did(cli, talk):
@@ -221,7 +203,7 @@ async def test_an_interrupted_turn_is_recorded(cli, model, talk):
     await asyncio.to_thread(wait_until, (cli.project / "begun").exists)
     run.cancel()
     await asyncio.wait([run])
-    assert await talk.undo() == tracker.Undone("go", ["begun"])
+    assert await talk.undo() == tracker.Undone("go", removed=["begun"])
 
 
 @pytest.mark.parametrize("carry_on", [False, True])
@@ -239,7 +221,7 @@ async def test_after_a_kill_only_what_is_surely_the_turns_comes_back(cli, model,
         await talk.turn(bash("echo newer > a"), prompt=None)
     undone = await talk.undo()
     skipped = {"b": recording.AFTER_KILL}
-    assert undone == tracker.Undone("go", ["a", "d/c", "hidden"], skipped, tracker.WAS_KILLED)
+    assert undone == tracker.Undone("go", ["a", "d/c"], skipped, tracker.WAS_KILLED, ["hidden"])
     assert [(cli.project / name).read_text() for name in "ab"] == ["old", "mine"]
 
 
@@ -254,7 +236,7 @@ async def test_the_store_is_private_and_pruned_and_a_lost_record_is_admitted(cli
         os.utime(path, (1, 1))
     await talk.turn(write("new", "NEW"))
     assert not any(b"OLD" in path.read_bytes() for path in folder.iterdir())
-    assert (await talk.undo()).restored == ["new"]
+    assert (await talk.undo()).removed == ["new"]
     assert await talk.undo() == tracker.Undone("go", note=tracker.NO_RECORD)
 
 

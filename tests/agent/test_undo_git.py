@@ -8,7 +8,7 @@ import pytest
 from undoing import bash, commit, git, picture, repository, talk_fixture  # noqa: F401
 
 from minikit.host.git import Git
-from minikit.host.undo import index, recording, snapshot, tracker, versions
+from minikit.host.undo import index, plan, recording, snapshot, tracker, versions
 from scripted import Call
 from typedefs import Changes
 
@@ -63,7 +63,8 @@ async def test_a_commit_hides_nothing_and_stays(cli, talk, hashes):
     start = picture(cli.project)
     outcome = await talk.turn(bash("echo 1 | tee a c; rm b; git add -A; git commit -m MADE"))
     assert outcome.changes == Changes(True, ["c"], ["a"], ["b"])
-    assert await talk.undo() == tracker.Undone("go", ["a", "b", "c"], note=tracker.MOVED_HEAD)
+    undone = await talk.undo()
+    assert undone == tracker.Undone("go", ["a", "b"], removed=["c"], note=tracker.MOVED_HEAD)
     assert picture(cli.project) == start
     assert b"MADE" in git(cli.project, "log")
 
@@ -135,7 +136,7 @@ async def test_without_a_working_git_the_edit_tools_are_still_covered(cli, talk,
     outcome = await talk.turn(Call("Write", file_path="new", content="x"))
     assert outcome.changes == Changes(available=False)
     assert len(cli.notices) == (fault == "broken index")
-    assert (await talk.undo()).restored == ["new"]
+    assert (await talk.undo()).removed == ["new"]
     assert not (cli.project / "ran").exists()
 
 
@@ -204,7 +205,7 @@ async def test_no_program_that_a_repository_names_is_run(cli, talk, padding):
     outcome = await talk.turn(bash("echo 1 | tee a module/a lost"))
     assert outcome.changes.modified == ["a", "lost", "module/a"]
     assert "+1" in await talk.diff()
-    assert (await talk.undo()).restored == ["a", "module/a"]
+    assert (await talk.undo()).skipped["lost"] == plan.NO_COPY
     assert not ran.exists(), ran.read_text()
     git(cli.project, "ls-files")
     assert ran.exists(), "the trap would not have gone off"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from scripted import Call
+from scripted import Call, Say
 
 
 class Talk:
@@ -49,6 +49,15 @@ async def talk_fixture(cli):
 
 def bash(command):
     return Call("Bash", command=command)
+
+
+def write(name, content):
+    return Call("Write", file_path=str(name), content=content)
+
+
+def edit(name, old, new):
+    change = Call("Edit", file_path=name, old_string=old, new_string=new)
+    return Say(Call("Read", file_path=name), change)
 
 
 def git(folder, *arguments):

@@ -1,21 +1,32 @@
 """Follows one run from its first change to its end, and works out what it changed.
 
-While the run lasts, `<id>.open` holds its first snapshot and a line for each file given to an edit
-tool, and its modification time is the run's last sign of life. At the end `<id>.run` replaces it.
+While the run lasts, `<id>.open` holds its first snapshot and a line for each further file that is
+copied or watched, and its modification time is the run's last sign of life. At the end `<id>.run`
+replaces it.
 """
 
 import json
 import os
 import stat
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
 from minikit.host.git import GitError
-from minikit.host.undo.records import Change, Record, stored_version
-from minikit.host.undo.snapshot import Camera, Snapshot
-from minikit.host.undo.versions import CLOCK_TICK_NS, Version, same
+from minikit.host.undo import watch
+from minikit.host.undo.records import STASH, Change, Record, stored_version
+from minikit.host.undo.snapshot import MAX_COPIED_BYTES, Camera, Snapshot
+from minikit.host.undo.versions import (
+    CLOCK_TICK_NS,
+    MAX_FILE_BYTES,
+    Version,
+    folders_of,
+    same,
+    status_of,
+)
 
 WAS_IGNORED = "git ignored it before the turn, so it may have been there already"
 WAS_MOVED = "it is older than the turn, so it may have been moved here and be the only copy"
@@ -31,42 +42,132 @@ class Recording:
         self.camera = camera
         self.before = before
         self.latest = before.files  # the newest state known of each file that git sees
-        self._edited: dict[str, Version | None] = {}  # as each was before its first edit
+        self._folders, self._unseen = set(before.folders), set(before.unseen)
+        self._copied: dict[str, Version | None] = {}  # as each was when a call first named it
+        self._room = MAX_COPIED_BYTES  # for copies of the files that commands name
         self._new_folders: set[str] = set()
+        self._named: set[str] = set()
+        self._watched: dict[str, str] = {}  # the marks of files that have no copy
+        self._is_watching = True  # false for a run that was recorded by an earlier release
+        self._editing: str | None = None  # the file of the last call, if that was an edit
+        self._edit_results: dict[str, Version | None] = {}  # of files that nothing else changed
+        self._lock = threading.Lock()  # sub-agents make calls side by side
 
     def save(self) -> None:
-        self.camera.store.write(f"{self.id}.open", json.dumps(vars(self.before)).encode() + b"\n")
+        first = vars(self.before) | {"is_watching": True}
+        self.camera.store.write(f"{self.id}.open", json.dumps(first).encode() + b"\n")
+        for root in self.before.repositories[1:]:
+            if os.path.isfile(link := f"{root}/.git"):  # a submodule is not one without it
+                self._copy(link)
 
     @classmethod
     def load(cls, run_id: str, camera: Camera, data: bytes) -> Self:
-        first, *edits = map(json.loads, data.split(b"\n")[:-1])  # less a torn last line
+        first, *lines = map(json.loads, data.split(b"\n")[:-1])  # less a torn last line
         first["files"] = {path: Version(*fields) for path, fields in first["files"].items()}
+        is_watching = first.pop("is_watching", False)
         recording = cls(run_id, camera, Snapshot(**first))
-        for path, version, folders in edits:
-            recording._edited.setdefault(path, stored_version(version))
-            recording._new_folders.update(folders)
+        recording._is_watching = is_watching
+        for line in lines:
+            if isinstance(line, dict):
+                recording._watched |= line
+            else:
+                path, version, folders = line
+                recording._copied.setdefault(path, stored_version(version))
+                recording._new_folders.update(folders)
         return recording
 
     def beat(self) -> None:
         self.camera.store.touch(f"{self.id}.open")
 
+    # --- Before each call ---
+
     def before_edit(self, file: Path) -> None:
         try:
             path = os.path.realpath(file)
-            if path in self._edited:
-                return
-            os.lstat(path)
-        except FileNotFoundError:
-            pass
+            status_of(path)
         except (OSError, ValueError):
             return  # the tool will fail too, and say why
-        version = self._edited.setdefault(path, self.camera.one(path))
-        folders = [folder for folder in _folders_of(path) if not os.path.lexists(folder)]
-        self._new_folders.update(folders)
-        line = json.dumps([path, version, folders]) + "\n"
-        self.camera.store.append(f"{self.id}.open", line.encode())
+        with self._lock:
+            self._end_edit()
+            self._copy(path)
+            if path in self._watched and watch.is_intact(path, self._watched[path]):
+                del self._watched[path]
+            expected = self._edit_results.pop(path, self._original(path))
+            if same(expected, self._look(path, expected)):
+                self._editing = path
+
+    def before_command(self, named: Iterable[str]) -> None:
+        """Ignored files are copied, if there is room. Others that git does not see are watched."""
+        with self._lock:
+            self._end_edit()
+            uncopied = []
+            for path in named:
+                if path in self._named or path in self._folders or self._is_known(path):
+                    continue
+                self._named.add(path)
+                if self._may_copy(path):
+                    self._copy(path)
+                else:
+                    uncopied.append(path)
+            self._watch(watch.marks_for(uncopied))
+
+    def _end_edit(self) -> None:
+        if self._editing:
+            self._edit_results[self._editing] = self._look(self._editing, None)
+            self._editing = None
+
+    def _copy(self, path: str) -> None:
+        if path not in self._copied and not path.startswith(self.camera.excluded):
+            version = self._copied[path] = self.camera.one(path)
+            folders = [folder for folder in folders_of(path) if not os.path.lexists(folder)]
+            self._new_folders.update(folders)
+            self._log([path, version, folders])
+
+    def _may_copy(self, path: str) -> bool:
+        if not self._was_unseen(path) or not os.path.isfile(path):
+            return False
+        size = os.path.getsize(path)
+        if size > min(self._room, MAX_FILE_BYTES):
+            return False
+        self._room -= size
+        return True
+
+    def _watch(self, marks: dict[str, str]) -> None:
+        """A file that was first named when it did not exist is the run's own."""
+        fresh = {
+            path: mark
+            for path, mark in marks.items()
+            if not self._is_known(path) and (mark != watch.EXISTS or path not in self._named)
+        }
+        if fresh:
+            self._watched |= fresh
+            self._log(fresh)
+
+    def _log(self, line: object) -> None:
+        self.camera.store.append(f"{self.id}.open", json.dumps(line).encode() + b"\n")
+
+    # --- What was there before ---
+
+    def _was_unseen(self, path: str) -> bool:
+        """Whether it is in the repository, where it may have been without git's seeing it."""
+        return not self._unseen.isdisjoint([path, *folders_of(path)])
+
+    def _was_listed(self, path: str) -> bool:
+        """Whether the first snapshot shows what was there, be that nothing."""
+        in_repository = not self._folders.isdisjoint(folders_of(path))
+        return in_repository and not self._was_unseen(path)
+
+    def _is_known(self, path: str) -> bool:
+        is_ours = path.startswith(self.camera.excluded)
+        return is_ours or path in self._copied or self._was_listed(path)
+
+    def _original(self, path: str) -> Version | None:
+        return self.before.files.get(path) if self._was_listed(path) else self._copied.get(path)
+
+    # --- At the end ---
 
     def finish(self, killed_at: int | None = None) -> Record:
+        self._end_edit()
         try:
             after = self.camera.second(self.before)
         except GitError:  # the run broke the repository; the files known before can still be seen
@@ -84,6 +185,12 @@ class Recording:
             in_git=bool(after.repositories),
             moved_head=after.reflog_size > self.before.reflog_size,
             was_killed=killed_at is not None,
+            lost=self._lost(after) if self._is_watching else None,
+            only_edited=[
+                change.path
+                for change in changes
+                if change.after and same(change.after, self._edit_results.get(change.path))
+            ],
         )
         self.camera.store.write(f"{self.id}.run", record.encode())
         (self.camera.store.folder / f"{self.id}.open").unlink(missing_ok=True)
@@ -100,37 +207,44 @@ class Recording:
         yield from altered
 
         appeared = after.files.keys() - self.before.files.keys()
-        if appeared:
-            touched = [*appeared, *(change.path for change in altered)]
-            new_rules = any(path.endswith("/.gitignore") for path in touched)
-            yield from self._additions({path: after.files[path] for path in appeared}, new_rules)
+        yield from self._additions({path: after.files[path] for path in appeared})
 
-        for path in self._edited.keys() - self.before.files.keys() - appeared:
-            original = self._edited[path]
+        for path in self._copied.keys() - self.before.files.keys() - appeared:
+            original = self._copied[path]
             if not same(original, new := self._look(path, original)):
                 yield Change(path, original, new, in_git=False)
 
         for path in set(after.repositories) - set(self.before.repositories):
             yield Change(path, None, Version("?", stat.S_IFDIR, 0, 0), True, IS_REPOSITORY)
 
-    def _additions(self, files: dict[str, Version], new_rules: bool) -> Iterator[Change]:
-        unseen = set(self.before.unseen)
-        old_folders = unseen.union(self.before.folders)
-        old_blobs = {version.id for version in self.before.files.values() if version.was_read}
+    def _additions(self, files: dict[str, Version]) -> Iterator[Change]:
+        originals = [*self.before.files.values(), *map(self._original, self._copied)]
+        old_blobs = {version.id for version in originals if version and version.was_read}
         for path, new in files.items():
-            folders = _folders_of(path)
-            if path in unseen or (new_rules and not unseen.isdisjoint(folders)):
-                if path not in self._edited:
-                    yield Change(path, None, new, True, WAS_IGNORED)
-                elif not same(self._edited[path], new):
-                    yield Change(path, self._edited[path], new, in_git=True)
-                continue
-            is_unique = new.id not in old_blobs and self._is_older(path)
-            yield Change(path, None, new, True, WAS_MOVED if is_unique else "")
-            for folder in folders:
-                if folder in old_folders:
-                    break
-                self._new_folders.add(folder)
+            if not self._was_unseen(path):
+                is_unique = new.id not in old_blobs and self._is_older(path)
+                yield Change(path, None, new, True, WAS_MOVED if is_unique else "")
+                self._new_folders.update(takewhile(self._is_new_folder, folders_of(path)))
+            elif path not in self._copied:
+                yield Change(path, None, new, True, WAS_IGNORED)
+            elif not same(self._copied[path], new):
+                yield Change(path, self._copied[path], new, in_git=True)
+
+    def _is_new_folder(self, folder: str) -> bool:
+        return folder not in self._folders
+
+    def _lost(self, after: Snapshot) -> list[str]:
+        """What is gone or overwritten, and has no copy."""
+        unseen = (path for path in self._unseen if not self._copied.get(path))
+        marks = dict.fromkeys(unseen, watch.EXISTS) | self._watched
+        lost = {
+            _outermost_gone(path)
+            for path, mark in marks.items()
+            if not path.startswith(self.camera.excluded) and not watch.is_intact(path, mark)
+        }
+        if set(self.before.stashes) - set(after.stashes):
+            lost.add(STASH)
+        return sorted(lost)
 
     def _look(self, path: str, old: Version | None) -> Version | None:
         with suppress(PermissionError):
@@ -157,12 +271,12 @@ def record_of(run_id: str, camera: Camera) -> Record | None:
     return None
 
 
-def _folders_of(path: str) -> list[str]:
-    """The nearest first."""
-    return [str(folder) for folder in Path(path).parents]
+def _outermost_gone(path: str) -> str:
+    gone = takewhile(lambda folder: not os.path.lexists(folder), folders_of(path))
+    return [path, *gone][-1]
 
 
 def _changed_at(change: Change) -> int:
     """For a file that is gone, the nearest folder gives a time that is no earlier."""
-    nearest = next(filter(os.path.lexists, [change.path, *_folders_of(change.path)]))
+    nearest = next(filter(os.path.lexists, [change.path, *folders_of(change.path)]))
     return os.lstat(nearest).st_ctime_ns

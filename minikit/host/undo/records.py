@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Self
 from minikit.host.undo.versions import Version
 from typedefs import Changes
 
+STASH = "an entry of git's stash"  # among what is lost, the one thing that is not a path
+
 
 class Change(NamedTuple):
     path: str  # absolute
@@ -25,6 +27,9 @@ class Record:
     in_git: bool = False
     moved_head: bool = False
     was_killed: bool = False
+    # What it destroyed that is not among its changes. None in records from before this was watched.
+    lost: list[str] | None = None
+    only_edited: list[str] = field(default_factory=list)  # changed by nothing but the edit tools
 
     def encode(self) -> bytes:
         return json.dumps(vars(self)).encode()
@@ -37,6 +42,9 @@ class Record:
             for path, before, after, in_git, doubt in record.changes
         ]
         return record
+
+    def not_only_edited(self) -> set[str]:
+        return {change.path for change in self.changes}.difference(self.only_edited)
 
     def by_gits_view(self, cwd: Path) -> Changes:
         view = Changes(available=self.in_git)

@@ -6,10 +6,11 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from minikit.host.git import Git, GitError
-from minikit.host.undo import index, versions
+from minikit.host.undo import index, versions, watch
 from minikit.host.undo.store import Store
 from minikit.host.undo.versions import Version
 from minikit.paths import repository_root
@@ -28,9 +29,10 @@ class Snapshot:
     taken_at: int
     files: dict[str, Version] = field(default_factory=dict)
     repositories: list[str] = field(default_factory=list)  # the outermost first; none outside git
-    folders: list[str] = field(default_factory=list)
-    unseen: list[str] = field(default_factory=list)  # what else those hold: what git ignores
+    folders: list[str] = field(default_factory=list)  # those whose entries are all listed here
+    unseen: list[str] = field(default_factory=list)  # entries not in `files` or `folders`
     reflog_size: int = 0
+    stashes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -73,15 +75,23 @@ class Camera:
 
     def secure(self, wanted: Iterable[tuple[str, Version | None]]) -> None:
         """Copy from git what was left there, before a clean-up of the repository can drop it."""
-        missing: dict[Path | None, list[str]] = {}
+        missing: dict[Path | None, set[str]] = {}
         for path, version in wanted:
             if version and version.was_read and not self.store.touch(version.id):
-                missing.setdefault(repository_root(Path(path).parent), []).append(version.id)
+                missing.setdefault(repository_root(Path(path).parent), set()).add(version.id)
         for root, blobs in missing.items():
             if root and (git := Git.at(root, self.environ)):
-                with suppress(GitError):  # each file without a copy is named when it is needed
-                    for blob, data in index.read_blobs(git, blobs):
-                        self.store.keep(blob, data)
+                self._copy_from(git, blobs)
+
+    def _copy_from(self, git: Git, blobs: set[str]) -> None:
+        """The files of a submodule that was removed now seem to belong to the one around it."""
+        for source in chain([git], git.submodule_stores()):
+            with suppress(GitError):  # each file without a copy is named when it is needed
+                for blob, data in index.read_blobs(source, sorted(blobs)):
+                    self.store.keep(blob, data)
+                    blobs.remove(blob)
+            if not blobs:
+                return
 
     def _add(
         self, snapshot: Snapshot, git: Git, known: Mapping[str, Version], enter: set[str] | None
@@ -90,6 +100,7 @@ class Camera:
         listing = index.list_files(git)
         if not snapshot.repositories:
             snapshot.reflog_size = git.reflog_size()
+            snapshot.stashes = git.stashes()
         snapshot.repositories.append(str(git.root))
 
         in_index, fresh = _stamps_if_worthwhile(git, listing, known), {}
@@ -159,19 +170,24 @@ def _stamps_if_worthwhile(
 
 
 def _add_surroundings(snapshot: Snapshot) -> None:
-    """What was there all along must not pass for new when git stops ignoring it."""
+    """What git ignores must be missed if it goes, and not pass for new if git comes to see it."""
     folders = {snapshot.repositories[0]}
     for folder in {path.rpartition("/")[0] or "/" for path in snapshot.files}:
         while folder not in folders:
             folders.add(folder)
             folder = os.path.dirname(folder)
-    snapshot.folders = list(folders)
-    for folder in folders:
+    unseen: dict[str, os.DirEntry[str]] = {}
+    for folder in sorted(folders):
         with suppress(OSError), os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.path not in snapshot.files and entry.path not in folders:
-                    is_empty = entry.is_dir(follow_symlinks=False) and _is_empty(entry.path)
-                    (snapshot.folders if is_empty else snapshot.unseen).append(entry.path)
+            others = (e for e in entries if e.path not in snapshot.files and e.path not in folders)
+            unseen |= {entry.path: entry for entry in others}
+    tops = [path for path, entry in unseen.items() if watch.is_enterable(entry)]
+    empty = [path for path in tops if _is_empty(path)]  # first, so that the limit spares them
+    for folder, inside in watch.walk(dict.fromkeys([*empty, *tops])):
+        folders.add(folder)
+        del unseen[folder]
+        unseen |= {entry.path: entry for entry in inside}
+    snapshot.folders, snapshot.unseen = list(folders), list(unseen)
 
 
 def _is_empty(folder: str) -> bool:

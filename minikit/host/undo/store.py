@@ -1,6 +1,8 @@
 """The private folder that holds copies of files and the records of runs."""
 
+import hashlib
 import os
+import shutil
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,6 +21,19 @@ class Store:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.folder = state_folder(environ) / "undo" / f"v{FORMAT}"
+        self._kept = self.folder.with_name("kept")
+
+    def make_folder(self, folder: Path) -> None:
+        for each in (self.folder.parent.parent, self.folder.parent, folder):
+            each.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def new_kept_folder(self) -> Path:
+        """A name for the folder of the files that one undo takes away."""
+        self.make_folder(self._kept)
+        return self._kept / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+
+    def journal_path(self, cwd: Path) -> Path:
+        return self.folder.with_name("journals") / hashlib.sha256(bytes(cwd)).hexdigest()[:32]
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -27,8 +42,7 @@ class Store:
             return None
 
     def write(self, name: str, data: bytes) -> None:
-        for folder in (self.folder.parent.parent, self.folder.parent, self.folder):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.make_folder(self.folder)
         draft = self.folder / f"{os.urandom(8).hex()}.draft"
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -63,11 +77,18 @@ class Store:
                 return
         self.write("pruned", b"")
         found = []
-        for entry in os.scandir(self.folder):
+        for path in (*self.folder.iterdir(), *self._kept.glob("*")):
             with suppress(FileNotFoundError):
-                found.append((now - entry.stat().st_mtime, entry.stat().st_size, entry.path))
+                found.append((now - path.lstat().st_mtime, _size_of(path), path))
         total = 0
         for age, size, path in sorted(found):
             total += size
             if age > KEPT_DAYS * DAY_SECONDS or (total > KEPT_BYTES and age > DAY_SECONDS):
-                Path(path).unlink(missing_ok=True)
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink(missing_ok=True)
+
+
+def _size_of(path: Path) -> int:
+    return sum(each.lstat().st_size for each in (path, *path.rglob("*")))

@@ -4,25 +4,32 @@ import asyncio
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from minikit.host.gate.actions import EDIT_TOOLS, describe_call
 from minikit.host.git import Git, GitError
 from minikit.host.settings import Settings, claude_home, state_folder
 from minikit.host.transcript import Transcript
+from minikit.host.undo.plan import Plan, plan_undo
 from minikit.host.undo.recording import Recording, record_of
-from minikit.host.undo.restore import restore
+from minikit.host.undo.records import STASH, Record
+from minikit.host.undo.restore import Transaction, recover, restore
 from minikit.host.undo.snapshot import Camera, Snapshot
 from minikit.host.undo.store import Store
 from minikit.host.undo.turns import Turn, is_recording_id, turns_in
 from minikit.host.undo.versions import Version
+from minikit.host.undo.watch import paths_named
 from minikit.paths import home, repository_root
 from typedefs import Changes, Emit, Notice, SetupError, ToolCall
 
 PATIENCE_SECONDS = 0.15  # how long an interrupted run waits for its list of changes
+LISTED_LOSSES = 5
+RULE_FILES = (".claude/settings.local.json", ".claude/.gitignore")  # the answer "always" writes
 
 NO_RECORD = "There is no record of some or all of what the turn did to files, so that stays."
 NO_GIT = "Outside a git repository, what commands changed is not taken back."
 MOVED_HEAD = "The turn moved git's HEAD. Commits, branches and the index stay as they are."
+LOST = "The turn removed or overwrote what undo has no copy of: {}."
 WAS_KILLED = "The turn was killed, so what its last step did may not be taken back."
 
 
@@ -34,6 +41,8 @@ class Undone:
     restored: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # for each path, why
     note: str = ""
+    removed: list[str] = field(default_factory=list)
+    kept: str = field(default="", compare=False)  # the folder of what was removed or overwritten
 
 
 @dataclass
@@ -57,6 +66,10 @@ class Tracker:
     # --- Recording ---
 
     def begin_run(self, transcript: Transcript) -> None:
+        try:
+            self._recover()  # it blocks only after a kill, when the run must not see half an undo
+        except SetupError as error:
+            self._emit(Notice(str(error)))
         self._run = Run(transcript)
         transcript.opens_run = True
 
@@ -67,13 +80,19 @@ class Tracker:
             run.camera = self._camera(run.transcript)
             run.start = asyncio.create_task(self._start(run.transcript, run.camera, self._ending))
         recording = await asyncio.shield(run.start)
-        if recording and call.name in EDIT_TOOLS:
-            cwd, environ = self._settings.cwd, self._settings.environ
-            [file] = describe_call(call, (call.name,), cwd, home(environ)).writes
+        if recording:
             try:
-                await asyncio.to_thread(recording.before_edit, file)
+                await asyncio.to_thread(self._before_call, recording, call)
             except OSError as error:
-                self._emit(Notice(f"/undo will not cover {file}: {error}"))
+                self._emit(Notice(f"/undo may not cover this call of {call.name}: {error}"))
+
+    def _before_call(self, recording: Recording, call: ToolCall) -> None:
+        cwd, environ = self._settings.cwd, self._settings.environ
+        if call.name in EDIT_TOOLS:
+            [file] = describe_call(call, (call.name,), cwd, home(environ)).writes
+            recording.before_edit(file)
+        else:
+            recording.before_command(paths_named(call.input, cwd, environ))
 
     async def end_run(self) -> Changes:
         run, self._run = self._run, None
@@ -158,23 +177,24 @@ class Tracker:
             transcript.path.parent / transcript.session_id,
         )
         prefixes = [os.path.realpath(folder) + "/" for folder in folders]
-        return Camera(environ, self._store, (os.path.realpath(transcript.path), *prefixes))
+        files = (transcript.path, *(self._settings.cwd / name for name in RULE_FILES))
+        return Camera(environ, self._store, (*map(os.path.realpath, files), *prefixes))
 
     # --- Looking back ---
 
     async def undo(self, transcript: Transcript) -> Undone:
-        """Files go first. If that is cut short the turn is still there, to be undone again."""
+        """Files and conversation go back together, or neither does."""
         turns = await self._turns(transcript)
         if not turns:
             raise SetupError("There is nothing to undo.")
-        turn = turns[-1]
+        work = asyncio.create_task(asyncio.to_thread(self._undo, turns[-1], transcript))
         try:
-            earlier = await asyncio.to_thread(transcript.as_it_was, turn.follows)
-            undone = await asyncio.to_thread(self._restore, turn, self._camera(transcript))
-        except OSError as error:
-            raise SetupError(f"Cannot undo: {error}") from error
-        transcript.rewind(turn.follows, earlier, turn.plan_mode)
-        return undone
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:  # the thread goes on, and nothing may run beside it
+            kept = (await work).kept
+            where = f" What it took away is in {kept}." if kept else ""
+            self._emit(Notice(f"It was too late to stop the undo.{where}"))
+            raise
 
     async def diff(self, transcript: Transcript) -> str:
         turns = await self._turns(transcript)
@@ -185,6 +205,7 @@ class Tracker:
 
     async def _turns(self, transcript: Transcript) -> list[Turn]:
         await self.close()
+        self._recover()
         if transcript.tip is None:
             return []
         try:
@@ -192,32 +213,64 @@ class Tracker:
         except OSError as error:
             raise SetupError(f"Cannot read {transcript.path}: {error.strerror}.") from error
 
-    def _restore(self, turn: Turn, camera: Camera) -> Undone:
-        found = [record_of(run_id, camera) for run_id in turn.recordings]
+    def _recover(self) -> None:
+        try:
+            news = recover(self._store, self._settings.cwd)
+        except OSError as error:
+            raise SetupError(f"Cannot roll back an interrupted undo: {error}") from error
+        if news:
+            self._emit(Notice(news))
+
+    def _undo(self, turn: Turn, transcript: Transcript) -> Undone:
+        cwd, camera = self._settings.cwd, self._camera(transcript)
+        try:
+            earlier = transcript.as_it_was(turn.follows)
+            records = self._records([turn], camera)
+            camera.secure((c.path, c.before) for record in records for c in record.changes)
+            plan = plan_undo(records, turn, self._store)
+            commit = partial(transcript.rewind, turn.follows, earlier, turn.plan_mode)
+            transaction = Transaction.of(plan, self._store, cwd, transcript.path)
+            restore(transaction, self._store, cwd, commit)
+        except OSError as error:
+            cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+            raise SetupError(
+                f"Cannot undo, so nothing was changed. {cause}. Mend that, then /undo again."
+            ) from error
+        return Undone(
+            turn.prompt,
+            restored=sorted(self._name(c.path) for c in plan.changes if c.before),
+            removed=sorted(self._name(c.path) for c in plan.changes if not c.before),
+            skipped={self._name(path): reason for path, reason in sorted(plan.left.items())},
+            note=self._note(turn, records, plan),
+            kept=transaction.kept if any(change.after for change in plan.changes) else "",
+        )
+
+    def _records(self, turns: list[Turn], camera: Camera) -> list[Record]:
+        found = (record_of(run_id, camera) for turn in turns for run_id in turn.recordings)
         records = [record for record in found if record]
-        reasons: dict[str, str] = {}
-        for record in reversed(records):
-            camera.secure((change.path, change.before) for change in record.changes)
-            for path, reason in restore(record, self._store):
-                name = os.path.relpath(path, self._settings.cwd)
-                reasons[name] = reasons.get(name) or reason
+        for record in records:  # an earlier release counted the saved rules among the changes
+            record.changes = [c for c in record.changes if not c.path.startswith(camera.excluded)]
+        return records
+
+    def _note(self, turn: Turn, records: list[Record], plan: Plan) -> str:
+        lost = [path if path == STASH else self._name(path) for path in plan.lost[:LISTED_LOSSES]]
+        if len(plan.lost) > len(lost):
+            lost.append(f"and {len(plan.lost) - len(lost):,} more")
         notes = {
-            NO_RECORD: turn.has_foreign_calls or len(records) < len(found),
+            NO_RECORD: turn.has_foreign_calls or len(records) < len(turn.recordings),
+            LOST.format(", ".join(lost)): bool(lost),
             NO_GIT: any(not record.in_git for record in records),
             MOVED_HEAD: any(record.moved_head for record in records),
             WAS_KILLED: any(record.was_killed for record in records),
         }
-        return Undone(
-            turn.prompt,
-            restored=sorted(name for name, reason in reasons.items() if not reason),
-            skipped={name: reason for name, reason in sorted(reasons.items()) if reason},
-            note=" ".join(note for note, applies in notes.items() if applies),
-        )
+        return " ".join(note for note, applies in notes.items() if applies)
+
+    def _name(self, path: str) -> str:
+        return os.path.relpath(path, self._settings.cwd)
 
     def _diff(self, turns: list[Turn], camera: Camera) -> str:
         from minikit.host.undo import diff  # difflib is not needed at start-up
 
-        found = (record_of(run_id, camera) for turn in turns for run_id in turn.recordings)
-        changes = diff.net_changes(record for record in found if record)
+        changes = diff.net_changes(self._records(turns, camera))
         camera.secure((c.path, version) for c in changes for version in (c.before, c.after))
         return diff.render(changes, self._store, self._settings.cwd)

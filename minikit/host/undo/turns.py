@@ -1,12 +1,14 @@
 """Divides a transcript's current branch into turns: a prompt, and all up to the next."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from minikit.host.branches import current_branch
+from minikit.host.branches import current_branch, parse_line
 from minikit.host.conversation import OURS, blocks_in, is_prompt
-from typedefs import Json, text_of
+from minikit.host.undo.versions import blob_id
+from typedefs import Block, Json, text_of
 
 
 @dataclass
@@ -16,6 +18,7 @@ class Turn:
     plan_mode: bool = False  # as it began
     recordings: list[str] = field(default_factory=list)
     has_foreign_calls: bool = False  # made by another program, so with no recording
+    written: set[str] = field(default_factory=set)  # the blob id of each text given to Write
 
 
 def turns_in(path: Path) -> list[Turn]:
@@ -43,7 +46,9 @@ def turns_in(path: Path) -> list[Turn]:
             if current := opening or (turns[-1] if turns else None):
                 if is_recording_id(ours.get("recording")):
                     current.recordings.append(ours["recording"])
-                current.has_foreign_calls |= not ours and _has_calls(line)
+                calls = _calls_in(line)
+                current.has_foreign_calls |= not ours and bool(calls)
+                current.written.update(_written_by(calls))
             previous = line.get("uuid") or previous
     join_opening_to_last_turn()
     return turns
@@ -54,6 +59,25 @@ def is_recording_id(value: object) -> bool:
     return isinstance(value, str) and bool(re.fullmatch("[0-9a-f]{32}", value))
 
 
-def _has_calls(line: Json) -> bool:
+def is_rewound_at(path: Path, offset: int) -> bool:
+    """Whether the first line from there on is one with which undo began a branch."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            line = parse_line(file.readline().strip() or file.readline())
+    except FileNotFoundError:
+        return False
+    ours = line.get(OURS) if line else None
+    return isinstance(ours, dict) and bool(ours.get("rewound"))
+
+
+def _calls_in(line: Json) -> list[Block]:
     blocks = blocks_in(line["message"]["content"]) if line["type"] == "assistant" else []
-    return any(block["type"] == "tool_use" for block in blocks)
+    return [block for block in blocks if block["type"] == "tool_use"]
+
+
+def _written_by(calls: list[Block]) -> Iterator[str]:
+    for call in calls:
+        match call:
+            case {"name": "Write", "input": {"content": str(content)}}:
+                yield blob_id(content.encode(errors="replace"))

@@ -4,6 +4,7 @@ import hashlib
 import os
 import stat
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 MAX_FILE_BYTES = 20_000_000
@@ -92,6 +93,11 @@ def is_current(path: str, version: Version | None) -> bool:
     data = contents(path, status) if version.was_read else None
     blob = None if data is None else blob_id(data, version.id)
     return same(version, version_of(status, blob, time.time_ns()))
+
+
+def folders_of(path: str) -> list[str]:
+    """The nearest first."""
+    return [str(folder) for folder in Path(path).parents]
 
 
 def is_behind_link(path: str) -> bool:
