@@ -42,7 +42,7 @@ def test_diff_undo_clear_and_resume(cli, model):
     model.script("About cats.", write, "Made.", "About dogs.", "Cats again.")
     lines = ["cats", "make it", "/diff", "/undo", "/diff", "/clear", "dogs", "/resume", "9", "1"]
     out = enter(cli, *lines, "more")
-    expected = [r"\+fresh", "Took back: make it", "restored +made", "changed no files"]
+    expected = [r"\+fresh", "Took back: make it", "removed +made", "changed no files"]
     expected += [r"1\. just now +cats", "from 1 to 1", "You last asked: cats", "< About cats"]
     assert re.search("(?s)" + ".*".join(expected), out), out
     assert not (cli.project / "made").exists()
