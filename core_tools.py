@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from minikit import __version__
+from minikit.common.text import valid_unicode
 from minikit.tools import (
     agents,
     attachments,
@@ -31,13 +32,12 @@ from minikit.tools import (
     web,
 )
 from minikit.tools.callbacks import AGENT, BASH, FINISH, PLAN
-from minikit.tools.encoding import valid_unicode
 from minikit.tools.entry import Entry
 from minikit.tools.hidden import Hidden
 from minikit.tools.workspace import Call, Memory, Workspace
 from typedefs import HIDDEN_KEY, STATE_KEY, Json, Tool, ToolResult
 
-# Each tool's description is minikit/prompts/tools/<name>.md. Task and Skill are not here,
+# Each tool's description is in minikit/prompts/tools.md. Task and Skill are not here,
 # because they depend on the project's files.
 TOOLS = (
     Entry("Read", read.read, read.READ, read_only=True),
@@ -188,7 +188,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    from minikit.checkout import ensure_environment
+    from minikit.common.checkout import ensure_environment
 
     ensure_environment(__file__)
     main()

@@ -20,26 +20,27 @@ from typing import Any, Self, Unpack
 
 import adapter
 import core_tools
-from minikit.checkout import ensure_environment
-from minikit.host import callbacks, pending, slash
-from minikit.host.clipping import clip
-from minikit.host.compaction import Compactor, Gauge
+from minikit.common.checkout import ensure_environment
+from minikit.common.tasks import batches, side_by_side
+from minikit.common.text import clip
+from minikit.config.settings import Settings, load_settings
+from minikit.fronts.cli import start
+from minikit.fronts.front import Front
+from minikit.host import callbacks, slash
+from minikit.host.context.compaction import Compactor, SizeEstimate
 from minikit.host.gate.gate import Permit, Toolset
-from minikit.host.hooks import Hooks
-from minikit.host.journal import WriteError
+from minikit.host.hooks.dispatch import Hooks
 from minikit.host.limits import Budget
+from minikit.host.mcp.servers import BARE_BASH, Route
 from minikit.host.options import Options, Task, as_ask, blocks_of
 from minikit.host.repeats import Repeats
 from minikit.host.runs import Runs, events_of
-from minikit.host.servers import BARE_BASH, Route
 from minikit.host.session import Session
-from minikit.host.settings import Settings, load_settings
-from minikit.host.tasks import batches, side_by_side
-from minikit.host.transcript import Transcript
+from minikit.host.transcript import pending
+from minikit.host.transcript.journal import WriteError
+from minikit.host.transcript.writer import Transcript
 from minikit.models.catalogue import Model
 from minikit.prompts import prompt
-from minikit.terminal.front import Front
-from minikit.terminal.start import start
 from typedefs import (
     Answer,
     Block,
@@ -102,7 +103,7 @@ class Env:
     # Each agent's own:
     model: Model
     transcript: Transcript
-    gauge: Gauge
+    size_estimate: SizeEstimate
     emit: Emit
     system: str = ""
     toolset: Toolset = field(default_factory=Toolset)
@@ -117,7 +118,7 @@ class Env:
             endings=[],
             model=session.model,
             transcript=session.transcript,
-            gauge=session.gauge,
+            size_estimate=session.size_estimate,
             emit=session.emit,
             system=session.system,
         )
@@ -133,9 +134,15 @@ class Env:
 
     @property
     def compactor(self) -> Compactor:
-        summariser = partial(consult, self, "summary", self.model)
+        summariser = partial(side_request, self, "summary", self.model)
         return Compactor(
-            self.transcript, self.gauge, self.model, self.hooks, self.emit, self.request, summariser
+            self.transcript,
+            self.size_estimate,
+            self.model,
+            self.hooks,
+            self.emit,
+            self.request,
+            summariser,
         )
 
     def request(self) -> Request:
@@ -189,7 +196,9 @@ async def expand_command(env: Env, words: list[Block]) -> list[Block]:
     expansion = await slash.expand(session.servers, text_of(words[:1]), env.transcript.state)
     if expansion is None:
         return words
-    session.gate.turn_rules = await slash.granted_rules(expansion, session.project)
+    session.permissions.turn_rules = await slash.granted_rules(
+        expansion, session.project, session.permissions
+    )
     env.model = session.model_named(expansion.model, env.model)
     env.transcript.hold_note([], expansion.state)
     text = ""
@@ -245,7 +254,7 @@ async def work(env: Env) -> Outcome:
 async def call_model(env: Env) -> Message:
     transcript = env.transcript
     if transcript.was_cut_off:
-        transcript.hold_note([text_block(prompt("host/cut_off"))])
+        transcript.hold_note([text_block(prompt("loop/cut_off"))])
     transcript.write_held_notes()
     env.budget.count_turn()
     await env.session.servers.refresh()
@@ -257,7 +266,7 @@ async def call_model(env: Env) -> Message:
             break
         except ContextFullError as error:
             await env.compactor.recover(error)
-    env.gauge.observe(request, reply)
+    env.size_estimate.observe(request, reply)
     transcript.add_reply(reply)
     env.emit(Replied(reply, env.model.cost(reply.usage)))
     if not reply.text and not reply.calls:
@@ -265,7 +274,7 @@ async def call_model(env: Env) -> Message:
     return reply
 
 
-async def consult(env: Env, purpose: str, model: Model, system: str, user: str) -> Message:
+async def side_request(env: Env, purpose: str, model: Model, system: str, user: str) -> Message:
     """One request without tools, outside the conversation."""
 
     def emit_all_but_text(event: Event) -> None:
@@ -297,13 +306,13 @@ async def run_calls(env: Env, calls: list[ToolCall]) -> None:
     async def answer(call: ToolCall) -> None:
         env.emit(ToolStarted(call))
         if env.endings:
-            result = ToolResult.error(prompt("host/not_run"))
+            result = ToolResult.error(prompt("loop/not_run"))
         elif call.name in routes:
             result = env.compactor.fitted(await invoke_tool(env, call, routes[call.name]))
         else:
             env.session.servers.retry_failed(call.name)
             known = ", ".join(routes) or "none"
-            result = ToolResult.error(prompt("host/unknown_tool", name=call.name, known=known))
+            result = ToolResult.error(prompt("loop/unknown_tool", name=call.name, known=known))
         env.transcript.add_result(call.id, result)
         env.emit(ToolFinished(call, result))
 
@@ -334,7 +343,7 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
     try:
         callback = callbacks.callback_in(result, route.tool)
     except ValueError as error:
-        callback, result = None, ToolResult.error(prompt("host/bad_callback", reason=error))
+        callback, result = None, ToolResult.error(prompt("callbacks/bad_callback", reason=error))
     if callback:
         result = replace(await follow_callback(env, call, permit, callback), state=result.state)
     else:
@@ -381,25 +390,25 @@ async def bash_callback(
 async def plan_callback(env: Env, callback: callbacks.PlanCallback) -> ToolResult:
     session = env.session
     if session.ask is None:
-        if not session.gate.plan_mode:
+        if not session.permissions.plan_mode:
             return ToolResult.of(callback.text_on_accept)
         env.endings.append(Outcome("done", callback.plan))
-        return ToolResult.of(prompt("host/plan_unattended"))
+        return ToolResult.of(prompt("permissions/plan_unattended"))
     answer = await session.ask(Question("plan", "Go ahead with this plan?", callback.plan))
     if answer.approved:
         await session.set_plan_mode(False)
-        env.transcript.add_to_request(prompt("host/plan_approved", plan=callback.plan))
+        env.transcript.add_to_request(prompt("permissions/plan_approved", plan=callback.plan))
         return ToolResult.of(callback.text_on_accept)
     if not answer.feedback:
         return ToolResult.of(callback.text_on_reject)
-    feedback = prompt("host/user_said", feedback=answer.feedback)
+    feedback = prompt("permissions/user_said", feedback=answer.feedback)
     env.transcript.add_to_request(feedback)
     return ToolResult.of(f"{callback.text_on_reject}\n{feedback}")
 
 
 async def agent_callback(env: Env, call: ToolCall, callback: callbacks.AgentCallback) -> ToolResult:
     if len(env.lineage) >= MAX_DEPTH and not callback.digest_only:
-        return ToolResult.error(prompt("host/too_deep"))
+        return ToolResult.error(prompt("callbacks/too_deep"))
     texts = await side_by_side(digest(env, item) for item in callback.user_content)
     if callback.digest_only:
         return ToolResult.of("\n\n".join(texts))
@@ -409,13 +418,13 @@ async def agent_callback(env: Env, call: ToolCall, callback: callbacks.AgentCall
         env,
         model=session.model_named(callback.model, env.model),
         transcript=env.transcript.for_subagent(kind, callback.description, call.id),
-        gauge=Gauge(),
+        size_estimate=SizeEstimate(),
         emit=lambda event: env.emit(FromSubagent(call.id, callback.description or kind, event)),
         system=callback.system,
         lineage=(*env.lineage, kind),
     )
     try:
-        subagent.toolset = env.toolset.narrowed(callback, session.project)
+        subagent.toolset = env.toolset.narrowed(callback, session.permissions)
         subagent.transcript.add_prompt([text_block(text) for text in texts], [], [], {})
         outcome = await agentic_loop(subagent)
     except WriteError:
@@ -425,7 +434,7 @@ async def agent_callback(env: Env, call: ToolCall, callback: callbacks.AgentCall
     finally:
         subagent.transcript.close()
     if outcome.status != "done":
-        return ToolResult.error(prompt("host/subagent_stopped", reason=outcome.text))
+        return ToolResult.error(prompt("callbacks/subagent_stopped", reason=outcome.text))
     return ToolResult.of(outcome.text)
 
 
@@ -434,10 +443,12 @@ async def digest(env: Env, item: str | callbacks.Digest) -> str:
         return item
     model = env.session.digest_model
     try:
-        reply = await consult(env, "digest", model, item.system, clip(item.user, 2 * model.window))
+        reply = await side_request(
+            env, "digest", model, item.system, clip(item.user, 2 * model.window)
+        )
     except ModelError as error:
         env.emit(Notice(f"Could not digest {item.description}: {error}"))
-        return prompt("host/digest_failed", description=item.description, reason=error)
+        return prompt("callbacks/digest_failed", description=item.description, reason=error)
     return reply.text
 
 

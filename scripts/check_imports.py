@@ -10,11 +10,12 @@ ROOT = Path(__file__).resolve().parent.parent
 # A part may import those in the layers before its own, and no other.
 LAYERS = [
     ["typedefs", "minikit"],
-    ["minikit.prompts", "minikit.checkout", "minikit.paths"],
+    ["minikit.prompts", "minikit.common"],
     ["minikit.models"],
+    ["minikit.config"],
     ["minikit.host", "minikit.tools"],
     ["minikit.report"],
-    ["minikit.terminal"],
+    ["minikit.fronts"],
     ["adapter", "core_tools"],
     ["mini_agent"],
     ["minikit.team", "minikit.evals"],

@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 from harness import ROOT
+from minikit.config.settings import LASTING, PER_MODEL
 from minikit.evals import flags as eval_flags
-from minikit.host.settings import LASTING, PER_MODEL
-from minikit.terminal.flags import make_parser
+from minikit.fronts.flags import make_parser
 
 
 def test_the_table_of_flags_matches_the_parser():

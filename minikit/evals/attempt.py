@@ -6,13 +6,13 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from minikit.evals.isolation import Booth
+from minikit.common.files import write_text
+from minikit.evals.isolation import TrialFolder
 from minikit.evals.judge import Judge
 from minikit.evals.results import Try
 from minikit.evals.subject import Subject, require_servers
 from minikit.evals.tasks import Task, lay_over
-from minikit.host.compaction import TOO_MUCH_TO_KEEP
-from minikit.host.files import write_text
+from minikit.host.context.compaction import TOO_MUCH_TO_KEEP
 from minikit.host.limits import Ledger
 from typedefs import (
     ContextFullError,
@@ -59,10 +59,10 @@ async def attempt(task: Task, number: int, subject: Subject, judge: Judge, out: 
     record = Try(task.name, number)
     try:
         folder.mkdir(parents=True)
-        with judge.workplace.booth() as booth:
-            record = await _work(record, task, subject, booth, transcript)
+        with judge.workplace.trial() as trial:
+            record = await _work(record, task, subject, trial, transcript)
             if record.result != "error":
-                verdict = await judge.of_try(task, booth.project)
+                verdict = await judge.of_try(task, trial.project)
                 write_text(folder / "check.txt", verdict.output + "\n")
                 if verdict.passed:
                     record = replace(record, result="pass")
@@ -81,11 +81,13 @@ async def attempt(task: Task, number: int, subject: Subject, judge: Judge, out: 
     return replace(record, report=str(place / "report.html"))
 
 
-async def _work(record: Try, task: Task, subject: Subject, booth: Booth, transcript: Path) -> Try:
+async def _work(
+    record: Try, task: Task, subject: Subject, trial: TrialFolder, transcript: Path
+) -> Try:
     """The agent's part. Unless it is an error, the try has failed until the check says not."""
-    await asyncio.to_thread(lay_over, task.folder / "files", booth.project)
+    await asyncio.to_thread(lay_over, task.folder / "files", trial.project)
     tally = Tally()
-    async with subject.agent(booth, transcript, tally.hear) as agent:
+    async with subject.agent(trial, transcript, tally.hear) as agent:
         require_servers(agent._session)
         began = time.monotonic()
         outcome = await agent.run(task.prompt)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from minikit import __version__
-from minikit.host import values
+from minikit.common.text import did_you_mean
+from minikit.config import values
 from typedefs import SetupError
 
 # As mini-agent has them. The settings check the values.
@@ -29,7 +30,7 @@ AGENT_OPTIONS = [flag.removeprefix("--").replace("-", "_") for flag in AGENT_FLA
 class Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         stray = message.partition("unrecognized arguments: ")[2].split()
-        hint = values.did_you_mean(stray[0], self._option_string_actions) if stray else ""
+        hint = did_you_mean(stray[0], self._option_string_actions) if stray else ""
         raise SetupError(f"{message}.{hint} See --help.")
 
 

@@ -2,16 +2,20 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from minikit.common.paths import (
+    claude_home,
+    common_folder,
+    git_folder,
+    repository_root,
+    state_folder,
+)
 from minikit.evals.results import FILE_NAME
-from minikit.host.git import git_folder
-from minikit.host.sandbox.backends import VARIABLE
-from minikit.host.settings import claude_home, state_folder
-from minikit.host.shell import Shell
-from minikit.paths import repository_root
+from minikit.host.shell.sandbox.backends import VARIABLE
+from minikit.host.shell.shell import Shell
 from typedefs import SetupError
 
 PREFIX = "mini-agent-eval-"
@@ -23,7 +27,7 @@ NO_SANDBOX = (
 
 
 @dataclass(frozen=True)
-class Booth:
+class TrialFolder:
     """A place for one try or one check. Its commands can read no other."""
 
     folder: Path
@@ -45,24 +49,24 @@ class Workplace:
     environ: Mapping[str, str]
 
     @contextmanager
-    def booth(self) -> Iterator[Booth]:
+    def trial(self) -> Iterator[TrialFolder]:
         with tempfile.TemporaryDirectory(dir=self.root, ignore_cleanup_errors=True) as folder:
             # Another run may be at work on the same tasks.
             runs = [path for path in self.root.parent.glob(f"{PREFIX}*") if not path.is_symlink()]
-            booth = Booth(Path(folder), self.secrets + runs)
-            booth.project.mkdir()
-            booth.scratch.mkdir()
-            yield booth
+            trial = TrialFolder(Path(folder), self.secrets + runs)
+            trial.project.mkdir()
+            trial.scratch.mkdir()
+            yield trial
 
-    def shell(self, booth: Booth) -> Shell:
+    def shell(self, trial: TrialFolder) -> Shell:
         environ = {name: self.environ[name] for name in INHERITED if name in self.environ}
-        shell = Shell(booth.project, environ)
-        shell.isolate(booth.masked, booth.scratch)
+        shell = Shell(trial.project, environ)
+        shell.isolate(trial.masked, trial.scratch)
         return shell
 
     async def require_sandbox(self) -> None:
-        with self.booth() as booth:
-            shell = self.shell(booth)
+        with self.trial() as trial:
+            shell = self.shell(trial)
             try:
                 if await shell.sandbox() is None:
                     raise SetupError(NO_SANDBOX)
@@ -94,9 +98,4 @@ def runs_beside(out: Path) -> list[Path]:
 def _histories(folder: Path) -> list[Path]:
     """git would show a solution that was committed."""
     root = repository_root(folder)
-    if root is None:
-        return []
-    own = git_folder(root)
-    with suppress(OSError):  # only a linked worktree has the file
-        own /= (own / "commondir").read_text().strip()
-    return [own.resolve()]
+    return [common_folder(git_folder(root)).resolve()] if root else []

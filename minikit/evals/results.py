@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal, Self
 
+from minikit.common.files import read_json, write_text
 from minikit.evals.scores import wilson_interval
-from minikit.host.files import read_json, write_text
 from typedefs import Json, SetupError
 
 FILE_NAME = "results.json"

@@ -4,13 +4,13 @@ import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 
+from minikit.common.tasks import side_by_side
 from minikit.evals.attempt import attempt
 from minikit.evals.judge import Judge
 from minikit.evals.progress import Meter
 from minikit.evals.results import Results, Try, picked_up
 from minikit.evals.subject import Subject, require_servers
 from minikit.evals.tasks import Task
-from minikit.host.tasks import side_by_side
 from typedefs import Event, Notice
 
 DEFAULT_JOBS = 4
@@ -27,9 +27,9 @@ class Runner:
 
     async def run(self, tasks: list[Task], tries: int, jobs: int | None) -> Results:
         """An agent that is given no task goes first: it finds faults, and fetches the model."""
-        with self.judge.workplace.booth() as booth:
-            transcript = booth.folder / "unused.jsonl"
-            async with self.subject.agent(booth, transcript, self._hear) as agent:
+        with self.judge.workplace.trial() as trial:
+            transcript = trial.folder / "unused.jsonl"
+            async with self.subject.agent(trial, transcript, self._hear) as agent:
                 session = agent._session
                 require_servers(session)
                 settings = self.subject.describe(session) | {"check_seconds": self.judge.seconds}

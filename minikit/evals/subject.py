@@ -10,12 +10,12 @@ from typing import Self, cast
 
 import minikit
 from mini_agent import Agent
-from minikit.evals.isolation import Booth
+from minikit.config.servers import ServerSpec, flag_specs
+from minikit.config.settings import Settings, load_settings
+from minikit.evals.isolation import TrialFolder
 from minikit.evals.tasks import fingerprint
 from minikit.host.options import Options
 from minikit.host.session import Session
-from minikit.host.settings import Settings, load_settings
-from minikit.host.specs import ServerSpec, flag_specs
 from minikit.report.keys import Keys
 from typedefs import Emit, Json, SetupError
 
@@ -55,16 +55,16 @@ class Subject:
         }
         return cls(settings, cast(Options, options) | CONFINED)
 
-    def agent(self, booth: Booth, transcript: Path, on_event: Emit) -> Agent:
+    def agent(self, trial: TrialFolder, transcript: Path, on_event: Emit) -> Agent:
         # HOME stays, for the sake of config.toml, the local model and cloud providers' logins.
         environ = {
             **self.settings.environ,
-            "CLAUDE_CONFIG_DIR": str(booth.folder / "claude"),
-            "XDG_STATE_HOME": str(booth.folder / "state"),
+            "CLAUDE_CONFIG_DIR": str(trial.folder / "claude"),
+            "XDG_STATE_HOME": str(trial.folder / "state"),
         }
-        own: Options = {"cwd": booth.project, "environ": environ, "resume": transcript}
+        own: Options = {"cwd": trial.project, "environ": environ, "resume": transcript}
         agent = Agent(**(self.options | own | {"on_event": on_event}))
-        agent._session.shell.isolate(booth.masked, booth.scratch)
+        agent._session.shell.isolate(trial.masked, trial.scratch)
         return agent
 
     def describe(self, session: Session) -> Json:
@@ -90,8 +90,8 @@ class Subject:
 def require_servers(session: Session) -> None:
     """The agent would go on without a server, and the score would be of another agent."""
     if failed := session.servers.failed:
-        link = failed[0]
-        raise SetupError(f"MCP server {link.name} failed: {link.failure}. Check its --mcp.")
+        handle = failed[0]
+        raise SetupError(f"MCP server {handle.name} failed: {handle.failure}. Check its --mcp.")
 
 
 def _from_anywhere(spec: ServerSpec) -> str:

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from minikit.common.figures import count, counted, dollars, duration
 from minikit.evals.results import Results, Try, means
-from minikit.report.figures import count, counted, dollars, duration
 from typedefs import Json
 
 HEADINGS = ("Steps", "Tokens in", "Tokens out", "Cost", "Time", "Tool errors")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from minikit.host.files import read_text
+from minikit.common.files import read_text
 from typedefs import SetupError
 
 CHECKS = ("check.py", "check.sh")

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from minikit.host.functions import ToolsOnly
-from minikit.host.links import Route
+from minikit.host.mcp.functions import ToolsOnly
+from minikit.host.mcp.handles import Route
 from minikit.prompts import prompt
 from typedefs import Emit, Json, Notice, Tool, ToolCall, ToolResult, text_block, text_of
 
@@ -115,7 +115,7 @@ def callback_in(result: ToolResult, tool: Tool) -> Callback | None:
 
 def with_refusal(result: ToolResult, route: Route, emit: Emit) -> ToolResult:
     """If an outside server asked for a callback that it may not make, tell the user and model."""
-    spec = route.link.spec
+    spec = route.handle.spec
     data = None if spec.transport == "builtin" else _request_in(result)
     if data is None:
         return result
@@ -126,7 +126,7 @@ def with_refusal(result: ToolResult, route: Route, emit: Emit) -> ToolResult:
             f"ran. If you trust the server {spec.name}, {cure}."
         )
     )
-    note = text_block(prompt("host/callback_refused"))
+    note = text_block(prompt("callbacks/callback_refused"))
     return replace(result, content=[*result.content, note], is_error=True)
 
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from minikit.host.files import parse_json, read_text
-from minikit.host.functions import ToolsOnly
-from minikit.host.settings import Settings
-from minikit.host.transcript import Transcript
+from minikit.common.files import parse_json, read_text
+from minikit.config.settings import Settings
+from minikit.host.mcp.functions import ToolsOnly
+from minikit.host.transcript.writer import Transcript
 from minikit.prompts import prompt
 from typedefs import Json, Outcome, SetupError, Tool, ToolResult, text_block
 
@@ -41,7 +41,7 @@ class Ending(ToolsOnly):
 
     def demand(self, transcript: Transcript) -> None:
         self.misses += 1
-        transcript.add_note([text_block(prompt("host/ending_required", tool=self.tool))])
+        transcript.add_note([text_block(prompt("loop/ending_required", tool=self.tool))])
 
     def given_up(self) -> Outcome | None:
         if self.misses < MAX_MISSES:
@@ -69,7 +69,7 @@ class Ending(ToolsOnly):
         is_missing = self._is_wrapped and "value" not in arguments
         if faults := ["value is missing"] if is_missing else self._faults(value):
             self.misses += 1
-            return ToolResult.error(prompt("host/wrong_arguments", faults="; ".join(faults)))
+            return ToolResult.error(prompt("loop/wrong_arguments", faults="; ".join(faults)))
         text = arguments["summary"] if name == "Finish" else json.dumps(value, ensure_ascii=False)
         return ToolResult([text_block(text)], ends_run=True)
 

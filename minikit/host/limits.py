@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from minikit.host.settings import Settings
+from minikit.config.settings import Settings
 from minikit.models.catalogue import Model
 from typedefs import ModelError, SetupError, Usage
 

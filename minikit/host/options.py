@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from minikit.host.conversation import is_block
-from minikit.host.functions import call_either
+from minikit.host.mcp.functions import call_either
+from minikit.host.transcript.conversation import is_block
 from typedefs import Answer, Ask, Block, Emit, Json, Question, SetupError, text_block
 
 Task = str | list[Block] | None

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from minikit.host.files import decode
+from minikit.common.files import decode
 from typedefs import Json, Question, ToolCall
 
 MAX_FILE_BYTES = 1024**2
@@ -56,7 +56,7 @@ def _current_text(cwd: Path, name: str) -> str:
 
 
 def _diff(old: str, new: str) -> str:
-    from minikit.host.line_diff import unified
+    from minikit.common.diffs import unified
 
     before, after = (text.removesuffix("\n").split("\n") if text else [] for text in (old, new))
     return "\n".join(unified(before, after))

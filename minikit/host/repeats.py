@@ -1,6 +1,6 @@
 """Notices a model that goes round in circles."""
 
-from minikit.host.transcript import Transcript
+from minikit.host.transcript.writer import Transcript
 from minikit.prompts import prompt
 from typedefs import Emit, Notice, text_block
 
@@ -31,5 +31,5 @@ class Repeats:
             return f"The model repeated one {calls[0][0]} call despite a warning. Resume to go on."
         if self._count == WARN_AT_REPEATS:
             self._emit(Notice(f"The model is repeating one {calls[0][0]} call, and was warned."))
-            self._transcript.add_note([text_block(prompt("host/repeating"))])
+            self._transcript.add_note([text_block(prompt("loop/repeating"))])
         return None

@@ -5,21 +5,28 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from minikit.host import sessions
-from minikit.host.choice import choose_models, prepare_models, require_chosen_provider, side_model
-from minikit.host.command_hooks import CommandHooks
-from minikit.host.compaction import Gauge
+from minikit.common.secrets import Secrets
+from minikit.config.project import Project
+from minikit.config.settings import Settings
+from minikit.config.trust import Trust
+from minikit.host.context.compaction import SizeEstimate
 from minikit.host.ending import Ending
-from minikit.host.functions import Function, FunctionServer
 from minikit.host.gate.gate import Gate
-from minikit.host.hooks import Hooks
+from minikit.host.gate.permissions import Permissions
+from minikit.host.hooks.command_hooks import CommandHooks
+from minikit.host.hooks.dispatch import Hooks
 from minikit.host.limits import Ledger
-from minikit.host.project import Project
-from minikit.host.servers import Servers
-from minikit.host.settings import Settings
-from minikit.host.shell import Shell
-from minikit.host.transcript import Transcript
-from minikit.host.trust import Trust
+from minikit.host.mcp.functions import Function, FunctionServer
+from minikit.host.mcp.servers import Servers
+from minikit.host.model_choice import (
+    choose_models,
+    prepare_models,
+    require_chosen_provider,
+    side_model,
+)
+from minikit.host.shell.shell import Shell
+from minikit.host.transcript import stored
+from minikit.host.transcript.writer import Transcript
 from minikit.host.undo.tracker import Tracker, Undone
 from minikit.models.catalogue import Model
 from minikit.models.connections import Connections
@@ -51,19 +58,20 @@ class Session:
         self.servers = Servers(settings, lambda: builtin(keyless, self.model.window), emit)
         self.shell = Shell(settings.cwd, keyless)
         self.project = Project(settings, Trust(settings, ask, emit), emit)
-        self._secrets = [
+        self._secrets = Secrets(
             key
             for variables in (settings.environ, *self.project.variables_named)
             for key in settings.keys_in(variables).values()
-        ]
-        self.gate = Gate(self.project, self.shell, ask)
+        )
+        self.permissions = Permissions(self.project, emit)
+        self.gate = Gate(self.permissions, self.shell, ask)
         self.ending = Ending(settings)
         self.ledger = Ledger()
         self.tracker = Tracker(settings, emit)
-        self.gauge = Gauge()
+        self.size_estimate = SizeEstimate()
         self.system = ""  # the system prompt of the latest turn
-        self._source = sessions.named_transcript(settings)
-        path = sessions.path_to_write(self._source, settings)
+        self._source = stored.named_transcript(settings)
+        path = stored.path_to_write(self._source, settings)
         self.transcript = Transcript(path, settings.cwd, self._secrets)
         self._functions = FunctionServer(functions)
         self._starting: asyncio.Task[None] | None = None
@@ -74,7 +82,7 @@ class Session:
     @property
     def hooks(self) -> Hooks:
         common = {
-            "permission_mode": self.gate.mode.replace("manual", "default"),
+            "permission_mode": self.permissions.mode.replace("manual", "default"),
             "model": self.model.name,
         }
         return Hooks(self.servers, self.transcript, self.emit, common)
@@ -103,10 +111,11 @@ class Session:
                 self._starting = asyncio.create_task(self._start())
 
     async def _settle(self) -> None:
-        await self.project.take_effect()
+        await self.project.ask_for_trust()
+        self.permissions.take_effect()
         await self._prepare((self.model, self.digest_model))
         self.shell.environ.update(self.settings.without_keys(self.project.env))
-        if self.project.sandbox and await self.shell.sandbox() is None:
+        if self.permissions.sandbox and await self.shell.sandbox() is None:
             problem = "needs bubblewrap or Landlock, and neither works here. Install bubblewrap"
             if self.settings.sandbox:
                 raise SetupError(f"--sandbox {problem}, or leave the flag out to be asked instead.")
@@ -123,12 +132,16 @@ class Session:
         own: dict[str, Server] = {
             "functions": self._functions,
             "ending": self.ending,
-            "settings": CommandHooks(project, self.shell.environ, self.emit),
+            "settings": CommandHooks(
+                project.hooks, self.permissions, self.shell.environ, self.emit
+            ),
         }
-        await self.servers.connect(project.servers, own, project.hidden)
+        await self.servers.connect(project.servers, own, self.permissions.hidden)
         # A conversation comes back in the mode that it was left in, unless a flag says otherwise.
         is_resumed = self.transcript.messages and "permission_mode" not in settings.flagged
-        plan_mode = self.transcript.plan_mode if is_resumed else project.first_mode == "plan"
+        plan_mode = (
+            self.transcript.plan_mode if is_resumed else self.permissions.starts_in_plan_mode
+        )
         if self.transcript.plan_mode and not plan_mode:
             self.emit(Notice("The conversation was in plan mode, which --permission-mode ends."))
         source = "fork" if settings.fork_session else "resume"
@@ -136,7 +149,7 @@ class Session:
 
     def begin_run(self) -> None:
         """Forget what held for the last run alone."""
-        self.gate.turn_rules = []
+        self.permissions.turn_rules = []
         self.ending.misses = 0
         self.ledger.limit = self.ledger.failure = None
         self.tracker.begin_run(self.transcript)
@@ -145,18 +158,18 @@ class Session:
         """Leave this conversation for a stored one, or with None for a new one."""
         if source == self.transcript.path:
             return
-        path = source or sessions.path_to_write(None, self.settings)
+        path = source or stored.path_to_write(None, self.settings)
         transcript = Transcript(path, self.settings.cwd, self._secrets)
         await self._load(transcript, source)
         await self._end("resume" if source else "clear")
-        self.transcript, self.gauge = transcript, Gauge()
-        plan_mode = transcript.plan_mode if source else self.gate.plan_mode
+        self.transcript, self.size_estimate = transcript, SizeEstimate()
+        plan_mode = transcript.plan_mode if source else self.permissions.plan_mode
         await self._begin("resume" if source else "clear", plan_mode)
 
     async def undo(self) -> Undone:
         undone = await self.tracker.undo(self.transcript)
-        self.gauge = Gauge()
-        await self.set_plan_mode(self.transcript.plan_mode or self.gate.plan_mode)
+        self.size_estimate = SizeEstimate()
+        await self.set_plan_mode(self.transcript.plan_mode or self.permissions.plan_mode)
         return undone
 
     async def close(self) -> None:
@@ -172,7 +185,7 @@ class Session:
             )
 
     async def set_plan_mode(self, on: bool) -> None:
-        changed, self.gate.plan_mode = on != self.gate.plan_mode, on
+        changed, self.permissions.plan_mode = on != self.permissions.plan_mode, on
         self.transcript.set_plan_mode(on)
         if changed:
             await self.servers.tell_plan_mode(on, self.transcript.state)
@@ -184,9 +197,9 @@ class Session:
             require_chosen_provider(main, self.model)
         await self._prepare((main, digest))
         await self.servers.renew_builtin()
-        if self.gate.plan_mode:
+        if self.permissions.plan_mode:
             await self.servers.tell_plan_mode(True, self.transcript.state)
-        self.gauge = Gauge()
+        self.size_estimate = SizeEstimate()
 
     async def _prepare(self, models: tuple[Model, Model]) -> None:
         ready = await prepare_models(models, self.settings, self.emit, self.ask)
@@ -194,7 +207,7 @@ class Session:
 
     async def _load(self, transcript: Transcript, source: Path | None) -> None:
         if source:
-            for news in await asyncio.to_thread(sessions.load, transcript, source):
+            for news in await asyncio.to_thread(stored.load, transcript, source):
                 self.emit(Notice(news))
 
     async def _begin(self, source: str, plan_mode: bool) -> None:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
+from minikit.config.project import Project
+from minikit.config.trust import item
+from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.rules import Rule
-from minikit.host.project import Project
-from minikit.host.servers import Link, Servers
-from minikit.host.trust import item
+from minikit.host.mcp.servers import ServerHandle, Servers
 from typedefs import STATE_KEY, Json, SetupError, ToolResult
 
 
@@ -24,53 +25,59 @@ class Expansion:
 
 async def listed_commands(servers: Servers) -> list[Json]:
     """Each has a name, a description and an argument_hint."""
-    replies = [await _read(link, "command://list", {}) for link in _offering(servers, "command")]
+    replies = [
+        await _read(handle, "command://list", {}) for handle in _offering(servers, "command")
+    ]
     return [command for reply in replies for command in reply or []]
 
 
 async def expand(servers: Servers, line: str, state: Json) -> Expansion | None:
     if not re.match(r"/[\w:.-]+(\s|$)", line):
         return None
-    for link in _offering(servers, "command"):
-        if reply := await _read(link, f"command://expand/{_quoted(line)}", state):
+    for handle in _offering(servers, "command"):
+        if reply := await _read(handle, f"command://expand/{_quoted(line)}", state):
             fields = (reply["parts"], reply["model"], reply["allowed_tools"])
-            return Expansion(*fields, reply["source"] == "user", _changes(link, reply))
+            return Expansion(*fields, reply["source"] == "user", _changes(handle, reply))
     return None
 
 
-def _offering(servers: Servers, scheme: str) -> list[Link]:
+def _offering(servers: Servers, scheme: str) -> list[ServerHandle]:
     prefix = f"{scheme}://"
-    return [link for link in servers.links if any(u.startswith(prefix) for u in link.resources)]
+    return [
+        handle for handle in servers.handles if any(u.startswith(prefix) for u in handle.resources)
+    ]
 
 
-def _changes(link: Link, reply: Json) -> Json:
-    return {link.name: reply[STATE_KEY]} if reply.get(STATE_KEY) else {}
+def _changes(handle: ServerHandle, reply: Json) -> Json:
+    return {handle.name: reply[STATE_KEY]} if reply.get(STATE_KEY) else {}
 
 
 def _quoted(text: str) -> str:
     return quote(text, safe="", errors="replace")
 
 
-async def _read(link: Link, uri: str, state: Json) -> Any:
+async def _read(handle: ServerHandle, uri: str, state: Json) -> Any:
     try:
-        contents = await link.read(uri, link.meta(state))
+        contents = await handle.read(uri, handle.meta(state))
         return json.loads(contents[0]) if contents else None
     except (ConnectionError, ValueError) as error:
-        raise SetupError(f"MCP server {link.name} failed on {uri[:60]}: {error}") from error
+        raise SetupError(f"MCP server {handle.name} failed on {uri[:60]}: {error}") from error
 
 
-async def granted_rules(expansion: Expansion, project: Project) -> list[Rule]:
+async def granted_rules(
+    expansion: Expansion, project: Project, permissions: Permissions
+) -> list[Rule]:
     """A command's allowed-tools. Like its other allow rules, a project's need the user's trust."""
     texts = expansion.allowed_tools
     if not expansion.is_users:
         items = {item("allow during a command", text): text for text in texts}
         texts = [items[accepted] for accepted in await project.trust.accepted(list(items))]
-    return project.readable_rules(texts)
+    return permissions.readable_rules(texts)
 
 
 async def attachment(servers: Servers, name: str, state: Json) -> ToolResult | None:
     """A file or folder that the user named, as Read or LS gives it. None if no server can."""
-    for link in _offering(servers, "attachment"):
-        if reply := await _read(link, f"attachment://{_quoted(name)}", state):
-            return ToolResult(reply["content"], reply["is_error"], _changes(link, reply))
+    for handle in _offering(servers, "attachment"):
+        if reply := await _read(handle, f"attachment://{_quoted(name)}", state):
+            return ToolResult(reply["content"], reply["is_error"], _changes(handle, reply))
     return None

@@ -4,6 +4,7 @@ import json
 from functools import cached_property
 from typing import Any
 
+from minikit.common.text import valid_unicode
 from typedefs import Json
 
 
@@ -30,14 +31,7 @@ def to_json(value: Any) -> str:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except ValueError:  # NaN or infinity, which JSON does not have
         return to_json(json.loads(json.dumps(value), parse_constant=str))
-    return well_formed(text)
-
-
-def well_formed(text: str) -> str:
-    """Joins surrogates that are a pair, and replaces those that are alone."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return valid_unicode(text)
 
 
 def is_blank(text: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from minikit.common.secrets import safe_message
 from minikit.models.model import Model
 from typedefs import ContextFullError, ModelError
 
@@ -79,10 +80,7 @@ class Failure(Exception):
 
     def summary(self, model: Model) -> str:
         """One line that is safe to show and to store."""
-        text = str(self)
-        for secret in (model.key, urlsplit(model.base_url or "").password):
-            if secret and len(secret) > 4:  # shorter ones are stand-ins, and occur inside words
-                text = text.replace(secret, "[hidden]")
+        text = safe_message(str(self), [model.key, urlsplit(model.base_url or "").password or ""])
         text = " ".join("".join(c if c.isprintable() else " " for c in text[:4000]).split())
         text = text if len(text) <= MAX_MESSAGE else text[:MAX_MESSAGE] + "…"
         return f"{text} (HTTP {self.status})" if self.status else text

@@ -13,8 +13,9 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Literal
 
+from minikit.common.text import valid_unicode
 from minikit.models.arguments import calls_in_text, parse_arguments
-from minikit.models.encoding import is_blank, well_formed
+from minikit.models.encoding import is_blank
 from minikit.models.failures import Failure
 from minikit.models.history import fresh_id
 from minikit.models.model import Model
@@ -51,7 +52,7 @@ class Part:
 
     @property
     def text(self) -> str:
-        return well_formed("".join(self.pieces))
+        return valid_unicode("".join(self.pieces))
 
 
 class Reply:
@@ -80,9 +81,9 @@ class Reply:
             return
         self.part(key, kind).pieces.append(piece)
         if kind == "text":
-            self._emit(TextDelta(well_formed(piece)))
+            self._emit(TextDelta(valid_unicode(piece)))
         elif kind == "thinking":
-            self._emit(ThinkingDelta(well_formed(piece)))
+            self._emit(ThinkingDelta(valid_unicode(piece)))
 
     def message(self, omitted: Json, used_ids: set[str]) -> Message:
         if not self.stop_reason:

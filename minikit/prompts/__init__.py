@@ -1,16 +1,20 @@
-"""Every text written for the model, as Markdown files beside this one."""
+"""Every text written for the model. Each Markdown file here has a `## name` heading for each."""
 
+import re
 from functools import cache
 from pathlib import Path
 from string import Template
 
 
 def prompt(name: str, /, **values: object) -> str:
-    """The text of `<name>.md`, with each `$key` replaced by its value."""
-    return _template(name).substitute(values)
+    """The text that `file/heading` names, with each `$key` replaced by its value."""
+    file, heading = name.split("/")
+    return _texts_in(file)[heading].substitute(values)
 
 
 @cache
-def _template(name: str) -> Template:
-    path = Path(__file__).parent / f"{name}.md"
-    return Template(path.read_text(encoding="utf-8").strip())
+def _texts_in(file: str) -> dict[str, Template]:
+    markdown = Path(__file__).with_name(f"{file}.md").read_text(encoding="utf-8")
+    _, *pieces = re.split(r"(?m)^## (.+)$", markdown)
+    pairs = zip(pieces[::2], pieces[1::2], strict=True)
+    return {heading: Template(text.strip()) for heading, text in pairs}

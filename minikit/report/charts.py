@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
 
-from minikit.report import figures
+from minikit.common import figures
 from minikit.report.run import Step, Totals
 
 MAX_BARS = 100  # thinner ones can be neither seen nor clicked

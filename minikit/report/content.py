@@ -7,9 +7,9 @@ from itertools import accumulate
 
 from markdown_it import MarkdownIt
 
+from minikit.common import figures
 from minikit.host.preview import diff_of
-from minikit.report import figures
-from minikit.report.run import Action
+from minikit.report.run import Action, Totals
 from typedefs import Block
 
 SHOWN_LINES = 10
@@ -98,3 +98,10 @@ def image_url(block: Block) -> str:
     kind, data = block["source"].get("media_type"), block["source"].get("data")
     is_inline = isinstance(data, str) and re.fullmatch(r"[A-Za-z0-9+/=\r\n]+", data)
     return f"data:{kind};base64,{data}" if is_inline and kind in IMAGE_TYPES else ""
+
+
+def total_cost(totals: Totals) -> str:
+    """A sum that leaves requests out must not pass for the whole."""
+    if not totals.unpriced:
+        return figures.dollars(totals.cost)
+    return f"{figures.dollars(totals.cost)} + unknown" if totals.cost else "unknown"

@@ -2,24 +2,19 @@
 
 import json
 
-from minikit.host.journal import REDACTED, SHORTEST_SECRET
-from minikit.host.settings import Settings
-from minikit.host.transcript import SURROGATE
+from minikit.common.secrets import Secrets
+from minikit.common.text import valid_unicode
+from minikit.config.settings import Settings
 from typedefs import Json
 
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
-        values = {value.strip() for value in settings.keys_in(settings.environ).values()}
-        keys = [value for value in values if len(value) >= SHORTEST_SECRET]
-        spellings = {text for key in keys for text in (key, json.dumps(key)[1:-1])}
-        self._spellings = sorted(spellings, key=len, reverse=True)  # one key may hold another
+        self._secrets = Secrets(settings.keys_in(settings.environ).values())
 
     def clean_text(self, text: str) -> str:
         """Without keys, and without the half characters that UTF-8 cannot hold."""
-        for spelling in self._spellings:
-            text = text.replace(spelling, REDACTED)
-        return text if text.isascii() else SURROGATE.sub("\ufffd", text)
+        return valid_unicode(self._secrets.hide(text))
 
     def clean_record(self, record: Json) -> Json:
         """The same for every string in it. NaN and Infinity, which JSON lacks, become text."""

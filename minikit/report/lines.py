@@ -4,7 +4,13 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
-from minikit.host.conversation import OURS, Conversation, blocks_in, is_prompt, reply_in
+from minikit.host.transcript.conversation import (
+    EXTRA_FIELD,
+    Conversation,
+    blocks_in,
+    is_prompt,
+    reply_in,
+)
 from minikit.report.run import Action, Passage, Run, Step
 from typedefs import Block, Json, ToolCall, ToolResult, as_object
 
@@ -25,8 +31,8 @@ class _Reader:
         self._actions: dict[str, Action] = {}  # the latest with each id
 
     def absorb(self, line: Json) -> None:
-        if OURS in line:
-            line = line | {OURS: as_object(line[OURS])}
+        if EXTRA_FIELD in line:
+            line = line | {EXTRA_FIELD: as_object(line[EXTRA_FIELD])}
         time = _time_of(line)
         if line["type"] == "assistant":
             self._add_reply(line, time)
@@ -55,7 +61,7 @@ class _Reader:
             if block["type"] == "tool_use":
                 call = ToolCall(block["id"], block["name"], block["input"])
                 # Our own transcripts say later when a call began, if it ever did.
-                self._actions[call.id] = Action(call, began=None if OURS in line else time)
+                self._actions[call.id] = Action(call, began=None if EXTRA_FIELD in line else time)
                 step.actions.append(self._actions[call.id])
             elif block["type"] in ("thinking", "redacted_thinking"):
                 thoughts.append(block.get("thinking", ""))
@@ -102,7 +108,7 @@ class _Reader:
             self.run.entries.append(Passage("note", "Added for the model", blocks))
 
     def _add_system_line(self, line: Json, time: float | None) -> None:
-        ours = line.get(OURS, {})
+        ours = line.get(EXTRA_FIELD, {})
         if line.get("subtype") == "compact_boundary":
             tokens = as_object(line.get("compactMetadata")).get("preTokens")
             size = f" of {tokens:,} tokens" if isinstance(tokens, int) else ""

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from minikit.host.branches import current_branch
-from minikit.host.files import read_json
-from minikit.host.settings import Settings
-from minikit.host.transcript import is_uuid
+from minikit.common.files import read_json
+from minikit.config.settings import Settings
+from minikit.host.transcript.branches import current_branch
+from minikit.host.transcript.writer import is_uuid
 from minikit.report.keys import Keys
 from minikit.report.lines import run_in
 from minikit.report.prices import set_costs

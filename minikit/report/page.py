@@ -5,9 +5,10 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from minikit.host.files import write_text
-from minikit.host.settings import Settings
-from minikit.report import content, figures
+from minikit.common import figures
+from minikit.common.files import write_text
+from minikit.config.settings import Settings
+from minikit.report import content
 from minikit.report.charts import charts_of
 from minikit.report.keys import Keys
 from minikit.report.loading import load_run

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from minikit.host.settings import Settings
+from minikit.config.settings import Settings
 from minikit.models.catalogue import Model, resolve_model
 from minikit.report.run import Step
 from typedefs import ModelOptions, SetupError

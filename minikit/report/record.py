@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from minikit.host.files import read_text, write_text
-from minikit.host.settings import Settings
+from minikit.common.files import read_text, write_text
+from minikit.config.settings import Settings
 from minikit.report.page import write_report
 from minikit.report.steps import step_records
 from typedefs import Outcome, SetupError

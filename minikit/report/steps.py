@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from minikit.host.settings import Settings
+from minikit.config.settings import Settings
 from minikit.report.loading import load_run
 from minikit.report.run import Action, Step
 from typedefs import Json, text_of

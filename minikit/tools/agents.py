@@ -13,7 +13,7 @@ from minikit.tools.schema import NONEMPTY, STRING, one_of, parameters
 from minikit.tools.workspace import Call
 
 GENERAL = "general-purpose"
-# Each kind's tools, or None for all. Its texts are prompts/agents/<kind>.md and <kind>-about.md.
+# Each kind's tools, or None for all. In prompts/agents.md it has <kind> and <kind>-about.
 BUILT_IN = {GENERAL: None, "Explore": ["Read", "Glob", "Grep", "LS"]}
 CHANGING_TOOLS = ["Write", "Edit", "MultiEdit", "Bash", "KillShell"]
 MAX_ENUM = 200  # providers refuse long ones

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from minikit.common.images import ImageError
+from minikit.common.text import valid_unicode
 from minikit.prompts import prompt
 from minikit.tools import listing, read, references, sources
-from minikit.tools.encoding import valid_unicode
 from minikit.tools.workspace import Call, ToolError
 from typedefs import ToolResult
 
@@ -15,7 +16,7 @@ def named_by_user(call: Call, name: str) -> ToolResult:
     try:
         workspace.resolve(name)  # refuses what cannot be a path
         return _contents(call, sources.admit(call, path, sources.fence_for(workspace, path)))
-    except (OSError, ToolError) as error:
+    except (OSError, ToolError, ImageError) as error:
         return ToolResult.error(sources.skipped(workspace, path, error))
 
 

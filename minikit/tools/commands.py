@@ -2,6 +2,7 @@
 
 import re
 
+from minikit.common.images import ImageError
 from minikit.tools import attachments, definitions, references, skills, sources
 from minikit.tools.arguments import SHELL, Arguments
 from minikit.tools.definitions import Definition, Definitions
@@ -67,6 +68,6 @@ def _attached(call: Call, command: Definition, arguments: Arguments) -> list[str
                 raise ToolError(f"a command attaches at most {MAX_ATTACHMENTS} files")
             fence = command.fence or sources.fence_for(workspace, path)
             texts.append(attachments.as_text(call, sources.admit(call, path, fence)))
-        except (OSError, ToolError) as error:
+        except (OSError, ToolError, ImageError) as error:
             workspace.warnings.append(sources.skipped(workspace, path, error))
     return texts

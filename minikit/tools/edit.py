@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
+from minikit.common.text import valid_unicode
 from minikit.tools import disk, seen
-from minikit.tools.encoding import Encoding, decode, line_separator, valid_unicode, with_lf
+from minikit.tools.encoding import Encoding, decode, line_separator, with_lf
 from minikit.tools.matching import ENDINGS_KEPT, substitute
 from minikit.tools.read import not_found
 from minikit.tools.schema import BOOLEAN, NONEMPTY, STRING, parameters

@@ -129,8 +129,3 @@ def line_separator(text: str) -> str:
 
 def with_lf(text: str) -> str:
     return text.replace("\r\n", "\n").replace(line_separator(text), "\n")
-
-
-def valid_unicode(text: str) -> str:
-    """Text that is safe to send: a lone surrogate breaks JSON encoders, and with them sessions."""
-    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)

@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
+from minikit.common.images import ImageError
+from minikit.common.text import valid_unicode
 from minikit.prompts import prompt
-from minikit.tools.encoding import valid_unicode
 from minikit.tools.schema import check
 from minikit.tools.workspace import Call, ToolError
 from typedefs import Json, Tool, ToolResult
@@ -40,7 +41,7 @@ class Entry:
         try:
             reply = await self._invoke(call, check(arguments, self.schema))
             return ToolResult.of(valid_unicode(reply)) if isinstance(reply, str) else reply
-        except ToolError as error:
+        except (ToolError, ImageError) as error:
             problem = str(error)
         except OSError as error:
             problem = f"{self.name} failed: {error.strerror or error}"

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from textwrap import dedent
 
-from minikit.tools.encoding import valid_unicode
+from minikit.common.text import split_rules, valid_unicode
 from minikit.tools.workspace import ToolError
 
 _KEY = r"""(?m)^["']?([A-Za-z][\w-]*)["']?[ \t]*:"""
+_RULE_OR_MARKUP = r"""(?P<rule>\((?:[^()]|\([^()]*\))*+\)?)|(?<![^\s,\["'])#.*|[\[\]"']"""
 _YAML_TEXT = ("'", '"', "|", ">")
 
 
@@ -76,19 +77,6 @@ def _yaml(written: str) -> object:
 
 
 def _split_rules(text: str) -> list[str]:
-    """What is in brackets stays with its tool: parted from it, it would allow the whole tool."""
-    rules = [""]
-    depth = 0
-    in_comment = False
-    for letter in text:
-        if in_comment or (letter == "#" and not depth and not rules[-1]):
-            in_comment = letter != "\n"
-        elif not depth and (letter.isspace() or letter in ",[]\"'"):
-            if rules[-1]:
-                rules.append("")
-        else:
-            if letter == "(" and not rules[-1] and len(rules) > 1:
-                rules.pop()
-            depth = max(0, depth + (letter == "(") - (letter == ")"))
-            rules[-1] += letter
-    return [rule.strip() for rule in rules if rule not in ("", "-")]
+    """Of YAML that may not parse: without its comments, brackets, quotes and dashes."""
+    bare = re.sub(_RULE_OR_MARKUP, lambda found: found["rule"] or " ", text)
+    return [rule for rule in split_rules(bare) if rule != "-"]

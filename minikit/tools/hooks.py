@@ -1,7 +1,7 @@
 """The built-in server's hooks, which add reminders to the user's words."""
 
+from minikit.common.text import valid_unicode
 from minikit.tools import instructions, planning, seen, system
-from minikit.tools.encoding import valid_unicode
 from minikit.tools.reminders import reminder
 from minikit.tools.workspace import Call
 from typedefs import Json, text_block

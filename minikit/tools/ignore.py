@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from minikit.paths import repository_root
+from minikit.common.paths import repository_root
 from minikit.tools import disk
 from minikit.tools.globs import Matcher, at_any_depth, compile_globs
 from minikit.tools.workspace import ToolError

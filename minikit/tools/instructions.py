@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from minikit.paths import repository_root
+from minikit.common.paths import repository_root
 from minikit.tools import references, sources
 from minikit.tools.reminders import reminder
 from minikit.tools.seen import fingerprint

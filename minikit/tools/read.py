@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from minikit.tools import disk, images, seen
+from minikit.common import images
+from minikit.tools import disk, seen
 from minikit.tools.encoding import (
     SAMPLE_BYTES,
     Encoding,

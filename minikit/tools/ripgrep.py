@@ -7,7 +7,7 @@ import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 
-from minikit.paths import repository_root
+from minikit.common.paths import repository_root
 from minikit.tools.query import Line, Query
 from minikit.tools.scope import Scope
 

@@ -6,9 +6,10 @@ A `fence` is the folder that a path must really be in, or None if it may lead an
 import os
 from pathlib import Path
 
-from minikit.paths import repository_root
+from minikit.common.paths import repository_root
+from minikit.common.text import valid_unicode
 from minikit.tools import disk
-from minikit.tools.encoding import decode, valid_unicode, with_lf
+from minikit.tools.encoding import decode, with_lf
 from minikit.tools.workspace import Call, ToolError, Workspace, printable, require_valid_path
 
 MAX_BYTES = 500_000

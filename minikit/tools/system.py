@@ -3,7 +3,7 @@
 import sys
 import time
 
-from minikit.paths import repository_root
+from minikit.common.paths import repository_root
 from minikit.prompts import prompt
 from minikit.tools.workspace import Call, Workspace, printable
 from typedefs import Json
@@ -15,7 +15,7 @@ def system_prompt(call: Call) -> str:
     ending = "ending-finish" if call.workspace.finish else "ending"
     if call.workspace.compact:
         return prompt("compact/system", ending=prompt(f"compact/{ending}"))
-    return f"{prompt('system', ending=prompt(f'agents/{ending}'))}\n\n{environment(call)}"
+    return f"{prompt('system/main', ending=prompt(f'agents/{ending}'))}\n\n{environment(call)}"
 
 
 def environment(call: Call) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from minikit.paths import home
+from minikit.common.paths import home
 from minikit.tools.hidden import Hidden
 from typedefs import Json
 

@@ -105,7 +105,8 @@ def test_only_an_entry_that_allows_callbacks_has_them_followed(cli, model):
     plain = offering(cli, "run", reply)
     model.script(Call("mcp__no__run"), Call("mcp__yes__run"), "ok")
     cli.turn("go", mcp_config=config(no=plain, yes=plain | {"callbacks": True}))
-    assert cli.results == [reply, "42"]
+    assert cli.results[0].startswith(reply) and cli.results[1] == "42"
+    assert '"callbacks": true' in cli.notices[0]
 
 
 def test_a_guessed_name_gives_way_to_a_written_one(cli, model):

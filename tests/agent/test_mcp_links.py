@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from harness import Puppet, is_running, lines_of, specific, wait_until
-from minikit.host.specs import url_spec
+from minikit.config.servers import url_spec
 from scripted import Call, Say
 
 OK = {"reply": "ok"}
@@ -51,7 +51,9 @@ def test_a_list_of_resources_that_fails_costs_neither_tools_nor_hooks(cli, model
     model.script(Call("one"), "ok")
     turn(cli, puppet)
     assert cli.results == ["ok"] and len(puppet.hook_inputs("PreToolUse")) == 1
-    assert cli.notices == ["MCP server puppet could not list its resources: it broke"]
+    assert cli.notices == [
+        "MCP server puppet could not list its resources, so its hooks may be unknown: it broke"
+    ]
 
 
 def test_an_early_sloppy_server_that_logs_to_stdout_works(cli, model):

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from minikit.host.sandbox.backends import UNIX_SOCKET_ABI, VARIABLE, Backend, candidates
-from minikit.host.shell import Shell
+from minikit.host.shell.sandbox.backends import UNIX_SOCKET_ABI, VARIABLE, Backend, candidates
+from minikit.host.shell.shell import Shell
 from typedefs import SetupError, text_of
 
 pytestmark = pytest.mark.anyio

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import ROOT
-from minikit.host.transcript import Transcript
+from minikit.host.transcript.writer import Transcript
 from typedefs import Message, SetupError, ToolResult, Usage, text_block, text_of
 
 

@@ -7,7 +7,7 @@ import time
 import pytest
 from undoing import bash, commit, git, picture, repository, talk_fixture  # noqa: F401
 
-from minikit.host.git import Git
+from minikit.common.git import Git
 from minikit.host.undo import index, plan, recording, snapshot, tracker, versions
 from scripted import Call
 from typedefs import Changes

@@ -9,8 +9,8 @@ from harness import ROOT
 from minikit.evals.isolation import open_workplace
 from minikit.evals.judge import Judge
 from minikit.evals.tasks import load_tasks
-from minikit.host.sandbox.backends import candidates
-from minikit.host.shell import Shell
+from minikit.host.shell.sandbox.backends import candidates
+from minikit.host.shell.shell import Shell
 from scripted import Call, Say
 
 pytestmark = pytest.mark.anyio

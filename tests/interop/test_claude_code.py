@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from harness import KEY, MODELS, Puppet, specific, task
-from minikit.host.sessions import folder_name
+from minikit.host.transcript.stored import folder_name
 from scripted import Call, Say
 
 pytestmark = pytest.mark.peers

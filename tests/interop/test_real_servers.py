@@ -81,11 +81,11 @@ def test_calls_large_messages_and_a_changed_list(cli, model, sdk):
 @pytest.mark.anyio
 async def test_a_hook_input_over_the_servers_limit_fails_and_spoils_nothing(cli, sdk, transport):
     async with cli.agent(mcp_config=config(s=sdk.entry)) as agent:
-        link = agent._session.servers.routes["mcp__s__add"].link
+        handle = agent._session.servers.routes["mcp__s__add"].handle
 
         async def judge(size):
             event = {"tool_name": "Write", "tool_input": {"content": "x" * size}}
-            return await link.read_hook("PreToolUse", event, {}, 60)
+            return await handle.read_hook("PreToolUse", event, {}, 60)
 
         if transport == "stdio":
             assert await judge(20_000_000) == ["{}"]
@@ -150,9 +150,9 @@ def test_server_everything(cli, model, everything):
         "ok",
     )
     cli.turn("go", mcp_config=config(s=everything.entry))
-    added, _, structured, link, embedded, again = cli.results
+    added, _, structured, handle, embedded, again = cli.results
     assert "3" in added and cli.last.images == 1 and "temperature" in json.loads(structured)
-    assert "](demo://" in link and "Resource 1" in embedded and again == "Echo: again"
+    assert "](demo://" in handle and "Resource 1" in embedded and again == "Echo: again"
 
 
 @pytest.mark.parametrize("api", MODELS)

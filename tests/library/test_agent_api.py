@@ -16,8 +16,8 @@ import mini_agent
 import minikit.team
 from harness import ROOT, is_running, task
 from mini_agent import EndRun, Finished, SetupError, ToolStarted, run_agent
+from minikit.config.settings import LASTING, PER_RUN
 from minikit.host.options import Options
-from minikit.host.settings import LASTING, PER_RUN
 from scripted import Call, Fault, Say
 
 pytestmark = pytest.mark.anyio

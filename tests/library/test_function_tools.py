@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from harness import wait_until
-from minikit.host import functions
+from minikit.host.mcp import functions
 from scripted import Call
 
 TOKEN = "eyJhbGci.OiJIUzI1-NiJ9_x"

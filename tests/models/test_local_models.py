@@ -11,8 +11,8 @@ import pytest
 
 import adapter
 from harness import ROOT, is_running, wait_until
-from minikit.host.choice import choose_models, prepare_models
-from minikit.host.settings import load_settings
+from minikit.config.settings import load_settings
+from minikit.host.model_choice import choose_models, prepare_models
 from minikit.models.local.weights import DEFAULT, FALLBACK
 from scripted.hub import ScriptedHub
 from typedefs import (

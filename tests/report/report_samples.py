@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from PIL import Image
 
-from minikit.host.settings import Settings
+from minikit.config.settings import Settings
 from minikit.report.page import write_report
 from minikit.report.steps import step_records
 

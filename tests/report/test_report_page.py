@@ -7,7 +7,7 @@ import pytest
 from bs4 import BeautifulSoup
 from report_samples import Sample, call, hostile, image, long_run, text, thinking
 
-from minikit.host.transcript import Transcript
+from minikit.host.transcript.writer import Transcript
 from minikit.report.page import write_report
 from typedefs import Message, SetupError, Usage
 

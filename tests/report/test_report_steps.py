@@ -6,7 +6,7 @@ import pytest
 from report_samples import Sample, call, thinking
 
 from harness import task
-from minikit.host.settings import Settings
+from minikit.config.settings import Settings
 from minikit.report.steps import step_records
 from scripted import Call, Say
 

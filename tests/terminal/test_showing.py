@@ -11,10 +11,10 @@ import pytest
 from emulator import Window
 
 from harness import task
-from minikit.terminal.live import LiveDisplay
-from minikit.terminal.markdown import MarkdownStream
-from minikit.terminal.screen import Screen
-from minikit.terminal.text import unpainted, width_of
+from minikit.fronts.terminal.live import LiveDisplay
+from minikit.fronts.terminal.markdown import MarkdownStream
+from minikit.fronts.terminal.screen import Screen
+from minikit.fronts.text import unpainted, width_of
 from scripted import Call, Fault, Say
 from typedefs import Progress, Retrying, TextDelta
 

@@ -56,7 +56,7 @@ def test_overviews_and_switches(cli, model):
     lines = ["/context", "wave", "/context", "/mcp", "/permissions manual"]
     lines += ["/model claude-opus-5-5", "/plan tidy up", "/plan", "/init in French", "/cost"]
     out = enter(cli, *lines, flags=[*puppet.flags, "--allowedTools", "Bash(ls *)"])
-    expected = ["System prompt", "Tools of puppet", r"Results of wave +6\.\dk"]
+    expected = ["System prompt", "Tools of puppet", r"Results of wave +6,\d\d\d"]
     expected += ["Instructions from AGENTS.md", r"puppet +connected, 1 tool: wave", "Mode +manual"]
     expected += [r"Allow +Bash\(ls \*\)", "Plan mode is on", r"plan mode\]", "Plan mode is off"]
     expected += [r"claude-sonnet-5-5 +\$0\.\d+: .* 1,2\d\d out", r"claude-opus-5-5 +\$"]

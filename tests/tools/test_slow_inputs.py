@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minikit.host import line_diff
+from minikit.common import diffs
 from minikit.host.preview import diff_of
 from minikit.tools import edit, grep, listing, read, web
 from minikit.tools.workspace import Call, Memory, ToolError, Workspace
@@ -131,10 +131,10 @@ LINES = st.lists(st.sampled_from("abcde"), max_size=30)
 @given(LINES, LINES, st.integers(0, 60))
 def test_a_diff_is_right_however_soon_its_search_ends(before, after, comparisons):
     smallest = list(difflib.unified_diff(before, after, n=2, lineterm=""))[2:]
-    assert list(line_diff.unified(before, after)) == smallest
+    assert list(diffs.unified(before, after)) == smallest
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(line_diff, "MAX_COMPARISONS", comparisons)
-        assert applied(line_diff.unified(before, after), before) == after
+        patch.setattr(diffs, "MAX_COMPARISONS", comparisons)
+        assert applied(diffs.unified(before, after), before) == after
 
 
 def test_the_preview_of_replace_all_on_every_other_line(project):

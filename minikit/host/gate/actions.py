@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from minikit.host.gate import programs
 from minikit.host.gate.script import Command, Script, Word, parse
-from minikit.host.servers import Route
+from minikit.host.mcp.servers import Route
 from typedefs import ToolCall
 
 READ_TOOLS = {"Read": "file_path", "Glob": "path", "Grep": "path", "LS": "path"}
@@ -38,9 +38,9 @@ class Action:
 
 def names_of(route: Route) -> tuple[str, ...]:
     """The name that says what kind of tool it is, the one that the model sees, and any more."""
-    if route.link.spec.transport == "builtin":
+    if route.handle.spec.transport == "builtin":
         return (route.name_on_server, route.tool.name)
-    full = re.sub(r"[^\w-]", "_", f"mcp__{route.link.name}__{route.name_on_server}")
+    full = re.sub(r"[^\w-]", "_", f"mcp__{route.handle.name}__{route.name_on_server}")
     return (route.tool.name, route.tool.name, full)
 
 
@@ -82,7 +82,7 @@ def _describe_script(action: Action, script: Script, cwd: Path) -> None:
         if command.words and command.words[0].text in ("cd", "pushd"):
             targets = expand(command.words[-1], action)
             action.folders += [Path(os.path.normpath(path)) for path in _paths(targets, action)]
-            script.murky |= len(action.folders) > MAX_FOLDERS
+            script.is_opaque |= len(action.folders) > MAX_FOLDERS
             del action.folders[MAX_FOLDERS:]
     for command in script.commands:
         for reading in dict.fromkeys(programs.readings(command)):
@@ -123,7 +123,7 @@ def expand(word: Word, action: Action) -> list[str]:
         found = (name for f in action.folders for name in glob.iglob(pattern, root_dir=f))
         matches = list(islice(found, MAX_GLOB_MATCHES))
         if len(matches) == MAX_GLOB_MATCHES and action.script:
-            action.script.murky = True
+            action.script.is_opaque = True
         texts += matches or [pattern]
     return texts or [word.text]
 

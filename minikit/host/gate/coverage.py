@@ -6,12 +6,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from minikit.host import git
+from minikit.common import git
 from minikit.host.gate import programs
 from minikit.host.gate.actions import Action, plain_words
 from minikit.host.gate.rules import Rule, full_spelling
 from minikit.host.gate.script import Command, Script
-from minikit.host.sandbox.folders import PROTECTED
+from minikit.host.shell.sandbox.folders import PROTECTED
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _script_allowed(rules: list[Rule], action: Action, script: Script, places: P
 def _is_simple(rules: list[Rule], action: Action, places: Places) -> bool:
     """Whether judging its commands one by one is enough."""
     script = action.script
-    if script is None or script.murky or script.intricate:
+    if script is None or script.is_opaque or script.has_control_flow:
         return False
     if not all(word.known and not word.pattern for word in script.reads + script.writes):
         return False

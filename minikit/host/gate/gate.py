@@ -10,14 +10,14 @@ from minikit.host.callbacks import AgentCallback
 from minikit.host.gate import coverage
 from minikit.host.gate.actions import Action, describe_call, names_of
 from minikit.host.gate.coverage import Places
+from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.rules import Rule
-from minikit.host.hooks import Verdict
+from minikit.host.hooks.dispatch import Verdict
+from minikit.host.mcp.servers import Route
 from minikit.host.preview import question_about
-from minikit.host.project import Project
-from minikit.host.servers import Route
-from minikit.host.shell import Shell
+from minikit.host.shell.shell import Shell
 from minikit.prompts import prompt
-from typedefs import Ask, Blocked, Emit, Notice, SetupError, ToolCall
+from typedefs import Ask, Blocked, Emit, ToolCall
 
 OUTSIDE = "The path is outside the project."
 # These end the whole run, or change its mode.
@@ -32,9 +32,9 @@ class Toolset:
     never: list[Rule] = field(default_factory=list)
     parent: "Toolset | None" = None
 
-    def narrowed(self, callback: AgentCallback, project: Project) -> "Toolset":
-        only = None if callback.tools is None else project.readable_rules(callback.tools)
-        never = project.rules([*callback.disallowed_tools, *MAIN_AGENTS_TOOLS], restricts=True)
+    def narrowed(self, callback: AgentCallback, permissions: Permissions) -> "Toolset":
+        only = None if callback.tools is None else permissions.readable_rules(callback.tools)
+        never = permissions.rules([*callback.disallowed_tools, *MAIN_AGENTS_TOOLS], restricts=True)
         return Toolset(only, never, self)
 
     def offers(self, route: Route) -> bool:
@@ -74,26 +74,20 @@ class Permit:
 
 
 class Gate:
-    def __init__(self, project: Project, shell: Shell, ask: Ask | None) -> None:
-        self.project = project
-        self.plan_mode = False
-        self.turn_rules: list[Rule] = []  # allowed by the slash command that is running
+    def __init__(self, permissions: Permissions, shell: Shell, ask: Ask | None) -> None:
+        self.permissions = permissions
         self._shell = shell
         self._asker = ask
         self._one_question = asyncio.Lock()
 
     @property
-    def mode(self) -> str:
-        return "plan" if self.plan_mode else self.project.mode
-
-    @property
     def _ask(self) -> Ask | None:
-        return None if self.project.never_asks else self._asker
+        return None if self.permissions.never_asks else self._asker
 
     def hides(self, route: Route) -> bool:
         """A tool that is denied outright is not offered at all."""
         names = names_of(route)
-        return any(rule.pattern is None and rule.names(names) for rule in self.project.deny)
+        return any(rule.pattern is None and rule.names(names) for rule in self.permissions.deny)
 
     async def decide(
         self, call: ToolCall, route: Route, hooks: Verdict, toolset: Toolset, emit: Emit
@@ -102,12 +96,12 @@ class Gate:
         refusal = ruling.reason if ruling.verdict == "deny" else None
         cure = ""
         if ruling.verdict == "ask" and self._ask is None:
-            refusal = prompt("host/nobody_to_ask", reason=ruling.reason)
+            refusal = prompt("permissions/nobody_to_ask", reason=ruling.reason)
             if (
                 ruling.reason == OUTSIDE and "file_path" in call.input
             ):  # small models invent folders
                 name = Path(str(call.input["file_path"])).name
-                refusal += f" {prompt('host/paths_hint', name=name)}"
+                refusal += f" {prompt('permissions/paths_hint', name=name)}"
             if ruling.rules:
                 cure = f" To allow it: --allowedTools {shlex.quote(','.join(ruling.rules))}"
         elif ruling.verdict == "ask":
@@ -115,34 +109,36 @@ class Gate:
                 # An "always" for another call may have settled it in the meantime.
                 ruling, confined = await self._settle(call, route, hooks, toolset)
                 if ruling.verdict == "ask":
-                    refusal = await self._ask_user(call, ruling, emit)
+                    refusal = await self._ask_user(call, ruling)
                 elif ruling.verdict == "deny":
                     refusal = ruling.reason
         if refusal:
             emit(Blocked((ruling.reason if cure else refusal) + cure, call))
-        return Permit(refusal, self.project.folders if confined else None)
+        return Permit(refusal, self.permissions.folders if confined else None)
 
     async def _settle(
         self, call: ToolCall, route: Route, hooks: Verdict, toolset: Toolset
     ) -> tuple[Ruling, bool]:
         """The ruling with the sandbox taken into account, and whether to confine the command."""
-        project = self.project
-        if self.mode == "bypassPermissions" and not (project.deny or project.ask or toolset.parent):
+        permissions = self.permissions
+        if self.permissions.mode == "bypassPermissions" and not (
+            permissions.deny or permissions.ask or toolset.parent
+        ):
             # Nothing could come of a closer look, and loading the shell grammar takes time.
             ruling = Ruling(hooks.decision or "allow", hooks.reason)
         else:
             try:
                 ruling = await asyncio.to_thread(self._judge, call, route, hooks, toolset)
             except (OSError, ValueError) as error:  # such as a name that the locale cannot spell
-                ruling = Ruling("deny", prompt("host/cannot_check", reason=error))
+                ruling = Ruling("deny", prompt("permissions/cannot_check", reason=error))
         if names_of(route)[0] != "Bash" or ruling.verdict == "deny":
             return ruling, False
 
         unattended = self._asker is None and ruling.verdict in ("sandbox", "harmless")
-        wanted = project.sandbox or unattended
+        wanted = permissions.sandbox or unattended
         confined = wanted and await self._shell.sandbox() is not None
         if confined and str(call.input.get("dangerouslyDisableSandbox")).lower() == "true":
-            rules = () if project.sandbox else ruling.rules
+            rules = () if permissions.sandbox else ruling.rules
             return Ruling("ask", "The command asks to run outside the sandbox.", rules), False
         if ruling.verdict == "sandbox":
             return Ruling("allow" if confined else "ask", ruling.reason, ruling.rules), confined
@@ -150,37 +146,39 @@ class Gate:
 
     def _judge(self, call: ToolCall, route: Route, hooks: Verdict, toolset: Toolset) -> Ruling:
         """Deny rule or hook, plan mode, ask rule or hook, allow rule or hook, mode."""
-        project = self.project
-        action = describe_call(call, names_of(route), project.settings.cwd, project.home)
-        places = Places(project.folders, [*project.skill_folders, self._shell.scratch])
+        permissions = self.permissions
+        action = describe_call(call, names_of(route), permissions.settings.cwd, permissions.home)
+        places = Places(permissions.folders, [*permissions.skill_folders, self._shell.scratch])
 
-        if denied := next((rule for rule in project.deny if rule.touches(action)), None):
-            return Ruling("deny", prompt("host/denied_by_rule", rule=denied.text))
+        if denied := next((rule for rule in permissions.deny if rule.touches(action)), None):
+            return Ruling("deny", prompt("permissions/denied_by_rule", rule=denied.text))
         if hooks.decision == "deny":
             return Ruling("deny", hooks.reason)
         if toolset.forbids(action, places):
-            return Ruling("deny", prompt("host/outside_toolset"))
+            return Ruling("deny", prompt("permissions/outside_toolset"))
 
         only_reads = coverage.only_reads(action, places) if action.script else route.tool.read_only
-        if self.plan_mode and self._plans_unmarked(route):
+        if self.permissions.plan_mode and self._plans_unmarked(route):
             if route.name_on_server != "ExitPlanMode":
                 return Ruling("ask", "This is plan mode, and the tool may change things.")
             if "plan_callback" not in route.tool.callbacks:
                 return Ruling("ask", "Without --allow-callbacks this tool cannot end plan mode.")
-        elif self.plan_mode and not only_reads:
-            return Ruling("deny", prompt("host/plan_mode_refusal"))
+        elif self.permissions.plan_mode and not only_reads:
+            return Ruling("deny", prompt("permissions/plan_mode_refusal"))
 
-        if asked := next((rule for rule in project.ask if rule.touches(action)), None):
+        if asked := next((rule for rule in permissions.ask if rule.touches(action)), None):
             return Ruling("ask", f"The rule {asked.text} asks for approval.")
-        if doubt := next((r for r in project.deny + project.ask if r.might_touch(action)), None):
+        if doubt := next(
+            (r for r in permissions.deny + permissions.ask if r.might_touch(action)), None
+        ):
             return Ruling("ask", f"The command cannot be checked against the rule {doubt.text}.")
         if hooks.decision == "ask":
             return Ruling("ask", hooks.reason)
 
-        allow = project.allow + self.turn_rules
+        allow = permissions.allow + self.permissions.turn_rules
         if hooks.decision == "allow" or coverage.allowed_by(allow, action, places):
             return Ruling("allow")
-        if project.mode == "bypassPermissions":
+        if permissions.mode_after_plan == "bypassPermissions":
             return Ruling("allow")
         verdict, reason = self._by_mode(action, places)
         if verdict in ("allow", "harmless"):
@@ -190,39 +188,41 @@ class Gate:
     def _plans_unmarked(self, route: Route) -> bool:
         """Whether its server stands in for the built-in one, knows of plan mode, and yet does not
         say which of its tools only read. Refusing them all would leave no way to plan."""
-        link = route.link
+        handle = route.handle
         return (
-            "builtin" not in self.project.settings.mcp
-            and link.lists("plan-mode://set/true")
-            and not any(tool.read_only for tool in link.tools)
+            "builtin" not in self.permissions.settings.mcp
+            and handle.lists("plan-mode://set/true")
+            and not any(tool.read_only for tool in handle.tools)
         )
 
     def _by_mode(self, action: Action, places: Places) -> tuple[Decision, str]:
         if action.script:
             if coverage.reads_inside(action, places):
                 return "harmless", ""
-            return "sandbox" if self.mode == "acceptEdits" else "ask", "No rule allows the command."
+            return (
+                "sandbox" if self.permissions.mode == "acceptEdits" else "ask",
+                "No rule allows the command.",
+            )
         if not all(map(places.may_read, action.reads)) or not all(map(places.holds, action.writes)):
             return "ask", OUTSIDE
         if action.writes and (name := places.protected_name(action.writes[0])):
             return "ask", f"The path is in {name}, which controls what may run."
-        if action.writes and self.mode == "manual":
+        if action.writes and self.permissions.mode == "manual":
             return "ask", "Edits need approval in manual mode."
         if action.tool in ("WebFetch", "WebSearch"):
             return "ask", "It reaches the web."
         return "allow", ""
 
-    async def _ask_user(self, call: ToolCall, ruling: Ruling, emit: Emit) -> str | None:
+    async def _ask_user(self, call: ToolCall, ruling: Ruling) -> str | None:
         assert self._asker
-        cwd = self.project.settings.cwd
+        cwd = self.permissions.settings.cwd
         question = await asyncio.to_thread(question_about, call, cwd, ruling.reason, ruling.rules)
         answer = await self._asker(question)
         if not answer.approved:
-            words = prompt("host/user_said", feedback=answer.feedback) if answer.feedback else ""
-            return f"{prompt('host/user_refused')} {words}".strip()
+            words = (
+                prompt("permissions/user_said", feedback=answer.feedback) if answer.feedback else ""
+            )
+            return f"{prompt('permissions/user_refused')} {words}".strip()
         if answer.always and ruling.rules:
-            try:
-                await asyncio.to_thread(self.project.save_allow_rules, ruling.rules)
-            except SetupError as error:
-                emit(Notice(f"The rule holds for this session only. {error}"))
+            await self.permissions.allow_always(ruling.rules)
         return None

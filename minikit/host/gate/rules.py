@@ -100,7 +100,7 @@ class Rule:
                 and f"{fixed} ".startswith(f"{_spaced(words[: unknown[0]])} ")
             ):
                 return True
-        return script.murky
+        return script.is_opaque
 
     def _lies_under(self, folder: Path) -> bool:
         return folder.is_dir() and not folder.is_symlink() and self._matches_within(folder) is True
@@ -187,19 +187,3 @@ def _spaced(words: tuple[Word, ...]) -> str:
 
 def full_spelling(command: Command) -> str:
     return " ".join([*command.assignments, programs.spelling(command.words)])
-
-
-def split_rules(texts: Iterable[str]) -> list[str]:
-    """Rules from flags, where commas and spaces outside brackets separate them."""
-    rules = []
-    for text in texts:
-        depth, rule = 0, ""
-        for character in f"{text},":
-            depth += {"(": 1, ")": -1}.get(character, 0)
-            if depth <= 0 and character in ", ":
-                rules.append(rule)
-                rule = ""
-            else:
-                rule += character
-        rules.append(rule.removesuffix(","))  # an unclosed bracket, for `Rule.parse` to report
-    return [rule for rule in rules if rule]

@@ -1,7 +1,7 @@
 """Takes a shell command apart with bash's grammar, to see what it would run and write.
 
 The parser and bash differ in corners, so only constructs known to mean the same in both count as
-understood. Anything else makes the script `murky`.
+understood. Anything else makes the script `is_opaque`.
 """
 
 import os
@@ -67,8 +67,10 @@ class Script:
     commands: list[Command] = field(default_factory=list)
     reads: list[Word] = field(default_factory=list)  # by redirection
     writes: list[Word] = field(default_factory=list)
-    intricate: bool = False  # it has loops, functions or assignments, which no prefix rule covers
-    murky: bool = False  # it may run commands that are not in `commands`
+    has_control_flow: bool = (
+        False  # it has loops, functions or assignments, which no prefix rule covers
+    )
+    is_opaque: bool = False  # it may run commands that are not in `commands`
 
 
 def parse(source: str, home: str) -> Script:
@@ -76,8 +78,8 @@ def parse(source: str, home: str) -> Script:
     try:
         _Reader(script, home).read(source, MAX_NESTING)
     except RecursionError:
-        script.murky = True
-    if script.murky:
+        script.is_opaque = True
+    if script.is_opaque:
         script.commands += _rough_commands(source)
     return script
 
@@ -99,14 +101,14 @@ class _Reader:
         from tree_sitter import Language, Parser
 
         if depth == 0 or len(source) > MAX_LENGTH:
-            self.script.murky = True
+            self.script.is_opaque = True
             return
         # Bash joins a word across a backslash-newline, and takes CR and the like as letters.
         odd = re.search(r"\S\\\n(\S|\n)|\n\\[^\n]|[\0-\x08\x0b-\x1f]", source)
         outer, self.source = self.source, source.encode(errors="replace")
         root = Parser(Language(tree_sitter_bash.language())).parse(self.source).root_node
         margins = self.source[: root.start_byte] + self.source[root.end_byte :]
-        self.script.murky |= root.has_error or bool(odd) or bool(margins.strip())
+        self.script.is_opaque |= root.has_error or bool(odd) or bool(margins.strip())
         self._visit(root, depth)
         self.source = outer
 
@@ -127,51 +129,51 @@ class _Reader:
 
     def _visit(self, node: "Node", depth: int) -> None:
         script = self.script
-        script.murky |= self._skips_something(node)
+        script.is_opaque |= self._skips_something(node)
         has_dollar = any(child.type == "$" for child in node.children)
-        script.murky |= has_dollar and node.type not in ("string", "simple_expansion")
+        script.is_opaque |= has_dollar and node.type not in ("string", "simple_expansion")
         match node.type:
             case "comment":
-                script.murky |= not re.search(
+                script.is_opaque |= not re.search(
                     rb"(^|(?<!\\)\s)\Z", self.source[: node.start_byte][-2:]
                 )
             case "simple_expansion":
-                script.murky |= not re.fullmatch(r"\s?\$(\w+|[@*#?$!-])", _text(node))
+                script.is_opaque |= not re.fullmatch(r"\s?\$(\w+|[@*#?$!-])", _text(node))
             case "command":
                 self._command(node, depth)
             case "file_redirect":
                 self._redirect(node)
             case "heredoc_redirect":
-                script.murky |= _has_live_heredoc(node, self.source)
+                script.is_opaque |= _has_live_heredoc(node, self.source)
             case "command_substitution":  # nested backquotes are read differently by bash
-                script.murky |= _text(node).startswith("`") and "\\" in _text(node)
+                script.is_opaque |= _text(node).startswith("`") and "\\" in _text(node)
             case "word" | "string_content":
-                script.murky |= bool(re.search(r"`|\$[(\[]", re.sub(r"\\.", "", _text(node))))
+                script.is_opaque |= bool(re.search(r"`|\$[(\[]", re.sub(r"\\.", "", _text(node))))
             case "expansion":
-                script.intricate |= not re.fullmatch(r"\$\{\w+\}", _text(node))
-                script.murky |= bool(re.search(r"`|\$\(|@P|[<>]\(", _text(node)))
+                script.has_control_flow |= not re.fullmatch(r"\$\{\w+\}", _text(node))
+                script.is_opaque |= bool(re.search(r"`|\$\(|@P|[<>]\(", _text(node)))
             case "variable_assignment":
-                script.intricate |= node.parent is None or node.parent.type != "command"
+                script.has_control_flow |= node.parent is None or node.parent.type != "command"
             case kind:
-                script.intricate |= kind not in STRUCTURE
+                script.has_control_flow |= kind not in STRUCTURE
         for child in node.named_children:
             self._visit(child, depth)
 
     def _command(self, node: "Node", depth: int) -> None:
         parts = [n for n in node.children if n.type not in ("file_redirect", "herestring_redirect")]
-        self.script.murky |= any(a.end_byte == b.start_byte for a, b in pairwise(parts))
+        self.script.is_opaque |= any(a.end_byte == b.start_byte for a, b in pairwise(parts))
         assignments = tuple(_text(n) for n in parts if n.type == "variable_assignment")
         words = tuple(self._word(n) for n in parts if n.type != "variable_assignment")
         command = Command(assignments, words)
         self.script.commands.append(command)
-        self.script.murky |= not words
+        self.script.is_opaque |= not words
         for at, tail in enumerate(command.launched()):
             is_data = at > 0 and re.match(r"-|\w+=", tail[0].text)
             is_program_known = tail[0].known or re.fullmatch(
                 r'"?\$\{?\w+\}?/[\w./-]+"?', tail[0].text
             )
-            self.script.murky |= not is_data and not is_program_known
-            self.script.murky |= at == 0 and tail[0].pattern is not None
+            self.script.is_opaque |= not is_data and not is_program_known
+            self.script.is_opaque |= at == 0 and tail[0].pattern is not None
             self._inner_script(tail, depth)
 
     def _inner_script(self, words: tuple[Word, ...], depth: int) -> None:
@@ -190,16 +192,16 @@ class _Reader:
                 inner = tuple(operands[:1])
             elif texts not in (["--version"], ["--help"]):
                 reads_stdin = not operands or any(re.fullmatch(r"-\w*s\w*", t) for t in texts[:1])
-                self.script.murky |= reads_stdin or bool(re.match(r"<|/dev/", operands[0].text))
+                self.script.is_opaque |= reads_stdin or bool(re.match(r"<|/dev/", operands[0].text))
         if inner:
-            self.script.murky |= not all(word.known for word in inner)
+            self.script.is_opaque |= not all(word.known for word in inner)
             self.read(" ".join(word.text for word in inner), depth - 1)
 
     def _redirect(self, node: "Node") -> None:
         operator = next((child.type for child in node.children if not child.is_named), "")
         targets = [self._word(child) for child in node.children_by_field_name("destination")]
         # Words after the first are the command's arguments, which the parser has misplaced.
-        self.script.murky |= len(targets) > (0 if operator.endswith("-") else 1)
+        self.script.is_opaque |= len(targets) > (0 if operator.endswith("-") else 1)
         for target in targets[:1]:
             is_descriptor = operator in (">&", "<&") and re.fullmatch(r"\d+-?|-", target.text)
             if not is_descriptor and target.text not in ("/dev/null", "/dev/stdout", "/dev/stderr"):
@@ -209,7 +211,7 @@ class _Reader:
         source = _text(node)
         bare = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", "_", source, flags=re.DOTALL)
         expanded = re.sub(r"\\.|'[^']*'", "", source) if '"' not in source else source
-        self.script.murky |= bool(re.search(r"\s", bare)) and not re.search(r"[$`(]", bare)
+        self.script.is_opaque |= bool(re.search(r"\s", bare)) and not re.search(r"[$`(]", bare)
         if re.search(r"\$[^\s\"]|`", expanded) or re.search(r"[$(\[]|\{.*(,|\.\.)|[=:]~", bare):
             return self._unknown(source)
         try:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from minikit.host.git import Git
+from minikit.common.git import Git
 from minikit.host.undo.versions import MAX_FILE_BYTES, SECOND_NS, blob_id, stamp
 
 SUBMODULE_MODE = "160000"

@@ -15,10 +15,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
-from minikit.host.git import GitError
+from minikit.common.git import GitError
 from minikit.host.undo import watch
 from minikit.host.undo.records import STASH, Change, Record, stored_version
-from minikit.host.undo.snapshot import MAX_COPIED_BYTES, Camera, Snapshot
+from minikit.host.undo.snapshot import MAX_COPIED_BYTES, Snapshot, Snapshotter
 from minikit.host.undo.versions import (
     CLOCK_TICK_NS,
     MAX_FILE_BYTES,
@@ -37,9 +37,9 @@ AFTER_KILL = "it changed after the last step that the killed run recorded"
 class Recording:
     """Its methods block, `beat` aside."""
 
-    def __init__(self, run_id: str, camera: Camera, before: Snapshot) -> None:
+    def __init__(self, run_id: str, snapshotter: Snapshotter, before: Snapshot) -> None:
         self.id = run_id
-        self.camera = camera
+        self.snapshotter = snapshotter
         self.before = before
         self.latest = before.files  # the newest state known of each file that git sees
         self._folders, self._unseen = set(before.folders), set(before.unseen)
@@ -55,17 +55,17 @@ class Recording:
 
     def save(self) -> None:
         first = vars(self.before) | {"is_watching": True}
-        self.camera.store.write(f"{self.id}.open", json.dumps(first).encode() + b"\n")
+        self.snapshotter.store.write(f"{self.id}.open", json.dumps(first).encode() + b"\n")
         for root in self.before.repositories[1:]:
             if os.path.isfile(link := f"{root}/.git"):  # a submodule is not one without it
                 self._copy(link)
 
     @classmethod
-    def load(cls, run_id: str, camera: Camera, data: bytes) -> Self:
+    def load(cls, run_id: str, snapshotter: Snapshotter, data: bytes) -> Self:
         first, *lines = map(json.loads, data.split(b"\n")[:-1])  # less a torn last line
         first["files"] = {path: Version(*fields) for path, fields in first["files"].items()}
         is_watching = first.pop("is_watching", False)
-        recording = cls(run_id, camera, Snapshot(**first))
+        recording = cls(run_id, snapshotter, Snapshot(**first))
         recording._is_watching = is_watching
         for line in lines:
             if isinstance(line, dict):
@@ -77,7 +77,7 @@ class Recording:
         return recording
 
     def beat(self) -> None:
-        self.camera.store.touch(f"{self.id}.open")
+        self.snapshotter.store.touch(f"{self.id}.open")
 
     # --- Before each call ---
 
@@ -117,8 +117,8 @@ class Recording:
             self._editing = None
 
     def _copy(self, path: str) -> None:
-        if path not in self._copied and not path.startswith(self.camera.excluded):
-            version = self._copied[path] = self.camera.one(path)
+        if path not in self._copied and not path.startswith(self.snapshotter.excluded):
+            version = self._copied[path] = self.snapshotter.one(path)
             folders = [folder for folder in folders_of(path) if not os.path.lexists(folder)]
             self._new_folders.update(folders)
             self._log([path, version, folders])
@@ -144,7 +144,7 @@ class Recording:
             self._log(fresh)
 
     def _log(self, line: object) -> None:
-        self.camera.store.append(f"{self.id}.open", json.dumps(line).encode() + b"\n")
+        self.snapshotter.store.append(f"{self.id}.open", json.dumps(line).encode() + b"\n")
 
     # --- What was there before ---
 
@@ -158,7 +158,7 @@ class Recording:
         return in_repository and not self._was_unseen(path)
 
     def _is_known(self, path: str) -> bool:
-        is_ours = path.startswith(self.camera.excluded)
+        is_ours = path.startswith(self.snapshotter.excluded)
         return is_ours or path in self._copied or self._was_listed(path)
 
     def _original(self, path: str) -> Version | None:
@@ -169,7 +169,7 @@ class Recording:
     def finish(self, killed_at: int | None = None) -> Record:
         self._end_edit()
         try:
-            after = self.camera.second(self.before)
+            after = self.snapshotter.second(self.before)
         except GitError:  # the run broke the repository; the files known before can still be seen
             after = Snapshot(0)
         changes = sorted(self._changes(after), key=lambda change: change.path)
@@ -178,7 +178,7 @@ class Recording:
                 change._replace(doubt=AFTER_KILL) if _changed_at(change) > killed_at else change
                 for change in changes
             ]
-        self.camera.secure((change.path, change.before) for change in changes)
+        self.snapshotter.secure((change.path, change.before) for change in changes)
         record = Record(
             changes,
             sorted(self._new_folders),
@@ -192,8 +192,8 @@ class Recording:
                 if change.after and same(change.after, self._edit_results.get(change.path))
             ],
         )
-        self.camera.store.write(f"{self.id}.run", record.encode())
-        (self.camera.store.folder / f"{self.id}.open").unlink(missing_ok=True)
+        self.snapshotter.store.write(f"{self.id}.run", record.encode())
+        (self.snapshotter.store.folder / f"{self.id}.open").unlink(missing_ok=True)
         self.latest = after.files
         return record
 
@@ -240,7 +240,7 @@ class Recording:
         lost = {
             _outermost_gone(path)
             for path, mark in marks.items()
-            if not path.startswith(self.camera.excluded) and not watch.is_intact(path, mark)
+            if not path.startswith(self.snapshotter.excluded) and not watch.is_intact(path, mark)
         }
         if set(self.before.stashes) - set(after.stashes):
             lost.add(STASH)
@@ -248,7 +248,7 @@ class Recording:
 
     def _look(self, path: str, old: Version | None) -> Version | None:
         with suppress(PermissionError):
-            return self.camera.one(path, old)
+            return self.snapshotter.one(path, old)
         return old
 
     def _is_older(self, path: str) -> bool:
@@ -257,15 +257,15 @@ class Recording:
         return False
 
 
-def record_of(run_id: str, camera: Camera) -> Record | None:
+def record_of(run_id: str, snapshotter: Snapshotter) -> Record | None:
     """None if it is lost. The record of a run that was killed is finished first."""
-    store = camera.store
+    store = snapshotter.store
     try:
         if data := store.read(f"{run_id}.run"):
             return Record.decode(data)
         if data := store.read(f"{run_id}.open"):
             killed_at = (store.folder / f"{run_id}.open").stat().st_mtime_ns
-            return Recording.load(run_id, camera, data).finish(killed_at)
+            return Recording.load(run_id, snapshotter, data).finish(killed_at)
     except (ValueError, TypeError, KeyError):
         pass  # damaged, as by a power cut
     return None

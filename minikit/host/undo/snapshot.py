@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from minikit.host.git import Git, GitError
+from minikit.common.git import Git, GitError
+from minikit.common.paths import repository_root
 from minikit.host.undo import index, versions, watch
 from minikit.host.undo.store import Store
 from minikit.host.undo.versions import Version
-from minikit.paths import repository_root
 
 # What one snapshot may copy. The smallest files go first.
 MAX_COPIES = 10_000
@@ -36,7 +36,7 @@ class Snapshot:
 
 
 @dataclass
-class Camera:
+class Snapshotter:
     """Takes the snapshots of one run. Its methods block."""
 
     environ: Mapping[str, str]

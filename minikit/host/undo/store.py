@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from minikit.host.settings import state_folder
+from minikit.common.paths import state_folder
 
 FORMAT = 1
 DAY_SECONDS = 24 * 3600

@@ -6,20 +6,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from minikit.common.git import Git, GitError
+from minikit.common.paths import claude_home, home, repository_root, state_folder
+from minikit.config.settings import Settings
 from minikit.host.gate.actions import EDIT_TOOLS, describe_call
-from minikit.host.git import Git, GitError
-from minikit.host.settings import Settings, claude_home, state_folder
-from minikit.host.transcript import Transcript
+from minikit.host.transcript.writer import Transcript
 from minikit.host.undo.plan import Plan, plan_undo
 from minikit.host.undo.recording import Recording, record_of
 from minikit.host.undo.records import STASH, Record
 from minikit.host.undo.restore import Transaction, recover, restore
-from minikit.host.undo.snapshot import Camera, Snapshot
+from minikit.host.undo.snapshot import Snapshot, Snapshotter
 from minikit.host.undo.store import Store
 from minikit.host.undo.turns import Turn, is_recording_id, turns_in
 from minikit.host.undo.versions import Version
 from minikit.host.undo.watch import paths_named
-from minikit.paths import home, repository_root
 from typedefs import Changes, Emit, Notice, SetupError, ToolCall
 
 PATIENCE_SECONDS = 0.15  # how long an interrupted run waits for its list of changes
@@ -48,7 +48,8 @@ class Undone:
 @dataclass
 class Run:
     transcript: Transcript
-    camera: Camera | None = None  # these two are set by its first call that may change something
+    # These two are set by its first call that may change something.
+    snapshotter: Snapshotter | None = None
     start: asyncio.Task[Recording | None] | None = None
 
 
@@ -77,8 +78,10 @@ class Tracker:
         if (run := self._run) is None:
             return
         if run.start is None:
-            run.camera = self._camera(run.transcript)
-            run.start = asyncio.create_task(self._start(run.transcript, run.camera, self._ending))
+            run.snapshotter = self._snapshotter(run.transcript)
+            run.start = asyncio.create_task(
+                self._start(run.transcript, run.snapshotter, self._ending)
+            )
         recording = await asyncio.shield(run.start)
         if recording:
             try:
@@ -98,11 +101,11 @@ class Tracker:
         run, self._run = self._run, None
         if run:
             run.transcript.opens_run, run.transcript.on_write = False, None
-        if run is None or run.start is None or run.camera is None:
+        if run is None or run.start is None or run.snapshotter is None:
             return self._no_changes()
         has_begun = run.start.done()
         if not has_begun:
-            run.camera.abandoned.set()
+            run.snapshotter.abandoned.set()
         self._ending = asyncio.create_task(self._end(run.start))
         if not has_begun:  # so no call got past `before_change`
             return self._no_changes()
@@ -116,18 +119,21 @@ class Tracker:
             await asyncio.wait([self._ending])
 
     async def _start(
-        self, transcript: Transcript, camera: Camera, earlier: asyncio.Task[Changes] | None
+        self,
+        transcript: Transcript,
+        snapshotter: Snapshotter,
+        earlier: asyncio.Task[Changes] | None,
     ) -> Recording | None:
         if earlier:
             await asyncio.wait([earlier])
         run_id = os.urandom(16).hex()
         try:
             recording, trouble = await asyncio.to_thread(
-                self._first_snapshot, run_id, camera, transcript.recording
+                self._first_snapshot, run_id, snapshotter, transcript.recording
             )
         except Exception as error:  # whatever it is, the run's work matters more
             recording, trouble = None, f"/undo will not cover this turn's files: {error}"
-        if camera.abandoned.is_set():
+        if snapshotter.abandoned.is_set():
             return None
         if trouble:
             self._emit(Notice(trouble))
@@ -136,17 +142,17 @@ class Tracker:
         return recording
 
     def _first_snapshot(
-        self, run_id: str, camera: Camera, last_id: str
+        self, run_id: str, snapshotter: Snapshotter, last_id: str
     ) -> tuple[Recording | None, str]:
         if is_recording_id(last_id) and (self._store.folder / f"{last_id}.open").exists():
-            record_of(last_id, camera)  # it was killed, and this run would blur what it left
+            record_of(last_id, snapshotter)  # it was killed, and this run would blur what it left
         try:
-            before, trouble = camera.first(self._settings.cwd, self._known), ""
+            before, trouble = snapshotter.first(self._settings.cwd, self._known), ""
         except GitError as error:
             before, trouble = Snapshot(0), f"/undo will not cover this turn's commands: {error}"
-        if camera.abandoned.is_set():
+        if snapshotter.abandoned.is_set():
             return None, ""
-        recording = Recording(run_id, camera, before)
+        recording = Recording(run_id, snapshotter, before)
         recording.save()
         return recording, trouble
 
@@ -169,7 +175,7 @@ class Tracker:
         root = repository_root(self._settings.cwd)
         return Changes(available=bool(root and Git.at(root, self._settings.environ)))
 
-    def _camera(self, transcript: Transcript) -> Camera:
+    def _snapshotter(self, transcript: Transcript) -> Snapshotter:
         environ = self._settings.environ
         folders = (
             state_folder(environ),
@@ -178,7 +184,7 @@ class Tracker:
         )
         prefixes = [os.path.realpath(folder) + "/" for folder in folders]
         files = (transcript.path, *(self._settings.cwd / name for name in RULE_FILES))
-        return Camera(environ, self._store, (*map(os.path.realpath, files), *prefixes))
+        return Snapshotter(environ, self._store, (*map(os.path.realpath, files), *prefixes))
 
     # --- Looking back ---
 
@@ -199,7 +205,7 @@ class Tracker:
     async def diff(self, transcript: Transcript) -> str:
         turns = await self._turns(transcript)
         try:
-            return await asyncio.to_thread(self._diff, turns, self._camera(transcript))
+            return await asyncio.to_thread(self._diff, turns, self._snapshotter(transcript))
         except OSError as error:
             raise SetupError(f"Cannot show the changes: {error}") from error
 
@@ -222,11 +228,11 @@ class Tracker:
             self._emit(Notice(news))
 
     def _undo(self, turn: Turn, transcript: Transcript) -> Undone:
-        cwd, camera = self._settings.cwd, self._camera(transcript)
+        cwd, snapshotter = self._settings.cwd, self._snapshotter(transcript)
         try:
             earlier = transcript.as_it_was(turn.follows)
-            records = self._records([turn], camera)
-            camera.secure((c.path, c.before) for record in records for c in record.changes)
+            records = self._records([turn], snapshotter)
+            snapshotter.secure((c.path, c.before) for record in records for c in record.changes)
             plan = plan_undo(records, turn, self._store)
             commit = partial(transcript.rewind, turn.follows, earlier, turn.plan_mode)
             transaction = Transaction.of(plan, self._store, cwd, transcript.path)
@@ -245,11 +251,13 @@ class Tracker:
             kept=transaction.kept if any(change.after for change in plan.changes) else "",
         )
 
-    def _records(self, turns: list[Turn], camera: Camera) -> list[Record]:
-        found = (record_of(run_id, camera) for turn in turns for run_id in turn.recordings)
+    def _records(self, turns: list[Turn], snapshotter: Snapshotter) -> list[Record]:
+        found = (record_of(run_id, snapshotter) for turn in turns for run_id in turn.recordings)
         records = [record for record in found if record]
         for record in records:  # an earlier release counted the saved rules among the changes
-            record.changes = [c for c in record.changes if not c.path.startswith(camera.excluded)]
+            record.changes = [
+                c for c in record.changes if not c.path.startswith(snapshotter.excluded)
+            ]
         return records
 
     def _note(self, turn: Turn, records: list[Record], plan: Plan) -> str:
@@ -268,9 +276,9 @@ class Tracker:
     def _name(self, path: str) -> str:
         return os.path.relpath(path, self._settings.cwd)
 
-    def _diff(self, turns: list[Turn], camera: Camera) -> str:
+    def _diff(self, turns: list[Turn], snapshotter: Snapshotter) -> str:
         from minikit.host.undo import diff  # difflib is not needed at start-up
 
-        changes = diff.net_changes(self._records(turns, camera))
-        camera.secure((c.path, version) for c in changes for version in (c.before, c.after))
+        changes = diff.net_changes(self._records(turns, snapshotter))
+        snapshotter.secure((c.path, version) for c in changes for version in (c.before, c.after))
         return diff.render(changes, self._store, self._settings.cwd)

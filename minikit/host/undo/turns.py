@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from minikit.host.branches import current_branch, parse_line
-from minikit.host.conversation import OURS, blocks_in, is_prompt
+from minikit.host.transcript.branches import current_branch, parse_line
+from minikit.host.transcript.conversation import EXTRA_FIELD, blocks_in, is_prompt
 from minikit.host.undo.versions import blob_id
 from typedefs import Block, Json, text_of
 
@@ -34,7 +34,7 @@ def turns_in(path: Path) -> list[Turn]:
 
     with path.open("rb") as file:
         for line in current_branch(path, file, whole=True).lines():
-            ours = line[OURS] if isinstance(line.get(OURS), dict) else {}
+            ours = line[EXTRA_FIELD] if isinstance(line.get(EXTRA_FIELD), dict) else {}
             if ours.get("opensRun") or line["type"] == "assistant" or not ours:
                 join_opening_to_last_turn()
                 opening = Turn(previous) if ours.get("opensRun") else None
@@ -67,7 +67,7 @@ def is_rewound_at(path: Path, offset: int) -> bool:
             line = parse_line(file.readline().strip() or file.readline())
     except FileNotFoundError:
         return False
-    ours = line.get(OURS) if line else None
+    ours = line.get(EXTRA_FIELD) if line else None
     return isinstance(ours, dict) and bool(ours.get("rewound"))
 
 

@@ -13,8 +13,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from minikit.common.paths import home
 from minikit.host.undo.versions import status_of
-from minikit.paths import home
 from typedefs import Json
 
 MAX_MATCHES = 2000  # of the wildcards in one call

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from minikit.paths import home
+from minikit.common.paths import home
 from typedefs import SetupError
 
 # Most wanted first: four bits lose little, and are half the size of eight.

@@ -1,0 +1,137 @@
+"""What the agent needs to know of git, without running anything that a repository names."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from minikit.common.paths import common_folder, git_folder, repository_root
+
+# Settings by which even `git status` or `git diff` runs a program, or reads more settings.
+RUNS_PROGRAMS = re.compile(
+    r"\[\s*(include|filter|gpg|pager)|\b(fsmonitor|external|textconv|command|pager|promisor"
+    r"|partialclone|showsignature)\s*=",
+    re.IGNORECASE,
+)
+
+MAX_SUBMODULE_DEPTH = 5
+TIMEOUT_SECONDS = 60
+INHERITED = ("HOME", "PATH", "XDG_CONFIG_HOME")  # enough to find the user's own ignore rules
+GUARDS = {
+    "GIT_ALLOW_PROTOCOL": "",  # for a git too old to know the next
+    "GIT_NO_LAZY_FETCH": "1",
+    "GIT_NO_REPLACE_OBJECTS": "1",
+    "GIT_OPTIONAL_LOCKS": "0",
+    "LC_ALL": "C",
+}
+
+
+class GitError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Git:
+    """Runs git in one repository, which no variable or setting can point elsewhere.
+
+    It is safe only for commands that read neither the working tree's files nor a submodule.
+    `status` and `diff`, for instance, would run the repository's filters.
+    """
+
+    program: str
+    root: Path
+    folder: Path
+    environ: Mapping[str, str]
+
+    @classmethod
+    def at(cls, root: Path, environ: Mapping[str, str]) -> Self | None:
+        """None if there is no git, or `root` is not the top of a working tree."""
+        # A relative entry would find a program of that name in the project.
+        places = filter(os.path.isabs, environ.get("PATH", os.defpath).split(os.pathsep))
+        program = shutil.which("git", path=os.pathsep.join(places))
+        with suppress(OSError, ValueError):
+            folder = git_folder(root)
+            if program and (folder / "HEAD").exists():
+                inherited = {name: environ[name] for name in INHERITED if name in environ}
+                return cls(program, root, folder, inherited | GUARDS)
+        return None
+
+    def run(self, *arguments: str, feed: bytes = b"") -> bytes:
+        """It blocks."""
+        where = [f"--git-dir={self.folder}", f"--work-tree={self.root}"]
+        try:
+            done = subprocess.run(
+                [self.program, "--no-pager", *where, "-c", "core.fsmonitor=", *arguments],
+                cwd=self.root,
+                env=self.environ,
+                input=feed,
+                capture_output=True,
+                timeout=TIMEOUT_SECONDS,
+                start_new_session=True,  # out of the reach of Ctrl-C
+            )
+        except subprocess.TimeoutExpired:
+            raise GitError(f"git {arguments[0]} took over {TIMEOUT_SECONDS} seconds") from None
+        except OSError as error:
+            raise GitError(f"git did not start: {error.strerror}") from error
+        if done.returncode:
+            reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise GitError(f"git {arguments[0]} failed: {reason}")
+        return done.stdout
+
+    def submodule_stores(self) -> Iterator[Self]:
+        """The submodules' own git folders, which outlive their working trees."""
+        for folder, inner, files in os.walk(self.folder / "modules"):
+            if "HEAD" in files and "objects" in inner:
+                inner[:] = {"modules"}.intersection(inner)
+                yield replace(self, folder=Path(folder))
+
+    def stashes(self) -> list[str]:
+        """The commit of each."""
+        with suppress(OSError):
+            log = (common_folder(self.folder) / "logs/refs/stash").read_text(errors="replace")
+            return re.findall(r"(?m)^\w+ (\w+)", log)
+        return []
+
+    def reflog_size(self) -> int:
+        """It grows whenever HEAD moves."""
+        with suppress(OSError):
+            return (self.folder / "logs" / "HEAD").stat().st_size
+        return 0
+
+
+def config_names_programs(cwd: Path) -> bool:
+    """Whether a command that only reads could run a program of the repository's choosing."""
+    root = repository_root(cwd)
+    if any((folder / "HEAD").exists() for folder in (cwd, *cwd.parents) if folder != root):
+        return True  # a bare repository can come in with a clone, config and all
+    try:
+        return root is not None and _names_programs(root, MAX_SUBMODULE_DEPTH)
+    except (OSError, ValueError):
+        return True
+
+
+def _names_programs(root: Path, depth: int) -> bool:
+    own = git_folder(root)
+    common = common_folder(own)
+    files = [common / "config", *own.glob("config.worktree")]
+    config = "\n".join(path.read_text(errors="replace") for path in files)
+    if depth == 0 or RUNS_PROGRAMS.search(config):
+        return True
+    if any((common / name).resolve() != root for name in _values("worktree", config)):
+        return True  # it would show files from elsewhere
+    hooks = [common / "hooks", *(root / name for name in _values("hookspath", config))]
+    if any((folder / "post-index-change").exists() for folder in hooks):
+        return True
+    listing = root / ".gitmodules"
+    names = _values("path", listing.read_text(errors="replace")) if listing.exists() else []
+    submodules = ((root / name).resolve() for name in names if (root / name / ".git").exists())
+    return any(_names_programs(submodule, depth - 1) for submodule in submodules)
+
+
+def _values(key: str, config: str) -> list[str]:
+    return [value.strip() for value in re.findall(rf'\b{key}\s*=\s*"?([^"\n]*)', config, re.I)]

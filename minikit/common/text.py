@@ -1,0 +1,53 @@
+"""Makes text valid, shorter or easier to correct."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+
+def valid_unicode(text: str) -> str:
+    """A lone surrogate breaks encoders and sessions. Pairs are joined, and the rest replaced."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def without_surrogates(value: Any) -> Any:
+    """`valid_unicode` for every string in a JSON value."""
+    text = json.dumps(value, ensure_ascii=False)
+    valid = valid_unicode(text)
+    return value if valid == text else json.loads(valid)
+
+
+def clip(text: str, limit: int) -> str:
+    """The head and the tail of `text`, and a word on what lay between."""
+    if len(text) <= limit:
+        return text
+    keep = max(limit - 60, 0) // 2
+    cut = len(text) - 2 * keep
+    return f"{text[:keep]}\n[... {cut:,} characters left out ...]\n{text[keep + cut :]}"
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def split_rules(text: str) -> list[str]:
+    """Permission rules, which commas and white space separate outside parentheses.
+
+    What is in parentheses stays with its tool: parted from it, it would allow the whole tool.
+    """
+    rules, depth = [""], 0
+    for letter in text:
+        if not depth and (letter.isspace() or letter == ","):
+            if rules[-1]:
+                rules.append("")
+            continue
+        if letter == "(" and not rules[-1] and len(rules) > 1:
+            rules.pop()
+        depth = max(0, depth + (letter == "(") - (letter == ")"))
+        rules[-1] += letter
+    return [rule.strip() for rule in rules if rule]

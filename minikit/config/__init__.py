@@ -1,0 +1,1 @@
+"""What the user has set up: our settings, Claude Code's files, named servers and trust."""

@@ -1,0 +1,259 @@
+"""How each MCP server is reached: those that --mcp names, and those in files like .mcp.json."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from minikit.common import files
+from minikit.common.secrets import (
+    safe_message,
+    secrets_in_url,
+    secrets_in_variables,
+    without_url_details,
+)
+from minikit.config.settings import Settings
+from typedefs import Json, SetupError
+
+RESERVED_NAMES = ("builtin", "settings", "host")
+VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+HTTP_TYPES = ("http", "streamable-http", "streamable_http", "streamableHttp")
+HANDWRITTEN_BYTES = 16_000  # forgiving JSON takes seconds on more
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    name: str
+    transport: Literal["builtin", "stdio", "http", "sse"]
+    command: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    url: str = field(default="", repr=False)
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    prefixed: bool = False  # whether its tools are named mcp__server__tool
+    callbacks: bool = False  # whether any of its tools may return any callback
+    own_python: bool = False  # whether we chose the Python that runs it
+    fault: str | None = None  # why its entry cannot be used
+
+    @property
+    def is_local(self) -> bool:
+        return not self.url or urlsplit(self.url).hostname in ("localhost", "127.0.0.1", "::1")
+
+    def without_secrets(self, message: str) -> str:
+        """Errors quote addresses, and servers quote the credentials that they refuse."""
+        tokens = [value.split()[-1] for value in self.headers.values() if value]
+        secrets = [*tokens, *secrets_in_url(self.url), *secrets_in_variables(self.env)]
+        return safe_message(without_url_details(message), secrets)
+
+
+# --- From --mcp -----------------------------------------------------------------------------------
+
+
+def flag_specs(settings: Settings, configured: Iterable[str]) -> list[ServerSpec]:
+    """Their names are only guessed, so they give way to those that the user wrote."""
+    specs: list[ServerSpec] = []
+    taken = {*RESERVED_NAMES, *configured}
+    for text in dict.fromkeys(settings.mcp):
+        if text == "none":
+            continue
+        spec = _parse_flag(text, settings)
+        if spec.transport != "builtin":
+            spec = replace(spec, callbacks=settings.allow_callbacks)
+        name, number = spec.name, 1
+        while name in taken and spec.transport != "builtin":
+            number += 1
+            name = f"{spec.name}{number}"
+        taken.add(name)
+        specs.append(replace(spec, name=name))
+    return specs
+
+
+def url_spec(url: str) -> ServerSpec:
+    """Named after its host. A ValueError does not quote the URL, which may hold a secret."""
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.port != 0 and url.isprintable()
+    except ValueError:
+        is_valid = False
+    if not is_valid or not parts.hostname:
+        raise ValueError("the URL is not valid. Write it as https://HOST/PATH")
+    is_sse = parts.path.rstrip("/").endswith("/sse")
+    return ServerSpec(plain_name(parts.hostname), "sse" if is_sse else "http", url=url)
+
+
+def _parse_flag(text: str, settings: Settings) -> ServerSpec:
+    if text == "builtin":
+        return ServerSpec("builtin", "builtin")
+    if re.match(r"https?://", text):
+        try:
+            return url_spec(text)
+        except ValueError as error:
+            raise SetupError(f"--mcp: {error}.") from None
+    try:
+        words = [text] if os.path.isfile(settings.cwd / text) else shlex.split(text)
+    except ValueError as error:
+        raise SetupError(f"--mcp {text!r}: {error}. Quote it as for a shell.") from error
+    command = _runnable(words, settings)
+    return ServerSpec(_name_of(words), "stdio", command, own_python=len(command) > len(words))
+
+
+def _runnable(words: list[str], settings: Settings) -> tuple[str, ...]:
+    program = os.path.expanduser(words[0])
+    path = settings.cwd / program
+    if program.endswith(".py") and path.is_file():
+        return (sys.executable, str(path), *words[1:])  # our Python is sure to have the SDK
+    search = settings.environ.get("PATH", os.defpath)
+    search += os.pathsep + os.path.dirname(sys.executable)
+    if found := shutil.which(str(path) if os.sep in program else program, path=search):
+        return (found, *words[1:])
+    fault = "is not executable" if path.is_file() else "was not found"
+    raise SetupError(f"--mcp: {words[0]!r} {fault}. Give builtin, a command line or a URL.")
+
+
+def _name_of(words: list[str]) -> str:
+    """The script or package that a command runs, past any launcher."""
+    launcher = re.compile(r"(python[\d.]*|node|npx|uv|uvx|run|bash|sh|env|-.*|\w+=.*)")
+    telling = (word for word in words if not launcher.fullmatch(os.path.basename(word)))
+    return plain_name(Path(next(telling, words[0])).stem)
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "server"
+
+
+# --- From files -----------------------------------------------------------------------------------
+
+
+def configured_specs(settings: Settings, project: Json) -> tuple[list[ServerSpec], list[str]]:
+    """The servers, and what to tell the user. Of two with one name, the more specific wins."""
+    given: Json = {}
+    for text in settings.mcp_config:
+        given |= _given_servers(text, settings.cwd)
+    notices: list[str] = []
+    # With no servers at all the caller wants a plain chat.
+    standing = _standing_servers(settings, project, notices) if settings.mcp else {}
+    specs: dict[str, ServerSpec] = {}
+    for written, entry in (standing | given).items():
+        name = plain_name(written)
+        if isinstance(entry, dict) and entry.get("disabled") is True:
+            continue
+        if name in RESERVED_NAMES or name in specs:
+            # Renaming it here would slip its tools past the rules that name them.
+            notices.append(f"MCP server {written} is left out: its name is taken. Rename it.")
+            continue
+        try:
+            spec = _spec(entry, settings.environ)
+        except ValueError as error:
+            spec = ServerSpec(name, "stdio", fault=str(error))
+        specs[name] = replace(spec, name=name, prefixed=True)
+    return list(specs.values()), notices
+
+
+def _given_servers(text: str, cwd: Path) -> Json:
+    if text.startswith("{"):
+        source, content = "--mcp-config", text
+    else:
+        path = cwd / os.path.expanduser(text)
+        source, content = str(path), files.read_text(path)
+    servers = files.parse_json(content, source).get("mcpServers")
+    if not isinstance(servers, dict):
+        raise SetupError(f'{source} lists no servers. Write {{"mcpServers": {{NAME: {{...}}}}}}.')
+    return servers
+
+
+def _standing_servers(settings: Settings, project: Json, notices: list[str]) -> Json:
+    environ = settings.environ
+    folder = environ.get("CLAUDE_CONFIG_DIR") or environ.get("HOME") or "~"
+    path = Path(os.path.expanduser(folder), ".claude.json")
+    try:
+        config = _read_user_config(path)
+        local = _table(_table(config, "projects"), str(settings.cwd))
+        servers = _table(config, "mcpServers") | project | _table(local, "mcpServers")
+    except SetupError as error:
+        notices.append(f"{error} Its MCP servers are left out.")
+        return project
+    except (OSError, ValueError, RecursionError) as error:
+        notices.append(f"Cannot use {path}: {error}. Its MCP servers are left out.")
+        return project
+    disabled = local.get("disabledMcpServers")
+    disabled = disabled if isinstance(disabled, list) else []
+    return {name: entry for name, entry in servers.items() if name not in disabled}
+
+
+def _read_user_config(path: Path) -> Json:
+    """Claude Code keeps its history there too, so the file may be megabytes with no server."""
+    if not path.exists() or path.stat().st_size <= HANDWRITTEN_BYTES:
+        return files.read_json(path)
+    data = path.read_bytes()
+    if not re.search(rb'"(?:mcpServers"\s*:\s*\{|disabledMcpServers"\s*:\s*\[)\s*"', data):
+        return {}
+    config = json.loads(data)
+    if not isinstance(config, dict):
+        raise ValueError("it must hold one JSON object")
+    return config
+
+
+def _spec(entry: Any, environ: Mapping[str, str]) -> ServerSpec:
+    """A ValueError names the fault and quotes no value, since any may be a secret."""
+    if not isinstance(entry, dict):
+        raise ValueError('its entry must be an object with a "command" or a "url"')
+    kind = entry.get("type") or ("url" if "url" in entry else "stdio")
+    if kind == "stdio":
+        spec = _stdio_spec(entry, environ)
+    elif kind in ("url", "sse", *HTTP_TYPES):
+        spec = url_spec(_expand(entry.get("url"), "url", environ).strip())
+        spec = replace(spec, headers=_headers(entry, environ))
+        if kind != "url":
+            spec = replace(spec, transport="sse" if kind == "sse" else "http")
+    else:
+        raise ValueError('its "type" must be stdio, http or sse')
+    return replace(spec, callbacks=entry.get("callbacks") is True)
+
+
+def _stdio_spec(entry: Json, environ: Mapping[str, str]) -> ServerSpec:
+    program = os.path.expanduser(_expand(entry.get("command"), "command", environ))
+    arguments = entry.get("args") or []
+    if not isinstance(arguments, list):
+        raise ValueError('its "args" must be a list, in brackets')
+    command = (program, *(_expand(argument, "args", environ) for argument in arguments))
+    env = {name: _expand(value, "env", environ) for name, value in _table(entry, "env").items()}
+    return ServerSpec("", "stdio", command, env)
+
+
+def _headers(entry: Json, environ: Mapping[str, str]) -> dict[str, str]:
+    headers = {}
+    for name, written in _table(entry, "headers").items():
+        value = _expand(written, "headers", environ).strip()
+        if not (re.fullmatch(r"[!-9;-~]+", name) and value.isascii() and value.isprintable()):
+            raise ValueError('each of its "headers" must be a name and one line of ASCII')
+        headers[name] = value
+    return headers
+
+
+def _expand(value: Any, key: str, environ: Mapping[str, str]) -> str:
+    def substitute(found: re.Match[str]) -> str:
+        name, default = found[1], found[2]
+        if default is not None:
+            return environ.get(name) or default
+        if name not in environ:
+            raise ValueError(f"{name} is not set. Set it, or write ${{{name}:-default}}")
+        return environ[name]
+
+    if isinstance(value, int | float):  # a port or a switch, written without quotes
+        return json.dumps(value)
+    if not isinstance(value, str):
+        raise ValueError(f'its "{key}" needs text, in quotes')
+    return VARIABLE.sub(substitute, value)
+
+
+def _table(parent: Json, key: str) -> Json:
+    table = parent.get(key) or {}
+    if not isinstance(table, dict):
+        raise ValueError(f'its "{key}" must be an object, in braces')
+    return table

@@ -1,0 +1,74 @@
+"""From the command line to an exit code: picks the front, and reports what goes wrong."""
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from minikit.fronts.flags import parse_flags
+from minikit.fronts.front import OWN_FLAGS, Front, settings_of
+from minikit.fronts.script.front import ScriptFront
+from minikit.fronts.script.json_output import JsonOutput
+from minikit.host.transcript import stored
+from typedefs import Outcome, SetupError
+
+
+def start(arguments: list[str], loop: Callable[[Front], Coroutine[Any, Any, int]]) -> int:
+    if sys.stderr is None:
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    output = _json_output(arguments)
+    try:
+        flags = parse_flags(arguments)
+        if flags.export is not None:
+            return _export(flags)
+        front = _front(flags, output)
+        code, problem = front.console.serve(loop(front)), "Ended by a signal."
+    except SetupError as error:
+        code, problem = 1, str(error)
+        with suppress(OSError):
+            print(f"mini-agent: {problem}", file=sys.stderr)
+    if output and not output.is_finished:
+        output.finish(Outcome("failed" if code == 1 else "interrupted", problem))
+    return code
+
+
+def _json_output(arguments: list[str]) -> JsonOutput | None:
+    """Looked for ahead of the other flags, so that a fault in those is reported as JSON too."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--output-format", nargs="?")
+    chosen = parser.parse_known_args(arguments)[0].output_format
+    if chosen not in ("json", "stream-json"):
+        return None
+    return JsonOutput(streams=chosen == "stream-json", verbose="--verbose" in arguments)
+
+
+def _front(flags: Namespace, output: JsonOutput | None) -> Front:
+    if output and flags.interactive:
+        raise SetupError("--output-format is for scripts. Leave out --interactive.")
+    by_default = os.isatty(0) and flags.prompt is None and output is None
+    if not (by_default if flags.interactive is None else flags.interactive):
+        return ScriptFront(flags, output)
+    from minikit.fronts.terminal.interactive import InteractiveFront
+
+    return InteractiveFront(flags)
+
+
+def _export(flags: Namespace) -> int:
+    from minikit.report.page import write_report
+
+    options = {key: value for key, value in vars(flags).items() if key not in OWN_FLAGS}
+    settings = settings_of(options | {"resume": flags.resume or None})
+    source = stored.named_transcript(settings)
+    if source is None:
+        raise SetupError("--export needs a conversation. Add -c, or --resume with a path or an id.")
+    target = Path(os.path.expanduser(flags.export))
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise SetupError(
+            f"--export writes a web page. Give a name that ends in .html, not {target}."
+        )
+    write_report(source, target, settings)
+    print(f"Wrote {target}", file=sys.stderr)
+    return 0

@@ -1,0 +1,141 @@
+"""The command line. Values are checked by the settings, wherever they come from."""
+
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from typing import NoReturn
+
+from minikit import __version__
+from minikit.common.text import did_you_mean
+from minikit.config.settings import PERMISSION_MODES
+from typedefs import EFFORTS, Json, SetupError
+
+EXIT_CODES = (
+    "exit codes: 0 done, 1 failed, 2 paused at tool calls, 3 limit reached, 130 interrupted"
+)
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse would exit 2, which here means "paused"."""
+        if stray := message.partition("unrecognized arguments: ")[2].strip():
+            word = stray.split()[0].partition("=")[0]
+            flags = self._option_string_actions
+            hint = did_you_mean(word, flags) if word[:1] == "-" else ' Give a prompt as -p "TEXT".'
+            raise SetupError(f"{message}.{hint} See --help.")
+        raise SetupError(f"{message}. See --help.")
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="mini-agent",
+        usage="%(prog)s [-p TEXT] [options]",
+        description="A coding agent whose tools, prompt and reminders all come from MCP servers.",
+        epilog=EXIT_CODES,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+
+    add = parser.add_argument_group("running").add_argument
+    add(
+        "-p",
+        dest="prompt",
+        metavar="TEXT",
+        nargs="?",
+        const="",
+        help="run one prompt and exit; piped stdin is appended; may be a JSON list of blocks",
+    )
+    add(
+        "--interactive",
+        action=BooleanOptionalAction,
+        help="go on to the > prompt (default: when stdin is a terminal and there is no -p)",
+    )
+    add(
+        "--execute-tools",
+        action=BooleanOptionalAction,
+        help="with no-, stop at the first tool calls, print them as JSON and exit 2",
+    )
+    add(
+        "--wait-for-stdin", action="store_true", help="wait for piped input, however late it starts"
+    )
+    add("--verbose", action="store_true", default=None, help="show reminders and results whole")
+    add("--env-file", metavar="FILE", help="read variables, such as keys, from this file")
+
+    conversations = parser.add_argument_group("conversations")
+    add = conversations.add_mutually_exclusive_group().add_argument
+    add(
+        "--resume",
+        metavar="PATH_OR_ID",
+        nargs="?",
+        const="",
+        help="continue a transcript; with no value, pick from a list",
+    )
+    add(
+        "-c",
+        "--continue",
+        dest="continue_",
+        action="store_true",
+        help="continue this folder's newest",
+    )
+
+    add = conversations.add_argument
+    add("--fork-session", action="store_true", help="with --resume or -c, continue in a copy")
+    add("--export", metavar="FILE.html", help="with --resume or -c, write the report and exit")
+
+    add = parser.add_argument_group("results").add_argument
+    add("--output-format", choices=["text", "json", "stream-json"], help="in Claude Code's shapes")
+    add("--json-schema", metavar="SCHEMA", help="the answer must fit this schema, or file of one")
+    add("--require-finish", action="store_true", help="only a call to Finish ends the run")
+
+    add = parser.add_argument_group("limits for a run, sub-agents included").add_argument
+    add("--max-turns", metavar="N", help="replies of the model")
+    add("--max-budget-usd", metavar="X", help="dollars")
+    add("--max-input-tokens", metavar="N", help="input tokens over all requests, cached ones too")
+    add("--max-seconds", metavar="N", help="seconds")
+
+    add = parser.add_argument_group("models").add_argument
+    add("--model", metavar="NAME", help="a litellm name (default: by the provider key that is set)")
+    add("--digest-model", metavar="NAME", help="the model that reads web pages")
+    add("--base-url", metavar="URL", help="a compatible server; no key is needed")
+    add("--context-window", metavar="N", help="the model's window in tokens, if known better")
+    add("--effort", metavar="LEVEL", help=f"how much the model thinks: {', '.join(EFFORTS)}")
+
+    add = parser.add_argument_group("character").add_argument
+    add(
+        "--mcp",
+        metavar="SPEC",
+        action="append",
+        help="a server: builtin, none, a command line or a URL; repeatable (default: builtin)",
+    )
+    add(
+        "--allow-callbacks",
+        action="store_true",
+        default=None,
+        help="let the servers of --mcp hand commands, plans and sub-agents to the host",
+    )
+    add("--mcp-config", metavar="FILE", action="append", help="more servers, as in .mcp.json")
+    add("--system-prompt", metavar="TEXT", help="replace the servers' system prompt")
+    add("--append-system-prompt", metavar="TEXT", help="extend the system prompt")
+
+    add = parser.add_argument_group("permissions").add_argument
+    add(
+        "--permission-mode",
+        metavar="MODE",
+        help=f"{', '.join(PERMISSION_MODES)} (default: acceptEdits)",
+    )
+    rules: Json = {"metavar": "RULE", "action": "extend", "nargs": "+"}
+    add("--allowedTools", dest="allowed_tools", help="such as 'Bash(git *),Edit'", **rules)
+    add("--disallowedTools", dest="disallowed_tools", help="holds in every mode", **rules)
+    add("--add-dir", metavar="DIR", action="extend", nargs="+", help="treat as part of the project")
+    add("--sandbox", action="store_true", default=None, help="confine every command")
+    add("--trust", action="store_true", help="use the project's own set-up, for this run")
+    return parser
+
+
+def parse_flags(arguments: list[str]) -> Namespace:
+    """Scripts written for Claude Code may put the text of -p after other flags."""
+    parser = make_parser()
+    flags, rest = parser.parse_known_args(arguments)
+    if flags.prompt == "" and len(rest) == 1 and not rest[0].startswith("-"):
+        flags.prompt = rest.pop()
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return flags

@@ -1,0 +1,1 @@
+"""The front for scripts: `-p`, and its JSON output."""

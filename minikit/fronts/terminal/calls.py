@@ -1,0 +1,147 @@
+"""How a tool call looks on a terminal: its line, and under it a command, diff or checklist."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from minikit.common import figures
+from minikit.fronts import wording
+from minikit.fronts.text import cut, cut_start, output_lines, paint, visible, width_of
+from minikit.host.preview import diff_of
+from typedefs import ToolCall, ToolResult
+
+INDENT = "     "
+COMMAND_LINES = 6
+OUTPUT_LINES = 5
+DIFF_LINES = 30
+MAX_CONTEXT_BYTES = 100_000  # an edit cannot wait for its diff, so a larger file is not compared
+DIFF_STYLES = {"+": "green", "-": "red"}
+TODO_STYLES = {"completed": "dim", "in_progress": "bold"}
+
+
+@dataclass
+class CallView:
+    """A call that has started. It is written once it ends, so that parallel ones never mix."""
+
+    call: ToolCall
+    argument: str
+    diff: str = ""
+    command: str = ""
+    refusal: str = ""
+    was_asked: bool = False  # a question has shown its diff
+    has_subagent: bool = False
+    is_brief: bool = False  # a sub-agent's: the output of a command that worked is left out
+
+    @classmethod
+    def of(cls, call: ToolCall, cwd: Path) -> Self:
+        """Before the call runs, while an edit's file is still as it was."""
+        try:
+            size = os.path.getsize(cwd / os.path.expanduser(call.input["file_path"]))
+        except (KeyError, OSError, TypeError, ValueError):
+            size = 0
+        if size <= MAX_CONTEXT_BYTES:
+            diff = diff_of(call, cwd)
+        else:  # the line numbers would be those of the excerpt
+            diff = re.sub(r"(?m)^@@.*\n", "", diff_of(call))
+        return cls(call, wording.main_argument(call, str(cwd)), diff)
+
+    def running(self, width: int) -> list[str]:
+        return [self.heading(width, "running"), *command_lines(self.command, width, 1)[:1]]
+
+    def heading(self, width: int, note: str = "", style: str = "dim") -> str:
+        name = cut(self.call.name.replace("\n", " "), width - 5)
+        room = width - width_of(name) - 6
+        argument = " ".join(self.argument[:2000].split())
+        note = note and cut(f" · {note}", max(room // 2, room - width_of(argument)))
+        shorten = cut_start if "file_path" in self.call.input else cut
+        argument = argument and " " + shorten(argument, room - width_of(note))
+        return paint(f"  >> {name}", "cyan") + argument + paint(note, style)
+
+    def stopped(self, width: int) -> list[str]:
+        heading = self.heading(width, "stopped", "yellow")
+        return [heading, *command_lines(self.command, width, COMMAND_LINES)]
+
+    def finished(self, result: ToolResult, width: int, verbose: bool) -> list[str]:
+        if self.refusal:
+            return [self.heading(width, "not run", "yellow")]
+        note, body = self._outcome(result, width, verbose)
+        if verbose:
+            body += [paint(INDENT + line, "dim") for line in output_lines(result.text)]
+        command = command_lines(self.command, width, None if verbose else COMMAND_LINES)
+        return [self.heading(width, note, "red" if result.is_error else "dim"), *command, *body]
+
+    def _outcome(self, result: ToolResult, width: int, verbose: bool) -> tuple[str, list[str]]:
+        """A few words for its line, and what goes under that."""
+        lines = [] if verbose else output_lines(result.text)
+        if self.command and self.is_brief and not result.is_error:
+            return wording.short_result(self.call, result), []
+        if self.command:
+            note = wording.first_line(result.text) if result.is_error else ""
+            return note, last_lines(lines[1:] if result.is_error else lines, width)
+        if result.is_error:
+            return "failed", [paint(cut(INDENT + line, 3 * width), "red") for line in lines[:3]]
+        if self.diff:
+            signs = [line[:1] for line in self.diff.split("\n")]
+            body = [] if self.was_asked else diff_lines(self.diff, None if verbose else width)
+            return f"+{signs.count('+')} -{signs.count('-')}", body
+        if items := wording.checklist(self.call):
+            styled = ((line, TODO_STYLES.get(status, "")) for line, status in items)
+            return "", [paint(cut(INDENT + line, width), style) for line, style in styled]
+        return "done" if self.has_subagent else wording.short_result(self.call, result), []
+
+
+@dataclass
+class Speaker:
+    """The main agent, or a sub-agent."""
+
+    label: str = ""  # before each of its lines
+    calls: dict[str, CallView] = field(default_factory=dict)  # that are running
+
+    def labelled(self, lines: list[str]) -> list[str]:
+        return [paint(self.label, "magenta") + line for line in lines]
+
+
+def command_lines(command: str, width: int, limit: int | None) -> list[str]:
+    """With no limit, the whole of it. A limit of one gives lines that do not wrap."""
+    lines = visible(command).split("\n") if command else []
+    shown = lines[:limit]
+    if limit:
+        shown = [cut(line, limit * (width - 4)) for line in shown]
+    marked = [paint(f"  {' ' if at else '$'} {line}", "bold") for at, line in enumerate(shown)]
+    return marked + _left_out(len(lines) - len(shown))
+
+
+def last_lines(lines: list[str], width: int) -> list[str]:
+    shown = [paint(cut(INDENT + line, width), "dim") for line in lines[-OUTPUT_LINES:]]
+    return _left_out(len(lines) - len(shown)) + shown
+
+
+def diff_lines(diff: str, width: int | None = None) -> list[str]:
+    """A unified diff, with the new file's line numbers. Given a width, it is cut down to size."""
+    lines = visible(diff.removesuffix("\n")).split("\n")
+    shown = lines[:DIFF_LINES] if width else lines
+    painted: list[str] = []
+    number, is_header = 0, False  # the number is 0 where it is not known
+    for line in shown:
+        if hunk := re.match(r"@@ -[\d,]+ \+(\d+)", line):
+            painted += [paint("      ⋮", "dim")] if painted and not is_header else []
+            number, is_header = int(hunk[1]), False
+        elif line.startswith("diff --git "):
+            painted.append(paint(re.sub(r'^.* ("?)b/', r"\1", line), "bold"))
+            is_header = True
+        elif is_header:
+            painted += [] if line.startswith(("--- ", "+++ ")) else [paint(f"  {line}", "dim")]
+        else:
+            is_numbered = number > 0 and line[:1] not in ("-", "\\")
+            gutter = paint(f"{number if is_numbered else '':>7} ", "dim")
+            text = f"{line[:1]} {line[1:].expandtabs(4)}"
+            text = cut(text, width - 8) if width else text
+            painted.append(gutter + paint(text, DIFF_STYLES.get(line[:1], "")))
+            number += is_numbered
+    return painted + _left_out(len(lines) - len(shown))
+
+
+def _left_out(count: int) -> list[str]:
+    return [paint(f"{INDENT}… {figures.counted(count, 'more line')}", "dim")] if count else []

@@ -1,0 +1,190 @@
+"""The front for people: the `> ` prompt."""
+
+import asyncio
+import json
+import os
+import sys
+import threading
+import time
+from argparse import Namespace
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from minikit.common import figures
+from minikit.common.paths import state_folder
+from minikit.fronts import piped, wording
+from minikit.fronts.commands import Commands, model_line, transcript_line
+from minikit.fronts.display import Display
+from minikit.fronts.front import EXIT_CODES, Front, write_stdout
+from minikit.fronts.terminal import conversations
+from minikit.fronts.terminal.completion import Completer
+from minikit.fronts.terminal.editing import EditingReader
+from minikit.fronts.terminal.history import History
+from minikit.fronts.terminal.lines import Entry, LineReader
+from minikit.fronts.terminal.live import LiveDisplay
+from minikit.fronts.terminal.questions import Asker
+from minikit.fronts.terminal.screen import Screen
+from minikit.host.transcript.stored import Listing
+from minikit.models.catalogue import Model
+from typedefs import Block, Blocked, Event, Json, Outcome, Question, SetupError
+
+EXIT = Entry("/exit")
+HINT = "/help lists commands, @ attaches a file, ! runs a command, Ctrl-D leaves."
+
+
+class InteractiveFront(Front):
+    def __init__(self, flags: Namespace) -> None:
+        super().__init__(flags)
+        self._history = History(state_folder(os.environ) / "history.jsonl")
+        self._completer = Completer()
+        self._display, self._reader = self._display_and_reader()
+        self._asker = Asker(self._display, self._reader)
+        self.ask = self._asker.ask
+        self._outcome = Outcome("done")  # of the latest turn, until it has been acted on
+        self._began = 0.0  # that turn
+
+    def _display_and_reader(self) -> tuple[Display, LineReader]:
+        if not (os.isatty(0) and os.isatty(1) and find_spec("readline")):
+            return Display(sys.stdout, streams=True), LineReader(self.console)
+        screen = Screen(sys.stdout, os.environ)
+        reader = EditingReader(self.console, screen, self._history, self._completer)
+        display = LiveDisplay(screen)
+        display.typed_ahead = lambda: reader.keys.draft
+        self.console.cleanup.callback(display.end_work)
+        return display, reader
+
+    async def agent_options(self) -> Json:
+        self._reader.start()
+        return await super().agent_options()
+
+    async def pick_session(self, found: list[Listing]) -> Path:
+        if path := await conversations.choose(found, self._display, self._reader):
+            return path
+        raise SetupError("No conversation was chosen.")
+
+    async def prompts(self) -> AsyncIterator[list[Block]]:
+        session, display = self.session, self._display
+        commands = Commands(session, self.compactor, display, self._reader)
+        self._greet(commands)
+        first = piped.prompt_blocks(self.flags.prompt or "", "")
+        if first or session.transcript.pending_calls:
+            self._begin_turn()
+            yield first
+        while not (commands.wants_exit or self._outcome.status == "paused" or display.is_closed):
+            blocks = await self.console.attempt(self._next_prompt(commands))
+            if blocks is not None:
+                self._begin_turn()
+                yield blocks
+        if session.transcript.messages:
+            display.say("To carry on later:", "dim")
+            display.verbatim(f"  {conversations.resume_command(session)}")
+
+    def show(self, event: Event) -> None:
+        self._display.show(event)
+
+    def report(self, outcome: Outcome) -> None:
+        self._outcome, display = outcome, self._display
+        display.end_work()
+        if outcome.status == "paused":
+            write_stdout(json.dumps([call.block() for call in outcome.pending_calls]) + "\n")
+            self.exit_code = EXIT_CODES["paused"]
+            return
+        display.gap()
+        reply = self.session.transcript.last_reply
+        if outcome.status == "blocked":
+            display.show(Blocked(outcome.text))
+        elif outcome.status == "interrupted":
+            display.say("Interrupted.", "yellow")
+            self._reader.hold_back()
+        elif outcome.status != "done":
+            display.say(f"mini-agent: {outcome.text}", "red")
+        elif reply and reply.calls:
+            display.answer(outcome.text)  # a tool, such as Finish, gave it
+        if outcome.usage.total_input or outcome.status == "done":
+            display.say(self._figures(outcome), "dim")
+
+    def _greet(self, commands: Commands) -> None:
+        session, display, settings = self.session, self._display, self.session.settings
+        self._history.keep_out(settings.keys_in(settings.environ).values())
+        self._completer.commands = list(commands.built_in)
+        display.verbose = settings.verbose
+        display.verbatim(model_line(session))
+        display.verbatim(transcript_line(session), "dim")
+        if isinstance(display, LiveDisplay):
+            display.cwd, display.running_output = settings.cwd, session.shell.running_output
+            display.say(HINT, "dim")
+            warm = threading.Thread(target=_import_ahead, args=[session.model], daemon=True)
+            asyncio.get_running_loop().call_later(0.05, warm.start)  # once the prompt is up
+        conversations.recap(session.transcript, display)
+
+    def _begin_turn(self) -> None:
+        self._began = time.monotonic()
+        self._display.begin_work()
+
+    def _figures(self, outcome: Outcome) -> str:
+        full = self.compactor().size / self.session.model.window
+        more = [f"window {full:.0%} full", figures.whole_seconds(time.monotonic() - self._began)]
+        more += ["plan mode"] if self.session.permissions.plan_mode else []
+        return wording.token_use(outcome.usage, outcome.cost_usd, *more)
+
+    async def _next_prompt(self, commands: Commands) -> list[Block] | None:
+        """One entry, dealt with. None if it leaves nothing for the model."""
+        has_failed, self._outcome = self._outcome.status == "failed", Outcome("done")
+        entry = None
+        if has_failed and self.session.transcript.has_work:
+            answer = await self._asker.ask(Question("retry", "Retry?"))
+            if answer.approved:
+                return []
+            entry = Entry(answer.feedback) if answer.feedback else None
+        entry = entry or await self._read_entry(commands)
+        if not entry.text.strip():
+            return None
+        self._display.begin_work()
+        try:
+            return await commands.interpret(entry) or None
+        except asyncio.CancelledError:
+            self._display.say("Interrupted.", "yellow")
+            self._reader.hold_back()
+            raise
+        finally:
+            self._display.end_work()
+
+    async def _read_entry(self, commands: Commands) -> Entry:
+        """A start that fails behind the prompt ends the wait."""
+        if not os.isatty(0):
+            await self.session.ready()
+        self._display.gap()
+        self._display.end_work()
+        starting = asyncio.create_task(self._await_servers(commands))
+        reading = asyncio.create_task(self._reader.entry())
+        try:
+            await asyncio.wait([starting, reading], return_when=asyncio.FIRST_COMPLETED)
+            if starting.done():
+                starting.result()
+            entry = await reading
+        finally:
+            starting.cancel()
+            if not reading.cancelling():
+                reading.cancel()
+            await asyncio.gather(starting, reading, return_exceptions=True)
+        if entry:
+            self._reader.remember(entry.text)
+        return entry or EXIT
+
+    async def _await_servers(self, commands: Commands) -> None:
+        await self.session.ready()
+        with suppress(SetupError):  # it is reported if the user asks for a command
+            self._completer.commands = await commands.names()
+
+
+def _import_ahead(model: Model) -> None:
+    """While the user types. A failure will come again, and be reported, where it matters."""
+    with suppress(Exception):
+        import_module("minikit.fronts.terminal.markdown")
+        if not model.direct and not model.is_embedded:
+            from minikit.models.litellm_route import import_litellm
+
+            import_litellm()

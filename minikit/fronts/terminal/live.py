@@ -1,0 +1,288 @@
+"""Shows events on a terminal: Markdown as it streams, calls as they run, and a spinner."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from minikit.common import figures
+from minikit.fronts import wording
+from minikit.fronts.display import Display
+from minikit.fronts.terminal import calls
+from minikit.fronts.terminal.calls import CallView, Speaker
+from minikit.fronts.terminal.screen import Screen
+from minikit.fronts.text import (
+    clean,
+    cut,
+    cut_start,
+    one_line,
+    output_lines,
+    paint,
+    visible,
+    width_of,
+    wrapped,
+)
+from typedefs import (
+    Blocked,
+    CommandStarted,
+    Event,
+    FromSubagent,
+    Progress,
+    Question,
+    Reminder,
+    Replied,
+    Retrying,
+    TextDelta,
+    ThinkingDelta,
+    ToolCall,
+    ToolFinished,
+    ToolResult,
+    ToolStarted,
+)
+
+if TYPE_CHECKING:
+    from minikit.fronts.terminal.markdown import MarkdownStream
+
+FRAME_SECONDS = 0.08
+SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+MAX_REPLY_ROWS = 20  # that are redrawn at each frame
+
+
+class LiveDisplay(Display):
+    def __init__(self, screen: Screen) -> None:
+        super().__init__(sys.stdout, streams=True)
+        self.cwd = Path()
+        self.running_output: Callable[[], str] = str
+        self.typed_ahead: Callable[[], str] = str
+        self._screen = screen
+        self._lines: list[str] = []  # final, and not yet drawn
+        self._is_after_gap = True
+        self._speakers = {"": Speaker()}  # by the id of the call that began each
+        self._reply: MarkdownStream | None = None
+        self._is_marked = False  # whether the reply's first line, with its `< `, is final
+        self._thought = ""
+        self._progress: Progress | None = None
+        self._began: float | None = None  # None when no work is under way
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def width(self) -> int:
+        return max(self._screen.size.columns - 1, 12)  # terminals differ over the last column
+
+    # --- What the front asks for ---
+
+    def say(self, text: str, style: str = "") -> None:
+        self._add(_prose(text, self.width, style))
+        self._draw()
+
+    def verbatim(self, text: str, style: str = "") -> None:
+        self._add([paint(line, style) for line in clean(text).split("\n")])
+        self._draw()
+
+    def rows(self, rows: Sequence[tuple[str, str]]) -> None:
+        names = [cut(name.replace("\n", " "), 100) for name, _ in rows]
+        column = min(max(map(width_of, names), default=0), self.width // 2) + 4
+        for name, (_, words) in zip(names, rows, strict=True):
+            lines = _prose(" " * column + words.replace("\n", " "), self.width)
+            beside = lines.pop(0)[width_of(name) + 2 :] if width_of(name) + 4 <= column else ""
+            self._add([f"  {paint(name, 'cyan')}{beside}", *filter(None, lines)])
+        self._draw()
+
+    def answer(self, markdown: str) -> None:
+        self._take_text(markdown)
+        self._end_reply()
+        self._draw()
+
+    def diff(self, diff: str) -> None:
+        self._add(calls.diff_lines(diff))
+        self._draw()
+
+    def question(self, question: Question) -> None:
+        self.gap()
+        call, detail = question.call, visible(question.detail)
+        if question.kind == "plan":
+            self.answer(detail)
+        elif call and call.name == "Bash":
+            self._add(calls.command_lines(detail, self.width, None))
+        elif call and call.name in ("Edit", "MultiEdit", "Write") and not detail.startswith("{"):
+            self._add(calls.diff_lines(detail))
+        elif detail:
+            self._add([f"  {line}" for line in detail.split("\n")])
+        rows = sum(width_of(line) // self.width + 1 for line in detail.split("\n"))
+        if rows > self._screen.size.lines - 5:
+            self.say(f"That takes {rows:,} rows. Scroll up to see it all.", "yellow")
+        asker = ""
+        for speaker in self._speakers.values():
+            if call and call.id in speaker.calls:
+                speaker.calls[call.id].was_asked, asker = True, speaker.label.lstrip()
+        self.gap()
+        self.say(f"{asker} {visible(question.text)}".strip(), "bold")
+
+    def gap(self) -> None:
+        if not self._is_after_gap:
+            self._add([""])
+
+    def begin_work(self) -> None:
+        self._began, self._is_after_gap = time.monotonic(), False
+        self._wake()
+
+    def end_work(self) -> None:
+        self._end_reply()
+        for speaker in reversed(self._speakers.values()):
+            for view in speaker.calls.values():
+                self._add(view.stopped(self._room(speaker)), speaker)
+        self._speakers = {"": Speaker()}
+        self._began, self._progress, self._thought = None, None, ""
+        self._draw()
+
+    # --- Events ---
+
+    def show(self, event: Event) -> None:
+        match event:
+            case TextDelta(text):
+                self._take_text(text)
+            case ThinkingDelta(text):
+                self._thought = (self._thought + text)[-500:]
+            case Progress():
+                self._progress = event if event.done < event.total else None
+                self._add([] if self._progress else _prose(f"{event.label}: done.", self.width))
+            case Retrying() if self._reply:
+                self._add(_prose(wording.VOID, self.width, "yellow") if self._is_marked else [])
+                self._reply, self._is_marked = None, False
+            case Replied() | Retrying():
+                self._end_reply()
+        self._take(event, self._speakers[""])
+        if self._lines:
+            self._draw()
+        self._wake()
+
+    def _take(self, event: Event, speaker: Speaker) -> None:
+        room = self._room(speaker)
+        match event:
+            case FromSubagent():
+                self._take(event.event, self._subagent(event, speaker))
+            case ToolStarted(call):
+                speaker.calls[call.id] = view = CallView.of(call, self.cwd)
+                view.is_brief = bool(speaker.label)
+            case ToolFinished(call, result):
+                self._finish(call, result, speaker)
+            case CommandStarted(command) if speaker.calls:
+                next(reversed(speaker.calls.values())).command = command
+            case CommandStarted(command):
+                self._add(calls.command_lines(command, room, None), speaker)
+            case Blocked(call=ToolCall(call_id)) if call_id in speaker.calls:
+                speaker.calls[call_id].refusal = wording.describe(event, self.verbose)
+            case Replied(message, cost) if self.verbose:
+                self._add(_prose(message.text, room) if speaker.label else [], speaker)
+                self._add(_prose(wording.token_use(message.usage, cost), room, "dim"), speaker)
+            case Reminder() if not self.verbose:
+                self._add([paint(cut(wording.describe(event, False), room), "dim")], speaker)
+            case _ if text := wording.describe(event, self.verbose):
+                style = "dim" if isinstance(event, Reminder) else "yellow"
+                self._add(_prose(text, room, style), speaker)
+
+    def _finish(self, call: ToolCall, result: ToolResult, speaker: Speaker) -> None:
+        view = speaker.calls.pop(call.id, CallView(call, ""))  # a broken call never starts
+        room = self._room(speaker)
+        self._add(view.finished(result, room, self.verbose), speaker)
+        self._add(_prose(view.refusal, room, "yellow") if view.refusal else [], speaker)
+        if view.has_subagent:
+            del self._speakers[call.id]
+
+    def _subagent(self, event: FromSubagent, parent: Speaker) -> Speaker:
+        if event.call_id not in self._speakers:
+            if view := parent.calls.get(event.call_id):
+                view.has_subagent = True
+                self._add([view.heading(self._room(parent))], parent)
+            indent = parent.label.partition("[")[0] + "  " if parent.label else calls.INDENT
+            name = one_line(event.name, min(self.width // 4, 30))
+            twins = sum(f"[{name}" in other.label for other in self._speakers.values())
+            label = f"[{name} {twins + 1}]" if twins else f"[{name}]"
+            self._speakers[event.call_id] = Speaker(indent + label)
+        return self._speakers[event.call_id]
+
+    # --- The reply ---
+
+    def _take_text(self, text: str) -> None:
+        from minikit.fronts.terminal.markdown import MarkdownStream
+
+        self._reply, self._thought = self._reply or MarkdownStream(), ""
+        self._reply.add(text)
+
+    def _end_reply(self) -> None:
+        if self._reply:
+            self._add_to_reply(self._reply.finish(self.width - 2))
+        if self._is_marked:
+            self.gap()
+        self._reply, self._is_marked, self._thought = None, False, ""
+
+    def _add_to_reply(self, lines: list[str]) -> None:
+        self._add(self._as_reply(lines))
+        self._is_marked = self._is_marked or bool(lines)
+
+    def _as_reply(self, lines: list[str]) -> list[str]:
+        indented = [line and f"  {line}" for line in lines]
+        if self._is_marked or not lines:
+            return indented
+        gap = [] if self._is_after_gap else [""]
+        return [*gap, f"< {lines[0]}", *indented[1:]]
+
+    # --- Drawing ---
+
+    def _room(self, speaker: Speaker) -> int:
+        return max(self.width - width_of(speaker.label), 12)
+
+    def _add(self, lines: list[str], speaker: Speaker | None = None) -> None:
+        if lines:
+            self._lines += speaker.labelled(lines) if speaker else lines
+            self._is_after_gap = not self._lines[-1]
+
+    def _wake(self) -> None:
+        if self._timer is None and (self._began is not None or self._progress):
+            self._timer = asyncio.get_running_loop().call_later(FRAME_SECONDS, self._next_frame)
+
+    def _next_frame(self) -> None:
+        self._timer = None
+        self._draw()
+        self._wake()
+
+    def _draw(self) -> None:
+        live: list[str] = []
+        if self._reply:
+            height = min(max(self._screen.size.lines - 6, 2), MAX_REPLY_ROWS)
+            final, rest = self._reply.advance(self.width - 2, height)
+            self._add_to_reply(final)
+            live = self._as_reply(rest)
+        if self._began is not None:
+            live += self._activity() + self._status(time.monotonic() - self._began)
+        elif self._progress:
+            live.append(wording.progress_bar(self._progress, self.width))
+        lines, self._lines = self._lines, []
+        self._screen.update(lines, live)
+
+    def _activity(self) -> list[str]:
+        lines = []
+        for speaker in self._speakers.values():
+            for view in speaker.calls.values():
+                lines += speaker.labelled(view.running(self._room(speaker)))
+        latest = output_lines(self.running_output())[-calls.OUTPUT_LINES :]
+        lines += calls.last_lines(latest, self.width)
+        if self._progress:
+            lines.append(wording.progress_bar(self._progress, self.width))
+        return lines
+
+    def _status(self, seconds: float) -> list[str]:
+        frame = SPINNER[int(seconds / FRAME_SECONDS) % len(SPINNER)]
+        doing = "Thinking" if self._thought else "Working"
+        words = f"{doing} · {figures.whole_seconds(seconds)} · Ctrl-C stops"
+        lines = ["", f"{paint(frame, 'cyan')} {paint(cut(words, self.width - 2), 'dim')}"]
+        if thought := " ".join(self._thought.split()):
+            lines.append("  " + paint(cut_start(thought, self.width - 2), "dim"))
+        typed = self.typed_ahead()
+        return [*lines, typed and paint("  next: ", "dim") + cut_start(typed, self.width - 8)]
+
+
+def _prose(text: str, width: int, style: str = "") -> list[str]:
+    return [paint(part, style) for line in clean(text).split("\n") for part in wrapped(line, width)]

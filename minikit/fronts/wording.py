@@ -1,0 +1,91 @@
+"""The words for events, calls and figures, which are the same on every display."""
+
+import json
+import re
+
+from minikit.common.figures import count, counted, dollars
+from minikit.fronts.text import one_line
+from typedefs import (
+    Blocked,
+    Compacted,
+    Event,
+    Notice,
+    Progress,
+    Reminder,
+    Retrying,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
+
+MAIN_ARGUMENTS = ("file_path", "pattern", "url", "query", "description", "skill", "path")
+SHOWN_ELSEWHERE = ("Bash", "TodoWrite", "ExitPlanMode", "Finish")
+TODO_MARKS = {"completed": "[x]", "in_progress": "[~]"}
+BRIEF = 160
+VOID = "The reply above broke off, and does not count."
+
+
+def describe(event: Event, verbose: bool) -> str:
+    """The events that are one message each. Empty for the others."""
+    match event:
+        case Reminder(text):
+            text = re.sub("</?system-reminder>", "", text).strip()
+            return f"  >> {text if verbose else first_line(text)}"
+        case Blocked(reason):
+            return f"[BLOCKED: {reason}]"
+        case Notice(text):
+            return text
+        case Compacted(kind, _, before, after):
+            done = "Dropped old tool output" if kind == "output" else "Compacted"
+            return f"{done}: about {before:,} tokens became {after:,}."
+        case Retrying(reason, attempt, retries, delay):
+            return f"{reason.rstrip('.')}. Retry {attempt} of {retries} in {delay:.0f} s."
+    return ""
+
+
+def first_line(text: str) -> str:
+    return one_line(text.lstrip().partition("\n")[0], BRIEF)
+
+
+def main_argument(call: ToolCall, cwd: str = "") -> str:
+    """Paths in the folder `cwd` are made relative."""
+    values = [call.input[name] for name in MAIN_ARGUMENTS if call.input.get(name)]
+    if values:
+        return str(values[0]).removeprefix(f"{cwd}/" if cwd else "")
+    if call.name in SHOWN_ELSEWHERE:
+        return ""
+    pairs = call.input.items()
+    return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in pairs)
+
+
+def short_result(call: ToolCall, result: ToolResult) -> str:
+    if any(block["type"] == "image" for block in result.content):
+        return "an image"
+    if call.name in ("ExitPlanMode", "Finish"):  # their results are words for the model
+        return "done"
+    lines = result.text.strip().count("\n") + 1
+    if call.name == "Read" and (numbered := len(re.findall(r"(?m)^ *\d+\t", result.text))):
+        return counted(numbered, "line")
+    return first_line(result.text) if lines == 1 else counted(lines, "line")
+
+
+def checklist(call: ToolCall) -> list[tuple[str, str]]:
+    """Each to-do item's line and status."""
+    todos = call.input.get("todos") if call.name == "TodoWrite" else None
+    items = [todo for todo in todos if isinstance(todo, dict)] if isinstance(todos, list) else []
+    pairs = ((one_line(str(item.get("content")), BRIEF), str(item.get("status"))) for item in items)
+    return [(f"{TODO_MARKS.get(status, '[ ]')} {words}", status) for words, status in pairs]
+
+
+def token_use(usage: Usage, cost: float | None, *more: str) -> str:
+    cached = usage.cache_read_input_tokens / (usage.total_input or 1)
+    tokens = f"{count(usage.total_input)} in ({cached:.0%} cached), "
+    tokens += f"{count(usage.output_tokens)} out"
+    price = [] if cost is None else [dollars(cost)]
+    return f"[tokens: {', '.join([tokens, *price, *more])}]"
+
+
+def progress_bar(progress: Progress, width: int) -> str:
+    share = min(progress.done / (progress.total or 1), 1)
+    bar = f" [{'#' * int(share * 20):20}]" if width >= 50 else ""
+    return f"{one_line(progress.label, width - len(bar) - 5)}{bar} {share:4.0%}"

@@ -1,0 +1,1 @@
+"""Tells servers and command hooks of events, and combines what they answer."""

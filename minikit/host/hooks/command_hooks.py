@@ -1,0 +1,179 @@
+"""The command hooks of settings files, as one more in-process server that answers `hook://`."""
+
+import asyncio
+import json
+import os
+import re
+import tempfile
+from contextlib import suppress
+from typing import IO
+from urllib.parse import unquote
+
+from minikit.common.text import clip
+from minikit.config import values
+from minikit.host.gate.actions import describe_call
+from minikit.host.gate.permissions import Permissions
+from minikit.host.mcp.handles import EVENTS
+from minikit.host.shell.processes import end_sessions
+from typedefs import Emit, Json, Notice, SetupError, Tool, ToolCall, ToolResult
+
+DEFAULT_SECONDS = {"UserPromptSubmit": 30.0, "SessionEnd": 1.5}
+USUAL_SECONDS = 600.0
+MAX_OUTPUT_BYTES = 8 * 1024**2
+MAX_TEXT = 30_000
+MATCHED_FIELDS = ("tool_name", "source", "trigger", "reason", "agent_type")
+CLAUDE_CODES_NAMES = {"Task": "Agent", "MultiEdit": "Edit"}  # a guard written for it must hold
+DECISION = re.compile(r"""["'](permissionDecision|decision)["']\s*:\s*["'](deny|block|ask)""")
+STDOUT_IS_CONTEXT = ("SessionStart", "UserPromptSubmit", "PreCompact")
+
+
+class CommandHooks:
+    def __init__(
+        self, hooks: list[Json], permissions: Permissions, environ: dict[str, str], emit: Emit
+    ) -> None:
+        """`environ` is the shell's: hooks get it, and SessionStart hooks may add to it."""
+        self._permissions = permissions
+        self._environ = environ
+        self._hooks = []
+        for hook in hooks:
+            if not _is_valid(str(hook["matcher"])):
+                emit(Notice(f"Skipping a hook: {hook['matcher']!r} is no regular expression."))
+            elif hook["event"] in EVENTS and isinstance(hook.get("command"), str):
+                self._hooks.append(hook)
+            else:
+                kind = hook.get("type", "command")
+                emit(Notice(f"Skipping a {kind} hook for {hook['event']}: it is not supported."))
+
+    async def list_tools(self) -> list[Tool]:
+        return []
+
+    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
+        return ToolResult.error("This server has no tools.")
+
+    async def list_resources(self) -> list[str]:
+        return [f"hook://{event}/{{input}}" for event in {hook["event"] for hook in self._hooks}]
+
+    async def read_resource(self, uri: str, meta: Json) -> list[str]:
+        event, _, encoded = uri.removeprefix("hook://").partition("/")
+        text = unquote(encoded)
+        fields = json.loads(text)
+        chosen = {
+            h["command"]: h for h in self._hooks if h["event"] == event and self._fits(h, fields)
+        }
+        runs = (self._outputs(hook, text, fields["session_id"]) for hook in chosen.values())
+        return [json.dumps(output) for outputs in await asyncio.gather(*runs) for output in outputs]
+
+    def _fits(self, hook: Json, fields: Json) -> bool:
+        subject = next((fields[name] for name in MATCHED_FIELDS if name in fields), None)
+        if subject is not None and not _matches(str(hook["matcher"]), subject):
+            return False
+        if not hook.get("if") or "tool_name" not in fields:
+            return True
+        call, permissions = ToolCall("", subject or "", fields["tool_input"]), self._permissions
+        action = describe_call(call, (call.name,) * 2, permissions.settings.cwd, permissions.home)
+        with suppress(SetupError):  # a guard whose filter cannot be read sees every call
+            rules = permissions.rules([str(hook["if"])], restricts=True)
+            return any(rule.touches(action) or rule.might_touch(action) for rule in rules)
+        return True
+
+    async def _outputs(self, hook: Json, text: str, session_id: str) -> list[Json]:
+        """What the command's exit code and output come to, in the form of hook outputs."""
+        event, command = hook["event"], hook["command"]
+        seconds = DEFAULT_SECONDS.get(event, USUAL_SECONDS)
+        with suppress(ValueError):
+            seconds = values.positive_amount(hook.get("timeout"))
+        try:
+            async with asyncio.timeout(seconds):
+                code, out, err = await self._run(event, command, text, session_id)
+            if code != 2 and DECISION.search(out) and not _object_in(out):
+                raise ValueError("it printed a decision, but not as one JSON object and no more.")
+        except (TimeoutError, OSError, ValueError) as error:
+            failure = f"The {event} hook `{command}` failed: "
+            failure += str(error) or f"it did not end in {seconds:g} s."
+            asks = {"permissionDecision": "ask", "permissionDecisionReason": failure}
+            return [
+                {
+                    "systemMessage": failure,
+                    "hookSpecificOutput": asks if event == "PreToolUse" else {},
+                }
+            ]
+
+        outputs = []
+        if parsed := _object_in(out):
+            outputs.append(parsed)
+        elif code == 0 and event in STDOUT_IS_CONTEXT and not out.startswith("{}"):
+            outputs.append({"hookSpecificOutput": {"additionalContext": clip(out, MAX_TEXT)}})
+        if code == 2:
+            outputs.append({"decision": "block", "reason": clip(err, MAX_TEXT)})
+        if code:
+            said = f": {clip(err, 500)}" if err else "."
+            outputs.append({"systemMessage": f"The {event} hook `{command}` exited {code}{said}"})
+        return outputs
+
+    async def _run(self, event: str, command: str, text: str, session: str) -> tuple[int, str, str]:
+        cwd = str(self._permissions.settings.cwd)
+        env = self._environ | {"CLAUDE_PROJECT_DIR": cwd, "CLAUDE_CODE_SESSION_ID": session}
+        if event != "SessionStart":
+            return await _shell(command, text, cwd, env)
+        with tempfile.NamedTemporaryFile() as exports:
+            result = await _shell(command, text, cwd, env | {"CLAUDE_ENV_FILE": exports.name})
+            if os.path.getsize(exports.name):
+                # Read once, now: a file that later commands sourced could be changed under them.
+                dump = f"bash -c '. \"$0\" >&2; env -0' {exports.name}"
+                listing = (await _shell(dump, "", cwd, env))[1]
+                pairs = (entry.partition("=") for entry in listing.split("\0") if "=" in entry)
+                self._environ |= {name: value for name, _, value in pairs if env.get(name) != value}
+        return result
+
+
+async def _shell(command: str, text: str, cwd: str, env: dict[str, str]) -> tuple[int, str, str]:
+    # Files and not pipes, so that neither an unread input nor a lingering child holds us up.
+    with (
+        tempfile.TemporaryFile() as stdin,
+        tempfile.TemporaryFile() as stdout,
+        tempfile.TemporaryFile() as stderr,
+    ):
+        stdin.write(text.encode() + b"\n")
+        stdin.seek(0)
+        process = await asyncio.create_subprocess_shell(
+            command,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            cwd=cwd,
+            env=env,
+            start_new_session=True,
+        )
+        try:
+            code = await process.wait()
+        except asyncio.CancelledError:
+            await end_sessions([process])
+            raise
+        return code, _contents(stdout), _contents(stderr)
+
+
+def _contents(file: IO[bytes]) -> str:
+    return os.pread(file.fileno(), MAX_OUTPUT_BYTES, 0).decode("utf-8-sig", "replace").strip()
+
+
+def _object_in(text: str) -> Json | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    return None
+
+
+def _matches(matcher: str, subject: str) -> bool:
+    subjects = (subject, CLAUDE_CODES_NAMES.get(subject, subject))
+    if matcher in ("", "*"):
+        return True
+    if re.fullmatch(r"[\w\s|,-]+", matcher):
+        return any(name.strip() in subjects for name in re.split("[|,]", matcher))
+    return _is_valid(matcher) and any(re.search(matcher, name) for name in subjects)
+
+
+def _is_valid(matcher: str) -> bool:
+    try:
+        return matcher == "*" or bool(re.compile(matcher))
+    except re.error:
+        return False

@@ -1,0 +1,236 @@
+"""Tells the servers of an event, and combines what they answer."""
+
+import asyncio
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from minikit.common.text import without_surrogates
+from minikit.host.mcp.servers import ServerHandle, Servers
+from minikit.host.transcript.conversation import blocks_in
+from minikit.host.transcript.writer import Transcript
+from minikit.prompts import prompt
+from typedefs import (
+    STATE_KEY,
+    Block,
+    Emit,
+    Json,
+    Notice,
+    Reminder,
+    ToolCall,
+    ToolResult,
+    text_block,
+)
+
+MAX_STOP_CONTINUATIONS = 8
+
+Decision = Literal["allow", "ask", "deny"] | None
+DECISIONS: tuple[Decision, ...] = (None, "allow", "ask", "deny")  # each beats those before it
+# The values of `decision`. Only "approve" allows, but any way of objecting counts.
+OLD_DECISIONS: dict[str | None, Decision] = {
+    None: None,
+    "": None,
+    "allow": None,
+    "approve": "allow",
+    "ask": "ask",
+    "block": "deny",
+    "deny": "deny",
+}
+
+
+@dataclass
+class Verdict:
+    """The outputs of all the hooks for one event."""
+
+    decision: Decision = None  # "deny" also stands for a block
+    reasons: list[str] = field(default_factory=list)  # of the decision that won
+    halt: str | None = None  # the reason, if a hook said not to continue
+    updated_input: Json | None = None
+    before: list[Block] = field(default_factory=list)
+    after: list[Block] = field(default_factory=list)
+    state: Json = field(default_factory=dict)
+
+    @property
+    def blocks(self) -> bool:
+        return self.decision == "deny"
+
+    @property
+    def reason(self) -> str:
+        silence = "A hook asks for approval." if self.decision == "ask" else "A hook objected."
+        return "\n".join(self.reasons) or silence
+
+    def decide(self, decision: Decision, reason: Any) -> None:
+        if DECISIONS.index(decision) > DECISIONS.index(self.decision):
+            self.decision, self.reasons = decision, []
+        if decision and decision == self.decision and reason:
+            self.reasons.append(str(reason))
+
+    def include(self, output: Json, server: str) -> None:
+        specific = output.get("hookSpecificOutput") or {}
+        decision = specific.get("permissionDecision")
+        if decision not in DECISIONS:
+            raise ValueError(f"permissionDecision {decision!r} is not allow, ask or deny")
+        self.decide(decision, specific.get("permissionDecisionReason"))
+        if (misplaced := output.get("permissionDecision")) in ("ask", "deny"):
+            self.decide(misplaced, output.get("permissionDecisionReason"))
+        if output.get("decision") not in tuple(OLD_DECISIONS):
+            raise ValueError(f"decision {output['decision']!r} is not approve or block")
+        self.decide(OLD_DECISIONS[output.get("decision")], output.get("reason"))
+        if output.get("continue") is False or output.get("continue_") is False:
+            reason = str(output.get("stopReason") or "A hook stopped the run.")
+            self.halt = f"{self.halt}\n{reason}" if self.halt else reason
+        if isinstance(specific.get("updatedInput"), dict):
+            self.updated_input = specific["updatedInput"]
+        self.before += _context(specific.get("additionalContextPre"))
+        self.after += _context(specific.get("additionalContext"))
+        if isinstance(output.get(STATE_KEY), dict):
+            self.state.setdefault(server, {}).update(output[STATE_KEY])
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The hooks as one agent, main or sub-agent, fires them."""
+
+    servers: Servers
+    transcript: Transcript
+    emit: Emit
+    common: Json  # fields of every input, beyond those that the transcript gives
+
+    def of(self, transcript: Transcript, emit: Emit, lineage: tuple[str, ...]) -> "Hooks":
+        """The same hooks for a sub-agent, whose type is the last of `lineage`."""
+        if not lineage:
+            return self
+        identity = {"agent_id": transcript.agent_id, "agent_type": lineage[-1]}
+        return Hooks(self.servers, transcript, emit, self.common | identity)
+
+    async def on_prompt(self, text: str) -> Verdict:
+        verdict = await self.fire("UserPromptSubmit", prompt=text)
+        if not (verdict.blocks or verdict.halt):
+            self._show(verdict.before + verdict.after)
+        return verdict
+
+    async def before_tool(self, call: ToolCall) -> Verdict:
+        verdict = await self.fire("PreToolUse", **_about(call))
+        self._pass_on(verdict.before + verdict.after, verdict.state)
+        return verdict
+
+    async def after_tool(self, call: ToolCall, result: ToolResult) -> Verdict:
+        fields: Json
+        if result.is_error:
+            event, fields = "PostToolUseFailure", {"error": result.text, "is_interrupt": False}
+        else:
+            event, fields = "PostToolUse", {"tool_response": _response(call, result)}
+        verdict = await self.fire(event, **_about(call), **fields)
+        self._pass_on(_feedback(event, verdict), verdict.state)
+        return verdict
+
+    async def on_stop(self, answer: str, continuations: int) -> bool:
+        """Whether a hook sends the model back to work. Silence does not, nor does it for ever."""
+        fields = {"stop_hook_active": continuations > 0, "last_assistant_message": answer}
+        event = "Stop"
+        if self.transcript.agent_id:
+            event, fields["agent_transcript_path"] = "SubagentStop", str(self.transcript.path)
+        verdict = await self.fire(event, **fields)
+        notes = [] if verdict.halt else _feedback(event, verdict)
+        if notes and continuations >= MAX_STOP_CONTINUATIONS:
+            self.emit(Notice(f"A {event} hook still objects after {continuations} more replies."))
+            return False
+        self._pass_on(notes, verdict.state)
+        return bool(notes)
+
+    async def on_session_start(self, source: str) -> None:
+        """What the hooks add waits for the first turn, so that no transcript begins without one."""
+        verdict = await self.fire("SessionStart", source=source)
+        self._show(verdict.before + verdict.after)
+        self.transcript.hold_note(verdict.before + verdict.after, verdict.state)
+
+    async def fire(self, event: str, **fields: Any) -> Verdict:
+        verdict = Verdict()
+        handles = [handle for handle in self.servers.handles if handle.has_hook(event)]
+        if not handles:
+            return verdict
+        payload = without_surrogates(self._input(event) | fields)
+        reads = (
+            handle.read_hook(event, payload, self.transcript.state, _patience(handle, event))
+            for handle in handles
+        )
+        replies = await asyncio.gather(*reads, return_exceptions=True)
+        for handle, outputs in zip(handles, replies, strict=True):
+            if isinstance(outputs, BaseException):
+                self._failed(verdict, event, handle, outputs)
+                continue
+            for output in outputs:
+                try:
+                    self._include(verdict, output, handle)
+                except ValueError as error:
+                    self._failed(verdict, event, handle, error)
+        return verdict
+
+    def _include(self, verdict: Verdict, text: str, handle: ServerHandle) -> None:
+        output = json.loads(text.strip() or "{}")
+        if not isinstance(output, dict):
+            raise ValueError("its output is not a JSON object")
+        if not isinstance(output.get("hookSpecificOutput") or {}, dict):
+            raise ValueError("its hookSpecificOutput is not a JSON object")
+        verdict.include(output, handle.name)
+        if output.get("systemMessage"):
+            self.emit(Notice(str(output["systemMessage"])))
+
+    def _failed(
+        self, verdict: Verdict, event: str, handle: ServerHandle, error: BaseException
+    ) -> None:
+        failure = prompt("permissions/hook_failed", event=event, name=handle.name, reason=error)
+        self.emit(Notice(failure))
+        if event == "PreToolUse":  # the model chooses the input, so it could make a guard fail
+            verdict.decide("ask", failure)
+
+    def _input(self, event: str) -> Json:
+        transcript = self.transcript
+        common = {
+            "session_id": transcript.session_id,
+            "transcript_path": str(transcript.main.path),
+            "cwd": str(transcript.cwd),
+            "hook_event_name": event,
+        }
+        return common | self.common
+
+    def _pass_on(self, notes: list[Block], state: Json) -> None:
+        self._show(notes)
+        self.transcript.add_note(notes, state)
+
+    def _show(self, notes: list[Block]) -> None:
+        for note in notes:
+            self.emit(Reminder(note["text"]))
+
+
+def _patience(handle: ServerHandle, event: str) -> float:
+    if handle.name == "settings":
+        return 86_400  # each command hook has a time limit of its own
+    return 2 if event == "SessionEnd" else 60
+
+
+def _feedback(event: str, verdict: Verdict) -> list[Block]:
+    notes = verdict.before + verdict.after
+    if verdict.blocks:
+        notes.append(
+            text_block(prompt("permissions/hook_feedback", event=event, reason=verdict.reason))
+        )
+    return notes
+
+
+def _about(call: ToolCall) -> Json:
+    return {"tool_name": call.name, "tool_input": call.input, "tool_use_id": call.id}
+
+
+def _response(call: ToolCall, result: ToolResult) -> Json:
+    """With the fields that hooks written for Claude Code look for."""
+    if call.name == "Bash":
+        return {"stdout": result.text, "stderr": "", "interrupted": False, "isImage": False}
+    path = {"filePath": call.input["file_path"]} if "file_path" in call.input else {}
+    return {"content": result.content, **path}
+
+
+def _context(value: Any) -> list[Block]:
+    items = value if isinstance(value, list) else [value]
+    blocks = blocks_in([text_block(item) if isinstance(item, str) else item for item in items])
+    return [text_block(b["text"]) for b in blocks if b["type"] == "text" and b["text"].strip()]

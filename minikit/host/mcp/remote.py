@@ -1,0 +1,167 @@
+"""Keeps a server in another process connected and its lists current. Slow to import."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from minikit.config import values
+from minikit.config.servers import ServerSpec
+from minikit.config.settings import Settings
+from minikit.host.mcp.connection import Connection, ForgottenError, LostError
+from minikit.host.mcp.handles import CALL_SECONDS, Absent, ServerHandle, T
+from typedefs import HIDDEN_KEY, STATE_KEY, Emit, Json, Notice, Server, SetupError, ToolResult
+
+CONNECT_SECONDS = 30.0
+
+
+class RemoteHandle(ServerHandle):
+    """Connects again at the next use after a loss. Meanwhile its tools and hooks stay listed,
+    so that a guard which has died refuses calls instead of vanishing."""
+
+    def __init__(self, spec: ServerSpec, settings: Settings, hidden: list[str], emit: Emit) -> None:
+        super().__init__(spec, Absent("it is not connected"), hidden=hidden)
+        self.greeting: tuple[str, Json] | None = None  # a URI and state, read on each connection
+        self.call_seconds = _seconds(settings, "MCP_TOOL_TIMEOUT", CALL_SECONDS)
+        self._connect_seconds = _seconds(settings, "MCP_TIMEOUT", CONNECT_SECONDS)
+        self._settings = settings
+        self._emit = emit
+        self._last_report = ""
+        self._connections: list[Connection] = []  # every one that may need closing
+        self._connecting: asyncio.Task[None] | None = None
+        self._updating: asyncio.Task[None] | None = None
+        # Without a handler, the SDK's tracebacks would go to our stderr.
+        for name in ("mcp", "client"):
+            if not logging.getLogger(name).handlers:
+                logging.getLogger(name).addHandler(logging.NullHandler())
+
+    @property
+    def _live(self) -> Connection | None:
+        server = self.server
+        return server if isinstance(server, Connection) and not server.is_retired else None
+
+    def meta(self, state: Json) -> Json:
+        own = state.get(self.name, {})
+        meta: Json = {STATE_KEY: own} if own or self.spec.transport == "stdio" else {}
+        if self.hidden and self.spec.is_local:  # another machine has no business with our paths
+            meta[HIDDEN_KEY] = self.hidden
+        return meta
+
+    async def connect(self) -> None:
+        if not self._live:
+            # Others may be waiting for the same attempt, so it outlives a caller that is cancelled.
+            await asyncio.shield(self.start_connecting())
+
+    def start_connecting(self) -> asyncio.Task[None]:
+        if self._connecting is None or self._connecting.done():
+            self._connecting = asyncio.create_task(self._connect())
+        return self._connecting
+
+    def start_update(self) -> asyncio.Task[None] | None:
+        """None if there is nothing new to wait for."""
+        connection = self._live
+        if not connection or not connection.stale or (self._updating and not self._updating.done()):
+            return None
+        self._updating = asyncio.create_task(self._update(connection))
+        return self._updating
+
+    async def close(self) -> None:
+        tasks = [task for task in (self._connecting, self._updating) if task]
+        for task in tasks:
+            task.cancel()
+        closings = [connection.close() for connection in self._connections]
+        await asyncio.gather(*tasks, *closings, return_exceptions=True)
+
+    async def call(self, name: str, arguments: Json, state: Json) -> ToolResult:
+        result = await super().call(name, arguments, state)
+        if (connection := self._live) and connection.tools_may_change:
+            # News of a change travels apart from the result, and can lose the race with it.
+            connection.stale.add("tools")
+        return result
+
+    async def _send(self, request: Callable[[Server], Awaitable[T]]) -> T:
+        """A request that failed may have had its effect, unless its session was refused."""
+        with suppress(ForgottenError):
+            return await self._send_once(request)
+        return await self._send_once(request)
+
+    async def _send_once(self, request: Callable[[Server], Awaitable[T]]) -> T:
+        await self.connect()
+        if self.failure:
+            raise ConnectionError(self.failure)
+        connection = self.server
+        try:
+            return await request(connection)
+        except LostError as error:
+            if self.server is connection:
+                self._fail(error)
+            raise
+
+    async def _connect(self) -> None:
+        connection = Connection(self.spec, self._settings)
+        self._connections = [*(c for c in self._connections if not c.is_closed), connection]
+        try:
+            async with asyncio.timeout(self._connect_seconds):
+                await connection.open()
+                self._take_tools(await connection.list_tools())
+        except Exception as error:
+            connection.retire()
+            self._fail(error)
+            return
+        await self._list_resources(connection)
+        await self._greet(connection)
+        if self.failure:
+            self._last_report = ""
+            self._emit(Notice(f"MCP server {self.name} is connected now."))
+        self.server, self.failure = connection, None
+
+    async def _update(self, connection: Connection) -> None:
+        if "tools" in connection.stale:
+            try:
+                async with asyncio.timeout(self._connect_seconds):
+                    self._take_tools(await connection.list_tools())
+            except Exception as error:
+                self._report("could not list its tools again", error)
+        if "resources" in connection.stale:
+            await self._list_resources(connection)
+
+    async def _list_resources(self, connection: Connection) -> None:
+        """A list that fails costs neither the tools, nor the other list, nor the known hooks."""
+        connection.stale.discard("resources")
+        listings = (connection.list_fixed_resources(), connection.list_templates())
+        bounded = (asyncio.wait_for(listing, self._connect_seconds) for listing in listings)
+        replies = await asyncio.gather(*bounded, return_exceptions=True)
+        found = [uri for reply in replies if isinstance(reply, list) for uri in reply]
+        if errors := [reply for reply in replies if isinstance(reply, Exception)]:
+            found += self.resources
+            connection.stale.add("resources")  # so that it is asked again before the next request
+            self._report("could not list its resources, so its hooks may be unknown", errors[0])
+        self.resources = list(dict.fromkeys(found))
+
+    async def _greet(self, connection: Connection) -> None:
+        if self.greeting and self.lists(self.greeting[0]):
+            uri, state = self.greeting
+            try:
+                async with asyncio.timeout(self._connect_seconds):
+                    await connection.read_resource(uri, self.meta(state))
+            except Exception as error:
+                self._report(f"failed on {uri}", error)
+
+    def _fail(self, error: Exception) -> None:
+        # `Servers` reports a failure at the start, and one that lasts is not news.
+        if isinstance(self.server, Connection) and not self.failure:
+            self._report("failed", error)
+        self.failure = self._reason(error, self._connect_seconds)
+
+    def _report(self, what: str, error: Exception) -> None:
+        reason = self._reason(error, self._connect_seconds)
+        if (text := f"MCP server {self.name} {what}: {reason}") != self._last_report:
+            self._emit(Notice(text))
+        self._last_report = text
+
+
+def _seconds(settings: Settings, variable: str, default: float) -> float:
+    try:
+        return values.positive_amount(settings.environ.get(variable) or default * 1000) / 1000
+    except ValueError as error:
+        raise SetupError(f"{variable} takes milliseconds, as {error}.") from None

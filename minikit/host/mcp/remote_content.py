@@ -1,0 +1,92 @@
+"""Turns the SDK's tools and results into ours."""
+
+import base64
+import json
+from contextlib import suppress
+from typing import Any
+
+import mcp_types as types
+
+from minikit.common import images
+from minikit.host.mcp.handles import HOOKS_KEY, HookTool
+from typedefs import CALLBACKS_KEY, STATE_KEY, Block, Json, Tool, ToolResult, text_block
+
+
+def mend_tool_list(reply: Json) -> None:
+    """The SDK would refuse a whole list for one schema that does not say it is of an object."""
+    listed = reply.get("tools")
+    for item in listed if isinstance(listed, list) else []:
+        if isinstance(item, dict):
+            schema = item.get("inputSchema")
+            item["inputSchema"] = (schema if isinstance(schema, dict) else {}) | {"type": "object"}
+            item.pop("outputSchema", None)  # unused, so its faults need not matter
+
+
+def tool(listed: types.Tool) -> Tool:
+    meta = listed.meta or {}
+    if HOOKS_KEY in meta:
+        return HookTool(listed.name, "", {}, events=_names(meta[HOOKS_KEY]))
+    return Tool(
+        listed.name,
+        listed.description or "",
+        listed.input_schema,
+        read_only=bool(listed.annotations and listed.annotations.read_only_hint),
+        callbacks=_names(meta.get(CALLBACKS_KEY)),
+    )
+
+
+def result(reply: types.CallToolResult) -> ToolResult:
+    content = [_block(item) for item in reply.content]
+    structured = reply.structured_content
+    if structured is not None and not _repeats(structured, content):
+        content.append(text_block(json.dumps(structured, ensure_ascii=False)))
+    state = (reply.meta or {}).get(STATE_KEY)
+    return ToolResult(content, reply.is_error, state if isinstance(state, dict) else {})
+
+
+def resource_text(content: types.TextResourceContents | types.BlobResourceContents) -> str:
+    """A server that returns bytes sends a blob. Raises ValueError if that holds no text."""
+    if isinstance(content, types.TextResourceContents):
+        return content.text
+    try:
+        return base64.b64decode(content.blob, validate=True).decode("utf-8-sig")
+    except ValueError:
+        raise ValueError("its reply is a blob that is not UTF-8 text in base64") from None
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        return (value,)
+    return tuple(map(str, value)) if isinstance(value, list) else ()
+
+
+def _repeats(structured: Any, content: list[Block]) -> bool:
+    """Most servers send the same thing both ways, but some keep the text for a summary."""
+    is_wrapper = isinstance(structured, dict) and list(structured) in (["result"], ["content"])
+    if content and is_wrapper:
+        return True
+    for block in content:
+        with suppress(ValueError, RecursionError):
+            if json.loads(block.get("text", "")) == structured:
+                return True
+    return False
+
+
+def _block(item: types.ContentBlock) -> Block:
+    part = item.resource if isinstance(item, types.EmbeddedResource) else item
+    if isinstance(part, types.TextContent | types.TextResourceContents):
+        return text_block(part.text)
+    if isinstance(part, types.ResourceLink):
+        return text_block(f"[{part.name}]({part.uri})")
+    if isinstance(part, types.BlobResourceContents) and _may_be_text(part.mime_type):
+        with suppress(ValueError):
+            return text_block(resource_text(part))
+    data = part.blob if isinstance(part, types.BlobResourceContents) else part.data
+    if (part.mime_type or "").startswith("image/"):
+        with suppress(ValueError):
+            return images.blocks(base64.b64decode(data))[0]
+    return text_block(f"[{part.mime_type or 'binary'} content left out]")
+
+
+def _may_be_text(mime_type: str | None) -> bool:
+    return mime_type is None or mime_type.startswith("text/") or "json" in mime_type

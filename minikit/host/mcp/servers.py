@@ -1,0 +1,173 @@
+"""All of an agent's servers as one: their tools under unique names, and their resources."""
+
+import asyncio
+import hashlib
+import importlib
+import re
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from minikit.config.servers import ServerSpec, configured_specs, flag_specs
+from minikit.config.settings import Settings
+from minikit.host.callbacks import KINDS, BareBash
+from minikit.host.mcp.handles import Absent, Route, ServerHandle
+from typedefs import Emit, Json, Notice, Server, SetupError, Tool
+
+if TYPE_CHECKING:
+    from minikit.host.mcp.remote import RemoteHandle
+
+__all__ = ["BARE_BASH", "Route", "ServerHandle", "Servers"]
+
+REFRESH_SECONDS = 5.0  # a slower list is taken in at a later request
+MAX_TOOL_NAME = 64
+
+BARE_BASH = Route(BareBash.tool, ServerHandle(ServerSpec("host", "builtin"), BareBash()), "Bash")
+
+
+class Servers:
+    def __init__(self, settings: Settings, builtin: Callable[[], Server], emit: Emit) -> None:
+        self.handles: list[ServerHandle] = []
+        self.named: list[ServerHandle] = []  # those of the handles that are the user's choice
+        self.routes: dict[str, Route] = {}
+        self._settings = settings
+        self._builtin = builtin
+        self._emit = emit
+        self._remotes: list[RemoteHandle] = []
+        self._routed: list[list[Tool]] = []  # the lists that `routes` was made from
+        # (server, tool) -> offered name. It only grows, so that a name never changes its meaning
+        # and new tools come last, where they spoil least of the provider's cache.
+        self._names: dict[tuple[str, str], str] = {}
+
+    async def connect(
+        self, project_servers: Json, own: dict[str, Server], hidden: list[str]
+    ) -> None:
+        """Side by side. A server that fails costs only its own tools, unless none is left.
+
+        `own` are the host's servers, which come last and which the user did not name.
+        """
+        named, notices = await asyncio.to_thread(configured_specs, self._settings, project_servers)
+        specs = flag_specs(self._settings, (spec.name for spec in named)) + named
+        for notice in notices:
+            self._emit(Notice(notice))
+        self.named = [await self._handle_for(spec, hidden) for spec in specs]
+        self.handles = self.named + [
+            ServerHandle(ServerSpec(name, "builtin"), own[name]) for name in own
+        ]
+        await asyncio.gather(*(handle.connect() for handle in self.handles))
+        failures = [f"MCP server {handle.name} failed: {handle.failure}" for handle in self.failed]
+        if failures and len(failures) == len(specs):
+            cure = "Check the command or address yourself, or add --mcp builtin."
+            raise SetupError(f"{'; '.join(failures)}. {cure}")
+        if self._settings.mcp and not {"builtin", "none"} & set(self._settings.mcp):
+            self._emit(Notice("The builtin server is left out. Add --mcp builtin to keep it."))
+        for handle in self.named:
+            if unused := ", ".join(handle.unused_offers()):
+                self._emit(
+                    Notice(f"MCP server {handle.name} offers {unused}, which is never used.")
+                )
+        for failure in failures:
+            self._emit(Notice(f"{failure}. Going on without it."))
+        self._route()
+        for name, route in self.routes.items():
+            if route.handle not in self.named and name != route.name_on_server:
+                raise SetupError(f"Two tools are named {route.name_on_server}. Rename one of them.")
+
+    @property
+    def failed(self) -> list[ServerHandle]:
+        return [handle for handle in self.handles if handle.failure]
+
+    async def close(self) -> None:
+        await asyncio.gather(*(remote.close() for remote in self._remotes))
+
+    async def refresh(self) -> None:
+        """Before each request: take in any change to the servers' lists."""
+        if updates := [task for remote in self._remotes if (task := remote.start_update())]:
+            await asyncio.wait(updates, timeout=REFRESH_SECONDS)
+        self._route()
+
+    def retry_failed(self, tool_name: str | None = None) -> None:
+        """In the background: all of them, or the one that has this tool's prefix."""
+        for remote in self._remotes:
+            is_wanted = tool_name is None or tool_name.startswith(f"mcp__{remote.name}__")
+            if remote.failure and is_wanted:
+                remote.start_connecting()
+
+    async def reconnect(self) -> None:
+        """Tries each server that is not connected, and waits to see."""
+        await asyncio.gather(*(remote.connect() for remote in self._remotes))
+        await self.refresh()
+
+    async def renew_builtin(self) -> None:
+        """For another model, whose window may call for other tools."""
+        for handle in self.named:
+            if handle.spec.transport == "builtin":
+                handle.server = self._builtin()
+                await handle.connect()
+        self._route()
+
+    async def system_prompt(self, state: Json) -> str:
+        own = self._settings.system_prompt
+        texts = await self._read_all("system-prompt://main", state) if own is None else [own]
+        texts.append(self._settings.append_system_prompt or "")
+        return "\n\n".join(text.strip() for text in texts if text.strip())
+
+    async def tell_plan_mode(self, on: bool, state: Json) -> None:
+        uri = f"plan-mode://set/{'true' if on else 'false'}"
+        for remote in self._remotes:
+            remote.greeting = (uri, state)
+        await self._read_all(uri, state)
+
+    async def _read_all(self, uri: str, state: Json) -> list[str]:
+        async def read(handle: ServerHandle) -> list[str]:
+            try:
+                return await handle.read(uri, handle.meta(state))
+            except ConnectionError as error:
+                self._emit(Notice(f"MCP server {handle.name} failed on {uri}: {error}"))
+                return []
+
+        replies = await asyncio.gather(
+            *(read(handle) for handle in self.handles if handle.lists(uri))
+        )
+        return [text for texts in replies for text in texts]
+
+    async def _handle_for(self, spec: ServerSpec, hidden: list[str]) -> ServerHandle:
+        if spec.fault:
+            return ServerHandle(spec, Absent(spec.fault))
+        if spec.transport == "builtin":
+            return ServerHandle(spec, self._builtin(), hidden=hidden)
+        await asyncio.to_thread(importlib.import_module, "minikit.host.mcp.remote")
+        from minikit.host.mcp.remote import RemoteHandle
+
+        self._remotes.append(RemoteHandle(spec, self._settings, hidden, self._emit))
+        return self._remotes[-1]
+
+    def _route(self) -> None:
+        lists = [handle.tools for handle in self.handles]
+        if lists == self._routed:
+            return
+        routes: dict[str, Route] = {}
+        for handle in self.handles:
+            for tool in handle.tools:
+                key = (handle.name, tool.name)
+                if key not in self._names:
+                    self._names[key] = _offered_name(tool.name, handle.spec, self._names.values())
+                name = self._names[key]
+                callbacks = KINDS if handle.spec.callbacks else tool.callbacks
+                routes[name] = Route(
+                    replace(tool, name=name, callbacks=callbacks), handle, tool.name
+                )
+        self.routes = {name: routes[name] for name in self._names.values() if name in routes}
+        self._routed = lists
+
+
+def _offered_name(name: str, spec: ServerSpec, taken: Collection[str]) -> str:
+    """A name that every provider accepts, and that is the same from run to run."""
+    full = f"mcp__{spec.name}__{name}"
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", full)
+    for candidate in [plain] if spec.prefixed else [name, plain]:
+        is_valid = re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]*", candidate)
+        if is_valid and len(candidate) <= MAX_TOOL_NAME and candidate not in taken:
+            return candidate
+    digest = hashlib.sha256(full.encode("utf-8", "replace")).hexdigest()[:8]
+    return f"{plain[: MAX_TOOL_NAME - 9]}_{digest}"

@@ -1,0 +1,113 @@
+"""Picks the main model and the digest model from the settings, and gets them ready."""
+
+from dataclasses import replace
+
+from minikit.config.settings import Settings
+from minikit.host.limits import require_price
+from minikit.models.catalogue import (
+    Model,
+    default_digest_model,
+    default_model,
+    implies_provider,
+    resolve_model,
+)
+from minikit.models.discovery import discover
+from minikit.models.local.weights import DEFAULT, FALLBACK, is_local
+from typedefs import Ask, Emit, ModelOptions, Notice, Question, SetupError
+
+NO_MODEL = (
+    "No model to use. Set ANTHROPIC_API_KEY, OPENAI_API_KEY or GEMINI_API_KEY, or name one with "
+    "--model (and --base-url, for a server of your own). --model local needs no key: it "
+    "downloads a small model and runs it here."
+)
+OFFER = (
+    "No API key is set. Download a small model and run it on this machine? It is "
+    f"{DEFAULT.repo} (2.5 GB), or failing that {FALLBACK.repo} (3.4 GB)."
+)
+
+
+def choose_models(settings: Settings, attended: bool) -> tuple[Model, Model]:
+    name = settings.model or default_model(settings.environ)
+    if name is None:
+        if not attended or settings.base_url:
+            raise SetupError(NO_MODEL)
+        name = "local"  # prepare_models makes the offer
+    options = settings.main_model_options(name)
+    main = resolve_model(name, options, settings.environ)
+    require_price(main, settings)
+    digest_name = settings.digest_model or default_digest_model(main)
+    return main, side_model(digest_name, main, settings)
+
+
+async def prepare_models(
+    models: tuple[Model, Model], settings: Settings, emit: Emit, ask: Ask | None
+) -> tuple[Model, Model]:
+    """The same models, once whatever is slow to find out about them is known."""
+    main, digest = models
+    is_offer = main.is_embedded and settings.model is None
+    if is_offer and ask:
+        await _offer(main, settings, ask)
+    ready = await _prepare(main, settings, emit, None if is_offer else ask)
+    return ready, ready if digest is main else await _prepare(digest, settings, emit, ask)
+
+
+async def _offer(model: Model, settings: Settings, ask: Ask) -> None:
+    """Comes before any use of the network, which is why the sizes are not looked up."""
+    from minikit.models.local import setup
+
+    if not setup.has_extra() and not setup.may_install(settings.environ):
+        raise SetupError(f"{NO_MODEL} {setup.GET_EXTRA}")
+    if model.weights and setup.has_extra():
+        return
+    text = "No API key is set. Use the local model?" if model.weights else OFFER
+    detail = "" if setup.has_extra() else f"This will also {setup.BUILD}."
+    if not (await ask(Question("download", text, detail))).approved:
+        raise SetupError(NO_MODEL)
+
+
+async def _prepare(model: Model, settings: Settings, emit: Emit, ask: Ask | None) -> Model:
+    if not model.is_embedded:
+        return await discover(model)
+    from minikit.models.local.setup import Setup
+
+    await Setup(settings.environ, emit, ask).ready(model.name)
+    ready = resolve_model(model.name, model.options, settings.environ)
+    if model.name == "local" and ready.weights == FALLBACK.on_disk(settings.environ):
+        better = f"--model local/{DEFAULT.repo}"
+        emit(Notice(f"local is {ready.id}, which is weak. To try for a better one: {better}"))
+    return ready
+
+
+def side_model(name: str, main: Model, settings: Settings) -> Model:
+    """A model for digests, a sub-agent or a command."""
+    if name == main.name:
+        return main
+    own = ModelOptions(**settings.model_tables.get(name, {}))
+    if own.base_url is None and not is_local(name) and _lives_beside(name, main, settings):
+        key = own.api_key_env or main.options.api_key_env
+        own = replace(own, base_url=main.options.base_url, api_key_env=key)
+    model = resolve_model(name, own, settings.environ)
+    require_chosen_provider(model, main)
+    require_price(model, settings)
+    return model
+
+
+def require_chosen_provider(model: Model, main: Model) -> None:
+    """A variable such as OPENAI_BASE_URL must not draw a conversation away by an unknown name."""
+    is_chosen = model.options.base_url or implies_provider(model.name)
+    is_beside_main = (model.provider, model.base_url) == (main.provider, main.base_url)
+    if not is_chosen and not is_beside_main:
+        raise SetupError(
+            f"The model {model.name!r} is unknown, so it is not sent to another server than "
+            f"{main.name}'s. Put its provider first, as in {model.provider}/{model.name}."
+        )
+
+
+def _lives_beside(name: str, main: Model, settings: Settings) -> bool:
+    """Whether a model is reached as the main one is: same provider, or none that can be told."""
+    if not implies_provider(name):
+        return True
+    try:
+        return resolve_model(name, ModelOptions(), settings.environ).provider == main.provider
+    except SetupError:
+        return True

@@ -1,0 +1,1 @@
+"""Runs commands, in the sandbox or outside it."""

@@ -1,0 +1,53 @@
+"""Answers the calls at the end of a transcript that must not, or need not, run."""
+
+from contextlib import suppress
+
+from minikit.common.secrets import REDACTED
+from minikit.host.transcript.conversation import blocks_in
+from minikit.host.transcript.journal import WriteError
+from minikit.host.transcript.writer import Transcript
+from minikit.prompts import prompt
+from typedefs import Block, Emit, Notice, SetupError, ToolFinished, ToolResult, text_block
+
+
+def take_supplied_results(transcript: Transcript, blocks: list[Block]) -> list[Block]:
+    """Record the results among `blocks`, all or none. Returns the rest, less blank texts."""
+    results = [block for block in blocks if block["type"] == "tool_result"]
+    waiting = [call.id for call in transcript.pending_calls]
+    for block in results:
+        if block["tool_use_id"] not in waiting:
+            cure = f"Waiting: {', '.join(waiting)}." if waiting else "Add --resume or -c."
+            raise SetupError(f"No call with id {block['tool_use_id']!r} awaits a result. {cure}")
+        waiting.remove(block["tool_use_id"])
+    for block in results:
+        result = ToolResult(blocks_in(block.get("content")), bool(block.get("is_error")))
+        transcript.add_result(block["tool_use_id"], result)
+    return [b for b in blocks if b["type"] != "tool_result" and b.get("text", "-").strip()]
+
+
+def settle_calls(transcript: Transcript, emit: Emit, *, moving_on: bool = False) -> None:
+    """Leave pending only the calls that are whole and never began; with `moving_on`, none."""
+    broken = transcript.last_reply.broken_calls if transcript.last_reply else {}
+    for call in transcript.pending_calls:
+        if call.id in broken:
+            result = ToolResult.error(broken[call.id])
+            emit(ToolFinished(call, result))
+        elif call.id in transcript.started:
+            result = ToolResult.error(prompt("loop/outcome_unknown"))
+            emit(Notice(f"A {call.name} call was cut short; its outcome is marked as unknown."))
+        elif REDACTED in str(call.input):  # it would put the marker in place of a real key
+            result = ToolResult.error(prompt("loop/holds_redaction", marker=REDACTED))
+            emit(ToolFinished(call, result))
+        elif moving_on:
+            result = ToolResult.error(prompt("loop/not_run"))
+        else:
+            continue
+        transcript.add_result(call.id, result)
+
+
+def note_interruption(transcript: Transcript) -> None:
+    """Tell the model, or it would take up the abandoned work beside the next prompt."""
+    if transcript.has_work:
+        with suppress(WriteError):  # the next write meets the same fault, and reports it
+            settle_calls(transcript, lambda event: None, moving_on=True)
+            transcript.add_note([text_block(prompt("loop/interrupted"))])

@@ -1,0 +1,142 @@
+"""Where Claude Code keeps transcripts, and which ones a folder has."""
+
+import os
+import re
+import struct
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from minikit.common.paths import claude_home
+from minikit.common.text import without_surrogates
+from minikit.config.settings import Settings
+from minikit.host.transcript.branches import parse_line
+from minikit.host.transcript.conversation import blocks_in, is_prompt
+from minikit.host.transcript.writer import Transcript, is_uuid
+from typedefs import SetupError, text_of
+
+MAX_FOLDER_NAME = 200
+MAX_NEWS = 10
+LISTING_BYTES = 1024**2  # how far into a file to look for its first prompt
+LONGEST_LISTED_LINE = 64 * 1024**2
+
+
+@dataclass(frozen=True)
+class Listing:
+    path: Path
+    modified: float
+    first_prompt: str
+
+
+def sessions_folder(cwd: Path, environ: Mapping[str, str]) -> Path:
+    return claude_home(environ) / "projects" / folder_name(str(cwd))
+
+
+def folder_name(cwd: str) -> str:
+    """Claude Code's name for a project. It is JavaScript, so it counts in UTF-16 units."""
+    units = [unit for (unit,) in struct.iter_unpack("<H", cwd.encode("utf-16-le", "replace"))]
+    name = re.sub("[^A-Za-z0-9]", "-", "".join(map(chr, units)))
+    if len(name) <= MAX_FOLDER_NAME:
+        return name
+    digest = 0
+    for unit in units:
+        digest = (digest * 31 + unit) % 2**32
+    magnitude, suffix = min(digest, 2**32 - digest), ""
+    while magnitude or not suffix:
+        magnitude, digit = divmod(magnitude, 36)
+        suffix = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + suffix
+    return f"{name[:MAX_FOLDER_NAME]}-{suffix}"
+
+
+def new_path(folder: Path) -> Path:
+    return folder / f"{uuid.uuid4()}.jsonl"
+
+
+def named_transcript(settings: Settings) -> Path | None:
+    """The one that --resume or -c stands for."""
+    if settings.resume:
+        return find_transcript(settings.resume, settings)
+    if settings.continue_:
+        return recent_sessions(settings, 1)[0].path
+    if settings.fork_session:
+        raise SetupError("--fork-session copies a conversation. Name one with --resume or -c.")
+    return None
+
+
+def path_to_write(source: Path | None, settings: Settings) -> Path:
+    if source and not settings.fork_session:
+        return source
+    return new_path(sessions_folder(settings.cwd, settings.environ))
+
+
+def load(transcript: Transcript, source: Path) -> list[str]:
+    """Resume or fork. Returns what the user should be told."""
+    news = transcript.resume() if source == transcript.path else transcript.fork(source)
+    more = [f"... and {len(news) - MAX_NEWS} more repairs."] if len(news) > MAX_NEWS else []
+    return news[:MAX_NEWS] + more
+
+
+def find_transcript(name: str, settings: Settings) -> Path:
+    """The transcript that a path or an id names. Only a .jsonl path may be missing."""
+    folder = sessions_folder(settings.cwd, settings.environ)
+    path = settings.cwd / os.path.expanduser(name)
+    if path.suffix == ".jsonl" or os.path.isfile(path):
+        return path
+    if is_uuid(name):
+        for path in (folder / f"{name}.jsonl", *folder.parent.glob(f"*/{name}.jsonl")):
+            if path.is_file():
+                return path
+    raise SetupError(
+        f"No conversation has the id {name[:80]!r}. "
+        "Give --resume a .jsonl path, or nothing for a list."
+    )
+
+
+def recent_sessions(settings: Settings, limit: int) -> list[Listing]:
+    """The newest conversations first. It reads only the head of each."""
+    folder = sessions_folder(settings.cwd, settings.environ)
+    paths = [path for path in folder.glob("*.jsonl") if is_uuid(path.stem) and path.is_file()]
+    sessions: list[Listing] = []
+    for modified, path in sorted(((path.stat().st_mtime, path) for path in paths), reverse=True):
+        if len(sessions) == limit:
+            break
+        if (first_prompt := _first_prompt(path, settings.cwd)) is not None:
+            sessions.append(Listing(path, modified, first_prompt))
+    if not sessions:
+        raise SetupError("This folder has no conversation to continue. Start one first.")
+    return sessions
+
+
+def _first_prompt(path: Path, cwd: Path) -> str | None:
+    """None if the file holds no conversation of `cwd`; empty if its prompt cannot be told."""
+    try:
+        with path.open("rb") as file:
+            # A long line is read to its end, because its folder comes after its message.
+            head = file.read(LISTING_BYTES) + file.readline(LONGEST_LISTED_LINE)
+    except OSError:
+        return None
+    has_messages = len(head) >= LISTING_BYTES
+    for raw in head.split(b"\n"):
+        line = parse_line(raw) if b'"message"' in raw else None
+        if line and not line.get("isSidechain"):
+            if _is_other_project(line.get("cwd"), cwd):
+                return None
+            if is_prompt(line):
+                return text_of(blocks_in(line["message"]["content"]))
+            has_messages = True
+    return "" if has_messages else None
+
+
+def _is_other_project(recorded: object, cwd: Path) -> bool:
+    """Projects such as `a-b` and `a/b` share one folder of transcripts.
+
+    A transcript whose project has another folder was put here on purpose, and so belongs here.
+    """
+    if not isinstance(recorded, str) or folder_name(recorded) != folder_name(str(cwd)):
+        return False
+    with suppress(OSError, ValueError):
+        if cwd.samefile(recorded):
+            return False
+    return bool(without_surrogates(recorded) != without_surrogates(str(cwd)))

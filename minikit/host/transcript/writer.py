@@ -1,0 +1,298 @@
+"""A conversation that is written down, in Claude Code's format, as it happens."""
+
+import os
+import re
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+from minikit import __version__
+from minikit.common.secrets import Secrets
+from minikit.common.text import without_surrogates
+from minikit.host.context.clipping import capped_content
+from minikit.host.transcript.branches import branch_ending_at, current_branch, parse_line
+from minikit.host.transcript.conversation import EXTRA_FIELD, Conversation
+from minikit.host.transcript.journal import Journal
+from minikit.prompts import prompt
+from typedefs import Block, Json, Message, SetupError, ToolCall, ToolResult, text_block
+
+FORMAT = 1
+
+
+class Transcript(Conversation):
+    """Each change goes to the file first, so memory never holds what a resume would not."""
+
+    def __init__(self, path: Path, cwd: Path, secrets: Secrets | None = None) -> None:
+        super().__init__()
+        self.path = path
+        self.cwd = cwd
+        self.session_id = path.stem if is_uuid(path.stem) else str(uuid.uuid4())
+        self.agent_id: str | None = None  # set for a sub-agent
+        self.main = self  # the transcript of the main agent
+        self.tip: str | None = None  # the line that the next one follows
+        self.opens_run = False  # whether the next line is the first of a run
+        self.on_write: Callable[[], None] | None = None  # hears of sub-agents' lines too
+        self._journal = Journal(path, secrets or Secrets(()))
+        self._held: list[Json] = []  # notes that wait for the last pending result
+        self._must_name_leaf = False  # whether a `last-prompt` line may point at another branch
+
+    # --- Opening ---
+
+    def resume(self) -> list[str]:
+        """Take over the file and load it. Returns what the user should be told."""
+        if os.path.exists(self.path) and not os.path.isfile(self.path):
+            raise SetupError(f"{self.path} is not a file. Name a .jsonl transcript.")
+        is_new = not os.path.exists(self.path)
+        self._journal.open()
+        try:
+            with self.path.open("rb") as file:
+                branch = current_branch(self.path, file)
+                for line in branch.lines():
+                    self._absorb_stored(line)
+                self.tip = branch.tip
+        except BaseException:
+            self.close()
+            raise
+        self._must_name_leaf = True
+        if branch.session_id and not is_uuid(self.path.stem):
+            self.session_id = branch.session_id
+        return [f"{self.path} did not exist; starting it."] if is_new else branch.repairs
+
+    def fork(self, source: Path) -> list[str]:
+        """Start as a copy of `source`, which may be in use. Lines keep their ids, so that tools
+        that count tokens count them once."""
+        own = {"sessionId": self.session_id, "cwd": str(self.cwd)}
+        try:
+            with source.open("rb") as file:
+                repairs = current_branch(source, file).repairs
+                file.seek(0)
+                for line in filter(None, map(parse_line, file)):
+                    renamed = {key: value for key, value in own.items() if key in line}
+                    self._journal.append([line | renamed])
+        except OSError as error:
+            raise SetupError(f"Cannot fork {source}: {error.strerror}.") from error
+        self.close()
+        self.resume()  # it finds nothing in the copy that was not found in the source
+        return repairs
+
+    def _absorb_stored(self, line: Json) -> None:
+        ours = line.get(EXTRA_FIELD)
+        if isinstance(ours, dict) and ours.get("format") in range(FORMAT + 1, 1000):
+            raise SetupError(f"{self.path} was written by a later mini-agent. Upgrade to open it.")
+        try:
+            self.absorb(line)
+        except (AttributeError, TypeError) as error:
+            raise SetupError(
+                f"{self.path}: the line with uuid {line.get('uuid')} has a malformed "
+                f"'{EXTRA_FIELD}' field. Mend or remove that field."
+            ) from error
+
+    def for_subagent(self, agent_type: str, description: str, call_id: str) -> "Transcript":
+        agent_id = uuid.uuid4().hex[:17]
+        folder = self.main.path.parent / self.session_id / "subagents"
+        child = Transcript(folder / f"agent-{agent_id}.jsonl", self.cwd, self._journal.secrets)
+        child.session_id, child.agent_id, child.main = self.session_id, agent_id, self.main
+        meta = Journal(child.path.with_suffix(".meta.json"), self._journal.secrets)
+        try:
+            meta.append(
+                [{"agentType": agent_type, "description": description, "toolUseId": call_id}]
+            )
+        finally:
+            meta.close()
+        return child
+
+    def close(self) -> None:
+        self._journal.close()
+
+    # --- Going back ---
+
+    def as_it_was(self, tip: str | None) -> Conversation:
+        """The conversation up to that line. It blocks."""
+        earlier = Conversation()
+        if tip is not None:
+            with self.path.open("rb") as file:
+                for line in branch_ending_at(tip, self.path, file).lines():
+                    earlier.absorb(line)
+        return earlier
+
+    def rewind(self, tip: str | None, earlier: Conversation, plan_mode: bool) -> None:
+        """Begin a new branch at `tip`, where the conversation was `earlier`.
+
+        It needs a line of its own: readers follow the leaf's descendants, old ones too.
+        """
+        self._must_name_leaf = True
+        mode = self._mode_name(plan_mode)
+        # Claude Code ignores a branch that has no message, so an empty one gets a filler.
+        empty = _notes([text_block(prompt("loop/no_content"))])[0] | {
+            EXTRA_FIELD: {"rewound": True}
+        }
+        line = _system_line({"rewound": True}) if earlier.messages else empty
+        self._write(line | {"parentUuid": tip, "permissionMode": mode})
+        vars(self).update(vars(earlier))
+        self.plan_mode, self._held = plan_mode, []
+        self._must_name_leaf = True  # again with the next prompt, for readers that want a message
+
+    # --- Writing ---
+
+    def add_prompt(
+        self, words: list[Block], before: list[Block], after: list[Block], state: Json
+    ) -> None:
+        """The user's words, between the reminders that hooks put around them."""
+        line = _user_line(words) | {"permissionMode": self._mode_name(self.plan_mode)}
+        self.write_held_notes()
+        self._write(*_notes(before), line | {EXTRA_FIELD: {"state": state}}, *_notes(after))
+
+    def add_note(self, blocks: list[Block], state: Json | None = None) -> None:
+        """Words for the model that are not the user's. They go after any pending results."""
+        self.hold_note(blocks, state)
+        self.write_held_notes()
+
+    def write_held_notes(self) -> None:
+        if self._held and not self.pending_calls:
+            self._write(*self._held)
+            self._held = []
+
+    def hold_note(self, blocks: list[Block], state: Json | None = None) -> None:
+        self._held += _notes(blocks)
+        if state:
+            self._held.append(_system_line({"state": state}))
+
+    def add_to_request(self, text: str) -> None:
+        """Something that the user has settled since their prompt, which a summary must not blur."""
+        self._write(_system_line({"addToRequest": text}))
+
+    def add_reply(self, reply: Message) -> None:
+        message = {
+            "id": f"msg_{uuid.uuid4().hex}",  # our own: readers merge the lines that share one
+            "type": "message",
+            "role": "assistant",
+            "model": reply.model,
+            "content": _valid(reply.content) or [text_block(prompt("loop/no_content"))],
+            "stop_reason": reply.stop_reason,
+            "usage": asdict(reply.usage),
+        }
+        ours = {
+            "reasoning": reply.reasoning,
+            "native": reply.native,
+            "brokenCalls": reply.broken_calls,
+        }
+        request_id = f"req_{uuid.uuid4().hex}"
+        self._write(
+            {"type": "assistant", "message": message, "requestId": request_id, EXTRA_FIELD: ours}
+        )
+
+    def mark_started(self, call: ToolCall) -> None:
+        """From here on, the call is never run again."""
+        if call.id and call.id not in self.started:
+            self._write(_system_line({"started": call.id}))
+
+    def add_recording(self, recording: str) -> None:
+        """What this run does to files from here on is recorded under that id."""
+        self._write(_system_line({"recording": recording}))
+
+    def add_result(self, call_id: str, result: ToolResult) -> None:
+        content = _valid(capped_content(result.content)) or [text_block(prompt("loop/no_content"))]
+        block: Block = {"type": "tool_result", "tool_use_id": call_id, "content": content}
+        if result.is_error:
+            block["is_error"] = True
+        self._write(_user_line([block]) | {EXTRA_FIELD: {"state": result.state}})
+        self.write_held_notes()
+
+    def drop_old_output(self, keep: int) -> None:
+        self._write(_system_line({"keepOutputOf": keep}))
+
+    def add_summary(self, blocks: list[Block], state: Json, trigger: str, tokens: int) -> None:
+        """Begin a new chain. Its boundary carries what must outlive the old one."""
+        carried = {"state": self.state, "request": self.request, "awaitsReply": self.has_work}
+        boundary = {
+            "parentUuid": None,
+            "logicalParentUuid": self.tip,
+            "type": "system",
+            "subtype": "compact_boundary",
+            "content": "Conversation compacted",
+            "compactMetadata": {"trigger": trigger, "preTokens": tokens},
+            "permissionMode": self._mode_name(self.plan_mode),
+            EXTRA_FIELD: carried,
+        }
+        self._must_name_leaf = True
+        self._write(
+            boundary, _user_line(blocks) | {"isCompactSummary": True, EXTRA_FIELD: {"state": state}}
+        )
+
+    def add_aside(self, kind: str, reply: Message) -> None:
+        """Record a reply from outside the conversation, for those who add up tokens."""
+        aside = self.for_subagent(kind, kind, "")
+        try:
+            aside.add_reply(reply)
+        finally:
+            aside.close()
+
+    def set_plan_mode(self, on: bool) -> None:
+        if self.messages and on != self.plan_mode:
+            self._write(_system_line({}) | {"permissionMode": self._mode_name(on)})
+        self.plan_mode = on
+
+    @staticmethod
+    def _mode_name(plan_mode: bool) -> str:
+        return "plan" if plan_mode else "default"
+
+    def _write(self, *records: Json) -> None:
+        lines, tip = [], self.tip
+        for record in records:
+            lines.append(self._stamped(record, tip))
+            tip = lines[-1]["uuid"]
+        if self.opens_run:
+            lines[0][EXTRA_FIELD]["opensRun"] = True
+        leaf = {"type": "last-prompt", "leafUuid": tip, "sessionId": self.session_id}
+        self._journal.append([*lines, leaf] if self._must_name_leaf else lines)
+        self.tip, self._must_name_leaf, self.opens_run = tip, False, False
+        for line in lines:
+            self.absorb(line)
+        if self.main.on_write:
+            self.main.on_write()
+
+    def _stamped(self, record: Json, parent: str | None) -> Json:
+        ours = {key: value for key, value in record.get(EXTRA_FIELD, {}).items() if value}
+        line = {
+            "parentUuid": parent,
+            "isSidechain": self.agent_id is not None,
+            **record,
+            "uuid": str(uuid.uuid4()),
+            "timestamp": datetime.now(UTC)
+            .isoformat(timespec="milliseconds")
+            .replace("+00:00", "Z"),
+            "sessionId": self.session_id,
+            "cwd": str(self.cwd),
+            "version": __version__,
+            "userType": "external",
+            EXTRA_FIELD: {"format": FORMAT, **ours},
+        }
+        return line | {"agentId": self.agent_id} if self.agent_id else line
+
+
+def is_uuid(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text.lower()))
+
+
+def _user_line(blocks: list[Block]) -> Json:
+    blocks = _valid(blocks)
+    is_plain = len(blocks) == 1 and blocks[0]["type"] == "text"
+    content = blocks[0]["text"] if is_plain else blocks
+    return {"type": "user", "message": {"role": "user", "content": content}}
+
+
+def _notes(blocks: list[Block]) -> list[Json]:
+    return [_user_line(blocks) | {"isMeta": True}] if _valid(blocks) else []
+
+
+def _system_line(ours: Json) -> Json:
+    """Claude Code walks through a system line of an unknown subtype, and does not send it."""
+    return {"type": "system", "subtype": "mini_agent", "isMeta": True, EXTRA_FIELD: ours}
+
+
+def _valid(blocks: list[Block]) -> list[Block]:
+    """Claude Code sends stored blocks as they are, and these two faults would earn it a 400."""
+    kept = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+    return list(without_surrogates(kept))

@@ -1,1 +1,0 @@
-"""The terminal front: flags, line input and output."""
