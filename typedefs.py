@@ -7,6 +7,8 @@ from typing import Any, Literal, Protocol
 
 Json = dict[str, Any]
 
+PRIVATE = {"private": True}  # marks a field that `to_json` leaves out
+
 # --- Failures -------------------------------------------------------------------------------------
 
 
@@ -96,9 +98,9 @@ class Message:
     stop_reason: str = ""  # in Anthropic's words: end_turn, tool_use, max_tokens, refusal
     reasoning: str = ""  # thinking that came without a signature of Anthropic's
     # For the adapter alone: signatures, and ids as they were received.
-    native: Json = field(default_factory=lambda: NOTHING)
+    native: Json = field(default_factory=lambda: NOTHING, metadata=PRIVATE)
     # For each call that must not run, the reason.
-    broken_calls: dict[str, str] = field(default_factory=lambda: NOTHING)
+    broken_calls: dict[str, str] = field(default_factory=lambda: NOTHING, metadata=PRIVATE)
 
     @property
     def text(self) -> str:
@@ -124,6 +126,13 @@ STATE_KEY = "mini-agent/state"
 # that the user's rules keep from the model.
 HIDDEN_KEY = "mini-agent/hidden"
 
+# In a tool's `_meta`: what sort of thing it does, and the name of the argument that it does it to.
+KIND_KEY, SUBJECT_KEY = "mini-agent/kind", "mini-agent/subject"
+ToolKind = Literal["read", "edit", "execute", "search", "fetch", "think", "other"]
+
+# In the `_meta` of a tool's result: the change that it made to a file, as a unified diff.
+DIFF_KEY = "mini-agent/diff"
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -132,14 +141,18 @@ class Tool:
     input_schema: Json
     read_only: bool = False
     callbacks: tuple[str, ...] = ()
+    kind: ToolKind = "other"
+    subject: str = ""  # the argument that holds its path, command, address or query
 
 
 @dataclass(frozen=True)
 class ToolResult:
     content: list[Block]  # text and image blocks
     is_error: bool = False
-    state: Json = field(default_factory=dict)
+    state: Json = field(default_factory=dict, metadata=PRIVATE)
     ends_run: bool = False  # its text is the run's answer
+    diff: str = ""  # for the user, of the change that it made to a file
+    is_waiting: bool = field(default=False, metadata=PRIVATE)  # asking again is no repetition
 
     @classmethod
     def of(cls, text: str) -> "ToolResult":
@@ -219,7 +232,7 @@ class Serialisable:
 
 
 def _plain_fields(instance: Any) -> Json:
-    names = (f.name for f in fields(instance) if f.name not in ("native", "broken_calls", "state"))
+    names = (f.name for f in fields(instance) if "private" not in f.metadata)
     return {name: _plain(getattr(instance, name)) for name in names}
 
 
