@@ -40,22 +40,47 @@ from typedefs import HIDDEN_KEY, STATE_KEY, Json, Tool, ToolResult
 # Each tool's description is in minikit/prompts/tools.md. Task and Skill are not here,
 # because they depend on the project's files.
 TOOLS = (
-    Entry("Read", read.read, read.READ, read_only=True),
-    Entry("Write", edit.write, edit.WRITE),
-    Entry("Edit", edit.edit, edit.EDIT),
-    Entry("MultiEdit", edit.multi_edit, edit.MULTI_EDIT),
-    Entry("Glob", listing.glob, listing.GLOB, read_only=True),
-    Entry("Grep", grep.grep, grep.GREP, read_only=True),
-    Entry("LS", listing.ls, listing.LS, read_only=True),
-    Entry("Bash", shell.bash, shell.BASH, callback=BASH),
-    Entry("BashOutput", shell.bash_output, shell.BASH_OUTPUT, read_only=True, callback=BASH),
-    Entry("KillShell", shell.kill_shell, shell.KILL_SHELL, callback=BASH),
-    Entry("TodoWrite", planning.todo_write, planning.TODO_WRITE, read_only=True),
-    Entry("ExitPlanMode", planning.exit_plan, planning.EXIT_PLAN, read_only=True, callback=PLAN),
-    Entry("WebFetch", web.web_fetch, web.WEB_FETCH, read_only=True, callback=AGENT),
-    Entry("WebSearch", web.web_search, web.WEB_SEARCH, read_only=True, callback=AGENT),
+    Entry("Read", read.read, read.READ, "read", "file_path", read_only=True),
+    Entry("Write", edit.write, edit.WRITE, "edit", "file_path"),
+    Entry("Edit", edit.edit, edit.EDIT, "edit", "file_path"),
+    Entry("MultiEdit", edit.multi_edit, edit.MULTI_EDIT, "edit", "file_path"),
+    Entry("Glob", listing.glob, listing.GLOB, "search", "pattern", read_only=True),
+    Entry("Grep", grep.grep, grep.GREP, "search", "pattern", read_only=True),
+    Entry("LS", listing.ls, listing.LS, "read", "path", read_only=True),
+    Entry("Bash", shell.bash, shell.BASH, "execute", "command", callback=BASH),
+    Entry(
+        "BashOutput",
+        shell.bash_output,
+        shell.BASH_OUTPUT,
+        "other",
+        "bash_id",
+        read_only=True,
+        callback=BASH,
+    ),
+    Entry("KillShell", shell.kill_shell, shell.KILL_SHELL, "other", "shell_id", callback=BASH),
+    Entry("TodoWrite", planning.todo_write, planning.TODO_WRITE, "think", read_only=True),
+    Entry(
+        "ExitPlanMode",
+        planning.exit_plan,
+        planning.EXIT_PLAN,
+        "think",
+        read_only=True,
+        callback=PLAN,
+    ),
+    Entry("WebFetch", web.web_fetch, web.WEB_FETCH, "fetch", "url", read_only=True, callback=AGENT),
+    Entry(
+        "WebSearch",
+        web.web_search,
+        web.WEB_SEARCH,
+        "search",
+        "query",
+        read_only=True,
+        callback=AGENT,
+    ),
 )
-FINISH_TOOL = Entry("Finish", planning.finish, planning.FINISH, read_only=True, callback=FINISH)
+FINISH_TOOL = Entry(
+    "Finish", planning.finish, planning.FINISH, "think", read_only=True, callback=FINISH
+)
 
 # A window no larger than this gets only these tools, with only these optional parameters.
 COMPACT_WINDOW = 16_384
@@ -70,6 +95,11 @@ PLAN_MODE = "plan-mode://set/"
 COMMAND_LIST = "command://list"
 COMMAND_EXPAND = "command://expand/"
 ATTACHMENT = "attachment://"
+PREVIEWS = {
+    f"preview://{entry.name}/": replace(entry, function=entry.function.preview)
+    for entry in TOOLS
+    if isinstance(entry.function, edit.EditTool)
+}
 
 
 class CoreTools:
@@ -107,6 +137,7 @@ class CoreTools:
             f"{PLAN_MODE}{{value}}",
             f"{COMMAND_EXPAND}{{line}}",
             f"{ATTACHMENT}{{path}}",
+            *(f"{preview}{{input}}" for preview in PREVIEWS),
         ]
 
     async def read_resource(self, uri: str, meta: Json) -> list[str]:
@@ -118,6 +149,10 @@ class CoreTools:
             return []
         if uri == COMMAND_LIST:
             return [json.dumps(await asyncio.to_thread(commands.listed, call))]
+        for prefix, preview in PREVIEWS.items():
+            if uri.startswith(prefix):
+                result = await preview.run(call, json.loads(unquote(uri.removeprefix(prefix))))
+                return [] if result.is_error else [result.text]
         await self._tools()  # so that the prompt hook can name the files that were skipped
         output = await asyncio.to_thread(_answer, call, uri)
         if output is None:

@@ -6,13 +6,34 @@ from difflib import Match, SequenceMatcher
 
 CONTEXT_LINES = 2
 MAX_COMPARISONS = 2_000_000
+MAX_CHARS = 100_000
 
 
-def unified(before: list[str], after: list[str]) -> Iterator[str]:
+def between(before: str, after: str) -> str:
+    """The hunks that turn one text into the other, cut at MAX_CHARS. Lines end in LF."""
+    old, new = _lines(before), _lines(after)
+    # Most edits touch a few lines of a long file, so only those are compared.
+    head = _common_start(old, new)
+    tail = _common_start(old[head:][::-1], new[head:][::-1])
+    head, tail = max(head - CONTEXT_LINES, 0), max(tail - CONTEXT_LINES, 0)
+    diff = "\n".join(unified(old[head : len(old) - tail], new[head : len(new) - tail], head))
+    if len(diff) <= MAX_CHARS:
+        return diff
+    return f"{diff[:MAX_CHARS]}\n[The diff is cut here: {len(diff) - MAX_CHARS:,} more characters.]"
+
+
+def _lines(text: str) -> list[str]:
+    *lines, last = text.split("\n")
+    return [*lines, f"{last}\n\\ No newline at end of file"] if last else lines
+
+
+def unified(before: list[str], after: list[str], skipped: int = 0) -> Iterator[str]:
     """The lines of the hunks. A diff that is too slow to find is still right, but longer."""
     for hunk in _BoundedMatcher(before, after).get_grouped_opcodes(CONTEXT_LINES):
         first, last = hunk[0], hunk[-1]
-        yield f"@@ -{_span(first[1], last[2])} +{_span(first[3], last[4])} @@"
+        old = _span(skipped + first[1], skipped + last[2])
+        new = _span(skipped + first[3], skipped + last[4])
+        yield f"@@ -{old} +{new} @@"
         for action, start, end, new_start, new_end in hunk:
             if action == "equal":
                 yield from (f" {line}" for line in before[start:end])

@@ -24,7 +24,16 @@ def entry(agents: Definitions) -> Entry:
     kinds = one_of(*about) if len(about) <= MAX_ENUM else NONEMPTY
     schema = parameters({"description": STRING, "prompt": NONEMPTY}, {"subagent_type": kinds})
     run = partial(task, agents)
-    return Entry("Task", run, schema, read_only=True, callback=AGENT, menu=menu.menu(about))
+    return Entry(
+        "Task",
+        run,
+        schema,
+        "other",
+        "description",
+        read_only=True,
+        callback=AGENT,
+        menu=menu.menu(about),
+    )
 
 
 def task(

@@ -41,12 +41,17 @@ def create(path: Path, data: bytes) -> None:
     _swap_in(path, data, None)
 
 
-def replace(path: Path, old: bytes, new: bytes) -> None:
-    """Change the contents of `path`, which has had its links resolved."""
+def require_writable(path: Path) -> os.stat_result:
     status = require_regular(path)
     # The mode is checked too because `access` lets root write anything.
     if not status.st_mode & 0o222 or not os.access(path, os.W_OK):
         raise ToolError(f"{path} is read-only. Leave it, unless the user wants it made writable.")
+    return status
+
+
+def replace(path: Path, old: bytes, new: bytes) -> None:
+    """Change the contents of `path`, which has had its links resolved."""
+    status = require_writable(path)
     if status.st_nlink > 1:
         _overwrite(path, old, new)  # a rename would part it from its other names
         return

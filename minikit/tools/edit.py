@@ -1,6 +1,8 @@
 """The tools that change files: Write, Edit and MultiEdit."""
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from minikit.common.text import valid_unicode
@@ -10,7 +12,7 @@ from minikit.tools.matching import ENDINGS_KEPT, substitute
 from minikit.tools.read import not_found
 from minikit.tools.schema import BOOLEAN, NONEMPTY, STRING, parameters
 from minikit.tools.workspace import Call, ToolError
-from typedefs import Json
+from typedefs import Json, ToolResult, text_block
 
 _STRINGS = {"old_string": STRING, "new_string": STRING}
 _EDITS = {"type": "array", "minItems": 1, "items": parameters(_STRINGS, {"replace_all": BOOLEAN})}
@@ -20,59 +22,95 @@ EDIT = parameters({"file_path": NONEMPTY, **_STRINGS}, {"replace_all": BOOLEAN})
 MULTI_EDIT = parameters({"file_path": NONEMPTY, "edits": _EDITS})
 
 
-def write(call: Call, file_path: str, content: str) -> str:
+@dataclass(frozen=True)
+class Change:
+    """An edit that has passed its checks and is not yet made."""
+
+    path: Path
+    old: bytes | None  # None for a new file
+    new: bytes
+    diff: str
+    report: str  # for the model
+
+
+@dataclass(frozen=True)
+class EditTool:
+    """A call and its preview share `plan`, so the diff that a user approves is the edit made."""
+
+    plan: Callable[..., Change]
+
+    def __call__(self, call: Call, **arguments: object) -> ToolResult:
+        with call.workspace.edit_lock:
+            change = self.plan(call, **arguments)
+            call.checkpoint()
+            if change.old is None:
+                disk.create(change.path, change.new)
+            elif change.new != change.old:
+                disk.replace(change.path, change.old, change.new)
+            seen.remember(call, change.path, change.new)
+        return ToolResult([text_block(change.report)], diff=change.diff)
+
+    def preview(self, call: Call, **arguments: object) -> str:
+        return self.plan(call, **arguments).diff
+
+
+@EditTool
+def write(call: Call, file_path: str, content: str) -> Change:
     if file_path.endswith("/"):
         raise ToolError(f"{file_path} names a folder. Give the path of a file.")
     path = call.workspace.resolve(file_path)
-    with call.workspace.edit_lock:
-        old = _current(call, path)
-        text, encoding = decode(old or b"") or ("", Encoding())
-        if "\ufffd" in content and valid_unicode(text) != text:
-            raise ToolError(
-                "The file has bytes that are not valid text, which Read shows as \ufffd. "
-                "Writing that back would destroy them. Use Edit on the text around them."
-            )
-        _require_encodable(content, encoding)
-        if encoding.mark:
-            content = content.removeprefix("\ufeff")
-        if content != text and with_lf(content) == with_lf(text):
-            return f"{call.workspace.show(path)} is unchanged. {ENDINGS_KEPT}"
-        if "\r" not in content:
-            content = content.replace("\n", _usual_ending(text))
-        _save(call, path, old, encoding.encode(content))
-    return f"{'Created' if old is None else 'Overwrote'} {call.workspace.show(path)}."
+    shown = call.workspace.show(path)
+    old = _current(call, path)
+    text, encoding = decode(old or b"") or ("", Encoding())
+    if "\ufffd" in content and valid_unicode(text) != text:
+        raise ToolError(
+            "The file has bytes that are not valid text, which Read shows as \ufffd. "
+            "Writing that back would destroy them. Use Edit on the text around them."
+        )
+    _require_encodable(content, encoding)
+    if encoding.mark:
+        content = content.removeprefix("\ufeff")
+    if old and content != text and with_lf(content) == with_lf(text):
+        return Change(path, old, old, "", f"{shown} is unchanged. {ENDINGS_KEPT}")
+    if "\r" not in content:
+        content = content.replace("\n", _usual_ending(text))
+    new = _encoded(call, path, old, content, encoding)
+    report = f"{'Created' if old is None else 'Overwrote'} {shown}."
+    return Change(path, old, new, _diff(text, content), report)
 
 
+@EditTool
 def edit(
     call: Call, file_path: str, old_string: str, new_string: str, replace_all: bool = False
-) -> str:
+) -> Change:
     change = {"old_string": old_string, "new_string": new_string, "replace_all": replace_all}
-    return multi_edit(call, file_path, [change])
+    return multi_edit.plan(call, file_path, [change])
 
 
-def multi_edit(call: Call, file_path: str, edits: list[Json]) -> str:
+@EditTool
+def multi_edit(call: Call, file_path: str, edits: list[Json]) -> Change:
     path = call.workspace.resolve(file_path)
     shown = call.workspace.show(path)
-    with call.workspace.edit_lock:
-        old = _current(call, path)
-        if old is None and edits[0]["old_string"]:
-            raise ToolError(f"{not_found(call, path)} To make a new file, use Write.")
-        decoded = decode(old or b"")
-        if decoded is None:
-            raise ToolError(f"{shown} is a binary file, so it cannot be edited as text.")
-        text, encoding = decoded
-        reports = []
-        for number, change in enumerate(edits, 1):
-            try:
-                text, report = _apply(call, text, encoding, **change)
-            except ToolError as error:
-                if len(edits) == 1:
-                    raise
-                failed = f"Edit {number} of {len(edits)} failed, so none was made."
-                raise ToolError(f"{failed} {error}") from error
-            reports.append(report)
-        _save(call, path, old, encoding.encode(text))
-    return f"Created {shown}." if old is None else f"Edited {shown} {', '.join(reports)}."
+    old = _current(call, path)
+    if old is None and edits[0]["old_string"]:
+        raise ToolError(f"{not_found(call, path)} To make a new file, use Write.")
+    decoded = decode(old or b"")
+    if decoded is None:
+        raise ToolError(f"{shown} is a binary file, so it cannot be edited as text.")
+    text, encoding = decoded
+    edited, places = text, []
+    for number, change in enumerate(edits, 1):
+        try:
+            edited, place = _apply(call, edited, encoding, **change)
+        except ToolError as error:
+            if len(edits) == 1:
+                raise
+            failed = f"Edit {number} of {len(edits)} failed, so none was made."
+            raise ToolError(f"{failed} {error}") from error
+        places.append(place)
+    new = _encoded(call, path, old, edited, encoding)
+    report = f"Created {shown}." if old is None else f"Edited {shown} {', '.join(places)}."
+    return Change(path, old, new, _diff(text, edited), report)
 
 
 def _apply(
@@ -102,15 +140,20 @@ def _current(call: Call, path: Path) -> bytes | None:
     return data
 
 
-def _save(call: Call, path: Path, old: bytes | None, new: bytes) -> None:
+def _encoded(call: Call, path: Path, old: bytes | None, text: str, encoding: Encoding) -> bytes:
+    """The file's new bytes, if it can take them."""
+    new = encoding.encode(text)
     if len(new) > disk.MAX_FILE_BYTES:
         raise _too_large(call, path)
-    call.checkpoint()
-    if old is None:
-        disk.create(path, new)
-    elif new != old:
-        disk.replace(path, old, new)
-    seen.remember(call, path, new)
+    if old is not None and new != old:
+        disk.require_writable(path)
+    return new
+
+
+def _diff(before: str, after: str) -> str:
+    from minikit.common import diffs
+
+    return valid_unicode(diffs.between(with_lf(before), with_lf(after)))
 
 
 def _too_large(call: Call, path: Path) -> ToolError:

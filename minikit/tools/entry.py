@@ -11,7 +11,7 @@ from minikit.common.text import valid_unicode
 from minikit.prompts import prompt
 from minikit.tools.schema import check
 from minikit.tools.workspace import Call, ToolError
-from typedefs import Json, Tool, ToolResult
+from typedefs import Json, Tool, ToolKind, ToolResult
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Entry:
     name: str
     function: Callable[..., str | ToolResult | Awaitable[str]]
     schema: Json
+    kind: ToolKind
+    subject: str = ""
     read_only: bool = False
     callback: str | None = None
     menu: str = ""  # the agents or skills, for a description that lists them
@@ -28,7 +30,9 @@ class Entry:
     def describe(self) -> Tool:
         callbacks = (self.callback,) if self.callback else ()
         description = prompt(f"tools/{self.name}", menu=self.menu)
-        return Tool(self.name, description, self.schema, self.read_only, callbacks)
+        return Tool(
+            self.name, description, self.schema, self.read_only, callbacks, self.kind, self.subject
+        )
 
     def describe_briefly(self, optional: tuple[str, ...]) -> Tool:
         """With only these of its optional parameters. A call may still give the others."""

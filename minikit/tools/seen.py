@@ -5,7 +5,6 @@ In the state, `read:<path>` is the fingerprint of the file as the model last rea
 """
 
 import hashlib
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -102,17 +101,6 @@ def _diff(old: bytes | None, new: bytes | None) -> str:
     before, after = decode(old), decode(new)
     if before is None or after is None:
         return ""
-    old_lines, new_lines = _lines(before[0]), _lines(after[0])
-    surplus = Counter(old_lines)
-    surplus.subtract(new_lines)
-    # A diff that is sure to be too long to show is also slow to find.
-    if sum((len(line) + 1) * abs(count) for line, count in surplus.items()) > MAX_DIFF_CHARS:
-        return ""
-    from difflib import unified_diff
+    from minikit.common import diffs
 
-    lines = unified_diff(old_lines, new_lines, n=2, lineterm="")
-    return "\n".join(list(lines)[2:])
-
-
-def _lines(text: str) -> list[str]:
-    return with_lf(text).removesuffix("\n").split("\n")
+    return diffs.between(with_lf(before[0]), with_lf(after[0]))

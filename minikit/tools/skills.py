@@ -24,7 +24,9 @@ def entries(skills: Definitions) -> list[Entry]:
     if not offered:
         return []
     listed = menu.menu(_descriptions(offered))
-    return [Entry("Skill", partial(use, offered), SKILL, read_only=True, menu=listed)]
+    return [
+        Entry("Skill", partial(use, offered), SKILL, "other", "skill", read_only=True, menu=listed)
+    ]
 
 
 def use(offered: Definitions, call: Call, skill: str, args: str = "") -> str:

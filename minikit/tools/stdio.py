@@ -8,7 +8,18 @@ from mcp.server.lowlevel import Server as SdkServer
 from mcp.server.stdio import stdio_server
 
 from minikit import __version__
-from typedefs import CALLBACKS_KEY, STATE_KEY, Block, Server, Tool, ToolResult
+from typedefs import (
+    CALLBACKS_KEY,
+    DIFF_KEY,
+    KIND_KEY,
+    STATE_KEY,
+    SUBJECT_KEY,
+    Block,
+    Json,
+    Server,
+    Tool,
+    ToolResult,
+)
 
 HOST_NAME = "mini-agent"
 
@@ -28,7 +39,7 @@ async def serve(server: Server, name: str) -> None:
         return types.CallToolResult(
             content=[_content(block) for block in result.content],
             is_error=result.is_error,
-            _meta={STATE_KEY: result.state} if result.state else None,
+            _meta=_filled({STATE_KEY: result.state, DIFF_KEY: result.diff}),
         )
 
     async def list_resources(context: Any, params: Any) -> types.ListResourcesResult:
@@ -101,8 +112,14 @@ def _tool(tool: Tool) -> types.Tool:
         description=tool.description,
         input_schema=tool.input_schema,
         annotations=types.ToolAnnotations(read_only_hint=tool.read_only),
-        _meta={CALLBACKS_KEY: list(tool.callbacks)} if tool.callbacks else None,
+        _meta=_filled(
+            {CALLBACKS_KEY: list(tool.callbacks), KIND_KEY: tool.kind, SUBJECT_KEY: tool.subject}
+        ),
     )
+
+
+def _filled(meta: Json) -> Json | None:
+    return {key: value for key, value in meta.items() if value} or None
 
 
 def _content(block: Block) -> types.TextContent | types.ImageContent:

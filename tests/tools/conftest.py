@@ -13,7 +13,17 @@ from anyio.from_thread import start_blocking_portal
 from tools_site import Site
 
 import core_tools
-from typedefs import CALLBACKS_KEY, HIDDEN_KEY, STATE_KEY, Tool, ToolResult, text_block
+from typedefs import (
+    CALLBACKS_KEY,
+    DIFF_KEY,
+    HIDDEN_KEY,
+    KIND_KEY,
+    STATE_KEY,
+    SUBJECT_KEY,
+    Tool,
+    ToolResult,
+    text_block,
+)
 
 
 class SdkClient:
@@ -30,6 +40,8 @@ class SdkClient:
                 tool.input_schema,
                 tool.annotations.read_only_hint,
                 tuple((tool.meta or {}).get(CALLBACKS_KEY, ())),
+                tool.meta[KIND_KEY],
+                tool.meta.get(SUBJECT_KEY, ""),
             )
             for tool in (await self.client.list_tools()).tools
         ]
@@ -37,7 +49,10 @@ class SdkClient:
     async def call_tool(self, name, arguments, meta):
         result = await self.client.call_tool(name, arguments, meta=meta)
         blocks = [self.block(content) for content in result.content]
-        return ToolResult(blocks, result.is_error, (result.meta or {}).get(STATE_KEY, {}))
+        meta = result.meta or {}
+        return ToolResult(
+            blocks, result.is_error, meta.get(STATE_KEY, {}), diff=meta.get(DIFF_KEY, "")
+        )
 
     @staticmethod
     def block(content):
@@ -102,6 +117,9 @@ class Conversation:
 
     def resource(self, uri):
         return self._request(self.server.read_resource, uri)
+
+    def preview(self, name, /, **arguments):
+        return self.resource(f"preview://{name}/{quote(json.dumps(arguments), safe='')}")
 
     def offered(self):
         return {tool.name: tool for tool in self.portal.call(self.server.list_tools)}

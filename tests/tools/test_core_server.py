@@ -27,6 +27,15 @@ def test_offers_its_tools_with_their_marks(tools):
     assert offered == tools.portal.call(tools.restarted().server.list_tools)
 
 
+def test_tools_give_their_kind_and_subject(tools):
+    offered = tools.offered()
+    assert (offered["Bash"].kind, offered["Bash"].subject) == ("execute", "command")
+    edits = {name: tool.subject for name, tool in offered.items() if tool.kind == "edit"}
+    assert edits == dict.fromkeys(["Write", "Edit", "MultiEdit"], "file_path")
+    for tool in offered.values():
+        assert tool.kind == "think" or tool.subject in tool.input_schema["properties"]
+
+
 def test_offers_its_resources(tools):
     assert tools.portal.call(tools.server.list_resources) == [
         "system-prompt://main",
@@ -36,6 +45,9 @@ def test_offers_its_resources(tools):
         "plan-mode://set/{value}",
         "command://expand/{line}",
         "attachment://{path}",
+        "preview://Write/{input}",
+        "preview://Edit/{input}",
+        "preview://MultiEdit/{input}",
     ]
     with pytest.raises(Exception, match="Unknown resource"):
         tools.resource("plan-mode://set/maybe")

@@ -11,10 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minikit.common import diffs
-from minikit.host.preview import diff_of
 from minikit.tools import edit, grep, listing, read, web
 from minikit.tools.workspace import Call, Memory, ToolError, Workspace
-from typedefs import ToolCall
 
 
 @dataclass
@@ -49,7 +47,7 @@ def test_an_edit_that_would_fill_the_memory_is_refused(local):
     change = {"old_string": "x", "new_string": "y" * 100_000, "replace_all": True}
     assert "over the limit of 50 MB" in local.error("Edit", file_path="a", **change)
     assert path.stat().st_size == 1_000_000
-    assert diff_of(ToolCall("", "Edit", {"file_path": "a", **change}), local.folder).endswith("y")
+    assert local.preview("Edit", file_path="a", **change) == []
 
 
 @pytest.mark.parametrize(
@@ -68,7 +66,7 @@ def test_an_edit_stops_part_way_and_changes_nothing(stopped, project, edits):
     (project / "a").write_text(text)
     read.read(stopped, "a")
     with pytest.raises(ToolError, match="Stopped"):
-        edit.multi_edit(stopped, "a", edits)
+        edit.multi_edit(stopped, file_path="a", edits=edits)
     assert (project / "a").read_text() == text
 
 
@@ -137,10 +135,11 @@ def test_a_diff_is_right_however_soon_its_search_ends(before, after, comparisons
         assert applied(diffs.unified(before, after), before) == after
 
 
-def test_the_preview_of_replace_all_on_every_other_line(project):
+def test_the_preview_of_replace_all_on_every_other_line(local, monkeypatch):
+    monkeypatch.setattr(diffs, "MAX_CHARS", 10_000_000)
     before = [line for number in range(80_000) for line in (str(number), "},")]
-    (project / "a").write_text("\n".join(before))
+    local.known("a", "\n".join(before) + "\n")
     change = {"file_path": "a", "old_string": "},", "new_string": "}", "replace_all": True}
-    diff = diff_of(ToolCall("", "Edit", change), project)
+    (diff,) = local.preview("Edit", **change)
     is_right = applied(diff.split("\n"), before) == [line.rstrip(",") for line in before]
     assert is_right
