@@ -336,7 +336,7 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
         return ToolResult.error(permit.refusal)
 
     if not route.tool.read_only:
-        await env.session.tracker.before_change(call)
+        await env.session.tracker.before_change(call, permit.edited)
     env.transcript.mark_started(call)
     result = await route.call(call.input, env.transcript.state)
 

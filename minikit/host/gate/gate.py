@@ -8,7 +8,7 @@ from typing import Literal
 
 from minikit.host.callbacks import AgentCallback
 from minikit.host.gate import coverage
-from minikit.host.gate.actions import Action, describe_call, names_of
+from minikit.host.gate.actions import EDIT_TOOLS, Action, describe_call, names_of
 from minikit.host.gate.coverage import Places
 from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.rules import Rule
@@ -71,6 +71,7 @@ class Ruling:
 class Permit:
     refusal: str | None = None  # in words for the model
     writable: list[Path] | None = None  # if a command is to be confined, where it may write
+    edited: tuple[Path, ...] = ()  # the files that an edit tool will change
 
 
 class Gate:
@@ -114,7 +115,15 @@ class Gate:
                     refusal = ruling.reason
         if refusal:
             emit(Blocked((ruling.reason if cure else refusal) + cure, call))
-        return Permit(refusal, self.permissions.folders if confined else None)
+            return Permit(refusal)
+        writable = self.permissions.folders if confined else None
+        return Permit(None, writable, self._edited_by(call, route))
+
+    def _edited_by(self, call: ToolCall, route: Route) -> tuple[Path, ...]:
+        if (names := names_of(route))[0] not in EDIT_TOOLS:
+            return ()
+        cwd, home = self.permissions.settings.cwd, self.permissions.home
+        return tuple(describe_call(call, names, cwd, home).writes)
 
     async def _settle(
         self, call: ToolCall, route: Route, hooks: Verdict, toolset: Toolset

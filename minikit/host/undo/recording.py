@@ -49,7 +49,7 @@ class Recording:
         self._named: set[str] = set()
         self._watched: dict[str, str] = {}  # the marks of files that have no copy
         self._is_watching = True  # false for a run that was recorded by an earlier release
-        self._editing: str | None = None  # the file of the last call, if that was an edit
+        self._editing: list[str] = []  # the files of the last call, if that was an edit
         self._edit_results: dict[str, Version | None] = {}  # of files that nothing else changed
         self._lock = threading.Lock()  # sub-agents make calls side by side
 
@@ -81,20 +81,24 @@ class Recording:
 
     # --- Before each call ---
 
-    def before_edit(self, file: Path) -> None:
+    def before_edit(self, files: Iterable[Path]) -> None:
+        with self._lock:
+            self._end_edit()
+            for file in files:
+                self._begin_edit(file)
+
+    def _begin_edit(self, file: Path) -> None:
         try:
             path = os.path.realpath(file)
             status_of(path)
         except (OSError, ValueError):
             return  # the tool will fail too, and say why
-        with self._lock:
-            self._end_edit()
-            self._copy(path)
-            if path in self._watched and watch.is_intact(path, self._watched[path]):
-                del self._watched[path]
-            expected = self._edit_results.pop(path, self._original(path))
-            if same(expected, self._look(path, expected)):
-                self._editing = path
+        self._copy(path)
+        if path in self._watched and watch.is_intact(path, self._watched[path]):
+            del self._watched[path]
+        expected = self._edit_results.pop(path, self._original(path))
+        if same(expected, self._look(path, expected)):
+            self._editing.append(path)
 
     def before_command(self, named: Iterable[str]) -> None:
         """Ignored files are copied, if there is room. Others that git does not see are watched."""
@@ -112,9 +116,8 @@ class Recording:
             self._watch(watch.marks_for(uncopied))
 
     def _end_edit(self) -> None:
-        if self._editing:
-            self._edit_results[self._editing] = self._look(self._editing, None)
-            self._editing = None
+        self._edit_results |= {path: self._look(path, None) for path in self._editing}
+        self._editing = []
 
     def _copy(self, path: str) -> None:
         if path not in self._copied and not path.startswith(self.snapshotter.excluded):

@@ -2,14 +2,15 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from minikit.common.git import Git, GitError
-from minikit.common.paths import claude_home, home, repository_root, state_folder
+from minikit.common.paths import claude_home, repository_root, state_folder
 from minikit.config.settings import Settings
-from minikit.host.gate.actions import EDIT_TOOLS, describe_call
 from minikit.host.transcript.writer import Transcript
 from minikit.host.undo.plan import Plan, plan_undo
 from minikit.host.undo.recording import Recording, record_of
@@ -20,7 +21,7 @@ from minikit.host.undo.store import Store
 from minikit.host.undo.turns import Turn, is_recording_id, turns_in
 from minikit.host.undo.versions import Version
 from minikit.host.undo.watch import paths_named
-from typedefs import Changes, Emit, Notice, SetupError, ToolCall
+from typedefs import Changes, Emit, Notice, Serialisable, SetupError, ToolCall
 
 PATIENCE_SECONDS = 0.15  # how long an interrupted run waits for its list of changes
 LISTED_LOSSES = 5
@@ -34,7 +35,7 @@ WAS_KILLED = "The turn was killed, so what its last step did may not be taken ba
 
 
 @dataclass(frozen=True)
-class Undone:
+class Undone(Serialisable):
     """Paths are relative to the agent's folder."""
 
     prompt: str
@@ -74,7 +75,8 @@ class Tracker:
         self._run = Run(transcript)
         transcript.opens_run = True
 
-    async def before_change(self, call: ToolCall) -> None:
+    async def before_change(self, call: ToolCall, edited: Sequence[Path] = ()) -> None:
+        """`edited` are the absolute paths that an edit tool will change; other tools give none."""
         if (run := self._run) is None:
             return
         if run.start is None:
@@ -85,15 +87,14 @@ class Tracker:
         recording = await asyncio.shield(run.start)
         if recording:
             try:
-                await asyncio.to_thread(self._before_call, recording, call)
+                await asyncio.to_thread(self._before_call, recording, call, edited)
             except OSError as error:
                 self._emit(Notice(f"/undo may not cover this call of {call.name}: {error}"))
 
-    def _before_call(self, recording: Recording, call: ToolCall) -> None:
+    def _before_call(self, recording: Recording, call: ToolCall, edited: Sequence[Path]) -> None:
         cwd, environ = self._settings.cwd, self._settings.environ
-        if call.name in EDIT_TOOLS:
-            [file] = describe_call(call, (call.name,), cwd, home(environ)).writes
-            recording.before_edit(file)
+        if edited:
+            recording.before_edit(edited)
         else:
             recording.before_command(paths_named(call.input, cwd, environ))
 

@@ -38,7 +38,7 @@ def turns_in(path: Path) -> list[Turn]:
             if ours.get("opensRun") or line["type"] == "assistant" or not ours:
                 join_opening_to_last_turn()
                 opening = Turn(previous) if ours.get("opensRun") else None
-            if is_prompt(line):
+            if is_prompt(line) and not ours.get("steered"):  # steering adds to a run under way
                 turn, opening = opening or Turn(previous), None
                 turn.prompt = text_of(blocks_in(line["message"]["content"]))
                 turn.plan_mode = line.get("permissionMode") == "plan"
