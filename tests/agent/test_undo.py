@@ -11,7 +11,7 @@ import pytest
 from undoing import bash, commit, edit, git, picture, repository, talk_fixture, write  # noqa: F401
 
 from harness import task, todos, wait_until
-from minikit.host.undo import plan, recording, store, tracker, versions
+from minikit.host.undo import plan, recording, records, tracker
 from scripted import Call, Say
 from typedefs import SetupError
 
@@ -86,6 +86,19 @@ async def test_a_run_without_a_prompt_belongs_to_the_turn_before(cli, model, tal
     await talk.agent.run("go")
     assert (await talk.agent.run()).changes.added == ["two"]
     assert (await talk.undo()).removed == ["one", "two"]
+
+
+async def test_words_that_steer_a_run_belong_to_its_turn(cli, talk):
+    await talk.turn(write("one", "1"), prompt="FIRST")
+    await talk.turn(write("two", "2"), prompt="STEER")
+    lines = [json.loads(line) for line in cli.transcripts[0].read_text().splitlines()]
+    for line in lines:
+        if line["type"] == "user" and "STEER" in json.dumps(line["message"]):
+            line["miniAgent"]["steered"] = True
+    cli.transcripts[0].write_text("".join(json.dumps(line) + "\n" for line in lines))
+    await talk.restart()
+    undone = json.loads(json.dumps((await talk.undo()).to_json()))
+    assert (undone["prompt"], undone["removed"]) == ("FIRST", ["one", "two"])
 
 
 async def test_what_a_command_file_runs_before_its_prompt_belongs_to_its_turn(cli, talk):
@@ -170,7 +183,7 @@ async def test_edits_to_ignored_files_and_other_folders_are_covered(cli, talk):
 
 async def test_a_file_over_the_limit_is_listed_and_left(cli, talk):
     repository(cli.project, {"big": ""})
-    size = versions.MAX_FILE_BYTES + 1
+    size = records.MAX_FILE_BYTES + 1
     os.truncate(cli.project / "big", size)
     outcome = await talk.turn(bash(f"echo >> big; dd if=/dev/null of=new bs=1 seek={size}"))
     assert outcome.changes.modified == ["big"]
@@ -226,7 +239,7 @@ async def test_after_a_kill_only_what_is_surely_the_turns_comes_back(cli, model,
 
 
 async def test_the_store_is_private_and_pruned_and_a_lost_record_is_admitted(cli, talk):
-    folder = store.Store(cli.env).folder
+    folder = records.Store(cli.env).folder
     await talk.turn(Call("LS", path="."))
     assert not folder.exists()
     await talk.turn(write("old", "OLD"))
@@ -242,7 +255,7 @@ async def test_the_store_is_private_and_pruned_and_a_lost_record_is_admitted(cli
 
 async def test_a_store_that_cannot_be_written_costs_only_undo(cli, talk):
     await talk.turn(write("first", "x"))
-    folder = store.Store(cli.env).folder
+    folder = records.Store(cli.env).folder
     shutil.rmtree(folder)
     folder.touch()
     assert (await talk.turn(write("second", "x"))).status == "done"

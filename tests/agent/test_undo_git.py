@@ -8,7 +8,7 @@ import pytest
 from undoing import bash, commit, git, picture, repository, talk_fixture  # noqa: F401
 
 from minikit.common.git import Git
-from minikit.host.undo import index, plan, recording, snapshot, tracker, versions
+from minikit.host.undo import plan, recording, records, snapshot, tracker
 from scripted import Call
 from typedefs import Changes
 
@@ -164,9 +164,9 @@ async def test_in_a_large_repository_only_dirty_files_are_read(cli):
     cli.write("many/0", "diff\n")
     settle(cli.project)
     ours = Git.at(cli.project, cli.env)
-    listing = index.list_files(ours)
-    stamps = index.stamps(ours, listing)
-    read = [path for path in listing.files if stamps.get(path) != versions.stamp_of(os.lstat(path))]
+    listing = snapshot.list_files(ours)
+    stamps = snapshot.stamps(ours, listing)
+    read = [path for path in listing.files if stamps.get(path) != records.stamp_of(os.lstat(path))]
     assert read == [str(cli.project / "many/0")]
 
 

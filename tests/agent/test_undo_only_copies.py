@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from undoing import bash, commit, edit, git, picture, repository, talk_fixture, write  # noqa: F401
 
-from minikit.host.undo import plan, recording, store, tracker
+from minikit.host.undo import plan, recording, records, tracker, watch
 from typedefs import Answer
 
 pytestmark = pytest.mark.anyio
@@ -22,6 +22,8 @@ IGNORED = {".gitignore": ".env\nout/\n", ".env": "A=1\n", "out/deep/x": "x\n", "
         "cat .env >> a; rm .env",
         "echo more >> out/deep/x; git add -f out/deep/x",
         "sed -i s/x/y/ out/*/x; git add -f out",
+        "cd out/deep && cp x ../../saved && echo new > x",
+        "cd 'out' && (cd deep; sed -i s/x/y/ x)",
         "rm .gitignore; echo 2 | tee -a .env 'out/deep/x'",
     ],
 )
@@ -50,6 +52,8 @@ async def test_an_ignored_file_that_is_edited_and_added_comes_back(cli, talk, na
         ("cd ~/in && sort data > $OLDPWD/new && rm data", "in/data"),
         ("cat ~/i*/d* > new; rm -r ~/in", "in"),
         ("sh ~/move.sh", "out/deep/x"),
+        ("sh ~/overwrite.sh", "out/deep/x"),
+        ("cd ~/in && cp data $OLDPWD/new && echo other > data", "in/data"),
         ("git stash show -p > new; git stash drop", "stash"),
     ],
 )
@@ -59,6 +63,7 @@ async def test_what_may_hold_something_lost_stays_and_is_named(cli, talk, comman
     git(cli.project, "stash")
     cli.write("~/in/data", "data\n")
     cli.write("~/move.sh", "cat out/deep/x > new; rm out/deep/x")
+    cli.write("~/overwrite.sh", "cp out/deep/x new; echo other > out/deep/x")
     await talk.turn(edit("a", "a", "b"), bash(command))
     undone = await talk.undo()
     assert (undone.restored, undone.skipped) == (["a"], {"new": plan.ONLY_COPY})
@@ -95,6 +100,48 @@ async def test_caches_and_scratch_files_do_not_hold_undo_back(cli, talk):
     steps = [bash("sh ~/build.sh only; echo 1 | tee ~/scratch a only/new"), bash("rm ~/scratch")]
     await talk.turn(*steps)
     assert await talk.undo() == tracker.Undone("go", ["a"], removed=["only/new"])
+
+
+@pytest.mark.parametrize(
+    "command", ["cd api && cp .env env.old && echo N=1 >.env", "sh ~/script.sh", "git clean -fdx"]
+)
+async def test_a_small_ignored_file_comes_back_named_or_not(cli, talk, command):
+    repository(cli.project, {".gitignore": ".env\n", "api/.env": "A=1\n", "api/a": "a"})
+    cli.write("~/script.sh", "cp api/.env env.old; echo N=1 > api/.env")
+    start = picture(cli.project)
+    await talk.turn(bash(command))
+    assert (await talk.undo()).note == ""
+    assert picture(cli.project) == start
+
+
+async def test_an_ignored_file_too_large_to_copy_unasked_is_watched(cli, talk):
+    repository(cli.project, IGNORED | {".env": "x" * (recording.MAX_LONE_FILE_BYTES + 1)})
+    cli.write("~/script.sh", "cp .env env.old; echo N=1 > .env")
+    await talk.turn(bash("sh ~/script.sh"))
+    assert (await talk.undo()).skipped == {"env.old": plan.ONLY_COPY}
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [
+        ["find . -name __pycache__ -prune -exec rm -rf {} +"],
+        ["rm -rf __pycache__ out/deep", "rm -r out"],
+        ["(cd .. && echo 1 >t.txt)", "rm ../t.txt"],
+        ["mkdir ../s; seq 2 | split -l1 - ../s/", "rm -r ../s"],
+    ],
+)
+async def test_clearing_caches_and_the_turns_own_files_loses_nothing(cli, talk, commands):
+    caches = {"__pycache__/a.pyc": "x", "out/CACHEDIR.TAG": watch.CACHE_SIGNATURE.decode()}
+    repository(cli.project, IGNORED | caches | {".gitignore": ".env\nout/\n__pycache__/\n"})
+    await talk.turn(bash("echo 1 | tee a new"), *map(bash, commands))
+    assert await talk.undo() == tracker.Undone("go", ["a"], removed=["new"])
+
+
+async def test_what_the_edit_tools_wrote_goes_even_after_a_loss(cli, talk):
+    repository(cli.project, IGNORED)
+    await talk.turn(write("typed", "1"), edit("typed", "1", "2"), bash("rm -r out"))
+    undone = await talk.undo()
+    assert (undone.removed, undone.note) == (["typed"], tracker.LOST.format("out"))
 
 
 async def test_a_removed_submodule_comes_back(cli, talk):
@@ -146,7 +193,7 @@ async def test_what_is_kept_expires_with_the_rest(cli, talk):
     for name in ("old", "recent"):
         await talk.turn(write(name, "x"))
         kept.append(Path((await talk.undo()).kept))
-    for path in (kept[0], store.Store(cli.env).folder / "pruned"):
+    for path in (kept[0], records.Store(cli.env).folder / "pruned"):
         os.utime(path, (1, 1))
     await talk.turn(write("other", "x"))
     assert [folder.exists() for folder in kept] == [False, True]
@@ -155,7 +202,7 @@ async def test_what_is_kept_expires_with_the_rest(cli, talk):
 async def test_a_record_from_before_losses_were_watched(cli, talk):
     repository(cli.project, IGNORED)
     await talk.turn(write("typed", "x"), bash("mv .env config.env; echo B=1 | tee -a config.env a"))
-    [path] = store.Store(cli.env).folder.glob("*.run")
+    [path] = records.Store(cli.env).folder.glob("*.run")
     record = json.loads(path.read_text())
     del record["lost"], record["only_edited"]
     record["changes"] = [change for change in record["changes"] if Path(change[0]).name != ".env"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from undoing import bash, commit, git, picture, repository, talk_fixture, write  # noqa: F401
 
-from minikit.host.undo.versions import MAX_FILE_BYTES
+from minikit.host.undo.records import MAX_FILE_BYTES
 from scripted import Call, Say
 
 pytestmark = pytest.mark.anyio
@@ -38,6 +38,14 @@ FILE_COMMANDS = [
     "ln -f {old} {new}",
     "mv {folder} moved",
     "rm -r {folder}",
+    "(cd out/deep && cp c ../../{new} && echo {line} > c)",
+    "(cd ../outside && cat d >> $OLDPWD/{any} && echo {line} > d)",
+]
+# No word of the call names the files that these touch.
+SCRIPTS = [
+    "cp {inside} {new} && echo {line} > {inside}",
+    "cat {inside} >> a && echo {line} > {inside}",
+    "cat {inside} > {new} && rm {inside}",
 ]
 GIT_COMMANDS = [
     "git add -A",
@@ -78,7 +86,9 @@ def random_step(chance, project, line):
     if kind < 0.2:
         change = Call("Edit", file_path=name, old_string=":0>", new_string=f":0>\n{line}")
         return Say(Call("Read", file_path=name, limit=1), change)
-    command = chance.choice(FILE_COMMANDS if kind < 0.8 else GIT_COMMANDS).format(
+    commands = SCRIPTS if kind < 0.35 else FILE_COMMANDS if kind < 0.8 else GIT_COMMANDS
+    command = chance.choice(commands).format(
+        inside=chance.choice(["src/b", "untracked", ".env", "out/deep/c", "large"]),
         old=chance.choice(OLD_NAMES),
         new=chance.choice(NEW_NAMES),
         any=name,
@@ -86,6 +96,9 @@ def random_step(chance, project, line):
         folder=chance.choice(["src", "out", "../outside"]),
         line=line,
     )
+    if commands is SCRIPTS:
+        (Path.home() / f"{line}.sh").write_text(command)
+        return bash(f"sh ~/{line}.sh")
     return bash(command)
 
 

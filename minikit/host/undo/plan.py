@@ -8,11 +8,8 @@ import stat
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from minikit.host.undo import versions
-from minikit.host.undo.records import Change, Record
-from minikit.host.undo.store import Store
-from minikit.host.undo.turns import Turn
-from minikit.host.undo.versions import same
+from minikit.host.undo.history import Turn
+from minikit.host.undo.records import Change, Record, Store, blob_id, folders_of, is_current, same
 
 CHANGED_SINCE = "it has changed since the turn"
 NO_COPY = "its earlier contents are gone: too large or unreadable, pruned from git, or expired"
@@ -20,7 +17,7 @@ IN_THE_WAY = "a folder or a link is now in its way"
 UNREADABLE = "it cannot be read, so no copy of it could be kept"
 ONLY_COPY = "it may hold the only copy of something that undo cannot restore"
 
-EMPTY = {versions.blob_id(b""), versions.blob_id(b"", like="0" * 64)}
+EMPTY = {blob_id(b""), blob_id(b"", like="0" * 64)}
 
 
 @dataclass
@@ -37,7 +34,7 @@ def plan_undo(records: list[Record], turn: Turn, store: Store) -> Plan:
     changes = [
         change
         for change in _joined(change for record in records for change in record.changes)
-        if change.doubt or not versions.is_current(change.path, change.before)
+        if change.doubt or not is_current(change.path, change.before)
     ]
     left = {change.path: why for change in changes if (why := _obstacle(change, store))}
     lost = sorted({path for record in records for path in record.lost or []})
@@ -52,12 +49,8 @@ def plan_undo(records: list[Record], turn: Turn, store: Store) -> Plan:
         is_partial = unwatched or any(c.before and c.path in left for c in changes)
         more = {}
         for change in (change for change in changes if change.path not in left):
-            is_added, is_edit = change.before is None, change.path in from_edits
-            if is_added:
-                may_be_only_copy = has_loss or (is_partial and not is_edit)
-            else:
-                may_be_only_copy = has_loss and not is_edit
-            if may_be_only_copy and _has_contents(change):
+            is_at_risk = has_loss or (is_partial and change.before is None)
+            if is_at_risk and change.path not in from_edits and _has_contents(change):
                 more[change.path] = ONLY_COPY
             elif change.after is None and _is_blocked(change.path, going):
                 more[change.path] = IN_THE_WAY
@@ -84,7 +77,7 @@ def _joined(changes: Iterable[Change]) -> list[Change]:
 def _obstacle(change: Change, store: Store) -> str:
     if change.doubt:
         return change.doubt
-    if not versions.is_current(change.path, change.after):
+    if not is_current(change.path, change.after):
         return CHANGED_SINCE
     if not _has_copy(change, store):
         return NO_COPY
@@ -97,7 +90,7 @@ def _has_copy(change: Change, store: Store) -> bool:
     if (before := change.before) is None:
         return True
     data = store.read(before.id) if before.was_read else None
-    return data is not None and versions.blob_id(data, before.id) == before.id
+    return data is not None and blob_id(data, before.id) == before.id
 
 
 def _has_contents(change: Change) -> bool:
@@ -114,7 +107,7 @@ def _is_edit(change: Change, by_others: Collection[str], written: Collection[str
 
 def _is_blocked(path: str, going: Collection[str]) -> bool:
     """Whether a deleted file has no place to come back to, even when `going` have gone."""
-    folders = versions.folders_of(path)
+    folders = folders_of(path)
     if any(folder in going for folder in folders):
         return False
     nearest = next(filter(os.path.lexists, folders))

@@ -17,16 +17,23 @@ from typing import Self
 
 from minikit.common.git import GitError
 from minikit.host.undo import watch
-from minikit.host.undo.records import STASH, Change, Record, stored_version
-from minikit.host.undo.snapshot import MAX_COPIED_BYTES, Snapshot, Snapshotter
-from minikit.host.undo.versions import (
+from minikit.host.undo.records import (
     CLOCK_TICK_NS,
     MAX_FILE_BYTES,
+    STASH,
+    Change,
+    Record,
     Version,
     folders_of,
     same,
     status_of,
+    stored_version,
 )
+from minikit.host.undo.snapshot import MAX_COPIED_BYTES, Snapshot, Snapshotter
+
+# Ignored files such as .env are copied before the first command, whether or not it names them.
+MAX_LONE_FILES = 200
+MAX_LONE_FILE_BYTES = 100_000
 
 WAS_IGNORED = "git ignored it before the turn, so it may have been there already"
 WAS_MOVED = "it is older than the turn, so it may have been moved here and be the only copy"
@@ -47,6 +54,8 @@ class Recording:
         self._room = MAX_COPIED_BYTES  # for copies of the files that commands name
         self._new_folders: set[str] = set()
         self._named: set[str] = set()
+        self._absent: set[str] = set()  # when first named, so all that is there is the run's own
+        self._has_run_command = False
         self._watched: dict[str, str] = {}  # the marks of files that have no copy
         self._is_watching = True  # false for a run that was recorded by an earlier release
         self._editing: list[str] = []  # the files of the last call, if that was an edit
@@ -94,8 +103,6 @@ class Recording:
         except (OSError, ValueError):
             return  # the tool will fail too, and say why
         self._copy(path)
-        if path in self._watched and watch.is_intact(path, self._watched[path]):
-            del self._watched[path]
         expected = self._edit_results.pop(path, self._original(path))
         if same(expected, self._look(path, expected)):
             self._editing.append(path)
@@ -104,16 +111,33 @@ class Recording:
         """Ignored files are copied, if there is room. Others that git does not see are watched."""
         with self._lock:
             self._end_edit()
+            if not self._has_run_command:
+                self._has_run_command = True
+                self._guard_ignored_files()
             uncopied = []
             for path in named:
                 if path in self._named or path in self._folders or self._is_known(path):
                     continue
                 self._named.add(path)
-                if self._may_copy(path):
+                if not os.path.lexists(path):
+                    self._absent.add(path)
+                elif self._may_copy(path):
                     self._copy(path)
                 else:
                     uncopied.append(path)
             self._watch(watch.marks_for(uncopied))
+
+    def _guard_ignored_files(self) -> None:
+        """A script can change files that no call names."""
+        sizes = {}
+        for path in set(self.before.lone).difference(self.before.caches):
+            with suppress(OSError):
+                sizes[path] = os.path.getsize(path)
+        small = [path for path, size in sizes.items() if size <= MAX_LONE_FILE_BYTES]
+        small.sort(key=lambda path: (path.count("/"), sizes[path], path))
+        for path in small[:MAX_LONE_FILES]:
+            self._copy(path)
+        self._watch(watch.marks_of_files(self._unseen.difference(self.before.caches)))
 
     def _end_edit(self) -> None:
         self._edit_results |= {path: self._look(path, None) for path in self._editing}
@@ -125,6 +149,9 @@ class Recording:
             folders = [folder for folder in folders_of(path) if not os.path.lexists(folder)]
             self._new_folders.update(folders)
             self._log([path, version, folders])
+            if path in self._watched and watch.is_intact(path, self._watched[path]):
+                self._watched[path] = watch.COPIED
+                self._log({path: watch.COPIED})
 
     def _may_copy(self, path: str) -> bool:
         if not self._was_unseen(path) or not os.path.isfile(path):
@@ -136,11 +163,13 @@ class Recording:
         return True
 
     def _watch(self, marks: dict[str, str]) -> None:
-        """A file that was first named when it did not exist is the run's own."""
+        """The first mark of a file's contents is the one that counts."""
         fresh = {
             path: mark
             for path, mark in marks.items()
-            if not self._is_known(path) and (mark != watch.EXISTS or path not in self._named)
+            if self._watched.get(path, watch.EXISTS) == watch.EXISTS
+            and not self._is_known(path)
+            and self._absent.isdisjoint([path, *folders_of(path)])
         }
         if fresh:
             self._watched |= fresh
@@ -240,10 +269,13 @@ class Recording:
         """What is gone or overwritten, and has no copy."""
         unseen = (path for path in self._unseen if not self._copied.get(path))
         marks = dict.fromkeys(unseen, watch.EXISTS) | self._watched
+        caches = set(self.before.caches)
         lost = {
             _outermost_gone(path)
             for path, mark in marks.items()
-            if not path.startswith(self.snapshotter.excluded) and not watch.is_intact(path, mark)
+            if not path.startswith(self.snapshotter.excluded)
+            and not watch.is_intact(path, mark)
+            and caches.isdisjoint([path, *folders_of(path)])
         }
         if set(self.before.stashes) - set(after.stashes):
             lost.add(STASH)

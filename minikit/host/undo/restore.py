@@ -19,12 +19,17 @@ from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
-from minikit.host.undo import versions
+from minikit.host.undo.history import is_rewound_at
 from minikit.host.undo.plan import Plan
-from minikit.host.undo.records import Change, stored_version
-from minikit.host.undo.store import Store
-from minikit.host.undo.turns import is_rewound_at
-from minikit.host.undo.versions import Version
+from minikit.host.undo.records import (
+    Change,
+    Store,
+    Version,
+    folders_of,
+    is_current,
+    status_of,
+    stored_version,
+)
 from typedefs import SetupError
 
 TEMPORARY = ".mini-agent-undo-"
@@ -56,7 +61,7 @@ class Transaction:
         # What was added goes first: it may stand where a file or a folder has to come back.
         changes = sorted(plan.changes, key=lambda change: change.before is not None)
         steps = [_step(change, kept / os.path.relpath(change.path, top)) for change in changes]
-        folders = {folder for s in steps if s.before for folder in versions.folders_of(s.path)}
+        folders = {folder for s in steps if s.before for folder in folders_of(s.path)}
         missing = sorted(folder for folder in folders if not _is_folder(folder))
         size = transcript.stat().st_size
         return cls(steps, str(kept), missing, plan.new_folders, str(transcript), size)
@@ -80,7 +85,7 @@ class Transaction:
                 if step.before and not step.in_place:
                     _write_draft(step, step.before, _copy_of(step.before, store))
         for step in self.steps:
-            if not versions.is_current(step.path, step.after):
+            if not is_current(step.path, step.after):
                 raise OSError(0, "something else is changing it", step.path)
 
     def apply(self, store: Store) -> None:
@@ -111,7 +116,7 @@ class Transaction:
                 _put_back(step)
         _remove_empty(self.missing_folders)
         self._remove_temporary_files()
-        is_whole = all(versions.is_current(step.path, step.after) for step in self.steps)
+        is_whole = all(is_current(step.path, step.after) for step in self.steps)
         if is_whole:
             shutil.rmtree(self.kept, ignore_errors=True)
         return is_whole
@@ -201,7 +206,7 @@ def _roll_back_all(transaction: Transaction, store: Store) -> bool:
 
 def _step(change: Change, kept: Path) -> Step:
     path, before, after = change.path, change.before, change.after
-    status = versions.status_of(path) if before and after else None
+    status = status_of(path) if before and after else None
     in_place = bool(
         before
         and status
@@ -211,7 +216,7 @@ def _step(change: Change, kept: Path) -> Step:
         and stat.S_ISREG(before.mode)
     )
     name = TEMPORARY + os.urandom(6).hex()
-    draft = os.path.join(next(filter(_is_folder, versions.folders_of(path))), f"{name}.new")
+    draft = os.path.join(next(filter(_is_folder, folders_of(path))), f"{name}.new")
     aside = os.path.join(os.path.dirname(path), f"{name}.old")
     return Step(path, before, after, draft, aside, str(kept), in_place)
 
@@ -226,7 +231,7 @@ def _write_draft(step: Step, version: Version, data: bytes) -> None:
         return
     with open(os.open(step.draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(data)
-    if step.after and (status := versions.status_of(step.path)):
+    if step.after and (status := status_of(step.path)):
         with suppress(PermissionError):
             os.chown(step.draft, status.st_uid, status.st_gid)
     os.chmod(step.draft, stat.S_IMODE(version.mode))
@@ -249,7 +254,7 @@ def _roll_back(step: Step, store: Store) -> None:
         return
     was_vacated = os.path.lexists(step.aside) or step.after is None
     was_placed = was_vacated and not os.path.lexists(step.draft)
-    if was_placed and versions.is_current(step.path, step.before):
+    if was_placed and is_current(step.path, step.before):
         os.unlink(step.path)
     if os.path.lexists(step.aside):
         _put_back(step)
@@ -262,7 +267,7 @@ def _put_back(step: Step) -> None:
 
 def _roll_back_in_place(step: Step, store: Store) -> None:
     assert step.before and step.after
-    if versions.is_current(step.path, step.after):
+    if is_current(step.path, step.after):
         return
     try:
         now, after = Path(step.path).read_bytes(), Path(step.kept).read_bytes()

@@ -1,9 +1,15 @@
-"""Notes the state of every file that git sees, and copies those that git could not give back."""
+"""Notes the state of every file that git sees, and copies those that git could not give back.
 
+Only `ls-files` and `cat-file` are used, in forms that never open a file of the working tree. So no
+filter or line-ending rule comes into play, and nothing is written.
+"""
+
+import io
 import os
+import re
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -11,15 +17,104 @@ from pathlib import Path
 
 from minikit.common.git import Git, GitError
 from minikit.common.paths import repository_root
-from minikit.host.undo import index, versions, watch
-from minikit.host.undo.store import Store
-from minikit.host.undo.versions import Version
+from minikit.host.undo import watch
+from minikit.host.undo.records import (
+    MAX_FILE_BYTES,
+    SECOND_NS,
+    Store,
+    Version,
+    blob_id,
+    contents,
+    is_behind_link,
+    stamp,
+    stamp_of,
+    status_of,
+    version_of,
+)
+
+SUBMODULE_MODE = "160000"
+BLOBS_AT_ONCE = 200
+
+# These attributes can change a file's bytes on the way into git and leave its size the same.
+UNCONVERTED = ":(attr:!filter !ident !working-tree-encoding)"
+STATUS = re.compile(
+    r"([^\0]*)\0  ctime: (\d+):(\d+)\n  mtime: (\d+):(\d+)\n"
+    r"  dev: \d+\tino: (\d+)\n.*\n  size: (\d+).*\n"
+)
 
 # What one snapshot may copy. The smallest files go first.
 MAX_COPIES = 10_000
 MAX_COPIED_BYTES = 200_000_000
 # Up to here, reading the files is quicker than two more calls of git.
 FEW_FILES = 300
+
+
+# --- Asking git ---
+
+
+@dataclass
+class Listing:
+    """By absolute path."""
+
+    files: dict[str, str] = field(default_factory=dict)  # the blob in the index; "" if untracked
+    repositories: list[str] = field(default_factory=list)  # submodules and others inside this one
+
+
+def list_files(git: Git) -> Listing:
+    output = git.run("ls-files", "-z", "-t", "--stage", "--others", "--exclude-standard")
+    listing, prefix = Listing(), os.path.join(git.root, "")
+    for entry in os.fsdecode(output).split("\0")[:-1]:
+        if entry.startswith("? "):
+            mode, blob, name = "", "", entry[2:]
+        else:
+            fields, _, name = entry.partition("\t")
+            _, mode, blob, _ = fields.split(" ")
+        if mode == SUBMODULE_MODE or name.endswith("/"):
+            listing.repositories.append(prefix + name.rstrip("/"))
+        else:
+            listing.files[prefix + name] = blob
+    return listing
+
+
+def stamps(git: Git, listing: Listing) -> dict[str, int]:
+    """A file that still has its stamp holds just the bytes of its blob, and need not be read."""
+    written = (git.folder / "index").stat().st_mtime_ns
+    tracked = [path for path, blob in listing.files.items() if blob]
+    blobs = "".join(f"{listing.files[path]}\n" for path in tracked).encode()
+    answer = git.run("cat-file", "--buffer", "--batch-check=%(objectsize)", feed=blobs)
+    blob_sizes = dict(zip(tracked, answer.decode().splitlines(), strict=True))
+
+    output = os.fsdecode(git.run("ls-files", "-z", "--debug", "--", UNCONVERTED))
+    found, prefix, at = {}, os.path.join(git.root, ""), 0
+    # Git does not promise this format. Were it to change, the files would be read instead.
+    while entry := STATUS.match(output, at):
+        at = entry.end()
+        name, changed, changed_ns, modified, modified_ns, inode, size = entry.groups()
+        path = prefix + name
+        changed_at = int(changed) * SECOND_NS + int(changed_ns)
+        modified_at = int(modified) * SECOND_NS + int(modified_ns)
+        # A conversion of line endings always shows in the size.
+        if blob_sizes.get(path) == size and changed_at < written and int(size) <= MAX_FILE_BYTES:
+            found[path] = stamp(int(inode), int(size), modified_at, changed_at)
+    return found
+
+
+def read_blobs(git: Git, blobs: list[str]) -> Iterator[tuple[str, bytes]]:
+    """Each that the repository has, with its bytes."""
+    for start in range(0, len(blobs), BLOBS_AT_ONCE):
+        batch = blobs[start : start + BLOBS_AT_ONCE]
+        feed = "".join(f"{blob}\n" for blob in batch).encode()
+        output = io.BytesIO(git.run("cat-file", "--batch", feed=feed))
+        for blob in batch:
+            size = output.readline().split()[-1]
+            if size.isdigit():
+                data = output.read(int(size))
+                output.readline()
+                if blob_id(data, blob) == blob:
+                    yield blob, data
+
+
+# --- Snapshots ---
 
 
 @dataclass
@@ -31,6 +126,8 @@ class Snapshot:
     repositories: list[str] = field(default_factory=list)  # the outermost first; none outside git
     folders: list[str] = field(default_factory=list)  # those whose entries are all listed here
     unseen: list[str] = field(default_factory=list)  # entries not in `files` or `folders`
+    caches: list[str] = field(default_factory=list)  # those of `unseen` that are no loss
+    lone: list[str] = field(default_factory=list)  # ignored files in folders that git sees
     reflog_size: int = 0
     stashes: list[str] = field(default_factory=list)
 
@@ -62,16 +159,16 @@ class Snapshotter:
     def one(self, path: str, like: Version | None = None) -> Version | None:
         """The state of one file, with a copy of it."""
         seen_at = time.time_ns()
-        status = None if versions.is_behind_link(path) else versions.status_of(path)
+        status = None if is_behind_link(path) else status_of(path)
         if status is None:
             return None
-        if like and like.stamp == versions.stamp_of(status):
+        if like and like.stamp == stamp_of(status):
             return like
-        data, blob = versions.contents(path, status), None
+        data, blob = contents(path, status), None
         if data is not None:
-            blob = versions.blob_id(data, like.id if like else "")
+            blob = blob_id(data, like.id if like else "")
             self.store.keep(blob, data)
-        return versions.version_of(status, blob, seen_at)
+        return version_of(status, blob, seen_at)
 
     def secure(self, wanted: Iterable[tuple[str, Version | None]]) -> None:
         """Copy from git what was left there, before a clean-up of the repository can drop it."""
@@ -87,7 +184,7 @@ class Snapshotter:
         """The files of a submodule that was removed now seem to belong to the one around it."""
         for source in chain([git], git.submodule_stores()):
             with suppress(GitError):  # each file without a copy is named when it is needed
-                for blob, data in index.read_blobs(source, sorted(blobs)):
+                for blob, data in read_blobs(source, sorted(blobs)):
                     self.store.keep(blob, data)
                     blobs.remove(blob)
             if not blobs:
@@ -97,7 +194,7 @@ class Snapshotter:
         self, snapshot: Snapshot, git: Git, known: Mapping[str, Version], enter: set[str] | None
     ) -> None:
         """One repository, and those inside it: all of them, or the ones in `enter`."""
-        listing = index.list_files(git)
+        listing = list_files(git)
         if not snapshot.repositories:
             snapshot.reflog_size = git.reflog_size()
             snapshot.stashes = git.stashes()
@@ -105,12 +202,12 @@ class Snapshotter:
 
         in_index, fresh = _stamps_if_worthwhile(git, listing, known), {}
         for path, status in self._statuses(listing.files):
-            stamp, version = versions.stamp_of(status), known.get(path)
-            if version and version.stamp == stamp:
+            now, version = stamp_of(status), known.get(path)
+            if version and version.stamp == now:
                 snapshot.files[path] = version
-            elif in_index.get(path) == stamp:
+            elif in_index.get(path) == now:
                 blob = listing.files[path]
-                snapshot.files[path] = Version(blob, status.st_mode, status.st_ino, stamp)
+                snapshot.files[path] = Version(blob, status.st_mode, status.st_ino, now)
             else:
                 fresh[path] = status
         self._read(snapshot, fresh, listing, known)
@@ -128,11 +225,11 @@ class Snapshotter:
         for path in paths:
             folder = path.rpartition("/")[0]
             if folder not in is_linked:
-                is_linked[folder] = versions.is_behind_link(path)
+                is_linked[folder] = is_behind_link(path)
             if is_linked[folder] or path.startswith(self.excluded):
                 continue
             try:
-                if status := versions.status_of(path):
+                if status := status_of(path):
                     yield path, status
             except PermissionError:
                 continue
@@ -141,7 +238,7 @@ class Snapshotter:
         self,
         snapshot: Snapshot,
         files: Mapping[str, os.stat_result],
-        listing: index.Listing,
+        listing: Listing,
         known: Mapping[str, Version],
     ) -> None:
         copies = copied_bytes = 0
@@ -150,22 +247,22 @@ class Snapshotter:
                 return
             status, in_git, blob = files[path], listing.files[path], None
             has_room = copies < MAX_COPIES and copied_bytes + status.st_size <= MAX_COPIED_BYTES
-            data = versions.contents(path, status) if has_room or in_git or path in known else None
+            data = contents(path, status) if has_room or in_git or path in known else None
             if data is not None:
-                blob = versions.blob_id(data, known[path].id if path in known else in_git)
+                blob = blob_id(data, known[path].id if path in known else in_git)
                 if blob != in_git and has_room:
                     self.store.keep(blob, data)
                     copies += 1
                     copied_bytes += len(data)
-            snapshot.files[path] = versions.version_of(status, blob, snapshot.taken_at)
+            snapshot.files[path] = version_of(status, blob, snapshot.taken_at)
 
 
 def _stamps_if_worthwhile(
-    git: Git, listing: index.Listing, known: Mapping[str, Version]
+    git: Git, listing: Listing, known: Mapping[str, Version]
 ) -> dict[str, int]:
     if sum(bool(listing.files[path]) for path in listing.files.keys() - known.keys()) > FEW_FILES:
         with suppress(GitError):  # as in a partial clone that lacks a blob
-            return index.stamps(git, listing)
+            return stamps(git, listing)
     return {}
 
 
@@ -181,6 +278,11 @@ def _add_surroundings(snapshot: Snapshot) -> None:
         with suppress(OSError), os.scandir(folder) as entries:
             others = (e for e in entries if e.path not in snapshot.files and e.path not in folders)
             unseen |= {entry.path: entry for entry in others}
+    snapshot.lone = [
+        path
+        for path, entry in unseen.items()
+        if entry.name != ".git" and entry.is_file(follow_symlinks=False)
+    ]
     tops = [path for path, entry in unseen.items() if watch.is_enterable(entry)]
     empty = [path for path in tops if _is_empty(path)]  # first, so that the limit spares them
     for folder, inside in watch.walk(dict.fromkeys([*empty, *tops])):
@@ -188,6 +290,7 @@ def _add_surroundings(snapshot: Snapshot) -> None:
         del unseen[folder]
         unseen |= {entry.path: entry for entry in inside}
     snapshot.folders, snapshot.unseen = list(folders), list(unseen)
+    snapshot.caches = list(filter(watch.is_cache, unseen))
 
 
 def _is_empty(folder: str) -> bool:

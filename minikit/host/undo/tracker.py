@@ -12,15 +12,13 @@ from minikit.common.git import Git, GitError
 from minikit.common.paths import claude_home, repository_root, state_folder
 from minikit.config.settings import Settings
 from minikit.host.transcript.writer import Transcript
+from minikit.host.undo.history import Turn, is_recording_id, net_changes, render_diff, turns_in
 from minikit.host.undo.plan import Plan, plan_undo
 from minikit.host.undo.recording import Recording, record_of
-from minikit.host.undo.records import STASH, Record
+from minikit.host.undo.records import STASH, Record, Store, Version
 from minikit.host.undo.restore import Transaction, recover, restore
 from minikit.host.undo.snapshot import Snapshot, Snapshotter
-from minikit.host.undo.store import Store
-from minikit.host.undo.turns import Turn, is_recording_id, turns_in
-from minikit.host.undo.versions import Version
-from minikit.host.undo.watch import paths_named
+from minikit.host.undo.watch import PathFinder
 from typedefs import Changes, Emit, Notice, Serialisable, SetupError, ToolCall
 
 PATIENCE_SECONDS = 0.15  # how long an interrupted run waits for its list of changes
@@ -61,6 +59,7 @@ class Tracker:
         self._settings = settings
         self._emit = emit
         self._store = Store(settings.environ)
+        self._finder = PathFinder(settings.cwd, settings.environ)
         self._run: Run | None = None
         self._ending: asyncio.Task[Changes] | None = None  # of the last run that was recorded
         self._known: dict[str, Version] = {}  # from the last snapshot
@@ -92,11 +91,10 @@ class Tracker:
                 self._emit(Notice(f"/undo may not cover this call of {call.name}: {error}"))
 
     def _before_call(self, recording: Recording, call: ToolCall, edited: Sequence[Path]) -> None:
-        cwd, environ = self._settings.cwd, self._settings.environ
         if edited:
             recording.before_edit(edited)
         else:
-            recording.before_command(paths_named(call.input, cwd, environ))
+            recording.before_command(self._finder.paths_named(call.input))
 
     async def end_run(self) -> Changes:
         run, self._run = self._run, None
@@ -278,8 +276,6 @@ class Tracker:
         return os.path.relpath(path, self._settings.cwd)
 
     def _diff(self, turns: list[Turn], snapshotter: Snapshotter) -> str:
-        from minikit.host.undo import diff  # difflib is not needed at start-up
-
-        changes = diff.net_changes(self._records(turns, snapshotter))
+        changes = net_changes(self._records(turns, snapshotter))
         snapshotter.secure((c.path, version) for c in changes for version in (c.before, c.after))
-        return diff.render(changes, self._store, self._settings.cwd)
+        return render_diff(changes, self._store, self._settings.cwd)

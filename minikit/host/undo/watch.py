@@ -8,40 +8,74 @@ import os
 import re
 import shlex
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 from minikit.common.paths import home
-from minikit.host.undo.versions import status_of
+from minikit.host.undo.records import contents, status_of
 from typedefs import Json
 
 MAX_MATCHES = 2000  # of the wildcards in one call
 MAX_WALKED_ENTRIES = 5000  # of one walk
-EXISTS = ""  # the mark of a file that may change, as caches and logs do, but must not vanish
+MAX_FOLDERS = 8  # the latest that commands changed to
+EXISTS = ""  # the mark of a file that may change, but must not vanish
+COPIED = "copied"  # the mark of a file that no longer needs watching
+CACHE_SIGNATURE = b"Signature: 8a477f597d28d172789f06886806bc55"  # begins a CACHEDIR.TAG
 
 BARE_WORD = re.compile(r"""[^\s'"`;|&<>()=,]+""")
 QUOTED = re.compile(r"""(?=(['"])([^'"\n]+)\1)""")
+CHANGE_OF_FOLDER = re.compile(
+    r"""(?<![\w-])(?:cd|pushd|-C)[ \t]+(?:-[-LP][ \t]+)*"""
+    r"""((?:"[^"]*"|'[^']*'|\\.|[^\s'"`;|&<>()])+)"""
+)
 VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 
 
-def paths_named(arguments: Json, cwd: Path, environ: Mapping[str, str]) -> list[str]:
-    """Every word of a call, read as a path, with links followed. Most will name nothing."""
-    variables = {**environ, "PWD": str(cwd)}
-    words = dict.fromkeys(word for text in _strings(arguments) for word in _words(text))
-    paths: list[str] = []
-    room = MAX_MATCHES
-    for word in words:
-        if "\0" in word or not word.strip("/*"):  # a division or a comment, not the whole disk
-            continue
+class PathFinder:
+    """Finds the files that calls name. A shell stays where `cd` left it, so this remembers too."""
+
+    def __init__(self, cwd: Path, environ: Mapping[str, str]) -> None:
+        self._cwd = cwd
+        self._environ = environ
+        self._visited: list[Path] = []
+
+    def paths_named(self, arguments: Json) -> list[str]:
+        """Every word, read as a path from each folder where it may be used. Most name nothing."""
+        texts = list(_strings(arguments))
+        folders = dict.fromkeys([self._cwd, *self._visited, *self._follow(texts)])
+        words = dict.fromkeys(word for text in texts for word in _words(text))
+        paths: list[str] = []
+        room = MAX_MATCHES
+        for folder, word in product(folders, words):
+            if "\0" in word or not word.strip("/*"):  # a division or a comment, not the whole disk
+                continue
+            word = self._expanded(word, folder)
+            with suppress(OSError, ValueError):
+                matches = list(islice(glob.iglob(word, root_dir=folder), room))
+                room -= len(matches)
+                paths += [os.path.realpath(folder / name) for name in (word, *matches)]
+        return [path for path in dict.fromkeys(paths) if ".git" not in path.split("/")]
+
+    def _follow(self, texts: Sequence[str]) -> list[Path]:
+        """The folders that a call may change to. Any `cd` may fail, or be in a subshell."""
+        entered: list[Path] = []
+        for target in (target for text in texts for target in CHANGE_OF_FOLDER.findall(text)):
+            for start in dict.fromkeys([self._cwd, *self._visited]):
+                with suppress(OSError, ValueError):
+                    name = self._expanded("".join(shlex.split(target)), start)
+                    folder = Path(os.path.realpath(start / name))
+                    if start == self._cwd or folder.is_dir():  # the call may make it first
+                        entered.append(folder)
+                        others = [each for each in self._visited if each != folder]
+                        self._visited = [*others, folder][-MAX_FOLDERS:]
+        return entered
+
+    def _expanded(self, word: str, folder: Path) -> str:
+        variables = {**self._environ, "PWD": str(folder)}
         word = VARIABLE.sub(lambda match: variables.get(match[1] or match[2], match[0]), word)
-        word = re.sub("^~(?=/|$)", lambda _: str(home(environ)), word)
-        with suppress(OSError, ValueError):
-            matches = list(islice(glob.iglob(word, root_dir=cwd), room))
-            room -= len(matches)
-            paths += [os.path.realpath(cwd / name) for name in (word, *matches)]
-    return [path for path in dict.fromkeys(paths) if ".git" not in path.split("/")]
+        return re.sub("^~(?=/|$)", lambda _: str(home(self._environ)), word)
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -63,10 +97,12 @@ def _words(text: str) -> list[str]:
 
 
 def walk(tops: Iterable[str]) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
-    """Folders with all their entries, the nearest first, as far as the limit allows."""
+    """Folders with all their entries, the nearest first, up to the limit. Caches are left out."""
     queue, room = deque(tops), MAX_WALKED_ENTRIES
     while queue and room:
         folder = queue.popleft()
+        if is_cache(folder):
+            continue
         try:
             with os.scandir(folder) as scan:
                 entries = list(islice(scan, room + 1))
@@ -82,15 +118,29 @@ def is_enterable(entry: os.DirEntry[str]) -> bool:
     return entry.name != ".git" and entry.is_dir(follow_symlinks=False)
 
 
+def is_cache(path: str) -> bool:
+    """Whether it is a file or a folder that a program makes again when it is missing."""
+    if path.endswith(("/__pycache__", ".pyc")):
+        return True
+    with suppress(OSError):
+        status = status_of(tag := f"{path}/CACHEDIR.TAG")
+        return bool(status and (contents(tag, status) or b"").startswith(CACHE_SIGNATURE))
+    return False
+
+
 def marks_for(paths: list[str]) -> dict[str, str]:
     """How to tell later that the files are unchanged, and those in the folders still there."""
     inside = (entry.path for _, entries in walk(paths) for entry in entries)
-    marks = {path: EXISTS for path in inside if _mark_of(path)}
-    return marks | {path: mark for path in paths if (mark := _mark_of(path))}
+    marks = {path: EXISTS for path in inside if _mark_of(path) and not is_cache(path)}
+    return marks | marks_of_files(paths)
+
+
+def marks_of_files(paths: Iterable[str]) -> dict[str, str]:
+    return {path: mark for path in paths if (mark := _mark_of(path))}
 
 
 def is_intact(path: str, mark: str) -> bool:
-    return os.path.lexists(path) if mark == EXISTS else _mark_of(path) == mark
+    return os.path.lexists(path) if mark == EXISTS else mark in (COPIED, _mark_of(path))
 
 
 def _mark_of(path: str) -> str | None:
