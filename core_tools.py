@@ -15,26 +15,13 @@ from urllib.parse import unquote
 
 from minikit import __version__
 from minikit.common.text import valid_unicode
-from minikit.tools import (
-    agents,
-    attachments,
-    commands,
-    definitions,
-    edit,
-    grep,
-    hooks,
-    listing,
-    planning,
-    read,
-    shell,
-    skills,
-    system,
-    web,
-)
-from minikit.tools.callbacks import AGENT, BASH, FINISH, PLAN
+from minikit.tools import context, planning, shell, web
 from minikit.tools.entry import Entry
-from minikit.tools.hidden import Hidden
-from minikit.tools.workspace import Call, Memory, Workspace
+from minikit.tools.files import edit, read
+from minikit.tools.project import agents, definitions, skills
+from minikit.tools.replies import AGENT_CALLBACK, BASH_CALLBACK, PLAN_CALLBACK
+from minikit.tools.search import grep, listing
+from minikit.tools.workspace import Call, Hidden, Memory, Workspace
 from typedefs import HIDDEN_KEY, STATE_KEY, Json, Tool, ToolResult
 
 # Each tool's description is in minikit/prompts/tools.md. Task and Skill are not here,
@@ -47,7 +34,7 @@ TOOLS = (
     Entry("Glob", listing.glob, listing.GLOB, "search", "pattern", read_only=True),
     Entry("Grep", grep.grep, grep.GREP, "search", "pattern", read_only=True),
     Entry("LS", listing.ls, listing.LS, "read", "path", read_only=True),
-    Entry("Bash", shell.bash, shell.BASH, "execute", "command", callback=BASH),
+    Entry("Bash", shell.bash, shell.BASH, "execute", "command", callback=BASH_CALLBACK),
     Entry(
         "BashOutput",
         shell.bash_output,
@@ -55,9 +42,11 @@ TOOLS = (
         "other",
         "bash_id",
         read_only=True,
-        callback=BASH,
+        callback=BASH_CALLBACK,
     ),
-    Entry("KillShell", shell.kill_shell, shell.KILL_SHELL, "other", "shell_id", callback=BASH),
+    Entry(
+        "KillShell", shell.kill_shell, shell.KILL_SHELL, "other", "shell_id", callback=BASH_CALLBACK
+    ),
     Entry("TodoWrite", planning.todo_write, planning.TODO_WRITE, "think", read_only=True),
     Entry(
         "ExitPlanMode",
@@ -65,9 +54,17 @@ TOOLS = (
         planning.EXIT_PLAN,
         "think",
         read_only=True,
-        callback=PLAN,
+        callback=PLAN_CALLBACK,
     ),
-    Entry("WebFetch", web.web_fetch, web.WEB_FETCH, "fetch", "url", read_only=True, callback=AGENT),
+    Entry(
+        "WebFetch",
+        web.web_fetch,
+        web.WEB_FETCH,
+        "fetch",
+        "url",
+        read_only=True,
+        callback=AGENT_CALLBACK,
+    ),
     Entry(
         "WebSearch",
         web.web_search,
@@ -75,11 +72,11 @@ TOOLS = (
         "search",
         "query",
         read_only=True,
-        callback=AGENT,
+        callback=AGENT_CALLBACK,
     ),
 )
 FINISH_TOOL = Entry(
-    "Finish", planning.finish, planning.FINISH, "think", read_only=True, callback=FINISH
+    "Finish", planning.finish, planning.FINISH, "think", read_only=True, callback="finish_callback"
 )
 
 # A window no larger than this gets only these tools, with only these optional parameters.
@@ -87,8 +84,8 @@ COMPACT_WINDOW = 16_384
 COMPACT_TOOLS = {"Read": ("offset",), "Write": (), "Edit": (), "Bash": (), "Finish": ()}
 
 HOOKS = {
-    "hook://UserPromptSubmit/": hooks.user_prompt_submit,
-    "hook://SessionStart/": hooks.session_start,
+    "hook://UserPromptSubmit/": context.user_prompt_submit,
+    "hook://SessionStart/": context.session_start,
 }
 SYSTEM_PROMPT = "system-prompt://main"
 PLAN_MODE = "plan-mode://set/"
@@ -143,11 +140,13 @@ class CoreTools:
     async def read_resource(self, uri: str, meta: Json) -> list[str]:
         call = self._call(meta)
         if uri == SYSTEM_PROMPT:
-            return [system.system_prompt(call)]
+            return [context.system_prompt(call)]
         if uri in (f"{PLAN_MODE}true", f"{PLAN_MODE}false"):
             self._workspace.plan_mode = uri.endswith("true")
             return []
         if uri == COMMAND_LIST:
+            from minikit.tools.project import commands
+
             return [json.dumps(await asyncio.to_thread(commands.listed, call))]
         for prefix, preview in PREVIEWS.items():
             if uri.startswith(prefix):
@@ -196,10 +195,12 @@ def _answer(call: Call, uri: str) -> Json | None:
     for prefix, hook in HOOKS.items():
         if uri.startswith(prefix):
             return hook(call, json.loads(unquote(uri.removeprefix(prefix))))
+    from minikit.tools.project import commands
+
     if uri.startswith(COMMAND_EXPAND):
         return commands.expand(call, unquote(uri.removeprefix(COMMAND_EXPAND)))
     if uri.startswith(ATTACHMENT):
-        result = attachments.named_by_user(call, unquote(uri.removeprefix(ATTACHMENT)))
+        result = commands.named_by_user(call, unquote(uri.removeprefix(ATTACHMENT)))
         return {"content": result.content, "is_error": result.is_error, STATE_KEY: {}}
     raise ValueError(f"Unknown resource: {uri[:100]}")
 

@@ -1,6 +1,5 @@
 """Reads the small text files that people write by hand, however their editor saved them."""
 
-import codecs
 import json
 import os
 import re
@@ -9,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from minikit.common.encoding import unicode_encoding
 from typedefs import Json, SetupError
 
 MAX_BYTES = 16 * 1024**2
@@ -81,15 +81,6 @@ def write_text(path: Path, text: str) -> None:
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
-    text = data.decode(_encoding(data), errors).lstrip("\ufeff").rstrip("\x1a\0")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if data[1:2] == b"\0":
-        return "utf-16-le"
-    return "utf-16-be" if data[:1] == b"\0" else "utf-8"
+    """Never guesses at a legacy encoding: a misread deny rule would match nothing."""
+    text = data.decode(unicode_encoding(data).codec, errors)
+    return text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")

@@ -1,9 +1,11 @@
 """Downloads one web page as Markdown, within bounds on size, time and redirects."""
 
 import asyncio
+import socket
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from typing import Any
 from urllib.parse import urljoin
 
@@ -12,7 +14,7 @@ from bs4 import BeautifulSoup
 from markdownify import MarkdownConverter
 
 from minikit import __version__
-from minikit.tools.encoding import decode
+from minikit.common.encoding import decode
 from minikit.tools.workspace import Call, ToolError
 
 MAX_BYTES = 5_000_000  # counted after decompression
@@ -160,3 +162,32 @@ def _markdown(call: Call, base: str, body: bytes, response: httpx2.Response) -> 
         return str(_Converter(call).convert_soup(soup)).strip()
     except RecursionError:  # tags nested by the thousand
         return soup.get_text("\n", strip=True)
+
+
+async def public_addresses(host: str, exempt: str | None) -> list[str]:
+    """Keeps a download that nobody approved away from this machine and its private networks.
+
+    Connect to these addresses: a second look-up could give another answer.
+    """
+    if host == exempt:
+        return [host]
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise ToolError(f"Could not look up {host}: {error}") from error
+    addresses = list(dict.fromkeys(str(address[0]) for *_, address in found))
+    if not all(map(is_public, addresses)):
+        raise ToolError(f"{host} is not a public address.")
+    return addresses
+
+
+def is_public(text: str) -> bool:
+    address = ip_address(text)
+    if isinstance(address, IPv6Address):
+        if address in IPv6Network("64:ff9b::/96"):  # a gateway to IPv4
+            return is_public(str(IPv4Address(address.packed[-4:])))
+        if inner := address.ipv4_mapped or address.sixtofour:
+            return is_public(str(inner))
+        if address.is_site_local:
+            return False
+    return address.is_global and not (address.is_multicast or address.is_reserved)

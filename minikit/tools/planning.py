@@ -1,9 +1,8 @@
 """TodoWrite, ExitPlanMode and Finish, and the reminders that go with them."""
 
 from minikit.prompts import prompt
-from minikit.tools.callbacks import callback
-from minikit.tools.reminders import reminder
-from minikit.tools.schema import NONEMPTY, STRING, one_of, parameters
+from minikit.tools.entry import NONEMPTY, STRING, one_of, parameters
+from minikit.tools.replies import PLAN_CALLBACK, callback, reminder
 from minikit.tools.workspace import Call
 from typedefs import Json
 
@@ -31,7 +30,7 @@ async def todo_write(call: Call, todos: list[Json]) -> str:
 
 async def exit_plan(call: Call, plan: str) -> str:
     return callback(
-        "plan_callback",
+        PLAN_CALLBACK,
         plan=plan,
         text_on_accept=prompt("reminders/plan-accepted"),
         text_on_reject=prompt("reminders/plan-rejected"),

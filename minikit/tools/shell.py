@@ -1,7 +1,7 @@
 """Bash, BashOutput and KillShell. The host runs the commands, since it holds the gate."""
 
-from minikit.tools.callbacks import callback
-from minikit.tools.schema import BOOLEAN, NONEMPTY, POSITIVE, STRING, parameters
+from minikit.tools.entry import BOOLEAN, NONEMPTY, POSITIVE, STRING, parameters
+from minikit.tools.replies import BASH_CALLBACK, callback
 from minikit.tools.workspace import Call, ToolError
 
 DEFAULT_TIMEOUT_MS = 120_000
@@ -31,7 +31,7 @@ async def bash(
         raise ToolError("`command` cannot hold a NUL character. Use printf '\\0' to make one.")
     background = {"run_in_background": True} if run_in_background else {}
     return callback(
-        "bash_callback",
+        BASH_CALLBACK,
         command=command,
         timeout=timeout / 1000,
         callback_description=description,
@@ -40,8 +40,8 @@ async def bash(
 
 
 async def bash_output(call: Call, bash_id: str) -> str:
-    return callback("bash_callback", job=bash_id)
+    return callback(BASH_CALLBACK, job=bash_id)
 
 
 async def kill_shell(call: Call, shell_id: str) -> str:
-    return callback("bash_callback", job=shell_id, stop=True)
+    return callback(BASH_CALLBACK, job=shell_id, stop=True)

@@ -6,8 +6,8 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from minikit import prompts
-from minikit.tools.callbacks import agent_callback
-from minikit.tools.schema import NATURAL, NONEMPTY, STRINGS, parameters
+from minikit.tools.entry import NATURAL, NONEMPTY, STRINGS, parameters
+from minikit.tools.replies import agent_callback
 from minikit.tools.workspace import Call, ToolError
 from typedefs import Json
 
@@ -94,9 +94,9 @@ def _within(url: str, domains: Sequence[str]) -> bool:
 
 async def _read(call: Call, url: str, query: str, own_host: str | None) -> str | Json:
     """The user approved the search and not this address, so it must be a public one."""
-    from minikit.tools import addresses, pages
+    from minikit.tools import pages
 
-    resolver = partial(addresses.public_addresses, exempt=own_host)
+    resolver = partial(pages.public_addresses, exempt=own_host)
     try:
         page = await pages.fetch(call, url, SEARCH_SECONDS, resolver)
     except pages.OtherHost as moved:

@@ -95,6 +95,23 @@ def test_text_that_the_encoding_cannot_hold_is_refused(tools):
     assert "cannot hold" in tools.error("Write", file_path="file", content="日")
 
 
+def test_a_named_encoding_overrules_the_guess_and_edits_keep_it(tools):
+    path = tools.put("a", "Łódź 1".encode("cp1250"))
+    assert "[Read as cp1252" in tools.ok("Read", file_path="a")
+    assert "Łódź 1\n[Read as cp1250" in tools.ok("Read", file_path="a", encoding="windows-1250")
+    tools.ok("Edit", file_path="a", old_string="1", new_string="ż")
+    assert path.read_bytes() == "Łódź ż".encode("cp1250")
+    assert "no encoding 'hex'" in tools.error("Read", file_path="a", encoding="hex")
+    assert "not text in utf-32" in tools.error("Read", file_path="a", encoding="utf-32")
+
+
+@pytest.mark.parametrize("codec", ["cp932", "utf-16", "utf-16-be", "utf-8-sig"])
+def test_a_new_file_takes_the_named_encoding(local, codec):
+    local.ok("Write", file_path="a", content="日本 1", encoding=codec)
+    local.ok("Edit", file_path="a", old_string="1", new_string="語")
+    assert (local.folder / "a").read_bytes() == "日本 語".encode(codec)
+
+
 def test_a_lossy_reading_is_never_written_back(tools):
     content = b"\xc3\xa9 \xff end"
     assert "not valid text" in refusal(tools, content, "é \ufffd end", "é \ufffd END")

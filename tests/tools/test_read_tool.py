@@ -7,7 +7,7 @@ import os
 import pytest
 from PIL import Image
 
-from minikit.tools.disk import MAX_FILE_BYTES
+from minikit.tools.files.disk import MAX_FILE_BYTES
 
 
 def test_pages_through_numbered_lines(tools):

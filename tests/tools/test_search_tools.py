@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from minikit.tools import pygrep
+from minikit.tools.search import pygrep
 
 IGNORED_TREE = {
     ".gitignore": "*.log\r\n!keep.log\n/top\nbuild/\nsrc/gen/*.py\n# note\nout/**\ntrail  \n\\#x\n",

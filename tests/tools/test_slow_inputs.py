@@ -11,7 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minikit.common import diffs
-from minikit.tools import edit, grep, listing, read, web
+from minikit.tools import web
+from minikit.tools.files import edit, read
+from minikit.tools.search import grep, listing
 from minikit.tools.workspace import Call, Memory, ToolError, Workspace
 
 

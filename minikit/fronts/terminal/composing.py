@@ -7,6 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from minikit.common.mentions import names_in
 from minikit.fronts import wording
 from minikit.fronts.display import Display
 from minikit.fronts.terminal.lines import LineReader
@@ -14,7 +15,6 @@ from minikit.fronts.text import output_lines
 from minikit.host import slash
 from minikit.host.session import Session
 from minikit.prompts import prompt
-from minikit.tools.references import names_in
 from typedefs import Block, Notice, Reminder, SetupError, ToolCall, text_block
 
 MAX_ATTACHMENTS = 20

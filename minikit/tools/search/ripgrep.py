@@ -1,4 +1,4 @@
-"""Searches with ripgrep, told to see exactly the files that `Scope.walk` sees."""
+"""What Grep asks of an engine, and ripgrep, told to see exactly what `Scope.walk` sees."""
 
 import os
 import re
@@ -6,15 +6,44 @@ import shutil
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from minikit.common.paths import repository_root
-from minikit.tools.query import Line, Query
-from minikit.tools.scope import Scope
+from minikit.tools.search.scope import Scope
 
 _FLAGS = (
     *("--no-config", "--no-messages", "--no-ignore-messages", "--null", "--no-mmap"),
     *("--hidden", "--glob=!.git", "--no-ignore-dot", "--no-ignore-global"),
 )
+
+
+@dataclass(frozen=True)
+class Query:
+    pattern: str
+    ignore_case: bool
+    multiline: bool
+    only_matching: bool
+    before: int
+    after: int
+
+
+class Line(NamedTuple):
+    path: str
+    number: int
+    text: str
+    matched: bool  # False for a line of context
+
+
+class Engine(Protocol):
+    """Paths are relative to the scope's root, in any order, and not yet through `Scope.select`."""
+
+    def matching_files(self, query: Query) -> list[str]: ...
+
+    def counts(self, query: Query) -> dict[str, int]:
+        """Matching lines per file; for a multiline query, matches."""
+
+    def lines(self, query: Query, paths: list[str], limit: int) -> list[Line]:
+        """The first `limit` lines of output or more for each file, in the order given."""
 
 
 class Declined(Exception):

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from minikit.common import images
-from minikit.tools import disk, seen
-from minikit.tools.encoding import (
+from minikit.common.encoding import (
     SAMPLE_BYTES,
     Encoding,
     decode,
@@ -16,7 +15,8 @@ from minikit.tools.encoding import (
     marked_encoding,
     whole_lines,
 )
-from minikit.tools.schema import NATURAL, NONEMPTY, POSITIVE, parameters
+from minikit.tools.entry import NATURAL, NONEMPTY, POSITIVE, STRING, parameters
+from minikit.tools.files import disk, seen
 from minikit.tools.workspace import Call, ToolError
 from typedefs import ToolResult
 
@@ -25,10 +25,14 @@ MAX_LINE_CHARS = 2_000
 MAX_OUTPUT_CHARS = 80_000
 SHORT_FILE_BYTES = 2_000
 
-READ = parameters({"file_path": NONEMPTY}, {"offset": NATURAL, "limit": POSITIVE})
+READ = parameters(
+    {"file_path": NONEMPTY}, {"offset": NATURAL, "limit": POSITIVE, "encoding": STRING}
+)
 
 
-def read(call: Call, file_path: str, offset: int = 1, limit: int = DEFAULT_LINES) -> ToolResult:
+def read(
+    call: Call, file_path: str, offset: int = 1, limit: int = DEFAULT_LINES, encoding: str = ""
+) -> ToolResult:
     path = call.workspace.resolve(file_path)
     call.require_visible(path)
     if path.is_dir():
@@ -41,21 +45,32 @@ def read(call: Call, file_path: str, offset: int = 1, limit: int = DEFAULT_LINES
         result = ToolResult(images.blocks(data))
     else:
         with disk.open_regular(path) if data is None else io.BytesIO(data) as file:
-            decoded = decode(_sample(file) if data is None else data)
+            decoded = decode_as(_sample(file) if data is None else data, encoding)
             if decoded is None:
                 shown = call.workspace.show(path)
                 raise ToolError(f"{shown} is a binary file. Inspect or convert it with Bash.")
-            text, encoding = decoded
-            lines = _lines(call, file, encoding, line_separator(text))
+            text, taken = decoded
+            lines = _lines(call, file, taken, line_separator(text))
             # A small model copies line numbers into what it writes, and makes up offsets.
             compact = call.workspace.compact
             is_short = compact and data is not None and len(data) <= SHORT_FILE_BYTES
             page = _page(lines, 1 if is_short else max(offset, 1), limit, numbered=not compact)
-        if encoding.codec != "utf-8":
-            page += f"\n[Read as {encoding.codec}. Edits keep that encoding.]"
+        if taken.codec != "utf-8":
+            page += f"\n[Read as {taken.codec}, which edits keep. If that is wrong, set encoding.]"
         result = ToolResult.of(page)
-    seen.remember(call, path, data)
+    seen.remember(call, path, data, encoding)
     return result
+
+
+def decode_as(data: bytes, codec: str) -> tuple[str, Encoding] | None:
+    """`decode`, with errors for the model where the encoding that it named does not fit."""
+    try:
+        decoded = decode(data, codec)
+    except (LookupError, ValueError):
+        raise ToolError(f"There is no encoding {codec!r}. Name one such as cp1252.") from None
+    if codec and decoded is None:
+        raise ToolError(f"The file is not text in {codec}. Give another encoding, or none.")
+    return decoded
 
 
 def not_found(call: Call, path: Path) -> ToolError:

@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 SAMPLE_BYTES = 65_536
+SAMPLE_LINES = 500
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 _MARKS = {
@@ -17,7 +19,6 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-_DECLARATION = rb"(?:coding|charset)\s*[:=]\s*[\"']?([-\w.]+)"
 # Detection among every codec picks oddities, so it chooses among those still met with.
 _LEGACY = ["cp1252", "cp1251", "koi8_r", "cp1253", "cp932", "euc_jp", "gb18030", "big5", "cp949"]
 
@@ -43,14 +44,25 @@ class Encoding:
         return self.mark + text.encode(self.codec, self.errors)
 
 
-def decode(data: bytes) -> tuple[str, Encoding] | None:
-    """A file's text and its encoding, or None if it is binary."""
-    for encoding in _candidates(data):
+def decode(data: bytes, codec: str = "") -> tuple[str, Encoding] | None:
+    """The text and its encoding, or None if it is binary. A `codec` overrules the guess."""
+    if codec and not data:
+        data = "".encode(codec)  # a new file starts with the byte-order mark, if there is one
+    for encoding in [_named(codec, data)] if codec else _candidates(data):
         with suppress(UnicodeError, LookupError):
             text = encoding.decode(data)
             if encoding.encode(text) == data:
                 return None if "\0" in text[:8000] else (text, encoding)
     return None
+
+
+def unicode_encoding(data: bytes) -> Encoding:
+    """Which of Unicode's encodings this is, if it is one: UTF-8 unless it shows otherwise."""
+    if marked := marked_encoding(data):
+        return marked
+    if re.match(rb"(?:[\t-\xff]\0){2}", data):
+        return Encoding("utf-16-le")
+    return Encoding("utf-16-be" if re.match(rb"(?:\0[\t-\xff]){2}", data) else "utf-8")
 
 
 def marked_encoding(data: bytes) -> Encoding | None:
@@ -65,30 +77,23 @@ def marked_text(file: io.BufferedReader) -> io.TextIOWrapper:
     return io.TextIOWrapper(file, encoding.codec, errors="replace", newline="\n")
 
 
+def _named(codec: str, data: bytes) -> Encoding:
+    """Raises LookupError if there is no such encoding."""
+    "".encode(codec)  # unlike `lookup`, this refuses codecs that are not for text, such as hex
+    name = codecs.lookup(codec).name.removesuffix("-sig")
+    marked = marked_encoding(data)
+    if marked and marked.codec.startswith(name):
+        return marked
+    return Encoding(f"{name}-le" if name in ("utf-16", "utf-32") else name)
+
+
 def _candidates(data: bytes) -> Iterator[Encoding]:
-    if marked := marked_encoding(data):
-        yield marked
-    elif b"\0" in data[:8000]:
-        yield from _unmarked_utf16(data[:8000])
-    elif _is_mostly_utf8(data):
-        yield Encoding()
+    unicode = unicode_encoding(data)
+    if unicode != Encoding() or b"\0" in data[:8000] or _is_mostly_utf8(data):
+        yield unicode
     else:
-        head = b"\n".join(data[:1000].splitlines()[:5])
-        if declared := re.search(_DECLARATION, head):
-            with suppress(LookupError):
-                codec = codecs.lookup(declared[1].decode()).name
-                if not codec.startswith(("utf", "ascii")):
-                    yield Encoding(codec)
-        yield from _detected(data)
+        yield from map(Encoding, _legacy_codecs(data))
         yield Encoding("cp1252")
-
-
-def _unmarked_utf16(sample: bytes) -> Iterator[Encoding]:
-    for codec in ("utf-16-le", "utf-16-be"):
-        text = sample.decode(codec, "replace")
-        plain = len(re.findall(r"[\t\r\n -~]", text))
-        if plain > max(len(text) / 2, 1) and not re.search(r"[\x00-\x08]", text):
-            yield Encoding(codec)
 
 
 def _is_mostly_utf8(data: bytes) -> bool:
@@ -101,18 +106,18 @@ def _is_mostly_utf8(data: bytes) -> bool:
     return valid >= invalid
 
 
-def _detected(data: bytes) -> Iterator[Encoding]:
-    first = re.search(rb"[\x80-\xff]", data)
-    start = data.rfind(b"\n", 0, first.start()) + 1 if first else 0
-    sample = whole_lines(data[start : start + SAMPLE_BYTES])
-    # Western text has its accents one or two at a time, which is too little for a detector.
-    if re.search(rb"[\x80-\xff]{4}", sample):
-        from charset_normalizer import from_bytes
+def _legacy_codecs(data: bytes) -> Iterator[str]:
+    from charset_normalizer import from_bytes, utils
 
-        # Lines of plain code say nothing about the language, and mislead it.
-        telling = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-        for match in from_bytes(telling, cp_isolation=_LEGACY, preemptive_behaviour=False):
-            yield Encoding(match.encoding)
+    declared = utils.any_specified_encoding(b"\n".join(data[:1000].splitlines()[:5]))
+    if declared and not declared.startswith(("utf", "ascii")):
+        yield codecs.lookup(declared).name
+    # Lines of plain code say nothing about the language, and mislead the detector.
+    lines = (line for line in io.BytesIO(data) if not line.isascii())
+    sample = b"".join(islice(lines, SAMPLE_LINES))
+    # Western text has its accents one or two at a time, which is too little to go on.
+    if re.search(rb"[\x80-\xff]{4}", sample):
+        yield from (match.encoding for match in from_bytes(sample, cp_isolation=_LEGACY))
 
 
 def whole_lines(sample: bytes) -> bytes:

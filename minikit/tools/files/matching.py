@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from minikit.tools.disk import MAX_FILE_BYTES
-from minikit.tools.encoding import line_separator, with_lf
+from minikit.common.encoding import line_separator, with_lf
+from minikit.tools.files.disk import MAX_FILE_BYTES
 from minikit.tools.workspace import Call, ToolError
 
 # Characters that a model cannot tell apart, or cannot type back.

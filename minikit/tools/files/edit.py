@@ -5,21 +5,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from minikit.common.encoding import Encoding, line_separator, with_lf
 from minikit.common.text import valid_unicode
-from minikit.tools import disk, seen
-from minikit.tools.encoding import Encoding, decode, line_separator, with_lf
-from minikit.tools.matching import ENDINGS_KEPT, substitute
-from minikit.tools.read import not_found
-from minikit.tools.schema import BOOLEAN, NONEMPTY, STRING, parameters
+from minikit.tools.entry import BOOLEAN, NONEMPTY, STRING, parameters
+from minikit.tools.files import disk, seen
+from minikit.tools.files.matching import ENDINGS_KEPT, substitute
+from minikit.tools.files.read import decode_as, not_found
 from minikit.tools.workspace import Call, ToolError
 from typedefs import Json, ToolResult, text_block
 
 _STRINGS = {"old_string": STRING, "new_string": STRING}
 _EDITS = {"type": "array", "minItems": 1, "items": parameters(_STRINGS, {"replace_all": BOOLEAN})}
 
-WRITE = parameters({"file_path": NONEMPTY, "content": STRING})
-EDIT = parameters({"file_path": NONEMPTY, **_STRINGS}, {"replace_all": BOOLEAN})
-MULTI_EDIT = parameters({"file_path": NONEMPTY, "edits": _EDITS})
+WRITE = parameters({"file_path": NONEMPTY, "content": STRING}, {"encoding": STRING})
+EDIT = parameters({"file_path": NONEMPTY, **_STRINGS}, {"replace_all": BOOLEAN, "encoding": STRING})
+MULTI_EDIT = parameters({"file_path": NONEMPTY, "edits": _EDITS}, {"encoding": STRING})
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Change:
     path: Path
     old: bytes | None  # None for a new file
     new: bytes
+    codec: str  # the encoding that the model named, if any
     diff: str
     report: str  # for the model
 
@@ -47,7 +48,7 @@ class EditTool:
                 disk.create(change.path, change.new)
             elif change.new != change.old:
                 disk.replace(change.path, change.old, change.new)
-            seen.remember(call, change.path, change.new)
+            seen.remember(call, change.path, change.new, change.codec)
         return ToolResult([text_block(change.report)], diff=change.diff)
 
     def preview(self, call: Call, **arguments: object) -> str:
@@ -55,62 +56,69 @@ class EditTool:
 
 
 @EditTool
-def write(call: Call, file_path: str, content: str) -> Change:
+def write(call: Call, file_path: str, content: str, encoding: str = "") -> Change:
     if file_path.endswith("/"):
         raise ToolError(f"{file_path} names a folder. Give the path of a file.")
     path = call.workspace.resolve(file_path)
     shown = call.workspace.show(path)
     old = _current(call, path)
-    text, encoding = decode(old or b"") or ("", Encoding())
+    codec = encoding or ("" if old is None else seen.chosen_codec(call, path))
+    text, taken = decode_as(old or b"", codec) or ("", Encoding())
     if "\ufffd" in content and valid_unicode(text) != text:
         raise ToolError(
             "The file has bytes that are not valid text, which Read shows as \ufffd. "
             "Writing that back would destroy them. Use Edit on the text around them."
         )
-    _require_encodable(content, encoding)
-    if encoding.mark:
+    _require_encodable(content, taken)
+    if taken.mark:
         content = content.removeprefix("\ufeff")
     if old and content != text and with_lf(content) == with_lf(text):
-        return Change(path, old, old, "", f"{shown} is unchanged. {ENDINGS_KEPT}")
+        return Change(path, old, old, codec, "", f"{shown} is unchanged. {ENDINGS_KEPT}")
     if "\r" not in content:
         content = content.replace("\n", _usual_ending(text))
-    new = _encoded(call, path, old, content, encoding)
+    new = _encoded(call, path, old, content, taken)
     report = f"{'Created' if old is None else 'Overwrote'} {shown}."
-    return Change(path, old, new, _diff(text, content), report)
+    return Change(path, old, new, codec, _diff(text, content), report)
 
 
 @EditTool
 def edit(
-    call: Call, file_path: str, old_string: str, new_string: str, replace_all: bool = False
+    call: Call,
+    file_path: str,
+    old_string: str,
+    new_string: str,
+    replace_all: bool = False,
+    encoding: str = "",
 ) -> Change:
     change = {"old_string": old_string, "new_string": new_string, "replace_all": replace_all}
-    return multi_edit.plan(call, file_path, [change])
+    return multi_edit.plan(call, file_path, [change], encoding)
 
 
 @EditTool
-def multi_edit(call: Call, file_path: str, edits: list[Json]) -> Change:
+def multi_edit(call: Call, file_path: str, edits: list[Json], encoding: str = "") -> Change:
     path = call.workspace.resolve(file_path)
     shown = call.workspace.show(path)
     old = _current(call, path)
+    codec = encoding or ("" if old is None else seen.chosen_codec(call, path))
     if old is None and edits[0]["old_string"]:
         raise ToolError(f"{not_found(call, path)} To make a new file, use Write.")
-    decoded = decode(old or b"")
+    decoded = decode_as(old or b"", codec)
     if decoded is None:
         raise ToolError(f"{shown} is a binary file, so it cannot be edited as text.")
-    text, encoding = decoded
+    text, taken = decoded
     edited, places = text, []
     for number, change in enumerate(edits, 1):
         try:
-            edited, place = _apply(call, edited, encoding, **change)
+            edited, place = _apply(call, edited, taken, **change)
         except ToolError as error:
             if len(edits) == 1:
                 raise
             failed = f"Edit {number} of {len(edits)} failed, so none was made."
             raise ToolError(f"{failed} {error}") from error
         places.append(place)
-    new = _encoded(call, path, old, edited, encoding)
+    new = _encoded(call, path, old, edited, taken)
     report = f"Created {shown}." if old is None else f"Edited {shown} {', '.join(places)}."
-    return Change(path, old, new, _diff(text, edited), report)
+    return Change(path, old, new, codec, _diff(text, edited), report)
 
 
 def _apply(
@@ -168,7 +176,7 @@ def _require_encodable(text: str, encoding: Encoding) -> None:
         letter = text[error.start]
         raise ToolError(
             f"The file's encoding, {encoding.codec}, cannot hold {letter!r} (U+{ord(letter):04X}). "
-            "Use an escape or another character, or convert the file first."
+            "Use an escape or another character, or set encoding if that one is wrong."
         ) from error
 
 

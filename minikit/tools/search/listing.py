@@ -5,10 +5,9 @@ import os
 from collections import deque
 from collections.abc import Sequence
 
-from minikit.tools.globs import at_any_depth
-from minikit.tools.ripgrep import Declined, Ripgrep
-from minikit.tools.schema import NONEMPTY, STRING, STRINGS, parameters
-from minikit.tools.scope import Scope, is_dir
+from minikit.tools.entry import NONEMPTY, STRING, STRINGS, parameters
+from minikit.tools.search.ripgrep import Declined, Ripgrep
+from minikit.tools.search.scope import Scope, at_any_depth, is_dir
 from minikit.tools.workspace import Call, ToolError, printable
 
 MAX_FILES = 200

@@ -7,10 +7,10 @@ from itertools import islice
 
 import regex
 
-from minikit.tools import disk
-from minikit.tools.encoding import SAMPLE_BYTES, marked_text
-from minikit.tools.query import Line, Query
-from minikit.tools.scope import Scope
+from minikit.common.encoding import SAMPLE_BYTES, marked_text
+from minikit.tools.files import disk
+from minikit.tools.search.ripgrep import Line, Query
+from minikit.tools.search.scope import Scope
 from minikit.tools.workspace import ToolError
 
 # `regex`, unlike `re`, can be stopped when a pattern backtracks without end.

@@ -1,17 +1,57 @@
-"""The built-in server's hooks, which add reminders to the user's words."""
+"""What the model is told unasked: the system prompt, and the reminders that hooks add.
 
+Providers bind caches and thinking to the system prompt, so it never changes once given.
+"""
+
+import sys
+import time
+
+from minikit.common.paths import repository_root
 from minikit.common.text import valid_unicode
-from minikit.tools import instructions, planning, seen, system
-from minikit.tools.reminders import reminder
-from minikit.tools.workspace import Call
+from minikit.prompts import prompt
+from minikit.tools import planning
+from minikit.tools.files import seen
+from minikit.tools.project import instructions
+from minikit.tools.replies import reminder
+from minikit.tools.workspace import Call, Workspace, printable
 from typedefs import Json, text_block
 
 MAX_WARNINGS = 20
 
 
+def system_prompt(call: Call) -> str:
+    if call.memory.get("began") is None:
+        call.workspace.beginning = _today(call.workspace)
+    ending = "ending-finish" if call.workspace.finish else "ending"
+    if call.workspace.compact:
+        return prompt("compact/system", ending=prompt(f"compact/{ending}"))
+    return f"{prompt('system/main', ending=prompt(f'agents/{ending}'))}\n\n{environment(call)}"
+
+
+def environment(call: Call) -> str:
+    began = beginning(call)
+    return prompt(
+        "agents/environment",
+        folder=printable(str(call.workspace.cwd)),
+        platform=sys.platform,
+        git="yes" if began["git"] else "no",
+        date=began["date"],
+    )
+
+
+def beginning(call: Call) -> Json:
+    """The facts in the system prompt that could change, as they were at the start."""
+    began: Json | None = call.memory.get("began")
+    return began or call.workspace.beginning or _today(call.workspace)
+
+
+def _today(workspace: Workspace) -> Json:
+    return {"date": time.strftime("%Y-%m-%d"), "git": repository_root(workspace.cwd) is not None}
+
+
 def user_prompt_submit(call: Call, event: Json) -> Json:
-    call.memory.set("began", system.beginning(call))
-    before, warnings = instructions.news(call)
+    call.memory.set("began", beginning(call))
+    before, warnings = instructions.updates(call)
     warnings += _skipped_files(call)
     after = [*_changed_files(call), *planning.neglected_todo_list(call), *planning.plan_mode(call)]
     return _output("UserPromptSubmit", before, after, warnings)
@@ -21,7 +61,7 @@ def session_start(call: Call, event: Json) -> Json:
     """After compaction, says again word for word what a summary must not be trusted with."""
     if event.get("source") != "compact":
         return {}
-    rules, warnings = instructions.news(call, everything=True)
+    rules, warnings = instructions.updates(call, everything=True)
     after = [*rules, *planning.todo_list(call), *planning.plan_mode(call)]
     return _output("SessionStart", [], after, warnings)
 

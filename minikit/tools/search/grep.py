@@ -3,12 +3,10 @@
 import re
 from typing import Any
 
-from minikit.tools.encoding import SAMPLE_BYTES, marked_text
-from minikit.tools.globs import at_any_depth
-from minikit.tools.query import Engine, Line, Query
-from minikit.tools.ripgrep import Declined, Ripgrep
-from minikit.tools.schema import BOOLEAN, NATURAL, NONEMPTY, STRING, one_of, parameters
-from minikit.tools.scope import Scope
+from minikit.common.encoding import SAMPLE_BYTES, marked_text
+from minikit.tools.entry import BOOLEAN, NATURAL, NONEMPTY, STRING, one_of, parameters
+from minikit.tools.search.ripgrep import Declined, Engine, Line, Query, Ripgrep
+from minikit.tools.search.scope import Scope, at_any_depth
 from minikit.tools.workspace import Call, ToolError
 
 DEFAULT_RESULTS = 200
@@ -67,7 +65,7 @@ def grep(call: Call, pattern: str, path: str = ".", **options: Any) -> str:
     try:
         report = _search(Ripgrep(scope), scope, query, options)
     except Declined:
-        from minikit.tools.pygrep import PythonGrep
+        from minikit.tools.search.pygrep import PythonGrep
 
         report = _search(PythonGrep(scope), scope, query, options)
     if report:

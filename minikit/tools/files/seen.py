@@ -2,14 +2,15 @@
 
 In the state, `read:<path>` is the fingerprint of the file as the model last read or wrote it, and
 `told:<path>` that of a later version which a reminder has already announced.
+`encoding:<path>` is the encoding that the model named for it.
 """
 
 import hashlib
 from contextlib import suppress
 from pathlib import Path
 
-from minikit.tools import disk
-from minikit.tools.encoding import decode, with_lf
+from minikit.common.encoding import decode, with_lf
+from minikit.tools.files import disk
 from minikit.tools.workspace import Call, ToolError, printable
 
 MAX_SNAPSHOTS = 128
@@ -23,11 +24,17 @@ def fingerprint(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def remember(call: Call, path: Path, data: bytes | None) -> None:
+def remember(call: Call, path: Path, data: bytes | None, codec: str) -> None:
     """Note that the model knows this version. `data` is None for a file too large to hold."""
     name = printable(str(path))
     call.memory.set(f"read:{name}", _keep(call, path, data))
     call.memory.set(f"told:{name}", None)
+    call.memory.set(f"encoding:{name}", codec or None)
+
+
+def chosen_codec(call: Call, path: Path) -> str:
+    """The encoding that the model named when it last read or wrote the file, if it named one."""
+    return call.memory.get(f"encoding:{printable(str(path))}") or ""
 
 
 def require_current(call: Call, path: Path, data: bytes) -> None:

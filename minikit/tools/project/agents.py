@@ -4,12 +4,11 @@ import re
 from functools import partial
 
 from minikit import prompts
-from minikit.tools import instructions, menu, sources, system
-from minikit.tools.callbacks import AGENT, agent_callback
-from minikit.tools.definitions import Definition, Definitions
-from minikit.tools.entry import Entry
-from minikit.tools.reminders import reminder
-from minikit.tools.schema import NONEMPTY, STRING, one_of, parameters
+from minikit.tools import context
+from minikit.tools.entry import NONEMPTY, STRING, Entry, one_of, parameters
+from minikit.tools.project import definitions, instructions, sources
+from minikit.tools.project.definitions import Definition, Definitions
+from minikit.tools.replies import AGENT_CALLBACK, agent_callback, reminder
 from minikit.tools.workspace import Call
 
 GENERAL = "general-purpose"
@@ -31,8 +30,8 @@ def entry(agents: Definitions) -> Entry:
         "other",
         "description",
         read_only=True,
-        callback=AGENT,
-        menu=menu.menu(about),
+        callback=AGENT_CALLBACK,
+        menu=definitions.menu(about),
     )
 
 
@@ -42,14 +41,16 @@ def task(
     disallowed = ["Finish"] if call.workspace.finish else []  # only the main agent ends the run
     model = ""
     if agent := agents.get(subagent_type):
-        sources.admit(call, agent.path, agent.fence)  # it was listed before the rules were known
+        sources.checked_path(
+            call, agent.path, agent.boundary
+        )  # it was listed before the rules were known
         role, tools = agent.body or prompts.prompt(f"agents/{GENERAL}"), _allowed(agent)
         disallowed += _disallowed(agent)
         model = agent.fields.word("model")
     elif subagent_type in BUILT_IN:
         role, tools = prompts.prompt(f"agents/{subagent_type}"), BUILT_IN[subagent_type]
     else:
-        raise menu.unknown("subagent_type", subagent_type, _descriptions(agents))
+        raise definitions.unknown("subagent_type", subagent_type, _descriptions(agents))
 
     # Prompt hooks do not run for a sub-agent, so what they would say goes in with its brief.
     texts, _ = instructions.load(call)
@@ -59,7 +60,7 @@ def task(
         subagent_type,
         description,
         tools=tools,
-        system_content=[role, system.environment(call)],
+        system_content=[role, context.environment(call)],
         user_content=[*instructions.as_reminders(texts), *plan_mode, prompt],
         **{name: value for name, value in optional.items() if value},
     )

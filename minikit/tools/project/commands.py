@@ -1,13 +1,19 @@
-"""Lists the slash commands that come from files, and turns a line that names one into a prompt."""
+"""Slash commands that come from files, and the files that are attached to a prompt."""
 
 import re
+from pathlib import Path
 
 from minikit.common.images import ImageError
-from minikit.tools import attachments, definitions, references, skills, sources
-from minikit.tools.arguments import SHELL, Arguments
-from minikit.tools.definitions import Definition, Definitions
+from minikit.common.mentions import names_in
+from minikit.common.text import valid_unicode
+from minikit.prompts import prompt
+from minikit.tools.files import read
+from minikit.tools.project import definitions, skills, sources
+from minikit.tools.project.definitions import Definition, Definitions
+from minikit.tools.project.skills import SHELL, Arguments
+from minikit.tools.search import listing
 from minikit.tools.workspace import Call, ToolError
-from typedefs import Json
+from typedefs import Json, ToolResult
 
 MAX_DESCRIPTION_CHARS = 200
 MAX_ATTACHMENTS = 20
@@ -48,7 +54,7 @@ def expand(call: Call, line: str) -> Json | None:
         "parts": [part for part in parts if part],
         "model": command.fields.word("model") or None,
         "allowed_tools": command.fields.rules("allowed-tools"),
-        "source": "project" if command.fence else "user",
+        "source": "project" if command.boundary else "user",
     }
 
 
@@ -59,15 +65,40 @@ def _for_the_user(known: Definitions) -> Definitions:
 def _attached(call: Call, command: Definition, arguments: Arguments) -> list[str]:
     workspace = call.workspace
     folders = [workspace.cwd, command.path.parent]
-    names = map(arguments.in_text, references.names_in(command.body))
-    paths = dict.fromkeys(references.locate(workspace, name, folders) for name in names)
+    names = map(arguments.in_text, names_in(command.body))
+    paths = dict.fromkeys(sources.locate(workspace, name, folders) for name in names)
     texts: list[str] = []
     for path in filter(None, paths):
         try:
             if len(texts) == MAX_ATTACHMENTS:
                 raise ToolError(f"a command attaches at most {MAX_ATTACHMENTS} files")
-            fence = command.fence or sources.fence_for(workspace, path)
-            texts.append(attachments.as_text(call, sources.admit(call, path, fence)))
+            boundary = command.boundary or sources.boundary_for(workspace, path)
+            texts.append(as_text(call, sources.checked_path(call, path, boundary)))
         except (OSError, ToolError, ImageError) as error:
             workspace.warnings.append(sources.skipped(workspace, path, error))
     return texts
+
+
+def named_by_user(call: Call, name: str) -> ToolResult:
+    workspace = call.workspace
+    path = sources.named_path(workspace, name, workspace.cwd)
+    try:
+        workspace.resolve(name)  # refuses what cannot be a path
+        return _contents(
+            call, sources.checked_path(call, path, sources.boundary_for(workspace, path))
+        )
+    except (OSError, ToolError, ImageError) as error:
+        return ToolResult.error(sources.skipped(workspace, path, error))
+
+
+def as_text(call: Call, path: Path) -> str:
+    result = _contents(call, path)
+    has_image = any(block["type"] == "image" for block in result.content)
+    text = prompt("reminders/attached-image") if has_image else result.text
+    return prompt("reminders/attached", name=call.workspace.show(path), text=text)
+
+
+def _contents(call: Call, path: Path) -> ToolResult:
+    if path.is_dir():
+        return ToolResult.of(valid_unicode(listing.ls(call, str(path))))
+    return read.read(call, str(path))

@@ -1,0 +1,1 @@
+"""The files that set the agent up: instructions, agents, skills and commands."""

@@ -1,0 +1,92 @@
+"""Reads the files that set the agent up, keeping a repository's own within the repository.
+
+A `boundary` is the folder that a path must really be in, or None if it may lead anywhere.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from minikit.common.encoding import decode, with_lf
+from minikit.common.paths import claude_home, repository_root
+from minikit.common.text import valid_unicode
+from minikit.tools.files import disk
+from minikit.tools.workspace import Call, ToolError, Workspace, printable, require_valid_path
+
+MAX_BYTES = 500_000
+
+
+def user_folder(workspace: Workspace) -> Path:
+    return workspace.resolve(str(claude_home(workspace.environ)))
+
+
+def project_boundary(workspace: Workspace, folder: Path) -> Path:
+    """The boundary for the files of `folder`, which is the project folder or one above it."""
+    root = repository_root(workspace.cwd) or workspace.cwd
+    # A home folder kept in Git does not belong to every project that is unpacked below it.
+    return folder if workspace.resolve("~").is_relative_to(root) else root
+
+
+def boundary_for(workspace: Workspace, path: Path) -> Path | None:
+    """The boundary for a path that the user named. If it is in the repository, so are its links."""
+    boundary = project_boundary(workspace, workspace.cwd)
+    named = Path(os.path.abspath(path))
+    own = user_folder(workspace)
+    is_users = named.is_relative_to(own) or workspace.resolve("~").is_relative_to(boundary)
+    return boundary if named.is_relative_to(boundary) and not is_users else None
+
+
+def real_path(path: Path) -> Path:
+    require_valid_path(str(path))
+    return Path(os.path.realpath(path))
+
+
+def checked_path(call: Call, path: Path, boundary: Path | None) -> Path:
+    """The real path, if it is within the boundary and not hidden there."""
+    real = real_path(path)
+    if boundary is None:
+        return real
+    if not real.is_relative_to(boundary):
+        raise ToolError(f"it leads outside the repository, to {printable(str(real))}")
+    # What is there, such as a token in a remote's address, is the user's and was never cloned.
+    if ".git" in real.relative_to(boundary).parts:
+        raise ToolError("it leads into .git")
+    call.require_visible(real)
+    return real
+
+
+def read_text(call: Call, path: Path, boundary: Path | None) -> str:
+    data = disk.read_whole(checked_path(call, path, boundary), MAX_BYTES)
+    if data is None:
+        raise ToolError(f"it is over the limit of {MAX_BYTES // 1000} kB")
+    decoded = decode(data)
+    if decoded is None:
+        raise ToolError("it is not a text file")
+    return valid_unicode(with_lf(decoded[0])).strip()
+
+
+def skipped(workspace: Workspace, path: Path, reason: Exception | str) -> str:
+    """The line that tells the user."""
+    why = reason.strerror if isinstance(reason, OSError) else str(reason).rstrip(".")
+    return valid_unicode(f"Skipped {workspace.show(path)}: {why}.")
+
+
+def locate(workspace: Workspace, name: str, folders: Sequence[Path]) -> Path | None:
+    """The path that is meant, with its links unresolved. None for a mention, such as @alice."""
+    name = name.replace("\\ ", " ").strip('"')
+    bare = re.sub(r"#.*", "", name).rstrip(".,;:!?)]*'\"").replace("\\", "/")
+    if not bare.strip("/") or "\0" in name:
+        return None
+    paths = [
+        named_path(workspace, spelling, folder) for folder in folders for spelling in (name, bare)
+    ]
+    for path in paths:
+        if os.path.lexists(path):
+            return path
+    is_surely_a_file = bare.startswith(("./", "../", "~/")) or bare.endswith(".md")
+    return named_path(workspace, bare, folders[0]) if is_surely_a_file else None
+
+
+def named_path(workspace: Workspace, name: str, folder: Path) -> Path:
+    return workspace.home / name[2:] if name.startswith("~/") else folder / name

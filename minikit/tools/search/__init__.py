@@ -1,0 +1,1 @@
+"""The tools that find files and search them: Glob, Grep and LS."""
