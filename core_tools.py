@@ -75,13 +75,10 @@ TOOLS = (
         callback=AGENT_CALLBACK,
     ),
 )
-FINISH_TOOL = Entry(
-    "Finish", planning.finish, planning.FINISH, "think", read_only=True, callback="finish_callback"
-)
 
 # A window no larger than this gets only these tools, with only these optional parameters.
 COMPACT_WINDOW = 16_384
-COMPACT_TOOLS = {"Read": ("offset",), "Write": (), "Edit": (), "Bash": (), "Finish": ()}
+COMPACT_TOOLS = {"Read": ("offset",), "Write": (), "Edit": (), "Bash": ()}
 
 HOOKS = {
     "hook://UserPromptSubmit/": context.user_prompt_submit,
@@ -183,7 +180,6 @@ def _table(call: Call) -> dict[str, Entry]:
         *TOOLS,
         agents.entry(definitions.agents(call)),
         *skills.entries(definitions.skills(call)),
-        *([FINISH_TOOL] if call.workspace.finish else []),
     ]
     if call.workspace.compact:
         entries = [entry for entry in entries if entry.name in COMPACT_TOOLS]

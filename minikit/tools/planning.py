@@ -1,4 +1,4 @@
-"""TodoWrite, ExitPlanMode and Finish, and the reminders that go with them."""
+"""TodoWrite and ExitPlanMode, and the reminders that go with them."""
 
 from minikit.prompts import prompt
 from minikit.tools.entry import NONEMPTY, STRING, one_of, parameters
@@ -15,7 +15,6 @@ _TODO = parameters(
 )
 TODO_WRITE = parameters({"todos": {"type": "array", "items": _TODO}})
 EXIT_PLAN = parameters({"plan": NONEMPTY})
-FINISH = parameters({"summary": NONEMPTY})
 
 
 async def todo_write(call: Call, todos: list[Json]) -> str:
@@ -35,10 +34,6 @@ async def exit_plan(call: Call, plan: str) -> str:
         text_on_accept=prompt("reminders/plan-accepted"),
         text_on_reject=prompt("reminders/plan-rejected"),
     )
-
-
-async def finish(call: Call, summary: str) -> str:
-    return callback("finish_callback", summary=summary)
 
 
 def todo_list(call: Call) -> list[str]:

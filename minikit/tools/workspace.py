@@ -65,7 +65,7 @@ class Workspace:
 
     cwd: Path
     environ: Mapping[str, str]
-    finish: bool = False  # whether only the Finish tool ends the run
+    finish: bool = False  # whether only the host's Finish tool ends the run
     compact: bool = False  # for a small window: few tools, and few words
     plan_mode: bool = False
     # For the user, about files that were skipped. The next prompt hook takes them.

@@ -67,7 +67,7 @@ def test_the_first_request_is_small_with_every_tool(local, model, api, name):
     local.put(".claude/skills/pdf/SKILL.md", "---\ndescription: Fill in PDF forms.\n---\nBody")
     full = local.restarted(finish=True)
     offered = full.offered()
-    assert {"Skill", "Finish"} <= set(offered)
+    assert "Skill" in offered
     (system,) = full.resource("system-prompt://main")
     words = [Message("user", [text_block("Fix the failing test.")])]
     request = Request(system, words, list(offered.values()), cache_key="0" * 36)
@@ -86,13 +86,10 @@ def test_the_first_request_is_small_with_every_tool(local, model, api, name):
     assert seen.size < 12_000
 
 
-def test_finish_is_offered_only_when_it_is_required(local):
-    assert "Finish" not in local.offered()
+def test_the_system_prompt_names_finish_only_when_it_is_required(local):
     assert "Finish" not in local.resource("system-prompt://main")[0]
     strict = local.restarted(finish=True)
-    tool = strict.offered()["Finish"]
-    assert (tool.read_only, tool.callbacks) == (True, ("finish_callback",))
-    assert strict.callback("Finish", summary="Hi") == {"kind": "finish_callback", "summary": "Hi"}
+    assert "Finish" not in strict.offered()
     (system,) = strict.resource("system-prompt://main")
     assert "Only a call to Finish ends the run" in system
     assert "ends your turn" not in system
