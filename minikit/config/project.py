@@ -1,24 +1,76 @@
 """The set-up in Claude Code's settings files, the user's and the project's, and in our flags."""
 
 import json
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, is_dataclass
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from minikit.common.files import read_json, read_text, write_text
+from minikit.common.files import read_json, read_text
 from minikit.common.paths import claude_home, repository_root
-from minikit.config.git_ignore import keep_out_of_git
-from minikit.config.ignored import HONOURED, RESTRICTIONS, ignored_keys, notice_of
+from minikit.config import schema
+from minikit.config.schema import AnyText, Model, OnlyTrue, Rule
 from minikit.config.settings import Settings
-from minikit.config.trust import Trust, item
+from minikit.config.trust import Trust, item, write_local_settings
 from typedefs import Emit, Json, Notice, SetupError
 
 MODES = {"default": "manual", "dontAsk": "manual", "auto": "acceptEdits"} | {
     mode: mode for mode in ("manual", "acceptEdits", "plan", "bypassPermissions")
 }
 FILE_NAMES = ("settings", "settings.local")
-KIND_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
+RESTRICTIONS = frozenset({"permissions.deny", "permissions.ask"})
+# A notice names their members one by one, and any other object whole.
+SECTIONS = ("permissions", "sandbox", "sandbox.filesystem", "sandbox.network")
+MAX_KEY_LENGTH = 60
+
+M = TypeVar("M", bound=Model)
+Mode = Annotated[Annotated[str, schema.one_of(MODES)] | None, Rule(before=lambda m: m or None)]
+
+
+# --- The files' form. A key has an effect here if a model has a field for it. ---------------------
+
+
+class CommandHook(Model):
+    type: AnyText = "command"
+    command: Any = None  # a hook that has no text here is skipped, with a notice
+    timeout: Any = None
+    condition: Any = field(default=None, metadata={"alias": "if"})
+
+
+class HookGroup(Model):
+    hooks: list[Json]  # as written, since trust is given to their text
+    matcher: Any = ""
+
+
+class PermissionsSection(Model):
+    deny: list[Any] = field(default_factory=list)
+    ask: list[Any] = field(default_factory=list)
+    allow: list[Any] = field(default_factory=list)
+    additionalDirectories: list[AnyText] = field(default_factory=list)
+    defaultMode: Mode = None
+    disableBypassPermissionsMode: str = ""
+
+
+class SandboxSection(Model):
+    enabled: OnlyTrue = False
+
+
+class SettingsFile(Model):
+    permissions: PermissionsSection = field(default_factory=PermissionsSection)
+    sandbox: SandboxSection = field(default_factory=SandboxSection)
+    env: Json = field(default_factory=dict)
+    hooks: dict[str, list[HookGroup] | None] = field(default_factory=dict)
+    disableAllHooks: OnlyTrue = False
+    disabledMcpjsonServers: list[Any] = field(default_factory=list)
+
+
+class ServersFile(Model):
+    mcpServers: Json = field(default_factory=dict)
+
+
+# --- What they say --------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
@@ -54,8 +106,9 @@ class Project:
 
     async def ask_for_trust(self) -> None:
         """Until this is done, no entry counts."""
-        if notice := notice_of(self._ignored):
-            self._emit(Notice(notice))
+        parts = [f"{', '.join(keys)} in {path}" for path, keys in self._ignored.items() if keys]
+        if parts:
+            self._emit(Notice(f"These settings have no effect here: {'; '.join(parts)}."))
         trusted = await self.trust.accepted([e.item for e in self._read if e.needs_trust])
         self._counted = [e for e in self._read if not e.needs_trust or e.item in trusted]
 
@@ -89,15 +142,10 @@ class Project:
         if path.resolve() != path:
             raise SetupError(f"{path} is behind a link, which is not written through.")
         document = read_json(path)
-        saved = _field(document, "permissions.allow", list, path)
+        saved = _checked(SettingsFile, document, path).permissions.allow
         allow = list(dict.fromkeys([*map(str, saved), *texts]))
         document["permissions"] = (document.get("permissions") or {}) | {"allow": allow}
-        keep_out_of_git(path, self.settings.environ)
-        if path.exists() and not _is_plain_json(read_text(path)):
-            backup = path.with_suffix(".json.bak")
-            keep_out_of_git(backup, self.settings.environ)
-            write_text(backup, read_text(path))  # it may hold comments
-        write_text(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+        write_local_settings(path, document, self.settings.environ)
 
     def _read_files(self) -> Iterator[Entry]:
         users = claude_home(self.settings.environ) / "settings.json"
@@ -105,14 +153,14 @@ class Project:
         unwanted = []
         for path in dict.fromkeys((users, shared, self.local_path)):
             document = read_json(path)
-            unwanted += _field(document, "disabledMcpjsonServers", list, path)
+            unwanted += _checked(SettingsFile, document, path).disabledMcpjsonServers
             for kind, value in _settings_in(document, path):
                 yield Entry(kind, value, path, is_users=path == users)
-            self._ignored[path] = ignored_keys(document, HONOURED)
+            self._ignored[path] = _ignored_keys(document, _keys_of(SettingsFile))
         yield from (entry for entry in self._rules_from_above() if entry.source != users)
         path = self.settings.cwd / ".mcp.json"
         try:
-            servers = _field(read_json(path), "mcpServers", dict, path)
+            servers = _checked(ServersFile, read_json(path), path).mcpServers
         except SetupError as error:
             self._emit(Notice(f"{error} Going on without its servers."))
             return
@@ -131,53 +179,86 @@ class Project:
                     if kind in ("deny", "ask"):
                         yield Entry(kind, value, path, is_users=False)
                 # The user's own file may be among these, and that one counts in full.
-                self._ignored.setdefault(path, ignored_keys(document, RESTRICTIONS))
+                self._ignored.setdefault(path, _ignored_keys(document, RESTRICTIONS))
 
 
 def _settings_in(document: Json, path: Path) -> Iterator[tuple[str, Any]]:
     if "deny" in document:
         raise SetupError(f'{path}: "deny" belongs inside "permissions".')
-    if _field(document, "permissions.disableBypassPermissionsMode", str, path) == "disable":
+    file = _checked(SettingsFile, document, path)
+    permissions = file.permissions
+    if permissions.disableBypassPermissionsMode == "disable":
         yield "no bypass", True
-    if _field(document, "sandbox", dict, path).get("enabled") is True:
+    if file.sandbox.enabled:
         yield "sandbox", True
     for kind in ("deny", "ask", "allow"):
-        yield from ((kind, rule) for rule in _field(document, f"permissions.{kind}", list, path))
-    for folder in _field(document, "permissions.additionalDirectories", list, path):
-        yield "folder", str(folder).replace("\0", "")
-    if mode := _field(document, "permissions.defaultMode", str, path):
-        if mode not in MODES:
-            raise SetupError(f"{path}: defaultMode takes one of {', '.join(MODES)}, not {mode!r}.")
-        yield "mode", mode
-    for name, value in _field(document, "env", dict, path).items():
+        yield from ((kind, rule) for rule in getattr(permissions, kind))
+    yield from (
+        ("folder", folder.replace("\0", "")) for folder in permissions.additionalDirectories
+    )
+    if permissions.defaultMode:
+        yield "mode", permissions.defaultMode
+    for name, value in file.env.items():
         if not name or "=" in name or "\0" in f"{name}{value}":
-            raise SetupError(f"{path}: {name!r} in env cannot be a variable. Mend or remove it.")
+            shown = re.sub("=.*", "=...", name, flags=re.DOTALL)
+            raise SetupError(f"{path}: {shown!r} in env cannot be a variable. Mend or remove it.")
         yield "env", {name: value if isinstance(value, str) else json.dumps(value)}
-    if document.get("disableAllHooks") is True:
+    if file.disableAllHooks:
         yield "no hooks", True
-    for event in _field(document, "hooks", dict, path):
-        for group in _field(document, f"hooks.{event}", list, path):
-            hooks = group.get("hooks") if isinstance(group, dict) else None
-            if not isinstance(hooks, list) or not all(isinstance(hook, dict) for hook in hooks):
-                raise SetupError(f'{path}: each entry of hooks.{event} needs a list named "hooks".')
-            for hook in hooks:
-                yield "hook", hook | {"event": event, "matcher": group.get("matcher") or ""}
+    for event, groups in file.hooks.items():
+        for group in groups or []:
+            for hook in group.hooks:
+                yield "hook", hook | {"event": event, "matcher": group.matcher or ""}
 
 
-def _field(document: Json, name: str, kind: type, path: Path) -> Any:
-    value: Any = document
-    keys = name.split(".", 1)
-    for depth, key in enumerate(keys, 1):
-        wanted = kind if depth == len(keys) else dict
-        value = wanted() if value.get(key) is None else value[key]
-        if not isinstance(value, wanted):
-            raise SetupError(f"{path}: {'.'.join(keys[:depth])} must be {KIND_NAMES[wanted]}.")
-    return value
-
-
-def _is_plain_json(text: str) -> bool:
+def _checked(model: type[M], document: Json, path: Path) -> M:
     try:
-        json.loads(text)
-    except ValueError:
-        return not text.strip()
-    return True
+        return schema.checked(model, document) if document else model()
+    except schema.Fault as fault:
+        keys = map(str, takewhile(lambda key: isinstance(key, str), fault.keys))
+        place = schema.place_of(keys, path, read_text(path))
+        raise SetupError(f"{place}: {fault}.{fault.hint}") from None
+
+
+# --- The keys that have no effect -----------------------------------------------------------------
+
+
+def _keys_of(model: Any) -> frozenset[str]:
+    """Dotted, for those of a section."""
+    keys: set[str] = set()
+    for name, kind in schema.keys_of(model).items():
+        keys |= {f"{name}.{key}" for key in _keys_of(kind)} if is_dataclass(kind) else {name}
+    return frozenset(keys)
+
+
+def _ignored_keys(document: Json, honoured: frozenset[str]) -> list[str]:
+    """Dotted names, each once. The document's form must have been checked."""
+    keys = [key for key in _keys_in(document) if key not in honoured]
+    if "hooks" in honoured:
+        keys += _ignored_in_hooks(document.get("hooks") or {})
+    return list(dict.fromkeys(keys))
+
+
+def _keys_in(table: Json, prefix: str = "") -> Iterator[str]:
+    for key, value in table.items():
+        name = prefix + _shown(key)
+        if name in SECTIONS and isinstance(value, dict):
+            yield from _keys_in(value, f"{name}.")
+        elif key != "$schema" and value not in (None, [], {}):
+            yield name
+
+
+def _ignored_in_hooks(hooks: Json) -> Iterator[str]:
+    for event, groups in hooks.items():
+        for group in groups or []:
+            keys = [key for key in group if key not in _keys_of(HookGroup)]
+            for hook in group["hooks"]:
+                if "command" in hook:  # any other hook is skipped whole, with its own notice
+                    keys += [key for key in hook if key not in _keys_of(CommandHook)]
+            yield from (f"hooks.{_shown(event)}.{_shown(key)}" for key in keys)
+
+
+def _shown(key: str) -> str:
+    """Quotes keep control characters off the screen, and tell "a.b" from a nested key."""
+    key = key[:MAX_KEY_LENGTH]
+    return key if re.fullmatch(r"[\w-]+", key) else json.dumps(key)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from minikit.common import files
@@ -19,6 +19,8 @@ from minikit.common.secrets import (
     secrets_in_variables,
     without_url_details,
 )
+from minikit.config import schema
+from minikit.config.schema import EMPTY_IS_OBJECT, Model, OnlyTrue, Rule
 from minikit.config.settings import Settings
 from typedefs import Json, SetupError
 
@@ -130,6 +132,32 @@ def plain_name(name: str) -> str:
 # --- From files -----------------------------------------------------------------------------------
 
 
+# A port or a switch may be written without quotes.
+Word = Annotated[str, Rule(before=lambda v: json.dumps(v) if isinstance(v, int | float) else v)]
+Words = Annotated[dict[str, Word], EMPTY_IS_OBJECT]
+
+
+class StdioEntry(Model):
+    command: Word
+    args: Annotated[list[Word], Rule(before=lambda args: args or [])] = field(default_factory=list)
+    env: Words = field(default_factory=dict)
+    callbacks: OnlyTrue = False
+
+
+class RemoteEntry(Model):
+    url: Word
+    headers: Words = field(default_factory=dict)
+    callbacks: OnlyTrue = False
+
+
+class UserConfig(Model):
+    """Claude Code's .claude.json, or one of the projects in it."""
+
+    mcpServers: Annotated[Json, EMPTY_IS_OBJECT] = field(default_factory=dict)
+    projects: Annotated[Json, EMPTY_IS_OBJECT] = field(default_factory=dict)
+    disabledMcpServers: Any = None
+
+
 def configured_specs(settings: Settings, project: Json) -> tuple[list[ServerSpec], list[str]]:
     """The servers, and what to tell the user. Of two with one name, the more specific wins."""
     given: Json = {}
@@ -149,6 +177,11 @@ def configured_specs(settings: Settings, project: Json) -> tuple[list[ServerSpec
             continue
         try:
             spec = _spec(entry, settings.environ)
+        except schema.Fault as fault:
+            whose = "each of its" if fault.keys[1:] else "its"
+            spec = ServerSpec(
+                name, "stdio", fault=f'{whose} "{fault.keys[0]}" must be {fault.wanted}'
+            )
         except ValueError as error:
             spec = ServerSpec(name, "stdio", fault=str(error))
         specs[name] = replace(spec, name=name, prefixed=True)
@@ -172,17 +205,18 @@ def _standing_servers(settings: Settings, project: Json, notices: list[str]) -> 
     folder = environ.get("CLAUDE_CONFIG_DIR") or environ.get("HOME") or "~"
     path = Path(os.path.expanduser(folder), ".claude.json")
     try:
-        config = _read_user_config(path)
-        local = _table(_table(config, "projects"), str(settings.cwd))
-        servers = _table(config, "mcpServers") | project | _table(local, "mcpServers")
+        if not (document := _read_user_config(path)):
+            return project
+        config = schema.checked(UserConfig, document)
+        local = schema.checked(UserConfig, config.projects.get(str(settings.cwd)) or {})
     except SetupError as error:
         notices.append(f"{error} Its MCP servers are left out.")
         return project
     except (OSError, ValueError, RecursionError) as error:
         notices.append(f"Cannot use {path}: {error}. Its MCP servers are left out.")
         return project
-    disabled = local.get("disabledMcpServers")
-    disabled = disabled if isinstance(disabled, list) else []
+    disabled = local.disabledMcpServers if isinstance(local.disabledMcpServers, list) else []
+    servers = config.mcpServers | project | local.mcpServers
     return {name: entry for name, entry in servers.items() if name not in disabled}
 
 
@@ -205,38 +239,30 @@ def _spec(entry: Any, environ: Mapping[str, str]) -> ServerSpec:
         raise ValueError('its entry must be an object with a "command" or a "url"')
     kind = entry.get("type") or ("url" if "url" in entry else "stdio")
     if kind == "stdio":
-        spec = _stdio_spec(entry, environ)
-    elif kind in ("url", "sse", *HTTP_TYPES):
-        spec = url_spec(_expand(entry.get("url"), "url", environ).strip())
-        spec = replace(spec, headers=_headers(entry, environ))
-        if kind != "url":
-            spec = replace(spec, transport="sse" if kind == "sse" else "http")
-    else:
+        return _stdio_spec(schema.checked(StdioEntry, entry), environ)
+    if kind not in ("url", "sse", *HTTP_TYPES):
         raise ValueError('its "type" must be stdio, http or sse')
-    return replace(spec, callbacks=entry.get("callbacks") is True)
+    spec = _remote_spec(schema.checked(RemoteEntry, entry), environ)
+    return spec if kind == "url" else replace(spec, transport="sse" if kind == "sse" else "http")
 
 
-def _stdio_spec(entry: Json, environ: Mapping[str, str]) -> ServerSpec:
-    program = os.path.expanduser(_expand(entry.get("command"), "command", environ))
-    arguments = entry.get("args") or []
-    if not isinstance(arguments, list):
-        raise ValueError('its "args" must be a list, in brackets')
-    command = (program, *(_expand(argument, "args", environ) for argument in arguments))
-    env = {name: _expand(value, "env", environ) for name, value in _table(entry, "env").items()}
-    return ServerSpec("", "stdio", command, env)
+def _stdio_spec(entry: StdioEntry, environ: Mapping[str, str]) -> ServerSpec:
+    program, *arguments = (_expand(word, environ) for word in (entry.command, *entry.args))
+    env = {name: _expand(value, environ) for name, value in entry.env.items()}
+    command = (os.path.expanduser(program), *arguments)
+    return ServerSpec("", "stdio", command, env, callbacks=entry.callbacks)
 
 
-def _headers(entry: Json, environ: Mapping[str, str]) -> dict[str, str]:
-    headers = {}
-    for name, written in _table(entry, "headers").items():
-        value = _expand(written, "headers", environ).strip()
+def _remote_spec(entry: RemoteEntry, environ: Mapping[str, str]) -> ServerSpec:
+    spec = url_spec(_expand(entry.url, environ).strip())
+    headers = {name: _expand(value, environ).strip() for name, value in entry.headers.items()}
+    for name, value in headers.items():
         if not (re.fullmatch(r"[!-9;-~]+", name) and value.isascii() and value.isprintable()):
             raise ValueError('each of its "headers" must be a name and one line of ASCII')
-        headers[name] = value
-    return headers
+    return replace(spec, headers=headers, callbacks=entry.callbacks)
 
 
-def _expand(value: Any, key: str, environ: Mapping[str, str]) -> str:
+def _expand(text: str, environ: Mapping[str, str]) -> str:
     def substitute(found: re.Match[str]) -> str:
         name, default = found[1], found[2]
         if default is not None:
@@ -245,15 +271,4 @@ def _expand(value: Any, key: str, environ: Mapping[str, str]) -> str:
             raise ValueError(f"{name} is not set. Set it, or write ${{{name}:-default}}")
         return environ[name]
 
-    if isinstance(value, int | float):  # a port or a switch, written without quotes
-        return json.dumps(value)
-    if not isinstance(value, str):
-        raise ValueError(f'its "{key}" needs text, in quotes')
-    return VARIABLE.sub(substitute, value)
-
-
-def _table(parent: Json, key: str) -> Json:
-    table = parent.get(key) or {}
-    if not isinstance(table, dict):
-        raise ValueError(f'its "{key}" must be an object, in braces')
-    return table
+    return VARIABLE.sub(substitute, text)

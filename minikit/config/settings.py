@@ -1,109 +1,99 @@
 """An agent's settings: flags first, then the environment, then config.toml."""
 
 import io
+import json
 import os
 import re
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args
 
 from minikit.common.files import read_text
 from minikit.common.paths import config_folder
 from minikit.common.text import did_you_mean
-from minikit.config import values
-from minikit.config.values import Check
+from minikit.config import schema
+from minikit.config.schema import Amount, Count, Name, Names, PositiveAmount, PositiveCount, Switch
 from minikit.models.catalogue import provider_key_names
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
 
 PERMISSION_MODES = ("manual", "default", "acceptEdits", "plan", "bypassPermissions")
+# Marks a restriction: one that was set for good must not vanish because a run adds another.
+ADDS_UP = object()
 
-# What a flag, a MINI_AGENT_ variable or a key of config.toml may set.
-LASTING: dict[str, Check] = {
-    "model": values.name,
-    "digest_model": values.name,
-    "base_url": values.name,
-    "effort": values.one_of(EFFORTS),
-    "mcp": values.names,
-    "mcp_config": values.names,
-    "allow_callbacks": values.switch,
-    "permission_mode": values.one_of(PERMISSION_MODES),
-    "allowed_tools": values.names,
-    "disallowed_tools": values.names,
-    "add_dir": values.names,
-    "sandbox": values.switch,
-    "system_prompt": values.text,
-    "append_system_prompt": values.text,
-    "verbose": values.switch,
-    "context_window": values.positive_count,
-    "max_turns": values.positive_count,
-    "max_budget_usd": values.positive_amount,
-    "max_input_tokens": values.positive_count,
-    "max_seconds": values.positive_amount,
-}
-# What only a flag may set.
-PER_RUN: dict[str, Check] = {
-    "resume": values.name,
-    "continue_": values.switch,
-    "require_finish": values.switch,
-    "json_schema": values.schema,
-    "fork_session": values.switch,
-    "trust": values.switch,
-    "execute_tools": values.switch,
-    "env_file": values.name,
-}
+Effort = Annotated[str, schema.one_of(EFFORTS)]
+JsonText = Annotated[
+    Name, schema.Rule(before=lambda v: json.dumps(v) if isinstance(v, dict) else v)
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LastingSettings:
+    """Each field is a keyword, a MINI_AGENT_ variable and a key of config.toml."""
+
+    model: Name | None = None
+    digest_model: Name | None = None
+    base_url: Name | None = None
+    effort: Effort | None = None
+    mcp: Names = ("builtin",)
+    mcp_config: Names = ()
+    allow_callbacks: Switch = False
+    permission_mode: Annotated[str, schema.one_of(PERMISSION_MODES)] | None = None
+    allowed_tools: Names = ()
+    disallowed_tools: Annotated[Names, ADDS_UP] = ()
+    add_dir: Names = ()
+    sandbox: Switch = False
+    deny_read: Annotated[Names, ADDS_UP] = ()  # folders that sandboxed commands may not read
+    system_prompt: schema.Text | None = None
+    append_system_prompt: schema.Text | None = None
+    verbose: Switch = False
+    context_window: PositiveCount | None = None
+    max_turns: PositiveCount | None = None
+    max_budget_usd: PositiveAmount | None = None
+    max_input_tokens: PositiveCount | None = None
+    max_seconds: PositiveAmount | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """Each field is a keyword only."""
+
+    resume: Name | None = None
+    continue_: Switch = False
+    require_finish: Switch = False
+    json_schema: JsonText | None = None
+    fork_session: Switch = False
+    trust: Switch = False
+    execute_tools: Switch = True
+    env_file: Name | None = None
+
+
+LASTING: Json = {member.name: member.type for member in fields(LastingSettings)}
+PER_RUN: Json = {member.name: member.type for member in fields(RunSettings)}
 # What a [models."NAME"] table may set.
-PER_MODEL: dict[str, Check] = {
-    "base_url": values.name,
-    "api_key_env": values.name,
-    "effort": values.one_of(EFFORTS),
-    "timeout": values.positive_amount,
-    "max_retries": values.count,
-    "temperature": values.amount,
-    "context_window": values.positive_count,
-    "max_output_tokens": values.positive_count,
-    "vision": values.switch,
-    "tool_calling": values.switch,
-    "input_price": values.amount,
-    "output_price": values.amount,
-    "cache_read_price": values.amount,
-    "cache_write_price": values.amount,
+PER_MODEL: Json = {
+    "base_url": Name,
+    "api_key_env": Name,
+    "effort": Effort,
+    "timeout": PositiveAmount,
+    "max_retries": Count,
+    "temperature": Amount,
+    "context_window": PositiveCount,
+    "max_output_tokens": PositiveCount,
+    "vision": Switch,
+    "tool_calling": Switch,
+    "input_price": Amount,
+    "output_price": Amount,
+    "cache_read_price": Amount,
+    "cache_write_price": Amount,
 }
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(LastingSettings, RunSettings):
     cwd: Path
     environ: Mapping[str, str] = field(repr=False)  # with the variables of env_file
-    model: str | None = None
-    digest_model: str | None = None
-    base_url: str | None = None
-    effort: str | None = None
-    mcp: tuple[str, ...] = ("builtin",)
-    mcp_config: tuple[str, ...] = ()
-    allow_callbacks: bool = False
-    permission_mode: str | None = None
-    allowed_tools: tuple[str, ...] = ()
-    disallowed_tools: tuple[str, ...] = ()
-    add_dir: tuple[str, ...] = ()
-    sandbox: bool = False
-    system_prompt: str | None = None
-    append_system_prompt: str | None = None
-    verbose: bool = False
-    context_window: int | None = None
-    max_turns: int | None = None
-    max_budget_usd: float | None = None
-    max_input_tokens: int | None = None
-    max_seconds: float | None = None
-    resume: str | None = None
-    continue_: bool = False
-    require_finish: bool = False
-    json_schema: str | None = None
-    fork_session: bool = False
-    trust: bool = False
-    execute_tools: bool = True
-    env_file: str | None = None
     model_tables: dict[str, Json] = field(default_factory=dict)
     flagged: frozenset[str] = frozenset()  # the names that a flag set
     overridden: frozenset[str] = frozenset()  # or that a flag or a variable set
@@ -129,26 +119,26 @@ def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any
     """`flags` has the names of LASTING and PER_RUN; None means not given."""
     if not cwd.is_dir():
         raise SetupError(f"{cwd} is not a folder. Give the project's folder as cwd.")
-    checks = LASTING | PER_RUN
+    kinds = LASTING | PER_RUN
     given = {}
     for key, value in flags.items():
-        if key not in checks:
-            raise SetupError(f"There is no setting named {key}.{did_you_mean(key, checks)}")
+        if key not in kinds:
+            raise SetupError(f"There is no setting named {key}.{did_you_mean(key, kinds)}")
         if value is not None:
-            given[key] = _checked(checks[key], value, "--" + key.replace("_", "-"))
+            given[key] = _checked(kinds[key], value, "--" + key.replace("_", "-"))
     environ = dict(environ)
     if "env_file" in given:
         environ = read_env_file(cwd / os.path.expanduser(given["env_file"])) | environ
     variables = {
-        key: _checked(check, environ[variable], variable)
-        for key, check in LASTING.items()
+        key: _checked(kind, environ[variable], variable)
+        for key, kind in LASTING.items()
         if environ.get(variable := f"MINI_AGENT_{key.upper()}")
     }
     config = _read_config(config_folder(environ) / "config.toml")
     chosen = config | variables | given
-    # A restriction that was set for good must not vanish because one run adds another.
-    layers = (config, variables, given)
-    chosen["disallowed_tools"] = sum((x.get("disallowed_tools", ()) for x in layers), ())
+    for key, kind in LASTING.items():
+        if ADDS_UP in get_args(kind):
+            chosen[key] = sum((layer.get(key, ()) for layer in (config, variables, given)), ())
     flagged, overridden = frozenset(given), frozenset(variables | given)
     return Settings(cwd, environ, **chosen, flagged=flagged, overridden=overridden)
 
@@ -183,27 +173,29 @@ def _read_config(path: Path) -> Json:
     tables = config.pop("models", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise SetupError(f'{path}: give each model a table of its own, as in [models."NAME"].')
-    model_tables = {name: _checked_table(t, PER_MODEL, path, text) for name, t in tables.items()}
-    return _checked_table(config, LASTING, path, text) | {"model_tables": model_tables}
+    text = re.sub(r"(?m)^[ \t]*#.*", "", text)  # a key in a comment is not the one at fault
+    model_tables = {name: _checked_table(t, path, text, name) for name, t in tables.items()}
+    return _checked_table(config, path, text) | {"model_tables": model_tables}
 
 
-def _checked_table(table: Json, checks: dict[str, Check], path: Path, text: str) -> Json:
+def _checked_table(table: Json, path: Path, text: str, *model: str) -> Json:
+    kinds = PER_MODEL if model else LASTING
     checked = {}
     for written, value in table.items():
-        key = written.replace("-", "_")
-        found = re.search(rf"^[ \t]*\[?.*?\b{re.escape(written)}\b\W*[=\]]", text, re.MULTILINE)
-        place = f"{path}:{len(text[: found.end()].splitlines())}" if found else str(path)
-        if key not in checks:
-            hint = did_you_mean(key, checks) or f" Known here: {', '.join(checks)}."
+        key, place = written.replace("-", "_"), schema.place_of([*model, written], path, text)
+        if key not in kinds:
+            hint = did_you_mean(key, kinds) or f" Known here: {', '.join(kinds)}."
             if isinstance(value, dict):
                 hint = ' A model\'s table is written [models."NAME"], with the quotes.'
             raise SetupError(f"{place}: there is no setting named {written}.{hint}")
-        checked[key] = _checked(checks[key], value, f"{place}: {written}")
+        checked[key] = _checked(kinds[key], value, f"{place}: {written}")
     return checked
 
 
-def _checked(check: Check, value: object, place: str) -> Any:
+def _checked(kind: object, value: object, place: str) -> Any:
     try:
-        return check(value)
-    except ValueError as error:
-        raise SetupError(f"{place} takes {error}, not {reprlib.repr(value)}.") from None
+        return schema.checked(kind, value)
+    except schema.Fault as fault:
+        # A list or a table may hold a URL or a command line with a secret in it.
+        shown = "" if isinstance(value, list | tuple | dict) else f", not {reprlib.repr(value)}"
+        raise SetupError(f"{place} takes {fault.wanted}{shown}.{fault.hint}") from None

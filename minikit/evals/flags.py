@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from minikit import __version__
 from minikit.common.text import did_you_mean
-from minikit.config import values
+from minikit.config import schema
 from typedefs import SetupError
 
 # As mini-agent has them. The settings check the values.
@@ -42,7 +42,7 @@ def make_parser() -> Parser:
         epilog="exit codes: 0 every try was scored, pass or fail; 1 otherwise; 130 interrupted",
         allow_abbrev=False,
     )
-    count, amount = _checked(values.positive_count), _checked(values.positive_amount)
+    count, amount = _checked(schema.PositiveCount), _checked(schema.PositiveAmount)
     add = parser.add_argument
     add("--version", action="version", version=f"%(prog)s {__version__}")
     add("folder", metavar="DIR", nargs="?", type=Path, help="a folder of tasks, or one task")
@@ -63,11 +63,11 @@ def make_parser() -> Parser:
     return parser
 
 
-def _checked(check: values.Check) -> Callable[[str], object]:
+def _checked(kind: object) -> Callable[[str], object]:
     def convert(text: str) -> object:
         try:
-            return check(text)
-        except ValueError as error:
-            raise ArgumentTypeError(f"takes {error}, not {text!r}") from None
+            return schema.checked(kind, text)
+        except schema.Fault as error:
+            raise ArgumentTypeError(f"takes {error.wanted}, not {text!r}") from None
 
     return convert

@@ -1,24 +1,36 @@
 """Reads the requests by which a tool hands work to the host."""
 
 import json
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import field, replace
+from typing import Annotated, Any
 
+from minikit.config.schema import FINITE, AnyText, Fault, Model, Rule, checked, listed
 from minikit.host.mcp.functions import ToolsOnly
 from minikit.host.mcp.handles import Route
 from minikit.prompts import prompt
-from typedefs import Emit, Json, Notice, Tool, ToolCall, ToolResult, text_block, text_of
+from typedefs import Emit, Json, Notice, Tool, ToolCall, ToolResult, text_block
 
-KINDS = ("bash_callback", "plan_callback", "agent_callback", "finish_callback")
 DEFAULT_COMMAND_SECONDS = 120
 
 
-@dataclass(frozen=True)
-class BashCallback:
+def _text_in(item: Any) -> Any:
+    return item.get("text") if isinstance(item, dict) and item.get("type") == "text" else item
+
+
+def _joined(value: object) -> str:
+    return "\n\n".join(checked(list[TextItem], listed(value)))
+
+
+TextItem = Annotated[str, Rule(before=_text_in)]
+Paragraphs = Annotated[str, Rule("text or a list of texts", _joined)]
+Seconds = Annotated[float, Rule("a number of seconds", limits=FINITE | {"gt": -1e300, "lt": 1e300})]
+
+
+class BashCallback(Model):
     command: str
-    timeout: float
-    description: str
-    background: bool
+    timeout: Seconds = DEFAULT_COMMAND_SECONDS
+    description: str = field(default="", metadata={"alias": "callback_description"})
+    background: bool = field(default=False, metadata={"alias": "run_in_background"})
 
     def as_call(self, call_id: str) -> ToolCall:
         arguments = {
@@ -30,44 +42,48 @@ class BashCallback:
         return ToolCall(call_id, "Bash", arguments)
 
 
-@dataclass(frozen=True)
-class JobCallback:
+class JobCallback(Model):
     job: str
-    stop: bool
+    stop: bool = False
 
 
-@dataclass(frozen=True)
-class PlanCallback:
+class PlanCallback(Model):
     plan: str
-    text_on_accept: str
-    text_on_reject: str
+    text_on_accept: str = "Approved."
+    text_on_reject: str = "Rejected."
 
 
-@dataclass(frozen=True)
-class Digest:
-    description: str
-    system: str
-    user: str
+class Digest(Model):
+    description: str = field(default="the content", metadata={"alias": "digest_description"})
+    system: Paragraphs = field(default="", metadata={"alias": "system_content"})
+    user: Paragraphs = field(metadata={"alias": "user_content"})
 
 
-@dataclass(frozen=True)
-class AgentCallback:
-    subagent_type: str
-    description: str
-    tools: list[str] | None
-    system: str
-    user_content: list[str | Digest]
-    digest_only: bool  # the digested content is the result, and no sub-agent runs
-    disallowed_tools: list[str]
-    model: str | None
+class AgentCallback(Model):
+    subagent_type: str = "general-purpose"
+    description: str = field(default="", metadata={"alias": "callback_description"})
+    tools: list[AnyText] | None = None
+    system: Paragraphs = field(default="", metadata={"alias": "system_content"})
+    user_content: Annotated[
+        list[TextItem | Digest], Rule("text, or a list of texts and digests", listed)
+    ]
+    digest_only: bool = False  # the digested content is the result, and no sub-agent runs
+    disallowed_tools: list[AnyText] = field(default_factory=list)
+    model: Annotated[str | None, Rule(before=lambda name: name or None)] = None
 
 
-@dataclass(frozen=True)
-class FinishCallback:
+class FinishCallback(Model):
     summary: str
 
 
 Callback = BashCallback | JobCallback | PlanCallback | AgentCallback | FinishCallback
+MODELS: dict[str, type[Callback]] = {
+    "bash_callback": BashCallback,
+    "plan_callback": PlanCallback,
+    "agent_callback": AgentCallback,
+    "finish_callback": FinishCallback,
+}
+KINDS = tuple(MODELS)
 
 
 class BareBash(ToolsOnly):
@@ -99,18 +115,12 @@ def callback_in(result: ToolResult, tool: Tool) -> Callback | None:
     data = _request_in(result) if tool.callbacks else None
     if data is None or data["kind"] not in tool.callbacks:
         return None
-    match data["kind"]:
-        case "bash_callback":
-            return _bash(data)
-        case "plan_callback":
-            accept = _field(data, "text_on_accept", str, "Approved.")
-            reject = _field(data, "text_on_reject", str, "Rejected.")
-            return PlanCallback(_field(data, "plan", str), accept, reject)
-        case "agent_callback":
-            return _agent(data)
-        case "finish_callback":
-            return FinishCallback(_field(data, "summary", str))
-    return None
+    is_job = data["kind"] == "bash_callback" and "job" in data
+    try:
+        callback: Callback = checked(JobCallback if is_job else MODELS[data["kind"]], data)
+    except Fault as fault:
+        raise ValueError(f"'{fault.place}' must be {fault.wanted}") from None
+    return callback
 
 
 def with_refusal(result: ToolResult, route: Route, emit: Emit) -> ToolResult:
@@ -138,55 +148,3 @@ def _request_in(result: ToolResult) -> Json | None:
     except (ValueError, RecursionError):
         return None
     return data if isinstance(data, dict) and data.get("kind") in KINDS else None
-
-
-def _bash(data: Json) -> BashCallback | JobCallback:
-    if "job" in data:
-        return JobCallback(_field(data, "job", str), _field(data, "stop", bool, False))
-    return BashCallback(
-        _field(data, "command", str),
-        _field(data, "timeout", int | float, DEFAULT_COMMAND_SECONDS),
-        _field(data, "callback_description", str, ""),
-        _field(data, "run_in_background", bool, False),
-    )
-
-
-def _agent(data: Json) -> AgentCallback:
-    items = _field(data, "user_content", list | str)
-    return AgentCallback(
-        _field(data, "subagent_type", str, "general-purpose"),
-        _field(data, "callback_description", str, ""),
-        None if data.get("tools") is None else list(map(str, _field(data, "tools", list))),
-        _joined(data, "system_content"),
-        [items] if isinstance(items, str) else list(map(_item, items)),
-        _field(data, "digest_only", bool, False),
-        list(map(str, _field(data, "disallowed_tools", list, []))),
-        _field(data, "model", str, "") or None,
-    )
-
-
-def _item(item: Any) -> str | Digest:
-    if isinstance(item, dict) and "user_content" in item:
-        description = _field(item, "digest_description", str, "the content")
-        return Digest(description, _joined(item, "system_content"), _joined(item, "user_content"))
-    return _text(item, "user_content")
-
-
-def _joined(data: Json, name: str) -> str:
-    value = _field(data, name, list | str, [])
-    return value if isinstance(value, str) else "\n\n".join(_text(item, name) for item in value)
-
-
-def _text(item: Any, name: str) -> str:
-    if isinstance(item, dict) and item.get("type") == "text" and isinstance(item.get("text"), str):
-        return text_of([item])
-    if not isinstance(item, str):
-        raise ValueError(f"'{name}' holds something that is not text")
-    return item
-
-
-def _field(data: Json, name: str, kind: Any, default: Any = None) -> Any:
-    value = default if data.get(name) is None else data[name]
-    if not isinstance(value, kind):
-        raise ValueError(f"'{name}' is missing or has the wrong type")
-    return value

@@ -3,6 +3,7 @@
 import pytest
 
 from harness import KEY, MODELS
+from minikit.config.settings import load_settings
 from scripted import Call
 
 
@@ -45,12 +46,37 @@ def test_bad_flags_get_one_clear_line(cli, args, words):
         ("model = 3\n", "config.toml:1: model takes text"),
         ('[models."a"]\ntimeout = -1\n', "config.toml:2: timeout takes a number above 0"),
         ("[models.gpt-4.1]\ntimeout = 1\n", "with the quotes"),
+        ('effort = "hihg"', "not 'hihg'. Did you mean high?"),
+        ("max_turns = true", "max_turns takes a whole number above 0, not True"),
+        ('mcp = ["https://me:hunter2@127.0.0.1", 1]', "mcp takes texts that are not empty."),
+        ("[models.a]\ntimeout = 1\n[models.b]\n# timeout = 1\ntimeout = inf", "config.toml:5: "),
         ("models = 1\n", "a table of its own"),
     ],
 )
 def test_a_bad_config_is_named_with_its_line(cli, text, words):
     cli.configure(text)
     assert words in cli.fails("-p", "hi")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"permissions": {\n"deny": "Bash"}}', ":2: permissions.deny must be a list"),
+        ('{"permissions": {"defaultMode": "plna"}}', "Did you mean plan?"),
+        ('{"env": "TOKEN=hunter2"}', ":1: env must be an object"),
+        ('{"env": {"TOKEN=hunter2": ""}}', "'TOKEN=...' in env"),
+    ],
+)
+def test_a_fault_in_claude_codes_file_is_named_without_secrets(cli, text, words):
+    cli.write(".claude/settings.json", text)
+    message = cli.fails("-p", "hi")
+    assert words in message and "hunter2" not in message
+
+
+def test_folders_denied_in_each_place_add_up(cli):
+    cli.configure('deny_read = ["a"]')
+    environ = cli.env | {"MINI_AGENT_DENY_READ": "b"}
+    assert load_settings(cli.project, environ, {"deny_read": ["c"]}).deny_read == ("a", "b", "c")
 
 
 def test_flags_beat_variables_which_beat_the_config(cli, model):

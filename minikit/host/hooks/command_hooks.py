@@ -10,7 +10,8 @@ from typing import IO
 from urllib.parse import unquote
 
 from minikit.common.text import clip
-from minikit.config import values
+from minikit.config.project import CommandHook
+from minikit.config.schema import AnyText, Fault, PositiveAmount, checked
 from minikit.host.gate.actions import describe_call
 from minikit.host.gate.permissions import Permissions
 from minikit.host.mcp.handles import EVENTS
@@ -27,6 +28,13 @@ DECISION = re.compile(r"""["'](permissionDecision|decision)["']\s*:\s*["'](deny|
 STDOUT_IS_CONTEXT = ("SessionStart", "UserPromptSubmit", "PreCompact")
 
 
+class Hook(CommandHook):
+    """With what its place in the file says."""
+
+    event: str
+    matcher: AnyText
+
+
 class CommandHooks:
     def __init__(
         self, hooks: list[Json], permissions: Permissions, environ: dict[str, str], emit: Emit
@@ -34,15 +42,14 @@ class CommandHooks:
         """`environ` is the shell's: hooks get it, and SessionStart hooks may add to it."""
         self._permissions = permissions
         self._environ = environ
-        self._hooks = []
-        for hook in hooks:
-            if not _is_valid(str(hook["matcher"])):
-                emit(Notice(f"Skipping a hook: {hook['matcher']!r} is no regular expression."))
-            elif hook["event"] in EVENTS and isinstance(hook.get("command"), str):
+        self._hooks: list[Hook] = []
+        for hook in (checked(Hook, written) for written in hooks):
+            if not _is_valid(hook.matcher):
+                emit(Notice(f"Skipping a hook: {hook.matcher!r} is no regular expression."))
+            elif hook.event in EVENTS and isinstance(hook.command, str):
                 self._hooks.append(hook)
             else:
-                kind = hook.get("type", "command")
-                emit(Notice(f"Skipping a {kind} hook for {hook['event']}: it is not supported."))
+                emit(Notice(f"Skipping a {hook.type} hook for {hook.event}: it is not supported."))
 
     async def list_tools(self) -> list[Tool]:
         return []
@@ -51,37 +58,35 @@ class CommandHooks:
         return ToolResult.error("This server has no tools.")
 
     async def list_resources(self) -> list[str]:
-        return [f"hook://{event}/{{input}}" for event in {hook["event"] for hook in self._hooks}]
+        return [f"hook://{event}/{{input}}" for event in {hook.event for hook in self._hooks}]
 
     async def read_resource(self, uri: str, meta: Json) -> list[str]:
         event, _, encoded = uri.removeprefix("hook://").partition("/")
         text = unquote(encoded)
         fields = json.loads(text)
-        chosen = {
-            h["command"]: h for h in self._hooks if h["event"] == event and self._fits(h, fields)
-        }
+        chosen = {h.command: h for h in self._hooks if h.event == event and self._fits(h, fields)}
         runs = (self._outputs(hook, text, fields["session_id"]) for hook in chosen.values())
         return [json.dumps(output) for outputs in await asyncio.gather(*runs) for output in outputs]
 
-    def _fits(self, hook: Json, fields: Json) -> bool:
+    def _fits(self, hook: Hook, fields: Json) -> bool:
         subject = next((fields[name] for name in MATCHED_FIELDS if name in fields), None)
-        if subject is not None and not _matches(str(hook["matcher"]), subject):
+        if subject is not None and not _matches(hook.matcher, subject):
             return False
-        if not hook.get("if") or "tool_name" not in fields:
+        if not hook.condition or "tool_name" not in fields:
             return True
         call, permissions = ToolCall("", subject or "", fields["tool_input"]), self._permissions
         action = describe_call(call, (call.name,) * 2, permissions.settings.cwd, permissions.home)
         with suppress(SetupError):  # a guard whose filter cannot be read sees every call
-            rules = permissions.rules([str(hook["if"])], restricts=True)
+            rules = permissions.rules([str(hook.condition)], restricts=True)
             return any(rule.touches(action) or rule.might_touch(action) for rule in rules)
         return True
 
-    async def _outputs(self, hook: Json, text: str, session_id: str) -> list[Json]:
+    async def _outputs(self, hook: Hook, text: str, session_id: str) -> list[Json]:
         """What the command's exit code and output come to, in the form of hook outputs."""
-        event, command = hook["event"], hook["command"]
+        event, command = hook.event, hook.command
         seconds = DEFAULT_SECONDS.get(event, USUAL_SECONDS)
-        with suppress(ValueError):
-            seconds = values.positive_amount(hook.get("timeout"))
+        with suppress(Fault):
+            seconds = checked(PositiveAmount, hook.timeout)
         try:
             async with asyncio.timeout(seconds):
                 code, out, err = await self._run(event, command, text, session_id)
@@ -175,5 +180,5 @@ def _matches(matcher: str, subject: str) -> bool:
 def _is_valid(matcher: str) -> bool:
     try:
         return matcher == "*" or bool(re.compile(matcher))
-    except re.error:
+    except (re.error, OverflowError, RecursionError):
         return False

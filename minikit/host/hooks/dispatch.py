@@ -3,9 +3,10 @@
 import asyncio
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from minikit.common.text import without_surrogates
+from minikit.config.schema import EMPTY_IS_OBJECT, Model, Rule, checked, listed
 from minikit.host.mcp.servers import ServerHandle, Servers
 from minikit.host.transcript.conversation import blocks_in
 from minikit.host.transcript.writer import Transcript
@@ -38,6 +39,31 @@ OLD_DECISIONS: dict[str | None, Decision] = {
 }
 
 
+class SpecificOutput(Model):
+    permissionDecision: Annotated[Decision, Rule("one of allow, ask, deny")] = None
+    permissionDecisionReason: Any = None
+    updatedInput: Any = None
+    additionalContextPre: Any = None
+    additionalContext: Any = None
+
+
+class HookOutput(Model):
+    """Most fields take anything, since a fault in one of them must not void an objection."""
+
+    hookSpecificOutput: Annotated[SpecificOutput, EMPTY_IS_OBJECT] = field(
+        default_factory=SpecificOutput
+    )
+    permissionDecision: Any = None  # misplaced here, so it counts only as an objection
+    permissionDecisionReason: Any = None
+    decision: Any = None
+    reason: Any = None
+    goes_on: Any = field(default=True, metadata={"alias": "continue"})
+    continue_: Any = True  # as Claude's Python SDK spells it
+    stopReason: Any = None
+    systemMessage: Any = None
+    state: Any = field(default=None, metadata={"alias": STATE_KEY})
+
+
 @dataclass
 class Verdict:
     """The outputs of all the hooks for one event."""
@@ -65,26 +91,23 @@ class Verdict:
         if decision and decision == self.decision and reason:
             self.reasons.append(str(reason))
 
-    def include(self, output: Json, server: str) -> None:
-        specific = output.get("hookSpecificOutput") or {}
-        decision = specific.get("permissionDecision")
-        if decision not in DECISIONS:
-            raise ValueError(f"permissionDecision {decision!r} is not allow, ask or deny")
-        self.decide(decision, specific.get("permissionDecisionReason"))
-        if (misplaced := output.get("permissionDecision")) in ("ask", "deny"):
-            self.decide(misplaced, output.get("permissionDecisionReason"))
-        if output.get("decision") not in tuple(OLD_DECISIONS):
-            raise ValueError(f"decision {output['decision']!r} is not approve or block")
-        self.decide(OLD_DECISIONS[output.get("decision")], output.get("reason"))
-        if output.get("continue") is False or output.get("continue_") is False:
-            reason = str(output.get("stopReason") or "A hook stopped the run.")
+    def include(self, output: HookOutput, server: str) -> None:
+        specific = output.hookSpecificOutput
+        self.decide(specific.permissionDecision, specific.permissionDecisionReason)
+        if output.permissionDecision in ("ask", "deny"):
+            self.decide(output.permissionDecision, output.permissionDecisionReason)
+        if output.decision not in tuple(OLD_DECISIONS):
+            raise ValueError(f"decision {output.decision!r} is not approve or block")
+        self.decide(OLD_DECISIONS[output.decision], output.reason)
+        if output.goes_on is False or output.continue_ is False:
+            reason = str(output.stopReason or "A hook stopped the run.")
             self.halt = f"{self.halt}\n{reason}" if self.halt else reason
-        if isinstance(specific.get("updatedInput"), dict):
-            self.updated_input = specific["updatedInput"]
-        self.before += _context(specific.get("additionalContextPre"))
-        self.after += _context(specific.get("additionalContext"))
-        if isinstance(output.get(STATE_KEY), dict):
-            self.state.setdefault(server, {}).update(output[STATE_KEY])
+        if isinstance(specific.updatedInput, dict):
+            self.updated_input = specific.updatedInput
+        self.before += _context(specific.additionalContextPre)
+        self.after += _context(specific.additionalContext)
+        if isinstance(output.state, dict):
+            self.state.setdefault(server, {}).update(output.state)
 
 
 @dataclass(frozen=True)
@@ -162,19 +185,17 @@ class Hooks:
             for output in outputs:
                 try:
                     self._include(verdict, output, handle)
-                except ValueError as error:
+                except (ValueError, RecursionError) as error:
                     self._failed(verdict, event, handle, error)
         return verdict
 
     def _include(self, verdict: Verdict, text: str, handle: ServerHandle) -> None:
-        output = json.loads(text.strip() or "{}")
-        if not isinstance(output, dict):
-            raise ValueError("its output is not a JSON object")
-        if not isinstance(output.get("hookSpecificOutput") or {}, dict):
-            raise ValueError("its hookSpecificOutput is not a JSON object")
+        if (document := json.loads(text.strip() or "{}")) == {}:
+            return
+        output = checked(HookOutput, document)
         verdict.include(output, handle.name)
-        if output.get("systemMessage"):
-            self.emit(Notice(str(output["systemMessage"])))
+        if output.systemMessage:
+            self.emit(Notice(str(output.systemMessage)))
 
     def _failed(
         self, verdict: Verdict, event: str, handle: ServerHandle, error: BaseException
@@ -231,6 +252,5 @@ def _response(call: ToolCall, result: ToolResult) -> Json:
 
 
 def _context(value: Any) -> list[Block]:
-    items = value if isinstance(value, list) else [value]
-    blocks = blocks_in([text_block(item) if isinstance(item, str) else item for item in items])
+    blocks = blocks_in([text_block(x) if isinstance(x, str) else x for x in listed(value)])
     return [text_block(b["text"]) for b in blocks if b["type"] == "text" and b["text"].strip()]

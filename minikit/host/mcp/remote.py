@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from minikit.config import values
+from minikit.config.schema import Fault, PositiveAmount, checked
 from minikit.config.servers import ServerSpec
 from minikit.config.settings import Settings
 from minikit.host.mcp.connection import Connection, ForgottenError, LostError
@@ -162,6 +162,7 @@ class RemoteHandle(ServerHandle):
 
 def _seconds(settings: Settings, variable: str, default: float) -> float:
     try:
-        return values.positive_amount(settings.environ.get(variable) or default * 1000) / 1000
-    except ValueError as error:
-        raise SetupError(f"{variable} takes milliseconds, as {error}.") from None
+        milliseconds = checked(PositiveAmount, settings.environ.get(variable) or default * 1000)
+    except Fault as fault:
+        raise SetupError(f"{variable} takes milliseconds, as {fault.wanted}.") from None
+    return float(milliseconds / 1000)
