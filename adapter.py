@@ -3,17 +3,12 @@
 import asyncio
 import random
 
-from minikit.models import (
-    anthropic_format,
-    chat_format,
-    constrained,
-    litellm_route,
-    responses_format,
-)
-from minikit.models.connections import Connections
+from minikit.models import litellm_route
+from minikit.models.client import Connections
 from minikit.models.failures import Failure
+from minikit.models.formats import anthropic, chat, constrained, responses
 from minikit.models.model import Model
-from minikit.models.omissions import Omissions
+from minikit.models.repair import Omissions
 from minikit.models.reply import Reply
 from minikit.models.tokens import estimate_tokens
 from typedefs import Emit, Message, ModelError, Notice, Request, Retrying
@@ -25,7 +20,7 @@ FIRST_DELAY = 0.5
 MAX_DELAY = 30.0
 MAX_RETRY_AFTER = 300.0  # a longer wait is the user's to decide on
 
-FORMATS = {"anthropic": anthropic_format, "chat": chat_format, "responses": responses_format}
+FORMATS = {"anthropic": anthropic, "chat": chat, "responses": responses}
 
 
 async def acompletion(
@@ -34,6 +29,7 @@ async def acompletion(
     """The model's whole reply. Raises ModelError, or ContextFullError for too long a request."""
     max_retries = MAX_RETRIES if model.options.max_retries is None else model.options.max_retries
     omit = Omissions(model, request)
+    _warn_of_ignored_variables(model, request, emit)
     retries = 0
     while True:
         try:
@@ -59,19 +55,19 @@ async def _attempt(
 ) -> Message:
     wire = FORMATS[model.api if model.direct else "chat"]  # litellm takes the chat format
     history = connections.history(model, request.cache_key)
-    body = (constrained if omit.tool_calling else wire).body(model, request, omit, history)
-    is_json = omit.tool_calling and omit.offered_tools
+    body = (constrained if omit.uses_json_replies else wire).body(model, request, omit, history)
+    is_json = omit.uses_json_replies and omit.offered_tools
     reply = (constrained.ConstrainedReply if is_json else Reply)(model, request, emit)
     for field in omit.fields:
         body.pop(field, None)
     if model.is_embedded:
         if model.weights is None:
             raise ModelError(f"{model.name} is not downloaded. Run once with --model {model.name}.")
-        engine = connections.engine(model.weights, model.window)
+        engine = connections.engine(model.weights, model.window, model.environ)
         await engine.stream(body, model.timeout, lambda chunk: wire.read(chunk, reply))
     elif model.direct:
         url, headers = wire.url(model), wire.headers(model)
-        await connections.stream(url, headers, body, model.timeout, lambda e: wire.read(e, reply))
+        await connections.stream(model, url, headers, body, lambda e: wire.read(e, reply))
     else:
         await litellm_route.stream(model, body, omit, reply)
     _warn_of_ollama(model, request, reply, emit)
@@ -85,11 +81,27 @@ def _delay(failure: Failure, retries: int) -> float:
     return min(FIRST_DELAY * 2.0 ** min(retries, 16), MAX_DELAY) * random.uniform(0.75, 1)
 
 
-def _warn_of_ollama(model: Model, request: Request, reply: Reply, emit: Emit) -> None:
-    """Once in a conversation. It gets here only if it was not recognised at the start."""
-    if reply.fingerprint != "fp_ollama" or not request.cache_key:
+def _is_first_request(model: Model, request: Request) -> bool:
+    """Of a conversation, to this model."""
+    has_replied = any(message.model == model.stored_name for message in request.messages)
+    return bool(request.cache_key) and not has_replied
+
+
+def _warn_of_ignored_variables(model: Model, request: Request, emit: Emit) -> None:
+    if model.direct or not _is_first_request(model, request):
         return
-    if not any(message.model == model.stored_name for message in request.messages):
+    if names := litellm_route.ignored_variables(model):
+        emit(
+            Notice(
+                f"For {model.name}, litellm takes {', '.join(names)} from the process's "
+                "environment, which differs from this agent's. Set them there before starting."
+            )
+        )
+
+
+def _warn_of_ollama(model: Model, request: Request, reply: Reply, emit: Emit) -> None:
+    """It gets here only if it was not recognised at the start."""
+    if reply.fingerprint == "fp_ollama" and _is_first_request(model, request):
         emit(
             Notice(
                 "This is Ollama's OpenAI-style API, which cuts a prompt to the server's own window "

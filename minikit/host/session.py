@@ -29,7 +29,7 @@ from minikit.host.transcript import stored
 from minikit.host.transcript.writer import Transcript
 from minikit.host.undo.tracker import Tracker, Undone
 from minikit.models.catalogue import Model
-from minikit.models.connections import Connections
+from minikit.models.client import Connections
 from typedefs import Ask, Emit, Notice, Server, SetupError
 
 CLAUDE_ALIASES = {"sonnet": "claude-sonnet-5-5", "opus": "claude-opus-5-5"}

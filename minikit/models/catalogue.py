@@ -1,14 +1,24 @@
 """Turns a model's name, the user's options and the environment into a Model."""
 
+import json
+import mmap
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 from urllib.parse import urlsplit
 
-from minikit.models.entries import find_entry, litellm_folder
 from minikit.models.local.weights import find_weights, is_local, trained_window
-from minikit.models.model import Api, Model
-from minikit.models.providers import OTHER_KEYS, OTHER_PROVIDER, PROVIDERS, SYNONYMS, first_set
+from minikit.models.model import (
+    OTHER_KEYS,
+    PROVIDERS,
+    SYNONYMS,
+    Api,
+    Model,
+    find_provider,
+    first_set,
+)
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
 
 __all__ = [
@@ -26,6 +36,8 @@ UNKNOWN_CLAUDE_WINDOW = 200_000
 EMBEDDED_WINDOW = 16_384
 # Models allow more, but what is set aside for the reply is lost to the conversation.
 USUAL_OUTPUT_TOKENS = 32_000
+CATALOGUE_FILE = "model_prices_and_context_window_backup.json"
+USUAL_ENTRY_BYTES = 32_000
 
 
 def default_model(environ: Mapping[str, str]) -> str | None:
@@ -37,7 +49,7 @@ def default_digest_model(model: Model) -> str:
     listed = model.facts.get("litellm_provider") == model.provider
     if model.base_url and not listed:
         return model.name
-    return PROVIDERS.get(model.provider, OTHER_PROVIDER).digest or model.name
+    return find_provider(model.provider).digest or model.name
 
 
 def provider_key_names(environ: Mapping[str, str]) -> set[str]:
@@ -88,6 +100,7 @@ def resolve_model(name: str, options: ModelOptions, environ: Mapping[str, str]) 
         key_name=key_name,
         key=key,
         facts=facts,
+        environ=environ,
         tool_calling=options.tool_calling is not False,
     )
 
@@ -116,6 +129,7 @@ def _embedded(name: str, options: ModelOptions, environ: Mapping[str, str]) -> M
         key_name="",
         key="",
         facts={},
+        environ=environ,
         tool_calling=False,
         weights=weights,
     )
@@ -174,7 +188,7 @@ def _provider_of_server(name: str, options: ModelOptions, environ: Mapping[str, 
 
 def _base_url(provider: str, options: ModelOptions, environ: Mapping[str, str]) -> str | None:
     """The user's base URL, ending in the API's version where it has one."""
-    known = PROVIDERS.get(provider, OTHER_PROVIDER)
+    known = find_provider(provider)
     variable = None if options.base_url else first_set(known.urls, environ)
     url = environ[variable] if variable else options.base_url
     if not url:
@@ -210,7 +224,7 @@ def _key(
     own: bool,
 ) -> tuple[str, str]:
     """The name of the key's variable and its value. `own` is for the provider's own server."""
-    known = PROVIDERS.get(provider, OTHER_PROVIDER)
+    known = find_provider(provider)
     names = (options.api_key_env,) if options.api_key_env else () if foreign else known.keys
     variable = first_set(names, environ)
     if variable is None:
@@ -239,3 +253,35 @@ def _api(provider: str, id: str, facts: Json, base_url: str | None) -> Api:
 def _output_limit(facts: Json, window: int, effort: str | None) -> int:
     usual = USUAL_OUTPUT_TOKENS * (2 if effort in ("xhigh", "max") else 1)
     return max(1, min(int(facts.get("max_output_tokens") or usual), usual, window // 4))
+
+
+def litellm_folder() -> Path:
+    spec = find_spec("litellm")
+    if spec is None or spec.origin is None:
+        raise SetupError("litellm is not installed, and its catalogue is needed. Reinstall.")
+    return Path(spec.origin).parent
+
+
+def find_entry(name: str, path: Path | None = None) -> Json:
+    """The entry of exactly this name, with an alias followed. Empty if there is none."""
+    path = path or litellm_folder() / CATALOGUE_FILE
+    entry = {} if name == "sample_spec" else _read_entry(name, path)
+    return _read_entry(entry["alias_of"], path) if "alias_of" in entry else entry
+
+
+def _read_entry(name: str, path: Path) -> Json:
+    # Parsing all 5 MB would take longer than the rest of start-up, so search for the one entry.
+    # The search cannot go by indentation, which is uneven in the file as shipped.
+    key = re.compile(re.escape(json.dumps(name).encode()) + rb"\s*:\s*(?={)")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        end = 0
+        while match := key.search(text, end):
+            end = match.end()
+            try:
+                nearby = text[end : end + USUAL_ENTRY_BYTES].decode(errors="replace")
+                entry: Json = json.JSONDecoder().raw_decode(nearby)[0]
+            except ValueError:
+                entry = json.loads(text[:]).get(name, {})
+            if "litellm_provider" in entry or "alias_of" in entry:  # not a field of the same name
+                return entry
+    return {}

@@ -9,13 +9,12 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from minikit.models import chat_format
 from minikit.models.catalogue import UNKNOWN_WINDOW, with_window
-from minikit.models.connections import Connections, is_loopback
+from minikit.models.client import Connections, is_loopback
+from minikit.models.formats import chat
 from minikit.models.model import Model
 from typedefs import Json
 
-DEADLINE = 2.0
 OLLAMA_URL = "http://localhost:11434"
 ASKED = ("openai", "ollama_chat", "hosted_vllm", "lm_studio")
 
@@ -57,10 +56,10 @@ async def _ask(model: Model, url: str, root: str) -> Findings | None:
         (_lm_studio, f"{root}/api/v0/models", None),
         (_vllm, f"{url}/models", None),
     ]
-    connections, headers = Connections(), chat_format.headers(model)
+    connections, headers = Connections(), chat.headers(model)
     try:
         answers = await asyncio.gather(
-            *(connections.ask(where, headers, body, DEADLINE) for _, where, body in questions)
+            *(connections.get_json(model, where, headers, body) for _, where, body in questions)
         )
     finally:
         await connections.aclose()

@@ -8,7 +8,7 @@ from minikit.common.text import valid_unicode
 from typedefs import Json
 
 
-class Fixed(Json):
+class CachedJson(Json):
     """A part that request after request repeats unchanged, and that is encoded only once."""
 
     @cached_property
@@ -20,7 +20,7 @@ def encode_body(body: Json) -> bytes:
     def encode(value: Any) -> bytes:
         if not isinstance(value, list):
             return to_json(value).encode()
-        items = [item.encoded if isinstance(item, Fixed) else encode(item) for item in value]
+        items = [item.encoded if isinstance(item, CachedJson) else encode(item) for item in value]
         return b"[%s]" % b",".join(items)
 
     return b"{%s}" % b",".join(b"%s:%s" % (encode(key), encode(body[key])) for key in body)

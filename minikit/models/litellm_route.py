@@ -7,29 +7,68 @@ import json
 import logging
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from minikit.models import chat_format, responses_format
-from minikit.models.encoding import encode_body, to_json
+from minikit.models.encoding import encode_body
 from minikit.models.failures import Failure, from_event, from_response
-from minikit.models.model import Model
-from minikit.models.omissions import Omissions
+from minikit.models.formats import chat, responses
+from minikit.models.model import Model, find_provider, first_set
+from minikit.models.repair import Omissions
 from minikit.models.reply import Reply
 from typedefs import Json
 
+# litellm's arguments for each cloud, and the variables that they stand for.
+AWS = {
+    "aws_access_key_id": ("AWS_ACCESS_KEY_ID",),
+    "aws_secret_access_key": ("AWS_SECRET_ACCESS_KEY",),
+    "aws_session_token": ("AWS_SESSION_TOKEN",),
+    "aws_profile_name": ("AWS_PROFILE_NAME", "AWS_PROFILE"),
+    "aws_role_name": ("AWS_ROLE_NAME",),
+    "aws_session_name": ("AWS_SESSION_NAME",),
+    "aws_web_identity_token": ("AWS_WEB_IDENTITY_TOKEN",),
+    "aws_external_id": ("AWS_EXTERNAL_ID",),
+    "aws_region_name": ("AWS_REGION_NAME", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    "aws_sts_endpoint": ("AWS_STS_ENDPOINT",),
+    "aws_bedrock_runtime_endpoint": ("AWS_BEDROCK_RUNTIME_ENDPOINT",),
+}
+AZURE = {
+    "api_version": ("AZURE_API_VERSION",),
+    "azure_ad_token": ("AZURE_AD_TOKEN",),
+    "tenant_id": ("AZURE_TENANT_ID",),
+    "client_id": ("AZURE_CLIENT_ID",),
+    "client_secret": ("AZURE_CLIENT_SECRET",),
+    "azure_username": ("AZURE_USERNAME",),
+    "azure_password": ("AZURE_PASSWORD",),
+    "azure_scope": ("AZURE_SCOPE",),
+}
+VERTEX = {
+    "vertex_credentials": ("VERTEXAI_CREDENTIALS", "GOOGLE_APPLICATION_CREDENTIALS"),
+    "vertex_project": ("VERTEXAI_PROJECT", "GOOGLE_CLOUD_PROJECT"),
+    "vertex_location": ("VERTEXAI_LOCATION", "VERTEX_LOCATION"),
+}
+CLOUDS: dict[str, Mapping[str, tuple[str, ...]]] = {
+    "bedrock": AWS,
+    "sagemaker": AWS,
+    "azure": AZURE,
+    "azure_ai": AZURE,
+    "vertex_ai": VERTEX,
+}
+CREDENTIAL = r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS|PROFILE|ROLE"
+NETWORK = r"(?i:(https?|all|no)_proxy)$|SSL_"
+
 
 async def stream(model: Model, body: Json, omit: Omissions, reply: Reply) -> None:
-    body = json.loads(encode_body(body))  # a plain copy, since litellm may change what it is given
     litellm = await asyncio.to_thread(import_litellm)
     # Through JSON, since litellm alters what it is given, and cannot encode a lone surrogate.
-    arguments = {**json.loads(to_json(body)), **_arguments(model, omit)}
+    arguments = {**json.loads(encode_body(body)), **_arguments(model, omit)}
     chunks = None
     try:
         async with asyncio.timeout(model.timeout) as silence:
             chunks = await litellm.acompletion(**arguments)
             async for chunk in chunks:
                 silence.reschedule(asyncio.get_running_loop().time() + model.timeout)
-                chat_format.read(chunk.model_dump(warnings=False), reply)
+                chat.read(chunk.model_dump(warnings=False), reply)
     except TimeoutError:
         raise Failure(f"The provider sent nothing for {model.timeout:g} seconds") from None
     except Failure:
@@ -64,15 +103,17 @@ def import_litellm() -> Any:
 def _arguments(model: Model, omit: Omissions) -> Json:
     arguments: Json = {
         "model": f"{model.provider}/{model.id}",
-        "api_base": model.base_url,
         "api_key": model.key or None,
         "timeout": 2 * model.timeout,  # so that ours comes first
         "num_retries": 0,
         "max_retries": 0,
         "drop_params": True,
+        **_from_environ(model),
     }
-    if model.provider in ("anthropic", "openai") and not model.key:
-        arguments["api_key"] = "none"  # or litellm would send the one in the environment
+    if model.base_url:
+        arguments["api_base"] = model.base_url
+    if not model.key and _needs_dummy_key(model):
+        arguments["api_key"] = "none"
     if model.provider == "anthropic" and model.base_url:
         arguments["api_base"] = model.base_url.removesuffix("/v1")
     if model.key_name == "ANTHROPIC_AUTH_TOKEN":
@@ -82,9 +123,65 @@ def _arguments(model: Model, omit: Omissions) -> Json:
         arguments["extra_body"] = {"truncate": False, "shift": False}  # an error, if it is recent
     if model.api == "responses":
         arguments["model"] = f"openai/responses/{model.id}"
-        arguments["reasoning_effort"] = responses_format.reasoning(model, omit) or None
-        arguments["extra_body"] = dict(responses_format.STATELESS)
+        arguments["reasoning_effort"] = responses.reasoning(model, omit) or None
+        arguments["extra_body"] = dict(responses.STATELESS)
     return arguments
+
+
+def _variables(model: Model) -> dict[str, tuple[str, ...]]:
+    """By litellm's argument, the variables that it reads from the process when it has none."""
+    variables = dict(CLOUDS.get(model.provider, {}))
+    if variables and not model.key:
+        variables["api_key"] = find_provider(model.provider).keys
+    if not model.base_url:
+        usual = f"{model.provider.removesuffix('_chat').upper()}_API_BASE"
+        variables["api_base"] = (*find_provider(model.provider).urls, usual)
+    return variables
+
+
+def _value(names: tuple[str, ...], environ: Mapping[str, str]) -> str | None:
+    name = first_set(names, environ)
+    return environ[name] if name else None
+
+
+def _from_environ(model: Model) -> Json:
+    """Arguments for whatever litellm would not find in the process's environment."""
+    arguments = {}
+    for argument, names in _variables(model).items():
+        own, ambient = _value(names, model.environ), first_set(names, os.environ)
+        if own and own != _value(names, os.environ):
+            arguments[argument] = own
+        elif ambient and not own and not model.key and re.search(CREDENTIAL, ambient):
+            raise Failure(
+                f"litellm would use the process's {ambient}, which is not this agent's. "
+                "Give the agent its own, or unset it in the process",
+                permanent=True,
+            )
+    return arguments
+
+
+def _needs_dummy_key(model: Model) -> bool:
+    """Given no key, litellm looks in the process's environment, under many names."""
+    if model.provider in ("anthropic", "openai"):
+        return True
+    others = (name for name, value in os.environ.items() if model.environ.get(name) != value)
+    return model.provider not in CLOUDS and any(re.search(CREDENTIAL, name) for name in others)
+
+
+def ignored_variables(model: Model) -> list[str]:
+    """Those in which the agent differs from the process, and that no argument can carry."""
+    variables = _variables(model).values()
+    carried = {name for names in variables if first_set(names, model.environ) for name in names}
+    provider = find_provider(model.provider)
+    carried.update(provider.keys, [model.key_name], provider.urls if model.base_url else ())
+    prefixes = {name.partition("_")[0] for names in variables for name in names}
+    prefixes.add(model.provider.partition("_")[0].upper())
+    relevant = re.compile(rf"{NETWORK}|({'|'.join(prefixes)})_")
+    return sorted(
+        name
+        for name in {*model.environ, *os.environ} - carried
+        if relevant.match(name) and model.environ.get(name) != os.environ.get(name)
+    )
 
 
 def _failure(error: Exception) -> Failure:

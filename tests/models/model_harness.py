@@ -23,11 +23,24 @@ LOCAL = "some-local-model"
 # A target is a model's name, with "litellm:" before it to force that route.
 DIRECT = [CLAUDE, GPT, CHAT]
 TARGETS = [*DIRECT, *(f"litellm:{name}" for name in DIRECT), GEMINI]
-every_target = pytest.mark.parametrize("target", TARGETS)
+
+
+def slow(*values):
+    """A case that goes through litellm, which takes seconds to import."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def cases(targets):
+    return [slow(name) if "/" in name or name.startswith("litellm:") else name for name in targets]
+
+
+every_target = pytest.mark.parametrize("target", cases(TARGETS))
 
 
 def on_both_routes(*names):
-    return pytest.mark.parametrize("target", [*names, *(f"litellm:{name}" for name in names)])
+    return pytest.mark.parametrize(
+        "target", cases([*names, *(f"litellm:{name}" for name in names)])
+    )
 
 
 READ = Tool(
@@ -88,10 +101,10 @@ class Talk:
         self.events = []
         self.rejections = 0  # how many the test expects
 
-    def switch_to(self, target, **options):
+    def switch_to(self, target, environ=KEYS, **options):
         route = {"MINI_AGENT_ROUTE": "litellm"} if target.startswith("litellm:") else {}
         options = ModelOptions(**{"base_url": self.server.url, **options})
-        self.model = resolve_model(target.removeprefix("litellm:"), options, {**KEYS, **route})
+        self.model = resolve_model(target.removeprefix("litellm:"), options, {**environ, **route})
 
     async def ask(self, *items):
         """Adds the user's turn, if there is one, and then the model's reply."""

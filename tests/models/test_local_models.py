@@ -8,6 +8,7 @@ from contextlib import aclosing
 from pathlib import Path
 
 import pytest
+from huggingface_hub.constants import DOWNLOAD_CHUNK_SIZE as CHUNK
 
 import adapter
 from harness import ROOT, is_running, wait_until
@@ -131,7 +132,8 @@ def test_a_repository_gives_its_four_bit_file_and_the_token_stays_with_the_hub(c
 
 @pytest.mark.parametrize("honours_ranges", [True, False])
 def test_a_broken_download_carries_on_at_the_next_start(cli, hub, honours_ranges):
-    hub.breaks_at = 3000
+    hub.breaks_at = CHUNK + 3000
+    content = hub.repos[REPO]["tiny-Q4_K_M.gguf"] = weights(HELLO) + b" " * CHUNK
 
     async def interrupt():
         opening = asyncio.create_task(preparing(cli, NAME))
@@ -143,8 +145,8 @@ def test_a_broken_download_carries_on_at_the_next_start(cli, hub, honours_ranges
     asyncio.run(interrupt())
     assert [Path(name).suffix for name in stored(cli)] == [".part"]
     hub.breaks_at, hub.honours_ranges = None, honours_ranges
-    assert prepared(cli, model=NAME).weights.read_bytes() == weights(HELLO)
-    assert hub.starts[-1] == 3000 and stored(cli) == ["tiny-Q4_K_M.gguf"]
+    assert prepared(cli, model=NAME).weights.read_bytes() == content
+    assert hub.starts[-1] >= CHUNK and stored(cli) == ["tiny-Q4_K_M.gguf"]
 
 
 def test_a_damaged_download_is_not_kept(cli, hub):

@@ -10,13 +10,15 @@ import pytest
 from model_harness import CLAUDE, GEMINI, GPT, KEY, KEYS, LOCAL, READ, image, result, user
 
 from minikit.models.catalogue import (
+    CATALOGUE_FILE,
     default_digest_model,
     default_model,
+    find_entry,
+    litellm_folder,
     provider_key_names,
     resolve_model,
 )
-from minikit.models.entries import CATALOGUE_FILE, find_entry, litellm_folder
-from minikit.models.providers import PROVIDERS
+from minikit.models.model import PROVIDERS
 from minikit.models.tokens import estimate_message, estimate_tokens
 from scripted import ScriptedModel
 from typedefs import ModelOptions, Request, SetupError, Usage
@@ -213,6 +215,7 @@ def test_the_direct_route_imports_nothing_heavy(project):
     assert not {"litellm", "pydantic", "mcp", "openai"} & set(modules)
 
 
+@pytest.mark.slow
 def test_litellm_downloads_nothing_prints_nothing_and_loads_no_env_file(project):
     (project / ".env").write_text("FROM_THE_FILE=1\n")
     names = (CLAUDE, GPT, LOCAL, GEMINI, "ollama_chat/qwen3")

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from minikit.models.events import read_events
+from minikit.models.client import read_events
 from scripted import Call, ScriptedModel
 
 

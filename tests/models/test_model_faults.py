@@ -19,6 +19,7 @@ from model_harness import (
     image,
     on_both_routes,
     result,
+    slow,
     talking_to,
     use,
     user,
@@ -92,6 +93,7 @@ async def test_a_stalled_stream_is_retried(target):
         assert "nothing for 0.2 seconds" in (await retry_of(talk)).reason
 
 
+@pytest.mark.slow
 async def test_a_call_that_gemini_could_not_parse_is_retried():
     async with talking_to(GEMINI) as talk:
         talk.script(Say("Here:", Call("Read").with_arguments("{")))
@@ -112,6 +114,7 @@ async def test_retry_after_sets_the_wait(headers, delay):
         assert (await retry_of(talk)).delay == delay
 
 
+@pytest.mark.slow
 async def test_a_rate_limit_of_geminis_is_not_taken_for_an_empty_account():
     message = "You exceeded your current quota, check your billing details.\nPlease retry in 9s."
     async with talking_to(GEMINI) as talk:
@@ -183,11 +186,12 @@ async def test_a_server_that_is_down_is_named():
             await talk.ask("Go.")
 
 
-async def test_a_proxy_is_used_except_for_this_machine(monkeypatch):
-    async with talking_to(LOCAL, base_url="http://models.invalid") as talk:
-        monkeypatch.setenv("HTTP_PROXY", talk.server.url)
+async def test_a_proxy_is_used_except_for_this_machine():
+    async with talking_to(LOCAL) as talk:
+        environ = {"HTTP_PROXY": talk.server.url}
+        talk.switch_to(LOCAL, environ, base_url="http://models.invalid")
         await talk.ask("Go.")
-        talk.switch_to(LOCAL)
+        talk.switch_to(LOCAL, environ)
         await talk.ask("Go.")
         paths = [seen.path for seen in talk.server.requests]
         assert paths == ["http://models.invalid/v1/chat/completions", "/v1/chat/completions"]
@@ -228,6 +232,7 @@ async def test_reasoning_that_cannot_be_decrypted_is_rejected_only_once(target):
         await talk.ask("More.")
 
 
+@pytest.mark.slow
 async def test_a_signature_that_gemini_rejects_does_not_end_the_conversation():
     extra = {"provider_specific_fields": {"thought_signature": "c3RhbGU="}}
     native = {"calls": {"a": {"extra": extra}}}
@@ -349,8 +354,8 @@ async def test_a_tool_that_is_still_rejected_is_disabled_and_named_until_it_chan
     ("target", "message"),
     [
         (GPT, "Invalid schema for function 'odd': 'x' is not a 'regex'."),
-        (f"litellm:{CHAT}", "Invalid schema for function 'odd': 'x' is not a 'regex'."),
-        (GEMINI, "* GenerateContentRequest.tools[0].function_declarations[1].parameters: bad"),
+        slow(f"litellm:{CHAT}", "Invalid schema for function 'odd': 'x' is not a 'regex'."),
+        slow(GEMINI, "* GenerateContentRequest.tools[0].function_declarations[1].parameters: bad"),
     ],
 )
 async def test_each_providers_way_of_blaming_a_tool(target, message):

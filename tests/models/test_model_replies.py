@@ -13,10 +13,12 @@ from model_harness import (
     KEY,
     LOCAL,
     TARGETS,
+    cases,
     every_target,
     image,
     on_both_routes,
     result,
+    slow,
     talking_to,
 )
 
@@ -61,10 +63,10 @@ async def test_thinking_text_and_parallel_calls(target):
     ("target", "api", "field"),
     [
         (CLAUDE, "anthropic", "signature"),
-        (f"litellm:{CLAUDE}", "anthropic", "signature"),
+        slow(f"litellm:{CLAUDE}", "anthropic", "signature"),
         (GPT, "responses", "encrypted_content"),
-        (f"litellm:{GPT}", "responses", "encrypted_content"),
-        (GEMINI, "gemini", "thoughtSignature"),
+        slow(f"litellm:{GPT}", "responses", "encrypted_content"),
+        slow(GEMINI, "gemini", "thoughtSignature"),
     ],
 )
 async def test_signed_reasoning_goes_back_after_a_resume(target, api, field):
@@ -152,7 +154,7 @@ async def test_cache_markers_move_along_and_are_never_stored(target):
         ("gpt-5.2", "max", '"effort": "xhigh"'),
     ],
 )
-@pytest.mark.parametrize("route", ["", "litellm:"])
+@pytest.mark.parametrize("route", ["", slow("litellm:")])
 async def test_effort_becomes_the_nearest_that_the_model_has(route, name, effort, expected):
     async with talking_to(route + name, effort=effort, temperature=0.2) as talk:
         await talk.ask("Go.")
@@ -160,6 +162,7 @@ async def test_effort_becomes_the_nearest_that_the_model_has(route, name, effort
         assert "temperature" not in talk.sent
 
 
+@pytest.mark.slow
 async def test_effort_reaches_gemini():
     async with talking_to(GEMINI, effort="low") as talk:
         await talk.ask("Go.")
@@ -220,7 +223,7 @@ async def test_ids_are_stored_valid_and_unique_and_go_back_as_received(target):
         assert talk.messages[7].native["calls"][kept[3]]["id"] == ids[3]
 
 
-@pytest.mark.parametrize("target", [name for name in TARGETS if name != GEMINI])
+@pytest.mark.parametrize("target", cases([name for name in TARGETS if name != GEMINI]))
 async def test_broken_arguments_never_run_and_never_go_back(target):
     texts = ['{"path": "unclosed', "[1]", "", '{"path": "fine"}']
     async with talking_to(target) as talk:
@@ -281,7 +284,7 @@ async def test_a_refusal_is_marked(target):
         assert (await talk.ask("Go.")).stop_reason == "refusal"
 
 
-@pytest.mark.parametrize("target", ["deepseek/deepseek-v4-pro", "deepseek-local", LOCAL])
+@pytest.mark.parametrize("target", cases(["deepseek/deepseek-v4-pro", "deepseek-local", LOCAL]))
 async def test_reasoning_is_echoed_even_for_a_turn_that_had_none(target):
     async with talking_to(target) as talk:
         talk.script(Say(Call("Read"), thinking="First this."), Call("Read"))
@@ -318,6 +321,7 @@ async def test_a_reply_that_is_only_a_printed_call_becomes_that_call(text, count
         assert reply.text == ("" if count else text)
 
 
+@pytest.mark.slow
 async def test_ollama_is_told_the_window():
     async with talking_to(OLLAMA, context_window=20_000) as talk:
         talk.script(Say(*TWO_CALLS, thinking="Hm."))

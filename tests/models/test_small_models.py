@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from model_harness import LOCAL, READ, talking_to
 
 from core_tools import CoreTools
-from minikit.models import chat_format, constrained, discovery
+from minikit.models import discovery
 from minikit.models.catalogue import resolve_model
+from minikit.models.formats import chat, constrained
 from scripted import Fault, Say
 from typedefs import Message, ModelOptions, Notice, Request, TextDelta, Tool, text_block
 
@@ -79,6 +80,7 @@ def test_an_address_that_hangs_does_not_hide_the_others(model, monkeypatch):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_ollama_behind_a_base_url_is_told_the_window_and_not_to_trim():
     async with talking_to(LOCAL) as talk:
         talk.server.pages = ollama(8192, capabilities=["completion"])
@@ -188,7 +190,7 @@ def test_an_answer_streams_whole_however_it_is_split(text, escaped, size):
     reply = constrained.ConstrainedReply(MODEL, Request("", [], [READ]), events.append)
     raw = json.dumps({"answer": text}, ensure_ascii=escaped)
     for start in range(0, len(raw), size):
-        chat_format.read({"choices": [{"delta": {"content": raw[start : start + size]}}]}, reply)
+        chat.read({"choices": [{"delta": {"content": raw[start : start + size]}}]}, reply)
     assert "".join(event.text for event in events if isinstance(event, TextDelta)) == text
 
 
@@ -216,5 +218,5 @@ def test_a_folder_that_the_model_made_up_is_dropped(words, path):
     request = Request("", [Message("user", [text_block(words)])], [READ])
     reply = constrained.ConstrainedReply(MODEL, request, lambda event: None)
     raw = json.dumps({"name": "Read", "arguments": {"file_path": "/srv/x/a.txt"}})
-    chat_format.read({"choices": [{"delta": {"content": raw}, "finish_reason": "stop"}]}, reply)
+    chat.read({"choices": [{"delta": {"content": raw}, "finish_reason": "stop"}]}, reply)
     assert reply.message({}, set()).calls[0].input == {"file_path": path}

@@ -40,7 +40,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         hub = self.server.hub
         hub.requests.append(self.path)
-        match self.path.split("/")[1:]:
+        match self.path.partition("?")[0].split("/")[1:]:
             case ["api", "models", owner, name, "tree", "main"] if f"{owner}/{name}" in hub.repos:
                 hub.tokens["listing"] = self.headers["authorization"]
                 rows = [_row(*file) for file in hub.repos[f"{owner}/{name}"].items()]
@@ -54,7 +54,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send(401, b'{"error": "Invalid username or password."}')
 
     def _send_file(self, hub: ScriptedHub, data: bytes) -> None:
-        start = int(self.headers["range"].removeprefix("bytes=").removesuffix("-"))
+        start = int(self.headers.get("range", "bytes=0-").removeprefix("bytes=").removesuffix("-"))
         hub.starts.append(start)
         start = start if hub.honours_ranges else 0
         data = data[::-1] if hub.damages else data
@@ -71,5 +71,6 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _row(path: str, data: bytes) -> dict[str, Any]:
-    large = {} if path.endswith(".json") else {"lfs": {"oid": hashlib.sha256(data).hexdigest()}}
-    return {"type": "file", "path": path, "size": len(data), **large}
+    lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+    large = {} if path.endswith(".json") else {"lfs": lfs}
+    return {"type": "file", "oid": "0" * 40, "path": path, "size": len(data), **large}

@@ -1,8 +1,8 @@
 """Gets a local model ready: installs llama.cpp, downloads the weights, and converts them."""
 
 import asyncio
-import fcntl
 import importlib
+import json
 import os
 import re
 import shutil
@@ -11,18 +11,16 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from minikit.models.connections import Connections
-from minikit.models.failures import Failure
+from filelock import FileLock, Timeout
+
 from minikit.models.local import weights
-from minikit.models.local.programs import Program
+from minikit.models.local.processes import Program
 from minikit.models.local.weights import Source
-from typedefs import Ask, Emit, Notice, Progress, Question, SetupError
+from typedefs import Ask, Emit, Json, Notice, Progress, Question, SetupError
 
-if TYPE_CHECKING:
-    from minikit.models.local.hub import Hub, RemoteFile
-
+HUB = Path(__file__).with_name("hub.py")
 CONVERTER = Path(__file__).with_name("convert.py")
 INSTALLER = Path(__file__).resolve().parents[3] / "scripts" / "environment.py"
 CONVERTIBLE = r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct"
@@ -33,6 +31,16 @@ GET_EXTRA = (
     "pip install '.[local]' in its source folder, or start it with scripts/run there."
 )
 BUILD = "install llama.cpp, which takes some minutes to compile"
+
+
+class Unavailable(SetupError):
+    """The hub cannot be reached, or will not give this model."""
+
+
+class RemoteFile(NamedTuple):
+    path: str
+    size: int
+    sha256: str  # empty for a small file, for which the hub gives none
 
 
 def has_extra() -> bool:
@@ -64,29 +72,23 @@ class Setup:
         await self._install()
 
     async def _obtain_any(self, sources: list[Source]) -> None:
-        from minikit.models.local.hub import Hub, Unavailable  # loads the HTTP client
-
-        connections = Connections()
         try:
             for source, fallback in zip(sources, [*sources[1:], None], strict=True):
                 try:
-                    return await self._obtain(source, Hub(self._environ, connections))
+                    return await self._obtain(source)
                 except Unavailable as error:
                     if fallback is None:
                         raise
                     cause = str(error).partition(". ")[0]
                     self._emit(Notice(f"{cause}. Trying {fallback.repo}, which is much weaker."))
-        except Failure as failure:
-            raise SetupError(f"{failure}.") from None
         except OSError as error:
             raise SetupError(
                 f"Cannot store the model: {error}. Mend that, or point XDG_CACHE_HOME elsewhere."
             ) from None
-        finally:
-            await connections.aclose()
 
-    async def _obtain(self, source: Source, hub: "Hub") -> None:
-        files = _wanted(source, await hub.files(source.repo, os.path.dirname(source.file)))
+    async def _obtain(self, source: Source) -> None:
+        listed = (await self._run_hub("list", source.repo, os.path.dirname(source.file)))["files"]
+        files = _wanted(source, {path: RemoteFile(path, *facts) for path, facts in listed.items()})
         folder, size = source.folder(self._environ), sum(file.size for file in files)
         needs_converting = len(files) > 1
         what = f"{source.repo} ({_in_words(size)}) to {folder}"
@@ -99,9 +101,34 @@ class Setup:
             self._emit(Notice(f"Downloading {what}."))
             place = folder / "checkpoint" if needs_converting else folder
             for file in files:
-                await hub.download(file, place / file.path, self._emit)
+                if not (target := place / file.path).exists():
+                    await self._run_hub("get", source.repo, *file, target, file=file)
             if needs_converting:
                 await self._convert(place, folder / f"{folder.name}-Q8_0.gguf")
+
+    async def _run_hub(self, *arguments: object, file: RemoteFile | None = None) -> Json:
+        """The program's last report. `file` is the one whose progress is shown."""
+        token = self._environ.get("HF_TOKEN", "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise SetupError("HF_TOKEN holds characters that no token has. Copy it again.")
+        # A mirror may fetch a whole file before it sends any.
+        defaults = {"HF_HUB_DOWNLOAD_TIMEOUT": "300", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        hub = Program()
+        report: Json = {}
+        try:
+            await hub.start(HUB, *arguments, environ={**defaults, **self._environ})
+            while line := await hub.receive():
+                report = json.loads(line)
+                if file and "done" in report:
+                    title = f"Downloading {os.path.basename(file.path)}"
+                    self._emit(Progress(title, min(report["done"], file.size), file.size))
+            if complaint := await hub.complaint(lines=1):
+                raise SetupError(f"The download failed ({complaint}). Mend that, and run again.")
+        finally:
+            await hub.stop()
+        if "error" in report:
+            raise (Unavailable if report["unavailable"] else SetupError)(report["error"])
+        return report
 
     async def _consent(self, text: str) -> None:
         if self._ask and not (await self._ask(Question("download", text))).approved:
@@ -115,7 +142,7 @@ class Setup:
             self._emit(Notice("Installing llama.cpp. It is compiled, which takes some minutes."))
         installer = Program()
         try:
-            await installer.start(INSTALLER, "local")
+            await installer.start(INSTALLER, "local", environ=self._environ)
             if await installer.complaint():
                 raise SetupError(
                     "Could not install llama.cpp, which needs a C++ compiler and the network. "
@@ -129,7 +156,7 @@ class Setup:
         part = target.with_suffix(".part")
         converter = Program()
         try:
-            await converter.start(CONVERTER, checkpoint, part)
+            await converter.start(CONVERTER, checkpoint, part, environ=self._environ)
             while line := await converter.receive():
                 self._emit(Progress("Converting to GGUF", *map(int, line.split())))
             if complaint := await converter.complaint(lines=1):
@@ -146,18 +173,19 @@ class Setup:
     @asynccontextmanager
     async def _locked(self, folder: Path) -> AsyncIterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / ".lock").open("w") as guard:
-            if not _try_lock(guard.fileno()):
-                self._emit(Notice(f"Waiting for another run, which is downloading to {folder}."))
-                while not _try_lock(guard.fileno()):
-                    await asyncio.sleep(0.1)
+        lock = FileLock(folder / ".lock")
+        if not _try_lock(lock):
+            self._emit(Notice(f"Waiting for another run, which is downloading to {folder}."))
+            while not _try_lock(lock):
+                await asyncio.sleep(0.1)
+        try:
             yield
+        finally:
+            lock.release()
 
 
-def _wanted(source: Source, listed: "dict[str, RemoteFile]") -> "list[RemoteFile]":
+def _wanted(source: Source, listed: dict[str, RemoteFile]) -> list[RemoteFile]:
     """One GGUF file, or the files of a checkpoint."""
-    from minikit.models.local.hub import Unavailable
-
     name = source.file or weights.best_file(listed)
     if name in listed:
         return [listed[name]]
@@ -181,10 +209,10 @@ def _require_space(folder: Path, size: float) -> None:
         )
 
 
-def _try_lock(descriptor: int) -> bool:
+def _try_lock(lock: FileLock) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        lock.acquire(blocking=False)
+    except Timeout:
         return False
     return True
 

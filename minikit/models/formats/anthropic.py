@@ -2,9 +2,8 @@
 
 from minikit.models.encoding import is_blank, to_json
 from minikit.models.failures import from_event
-from minikit.models.history import History, Turn
 from minikit.models.model import Model
-from minikit.models.omissions import Omissions
+from minikit.models.repair import History, Omissions, Turn
 from minikit.models.reply import Reply
 from typedefs import Json, Request, Tool, Usage, text_block
 

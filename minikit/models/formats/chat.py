@@ -3,12 +3,11 @@
 import json
 import re
 
-from minikit.models import anthropic_format
-from minikit.models.encoding import Fixed, is_blank, to_json
+from minikit.models.encoding import CachedJson, is_blank, to_json
 from minikit.models.failures import Failure, from_event
-from minikit.models.history import History, Turn
+from minikit.models.formats import anthropic
 from minikit.models.model import Model
-from minikit.models.omissions import Omissions
+from minikit.models.repair import History, Omissions, Turn
 from minikit.models.reply import Reply
 from minikit.prompts import prompt
 from typedefs import Block, Json, Request, Tool, text_block, text_of
@@ -42,12 +41,12 @@ def body(model: Model, request: Request, omit: Omissions, history: History) -> J
     turns = history.turns(request.messages, omit)
     system = [] if is_blank(request.system) else [text_block(request.system)]
     if model.is_claude and request.cache_key and not model.direct:
-        turns = anthropic_format.marked(turns)
-        system = [{**block, **anthropic_format.MARKER} for block in system]
+        turns = anthropic.marked(turns)
+        system = [{**block, **anthropic.MARKER} for block in system]
 
     fields: Json = {"model": model.id, "stream": True, "stream_options": {"include_usage": True}}
     if model.api == "anthropic":
-        fields.update(anthropic_format.sampling(model, turns))
+        fields.update(anthropic.sampling(model, turns))
     else:
         fields.update(_sampling(model))
     if model.is_openai and request.cache_key:
@@ -82,12 +81,12 @@ def _messages(turns: list[Turn], model: Model, may_echo: bool) -> list[Json]:
     for turn in turns:
         if turn.translated is None and turn["role"] == "user":
             parts = _user_messages(turn["content"], mistral, model.api == "anthropic")
-            turn.translated = list(map(Fixed, parts))
+            turn.translated = list(map(CachedJson, parts))
         elif turn.translated is None:
             message = _assistant_message(turn["content"], echo)
             if needs_reasoning and "tool_calls" in message:
                 message.setdefault("reasoning_content", " ")
-            turn.translated = [Fixed(message)]
+            turn.translated = [CachedJson(message)]
         messages += turn.translated
         # A server that sends reasoning may insist on it, whatever its model is called.
         needs_reasoning = needs_reasoning or "reasoning_content" in messages[-1]
@@ -158,7 +157,7 @@ def content_of(blocks: list[Block]) -> str | list[Json]:
 
 
 def _marker(block: Block) -> Json:
-    return anthropic_format.MARKER if "cache_control" in block else {}
+    return anthropic.MARKER if "cache_control" in block else {}
 
 
 def image_url(image: Block) -> str:

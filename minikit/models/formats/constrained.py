@@ -8,10 +8,9 @@ import json
 import re
 from collections.abc import Hashable
 
-from minikit.models import chat_format
-from minikit.models.history import History, Turn
+from minikit.models.formats import chat
 from minikit.models.model import Model
-from minikit.models.omissions import Omissions
+from minikit.models.repair import History, Omissions, Turn
 from minikit.models.reply import Kind, Reply
 from minikit.models.schemas import for_grammar
 from minikit.prompts import prompt
@@ -111,7 +110,7 @@ def _user_content(turn: Turn) -> str | list[Json]:
     # One string where possible: many chat templates take nothing else.
     text = "\n\n".join(block["text"] for block in blocks if block["type"] == "text")
     images = [block for block in blocks if block["type"] == "image"]
-    return chat_format.content_of([text_block(text), *images])
+    return chat.content_of([text_block(text), *images])
 
 
 def _assistant_content(turn: Turn, as_json: bool) -> str:

@@ -1,11 +1,10 @@
 """OpenAI's Responses API, which its reasoning models need in order to think and use tools."""
 
-from minikit.models import chat_format
-from minikit.models.encoding import Fixed, is_blank, to_json
+from minikit.models.encoding import CachedJson, is_blank, to_json
 from minikit.models.failures import from_event
-from minikit.models.history import History, Turn
+from minikit.models.formats import chat
 from minikit.models.model import Model
-from minikit.models.omissions import Omissions
+from minikit.models.repair import History, Omissions, Turn
 from minikit.models.reply import Reply
 from typedefs import Block, Json, Request, Tool, text_of
 
@@ -13,7 +12,7 @@ from typedefs import Block, Json, Request, Tool, text_of
 STATELESS = {"store": False, "include": ["reasoning.encrypted_content"]}
 MIN_OUTPUT_TOKENS = 16
 
-headers = chat_format.headers
+headers = chat.headers
 
 
 def url(model: Model) -> str:
@@ -36,7 +35,7 @@ def body(model: Model, request: Request, omit: Omissions, history: History) -> J
     turns = history.turns(request.messages, omit)
     fields["input"] = []
     for turn in turns:
-        turn.translated = turn.translated or list(map(Fixed, _items(turn)))
+        turn.translated = turn.translated or list(map(CachedJson, _items(turn)))
         fields["input"] += turn.translated
     return fields
 
@@ -65,7 +64,7 @@ def _items(turn: Turn) -> list[Json]:
 
 def _assistant_item(block: Block) -> Json:
     if block["type"] == "reasoning":
-        return chat_format.reasoning_item(block)
+        return chat.reasoning_item(block)
     if block["type"] == "tool_use":
         call = {"type": "function_call", "call_id": block["id"], "name": block["name"]}
         return {**call, "arguments": to_json(block["input"])}
@@ -74,7 +73,7 @@ def _assistant_item(block: Block) -> Json:
 
 
 def _output(result: Block) -> Json:
-    blocks = chat_format.result_blocks(result)
+    blocks = chat.result_blocks(result)
     only_text = all(block["type"] == "text" for block in blocks)
     output = text_of(blocks) if only_text else [_part(block) for block in blocks]
     return {"type": "function_call_output", "call_id": result["tool_use_id"], "output": output}
@@ -83,7 +82,7 @@ def _output(result: Block) -> Json:
 def _part(block: Block) -> Json:
     if block["type"] == "text":
         return {"type": "input_text", "text": block["text"]}
-    return {"type": "input_image", "image_url": chat_format.image_url(block), "detail": "auto"}
+    return {"type": "input_image", "image_url": chat.image_url(block), "detail": "auto"}
 
 
 def read(event: Json, reply: Reply) -> bool:
@@ -127,7 +126,7 @@ def _read_item(index: int | None, item: Json, reply: Reply) -> None:
 def _read_ending(response: Json, reply: Reply) -> None:
     usage = response.get("usage") or {}
     details = usage.get("input_tokens_details") or {}
-    chat_format.read_usage(usage.get("input_tokens"), usage.get("output_tokens"), details, reply)
+    chat.read_usage(usage.get("input_tokens"), usage.get("output_tokens"), details, reply)
     if response.get("status") != "incomplete":
         reply.stop_reason = "end_turn"
     elif (response.get("incomplete_details") or {}).get("reason") == "content_filter":

@@ -1,0 +1,1 @@
+"""The wire formats: each builds the body of a request and reads the events of a reply."""

@@ -1,0 +1,139 @@
+"""The child processes of a local model: llama.cpp, the downloader, converter and installer.
+
+As processes they can be stopped at once, and their crashes and output stay out of the agent.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from minikit.models.catalogue import provider_key_names
+from minikit.models.encoding import to_json
+from minikit.models.failures import Failure
+from typedefs import Json
+
+MAX_LINE_BYTES = 1 << 20
+WORKER = Path(__file__).with_name("worker.py")
+
+
+class Program:
+    """What it writes to stderr is kept from the terminal, and read only to explain a failure."""
+
+    def __init__(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  (`stop` closes it)
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def start(self, script: Path, *arguments: object, environ: Mapping[str, str]) -> None:
+        self._process = await asyncio.create_subprocess_exec(
+            sys.executable,
+            "-P",  # our modules beside the script must not shadow those that it imports
+            script,
+            *map(str, arguments),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=self._log,
+            env={name: environ[name] for name in environ.keys() - provider_key_names(environ)},
+            limit=MAX_LINE_BYTES,
+            start_new_session=True,  # Ctrl-C is for the agent to act on
+        )
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.returncode is None
+
+    def send(self, line: str) -> None:
+        assert self._process and self._process.stdin
+        if not self._process.stdin.is_closing():
+            self._process.stdin.write(f"{line}\n".encode())
+
+    async def receive(self) -> bytes:
+        """The next line of its output, or nothing at the end."""
+        assert self._process and self._process.stdout
+        return await self._process.stdout.readline()
+
+    async def complaint(self, lines: int = 2) -> str | None:
+        """Waits for it to end. Its last words, if it failed."""
+        assert self._process
+        code = await self._process.wait()
+        if code == 0:
+            return None
+        self._log.seek(0)
+        said = self._log.read().decode(errors="replace").splitlines()
+        # Indented lines are those of a traceback.
+        said = [line for line in said if line[:1].strip() and not line.startswith("Traceback")]
+        ending = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
+        return "; ".join([*(line[:300] for line in said[-lines:]), ending])
+
+    async def stop(self) -> None:
+        self._log.close()
+        if self._process and self.running:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            await self._process.wait()
+
+
+class Engine:
+    """The agent's end of llama.cpp, which lasts, with its cache, until the agent closes."""
+
+    def __init__(self, weights: Path, window: int, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._arguments = (weights, window)
+        self._worker: Program | None = None
+        self._turn = asyncio.Lock()  # sub-agents share the worker, one request at a time
+        self._requests = 0
+
+    async def stream(self, body: Json, timeout: float, read: Callable[[Json], bool]) -> None:
+        """Takes a request in the chat format, and gives each chunk of the reply to `read`."""
+        async with self._turn:
+            worker = await self._started()
+            self._requests += 1
+            worker.send(to_json({"id": self._requests, "body": body}))
+            try:
+                while chunk := await self._next_chunk(worker, timeout):
+                    read(chunk)
+            except asyncio.CancelledError:
+                worker.send("{}")
+                raise
+
+    async def aclose(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            await worker.stop()
+
+    async def _started(self) -> Program:
+        if self._worker is None or not self._worker.running:
+            await self.aclose()
+            self._worker = Program()
+            await self._worker.start(WORKER, *self._arguments, environ=self._environ)
+        return self._worker
+
+    async def _next_chunk(self, worker: Program, timeout: float) -> Json | None:
+        while True:
+            try:
+                async with asyncio.timeout(timeout):
+                    line = await worker.receive()
+            except TimeoutError:
+                await self.aclose()
+                message = f"llama.cpp sent nothing for {timeout:g} seconds"
+                raise Failure(message, permanent=True) from None
+            if not line.endswith(b"\n"):
+                raise EngineFailure(await worker.complaint() or "no reason given")
+            number, chunk = json.loads(line)
+            if number == self._requests:  # others are the last of a reply that was interrupted
+                return dict(chunk) if chunk else None
+
+
+class EngineFailure(Failure):
+    def __init__(self, complaint: str) -> None:
+        super().__init__(
+            f"llama.cpp stopped ({complaint}). If memory is short, lower --context-window; "
+            "if the file is at fault, delete it or name another",
+            permanent=True,
+        )
+        self.text = ""  # its words on contexts and images are not a provider's, to be acted on
