@@ -74,7 +74,7 @@ def test_what_is_known_already_is_not_asked(model):
 
 
 def test_an_address_that_hangs_does_not_hide_the_others(model, monkeypatch):
-    monkeypatch.setattr(discovery, "DEADLINE", 1.5)
+    monkeypatch.setattr("minikit.models.client.DISCOVERY_TIMEOUT", 1.5)
     model.pages = {**llama_server(), "/api/show": threading.Event()}
     assert discovered(model).window == 8192
 

@@ -59,7 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
         start = start if hub.honours_ranges else 0
         data = data[::-1] if hub.damages else data
         status = 206 if hub.honours_ranges else 200
-        self._send(status, data[start : hub.breaks_at], length=len(data) - start)
+        span = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"}
+        self._send(status, data[start : hub.breaks_at], len(data) - start, **span)
 
     def _send(self, status: int, body: bytes, length: int | None = None, **headers: str) -> None:
         with contextlib.suppress(OSError):
