@@ -1,50 +1,61 @@
 #!/usr/bin/env python3
-"""The agent: two loops, the way of one tool call, and the callbacks.
+"""The agent: the way of one prompt and of one tool call, the callbacks, and `Agent`.
 
-The interaction loop reads a prompt and hands it to the agentic loop, which calls the model and its
-tools until there is an answer. The end of the transcript decides each next step, and resuming, dry
-runs and sub-agents all follow from that. Tools, system prompt and reminders come from servers.
+The invariant: everything is written to the transcript before it takes effect, and the end of the
+transcript alone decides the next step.
+
+    It ends in calls that have no result    ->  run them
+    It ends in a prompt, or in results      ->  ask the model
+    It ends in a reply with no calls        ->  that is the answer
+
+A call is marked as started before it runs, and a marked call never runs again. So a crash, a resume
+and a dry run need no code of their own, and a sub-agent is the same loop on another transcript.
+
+A prompt goes `Agent.run`, `run_turn`, `agentic_loop`. A call goes `run_calls`, `invoke_tool`, and
+perhaps a callback. Tools, hooks and the system prompt all come from MCP servers.
 """
 
 import asyncio
 import gc
-import os
 import sys
 import time
-from collections.abc import AsyncGenerator, Coroutine, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Protocol, Self, Unpack
 
 import adapter
 import core_tools
 from minikit.common.checkout import ensure_environment
 from minikit.common.tasks import batches, side_by_side
 from minikit.common.text import clip
-from minikit.config.settings import Settings, load_settings
-from minikit.fronts.cli import start
-from minikit.fronts.front import Front
-from minikit.host import callbacks, slash
+from minikit.config.settings import Settings
+from minikit.host import callbacks, commands
+from minikit.host.commands import Command
 from minikit.host.context.compaction import Compactor, SizeEstimate
-from minikit.host.gate.gate import Permit, Toolset
+from minikit.host.context.usage import ContextUse, context_use
+from minikit.host.gate.gate import Permit, Proposal, Toolset
 from minikit.host.hooks.dispatch import Hooks
-from minikit.host.limits import Budget
+from minikit.host.limits import Budget, Repeats
 from minikit.host.mcp.servers import BARE_BASH, Route
-from minikit.host.options import Options, Task, as_ask, blocks_of
-from minikit.host.repeats import Repeats
-from minikit.host.runs import Runs, events_of
+from minikit.host.options import Options, Task, blocks_of
+from minikit.host.runs import ENCLOSING_AGENTS, INTERRUPTED, Work
 from minikit.host.session import Session
 from minikit.host.transcript import pending
 from minikit.host.transcript.journal import WriteError
+from minikit.host.transcript.stored import ConversationInfo, list_conversations
 from minikit.host.transcript.writer import Transcript
+from minikit.host.undo.tracker import Undone
 from minikit.models.catalogue import Model
 from minikit.prompts import prompt
 from typedefs import (
     Answer,
+    Answered,
+    Asked,
     Block,
     Blocked,
+    BusyError,
     Changes,
     CommandStarted,
     Compacted,
@@ -57,76 +68,85 @@ from typedefs import (
     Message,
     ModelError,
     Notice,
+    Operation,
     Outcome,
     Progress,
+    Prompted,
     Question,
     Reminder,
     Replied,
     Request,
+    RequestStarted,
     Retrying,
+    RunStarted,
     Server,
     SetupError,
+    State,
+    StateChanged,
     TextDelta,
     ThinkingDelta,
     ToolCall,
     ToolFinished,
+    ToolProgress,
     ToolResult,
     ToolStarted,
     Usage,
     text_block,
     text_of,
-)
+)  # fmt: skip
 
 __all__ = [  # noqa: RUF022
-    "Agent", "run_agent", "SetupError", "Outcome", "Changes", "Usage",
+    "Agent", "run_agent", "list_conversations", "enclosing_agents", "Options",
+    "SetupError", "BusyError", "Outcome", "Changes", "Usage", "State", "Operation",
     "ToolCall", "ToolResult", "EndRun", "Question", "Answer",
-    "Event", "TextDelta", "ThinkingDelta", "Replied", "Retrying", "ToolStarted", "ToolFinished",
-    "CommandStarted", "Blocked", "Reminder", "Notice", "Compacted", "Progress", "FromSubagent",
-    "Finished",
+    "Command", "ContextUse", "ConversationInfo", "Undone",
+    "Event", "RunStarted", "Prompted", "RequestStarted", "TextDelta", "ThinkingDelta", "Replied",
+    "Retrying", "ToolStarted", "CommandStarted", "ToolProgress", "ToolFinished", "Blocked",
+    "Asked", "Answered", "Reminder", "Notice", "Compacted", "Progress", "FromSubagent",
+    "StateChanged", "Finished",
 ]  # fmt: skip
 
 MAX_DEPTH = 2  # of sub-agents within sub-agents
-MAX_CONTINUATIONS = 3  # of one answer that keeps hitting the output limit
-INTERRUPTED = Outcome("interrupted", "Interrupted.")
+MAX_CONTINUATIONS = 3  # of one answer that keeps hitting the model's output limit
+
+
+@dataclass
+class Run:
+    """What the main agent and its sub-agents share, from one prompt to its outcome."""
+
+    budget: Budget
+    execute_tools: bool  # false in a dry run
+    early_outcome: Outcome | None = None  # set when a tool or a hook ends the run
+
+    def end_with(self, outcome: Outcome) -> None:
+        self.early_outcome = self.early_outcome or outcome
 
 
 @dataclass
 class Env:
-    """What the loop works with in one run. A sub-agent gets a copy."""
+    """What the loop works with. A sub-agent has its own, on the same session and run."""
 
-    # Shared with sub-agents:
-    session: Session
-    budget: Budget
-    execute_tools: bool
-    endings: list[Outcome]  # a tool or a hook ends the whole run by adding one
-
-    # Each agent's own:
+    session: Session  # what outlasts a run: the servers, the gate, the shell and the settings
+    run: Run
     model: Model
+    system: str
     transcript: Transcript
-    size_estimate: SizeEstimate
-    emit: Emit
-    system: str = ""
+    emit: Emit  # tells the listeners of an event
+    size_estimate: SizeEstimate = field(default_factory=SizeEstimate)
+    repeats: Repeats = field(default_factory=Repeats)
     toolset: Toolset = field(default_factory=Toolset)
-    lineage: tuple[str, ...] = ()  # the types of the sub-agents, from the main agent down to this
+    lineage: tuple[str, ...] = ()  # the sub-agents' types down to this one; empty for the main one
+    times_sent_back: int = 0  # by a Stop hook
 
     @classmethod
-    def of(cls, session: Session) -> Self:
+    def of(cls, session: Session, execute_tools: bool | None = None) -> Self:
+        if execute_tools is None:
+            execute_tools = session.settings.execute_tools
+        run = Run(Budget(session.settings, session.ledger), execute_tools)
+        model, transcript = session.models.main, session.transcript
         return cls(
-            session=session,
-            budget=Budget(session.settings, session.ledger),
-            execute_tools=session.settings.execute_tools,
-            endings=[],
-            model=session.model,
-            transcript=session.transcript,
-            size_estimate=session.size_estimate,
-            emit=session.emit,
-            system=session.system,
+            session, run, model, session.system, transcript, session.emit, session.size_estimate
         )
-
-    @property
-    def routes(self) -> dict[str, Route]:
-        routes = self.session.servers.routes
-        return {name: route for name, route in routes.items() if self.toolset.offers(route)}
 
     @property
     def hooks(self) -> Hooks:
@@ -134,138 +154,188 @@ class Env:
 
     @property
     def compactor(self) -> Compactor:
-        summariser = partial(side_request, self, "summary", self.model)
-        return Compactor(
-            self.transcript,
-            self.size_estimate,
-            self.model,
-            self.hooks,
-            self.emit,
-            self.request,
-            summariser,
-        )
+        summarise = partial(side_request, self, "summary", self.model)
+        parts = (self.transcript, self.size_estimate, self.model, self.hooks, self.emit)
+        return Compactor(*parts, self.request, summarise)
 
     def request(self) -> Request:
-        tools = [route.tool for route in self.routes.values() if not self.session.gate.hides(route)]
-        cache_key = self.transcript.agent_id or self.transcript.session_id
-        return Request(self.system, list(self.transcript.messages), tools, cache_key)
+        """The system prompt, the conversation and the tools, as they stand."""
+        return self.session.request(self.system, self.transcript, self.toolset)
 
 
-# --- The agentic loop -----------------------------------------------------------------------------
+# --- One prompt -----------------------------------------------------------------------------------
 
 
-async def take_turn_in_time(env: Env, blocks: list[Block]) -> Outcome:
-    """`take_turn`, with each expected way of stopping made an outcome."""
-    seconds = env.session.settings.max_seconds
+async def run_turn(session: Session, task: list[Block], execute_tools: bool | None) -> Outcome:
+    """Add the task to the transcript and loop. Every expected way of stopping is an outcome."""
+    await session.begin_run()
+    env, seconds = Env.of(session, execute_tools), session.settings.max_seconds
+    outcome = INTERRUPTED
     try:
         async with asyncio.timeout(seconds) as deadline:
-            return await take_turn(env, blocks)
+            env.emit(RunStarted(env.transcript.session_id))
+            session.announce_state()
+            outcome = await add_task(env, task) or await agentic_loop(env)
     except (ModelError, WriteError) as error:
-        env.session.ledger.failure = error if isinstance(error, ModelError) else None
-        return Outcome("failed", str(error))
-    except (TimeoutError, asyncio.CancelledError):
+        outcome = Outcome.of_failure(error)
+    except asyncio.CancelledError:
+        pending.note_interruption(env.transcript)
+    except TimeoutError:
         pending.note_interruption(env.transcript)
         if not (seconds and deadline.expired()):
             raise
-        return Outcome("limit", env.budget.reached("--max-seconds", seconds))
-
-
-async def take_turn(env: Env, blocks: list[Block]) -> Outcome:
-    """Add a prompt, results for paused calls, both or neither; then carry on."""
-    transcript = env.transcript
-    env.session.servers.retry_failed()
-    if words := pending.take_supplied_results(transcript, blocks):
-        verdict = await env.hooks.on_prompt(text_of(words))
-        if verdict.blocks or verdict.halt:
-            return Outcome("blocked", verdict.halt or verdict.reason)
-        pending.settle_calls(transcript, env.emit, moving_on=True)
-        try:
-            words = await expand_command(env, words)
-        except SetupError as error:
-            return Outcome("failed", str(error))
-        transcript.add_prompt(words, verdict.before, verdict.after, verdict.state)
-    elif not transcript.has_work:
-        return Outcome("failed", "Nothing to do. Give a prompt with -p or on stdin.")
-    env.system = env.session.system = await env.session.servers.system_prompt(transcript.state)
-    return await agentic_loop(env)
-
-
-async def expand_command(env: Env, words: list[Block]) -> list[Block]:
-    """If the prompt is a /command that a server offers, what that stands for."""
-    session = env.session
-    expansion = await slash.expand(session.servers, text_of(words[:1]), env.transcript.state)
-    if expansion is None:
-        return words
-    session.permissions.turn_rules = await slash.granted_rules(
-        expansion, session.project, session.permissions
-    )
-    env.model = session.model_named(expansion.model, env.model)
-    env.transcript.hold_note([], expansion.state)
-    text = ""
-    for part in expansion.parts:
-        if not isinstance(part, str):
-            part = (await invoke_tool(env, ToolCall("", "Bash", part), BARE_BASH)).text
-        text += part
-    return [text_block(text if text.strip() else text_of(words[:1])), *words[1:]]
-
-
-async def agentic_loop(env: Env) -> Outcome:
-    """Work until there is an answer that no Stop hook objects to."""
-    for times_sent_back in count():
-        outcome = await work(env)
-        outcome = outcome if env.lineage else env.session.ending.checked(outcome)
-        if outcome.status != "done" or not await env.hooks.on_stop(outcome.text, times_sent_back):
-            break
-        if not env.lineage:
-            env.endings.clear()
+        outcome = env.run.budget.reached("max_seconds", seconds)
+    finally:
+        outcome = await session.end_run(outcome, env.run.budget)  # with its usage and changes
     return outcome
 
 
-async def work(env: Env) -> Outcome:
-    transcript, ending = env.transcript, env.session.ending
-    repeats = Repeats(transcript, env.emit)
-    answer_parts: list[str] = []
-    while not env.endings:
+async def agentic_loop(env: Env) -> Outcome:
+    """Run the calls that have no result, ask the model, and go round until there is an answer."""
+    transcript, run = env.transcript, env.run
+    parts: list[str] = []  # of the answer: one that hits the output limit comes in several
+    while True:
+        # A call that is malformed, or that may have begun before a crash, gets an error result.
         pending.settle_calls(transcript, env.emit)
         if calls := transcript.pending_calls:
-            if not env.execute_tools:
+            if not run.execute_tools:
                 return Outcome("paused", pending_calls=calls)
             await run_calls(env, calls)
             continue
 
-        if outcome := ending.given_up():
-            return outcome
-        if limit := env.budget.exhausted() or repeats.check():
-            return Outcome("limit", limit)
-        reply = await call_model(env)
-        if reply.stop_reason == "refusal":
-            return Outcome("failed", f"The model refused to go on. {reply.text}".strip())
-        answer_parts = [] if reply.calls else [*answer_parts, reply.text]
-        if len(answer_parts) > MAX_CONTINUATIONS and transcript.was_cut_off:
-            return Outcome("limit", "The answer keeps hitting the model's output limit.")
+        outcome = run.early_outcome
+        if outcome is None:
+            await add_steering(env)  # whatever the user has said in the meantime
+            if limit := limit_reached(env):
+                return limit
+            earlier_parts = parts if transcript.was_cut_off else []
+            reply = await call_model(env)
+            parts = [] if reply.calls else [*earlier_parts, reply.text]
+            if reply.stop_reason == "refusal":
+                text = f"The model refused to go on. {reply.text}".strip()
+                return Outcome("failed", text, reason="refusal")
+            if transcript.was_cut_off and len(parts) > MAX_CONTINUATIONS:
+                text = "The answer keeps hitting the model's output limit."
+                return Outcome("limit", text, reason="output_limit")
+            if reply.calls or transcript.was_cut_off:
+                continue
+            outcome = Outcome("done", "".join(parts))
 
-        if not transcript.has_work:
-            if env.lineage or ending.tool is None:
-                return Outcome("done", "".join(answer_parts))
-            ending.demand(transcript)
-    return env.endings[0]
+        if not env.lineage:
+            if run.early_outcome is None and env.session.ending.tool:
+                # With --require-finish or --json-schema, only a call to that tool ends the run.
+                env.session.ending.demand(transcript)
+                continue
+            outcome = env.session.ending.checked(outcome)
+        if outcome.status != "done" or not await is_sent_back(env, outcome.text):
+            return outcome
+
+
+def limit_reached(env: Env) -> Outcome | None:
+    """Too many answers of the wrong form, too much spent, or the same step again and again."""
+    return (
+        env.session.ending.given_up()
+        or env.run.budget.exhausted()
+        or env.repeats.check(env.transcript, env.emit)
+    )
+
+
+async def is_sent_back(env: Env, answer: str) -> bool:
+    """The model would stop here, but the user or a Stop hook may have more for it to do."""
+    if env.lineage and env.run.early_outcome:
+        return False  # that is for the main agent to settle
+    has_more = await add_steering(env)
+    if not has_more and await env.hooks.on_stop(answer, env.times_sent_back):
+        env.times_sent_back += 1
+        has_more = True
+    has_more = has_more or await add_steering(env)  # the hook may have taken a while
+    if has_more and not env.lineage:
+        env.run.early_outcome = None
+    return has_more
+
+
+async def add_task(env: Env, task: list[Block]) -> Outcome | None:
+    """A task is a prompt, results for paused calls, both or neither. None if the loop can start."""
+    session, transcript = env.session, env.transcript
+    words = pending.take_supplied_results(transcript, task)
+    if words or not transcript.pending_calls:
+        await add_steering(env, steered=False)  # what came too late for the last run
+    if words and (refusal := await add_prompt(env, words, steered=False)):
+        return refusal
+    if not transcript.has_work:
+        text = "Nothing to do. Give a prompt with -p or on stdin."
+        return Outcome("failed", text, reason="no_task")
+    env.system = session.system = await session.servers.system_prompt(transcript.state)
+    return None
+
+
+async def add_steering(env: Env, steered: bool = True) -> bool:
+    """Add the words given to `Agent.steer`. Whether any got past the hooks."""
+    waiting, is_added = env.session.runs.steering, False
+    while waiting and not env.lineage:
+        if refusal := await add_prompt(env, waiting[0], steered):
+            env.emit(Blocked(refusal.text))
+        is_added = is_added or not refusal
+        waiting.popleft()  # only now, so that an interrupt does not lose it
+        env.session.announce_state()
+    return is_added
+
+
+async def add_prompt(env: Env, words: list[Block], steered: bool) -> Outcome | None:
+    """Hooks, then any /command's expansion, then the transcript. An outcome if it is refused."""
+    verdict = await env.hooks.fire("UserPromptSubmit", prompt=text_of(words))
+    if verdict.blocks or verdict.halt:
+        return Outcome("blocked", verdict.halt or verdict.reason, reason="hook")
+    pending.settle_calls(env.transcript, env.emit, moving_on=True)
+    typed = text_of(words[:1])
+    try:
+        expanded = await expand_command(env, typed)
+    except SetupError as error:
+        return Outcome.of_failure(error)
+    prompted = Prompted(typed, [text_block(expanded), *words[1:]] if expanded else words, steered)
+    env.transcript.add_prompt(prompted, verdict.before, verdict.after, verdict.state)
+    env.emit(prompted)
+    for note in verdict.before + verdict.after:
+        env.emit(Reminder(note["text"]))
+    return None
+
+
+async def expand_command(env: Env, line: str) -> str | None:
+    """If the line is a /command that a server offers, the text that it stands for."""
+    expansion = await commands.expand(env.session, line)
+    if expansion is None:
+        return None
+    env.session.permissions.turn_rules += expansion.rules
+    env.model = env.session.models.named(expansion.model, env.model)
+    env.transcript.hold_note([], expansion.state)
+    text = ""
+    for part in expansion.parts:
+        if not isinstance(part, str):  # a shell command, whose output goes in its place
+            part = (await invoke_tool(env, ToolCall("", "Bash", part), BARE_BASH)).text
+        text += part
+    return text if text.strip() else None
+
+
+# --- The model ------------------------------------------------------------------------------------
 
 
 async def call_model(env: Env) -> Message:
+    """Make room in the window if need be, get the next reply, and write it down."""
     transcript = env.transcript
     if transcript.was_cut_off:
         transcript.hold_note([text_block(prompt("loop/cut_off"))])
     transcript.write_held_notes()
-    env.budget.count_turn()
+    env.run.budget.count_turn()
     await env.session.servers.refresh()
     await env.compactor.make_room()
     while True:
         request = env.request()
+        env.emit(RequestStarted(env.model.name))
         try:
             reply = await complete(env, env.model, request, env.emit)
             break
         except ContextFullError as error:
-            await env.compactor.recover(error)
+            await env.compactor.recover(error)  # it raises unless the next request is smaller
     env.size_estimate.observe(request, reply)
     transcript.add_reply(reply)
     env.emit(Replied(reply, env.model.cost(reply.usage)))
@@ -275,14 +345,14 @@ async def call_model(env: Env) -> Message:
 
 
 async def side_request(env: Env, purpose: str, model: Model, system: str, user: str) -> Message:
-    """One request without tools, outside the conversation."""
+    """One request without tools, outside the conversation: for a summary or a digest."""
 
     def emit_all_but_text(event: Event) -> None:
         if not isinstance(event, TextDelta | ThinkingDelta):
             env.emit(event)
 
-    if limit := env.budget.exhausted(for_turn=False):
-        raise ModelError(limit)
+    if limit := env.run.budget.exhausted(for_turn=False):
+        raise ModelError(limit.text)
     request = Request(system, [Message("user", [text_block(user)])])
     reply = await complete(env, model, request, emit_all_but_text)
     env.transcript.add_aside(purpose, reply)
@@ -291,54 +361,63 @@ async def side_request(env: Env, purpose: str, model: Model, system: str, user: 
 
 async def complete(env: Env, model: Model, request: Request, emit: Emit) -> Message:
     began = time.monotonic()
-    reply = await adapter.acompletion(model, request, emit, env.session.connections)
-    env.budget.charge(model, reply.usage, time.monotonic() - began)
+    send = partial(adapter.acompletion, model, request, emit, env.session.connections)
+    reply = await env.session.perform("request", model.name, request, send)
+    env.run.budget.charge(model, reply.usage, time.monotonic() - began)
     return reply
 
 
-# --- Tool calls -----------------------------------------------------------------------------------
+# --- One tool call --------------------------------------------------------------------------------
 
 
 async def run_calls(env: Env, calls: list[ToolCall]) -> None:
     """Calls that only read run side by side, as do sub-agents. The others run in order."""
-    routes = env.routes
+    routes = env.session.routes(env.toolset)  # each tool, and the way to its server
 
     async def answer(call: ToolCall) -> None:
-        env.emit(ToolStarted(call))
-        if env.endings:
+        route = routes.get(call.name)
+        env.emit(ToolStarted.of(call, route.tool if route else None))
+        if env.run.early_outcome:
             result = ToolResult.error(prompt("loop/not_run"))
-        elif call.name in routes:
-            result = env.compactor.fitted(await invoke_tool(env, call, routes[call.name]))
+        elif route:
+            invoke = partial(invoke_tool, env, call, route)
+            result = await env.session.perform("call", call.name, call, invoke)
+            result = env.compactor.fitted(result)  # cut down, if it would crowd the window
         else:
             env.session.servers.retry_failed(call.name)
             known = ", ".join(routes) or "none"
             result = ToolResult.error(prompt("loop/unknown_tool", name=call.name, known=known))
+        if result.is_waiting:
+            env.repeats.forget()
         env.transcript.add_result(call.id, result)
         env.emit(ToolFinished(call, result))
 
-    def company(call: ToolCall) -> str | None:
-        return callbacks.company(routes[call.name].tool) if call.name in routes else None
+    def group_of(call: ToolCall) -> str | None:
+        return callbacks.parallel_group(routes[call.name].tool) if call.name in routes else None
 
-    for batch in batches(calls, company):
+    for batch in batches(calls, group_of):
         await side_by_side(map(answer, batch))
 
 
 async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
-    """Hook, gate, call, callback, hook."""
+    """Hook, gate, call, callback, hook. Every call of every agent comes this way."""
+    session, transcript = env.session, env.transcript
     before = await env.hooks.before_tool(call)
     if before.updated_input is not None:
         call = replace(call, input=before.updated_input)
     if before.halt:
-        env.endings.append(Outcome("blocked", before.halt))
+        env.run.end_with(Outcome("blocked", before.halt, reason="hook"))
 
-    permit = await env.session.gate.decide(call, route, before, env.toolset, env.emit)
+    # The gate applies the rules and the mode, and asks the user if they leave it open.
+    proposal = Proposal(call, route, before, env.toolset, transcript.state)
+    permit = await session.gate.decide(proposal, env.emit)
     if permit.refusal:
         return ToolResult.error(permit.refusal)
 
     if not route.tool.read_only:
-        await env.session.tracker.before_change(call, permit.edited)
-    env.transcript.mark_started(call)
-    result = await route.call(call.input, env.transcript.state)
+        await session.tracker.before_change(call, permit.edited)  # so that it can be undone
+    transcript.mark_started(call)
+    result = await route.call(call.input, transcript.state)
 
     try:
         callback = callbacks.callback_in(result, route.tool)
@@ -347,13 +426,13 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
     if callback:
         result = replace(await follow_callback(env, call, permit, callback), state=result.state)
     else:
-        result = callbacks.with_refusal(result, route, env.emit)
+        result = callbacks.with_refusal(result, route, env.emit)  # of one that it may not make
 
     after = await env.hooks.after_tool(call, result)
     if after.halt:
-        env.endings.append(Outcome("blocked", after.halt))
+        env.run.end_with(Outcome("blocked", after.halt, reason="hook"))
     elif result.ends_run:
-        env.endings.append(Outcome("done", result.text))
+        env.run.end_with(Outcome("done", result.text))
     return result
 
 
@@ -372,8 +451,6 @@ async def follow_callback(
             return await plan_callback(env, callback)
         case callbacks.AgentCallback():
             return await agent_callback(env, call, callback)
-        case callbacks.FinishCallback():
-            return ToolResult([text_block(callback.summary)], ends_run=True)
 
 
 async def bash_callback(
@@ -382,9 +459,14 @@ async def bash_callback(
     if call.name != "Bash" or call.input.get("command") != callback.command:
         # The hooks and the gate have not seen this command yet.
         return await invoke_tool(env, callback.as_call(call.id), BARE_BASH)
-    env.emit(CommandStarted(callback.command))
-    shell = env.session.shell
-    return await shell.run(callback.command, callback.timeout, callback.background, permit.writable)
+    env.emit(CommandStarted(callback.command, call.id))
+    return await env.session.shell.run(
+        callback.command,
+        callback.timeout,
+        callback.background,
+        permit.writable,
+        on_output=lambda text: env.emit(ToolProgress(call.id, text)),
+    )
 
 
 async def plan_callback(env: Env, callback: callbacks.PlanCallback) -> ToolResult:
@@ -392,11 +474,15 @@ async def plan_callback(env: Env, callback: callbacks.PlanCallback) -> ToolResul
     if session.ask is None:
         if not session.permissions.plan_mode:
             return ToolResult.of(callback.text_on_accept)
-        env.endings.append(Outcome("done", callback.plan))
+        env.run.end_with(
+            Outcome("done", callback.plan)
+        )  # nobody can approve it, so it is the answer
         return ToolResult.of(prompt("permissions/plan_unattended"))
-    answer = await session.ask(Question("plan", "Go ahead with this plan?", callback.plan))
+    question = Question("plan", "Go ahead with this plan?", callback.plan, detail_kind="markdown")
+    answer = await session.ask(question)
     if answer.approved:
         await session.set_plan_mode(False)
+        session.announce_state()
         env.transcript.add_to_request(prompt("permissions/plan_approved", plan=callback.plan))
         return ToolResult.of(callback.text_on_accept)
     if not answer.feedback:
@@ -413,24 +499,24 @@ async def agent_callback(env: Env, call: ToolCall, callback: callbacks.AgentCall
     if callback.digest_only:
         return ToolResult.of("\n\n".join(texts))
 
-    kind, session = callback.subagent_type, env.session
-    subagent = replace(
-        env,
-        model=session.model_named(callback.model, env.model),
-        transcript=env.transcript.for_subagent(kind, callback.description, call.id),
-        size_estimate=SizeEstimate(),
-        emit=lambda event: env.emit(FromSubagent(call.id, callback.description or kind, event)),
-        system=callback.system,
+    kind, session, brief = callback.subagent_type, env.session, list(map(text_block, texts))
+    subagent = Env(
+        session,
+        env.run,
+        session.models.named(callback.model, env.model),
+        callback.system,
+        env.transcript.for_subagent(kind, callback.description, call.id),
+        lambda event: env.emit(FromSubagent(call.id, callback.description or kind, event)),
         lineage=(*env.lineage, kind),
     )
     try:
         subagent.toolset = env.toolset.narrowed(callback, session.permissions)
-        subagent.transcript.add_prompt([text_block(text) for text in texts], [], [], {})
-        outcome = await agentic_loop(subagent)
+        subagent.transcript.add_prompt(Prompted(text_of(brief[:1]), brief))
+        outcome = await session.perform("subagent", kind, brief, partial(agentic_loop, subagent))
     except WriteError:
         raise
     except (ModelError, SetupError) as error:
-        outcome = Outcome("failed", str(error))
+        outcome = Outcome.of_failure(error)
     finally:
         subagent.transcript.close()
     if outcome.status != "done":
@@ -439,20 +525,19 @@ async def agent_callback(env: Env, call: ToolCall, callback: callbacks.AgentCall
 
 
 async def digest(env: Env, item: str | callbacks.Digest) -> str:
+    """Text stays as it is. A digest, such as of a web page, is a small model's answer about it."""
     if isinstance(item, str):
         return item
-    model = env.session.digest_model
+    model = env.session.models.digest
+    content = clip(item.user, 2 * model.window)
     try:
-        reply = await side_request(
-            env, "digest", model, item.system, clip(item.user, 2 * model.window)
-        )
+        return (await side_request(env, "digest", model, item.system, content)).text
     except ModelError as error:
         env.emit(Notice(f"Could not digest {item.description}: {error}"))
         return prompt("callbacks/digest_failed", description=item.description, reason=error)
-    return reply.text
 
 
-# --- The agent ------------------------------------------------------------------------------------
+# --- The agent: all that a front, or any program, can do ------------------------------------------
 
 
 def builtin_server(settings: Settings, environ: Mapping[str, str], window: int) -> Server:
@@ -464,15 +549,9 @@ class Agent:
     """A conversation, with its servers and its shell. It starts when it is first used."""
 
     def __init__(self, id: str = "main", **options: Unpack[Options]) -> None:
-        cwd, environ = Path(options.pop("cwd", ".")).resolve(), options.pop("environ", os.environ)
-        tools, asker = options.pop("tools", ()), options.pop("ask", None)
-        self._runs = Runs(options.pop("on_event", None))
-        settings = load_settings(cwd, environ, options)
-        builtin = partial(builtin_server, settings)
-        self._session = Session(settings, builtin, tools, self._runs.emit, asker and as_ask(asker))
         self._id = id
-        self._must_reset = False
-        self._outcome = INTERRUPTED  # of the latest run, even one that was cancelled
+        self._session = Session(self, options, builtin_server)
+        self._runs = self._session.runs
 
     @property
     def id(self) -> str:
@@ -481,7 +560,7 @@ class Agent:
     async def __aenter__(self) -> Self:
         self._runs.check_caller()
         try:
-            await self._session.ready()
+            await self.start()
         except BaseException:
             await self.close()
             raise
@@ -490,91 +569,171 @@ class Agent:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def start(self, *, wait_for_servers: bool = True) -> None:
+        """Ask what must be asked, load the conversation, and start the servers."""
+        self._runs.check_caller()
+        await (self._session.ready() if wait_for_servers else self._session.open())
+
     async def close(self) -> None:
         """Interrupt any run, and end the servers and commands."""
-        self._session.is_closed = True
-        await self._runs.stop()
         await self._session.close()
 
-    def reset(self) -> None:
-        """Make the next run start a new conversation."""
-        self._must_reset = True
+    # Running and directing
 
     async def run(self, task: Task = None, *, execute_tools: bool | None = None) -> Outcome:
         """With no task, carry on from where the transcript ends."""
-        return await self._run(task, execute_tools, lambda event: None)
+        return await self._runs.perform(self._turn(task, execute_tools))
 
     def stream(
         self, task: Task = None, *, execute_tools: bool | None = None
     ) -> AsyncGenerator[Event, None]:
         """The events of a run, the last of which is `Finished`."""
-        return events_of(partial(self._run, task, execute_tools))
+        return self._runs.stream(self._turn(task, execute_tools))
 
-    async def _run(self, task: Task, execute_tools: bool | None, listener: Emit) -> Outcome:
-        blocks = blocks_of(task)
+    def _turn(self, task: Task, execute_tools: bool | None) -> Work:
+        session, blocks = self._session, blocks_of(task)
+        turn = partial(run_turn, session, blocks, execute_tools)
+        return partial(session.perform, "run", self._id, blocks, turn)
 
-        def begin() -> Coroutine[Any, Any, None]:
-            self._outcome = INTERRUPTED
-            return self._work(blocks, execute_tools)
+    def subscribe(self, listener: Emit) -> Callable[[], None]:
+        """Give it every event, until the function that this returns is called."""
+        return self._runs.subscribe(listener)
 
-        await self._runs.in_turn(begin, listener)
-        return self._outcome
+    def steer(self, task: Task) -> None:
+        """Add the user's words to the run under way, or else to the next one."""
+        self._runs.steer(task)
 
-    async def _work(self, blocks: list[Block], execute_tools: bool | None) -> None:
-        """Sets `_outcome`, however the run ends."""
+    async def interrupt(self) -> Outcome | None:
+        """Stop the run, and give its outcome. None if there was no run."""
+        return await self._runs.stop()
+
+    def answer(self, question_id: str, answer: Answer | bool) -> bool:
+        """Whether it counted: only the first answer to an open question does."""
+        return self._session.questions.answer(question_id, answer)
+
+    async def configure(
+        self,
+        *,
+        model: str | None = None,
+        effort: str | None = None,
+        permission_mode: str | None = None,
+    ) -> None:
+        """Only the mode can change during a run."""
+        await self._session.configure(model, effort, permission_mode)
+
+    # Looking
+
+    @property
+    def state(self) -> State:
+        return self._session.state()
+
+    def history(self) -> list[Event]:
+        """The conversation so far, as the events that a front would have been shown."""
+        return self._session.history()
+
+    async def diff(self) -> str:
+        """What this conversation has changed."""
+        await self._session.ready()
+        return await self._session.tracker.diff(self._session.transcript)
+
+    async def context(self) -> ContextUse:
+        """What fills the model's window."""
         session = self._session
         await session.ready()
-        if self._must_reset:
-            await session.shell.end_commands()
-            await session.switch(None)
-            self._must_reset = False
         env = Env.of(session)
-        env.execute_tools = env.execute_tools if execute_tools is None else execute_tools
-        session.begin_run()
-        try:
-            self._outcome = await take_turn_in_time(env, blocks)
-        finally:
-            spent, path = env.budget.spent, env.transcript.path
-            self._outcome = replace(
-                self._outcome, usage=spent.usage, cost_usd=spent.cost_usd, transcript_path=path
-            )
-            self._outcome = replace(self._outcome, changes=await session.tracker.end_run())
+        env.system = await session.servers.system_prompt(session.transcript.state)
+        return context_use(env.compactor, session.servers.routes)
+
+    async def commands(self) -> list[Command]:
+        """Those that servers offer. A task that starts with one's /name runs it."""
+        return await commands.listed(self._session)
+
+    async def attach(self, text: str) -> list[Block]:
+        """A task made of the text and of each file or folder that it names with @."""
+        return await commands.with_attachments(self._session, text)
+
+    async def reconnect(self) -> None:
+        """Try again each server that is not connected."""
+        await self._session.ready()
+        await self._session.servers.reconnect()
+        self._session.announce_state()
+
+    # Changing the conversation, which raises BusyError during a run
+
+    async def undo(self) -> Undone:
+        """Take back the last turn, and what it did to files."""
+        async with self._session.between_runs():
+            return await self._session.undo()
+
+    async def compact(self, focus: str = "") -> None:
+        """Replace the history with a summary."""
+        async with self._session.between_runs():
+            await Env.of(self._session).compactor.compact_on_request(focus)
+
+    async def switch(self, conversation: str | Path | None = None) -> None:
+        """Go to the conversation with that id or path, or with None to a new one."""
+        async with self._session.between_runs():
+            await self._session.switch(conversation)
+
+    def reset(self) -> None:
+        """As `switch()`, but put off until the conversation is next used."""
+        self._session.must_reset = True
+
+    async def run_command(
+        self, text: str, *, gated: bool = False, timeout: float | None = None
+    ) -> ToolResult:
+        """Run the user's own command, whose output the model sees with the next prompt.
+
+        With `gated`, it passes the hooks, the gate and the sandbox, and the model is not told.
+        """
+        async with self._session.between_runs():
+            if not gated:
+                return await commands.run_own_command(self._session, text, timeout)
+            call = ToolCall("", "Bash", {"command": text, "timeout": timeout and timeout * 1000})
+            return await invoke_tool(Env.of(self._session), call, BARE_BASH)
+
+
+def enclosing_agents() -> tuple[Agent, ...]:
+    """The agents whose runs the calling code is inside of, as a function tool is."""
+    return ENCLOSING_AGENTS.get()
 
 
 async def run_agent(task_name: str | Path, prompt: str, **options: Unpack[Options]) -> Outcome:
     """Run one prompt, and write <task_name>.json and <task_name>.html."""
-    from minikit.report.record import check_destination, write_records
+    from minikit.report.record import recording
 
-    check_destination(task_name)
-    async with Agent(Path(task_name).name, **options) as agent:
-        try:
-            return await agent.run(prompt)
-        finally:
-            settings = agent._session.settings
-            await asyncio.to_thread(write_records, task_name, agent._outcome, settings)
+    agent = Agent(Path(task_name).name, **options)
+    async with recording(task_name, agent._session.settings) as listener, agent:
+        agent.subscribe(listener)
+        return await agent.run(prompt)
 
 
 # --- The interaction loop -------------------------------------------------------------------------
 
 
-async def interaction_loop(front: Front) -> int:
-    """The same for `-p` and for the `> ` prompt, which differ in their front alone."""
-    agent = Agent(**await front.agent_options())
-    session = agent._session
+class Front(Protocol):
+    """The user's side of the loop. It shows the agent's events as they come, by `subscribe`."""
+
+    def tasks(self) -> AsyncIterator[Task]:
+        """Each line read at the `> ` prompt, or the one prompt of `-p`."""
+
+    def report(self, outcome: Outcome) -> None: ...
+
+
+async def interaction_loop(agent: Agent, front: Front) -> None:
     try:
-        await session.open()
-        front.begin(session, lambda: Env.of(session).compactor)
-        async for task in front.prompts():
-            await front.console.attempt(agent.run(task))
-            front.report(agent._outcome)
+        await agent.start(wait_for_servers=False)  # so that the user can type while they start
+        async for task in front.tasks():
+            front.report(await agent.run(task))
     finally:
         await agent.close()
-    return front.exit_code
 
 
 def main() -> None:
+    from minikit.fronts.cli import start
+
     gc.freeze()  # or each collection, and the exit, would look through every module again
-    sys.exit(start(sys.argv[1:], interaction_loop))
+    sys.exit(start(sys.argv[1:]))
 
 
 if __name__ == "__main__":

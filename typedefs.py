@@ -16,6 +16,10 @@ class SetupError(Exception):
     """Something that the user must put right. The message names the cause and the cure."""
 
 
+class BusyError(SetupError):
+    """It would change the conversation, and a run or another such change is under way."""
+
+
 class ModelError(Exception):
     """A model request that failed for good, after any retries."""
 
@@ -33,12 +37,26 @@ class ContextFullError(ModelError):
 # A content block in Anthropic's shape: text, image, thinking, tool_use, tool_result and so on.
 Block = Json
 
+REQUIRED_FIELDS: dict[str, dict[str, type]] = {
+    "text": {"text": str},
+    "tool_use": {"id": str, "name": str, "input": dict},
+    "tool_result": {"tool_use_id": str},
+    "image": {"source": dict},
+}
+
 NOTHING: Json = {}  # shared, since a long history would hold a million empty dicts; never changed
 
 
 def as_object(value: Any) -> Json:
     """For JSON from outside, where anything may stand in an object's place."""
     return value if isinstance(value, dict) else {}
+
+
+def is_block(block: Any) -> bool:
+    if not isinstance(block, dict) or not isinstance(block.get("type"), str):
+        return False
+    required = REQUIRED_FIELDS.get(block["type"], {})
+    return all(isinstance(block.get(name), kind) for name, kind in required.items())
 
 
 def text_block(text: str) -> Block:
@@ -247,6 +265,25 @@ def _plain(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class RunStarted(Serialisable):
+    conversation: str
+
+
+@dataclass(frozen=True)
+class Prompted(Serialisable):
+    """The user's words have passed the hooks, and are in the conversation."""
+
+    text: str  # as it was typed
+    content: list[Block]  # with any command expanded, and the attachments
+    steered: bool = False  # it joined a run that was under way
+
+
+@dataclass(frozen=True)
+class RequestStarted(Serialisable):
+    model: str
+
+
+@dataclass(frozen=True)
 class TextDelta(Serialisable):
     text: str
 
@@ -275,6 +312,20 @@ class Replied(Serialisable):
 @dataclass(frozen=True)
 class ToolStarted(Serialisable):
     call: ToolCall
+    kind: ToolKind = "other"
+    subject: str = ""  # its path, command, address or query
+
+    @classmethod
+    def of(cls, call: ToolCall, tool: Tool | None) -> "ToolStarted":
+        return cls(call, tool.kind, str(call.input.get(tool.subject) or "")) if tool else cls(call)
+
+
+@dataclass(frozen=True)
+class ToolProgress(Serialisable):
+    """More of what a command has printed."""
+
+    call_id: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -286,6 +337,7 @@ class ToolFinished(Serialisable):
 @dataclass(frozen=True)
 class CommandStarted(Serialisable):
     command: str
+    call_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -336,17 +388,37 @@ class FromSubagent(Serialisable):
 
 @dataclass(frozen=True)
 class Finished(Serialisable):
-    """The last event of `Agent.stream`."""
+    """The last event of a run."""
 
     outcome: "Outcome"
 
 
+@dataclass(frozen=True)
+class Asked(Serialisable):
+    question: "Question"
+
+
+@dataclass(frozen=True)
+class Answered(Serialisable):
+    question_id: str
+    answer: "Answer | None"  # None if the question was withdrawn, as when the run is stopped
+
+
+@dataclass(frozen=True)
+class StateChanged(Serialisable):
+    state: "State"
+
+
 Event = (
-    TextDelta
+    RunStarted
+    | Prompted
+    | RequestStarted
+    | TextDelta
     | ThinkingDelta
     | Retrying
     | Replied
     | ToolStarted
+    | ToolProgress
     | ToolFinished
     | CommandStarted
     | Reminder
@@ -356,17 +428,22 @@ Event = (
     | Progress
     | FromSubagent
     | Finished
+    | Asked
+    | Answered
+    | StateChanged
 )
 Emit = Callable[[Event], None]
 
 
 @dataclass(frozen=True)
-class Question:
+class Question(Serialisable):
     kind: Literal["permission", "plan", "trust", "download", "retry"]
     text: str
     detail: str = ""  # the exact command, diff, plan or set-up that the question is about
     call: ToolCall | None = None
     rules: tuple[str, ...] = ()  # what "always" would save
+    detail_kind: Literal["text", "command", "diff", "markdown"] = "text"
+    id: str = field(default="", compare=False)  # given when it is asked
 
 
 @dataclass(frozen=True)
@@ -403,3 +480,92 @@ class Outcome(Serialisable):
     changes: Changes = field(default_factory=Changes)
     transcript_path: Path | None = None
     structured_output: Any = None  # the answer as data, where there is a JSON schema
+    reason: str | None = None  # a code such as max_turns, unless it is done or paused
+    http_status: int | None = None  # of the provider's answer, if that is why it failed
+
+    @classmethod
+    def of_failure(cls, error: ModelError | SetupError) -> "Outcome":
+        if isinstance(error, SetupError):
+            return cls("failed", str(error), reason="setup_error")
+        reason = "context_full" if isinstance(error, ContextFullError) else "model_error"
+        return cls("failed", str(error), reason=reason, http_status=error.status)
+
+
+# --- An agent seen from outside -------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class Spent:
+    usage: Usage = Usage()
+    cost_usd: float | None = 0.0  # None once a model with no known price has replied
+    model: str = ""
+    window: int = 0
+
+
+@dataclass(frozen=True)
+class Spending:
+    """In all of an agent's runs, sub-agents included."""
+
+    usage: Usage = Usage()
+    cost_usd: float | None = 0.0
+    turns: int = 0
+    seconds: float = 0.0  # of waiting for models
+    by_model: tuple[Spent, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rules:
+    deny: tuple[str, ...]
+    ask: tuple[str, ...]
+    allow: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ServerState:
+    name: str
+    status: Literal["connecting", "connected", "failed"]
+    tools: tuple[str, ...]
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class State(Serialisable):
+    conversation: str  # its id
+    transcript_path: Path
+    folders: tuple[Path, ...]  # the project's, and then any added ones
+    model: str
+    digest_model: str
+    effort: str | None
+    permission_mode: str
+    mode_after_plan: str  # the mode, whenever plan mode is off
+    sandbox: str | None  # the back end that confines commands, if one does
+    rules: Rules
+    servers: tuple[ServerState, ...]
+    tools: tuple[str, ...]
+    spending: Spending
+    context_tokens: int  # an estimate
+    context_window: int
+    is_running: bool
+    has_work: bool  # whether a run with no task would carry on
+    is_paused: bool  # at calls that have not run
+    questions: tuple[Question, ...]  # that are open
+    waiting: tuple[str, ...]  # the words given to `steer` that no run has taken
+    last_prompt: str  # the start of it
+    last_answer: str  # likewise
+
+
+OperationKind = Literal["run", "subagent", "request", "call"]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What a wrapper is about to let happen."""
+
+    kind: OperationKind
+    name: str  # of the agent, the sub-agent's type, the model or the tool
+    conversation: str
+    input: list[Block] | Request | ToolCall
+
+
+# It must await the second argument's result, and return it: an Outcome, a Message or a ToolResult.
+Wrapper = Callable[[Operation, Callable[[], Awaitable[Any]]], Awaitable[Any]]

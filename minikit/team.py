@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from string import Formatter
 from typing import Self
 
-from mini_agent import Agent
-from minikit.host.runs import is_inside_a_run
+from mini_agent import Agent, enclosing_agents
 from typedefs import Outcome, SetupError
 
 __all__ = ["AgentManager", "AgentWorkflow", "WorkflowError", "WorkflowResult", "WorkflowStep"]
@@ -63,9 +62,10 @@ class AgentManager:
 
     async def _run(self, id: str, task: str, *, reset: bool) -> Outcome:
         agent, lock = self._find(id)
-        agent._runs.check_caller()
+        if agent in enclosing_agents() and agent.state.is_running:
+            raise SetupError("A tool cannot wait for its own agent. Give the work to another one.")
         # A run that a tool starts borrows its caller's slot, or a full house would wait for ever.
-        slot = nullcontext() if is_inside_a_run() else self._slots
+        slot = nullcontext() if enclosing_agents() else self._slots
         async with lock, slot:  # in this order, so that a queue for one agent holds no slot
             if reset:
                 agent.reset()
@@ -112,7 +112,7 @@ class AgentWorkflow:
             raise SetupError("A workflow needs at least one step.")
         known = ["input", "original_task"]
         for step in self._steps:
-            manager._find(step.agent_id)
+            manager._find(step.agent_id)  # noqa: SLF001
             _check_prompt(step, known)
             if step.name in known:
                 raise SetupError(f"The name {step.name!r} is taken. Give that step another.")

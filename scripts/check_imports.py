@@ -15,11 +15,14 @@ LAYERS = [
     ["minikit.config"],
     ["minikit.host", "minikit.tools"],
     ["minikit.report"],
-    ["minikit.fronts"],
     ["adapter", "core_tools"],
     ["mini_agent"],
-    ["minikit.team", "minikit.evals"],
+    ["minikit.team"],
+    ["minikit.fronts", "minikit.evals"],
 ]
+# These stand on the public `Agent`, so the host is closed to them. Ruff guards private names.
+ABOVE_THE_AGENT = LAYERS[-2] + LAYERS[-1]
+LATE_IMPORTS = [("mini_agent", "minikit.fronts.cli")]  # by which `main` reaches its front
 RANKS = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 
 
@@ -48,7 +51,9 @@ def faults(root: Path) -> Iterator[str]:
             continue
         for line, module in imports_in(path):
             other = part_of(module)
-            if other != own and RANKS.get(other, -1) >= RANKS[own]:
+            points_up = other != own and RANKS.get(other, -1) >= RANKS[own]
+            reaches_in = own in ABOVE_THE_AGENT and other == "minikit.host"
+            if (points_up and (own, module) not in LATE_IMPORTS) or reaches_in:
                 yield f"{name}:{line}: {own} may not import {other}"
 
 

@@ -39,7 +39,14 @@ def test_every_setting_is_documented():
 def test_the_import_check_finds_an_import_that_points_the_wrong_way(tmp_path):
     (tmp_path / "minikit/host").mkdir(parents=True)
     (tmp_path / "minikit/host/a.py").write_text("import typedefs\nfrom minikit.tools import b\n")
+    (tmp_path / "minikit/fronts").mkdir()
+    (tmp_path / "minikit/fronts/b.py").write_text(
+        "import mini_agent\nimport minikit.host.session\n"
+    )
     check = [sys.executable, ROOT / "scripts/check_imports.py", tmp_path]
     done = subprocess.run(check, capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stdout == "minikit/host/a.py:2: minikit.host may not import minikit.tools\n"
+    assert done.stdout.splitlines() == [
+        "minikit/fronts/b.py:2: minikit.fronts may not import minikit.host",
+        "minikit/host/a.py:2: minikit.host may not import minikit.tools",
+    ]

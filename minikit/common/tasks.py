@@ -20,9 +20,9 @@ async def side_by_side(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
-def batches(items: list[T], company: Callable[[T], str | None]) -> Iterator[list[T]]:
-    """In order. Neighbours of one company go together, and an item of none goes alone."""
-    for name, group in groupby(items, company):
+def batches(items: list[T], group_of: Callable[[T], str | None]) -> Iterator[list[T]]:
+    """In order. Neighbours of one group go together, and an item of none goes alone."""
+    for name, group in groupby(items, group_of):
         neighbours = list(group)
         size = MAX_AT_ONCE if name else 1
         for start in range(0, len(neighbours), size):

@@ -12,10 +12,7 @@ from minikit.evals.judge import Judge
 from minikit.evals.results import Try
 from minikit.evals.subject import Subject, require_servers
 from minikit.evals.tasks import Task, lay_over
-from minikit.host.context.compaction import TOO_MUCH_TO_KEEP
-from minikit.host.limits import Ledger
 from typedefs import (
-    ContextFullError,
     Event,
     FromSubagent,
     Outcome,
@@ -88,11 +85,11 @@ async def _work(
     await asyncio.to_thread(lay_over, task.folder / "files", trial.project)
     tally = Tally()
     async with subject.agent(trial, transcript, tally.hear) as agent:
-        require_servers(agent._session)
+        require_servers(agent.state)
         began = time.monotonic()
         outcome = await agent.run(task.prompt)
         seconds = time.monotonic() - began
-    outage = _outage(outcome, agent._session.ledger, tally)
+    outage = _outage(outcome, tally)
     return replace(
         record,
         result="error" if outage else "fail",
@@ -107,11 +104,10 @@ async def _work(
     )
 
 
-def _outage(outcome: Outcome, ledger: Ledger, tally: Tally) -> str | None:
+def _outage(outcome: Outcome, tally: Tally) -> str | None:
     """Why the try says nothing of the agent's skill, if that is so."""
-    if outcome.status == "limit" and ledger.limit == "--max-seconds" and tally.silence:
+    if outcome.reason == "max_seconds" and tally.silence:
         return f"Time ran out while waiting for the model: {tally.silence}"
-    if outcome.status != "failed" or outcome.text.startswith("The model refused"):
+    if outcome.status != "failed" or outcome.reason == "refusal":
         return None
-    overflowed = isinstance(ledger.failure, ContextFullError) or TOO_MUCH_TO_KEEP in outcome.text
-    return None if overflowed and tally.steps else outcome.text
+    return None if outcome.reason == "context_full" and tally.steps else outcome.text

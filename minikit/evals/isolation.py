@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from mini_agent import Agent
 from minikit.common.paths import (
     claude_home,
     common_folder,
@@ -14,10 +15,9 @@ from minikit.common.paths import (
     state_folder,
 )
 from minikit.evals.results import FILE_NAME
-from minikit.host.shell.sandbox.backends import VARIABLE
-from minikit.host.shell.shell import Shell
 from typedefs import SetupError
 
+VARIABLE = "MINI_AGENT_SANDBOX_BACKEND"
 PREFIX = "mini-agent-eval-"
 INHERITED = ("HOME", "PATH", "LANG", VARIABLE)  # by a check
 NO_SANDBOX = (
@@ -41,6 +41,15 @@ class TrialFolder:
     def scratch(self) -> Path:
         return self.folder / "tmp"
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those that keep an agent's own files in here."""
+        return {
+            "CLAUDE_CONFIG_DIR": str(self.folder / "claude"),
+            "XDG_STATE_HOME": str(self.folder / "state"),
+            "TMPDIR": str(self.scratch),
+        }
+
 
 @dataclass(frozen=True)
 class Workplace:
@@ -58,20 +67,27 @@ class Workplace:
             trial.scratch.mkdir()
             yield trial
 
-    def shell(self, trial: TrialFolder) -> Shell:
+    def checker(self, trial: TrialFolder, *writable: Path) -> Agent:
+        """An agent that is never prompted. It only runs commands, each in the sandbox."""
         environ = {name: self.environ[name] for name in INHERITED if name in self.environ}
-        shell = Shell(trial.project, environ)
-        shell.isolate(trial.masked, trial.scratch)
-        return shell
+        environ |= trial.variables | {"XDG_CONFIG_HOME": str(trial.folder / "config")}
+        return Agent(
+            cwd=trial.project,
+            environ=environ | {"ANTHROPIC_API_KEY": "unused"},  # so that it has a model
+            mcp=[],
+            permission_mode="bypassPermissions",
+            sandbox=True,
+            add_dir=[trial.scratch, *writable],
+            deny_read=trial.masked,
+        )
 
     async def require_sandbox(self) -> None:
         with self.trial() as trial:
-            shell = self.shell(trial)
             try:
-                if await shell.sandbox() is None:
-                    raise SetupError(NO_SANDBOX)
-            finally:
-                await shell.close()
+                async with self.checker(trial):
+                    pass
+            except SetupError as error:
+                raise SetupError(NO_SANDBOX) from error
 
 
 @contextmanager

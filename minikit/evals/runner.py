@@ -30,15 +30,15 @@ class Runner:
         with self.judge.workplace.trial() as trial:
             transcript = trial.folder / "unused.jsonl"
             async with self.subject.agent(trial, transcript, self._hear) as agent:
-                session = agent._session
-                require_servers(session)
-                settings = self.subject.describe(session) | {"check_seconds": self.judge.seconds}
+                state = agent.state
+                require_servers(state)
+                settings = self.subject.describe(state) | {"check_seconds": self.judge.seconds}
         marks = {task.name: task.fingerprint for task in tasks}
         results = picked_up(self.out, Results(settings, marks, tries))
         results.save(self.out)
-        self.meter.say(f"[MODEL: {session.model.name}] [RESULTS: {self.out}]")
+        self.meter.say(f"[MODEL: {state.model}] [RESULTS: {self.out}]")
         # One try of an embedded model takes every core already.
-        usual_jobs = 1 if session.model.is_embedded else DEFAULT_JOBS
+        usual_jobs = 1 if self.subject.model(state).is_embedded else DEFAULT_JOBS
         await self._fill(results, tasks, tries, jobs or usual_jobs)
         return results
 

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Self, cast
 
 import minikit
-from mini_agent import Agent
+from mini_agent import Agent, Options, State
 from minikit.config.servers import ServerSpec, flag_specs
 from minikit.config.settings import Settings, load_settings
 from minikit.evals.isolation import TrialFolder
 from minikit.evals.tasks import fingerprint
-from minikit.host.options import Options
-from minikit.host.session import Session
+from minikit.models.catalogue import Model, resolve_model
 from minikit.report.keys import Keys
 from typedefs import Emit, Json, SetupError
 
@@ -57,19 +56,18 @@ class Subject:
 
     def agent(self, trial: TrialFolder, transcript: Path, on_event: Emit) -> Agent:
         # HOME stays, for the sake of config.toml, the local model and cloud providers' logins.
-        environ = {
-            **self.settings.environ,
-            "CLAUDE_CONFIG_DIR": str(trial.folder / "claude"),
-            "XDG_STATE_HOME": str(trial.folder / "state"),
-        }
+        environ = {**self.settings.environ, **trial.variables}
         own: Options = {"cwd": trial.project, "environ": environ, "resume": transcript}
-        agent = Agent(**(self.options | own | {"on_event": on_event}))
-        agent._session.shell.isolate(trial.masked, trial.scratch)
-        return agent
+        return Agent(**(self.options | own | {"deny_read": trial.masked, "on_event": on_event}))
 
-    def describe(self, session: Session) -> Json:
+    def model(self, state: State) -> Model:
+        options = self.settings.main_model_options(state.model)
+        return resolve_model(state.model, options, self.settings.environ)
+
+    def describe(self, state: State) -> Json:
         """All that must be the same for two tries to be of one run. It holds no secret."""
-        model = session.model
+        model = self.model(state)
+        settings = load_settings(self.settings.cwd, self.settings.environ, self.options)
         table = {key: value for key, value in asdict(model.options).items() if value is not None}
         for harmless in ("api_key_env", "timeout", "max_retries"):
             table.pop(harmless, None)
@@ -80,18 +78,18 @@ class Subject:
             "model_id": model.id,
             "base_url": model.base_url and re.sub(r"(?<=//)[^/]*@|\?.*", "", model.base_url),
             "effort": model.options.effort,
-            "context_window": model.window,
-            "mcp": [_label(spec) for spec in flag_specs(session.settings, [])],
-            **{name: getattr(session.settings, name) for name in RECORDED},
+            "context_window": state.context_window,
+            "mcp": [_label(spec) for spec in flag_specs(settings, [])],
+            **{name: getattr(settings, name) for name in RECORDED},
         }
         return Keys(self.settings).clean_record(described)
 
 
-def require_servers(session: Session) -> None:
+def require_servers(state: State) -> None:
     """The agent would go on without a server, and the score would be of another agent."""
-    if failed := session.servers.failed:
-        handle = failed[0]
-        raise SetupError(f"MCP server {handle.name} failed: {handle.failure}. Check its --mcp.")
+    for server in state.servers:
+        if server.failure:
+            raise SetupError(f"MCP server {server.name} failed: {server.failure}. Check its --mcp.")
 
 
 def _from_anywhere(spec: ServerSpec) -> str:

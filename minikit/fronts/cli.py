@@ -3,20 +3,17 @@
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from minikit.fronts.base import CommandLineFront, settings_of
 from minikit.fronts.flags import parse_flags
-from minikit.fronts.front import OWN_FLAGS, Front, settings_of
 from minikit.fronts.script.front import ScriptFront
 from minikit.fronts.script.json_output import JsonOutput
-from minikit.host.transcript import stored
 from typedefs import Outcome, SetupError
 
 
-def start(arguments: list[str], loop: Callable[[Front], Coroutine[Any, Any, int]]) -> int:
+def start(arguments: list[str]) -> int:
     if sys.stderr is None:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     output = _json_output(arguments)
@@ -25,7 +22,7 @@ def start(arguments: list[str], loop: Callable[[Front], Coroutine[Any, Any, int]
         if flags.export is not None:
             return _export(flags)
         front = _front(flags, output)
-        code, problem = front.console.serve(loop(front)), "Ended by a signal."
+        code, problem = front.console.serve(front.serve()), "Ended by a signal."
     except SetupError as error:
         code, problem = 1, str(error)
         with suppress(OSError):
@@ -45,7 +42,7 @@ def _json_output(arguments: list[str]) -> JsonOutput | None:
     return JsonOutput(streams=chosen == "stream-json", verbose="--verbose" in arguments)
 
 
-def _front(flags: Namespace, output: JsonOutput | None) -> Front:
+def _front(flags: Namespace, output: JsonOutput | None) -> CommandLineFront:
     if output and flags.interactive:
         raise SetupError("--output-format is for scripts. Leave out --interactive.")
     by_default = os.isatty(0) and flags.prompt is None and output is None
@@ -57,18 +54,9 @@ def _front(flags: Namespace, output: JsonOutput | None) -> Front:
 
 
 def _export(flags: Namespace) -> int:
-    from minikit.report.page import write_report
+    from minikit.report.page import export
 
-    options = {key: value for key, value in vars(flags).items() if key not in OWN_FLAGS}
-    settings = settings_of(options | {"resume": flags.resume or None})
-    source = stored.named_transcript(settings)
-    if source is None:
-        raise SetupError("--export needs a conversation. Add -c, or --resume with a path or an id.")
     target = Path(os.path.expanduser(flags.export))
-    if target.suffix.lower() not in (".html", ".htm"):
-        raise SetupError(
-            f"--export writes a web page. Give a name that ends in .html, not {target}."
-        )
-    write_report(source, target, settings)
+    export(target, settings_of(flags, resume=flags.resume or None))
     print(f"Wrote {target}", file=sys.stderr)
     return 0

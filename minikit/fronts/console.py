@@ -37,6 +37,7 @@ class Console:
         self._main: asyncio.Task[int] | None = None
         self._attempts: list[asyncio.Task[Any]] = []  # innermost last
         self._ended_by: int | None = None
+        self.stop_run: Callable[[], bool] = lambda: False  # whether there was one to stop
 
     def serve(self, main: Coroutine[Any, Any, int]) -> int:
         """Run `main` to its end. Returns its exit code, or that of the signal that ended it."""
@@ -152,6 +153,8 @@ class Console:
     def _cancel_for(self, number: int) -> None:
         """Each task is cancelled once, so that a second signal cannot cut its clean-up short."""
         assert self._main
+        if number == signal.SIGINT and not self._attempts and self.stop_run():
+            return
         task = self._attempts[-1] if number == signal.SIGINT and self._attempts else self._main
         if not task.cancelling():
             if task is self._main:

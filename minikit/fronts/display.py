@@ -118,7 +118,7 @@ class Display:
                 text = self._describe(inner)
                 return text and textwrap.indent(text, f"  [{one_line(name, 30)}] ")
             case ToolStarted(call):
-                argument = one_line(wording.main_argument(call), wording.BRIEF)
+                argument = one_line(wording.main_argument(event), wording.BRIEF)
                 return f"  >> {call.name} {argument}".rstrip()
             case ToolFinished():
                 return textwrap.indent(self._result(event), "     ")

@@ -6,8 +6,7 @@ import select
 import sys
 
 from minikit.common.files import decode
-from minikit.host.transcript.conversation import is_block
-from typedefs import Block, Emit, Notice, SetupError, text_block
+from typedefs import Block, Emit, Notice, SetupError, is_block, text_block
 
 STDIN_WAIT_SECONDS = 3
 MAX_STDIN_BYTES = 32 * 1024**2
@@ -40,13 +39,13 @@ def read_stdin(*, optional: bool, emit: Emit) -> str:
 def prompt_blocks(argument: str, piped: str) -> list[Block]:
     """Piped text is data when there is an argument, so it never becomes blocks of its own."""
     first, rest = (argument, piped) if argument.strip() else (piped, "")
-    if blocks := _content_blocks(first):
+    if blocks := content_blocks(first):
         return [*blocks, text_block(rest)] if rest.strip() else blocks
     text = f"{first}\n{rest}" if rest.strip() else first
     return [text_block(text)] if text.strip() else []
 
 
-def _content_blocks(text: str) -> list[Block] | None:
+def content_blocks(text: str) -> list[Block] | None:
     try:
         items = json.loads(text)
     except (ValueError, RecursionError):

@@ -15,10 +15,10 @@ from typedefs import (
     Retrying,
     ToolCall,
     ToolResult,
+    ToolStarted,
     Usage,
 )
 
-MAIN_ARGUMENTS = ("file_path", "pattern", "url", "query", "description", "skill", "path")
 SHOWN_ELSEWHERE = ("Bash", "TodoWrite", "ExitPlanMode", "Finish")
 TODO_MARKS = {"completed": "[x]", "in_progress": "[~]"}
 BRIEF = 160
@@ -47,14 +47,13 @@ def first_line(text: str) -> str:
     return one_line(text.lstrip().partition("\n")[0], BRIEF)
 
 
-def main_argument(call: ToolCall, cwd: str = "") -> str:
+def main_argument(started: ToolStarted, cwd: str = "") -> str:
     """Paths in the folder `cwd` are made relative."""
-    values = [call.input[name] for name in MAIN_ARGUMENTS if call.input.get(name)]
-    if values:
-        return str(values[0]).removeprefix(f"{cwd}/" if cwd else "")
-    if call.name in SHOWN_ELSEWHERE:
+    if started.call.name in SHOWN_ELSEWHERE:
         return ""
-    pairs = call.input.items()
+    if started.subject:
+        return started.subject.removeprefix(f"{cwd}/" if cwd else "")
+    pairs = started.call.input.items()
     return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in pairs)
 
 

@@ -11,6 +11,7 @@ from minikit.prompts import prompt
 from typedefs import Emit, Json, Notice, Tool, ToolCall, ToolResult, text_block
 
 DEFAULT_COMMAND_SECONDS = 120
+ENDING_TOOLS = ("Finish", "StructuredOutput")  # no call after one of these may have begun
 
 
 def _text_in(item: Any) -> Any:
@@ -72,16 +73,11 @@ class AgentCallback(Model):
     model: Annotated[str | None, Rule(before=lambda name: name or None)] = None
 
 
-class FinishCallback(Model):
-    summary: str
-
-
-Callback = BashCallback | JobCallback | PlanCallback | AgentCallback | FinishCallback
+Callback = BashCallback | JobCallback | PlanCallback | AgentCallback
 MODELS: dict[str, type[Callback]] = {
     "bash_callback": BashCallback,
     "plan_callback": PlanCallback,
     "agent_callback": AgentCallback,
-    "finish_callback": FinishCallback,
 }
 KINDS = tuple(MODELS)
 
@@ -89,7 +85,7 @@ KINDS = tuple(MODELS)
 class BareBash(ToolsOnly):
     """A server with nothing but Bash, by which another tool's command meets Bash's hooks."""
 
-    tool = Tool("Bash", "", {}, callbacks=("bash_callback",))
+    tool = Tool("Bash", "", {}, callbacks=("bash_callback",), kind="execute", subject="command")
 
     async def list_tools(self) -> list[Tool]:
         return [self.tool]
@@ -100,9 +96,9 @@ class BareBash(ToolsOnly):
         return ToolResult.of(json.dumps(fields))
 
 
-def company(tool: Tool) -> str | None:
+def parallel_group(tool: Tool) -> str | None:
     """Which calls one to this tool may overlap with. A sub-agent may write, so not with reads."""
-    if not tool.read_only or {"plan_callback", "finish_callback"} & set(tool.callbacks):
+    if not tool.read_only or "plan_callback" in tool.callbacks or tool.name in ENDING_TOOLS:
         return None
     return "agents" if "agent_callback" in tool.callbacks else "reads"
 

@@ -18,7 +18,7 @@ SUMMARY = {"type": "object", "properties": {"summary": {"type": "string"}}, "req
 
 
 class Ending(ToolsOnly):
-    """The server of StructuredOutput, and of Finish where there is no built-in server."""
+    """The server of StructuredOutput and Finish."""
 
     def __init__(self, settings: Settings) -> None:
         self.tool = "Finish" if settings.require_finish else None
@@ -37,7 +37,8 @@ class Ending(ToolsOnly):
         with suppress(ValueError):
             if not self._faults(value := json.loads(outcome.text)):
                 return replace(outcome, structured_output=value)
-        return Outcome("failed", f"The run ended with no answer for the schema: {outcome.text}")
+        text = f"The run ended with no answer for the schema: {outcome.text}"
+        return Outcome("failed", text, reason="schema")
 
     def demand(self, transcript: Transcript) -> None:
         self.misses += 1
@@ -47,15 +48,15 @@ class Ending(ToolsOnly):
         if self.misses < MAX_MISSES:
             return None
         if self.tool == "StructuredOutput":
-            return Outcome("failed", f"No answer fitted the JSON schema in {MAX_MISSES} tries.")
+            text = f"No answer fitted the JSON schema in {MAX_MISSES} tries."
+            return Outcome("failed", text, reason="schema")
         if self._settings.max_turns is None:
-            return Outcome(
-                "limit", f"The model answered {MAX_MISSES} times and never called Finish."
-            )
+            text = f"The model answered {MAX_MISSES} times and never called Finish."
+            return Outcome("limit", text, reason="no_finish")
         return None
 
     async def list_tools(self) -> list[Tool]:
-        if self.tool is None or (self.tool == "Finish" and "builtin" in self._settings.mcp):
+        if self.tool is None:
             return []
         schema = self._schema
         if self._is_wrapped:

@@ -1,75 +1,105 @@
-"""What a run has spent, and when it must stop."""
+"""What has been spent, and when a run must stop: at a limit, or going round in circles."""
 
 from dataclasses import dataclass, field
 
 from minikit.config.settings import Settings
+from minikit.host.transcript.writer import Transcript
 from minikit.models.catalogue import Model
-from typedefs import ModelError, SetupError, Usage
+from minikit.prompts import prompt
+from typedefs import Emit, Notice, Outcome, Spending, Spent, Usage, text_block
 
+WARN_AT_REPEATS = 3
+STOP_AT_REPEATS = 5
 
-@dataclass(frozen=True)
-class Spent:
-    usage: Usage = field(default_factory=Usage)
-    cost_usd: float | None = 0.0  # None once a model with no known price has replied
-    window: int = 0
-
-    def plus(self, model: Model, usage: Usage) -> "Spent":
-        cost = model.cost(usage)
-        total = None if cost is None or self.cost_usd is None else self.cost_usd + cost
-        return Spent(self.usage + usage, total, model.window)
+# Each limit's flag, by the `reason` of the outcome that it gives.
+FLAGS = {
+    "max_turns": "--max-turns",
+    "max_budget": "--max-budget-usd",
+    "max_input_tokens": "--max-input-tokens",
+    "max_seconds": "--max-seconds",
+}
 
 
 @dataclass
 class Ledger:
-    """What a session has spent in all its runs, and what last stopped one."""
-
     by_model: dict[str, Spent] = field(default_factory=dict)
     turns: int = 0
     seconds: float = 0.0  # waiting for models
-    limit: str | None = None  # a flag
-    failure: ModelError | None = None
+
+    def charge(self, model: Model, usage: Usage, seconds: float) -> None:
+        earlier = self.by_model.get(model.name, Spent())
+        cost = _sum([earlier.cost_usd, model.cost(usage)])
+        self.by_model[model.name] = Spent(earlier.usage + usage, cost, model.name, model.window)
+        self.seconds += seconds
+
+    @property
+    def spending(self) -> Spending:
+        each = tuple(self.by_model.values())
+        usage = sum((spent.usage for spent in each), Usage())
+        cost = _sum([spent.cost_usd for spent in each])
+        return Spending(usage, cost, self.turns, self.seconds, each)
+
+
+def _sum(costs: list[float | None]) -> float | None:
+    return None if None in costs else sum(filter(None, costs), 0.0)
 
 
 class Budget:
     """One for a run: sub-agents, digests and summaries all draw on it."""
 
-    def __init__(self, settings: Settings, ledger: Ledger) -> None:
-        self.spent = Spent()
-        self._turns = 0
+    def __init__(self, settings: Settings, of_session: Ledger) -> None:
+        self.ledger = Ledger()
         self._settings = settings
-        self._ledger = ledger
+        self._ledgers = (self.ledger, of_session)
 
     def count_turn(self) -> None:
-        self._turns += 1
-        self._ledger.turns += 1
+        for ledger in self._ledgers:
+            ledger.turns += 1
 
     def charge(self, model: Model, usage: Usage, seconds: float) -> None:
-        self.spent = self.spent.plus(model, usage)
-        ledger = self._ledger
-        ledger.by_model[model.name] = ledger.by_model.get(model.name, Spent()).plus(model, usage)
-        ledger.seconds += seconds
+        for ledger in self._ledgers:
+            ledger.charge(model, usage, seconds)
 
-    def exhausted(self, *, for_turn: bool = True) -> str | None:
-        """The limit that forbids another turn, or any other request, in words."""
-        settings = self._settings
-        for flag, limit, spent in (
-            ("--max-turns", settings.max_turns if for_turn else None, self._turns),
-            ("--max-budget-usd", settings.max_budget_usd, self.spent.cost_usd or 0),
-            ("--max-input-tokens", settings.max_input_tokens, self.spent.usage.total_input),
+    def exhausted(self, *, for_turn: bool = True) -> Outcome | None:
+        """The limit that forbids another turn, or any other request."""
+        settings, spending = self._settings, self.ledger.spending
+        for reason, limit, spent in (
+            ("max_turns", settings.max_turns if for_turn else None, spending.turns),
+            ("max_budget", settings.max_budget_usd, spending.cost_usd or 0),
+            ("max_input_tokens", settings.max_input_tokens, spending.usage.total_input),
         ):
             if limit is not None and spent >= limit:
-                return self.reached(flag, limit)
+                return self.reached(reason, limit)
         return None
 
-    def reached(self, flag: str, limit: float) -> str:
-        self._ledger.limit = flag
+    def reached(self, reason: str, limit: float) -> Outcome:
         unfinished = " before the model called Finish" if self._settings.require_finish else ""
-        return f"Reached the limit of {flag} {limit:.10g}{unfinished}. Resume to go on."
+        text = f"Reached the limit of {FLAGS[reason]} {limit:.10g}{unfinished}. Resume to go on."
+        return Outcome("limit", text, reason=reason)
 
 
-def require_price(model: Model, settings: Settings) -> None:
-    if settings.max_budget_usd is not None and not model.priced:
-        raise SetupError(
-            f"--max-budget-usd needs a price for {model.name}. Give input_price and output_price "
-            f'under [models."{model.name}"] in config.toml, or use --max-input-tokens.'
-        )
+class Repeats:
+    """Counts the steps in a row that had the same calls and the same results."""
+
+    def __init__(self) -> None:
+        self._step: object = None
+        self._count = 0
+
+    def forget(self) -> None:
+        self._step = None
+
+    def check(self, transcript: Transcript, emit: Emit) -> Outcome | None:
+        """Call once before each request. Warns the model first, and later stops it."""
+        reply = transcript.last_reply
+        calls = [(call.name, call.input) for call in reply.calls] if reply else []
+        blocks = transcript.messages[-1].content
+        results = sorted(str(b["content"]) for b in blocks if b["type"] == "tool_result")
+        self._count = self._count + 1 if calls and (calls, results) == self._step else 1
+        self._step = (calls, results)
+        if self._count >= STOP_AT_REPEATS:
+            text = f"The model repeated one {calls[0][0]} call despite a warning. Resume to go on."
+            return Outcome("limit", text, reason="repeating")
+        if self._count == WARN_AT_REPEATS:
+            emit(Notice(f"The model is repeating one {calls[0][0]} call, and was warned."))
+            transcript.add_note([text_block(prompt("loop/repeating"))])
+        return None

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from minikit.config.settings import Settings
-from minikit.host.limits import require_price
 from minikit.models.catalogue import (
     Model,
     default_digest_model,
@@ -13,7 +12,7 @@ from minikit.models.catalogue import (
 )
 from minikit.models.discovery import discover
 from minikit.models.local.weights import DEFAULT, FALLBACK, is_local
-from typedefs import Ask, Emit, ModelOptions, Notice, Question, SetupError
+from typedefs import EFFORTS, Ask, Emit, ModelOptions, Notice, Question, SetupError
 
 NO_MODEL = (
     "No model to use. Set ANTHROPIC_API_KEY, OPENAI_API_KEY or GEMINI_API_KEY, or name one with "
@@ -24,6 +23,52 @@ OFFER = (
     "No API key is set. Download a small model and run it on this machine? It is "
     f"{DEFAULT.repo} (2.5 GB), or failing that {FALLBACK.repo} (3.4 GB)."
 )
+
+
+CLAUDE_ALIASES = {"sonnet": "claude-sonnet-5-5", "opus": "claude-opus-5-5"}
+
+
+class Models:
+    """One agent's models. Choosing them checks the set-up, and `prepare` does the slow part."""
+
+    def __init__(self, settings: Settings, emit: Emit, ask: Ask | None) -> None:
+        self._settings = settings
+        self._emit = emit
+        self._ask = ask
+        self.main, self.digest = choose_models(settings, attended=ask is not None)
+
+    async def prepare(self) -> None:
+        await self._adopt((self.main, self.digest), self._settings)
+
+    async def change(self, name: str | None, effort: str | None) -> None:
+        """Raises SetupError, and then nothing has changed."""
+        settings = replace(self._settings, model=name or self.main.name)
+        if effort is not None:
+            if effort not in EFFORTS:
+                raise SetupError(f"The effort is one of {', '.join(EFFORTS)}, not {effort!r}.")
+            settings = replace(settings, effort=effort, overridden=settings.overridden | {"effort"})
+        main, digest = choose_models(settings, attended=self._ask is not None)
+        if main.name != self._settings.model:
+            require_chosen_provider(main, self.main)
+        await self._adopt((main, digest), settings)
+        self._settings = replace(settings, model=self._settings.model)
+
+    def named(self, name: str | None, usual: Model) -> Model:
+        """For the `model` of an agent's or a command's file, which may be Claude Code's alias."""
+        if name == "haiku":
+            return self.digest
+        if name in CLAUDE_ALIASES and self.main.facts.get("litellm_provider") == "anthropic":
+            name = CLAUDE_ALIASES[name]
+        if name is None or name == "inherit" or name in CLAUDE_ALIASES:
+            return usual
+        try:
+            return side_model(name, self.main, self._settings)
+        except SetupError as error:
+            self._emit(Notice(f"Using {usual.name} in place of {name}. {error}"))
+            return usual
+
+    async def _adopt(self, models: tuple[Model, Model], settings: Settings) -> None:
+        self.main, self.digest = await prepare_models(models, settings, self._emit, self._ask)
 
 
 def choose_models(settings: Settings, attended: bool) -> tuple[Model, Model]:
@@ -111,3 +156,11 @@ def _lives_beside(name: str, main: Model, settings: Settings) -> bool:
         return resolve_model(name, ModelOptions(), settings.environ).provider == main.provider
     except SetupError:
         return True
+
+
+def require_price(model: Model, settings: Settings) -> None:
+    if settings.max_budget_usd is not None and not model.priced:
+        raise SetupError(
+            f"--max-budget-usd needs a price for {model.name}. Give input_price and output_price "
+            f'under [models."{model.name}"] in config.toml, or use --max-input-tokens.'
+        )

@@ -4,9 +4,17 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from minikit.host.mcp.functions import call_either
-from minikit.host.transcript.conversation import is_block
-from typedefs import Answer, Ask, Block, Emit, Json, Question, SetupError, text_block
+from typedefs import (
+    Answer,
+    Block,
+    Emit,
+    Json,
+    Question,
+    SetupError,
+    Wrapper,
+    is_block,
+    text_block,
+)
 
 Task = str | list[Block] | None
 Asker = Callable[[Question], Answer | bool | Awaitable[Answer | bool]]
@@ -17,7 +25,10 @@ class Options(TypedDict, total=False):
     environ: Mapping[str, str]
     tools: Sequence[Callable[..., Any]]
     ask: Asker | None
+    attended: bool
     on_event: Emit | None
+    wrap: Wrapper | None
+    deny_read: str | Path | Sequence[str | Path] | None
 
     # The rest mirror the flags.
     model: str | None
@@ -48,16 +59,6 @@ class Options(TypedDict, total=False):
     max_seconds: float | None
     env_file: str | Path | None
     verbose: bool | None
-
-
-def as_ask(asker: Asker) -> Ask:
-    """The caller's function may be sync or async, and may answer with a plain bool."""
-
-    async def ask(question: Question) -> Answer:
-        answer = await call_either(asker, question)
-        return answer if isinstance(answer, Answer) else Answer(answer is True)
-
-    return ask
 
 
 def blocks_of(task: Task) -> list[Block]:

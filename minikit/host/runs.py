@@ -1,30 +1,75 @@
-"""The life of an agent's runs: taking turns, telling listeners, being stopped, being streamed."""
+"""The life of an agent's runs: taking turns, telling listeners, asking, and being stopped."""
 
 import asyncio
 import inspect
-from collections.abc import AsyncGenerator, Callable, Coroutine
+import uuid
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar, copy_context
+from dataclasses import replace
 from typing import Any
 
-from typedefs import Emit, Event, Finished, Outcome, SetupError
+from minikit.host.mcp.functions import call_either
+from minikit.host.options import Asker, Task, blocks_of
+from typedefs import (
+    Answer,
+    Answered,
+    Asked,
+    Block,
+    BusyError,
+    Emit,
+    Event,
+    Finished,
+    Outcome,
+    Question,
+    SetupError,
+)
+
+INTERRUPTED = Outcome("interrupted", "Interrupted.", reason="interrupted")
+
+Work = Callable[[], Coroutine[Any, Any, Outcome]]
 
 # The agents whose runs the current code is inside of, as a tool is.
-_ENCLOSING: ContextVar[tuple["Runs", ...]] = ContextVar("enclosing", default=())
+ENCLOSING_AGENTS: ContextVar[tuple[Any, ...]] = ContextVar("enclosing_agents", default=())
 
 
 class Runs:
-    def __init__(self, listener: Emit | None) -> None:
-        if inspect.iscoroutinefunction(listener):
-            raise SetupError("on_event is not awaited. Give a plain function, or use Agent.stream.")
-        self._listeners = [listener] if listener else []
+    """At most one run, or one other change to the conversation, is under way at a time."""
+
+    def __init__(self, agent: object) -> None:
+        self.steering: deque[list[Block]] = deque()  # the user's words that no run has taken yet
+        self.on_change: Callable[[], None] = lambda: None  # hears of each start and end
+        self._agent = agent
+        self._listeners: dict[object, Emit] = {}
         self._turn = asyncio.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._task: asyncio.Task[None] | None = None
-        self._is_stopping = False
+        self._task: asyncio.Task[Outcome] | None = None
+        self._ended: asyncio.Future[Outcome] | None = None  # of the run under way
+        self._is_stopping = False  # cancelling it twice would cut its clean-up short
         self._fault: Exception | None = None  # of a listener, which ends the run
 
+    @property
+    def is_running(self) -> bool:
+        return self._task is not None
+
+    @property
+    def has_listeners(self) -> bool:
+        return bool(self._listeners)
+
+    def subscribe(self, listener: Emit) -> Callable[[], None]:
+        if inspect.iscoroutinefunction(listener):
+            raise SetupError("on_event is not awaited. Give a plain function, or use Agent.stream.")
+        key = object()
+        self._listeners[key] = listener
+
+        def unsubscribe() -> None:
+            self._listeners.pop(key, None)
+
+        return unsubscribe
+
     def emit(self, event: Event) -> None:
-        for listener in self._listeners:
+        for listener in list(self._listeners.values()):
             try:
                 listener(event)
             except Exception as error:  # raised here, it would pass for the model's or a tool's
@@ -33,66 +78,135 @@ class Runs:
                 self._fault = self._fault or error
                 self._cancel()
 
-    async def in_turn(self, work: Callable[[], Coroutine[Any, Any, None]], listener: Emit) -> None:
-        """Returns early if `stop` ends the work, and raises if the caller is cancelled."""
+    def steer(self, task: Task) -> None:
+        blocks = blocks_of(task)
+        if any(block["type"] == "tool_result" for block in blocks):
+            raise SetupError("steer takes text and images. Give results for paused calls to run.")
+        if words := [block for block in blocks if block.get("text", "-").strip()]:
+            self.steering.append(words)
+            self.on_change()
+
+    async def perform(self, work: Work, listener: Emit | None = None) -> Outcome:
+        """Waits its turn. If the caller is cancelled, the run stops and that is raised."""
         self.check_caller()
         context = copy_context()
-        context.run(_ENCLOSING.set, (*_ENCLOSING.get(), self))
+        context.run(ENCLOSING_AGENTS.set, (*ENCLOSING_AGENTS.get(), self._agent))
         async with self._turn:
-            self._listeners.append(listener)
-            self._is_stopping = False
-            self._task, self._fault = asyncio.create_task(work(), context=context), None
+            unsubscribe = self.subscribe(listener) if listener else lambda: None
+            task = self._task = asyncio.create_task(work(), context=context)
+            ended = self._ended = asyncio.Future[Outcome]()
+            self._fault, self._is_stopping = None, False
             try:
-                await self._task
-            except asyncio.CancelledError:
-                if is_cancelled():
-                    raise
+                await asyncio.wait([task])
             finally:
+                self._cancel()
+                while not task.done():  # a second cancellation must not cut its clean-up short
+                    with suppress(asyncio.CancelledError):
+                        await asyncio.wait([task])
                 self._task = None
-                self._listeners.remove(listener)
-            if self._fault:
-                raise self._fault
+                unsubscribe()
+                ended.set_result(_outcome_of(task))
+                self.on_change()
+                self.emit(Finished(ended.result()))
+            if error := self._fault or (not task.cancelled() and task.exception()):
+                raise error
+            return ended.result()
 
-    async def stop(self) -> None:
-        self.check_caller()
-        if task := self._task:
-            self._cancel()
+    async def stream(self, work: Work) -> AsyncGenerator[Event, None]:
+        """The last is `Finished`. Closing the iterator early cancels the run."""
+        queue: asyncio.Queue[Event | None] = asyncio.Queue()
+        task = asyncio.create_task(self.perform(work, queue.put_nowait))
+        task.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while event := await queue.get():
+                yield event
+            yield Finished(task.result())
+        finally:
+            task.cancel()
             await asyncio.wait([task])
+
+    async def stop(self) -> Outcome | None:
+        """The outcome of the run that was under way, if one was."""
+        self.check_caller()
+        await asyncio.sleep(0)  # so that a run whose task has only just been made has begun
+        if self._task is None or self._ended is None:
+            return None
+        self._cancel()
+        return await asyncio.shield(self._ended)
+
+    @asynccontextmanager
+    async def between_runs(self) -> AsyncIterator[None]:
+        """For a change to the conversation. A run that comes meanwhile waits for it."""
+        self.check_caller()
+        if self._turn.locked():
+            raise BusyError("The agent is at work. Wait for it to finish, or interrupt it.")
+        async with self._turn:
+            yield
+        self.on_change()
 
     def check_caller(self) -> None:
         self._loop = self._loop or asyncio.get_running_loop()
         if self._loop is not asyncio.get_running_loop():
             raise SetupError("An Agent stays in the event loop that first used it. Make a new one.")
-        if self in _ENCLOSING.get() and self._task:
+        if self._agent in ENCLOSING_AGENTS.get() and self._task:
             raise SetupError("A tool cannot wait for its own agent. Give the work to another one.")
 
     def _cancel(self) -> None:
-        if self._task and not self._is_stopping:  # twice would cut its clean-up short
+        if self._task and not self._is_stopping:
             self._is_stopping = True
             self._task.cancel()
 
 
-def is_cancelled() -> bool:
-    """Whether a CancelledError is meant for this task, and not just for one that it awaited."""
-    task = asyncio.current_task()
-    return bool(task and task.cancelling())
+def _outcome_of(task: asyncio.Task[Outcome]) -> Outcome:
+    if task.cancelled():
+        return INTERRUPTED
+    if error := task.exception():
+        reason = "setup_error" if isinstance(error, SetupError) else "error"
+        return Outcome("failed", str(error) or type(error).__name__, reason=reason)
+    return task.result()
 
 
-def is_inside_a_run() -> bool:
-    return bool(_ENCLOSING.get())
+class Questions:
+    """Anybody may answer an open question by its id, and so may the caller's `ask` function."""
 
+    def __init__(self, emit: Emit, asker: Asker | None) -> None:
+        self._emit = emit
+        self._asker = asker
+        self._open: dict[str, tuple[Question, asyncio.Future[Answer]]] = {}
 
-async def events_of(
-    run: Callable[[Emit], Coroutine[Any, Any, Outcome]],
-) -> AsyncGenerator[Event, None]:
-    """The last is `Finished`. Closing the iterator early cancels the run."""
-    queue: asyncio.Queue[Event | None] = asyncio.Queue()
-    task = asyncio.create_task(run(queue.put_nowait))
-    task.add_done_callback(lambda _: queue.put_nowait(None))
-    try:
-        while event := await queue.get():
-            yield event
-        yield Finished(task.result())
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
+    @property
+    def open(self) -> tuple[Question, ...]:
+        return tuple(question for question, answer in self._open.values() if not answer.done())
+
+    async def ask(self, question: Question) -> Answer:
+        question = replace(question, id=uuid.uuid4().hex)
+        future = asyncio.Future[Answer]()
+        self._open[question.id] = (question, future)
+        answer = asking = None
+        try:
+            self._emit(Asked(question))
+            if self._asker and not future.done():
+                asking = asyncio.create_task(self._put_to(self._asker, question, future))
+            answer = await future
+            return answer
+        finally:
+            del self._open[question.id]
+            if asking and asking.cancel():
+                await asyncio.wait([asking])
+            self._emit(Answered(question.id, answer))
+
+    def answer(self, question_id: str, answer: Answer | bool) -> bool:
+        """Whether it counted: only the first answer to an open question does."""
+        if question_id not in self._open or (future := self._open[question_id][1]).done():
+            return False
+        future.set_result(answer if isinstance(answer, Answer) else Answer(answer is True))
+        return True
+
+    async def _put_to(
+        self, asker: Asker, question: Question, future: asyncio.Future[Answer]
+    ) -> None:
+        try:
+            self.answer(question.id, await call_either(asker, question))
+        except Exception as error:
+            if not future.done():
+                future.set_exception(error)

@@ -1,119 +1,146 @@
 """What lasts from an agent's start to its end: models, servers, shell, gate and transcript."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 from minikit.common.secrets import Secrets
 from minikit.config.project import Project
-from minikit.config.settings import Settings
+from minikit.config.settings import PERMISSION_MODES, Settings, load_settings
 from minikit.config.trust import Trust
 from minikit.host.context.compaction import SizeEstimate
 from minikit.host.ending import Ending
-from minikit.host.gate.gate import Gate
+from minikit.host.gate.gate import Gate, Toolset
 from minikit.host.gate.permissions import Permissions
 from minikit.host.hooks.command_hooks import CommandHooks
 from minikit.host.hooks.dispatch import Hooks
-from minikit.host.limits import Ledger
-from minikit.host.mcp.functions import Function, FunctionServer
+from minikit.host.limits import Budget, Ledger
+from minikit.host.mcp.functions import FunctionServer
+from minikit.host.mcp.handles import Route
 from minikit.host.mcp.servers import Servers
-from minikit.host.model_choice import (
-    choose_models,
-    prepare_models,
-    require_chosen_provider,
-    side_model,
-)
+from minikit.host.model_choice import Models
+from minikit.host.options import Options
+from minikit.host.runs import Questions, Runs
 from minikit.host.shell.shell import Shell
 from minikit.host.transcript import stored
 from minikit.host.transcript.writer import Transcript
 from minikit.host.undo.tracker import Tracker, Undone
-from minikit.models.catalogue import Model
 from minikit.models.client import Connections
-from typedefs import Ask, Emit, Notice, Server, SetupError
+from minikit.prompts import prompt
+from typedefs import (
+    Changes,
+    Event,
+    Message,
+    Notice,
+    Operation,
+    OperationKind,
+    Outcome,
+    Request,
+    Rules,
+    Server,
+    SetupError,
+    State,
+    StateChanged,
+    text_block,
+    text_of,
+)
 
-CLAUDE_ALIASES = {"sonnet": "claude-sonnet-5-5", "opus": "claude-opus-5-5"}
+T = TypeVar("T")
 
-# From the environment that it may see, and the model's window.
-MakeBuiltin = Callable[[Mapping[str, str], int], Server]
+EXCERPT_CHARACTERS = 1000
+
+# From the settings, the environment that it may see, and the model's window.
+MakeBuiltin = Callable[[Settings, Mapping[str, str], int], Server]
 
 
 class Session:
     """Making one checks the set-up and starts nothing. `open` starts it."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        builtin: MakeBuiltin,
-        functions: Sequence[Function],
-        emit: Emit,
-        ask: Ask | None,
-    ) -> None:
+    def __init__(self, agent: object, options: Options, builtin: MakeBuiltin) -> None:
+        cwd, environ = Path(options.pop("cwd", ".")).resolve(), options.pop("environ", os.environ)
+        self.runs = Runs(agent)
+        self.runs.on_change = self.announce_state
+        self.emit = emit = self.runs.emit
+        if listener := options.pop("on_event", None):
+            self.runs.subscribe(listener)
+        asker, is_attended = options.pop("ask", None), options.pop("attended", False)
+        self.questions = Questions(emit, asker)
+        self.ask = ask = self.questions.ask if asker or is_attended else None
+        self._wrappers = list(filter(None, [options.pop("wrap", None)]))
+        self._functions = FunctionServer(options.pop("tools", ()))
+        self.settings = settings = load_settings(cwd, environ, options)
+
         keyless = settings.without_keys(settings.environ)
-        self.settings = settings
-        self.emit = emit
-        self.ask = ask  # None when nobody is there
-        self.model, self.digest_model = choose_models(settings, attended=ask is not None)
+        self.models = Models(settings, emit, ask)
         self.connections = Connections()
-        self.servers = Servers(settings, lambda: builtin(keyless, self.model.window), emit)
-        self.shell = Shell(settings.cwd, keyless)
-        self.project = Project(settings, Trust(settings, ask, emit), emit)
-        self._secrets = Secrets(
-            key
-            for variables in (settings.environ, *self.project.variables_named)
-            for key in settings.keys_in(variables).values()
+        self.servers = Servers(
+            settings, lambda: builtin(settings, keyless, self.models.main.window), emit
         )
+        masked = [(cwd / os.path.expanduser(name)).resolve() for name in settings.deny_read]
+        self.shell = Shell(cwd, keyless, masked=masked)
+        self.project = Project(settings, Trust(settings, ask, emit), emit)
         self.permissions = Permissions(self.project, emit)
         self.gate = Gate(self.permissions, self.shell, ask)
         self.ending = Ending(settings)
         self.ledger = Ledger()
         self.tracker = Tracker(settings, emit)
-        self.size_estimate = SizeEstimate()
-        self.system = ""  # the system prompt of the latest turn
+
+        self._secrets = Secrets(
+            key
+            for variables in (settings.environ, *self.project.variables_named)
+            for key in settings.keys_in(variables).values()
+        )
         self._source = stored.named_transcript(settings)
         path = stored.path_to_write(self._source, settings)
-        self.transcript = Transcript(path, settings.cwd, self._secrets)
-        self._functions = FunctionServer(functions)
+        self.transcript = Transcript(path, cwd, self._secrets)
+        self.size_estimate = SizeEstimate()
+        self.system = ""  # the system prompt of the latest turn
+        self.must_reset = False  # whether the conversation is to be left before its next use
         self._starting: asyncio.Task[None] | None = None
+        self._warming: asyncio.Task[None] | None = None  # loads what the first request needs
         self._opening = asyncio.Lock()
-        self.is_closed = False
+        self._is_closed = False
         self._has_begun = False  # whether a SessionStart awaits its SessionEnd
 
-    @property
-    def hooks(self) -> Hooks:
-        common = {
-            "permission_mode": self.permissions.mode.replace("manual", "default"),
-            "model": self.model.name,
-        }
-        return Hooks(self.servers, self.transcript, self.emit, common)
-
-    def model_named(self, name: str | None, usual: Model) -> Model:
-        """For the `model` of an agent's or a command's file, which may be Claude Code's alias."""
-        if name == "haiku":
-            return self.digest_model
-        if name in CLAUDE_ALIASES and self.model.facts.get("litellm_provider") == "anthropic":
-            name = CLAUDE_ALIASES[name]
-        if name is None or name == "inherit" or name in CLAUDE_ALIASES:
-            return usual
-        try:
-            return side_model(name, self.model, self.settings)
-        except SetupError as error:
-            self.emit(Notice(f"Using {usual.name} in place of {name}. {error}"))
-            return usual
+    # --- Starting and ending ---
 
     async def open(self) -> None:
         """Settle all that may need a question. The servers go on starting: see `ready`."""
-        if self.is_closed:
+        if self._is_closed:
             raise SetupError("This agent is closed. Make a new one, with resume= to carry on.")
         async with self._opening:
             if self._starting is None:
                 await self._settle()
                 self._starting = asyncio.create_task(self._start())
 
+    async def ready(self) -> None:
+        await self.open()
+        assert self._starting
+        await asyncio.shield(self._starting)  # Ctrl-C stops the wait, and not the servers
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self.runs.stop()
+        try:
+            for task in filter(None, (self._starting, self._warming)):
+                task.cancel()
+                await asyncio.gather(task, return_exceptions=True)
+            await self.tracker.close()
+            await self._end("prompt_input_exit" if self.ask else "other")
+        finally:
+            await asyncio.gather(
+                self.shell.close(), self.servers.close(), self.connections.aclose()
+            )
+
     async def _settle(self) -> None:
         await self.project.ask_for_trust()
         self.permissions.take_effect()
-        await self._prepare((self.model, self.digest_model))
+        await self.models.prepare()
         self.shell.environ.update(self.settings.without_keys(self.project.env))
         if self.permissions.sandbox and await self.shell.sandbox() is None:
             problem = "needs bubblewrap or Landlock, and neither works here. Install bubblewrap"
@@ -122,88 +149,24 @@ class Session:
             self.emit(Notice(f"The sandbox that a settings file turns on {problem}."))
         await self._load(self.transcript, self._source)
 
-    async def ready(self) -> None:
-        await self.open()
-        assert self._starting
-        await asyncio.shield(self._starting)  # Ctrl-C stops the wait, and not the servers
-
     async def _start(self) -> None:
-        settings, project = self.settings, self.project
+        settings, permissions, transcript = self.settings, self.permissions, self.transcript
+        command_hooks = CommandHooks(self.project.hooks, permissions, self.shell.environ, self.emit)
         own: dict[str, Server] = {
-            "functions": self._functions,
             "ending": self.ending,
-            "settings": CommandHooks(
-                project.hooks, self.permissions, self.shell.environ, self.emit
-            ),
+            "functions": self._functions,
+            "settings": command_hooks,
         }
-        await self.servers.connect(project.servers, own, self.permissions.hidden)
+        await self.servers.connect(self.project.servers, own, permissions.hidden)
+        self._warming = asyncio.create_task(self.connections.warm_up(self.models.main))
         # A conversation comes back in the mode that it was left in, unless a flag says otherwise.
-        is_resumed = self.transcript.messages and "permission_mode" not in settings.flagged
-        plan_mode = (
-            self.transcript.plan_mode if is_resumed else self.permissions.starts_in_plan_mode
-        )
-        if self.transcript.plan_mode and not plan_mode:
+        is_resumed = transcript.messages and "permission_mode" not in settings.flagged
+        plan_mode = transcript.plan_mode if is_resumed else permissions.starts_in_plan_mode
+        if transcript.plan_mode and not plan_mode:
             self.emit(Notice("The conversation was in plan mode, which --permission-mode ends."))
         source = "fork" if settings.fork_session else "resume"
-        await self._begin(source if self.transcript.messages else "startup", plan_mode)
-
-    def begin_run(self) -> None:
-        """Forget what held for the last run alone."""
-        self.permissions.turn_rules = []
-        self.ending.misses = 0
-        self.ledger.limit = self.ledger.failure = None
-        self.tracker.begin_run(self.transcript)
-
-    async def switch(self, source: Path | None) -> None:
-        """Leave this conversation for a stored one, or with None for a new one."""
-        if source == self.transcript.path:
-            return
-        path = source or stored.path_to_write(None, self.settings)
-        transcript = Transcript(path, self.settings.cwd, self._secrets)
-        await self._load(transcript, source)
-        await self._end("resume" if source else "clear")
-        self.transcript, self.size_estimate = transcript, SizeEstimate()
-        plan_mode = transcript.plan_mode if source else self.permissions.plan_mode
-        await self._begin("resume" if source else "clear", plan_mode)
-
-    async def undo(self) -> Undone:
-        undone = await self.tracker.undo(self.transcript)
-        self.size_estimate = SizeEstimate()
-        await self.set_plan_mode(self.transcript.plan_mode or self.permissions.plan_mode)
-        return undone
-
-    async def close(self) -> None:
-        try:
-            if self._starting:
-                self._starting.cancel()
-                await asyncio.gather(self._starting, return_exceptions=True)
-            await self.tracker.close()
-            await self._end("prompt_input_exit" if self.ask else "other")
-        finally:
-            await asyncio.gather(
-                self.shell.close(), self.servers.close(), self.connections.aclose()
-            )
-
-    async def set_plan_mode(self, on: bool) -> None:
-        changed, self.permissions.plan_mode = on != self.permissions.plan_mode, on
-        self.transcript.set_plan_mode(on)
-        if changed:
-            await self.servers.tell_plan_mode(on, self.transcript.state)
-
-    async def set_model(self, name: str) -> None:
-        settings = replace(self.settings, model=name)
-        main, digest = choose_models(settings, attended=self.ask is not None)
-        if name != self.settings.model:
-            require_chosen_provider(main, self.model)
-        await self._prepare((main, digest))
-        await self.servers.renew_builtin()
-        if self.permissions.plan_mode:
-            await self.servers.tell_plan_mode(True, self.transcript.state)
-        self.size_estimate = SizeEstimate()
-
-    async def _prepare(self, models: tuple[Model, Model]) -> None:
-        ready = await prepare_models(models, self.settings, self.emit, self.ask)
-        self.model, self.digest_model = ready
+        await self._begin(source if transcript.messages else "startup", plan_mode)
+        self.announce_state()
 
     async def _load(self, transcript: Transcript, source: Path | None) -> None:
         if source:
@@ -222,3 +185,163 @@ class Session:
                 await self.hooks.fire("SessionEnd", reason=reason)
         finally:
             self.transcript.close()
+
+    # --- For the loop ---
+
+    @property
+    def hooks(self) -> Hooks:
+        mode = self.permissions.mode.replace("manual", "default")
+        common = {"permission_mode": mode, "model": self.models.main.name}
+        return Hooks(self.servers, self.transcript, self.emit, common)
+
+    def routes(self, toolset: Toolset) -> dict[str, Route]:
+        return {name: route for name, route in self.servers.routes.items() if toolset.offers(route)}
+
+    def request(self, system: str, transcript: Transcript, toolset: Toolset) -> Request:
+        routes = self.routes(toolset).values()
+        tools = [route.tool for route in routes if not self.gate.hides(route)]
+        cache_key = transcript.agent_id or transcript.session_id
+        return Request(system, list(transcript.messages), tools, cache_key)
+
+    async def perform(
+        self, kind: OperationKind, name: str, input: Any, work: Callable[[], Awaitable[T]]
+    ) -> T:
+        """Every run, sub-agent, request and call passes through here, and so can be wrapped."""
+        operation = Operation(kind, name, self.transcript.session_id, input)
+        for wrapper in self._wrappers:
+            work = partial(wrapper, operation, work)
+        return await work()
+
+    async def begin_run(self) -> None:
+        """Forget what held for the last run alone."""
+        await self._catch_up()
+        self.permissions.turn_rules = []
+        self.ending.misses = 0
+        self.servers.retry_failed()
+        self.tracker.begin_run(self.transcript)
+
+    async def end_run(self, outcome: Outcome, budget: Budget) -> Outcome:
+        """The outcome, with what the run spent and changed."""
+        changes, spent = Changes(), budget.ledger.spending
+        with suppress(asyncio.CancelledError):  # the run is over, so there is nothing left to stop
+            changes = await self.tracker.end_run()
+        return replace(
+            outcome,
+            usage=spent.usage,
+            cost_usd=spent.cost_usd,
+            changes=changes,
+            transcript_path=self.transcript.path,
+        )
+
+    # --- Changes that the user makes ---
+
+    @asynccontextmanager
+    async def between_runs(self) -> AsyncIterator[None]:
+        async with self.runs.between_runs():
+            await self._catch_up()
+            yield
+
+    async def _catch_up(self) -> None:
+        await self.ready()
+        if self.must_reset:
+            await self.switch(None)
+            self.must_reset = False
+
+    async def switch(self, name: str | Path | None) -> None:
+        """Leave this conversation for a stored one, or with None for a new one."""
+        source = None
+        if name is not None:
+            source = await asyncio.to_thread(stored.find_transcript, str(name), self.settings)
+        if source == self.transcript.path:
+            return
+        path = source or stored.path_to_write(None, self.settings)
+        transcript = Transcript(path, self.settings.cwd, self._secrets)
+        await self._load(transcript, source)
+        await self.shell.end_commands()
+        await self._end("resume" if source else "clear")
+        self.transcript, self.size_estimate = transcript, SizeEstimate()
+        plan_mode = transcript.plan_mode if source else self.permissions.plan_mode
+        await self._begin("resume" if source else "clear", plan_mode)
+
+    async def undo(self) -> Undone:
+        undone = await self.tracker.undo(self.transcript)
+        self.size_estimate = SizeEstimate()
+        await self.set_plan_mode(self.transcript.plan_mode or self.permissions.plan_mode)
+        return undone
+
+    async def configure(self, model: str | None, effort: str | None, mode: str | None) -> None:
+        if mode is not None and mode not in PERMISSION_MODES:
+            raise SetupError(f"The mode is one of {', '.join(PERMISSION_MODES)}, not {mode!r}.")
+        if model is not None or effort is not None:
+            async with self.between_runs():
+                await self.models.change(model, effort)
+                await self.servers.renew_builtin()
+                if self.permissions.plan_mode:
+                    await self.servers.tell_plan_mode(True, self.transcript.state)
+                self.size_estimate = SizeEstimate()
+        if mode is not None:
+            await self.ready()
+            await self._set_mode(mode)
+            self.announce_state()
+
+    async def _set_mode(self, mode: str) -> None:
+        if mode != "plan":
+            self.permissions.set_mode_after_plan(mode)
+        if self.runs.is_running and self.permissions.plan_mode != (mode == "plan"):
+            # Servers tell the model of plan mode at a prompt, and none may come for a while.
+            news = prompt(f"permissions/plan_mode_{'began' if mode == 'plan' else 'ended'}")
+            self.transcript.hold_note([text_block(news)])
+        await self.set_plan_mode(mode == "plan")
+
+    async def set_plan_mode(self, on: bool) -> None:
+        changed, self.permissions.plan_mode = on != self.permissions.plan_mode, on
+        self.transcript.set_plan_mode(on)
+        if changed:
+            await self.servers.tell_plan_mode(on, self.transcript.state)
+
+    # --- Seen from outside ---
+
+    def announce_state(self) -> None:
+        if self.runs.has_listeners:
+            self.emit(StateChanged(self.state()))
+
+    def state(self) -> State:
+        permissions, transcript, model = self.permissions, self.transcript, self.models.main
+        request = self.request(self.system, transcript, Toolset())
+        rules = (permissions.deny, permissions.ask, permissions.allow)
+        reply = transcript.last_reply
+        return State(
+            conversation=transcript.session_id,
+            transcript_path=transcript.path,
+            folders=tuple(permissions.folders),
+            model=model.name,
+            digest_model=self.models.digest.name,
+            effort=model.options.effort,
+            permission_mode=permissions.mode,
+            mode_after_plan=permissions.mode_after_plan,
+            sandbox=self.shell.backend_name,
+            rules=Rules(*(tuple(rule.text for rule in each) for each in rules)),
+            servers=self.servers.states(),
+            tools=tuple(tool.name for tool in request.tools),
+            spending=self.ledger.spending,
+            context_tokens=self.size_estimate.estimate(request) + self.size_estimate.unseen,
+            context_window=model.window,
+            is_running=self.runs.is_running,
+            has_work=transcript.has_work,
+            is_paused=bool(transcript.pending_calls) and not self.runs.is_running,
+            questions=self.questions.open,
+            waiting=tuple(text_of(words[:1]) for words in self.runs.steering),
+            last_prompt=text_of(transcript.request[:1])[:EXCERPT_CHARACTERS],
+            last_answer=reply.text[:EXCERPT_CHARACTERS] if reply else "",
+        )
+
+    def history(self) -> list[Event]:
+        from minikit.host.transcript.history import history_of
+
+        def price(reply: Message) -> float | None:
+            model = self.models.main
+            return model.cost(reply.usage) if reply.model == model.stored_name else None
+
+        tools = {name: route.tool for name, route in self.servers.routes.items()}
+        path = self.transcript.path if self._starting else self._source
+        return history_of(path, tools, price) if path and not self.must_reset else []

@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 
 from minikit.models.encoding import encode_body
 from minikit.models.failures import Failure, from_event, from_response
+from minikit.models.litellm_route import import_litellm
 from minikit.models.model import Model, first_set
 from minikit.models.repair import History
 from typedefs import Json
@@ -63,6 +64,9 @@ class Connections:
             if model.direct and not model.is_embedded:
                 with suppress(Failure):
                     await self._client(model, model.base_url or "https://")
+            elif not model.is_embedded:
+                with suppress(Exception):
+                    await asyncio.to_thread(import_litellm)
 
     async def aclose(self) -> None:
         while self._engines:

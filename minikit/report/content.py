@@ -8,9 +8,9 @@ from itertools import accumulate
 from markdown_it import MarkdownIt
 
 from minikit.common import figures
-from minikit.host.preview import diff_of
+from minikit.common.diffs import unified
 from minikit.report.run import Action, Totals
-from typedefs import Block
+from typedefs import Block, as_object
 
 SHOWN_LINES = 10
 SHOWN_CHARACTERS = 1000
@@ -63,10 +63,17 @@ def diff_rows(diff: str) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
 
 
 def diff_in(action: Action) -> str:
-    if action.patch:
+    """The diff that the tool reported. For a call that has none, what it asked to replace."""
+    arguments = action.call.input
+    if action.patch or "file_path" not in arguments:
         return action.patch
+    edits = arguments["edits"] if isinstance(arguments.get("edits"), list) else [arguments]
+    lines: list[str] = []
+    for edit in map(as_object, edits):
+        old, new = edit.get("old_string", ""), edit.get("new_string", edit.get("content", ""))
+        lines += unified(str(old).splitlines(), str(new).splitlines())
     # These hunks count lines from the start of an edit's text, which is not the file's.
-    return re.sub(r"(?m)^@@.*", "@@", diff_of(action.call)).removeprefix("@@\n")
+    return re.sub(r"(?m)^@@.*", "@@", "\n".join(lines)).removeprefix("@@\n")
 
 
 def headline(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from minikit.host.transcript.conversation import (
     EXTRA_FIELD,
-    Conversation,
+    attached_blocks,
     blocks_in,
     is_prompt,
     reply_in,
@@ -39,7 +39,7 @@ class _Reader:
         elif line["type"] == "user":
             self._add_user_line(line, time)
         elif line["type"] == "attachment":
-            self._add_note(_attached_blocks(line))
+            self._add_note(attached_blocks(line))
         elif line["type"] == "system":
             self._add_system_line(line, time)
         self.run.began = self.run.began or time
@@ -86,11 +86,11 @@ class _Reader:
         else:
             for block in blocks:
                 if block["type"] == "tool_result":
-                    self._add_result(block, as_object(line.get("toolUseResult")), time)
+                    self._add_result(block, line, time)
                 else:
                     self._add_note([block])
 
-    def _add_result(self, block: Block, details: Json, time: float | None) -> None:
+    def _add_result(self, block: Block, line: Json, time: float | None) -> None:
         content = blocks_in(block.get("content"))
         action = self._actions.get(block["tool_use_id"])
         if action is None or action.result:
@@ -98,7 +98,8 @@ class _Reader:
             return
         action.result = ToolResult(content, bool(block.get("is_error")))
         action.ended = time
-        action.patch = _patch(details.get("structuredPatch"))
+        details, diff = as_object(line.get("toolUseResult")), line.get(EXTRA_FIELD, {}).get("diff")
+        action.patch = str(diff or _patch(details.get("structuredPatch")))
         action.agent_id = str(details.get("agentId") or "")
 
     def _add_note(self, blocks: list[Block]) -> None:
@@ -121,13 +122,6 @@ class _Reader:
     def _last_passage(self, kind: str) -> Passage | None:
         last = self.run.entries[-1] if self.run.entries else None
         return last if isinstance(last, Passage) and last.kind == kind else None
-
-
-def _attached_blocks(line: Json) -> list[Block]:
-    """What a resume would pass on of an attachment, which leaves out Claude Code's own set-up."""
-    conversation = Conversation()
-    conversation.absorb({key: line.get(key) for key in ("type", "attachment", "rendered")})
-    return [block for message in conversation.messages for block in message.content]
 
 
 def _patch(hunks: Any) -> str:

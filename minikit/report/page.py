@@ -8,12 +8,25 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from minikit.common import figures
 from minikit.common.files import write_text
 from minikit.config.settings import Settings
+from minikit.host.transcript.stored import named_transcript
 from minikit.report import content
 from minikit.report.charts import charts_of
 from minikit.report.keys import Keys
 from minikit.report.loading import load_run
 from minikit.report.run import Passage, Run, Step, Totals
 from typedefs import SetupError, text_of
+
+
+def export(target: Path, settings: Settings) -> None:
+    """The report of the conversation that --resume or -c names."""
+    source = named_transcript(settings)
+    if source is None:
+        raise SetupError("--export needs a conversation. Add -c, or --resume with a path or an id.")
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise SetupError(
+            f"--export writes a web page. Give a name that ends in .html, not {target}."
+        )
+    write_report(source, target, settings)
 
 
 def write_report(transcript: Path, target: Path, settings: Settings) -> None:

@@ -1,14 +1,34 @@
 """The two files that `run_agent` leaves: the steps as JSON, and the page."""
 
+import asyncio
 import json
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from minikit.common.files import read_text, write_text
 from minikit.config.settings import Settings
 from minikit.report.page import write_report
 from minikit.report.steps import step_records
-from typedefs import Outcome, SetupError
+from typedefs import Emit, Event, Finished, Outcome, SetupError
+
+
+@asynccontextmanager
+async def recording(task_name: str | Path, settings: Settings) -> AsyncIterator[Emit]:
+    """Gives a listener. If that hears of a run's end, however it came, the files are written."""
+    check_destination(task_name)
+    outcomes: list[Outcome] = []
+
+    def listener(event: Event) -> None:
+        if isinstance(event, Finished):
+            outcomes.append(event.outcome)
+
+    try:
+        yield listener
+    finally:
+        if outcomes:
+            await asyncio.to_thread(write_records, task_name, outcomes[-1], settings)
 
 
 def check_destination(task_name: str | Path) -> None:

@@ -127,7 +127,7 @@ def test_headers_are_sent_and_secrets_are_never_shown(cli, model, transport):
         bad = {"url": url, "headers": {"Authorization": "Bearer wrong-token"}}
         model.script(Call("mcp__good__add", left=1, right=2), "ok")
         cli.turn("go", mcp_config=config(good=good, bad=bad))
-    assert cli.results == ["3"]
+    assert cli.results == ["3"], cli.notices
     [notice] = cli.notices
     assert "server bad" in notice and "401" in notice and "wrong-" not in notice
     with pytest.raises(SetupError, match=f"cannot connect to 127.0.0.1:{hosted.port}") as caught:

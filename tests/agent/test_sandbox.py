@@ -347,13 +347,13 @@ def test_an_unknown_back_end_is_a_set_up_error():
         Shell(Path(), {VARIABLE: "docker"})
 
 
-async def test_running_output_is_the_tail_of_the_foreground_command(project):
-    shell = Shell(project, os.environ)
+async def test_live_output_is_the_foreground_commands_and_bounded(project):
+    shell, heard = Shell(project, os.environ), []
     await shell.run("echo background; sleep 600", 60, background=True)
-    running = asyncio.create_task(shell.run("seq 9999; until [ -e go ]; do sleep 0.01; done", 60))
-    await until(lambda: shell.running_output().endswith("9999\n"))
-    assert len(shell.running_output()) < 1000 and "background" not in shell.running_output()
+    command = "seq 99999; until [ -e go ]; do sleep 0.01; done"
+    running = asyncio.create_task(shell.run(command, 60, on_output=heard.append))
+    await until(lambda: "".join(heard).endswith("99999\n"))
+    assert max(map(len, heard)) < 10_000 and "background" not in "".join(heard)
     (project / "go").touch()
     assert text_of((await running).content).startswith("1\n2\n")
-    assert shell.running_output() == ""
     await shell.close()

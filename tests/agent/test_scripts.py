@@ -114,7 +114,7 @@ def test_slow_libraries_stay_unimported(cli, model, args):
     model.script(Say(Call("Bash", command="true"), Call("Glob", pattern="*")), "ok")
     imported = {line.split("|")[-1].strip() for line in cli.run(*args).stderr.splitlines()}
     assert "typedefs" in imported
-    assert not imported & {"litellm", "mcp", "pydantic"}
+    assert not imported & {"litellm", "mcp", "rich", "jinja2"}
 
 
 WATCH_SOCKETS = """

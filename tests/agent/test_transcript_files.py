@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from harness import ROOT
 from minikit.host.transcript.writer import Transcript
-from typedefs import Message, SetupError, ToolResult, Usage, text_block, text_of
+from typedefs import Message, Prompted, SetupError, ToolResult, Usage, text_block, text_of
 
 
 def user(uuid, parent, content, **more):
@@ -185,7 +185,7 @@ def test_layouts_load_whole_and_can_be_extended(tmp_path, name):
     transcript, repairs = load(path, encode(lines))
     assert outline(transcript) == expected
     assert repairs == ([f"{path}:{NOTICES[name]}"] if name in NOTICES else [])
-    transcript.add_prompt([text_block("next")], [], [], {})
+    transcript.add_prompt(Prompted("next", [text_block("next")]))
     transcript.close()
     assert load(path, path.read_bytes())[0].messages == transcript.messages
 
@@ -243,7 +243,7 @@ def test_files_as_editors_and_crashes_leave_them(tmp_path, name):
     path = tmp_path / "t.jsonl"
     transcript, repairs = load(path, data)
     assert [warning in repair for repair in repairs] == ([True] if warning else [])
-    transcript.add_prompt([text_block("next")], [], [], {})
+    transcript.add_prompt(Prompted("next", [text_block("next")]))
     transcript.close()
     assert outline(load(path, path.read_bytes())[0]) == "hi | héllo | next"
 
@@ -282,7 +282,7 @@ ACTIONS = st.sampled_from(
 def act(transcript, action, blocks, state, number):
     match action:
         case "prompt":
-            transcript.add_prompt([*blocks, text_block("p")], blocks, blocks, state)
+            transcript.add_prompt(Prompted("p", [*blocks, text_block("p")]), blocks, blocks, state)
         case "reply":
             calls = [call(f"c{number}_{index}") for index in range(len(blocks))]
             transcript.add_reply(

@@ -34,10 +34,10 @@ class Talk:
         return outcome
 
     async def undo(self):
-        return await self.session.undo()
+        return await self.agent.undo()
 
     async def diff(self):
-        return await self.session.tracker.diff(self.session.transcript)
+        return await self.agent.diff()
 
 
 @pytest.fixture(name="talk")

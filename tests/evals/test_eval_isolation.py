@@ -73,9 +73,7 @@ async def test_landlock_masks_a_folder_but_not_the_project_in_it(
     own = lay_out(tmp_path, files) / "masked/own"
     (tmp_path / "link").symlink_to("masked")
     backend = replace(candidates(landlock, "", own)[0], own_namespaces=own_namespaces)
-    shell = Shell(own, os.environ, [backend])
-    (own / "tmp").mkdir()
-    shell.isolate([tmp_path / "masked"], own / "tmp")
+    shell = Shell(own, os.environ, [backend], masked=[tmp_path / "masked"])
     command = "ln ../secret hard; cat hard ../secret ../../link/secret file ../../beside"
     try:
         result = await shell.run(command, 60, writable=[own])

@@ -128,7 +128,7 @@ def test_an_undo_made_here_is_followed_there(cli, model, claude, turns_kept):
             await agent.run("PROMPT_1")
             await agent.run("PROMPT_2")
             for _ in range(2 - turns_kept):
-                await agent._session.undo()
+                await agent.undo()
 
     model.script("ANSWER_1", Call("Bash", command="echo OUT_$((1+1))"), "ANSWER_2", "ANSWER_3")
     asyncio.run(talk_and_undo())

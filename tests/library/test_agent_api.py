@@ -50,8 +50,8 @@ async def test_a_stream_of_events_that_serialise(cli, model):
     records = json.loads(json.dumps([event.to_json() for event in events]))
     kinds = list(dict.fromkeys(record["type"] for record in records))
     assert kinds == [
-        *("ThinkingDelta", "TextDelta", "Replied", "ToolStarted", "FromSubagent", "ToolFinished"),
-        "Finished",
+        *("RunStarted", "StateChanged", "Prompted", "RequestStarted", "ThinkingDelta", "TextDelta"),
+        *("Replied", "ToolStarted", "FromSubagent", "ToolFinished", "Finished"),
     ]
     assert isinstance(events[-1], Finished) and records[-1]["outcome"]["text"] == "Done."
 
@@ -207,7 +207,7 @@ async def test_run_agent_checks_its_destination_first(cli, model):
 
 
 def test_the_keywords_are_typed_and_the_public_names_documented():
-    own = {"cwd", "environ", "tools", "ask", "on_event"}
+    own = {"cwd", "environ", "tools", "ask", "attended", "on_event", "wrap"}
     assert set(Options.__annotations__) == own | set(LASTING | PER_RUN)
     quoted = " ".join(re.findall("`(.*?)`", (ROOT / "docs/python.md").read_text()))
     names = [*mini_agent.__all__, *minikit.team.__all__, *own]
@@ -243,8 +243,9 @@ async def test_a_reset_outlasts_a_cancelled_run(cli, model):
 
 @pytest.mark.parametrize(("keyword", "error"), [("on_event", KeyError), ("ask", TimeoutError)])
 async def test_an_error_in_a_callback_is_the_callers_own(cli, model, keyword, error):
-    def callback(_):
-        raise error("mine")
+    def callback(given):
+        if isinstance(given, mini_agent.TextDelta | mini_agent.Question):
+            raise error("mine")
 
     model.script(Say("Now.", Call("Bash", command="touch x")))
     options = {"cwd": cli.project, "environ": cli.env, "permission_mode": "manual"}
@@ -283,7 +284,7 @@ async def test_a_change_of_model_changes_the_profile_and_keeps_the_mode(cli, mod
     cli.configure('[models."tiny"]\ncontext_window = 8000')
     model.script("ok")
     async with cli.agent(permission_mode="plan") as agent:
-        await agent._session.set_model("tiny")
+        await agent.configure(model="tiny")
         await agent.run("go")
     assert cli.last.tools == ["Read", "Write", "Edit", "Bash"]
     assert "plan mode" in cli.last.texts[-1].lower()

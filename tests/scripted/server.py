@@ -173,7 +173,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(404, json.dumps({"error": {"message": f"Not found: {self.path}"}}))
 
     def do_POST(self) -> None:
-        raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        size = int(self.headers.get("Content-Length", 0))
+        if len(raw := self.rfile.read(size)) < size:
+            return  # the client was killed in mid-request
         path = urlsplit(self.path).path
         if path.endswith("/v1/messages/count_tokens"):
             self._send(200, json.dumps({"input_tokens": len(raw) // 4}))

@@ -1,24 +1,28 @@
 """The front for scripts: one prompt in, and only the answer or the JSON on stdout."""
 
+import io
 import json
 import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from mini_agent import ConversationInfo
 from minikit.fronts import piped
+from minikit.fronts.base import EXIT_CODES, CommandLineFront, write_stdout
+from minikit.fronts.commands import Commands, model_line, split_command, transcript_line
 from minikit.fronts.display import Display
-from minikit.fronts.front import EXIT_CODES, Front, write_stdout
 from minikit.fronts.script.json_output import JsonOutput
-from minikit.host.transcript.stored import Listing
-from typedefs import Block, Blocked, Event, Json, Notice, Outcome, SetupError
+from typedefs import Block, Blocked, Event, Json, Notice, Outcome, SetupError, text_block
 
 
-class ScriptFront(Front):
+class ScriptFront(CommandLineFront):
     def __init__(self, flags: Namespace, output: JsonOutput | None) -> None:
         super().__init__(flags)
         self._display = Display(sys.stderr, streams=False)
         self._output = output
+        self._display.verbose = self.settings.verbose
+        self._piped = ""
         self._prompt: list[Block] = []
 
     async def agent_options(self) -> Json:
@@ -26,27 +30,43 @@ class ScriptFront(Front):
         argument = self.flags.prompt or ""
         has_other_input = argument or options["resume"] or options["continue_"]
         optional = bool(has_other_input) and not self.flags.wait_for_stdin
-        text = await self.console.on_main_thread(
+        self._piped = await self.console.on_main_thread(
             lambda: piped.read_stdin(optional=optional, emit=self.show)
         )
-        self._prompt = piped.prompt_blocks(argument, text)
+        self._prompt = piped.prompt_blocks(argument, self._piped)
         return options
 
-    async def pick_session(self, found: list[Listing]) -> Path:
+    async def pick_conversation(self, found: list[ConversationInfo]) -> Path:
         for number, listing in enumerate(found, 1):
             words = " ".join(listing.first_prompt.split())[:60]
-            self.show(Notice(f"{number:3}. {listing.path.stem}  {words}"))
+            self.show(Notice(f"{number:3}. {listing.id}  {words}"))
         raise SetupError("Give --resume one of these ids, or use -c for the newest.")
 
-    async def prompts(self) -> AsyncIterator[list[Block]]:
-        session = self.session
-        self._display.verbose = session.settings.verbose
-        self.show(Notice(f"[MODEL: {session.model.name} + {session.digest_model.name}]"))
-        self.show(Notice(f"[TRANSCRIPT: {session.transcript.path}]"))
-        await session.ready()
+    async def tasks(self) -> AsyncIterator[list[Block]]:
+        agent, argument = self.agent, self.flags.prompt or ""
+        self.show(Notice(model_line(agent.state)))
+        self.show(Notice(transcript_line(agent.state)))
+        await agent.start()
         if self._output:
-            await self._output.begin(session)
-        yield self._prompt
+            await self._output.begin(agent)
+        said = io.StringIO()
+        commands = Commands(agent, Display(said, streams=False))
+        if await self._is_built_in(argument, commands):
+            if task := await commands.interpret(argument):
+                yield [*task, text_block(self._piped)]
+            else:
+                self.report(Outcome("done", said.getvalue().rstrip("\n")))
+        elif piped.content_blocks(argument):
+            yield self._prompt
+        else:  # only the argument can attach files: what is piped is data
+            yield [*self._prompt, *(await agent.attach(argument))[1:]]
+
+    async def _is_built_in(self, argument: str, commands: Commands) -> bool:
+        """In a script, a project's command of the same name comes first."""
+        typed = split_command(argument)
+        if typed is None or typed[0] not in commands.built_in:
+            return False
+        return all(command.name != typed[0] for command in await self.agent.commands())
 
     def show(self, event: Event) -> None:
         self._display.show(event)

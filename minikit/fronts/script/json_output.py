@@ -6,12 +6,10 @@ import uuid
 from dataclasses import asdict
 from datetime import UTC, datetime
 
+from mini_agent import Agent
 from minikit import __version__
 from minikit.common.text import without_surrogates
-from minikit.fronts.front import write_stdout
-from minikit.host import slash
-from minikit.host.limits import Ledger
-from minikit.host.session import Session
+from minikit.fronts.base import write_stdout
 from typedefs import (
     Blocked,
     Compacted,
@@ -22,6 +20,7 @@ from typedefs import (
     Outcome,
     Replied,
     Retrying,
+    Spending,
     ToolFinished,
 )
 
@@ -32,8 +31,8 @@ TERMINAL_REASONS = {
     "interrupted": "aborted_tools",
 }
 LIMITS = {
-    "--max-turns": ("error_max_turns", "max_turns"),
-    "--max-budget-usd": ("error_max_budget_usd", "budget_exhausted"),
+    "max_turns": ("error_max_turns", "max_turns"),
+    "max_budget": ("error_max_budget_usd", "budget_exhausted"),
 }
 
 
@@ -46,24 +45,21 @@ class JsonOutput:
         self._streams = streams
         self._kept: list[Json] | None = [] if verbose and not streams else None
         self._started = time.monotonic()
-        self._session: Session | None = None
+        self._agent: Agent | None = None
+        self._conversation = ""
         self._denials: list[Json] = []
         self._stop_reason: str | None = None
 
-    async def begin(self, session: Session) -> None:
-        self._session = session
-        servers = session.servers
-        statuses = [
-            {"name": handle.name, "status": "failed" if handle.failure else "connected"}
-            for handle in servers.named
-        ]
+    async def begin(self, agent: Agent) -> None:
+        self._agent, state = agent, agent.state
+        self._conversation = state.conversation
         init = {
-            "cwd": str(session.settings.cwd),
-            "tools": [name for name, r in servers.routes.items() if not session.gate.hides(r)],
-            "mcp_servers": statuses,
-            "model": session.model.name,
-            "permissionMode": session.hooks.common["permission_mode"],
-            "slash_commands": [c["name"] for c in await slash.listed_commands(servers)],
+            "cwd": str(state.folders[0]),
+            "tools": state.tools,
+            "mcp_servers": [{"name": each.name, "status": each.status} for each in state.servers],
+            "model": state.model,
+            "permissionMode": state.permission_mode.replace("manual", "default"),
+            "slash_commands": [command.name for command in await agent.commands()],
             "mini_agent_version": __version__,
         }
         self._put({"type": "system", "subtype": "init", **init})
@@ -100,18 +96,18 @@ class JsonOutput:
 
     def finish(self, outcome: Outcome) -> bool:
         self.is_finished = True
-        ledger = self._session.ledger if self._session else Ledger()
+        spending = self._agent.state.spending if self._agent else Spending()
         result = {
             "type": "result",
-            **self._verdict(outcome, ledger),
-            "num_turns": ledger.turns,
+            **self._verdict(outcome),
+            "num_turns": spending.turns,
             "duration_ms": round((time.monotonic() - self._started) * 1000),
-            "duration_api_ms": round(ledger.seconds * 1000),
+            "duration_api_ms": round(spending.seconds * 1000),
             "stop_reason": self._stop_reason,
-            "api_error_status": ledger.failure.status if ledger.failure else None,
-            "total_cost_usd": sum(spent.cost_usd or 0.0 for spent in ledger.by_model.values()),
+            "api_error_status": outcome.http_status,
+            "total_cost_usd": sum(spent.cost_usd or 0.0 for spent in spending.by_model),
             "usage": asdict(outcome.usage),
-            "modelUsage": _model_usage(ledger),
+            "modelUsage": _model_usage(spending),
             "permission_denials": self._denials,
             "changes": asdict(outcome.changes),
         }
@@ -120,12 +116,12 @@ class JsonOutput:
         stamped = self._stamped(result)
         return self._write(stamped if self._kept is None else [*self._kept, stamped])
 
-    def _verdict(self, outcome: Outcome, ledger: Ledger) -> Json:
+    def _verdict(self, outcome: Outcome) -> Json:
         status = outcome.status
         subtype, reason = "error_during_execution", TERMINAL_REASONS.get(status, status)
         if status == "limit":
-            subtype, reason = LIMITS.get(ledger.limit or "", (subtype, reason))
-        elif status == "failed" and ledger.failure:
+            subtype, reason = LIMITS.get(outcome.reason or "", (subtype, reason))
+        elif outcome.reason in ("model_error", "context_full"):
             subtype, reason = "success", "api_error"  # as Claude Code has it, with is_error true
         elif status in ("done", "paused"):
             subtype = "success"
@@ -153,8 +149,7 @@ class JsonOutput:
         return self._is_open
 
     def _stamped(self, record: Json) -> Json:
-        session_id = self._session.transcript.session_id if self._session else ""
-        return record | {"session_id": session_id, "uuid": str(uuid.uuid4())}
+        return record | {"session_id": self._conversation, "uuid": str(uuid.uuid4())}
 
 
 def _by_block(reply: Message) -> list[Json]:
@@ -169,9 +164,9 @@ def _by_block(reply: Message) -> list[Json]:
     return [shared | {"content": [block]} for block in reply.content]
 
 
-def _model_usage(ledger: Ledger) -> Json:
+def _model_usage(spending: Spending) -> Json:
     return {
-        name: {
+        spent.model: {
             "inputTokens": spent.usage.input_tokens,
             "outputTokens": spent.usage.output_tokens,
             "cacheReadInputTokens": spent.usage.cache_read_input_tokens,
@@ -179,5 +174,5 @@ def _model_usage(ledger: Ledger) -> Json:
             "costUSD": spent.cost_usd,
             "contextWindow": spent.window,
         }
-        for name, spent in ledger.by_model.items()
+        for spent in spending.by_model
     }

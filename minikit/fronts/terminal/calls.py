@@ -1,22 +1,17 @@
 """How a tool call looks on a terminal: its line, and under it a command, diff or checklist."""
 
-import os
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Self
 
 from minikit.common import figures
 from minikit.fronts import wording
 from minikit.fronts.text import cut, cut_start, output_lines, paint, visible, width_of
-from minikit.host.preview import diff_of
 from typedefs import ToolCall, ToolResult
 
 INDENT = "     "
 COMMAND_LINES = 6
 OUTPUT_LINES = 5
 DIFF_LINES = 30
-MAX_CONTEXT_BYTES = 100_000  # an edit cannot wait for its diff, so a larger file is not compared
 DIFF_STYLES = {"+": "green", "-": "red"}
 TODO_STYLES = {"completed": "dim", "in_progress": "bold"}
 
@@ -27,25 +22,11 @@ class CallView:
 
     call: ToolCall
     argument: str
-    diff: str = ""
     command: str = ""
     refusal: str = ""
     was_asked: bool = False  # a question has shown its diff
     has_subagent: bool = False
     is_brief: bool = False  # a sub-agent's: the output of a command that worked is left out
-
-    @classmethod
-    def of(cls, call: ToolCall, cwd: Path) -> Self:
-        """Before the call runs, while an edit's file is still as it was."""
-        try:
-            size = os.path.getsize(cwd / os.path.expanduser(call.input["file_path"]))
-        except (KeyError, OSError, TypeError, ValueError):
-            size = 0
-        if size <= MAX_CONTEXT_BYTES:
-            diff = diff_of(call, cwd)
-        else:  # the line numbers would be those of the excerpt
-            diff = re.sub(r"(?m)^@@.*\n", "", diff_of(call))
-        return cls(call, wording.main_argument(call, str(cwd)), diff)
 
     def running(self, width: int) -> list[str]:
         return [self.heading(width, "running"), *command_lines(self.command, width, 1)[:1]]
@@ -82,9 +63,9 @@ class CallView:
             return note, last_lines(lines[1:] if result.is_error else lines, width)
         if result.is_error:
             return "failed", [paint(cut(INDENT + line, 3 * width), "red") for line in lines[:3]]
-        if self.diff:
-            signs = [line[:1] for line in self.diff.split("\n")]
-            body = [] if self.was_asked else diff_lines(self.diff, None if verbose else width)
+        if result.diff:
+            signs = [line[:1] for line in result.diff.split("\n")]
+            body = [] if self.was_asked else diff_lines(result.diff, None if verbose else width)
             return f"+{signs.count('+')} -{signs.count('-')}", body
         if items := wording.checklist(self.call):
             styled = ((line, TODO_STYLES.get(status, "")) for line, status in items)

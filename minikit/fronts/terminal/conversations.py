@@ -2,22 +2,23 @@
 
 import shlex
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
+from mini_agent import ConversationInfo, State
 from minikit.common import figures
+from minikit.common.paths import claude_home
 from minikit.fronts.display import Display
 from minikit.fronts.terminal.lines import LineReader
 from minikit.fronts.text import one_line
-from minikit.host.session import Session
-from minikit.host.transcript.stored import Listing, sessions_folder
-from minikit.host.transcript.writer import Transcript, is_uuid
-from typedefs import text_of
 
 RECAP_LINES = 8
 RECAP_CHARACTERS = 800
 
 
-async def choose(found: list[Listing], display: Display, reader: LineReader) -> Path | None:
+async def choose(
+    found: list[ConversationInfo], display: Display, reader: LineReader
+) -> Path | None:
     async with reader.asking():
         rows = []
         for number, listing in enumerate(found, 1):
@@ -33,23 +34,22 @@ async def choose(found: list[Listing], display: Display, reader: LineReader) -> 
     return None
 
 
-def recap(transcript: Transcript, display: Display) -> None:
-    if not transcript.messages:
+def recap(state: State, display: Display) -> None:
+    if not (state.last_prompt or state.last_answer):
         return
     display.gap()
-    display.say(f"Resumed, after {figures.counted(len(transcript.messages), 'message')}.", "dim")
-    if request := text_of(transcript.request[:1]):
-        display.say(f"You last asked: {one_line(request, 2 * display.width - 30)}", "dim")
-    reply = transcript.last_reply
-    if transcript.has_work:
+    display.say("Resumed.", "dim")
+    if state.last_prompt:
+        display.say(f"You last asked: {one_line(state.last_prompt, 2 * display.width - 30)}", "dim")
+    if state.has_work:
         display.say("That turn was not finished.", "dim")
-    elif reply and (text := reply.text.strip()):
+    elif text := state.last_answer.strip():
         start = "\n".join(text[:RECAP_CHARACTERS].split("\n")[:RECAP_LINES])
         display.answer(start if start == text else f"{start} …")
 
 
-def resume_command(session: Session) -> str:
-    settings, path = session.settings, session.transcript.path
-    is_listed = path.parent == sessions_folder(settings.cwd, settings.environ)
-    name = path.stem if is_listed and is_uuid(path.stem) else str(path)
+def resume_command(state: State, environ: Mapping[str, str]) -> str:
+    path = state.transcript_path
+    is_listed = path.parent.parent == claude_home(environ) / "projects"
+    name = path.stem if is_listed and path.stem == state.conversation else str(path)
     return f"mini-agent --resume {shlex.quote(name)}"

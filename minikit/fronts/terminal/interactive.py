@@ -13,12 +13,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
+from mini_agent import ConversationInfo, Replied
 from minikit.common import figures
 from minikit.common.paths import state_folder
 from minikit.fronts import piped, wording
-from minikit.fronts.commands import Commands, model_line, transcript_line
+from minikit.fronts.base import EXIT_CODES, CommandLineFront, write_stdout
+from minikit.fronts.commands import Commands, SlashCommand, model_line, transcript_line
 from minikit.fronts.display import Display
-from minikit.fronts.front import EXIT_CODES, Front, write_stdout
 from minikit.fronts.terminal import conversations
 from minikit.fronts.terminal.completion import Completer
 from minikit.fronts.terminal.editing import EditingReader
@@ -27,15 +28,18 @@ from minikit.fronts.terminal.lines import Entry, LineReader
 from minikit.fronts.terminal.live import LiveDisplay
 from minikit.fronts.terminal.questions import Asker
 from minikit.fronts.terminal.screen import Screen
-from minikit.host.transcript.stored import Listing
-from minikit.models.catalogue import Model
 from typedefs import Block, Blocked, Event, Json, Outcome, Question, SetupError
 
 EXIT = Entry("/exit")
 HINT = "/help lists commands, @ attaches a file, ! runs a command, Ctrl-D leaves."
+KEYS = [
+    ("\\ or Alt-Enter", "Go on to a new line"),
+    ("Ctrl-C", "Stop the turn, or clear the line"),
+    ("Ctrl-D", "Leave"),
+]
 
 
-class InteractiveFront(Front):
+class InteractiveFront(CommandLineFront):
     def __init__(self, flags: Namespace) -> None:
         super().__init__(flags)
         self._history = History(state_folder(os.environ) / "history.jsonl")
@@ -45,6 +49,8 @@ class InteractiveFront(Front):
         self.ask = self._asker.ask
         self._outcome = Outcome("done")  # of the latest turn, until it has been acted on
         self._began = 0.0  # that turn
+        self._has_shown_answer = False  # in that turn: not if a tool, such as Finish, gave it
+        self._wants_exit = False
 
     def _display_and_reader(self) -> tuple[Display, LineReader]:
         if not (os.isatty(0) and os.isatty(1) and find_spec("readline")):
@@ -60,29 +66,30 @@ class InteractiveFront(Front):
         self._reader.start()
         return await super().agent_options()
 
-    async def pick_session(self, found: list[Listing]) -> Path:
+    async def pick_conversation(self, found: list[ConversationInfo]) -> Path:
         if path := await conversations.choose(found, self._display, self._reader):
             return path
         raise SetupError("No conversation was chosen.")
 
-    async def prompts(self) -> AsyncIterator[list[Block]]:
-        session, display = self.session, self._display
-        commands = Commands(session, self.compactor, display, self._reader)
+    async def tasks(self) -> AsyncIterator[list[Block]]:
+        display, commands = self._display, self._commands()
         self._greet(commands)
         first = piped.prompt_blocks(self.flags.prompt or "", "")
-        if first or session.transcript.pending_calls:
+        if first or self.agent.state.is_paused:
             self._begin_turn()
             yield first
-        while not (commands.wants_exit or self._outcome.status == "paused" or display.is_closed):
+        while not (self._wants_exit or self._outcome.status == "paused" or display.is_closed):
             blocks = await self.console.attempt(self._next_prompt(commands))
             if blocks is not None:
                 self._begin_turn()
                 yield blocks
-        if session.transcript.messages:
+        if (state := self.agent.state).last_prompt or state.last_answer:
             display.say("To carry on later:", "dim")
-            display.verbatim(f"  {conversations.resume_command(session)}")
+            display.verbatim(f"  {conversations.resume_command(state, self.settings.environ)}")
 
     def show(self, event: Event) -> None:
+        if isinstance(event, Replied):
+            self._has_shown_answer = not event.message.calls
         self._display.show(event)
 
     def report(self, outcome: Outcome) -> None:
@@ -93,7 +100,6 @@ class InteractiveFront(Front):
             self.exit_code = EXIT_CODES["paused"]
             return
         display.gap()
-        reply = self.session.transcript.last_reply
         if outcome.status == "blocked":
             display.show(Blocked(outcome.text))
         elif outcome.status == "interrupted":
@@ -101,40 +107,41 @@ class InteractiveFront(Front):
             self._reader.hold_back()
         elif outcome.status != "done":
             display.say(f"mini-agent: {outcome.text}", "red")
-        elif reply and reply.calls:
-            display.answer(outcome.text)  # a tool, such as Finish, gave it
+        elif not self._has_shown_answer:
+            display.answer(outcome.text)
         if outcome.usage.total_input or outcome.status == "done":
             display.say(self._figures(outcome), "dim")
 
     def _greet(self, commands: Commands) -> None:
-        session, display, settings = self.session, self._display, self.session.settings
+        state, display, settings = self.agent.state, self._display, self.settings
         self._history.keep_out(settings.keys_in(settings.environ).values())
         self._completer.commands = list(commands.built_in)
         display.verbose = settings.verbose
-        display.verbatim(model_line(session))
-        display.verbatim(transcript_line(session), "dim")
+        display.verbatim(model_line(state))
+        display.verbatim(transcript_line(state), "dim")
         if isinstance(display, LiveDisplay):
-            display.cwd, display.running_output = settings.cwd, session.shell.running_output
+            display.cwd = settings.cwd
             display.say(HINT, "dim")
-            warm = threading.Thread(target=_import_ahead, args=[session.model], daemon=True)
+            warm = threading.Thread(target=_import_ahead, daemon=True)
             asyncio.get_running_loop().call_later(0.05, warm.start)  # once the prompt is up
-        conversations.recap(session.transcript, display)
+        conversations.recap(state, display)
 
     def _begin_turn(self) -> None:
         self._began = time.monotonic()
         self._display.begin_work()
 
     def _figures(self, outcome: Outcome) -> str:
-        full = self.compactor().size / self.session.model.window
+        state = self.agent.state
+        full = state.context_tokens / state.context_window
         more = [f"window {full:.0%} full", figures.whole_seconds(time.monotonic() - self._began)]
-        more += ["plan mode"] if self.session.permissions.plan_mode else []
+        more += ["plan mode"] if state.permission_mode == "plan" else []
         return wording.token_use(outcome.usage, outcome.cost_usd, *more)
 
     async def _next_prompt(self, commands: Commands) -> list[Block] | None:
         """One entry, dealt with. None if it leaves nothing for the model."""
         has_failed, self._outcome = self._outcome.status == "failed", Outcome("done")
         entry = None
-        if has_failed and self.session.transcript.has_work:
+        if has_failed and self.agent.state.has_work:
             answer = await self._asker.ask(Question("retry", "Retry?"))
             if answer.approved:
                 return []
@@ -144,7 +151,11 @@ class InteractiveFront(Front):
             return None
         self._display.begin_work()
         try:
-            return await commands.interpret(entry) or None
+            interpret = self.agent.attach if entry.is_pasted else commands.interpret
+            return await interpret(entry.text) or None
+        except SetupError as error:
+            self._display.say(str(error), "red")
+            return None
         except asyncio.CancelledError:
             self._display.say("Interrupted.", "yellow")
             self._reader.hold_back()
@@ -155,7 +166,7 @@ class InteractiveFront(Front):
     async def _read_entry(self, commands: Commands) -> Entry:
         """A start that fails behind the prompt ends the wait."""
         if not os.isatty(0):
-            await self.session.ready()
+            await self.agent.start()
         self._display.gap()
         self._display.end_work()
         starting = asyncio.create_task(self._await_servers(commands))
@@ -175,16 +186,45 @@ class InteractiveFront(Front):
         return entry or EXIT
 
     async def _await_servers(self, commands: Commands) -> None:
-        await self.session.ready()
+        await self.agent.start()
         with suppress(SetupError):  # it is reported if the user asks for a command
-            self._completer.commands = await commands.names()
+            self._completer.commands = sorted(await commands.menu())
+
+    # --- The commands that need a terminal ---
+
+    def _commands(self) -> Commands:
+        commands = Commands(self.agent, self._display)
+        commands.built_in |= {
+            "resume": SlashCommand(self._resume, "[id]", "Go to an earlier conversation"),
+            "editor": SlashCommand(self._editor, "[text]", "Write a prompt in $EDITOR"),
+            "exit": SlashCommand(self._exit, "", "Leave"),
+        }
+        commands.more_help += KEYS
+        return commands
+
+    async def _resume(self, name: str) -> None:
+        chosen: str | Path | None = name
+        if not name:
+            found, current = await asyncio.to_thread(self.conversations), self.agent.state
+            if not (others := [each for each in found if each.path != current.transcript_path]):
+                raise SetupError("This folder has no other conversation.")
+            chosen = await conversations.choose(others, self._display, self._reader)
+        if chosen:
+            await self.agent.switch(chosen)
+            self._display.verbatim(transcript_line(self.agent.state), "dim")
+            conversations.recap(self.agent.state, self._display)
+
+    async def _editor(self, start: str) -> str:
+        text = await self._reader.from_editor(start)
+        self._reader.remember(text)
+        self._display.say(text or "The file was empty, so nothing was sent.", "dim")
+        return text
+
+    async def _exit(self, _: str) -> None:
+        self._wants_exit = True
 
 
-def _import_ahead(model: Model) -> None:
+def _import_ahead() -> None:
     """While the user types. A failure will come again, and be reported, where it matters."""
     with suppress(Exception):
         import_module("minikit.fronts.terminal.markdown")
-        if not model.direct and not model.is_embedded:
-            from minikit.models.litellm_route import import_litellm
-
-            import_litellm()

@@ -1,15 +1,19 @@
 """Reads what the user enters, without line editing: from a pipe, or where readline is missing."""
 
+import asyncio
 import io
 import os
 import sys
+import tempfile
 import termios
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+from minikit.fronts.base import write_stdout
 from minikit.fronts.console import Console
-from minikit.fronts.front import write_stdout
+from typedefs import SetupError
 
 PROMPT, CONTINUATION = "> ", "… "
 
@@ -58,6 +62,25 @@ class LineReader:
     def lent(self) -> Iterator[int]:
         """The terminal's descriptor, for another program to read."""
         yield 0
+
+    async def from_editor(self, start: str) -> str:
+        editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+        with tempfile.TemporaryDirectory(prefix="mini-agent-") as folder, self.lent() as terminal:
+            path = Path(folder) / "prompt.md"
+            path.write_text(start, encoding="utf-8", errors="replace")
+            # Through a shell, as git does, since the variable may hold arguments.
+            arguments = ("/bin/sh", "-c", f'{editor} "$1"', editor, path)
+            process = await asyncio.create_subprocess_exec(
+                *arguments, stdin=terminal, env=os.environ
+            )
+            try:
+                code = await process.wait()
+            finally:
+                with suppress(ProcessLookupError):
+                    process.terminate()
+            if code:
+                raise SetupError(f"{editor} exited with {code}, so nothing was sent. See $EDITOR.")
+            return path.read_text("utf-8", "replace").strip() if path.exists() else ""
 
     def remember(self, text: str) -> None:
         """Adds to the history, if there is one."""

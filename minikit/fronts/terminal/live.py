@@ -38,6 +38,7 @@ from typedefs import (
     ThinkingDelta,
     ToolCall,
     ToolFinished,
+    ToolProgress,
     ToolResult,
     ToolStarted,
 )
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
 
 FRAME_SECONDS = 0.08
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+MAX_LIVE_OUTPUT = 400
 MAX_REPLY_ROWS = 20  # that are redrawn at each frame
 
 
@@ -54,7 +56,6 @@ class LiveDisplay(Display):
     def __init__(self, screen: Screen) -> None:
         super().__init__(sys.stdout, streams=True)
         self.cwd = Path()
-        self.running_output: Callable[[], str] = str
         self.typed_ahead: Callable[[], str] = str
         self._screen = screen
         self._lines: list[str] = []  # final, and not yet drawn
@@ -63,6 +64,7 @@ class LiveDisplay(Display):
         self._reply: MarkdownStream | None = None
         self._is_marked = False  # whether the reply's first line, with its `< `, is final
         self._thought = ""
+        self._output = ""  # the last that a running command printed
         self._progress: Progress | None = None
         self._began: float | None = None  # None when no work is under way
         self._timer: asyncio.TimerHandle | None = None
@@ -102,11 +104,11 @@ class LiveDisplay(Display):
     def question(self, question: Question) -> None:
         self.gap()
         call, detail = question.call, visible(question.detail)
-        if question.kind == "plan":
+        if question.detail_kind == "markdown":
             self.answer(detail)
-        elif call and call.name == "Bash":
+        elif question.detail_kind == "command":
             self._add(calls.command_lines(detail, self.width, None))
-        elif call and call.name in ("Edit", "MultiEdit", "Write") and not detail.startswith("{"):
+        elif question.detail_kind == "diff":
             self._add(calls.diff_lines(detail))
         elif detail:
             self._add([f"  {line}" for line in detail.split("\n")])
@@ -134,7 +136,7 @@ class LiveDisplay(Display):
             for view in speaker.calls.values():
                 self._add(view.stopped(self._room(speaker)), speaker)
         self._speakers = {"": Speaker()}
-        self._began, self._progress, self._thought = None, None, ""
+        self._began, self._progress, self._thought, self._output = None, None, "", ""
         self._draw()
 
     # --- Events ---
@@ -164,9 +166,12 @@ class LiveDisplay(Display):
             case FromSubagent():
                 self._take(event.event, self._subagent(event, speaker))
             case ToolStarted(call):
-                speaker.calls[call.id] = view = CallView.of(call, self.cwd)
-                view.is_brief = bool(speaker.label)
+                argument = wording.main_argument(event, str(self.cwd))
+                speaker.calls[call.id] = CallView(call, argument, is_brief=bool(speaker.label))
+            case ToolProgress(_, text):
+                self._output = (self._output + text)[-MAX_LIVE_OUTPUT:]
             case ToolFinished(call, result):
+                self._output = ""
                 self._finish(call, result, speaker)
             case CommandStarted(command) if speaker.calls:
                 next(reversed(speaker.calls.values())).command = command
@@ -267,7 +272,7 @@ class LiveDisplay(Display):
         for speaker in self._speakers.values():
             for view in speaker.calls.values():
                 lines += speaker.labelled(view.running(self._room(speaker)))
-        latest = output_lines(self.running_output())[-calls.OUTPUT_LINES :]
+        latest = output_lines(self._output)[-calls.OUTPUT_LINES :]
         lines += calls.last_lines(latest, self.width)
         if self._progress:
             lines.append(wording.progress_bar(self._progress, self.width))

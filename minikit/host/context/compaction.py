@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from minikit.host.context.clipping import capped_content, without_old_output
 from minikit.host.context.summary import SideRequest, latest_steps, summarise
 from minikit.host.hooks.dispatch import Hooks
+from minikit.host.transcript import pending
 from minikit.host.transcript.writer import Transcript
 from minikit.models.catalogue import Model
 from minikit.models.tokens import BYTES_PER_TOKEN, Estimator, estimate_message, estimate_tokens
@@ -18,6 +19,7 @@ from typedefs import (
     ModelError,
     Notice,
     Request,
+    SetupError,
     ToolResult,
     text_block,
     text_of,
@@ -98,13 +100,22 @@ class Compactor:
         """After the provider has refused a request. Raises unless the next one is smaller."""
         before = self.size
         if not self._summary_would_help(0.8 * before):
-            raise ModelError(f"{error} {TOO_MUCH_TO_KEEP}")
+            raise ContextFullError(f"{error} {TOO_MUCH_TO_KEEP}", error.status)
         self.size_estimate.refused = min(before, self.size_estimate.refused or before)
         if not self._drop_old_output():
             await self.compact()
         self.size_estimate.last_try = self.size
         if self.size >= before:
             raise error
+
+    async def compact_on_request(self, focus: str) -> None:
+        if not self.transcript.messages:
+            raise SetupError("There is nothing to compact yet.")
+        pending.settle_calls(self.transcript, self.emit, moving_on=True)
+        try:
+            await self.compact(focus, manual=True)
+        except ModelError as error:
+            raise SetupError(str(error)) from error
 
     async def compact(self, focus: str = "", *, manual: bool = False) -> None:
         """Replace the history with a summary. Raises ModelError, replacing nothing, without one."""
@@ -127,7 +138,7 @@ class Compactor:
             blocks += [text_block(prompt("compaction/latest_request")), *transcript.request]
         after = estimate_tokens(replace(self.request(), messages=[Message("user", blocks)]))
         if after >= before and not manual:
-            raise ModelError(TOO_MUCH_TO_KEEP)
+            raise ContextFullError(TOO_MUCH_TO_KEEP)
         transcript.add_summary(blocks, state, trigger, before)
         self.size_estimate.unseen = self.size_estimate.last_try = 0
         self.emit(Compacted("summary", trigger, before, self.size))

@@ -12,11 +12,25 @@ from urllib.parse import urlsplit
 from minikit.host.gate import programs
 from minikit.host.gate.script import Command, Script, Word, parse
 from minikit.host.mcp.servers import Route
-from typedefs import ToolCall
+from typedefs import Tool, ToolCall, ToolKind
 
-READ_TOOLS = {"Read": "file_path", "Glob": "path", "Grep": "path", "LS": "path"}
-EDIT_TOOLS = ("Edit", "MultiEdit", "Write")
-SUBJECTS = {"Task": "subagent_type", "Skill": "skill"}
+# The tools whose rules take a pattern in Claude Code's syntax, and the argument that it matches.
+RULE_TOOLS: dict[str, tuple[ToolKind, str]] = {
+    "Read": ("read", "file_path"),
+    "Glob": ("read", "path"),
+    "Grep": ("read", "path"),
+    "LS": ("read", "path"),
+    "Edit": ("edit", "file_path"),
+    "MultiEdit": ("edit", "file_path"),
+    "Write": ("edit", "file_path"),
+    "Bash": ("execute", "command"),
+    "WebFetch": ("fetch", "url"),
+    "WebSearch": ("fetch", ""),
+    "Task": ("other", "subagent_type"),
+    "Skill": ("other", "skill"),
+}
+READ_TOOLS = tuple(name for name, (kind, _) in RULE_TOOLS.items() if kind == "read")
+EDIT_TOOLS = tuple(name for name, (kind, _) in RULE_TOOLS.items() if kind == "edit")
 MAX_GLOB_MATCHES = 2000
 MAX_FOLDERS = 8
 
@@ -28,6 +42,7 @@ class Action:
     subject: str = ""  # a host, a sub-agent's type or a skill
     reads: list[Path] = field(default_factory=list)  # absolute, with links not yet resolved
     writes: list[Path] = field(default_factory=list)
+    fetches: bool = False
     script: Script | None = None
     folders: list[Path] = field(default_factory=list)  # where the script's commands may run
     removes: list[Path] = field(default_factory=list)  # with all that is under them
@@ -44,26 +59,33 @@ def names_of(route: Route) -> tuple[str, ...]:
     return (route.tool.name, route.tool.name, full)
 
 
-def describe_call(call: ToolCall, names: tuple[str, ...], cwd: Path, home: Path) -> Action:
+def describe_call(
+    call: ToolCall, names: tuple[str, ...], cwd: Path, home: Path, tool: Tool | None = None
+) -> Action:
+    """By the name that rules know it by. What `tool` says of itself only adds to that."""
     action = Action(names[0], names)
-
-    def path(parameter: str) -> Path:
-        name = str(call.input.get(parameter) or ".").replace("\0", "")
-        return Path(f"{home}{name[1:]}") if name.partition("/")[0] == "~" else cwd / name
-
-    if action.tool in READ_TOOLS:
-        action.reads = [path(READ_TOOLS[action.tool])]
-    elif action.tool in EDIT_TOOLS:
-        action.writes = [path("file_path")]
-    elif action.tool == "WebFetch":
-        action.subject = _host(str(call.input.get("url")))
-    elif action.tool in SUBJECTS:
-        action.subject = str(call.input.get(SUBJECTS[action.tool]) or "general-purpose").strip(
-            "/ \n\t"
-        )
-    elif action.tool == "Bash":
-        _describe_script(action, parse(str(call.input.get("command") or ""), str(home)), cwd)
+    by_name = RULE_TOOLS.get(action.tool)
+    declared = (tool.kind, tool.subject) if tool and tool.subject else None
+    if by_name and declared and declared[0] != by_name[0]:
+        declared = None  # or a rule about another kind of tool could allow it
+    for kind, argument in dict.fromkeys(filter(None, (by_name, declared))):
+        value = str(call.input.get(argument) or "")
+        if kind == "read":
+            action.reads.append(_path(value, cwd, home))
+        elif kind == "edit":
+            action.writes.append(_path(value, cwd, home))
+        elif kind == "fetch":
+            action.subject, action.fetches = action.subject or _host(value), True
+        elif kind == "execute" and action.tool == "Bash" and not action.script:
+            _describe_script(action, parse(value, str(home)), cwd)
+        elif (kind, argument) == by_name:
+            action.subject = (value or "general-purpose").strip("/ \n\t")
     return action
+
+
+def _path(name: str, cwd: Path, home: Path) -> Path:
+    name = name.replace("\0", "") or "."
+    return Path(f"{home}{name[1:]}") if name.partition("/")[0] == "~" else cwd / name
 
 
 def _host(url: str) -> str:

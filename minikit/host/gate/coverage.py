@@ -8,7 +8,7 @@ from pathlib import Path
 
 from minikit.common import git
 from minikit.host.gate import programs
-from minikit.host.gate.actions import Action, plain_words
+from minikit.host.gate.actions import READ_TOOLS, Action, plain_words
 from minikit.host.gate.rules import Rule, full_spelling
 from minikit.host.gate.script import Command, Script
 from minikit.host.shell.sandbox.folders import PROTECTED
@@ -45,7 +45,7 @@ def allowed_by(rules: list[Rule], action: Action, places: Places) -> bool:
     if action.script:
         return _script_allowed(rules, action, action.script, places)
     if action.writes:
-        return _write_allowed(rules, action, action.writes[0], places)
+        return all(_write_allowed(rules, action, path, places) for path in action.writes)
     for rule in rules:
         if rule.names(action.names) and (
             rule.pattern is None
@@ -150,8 +150,8 @@ def narrow_rules(rules: list[Rule], action: Action, places: Places) -> list[str]
         if parts and is_plain:
             return list(dict.fromkeys(map(_command_rule, parts)))
         return [_exact_rule(action.script.source.strip())]
-    if action.reads or action.writes:
-        real, cwd = Path(os.path.realpath((action.reads + action.writes)[0])), places.project[0]
+    if action.writes or (action.reads and action.tool in READ_TOOLS):
+        real, cwd = Path(os.path.realpath((action.writes + action.reads)[0])), places.project[0]
         name = f"./{real.relative_to(cwd)}" if real.is_relative_to(cwd) else f"/{real}"
         return [f"{'Edit' if action.writes else 'Read'}({glob.escape(name)})"]
     if action.tool == "WebFetch":

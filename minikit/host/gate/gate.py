@@ -1,23 +1,24 @@
 """The one place that decides whether a call may run, for every agent."""
 
 import asyncio
+import json
 import shlex
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from minikit.host.callbacks import AgentCallback
 from minikit.host.gate import coverage
-from minikit.host.gate.actions import EDIT_TOOLS, Action, describe_call, names_of
+from minikit.host.gate.actions import Action, describe_call, names_of
 from minikit.host.gate.coverage import Places
 from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.rules import Rule
 from minikit.host.hooks.dispatch import Verdict
 from minikit.host.mcp.servers import Route
-from minikit.host.preview import question_about
 from minikit.host.shell.shell import Shell
 from minikit.prompts import prompt
-from typedefs import Ask, Blocked, Emit, ToolCall
+from typedefs import Ask, Blocked, Emit, Json, Question, ToolCall
 
 OUTSIDE = "The path is outside the project."
 # These end the whole run, or change its mode.
@@ -74,6 +75,38 @@ class Permit:
     edited: tuple[Path, ...] = ()  # the files that an edit tool will change
 
 
+@dataclass(frozen=True)
+class Proposal:
+    """A call that an agent wants to make."""
+
+    call: ToolCall
+    route: Route
+    hooks: Verdict
+    toolset: Toolset
+    state: Json  # the servers' memory of that agent's conversation
+
+    @property
+    def is_command(self) -> bool:
+        return names_of(self.route)[0] == "Bash"
+
+    @property
+    def subject(self) -> str:
+        return str(self.call.input.get(self.route.tool.subject) or "")
+
+    async def question(self, ruling: Ruling) -> Question:
+        call = self.call
+        ask = partial(Question, "permission", call=call, rules=ruling.rules)
+        if self.is_command:
+            command = str(call.input.get("command"))
+            return ask(f"{ruling.reason} Run this command?", command, detail_kind="command")
+        preview = await self.route.preview(call.input, self.state)
+        if preview and self.route.tool.kind == "edit":
+            text = f"{ruling.reason} Make this change to {self.subject}?"
+            return ask(text, preview, detail_kind="diff")
+        arguments = json.dumps(call.input, ensure_ascii=False, indent=2)
+        return ask(f"{ruling.reason} Call {call.name}?", preview or arguments)
+
+
 class Gate:
     def __init__(self, permissions: Permissions, shell: Shell, ask: Ask | None) -> None:
         self.permissions = permissions
@@ -90,57 +123,50 @@ class Gate:
         names = names_of(route)
         return any(rule.pattern is None and rule.names(names) for rule in self.permissions.deny)
 
-    async def decide(
-        self, call: ToolCall, route: Route, hooks: Verdict, toolset: Toolset, emit: Emit
-    ) -> Permit:
-        ruling, confined = await self._settle(call, route, hooks, toolset)
+    async def decide(self, proposal: Proposal, emit: Emit) -> Permit:
+        call = proposal.call
+        ruling, confined = await self._settle(proposal)
         refusal = ruling.reason if ruling.verdict == "deny" else None
         cure = ""
         if ruling.verdict == "ask" and self._ask is None:
             refusal = prompt("permissions/nobody_to_ask", reason=ruling.reason)
-            if (
-                ruling.reason == OUTSIDE and "file_path" in call.input
-            ):  # small models invent folders
-                name = Path(str(call.input["file_path"])).name
-                refusal += f" {prompt('permissions/paths_hint', name=name)}"
+            if ruling.reason == OUTSIDE and proposal.subject:  # small models invent folders
+                refusal += " " + prompt("permissions/paths_hint", name=Path(proposal.subject).name)
             if ruling.rules:
                 cure = f" To allow it: --allowedTools {shlex.quote(','.join(ruling.rules))}"
         elif ruling.verdict == "ask":
             async with self._one_question:
                 # An "always" for another call may have settled it in the meantime.
-                ruling, confined = await self._settle(call, route, hooks, toolset)
+                ruling, confined = await self._settle(proposal)
                 if ruling.verdict == "ask":
-                    refusal = await self._ask_user(call, ruling)
+                    refusal = await self._ask_user(proposal, ruling)
                 elif ruling.verdict == "deny":
                     refusal = ruling.reason
         if refusal:
             emit(Blocked((ruling.reason if cure else refusal) + cure, call))
             return Permit(refusal)
-        writable = self.permissions.folders if confined else None
-        return Permit(None, writable, self._edited_by(call, route))
+        edited = () if proposal.is_command else tuple(self._describe(proposal).writes)
+        return Permit(None, self.permissions.folders if confined else None, edited)
 
-    def _edited_by(self, call: ToolCall, route: Route) -> tuple[Path, ...]:
-        if (names := names_of(route))[0] not in EDIT_TOOLS:
-            return ()
+    def _describe(self, proposal: Proposal) -> Action:
         cwd, home = self.permissions.settings.cwd, self.permissions.home
-        return tuple(describe_call(call, names, cwd, home).writes)
+        return describe_call(
+            proposal.call, names_of(proposal.route), cwd, home, proposal.route.tool
+        )
 
-    async def _settle(
-        self, call: ToolCall, route: Route, hooks: Verdict, toolset: Toolset
-    ) -> tuple[Ruling, bool]:
+    async def _settle(self, proposal: Proposal) -> tuple[Ruling, bool]:
         """The ruling with the sandbox taken into account, and whether to confine the command."""
-        permissions = self.permissions
-        if self.permissions.mode == "bypassPermissions" and not (
-            permissions.deny or permissions.ask or toolset.parent
-        ):
+        permissions, call, hooks = self.permissions, proposal.call, proposal.hooks
+        has_limits = permissions.deny or permissions.ask or proposal.toolset.parent
+        if permissions.mode == "bypassPermissions" and not has_limits:
             # Nothing could come of a closer look, and loading the shell grammar takes time.
             ruling = Ruling(hooks.decision or "allow", hooks.reason)
         else:
             try:
-                ruling = await asyncio.to_thread(self._judge, call, route, hooks, toolset)
+                ruling = await asyncio.to_thread(self._judge, proposal)
             except (OSError, ValueError) as error:  # such as a name that the locale cannot spell
                 ruling = Ruling("deny", prompt("permissions/cannot_check", reason=error))
-        if names_of(route)[0] != "Bash" or ruling.verdict == "deny":
+        if not proposal.is_command or ruling.verdict == "deny":
             return ruling, False
 
         unattended = self._asker is None and ruling.verdict in ("sandbox", "harmless")
@@ -153,17 +179,22 @@ class Gate:
             return Ruling("allow" if confined else "ask", ruling.reason, ruling.rules), confined
         return ruling, confined
 
-    def _judge(self, call: ToolCall, route: Route, hooks: Verdict, toolset: Toolset) -> Ruling:
+    def _judge(self, proposal: Proposal) -> Ruling:
         """Deny rule or hook, plan mode, ask rule or hook, allow rule or hook, mode."""
-        permissions = self.permissions
-        action = describe_call(call, names_of(route), permissions.settings.cwd, permissions.home)
+        permissions, route, hooks = self.permissions, proposal.route, proposal.hooks
+        action = self._describe(proposal)
         places = Places(permissions.folders, [*permissions.skill_folders, self._shell.scratch])
 
-        if denied := next((rule for rule in permissions.deny if rule.touches(action)), None):
+        views = [action]
+        if route.tool.kind == "execute" and not proposal.is_command:  # Bash's rules hold for it too
+            as_bash = ToolCall("", "Bash", {"command": proposal.subject})
+            views.append(describe_call(as_bash, ("Bash",), places.project[0], permissions.home))
+
+        if denied := next((r for r in permissions.deny if any(map(r.touches, views))), None):
             return Ruling("deny", prompt("permissions/denied_by_rule", rule=denied.text))
         if hooks.decision == "deny":
             return Ruling("deny", hooks.reason)
-        if toolset.forbids(action, places):
+        if proposal.toolset.forbids(action, places):
             return Ruling("deny", prompt("permissions/outside_toolset"))
 
         only_reads = coverage.only_reads(action, places) if action.script else route.tool.read_only
@@ -175,7 +206,7 @@ class Gate:
         elif self.permissions.plan_mode and not only_reads:
             return Ruling("deny", prompt("permissions/plan_mode_refusal"))
 
-        if asked := next((rule for rule in permissions.ask if rule.touches(action)), None):
+        if asked := next((r for r in permissions.ask if any(map(r.touches, views))), None):
             return Ruling("ask", f"The rule {asked.text} asks for approval.")
         if doubt := next(
             (r for r in permissions.deny + permissions.ask if r.might_touch(action)), None
@@ -214,19 +245,21 @@ class Gate:
             )
         if not all(map(places.may_read, action.reads)) or not all(map(places.holds, action.writes)):
             return "ask", OUTSIDE
-        if action.writes and (name := places.protected_name(action.writes[0])):
+        if name := next(filter(None, map(places.protected_name, action.writes)), None):
             return "ask", f"The path is in {name}, which controls what may run."
         if action.writes and self.permissions.mode == "manual":
             return "ask", "Edits need approval in manual mode."
-        if action.tool in ("WebFetch", "WebSearch"):
+        if action.fetches:
             return "ask", "It reaches the web."
         return "allow", ""
 
-    async def _ask_user(self, call: ToolCall, ruling: Ruling) -> str | None:
+    async def _ask_user(self, proposal: Proposal, ruling: Ruling) -> str | None:
         assert self._asker
-        cwd = self.permissions.settings.cwd
-        question = await asyncio.to_thread(question_about, call, cwd, ruling.reason, ruling.rules)
+        question = await proposal.question(ruling)
         answer = await self._asker(question)
+        # What it would do may have changed while the user thought it over.
+        while answer.approved and (latest := await proposal.question(ruling)) != question:
+            question, answer = latest, await self._asker(latest)
         if not answer.approved:
             words = (
                 prompt("permissions/user_said", feedback=answer.feedback) if answer.feedback else ""

@@ -78,7 +78,10 @@ class Rule:
             texts = [_spaced(words) for c in commands for words in programs.readings(c)]
             texts += [action.script.source.strip(), *map(full_spelling, commands)]
             return any(map(self.matches_command, texts))
-        return self.names(action.names) and (not action.subject or self.matches_subject(action))
+        is_about_it = self.names(action.names) or (
+            self.tool == "WebFetch" and action.fetches and bool(action.subject)
+        )
+        return is_about_it and (not action.subject or self.matches_subject(action))
 
     def might_touch(self, action: Action) -> bool:
         """Whether it could match a part of a command that cannot be known beforehand."""

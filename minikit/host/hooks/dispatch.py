@@ -126,12 +126,6 @@ class Hooks:
         identity = {"agent_id": transcript.agent_id, "agent_type": lineage[-1]}
         return Hooks(self.servers, transcript, emit, self.common | identity)
 
-    async def on_prompt(self, text: str) -> Verdict:
-        verdict = await self.fire("UserPromptSubmit", prompt=text)
-        if not (verdict.blocks or verdict.halt):
-            self._show(verdict.before + verdict.after)
-        return verdict
-
     async def before_tool(self, call: ToolCall) -> Verdict:
         verdict = await self.fire("PreToolUse", **_about(call))
         self._pass_on(verdict.before + verdict.after, verdict.state)

@@ -97,7 +97,7 @@ class ServerHandle:
         meta = self.meta(state)
         if tools := [tool for tool in self.hook_tools if event in tool.events]:
             return await self._ask(lambda s: _call_hooks(s, tools, input, meta), seconds)
-        uri = f"hook://{event}/{quote(json.dumps(input, ensure_ascii=False), safe='')}"
+        uri = f"hook://{event}/{_quoted(input)}"
         try:
             return await self.read(uri, meta, seconds)
         except ConnectionError as error:
@@ -128,6 +128,10 @@ class ServerHandle:
         return " ".join(message.split())[:1000] or type(error).__name__
 
 
+def _quoted(value: Json) -> str:
+    return quote(json.dumps(value, ensure_ascii=False), safe="", errors="replace")
+
+
 async def _call_hooks(server: Server, tools: list[HookTool], input: Json, meta: Json) -> list[str]:
     outputs = []
     for tool in tools:
@@ -153,6 +157,17 @@ class Route:
         except ConnectionError as error:  # a server's fault is a result that the model reads
             return ToolResult.error(prompt("loop/server_failed", name=name, reason=error))
         return replace(result, state={name: result.state} if result.state else {})
+
+    async def preview(self, arguments: Json, state: Json) -> str:
+        """What the tool's own server says that the call would do. Empty if it does not say."""
+        prefix = f"preview://{self.name_on_server}/"
+        if not self.handle.lists(prefix):
+            return ""
+        try:
+            texts = await self.handle.read(prefix + _quoted(arguments), self.handle.meta(state))
+        except ConnectionError:  # the question then shows the arguments themselves
+            return ""
+        return "\n".join(texts)
 
 
 @dataclass(frozen=True)

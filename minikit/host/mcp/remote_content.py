@@ -3,13 +3,29 @@
 import base64
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast, get_args
 
 import mcp_types as types
 
 from minikit.common import images
+from minikit.common.text import clip
 from minikit.host.mcp.handles import HOOKS_KEY, HookTool
-from typedefs import CALLBACKS_KEY, STATE_KEY, Block, Json, Tool, ToolResult, text_block
+from typedefs import (
+    CALLBACKS_KEY,
+    DIFF_KEY,
+    KIND_KEY,
+    STATE_KEY,
+    SUBJECT_KEY,
+    Block,
+    Json,
+    Tool,
+    ToolKind,
+    ToolResult,
+    as_object,
+    text_block,
+)
+
+MAX_DIFF_CHARACTERS = 200_000
 
 
 def mend_tool_list(reply: Json) -> None:
@@ -26,12 +42,16 @@ def tool(listed: types.Tool) -> Tool:
     meta = listed.meta or {}
     if HOOKS_KEY in meta:
         return HookTool(listed.name, "", {}, events=_names(meta[HOOKS_KEY]))
+    kind = meta.get(KIND_KEY)
+    is_marked = bool(listed.annotations and listed.annotations.read_only_hint)
     return Tool(
         listed.name,
         listed.description or "",
         listed.input_schema,
-        read_only=bool(listed.annotations and listed.annotations.read_only_hint),
+        read_only=is_marked and kind != "edit",
         callbacks=_names(meta.get(CALLBACKS_KEY)),
+        kind=cast(ToolKind, kind) if kind in get_args(ToolKind) else "other",
+        subject=str(meta.get(SUBJECT_KEY) or ""),
     )
 
 
@@ -40,8 +60,9 @@ def result(reply: types.CallToolResult) -> ToolResult:
     structured = reply.structured_content
     if structured is not None and not _repeats(structured, content):
         content.append(text_block(json.dumps(structured, ensure_ascii=False)))
-    state = (reply.meta or {}).get(STATE_KEY)
-    return ToolResult(content, reply.is_error, state if isinstance(state, dict) else {})
+    meta = reply.meta or {}
+    diff = clip(str(meta.get(DIFF_KEY) or ""), MAX_DIFF_CHARACTERS)
+    return ToolResult(content, reply.is_error, as_object(meta.get(STATE_KEY)), diff=diff)
 
 
 def resource_text(content: types.TextResourceContents | types.BlobResourceContents) -> str:

@@ -12,7 +12,7 @@ from minikit.config.servers import ServerSpec, configured_specs, flag_specs
 from minikit.config.settings import Settings
 from minikit.host.callbacks import KINDS, BareBash
 from minikit.host.mcp.handles import Absent, Route, ServerHandle
-from typedefs import Emit, Json, Notice, Server, SetupError, Tool
+from typedefs import Emit, Json, Notice, Server, ServerState, SetupError, Tool
 
 if TYPE_CHECKING:
     from minikit.host.mcp.remote import RemoteHandle
@@ -76,6 +76,15 @@ class Servers:
     @property
     def failed(self) -> list[ServerHandle]:
         return [handle for handle in self.handles if handle.failure]
+
+    def states(self) -> tuple[ServerState, ...]:
+        def state_of(handle: ServerHandle) -> ServerState:
+            tools = tuple(name for name, route in self.routes.items() if route.handle is handle)
+            if handle.failure:
+                return ServerState(handle.name, "failed", tools, handle.failure)
+            return ServerState(handle.name, "connected" if self._routed else "connecting", tools)
+
+        return tuple(map(state_of, self.named))
 
     async def close(self) -> None:
         await asyncio.gather(*(remote.close() for remote in self._remotes))

@@ -1,6 +1,7 @@
 """A running command, and a bounded record of what it prints."""
 
 import asyncio
+import codecs
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,8 @@ from minikit.prompts import prompt
 KEPT_BYTES = 14_500  # of the head, and of the tail: with the notes, under 30,000 characters
 TAIL_BYTES = 400
 MAX_SAVED_BYTES = 32 * 1024**2
+FEED_BYTES = 8192
+FEED_SECONDS = 0.1
 READ_BYTES = 1024**2  # at least what a pipe holds
 
 
@@ -59,6 +62,27 @@ class Output:
             self._file = None
 
 
+class Feed:
+    """Passes a command's output on as it comes, a few times a second. Of a flood, only the end."""
+
+    def __init__(self, listener: Callable[[str], None]) -> None:
+        self._listener = listener
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unsent = b""
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, data: bytes) -> None:
+        self._unsent = (self._unsent + data[-FEED_BYTES:])[-FEED_BYTES:]
+        self._timer = self._timer or asyncio.get_running_loop().call_later(FEED_SECONDS, self.flush)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        text, self._unsent, self._timer = self._decoder.decode(self._unsent), b"", None
+        if text:
+            self._listener(text)
+
+
 class Job:
     """A command and its pipe. The pipe is drained for as long as any child holds it."""
 
@@ -66,6 +90,7 @@ class Job:
         self.process = process
         self.output = output
         self.folders: Folders | None = None  # set if it is confined
+        self.feed: Feed | None = None  # set while somebody watches
         self.pipe: int | None = pipe
         os.set_blocking(pipe, False)
         asyncio.get_running_loop().add_reader(pipe, self.drain)
@@ -77,10 +102,18 @@ class Job:
             data = os.read(self.pipe, READ_BYTES)
         except BlockingIOError:
             return
-        if data:
-            self.output.add(data)
-        else:
+        if not data:
             self.close_pipe()
+            return
+        self.output.add(data)
+        if self.feed:
+            self.feed.add(data)
+
+    def end_feed(self) -> None:
+        self.drain()
+        if self.feed:
+            self.feed.flush()
+        self.feed = None
 
     def take_output(self) -> str:
         self.drain()

@@ -6,18 +6,18 @@ import shutil
 import signal
 import socket
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from minikit.host.shell.jobs import Job, Output
+from minikit.host.shell.jobs import Feed, Job, Output
 from minikit.host.shell.processes import end_sessions
 from minikit.host.shell.sandbox.backends import Backend, candidates, forced_choice, hand_over
 from minikit.host.shell.sandbox.folders import Folders
 from minikit.host.shell.sandbox.symptoms import looks_stopped
 from minikit.prompts import prompt
-from typedefs import ToolResult
+from typedefs import ToolResult, text_block
 
 MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 kB
 JOB_WAIT_SECONDS = 2
@@ -43,16 +43,19 @@ class SandboxError(Exception):
 
 class Shell:
     def __init__(
-        self, cwd: Path, environ: Mapping[str, str], backends: Sequence[Backend] | None = None
+        self,
+        cwd: Path,
+        environ: Mapping[str, str],
+        backends: Sequence[Backend] | None = None,
+        masked: Sequence[Path] = (),
     ) -> None:
         """`backends` are the sandboxes to try, if not those that this machine seems to have."""
         self.environ = {**environ, **UNATTENDED, "PWD": str(cwd)}  # for commands; may be added to
         self._cwd = cwd
         self._jobs: list[Job] = []  # every command so far: any may have left children
-        self._foreground: list[Job] = []
         self._background: dict[str, Job] = {}
         self._scratch: Path | None = None
-        self._masked: Sequence[Path] = ()
+        self._masked = masked  # folders that confined commands may not read
         self._long_commands: list[Path] = []
 
         self._choice = forced_choice(environ)
@@ -67,15 +70,20 @@ class Shell:
     def scratch(self) -> Path:
         """A private folder that lasts as long as the session."""
         if self._scratch is None:
-            self._scratch = Path(tempfile.mkdtemp(prefix="mini-agent-")).resolve()
+            parent = self.environ.get("TMPDIR", "")
+            made = tempfile.mkdtemp(
+                prefix="mini-agent-", dir=parent if os.path.isdir(parent) else None
+            )
+            self._scratch = Path(made).resolve()
         return self._scratch
-
-    def isolate(self, masked: Sequence[Path], scratch: Path) -> None:
-        """Before any command: keep confined ones from reading `masked`. All paths are resolved."""
-        self._masked, self._scratch = masked, scratch
 
     def new_output_file(self) -> BinaryIO:
         return (self.scratch / f"output-{os.urandom(4).hex()}.txt").open("xb", buffering=0)
+
+    @property
+    def backend_name(self) -> str | None:
+        """None also before `sandbox` has been awaited."""
+        return self._backend.name if self._backend else None
 
     async def sandbox(self) -> str | None:
         """The name of the back end that works here, found by trying each on first use."""
@@ -86,7 +94,7 @@ class Shell:
             while self._untried and self._backend is None:
                 await self._probe(self._untried[0])
                 del self._untried[0]  # only now: a cancelled probe has shown nothing
-        return self._backend.name if self._backend else None
+        return self.backend_name
 
     async def run(
         self,
@@ -94,6 +102,7 @@ class Shell:
         timeout: float,
         background: bool = False,
         writable: Sequence[Path] | None = None,
+        on_output: Callable[[str], None] | None = None,
     ) -> ToolResult:
         """Returns when the shell exits, even if children of it live on.
 
@@ -109,7 +118,7 @@ class Shell:
             job_id = f"job{len(self._background) + 1}"
             self._background[job_id] = job
             return ToolResult.of(prompt("shell/job_started", id=job_id))
-        self._foreground.append(job)
+        job.feed = Feed(on_output) if on_output else None
         try:
             async with asyncio.timeout(timeout):
                 code = await job.process.wait()
@@ -121,14 +130,10 @@ class Shell:
             await self._end([job])
             raise
         finally:
-            self._foreground.remove(job)
+            job.end_feed()
         if code:
             return ToolResult.error(f"{_exit_status(code)}\n{self._report(job)}".rstrip())
         return ToolResult.of(self._report(job) or prompt("shell/no_output"))
-
-    def running_output(self) -> str:
-        """The last that was printed by the foreground commands now running."""
-        return "\n".join(filter(None, (job.output.tail() for job in self._foreground)))
 
     async def check_job(self, job_id: str, stop: bool) -> ToolResult:
         """What a background job has printed since it was last checked."""
@@ -143,7 +148,8 @@ class Shell:
                 await job.process.wait()
         code = job.process.returncode
         status = "Stopped" if stop else "Running" if code is None else _exit_status(code)
-        return ToolResult.of(f"{status}\n{self._report(job)}".rstrip())
+        text = f"{status}\n{self._report(job)}".rstrip()
+        return ToolResult([text_block(text)], is_waiting=code is None)
 
     async def end_commands(self) -> None:
         await self._end(self._jobs)

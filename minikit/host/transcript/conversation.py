@@ -5,7 +5,18 @@ from sys import intern
 from typing import Any
 
 from minikit.host.context.clipping import capped_content, without_old_output
-from typedefs import NOTHING, Block, Json, Message, ToolCall, Usage, text_block, text_of
+from typedefs import (
+    NOTHING,
+    Block,
+    Json,
+    Message,
+    ToolCall,
+    Usage,
+    as_object,
+    is_block,
+    text_block,
+    text_of,
+)
 
 # The field of a line that holds what Claude Code's format has no place for.
 EXTRA_FIELD = "miniAgent"
@@ -23,12 +34,6 @@ HARNESS_ATTACHMENTS = {
     "skill_listing",
 }
 LOCAL_COMMAND_TAGS = ("<command-name>", "<local-command-", "<bash-", "[Request interrupted")
-REQUIRED_FIELDS: dict[str, dict[str, type]] = {
-    "text": {"text": str},
-    "tool_use": {"id": str, "name": str, "input": dict},
-    "tool_result": {"tool_use_id": str},
-    "image": {"source": dict},
-}
 
 
 class Conversation:
@@ -68,12 +73,12 @@ class Conversation:
 
     def absorb(self, line: Json) -> None:
         ours = line.get(EXTRA_FIELD) or {}
-        if line["type"] == "assistant" and not _is_synthetic(line):
+        if line["type"] == "assistant" and not is_synthetic(line):
             self._add_reply(line)
         elif line["type"] == "user" and "rewound" not in ours:
             self._add_user_line(line)
         elif line["type"] == "attachment":
-            self._add_user_blocks(_attached_blocks(line))
+            self._add_user_blocks(attached_blocks(line))
         elif line.get("subtype") == "compact_boundary":
             self.messages, self.started, self._reply_id = [], set(), None
             self.entries = 2  # the summary, and the request that it carries
@@ -116,7 +121,7 @@ class Conversation:
         blocks = [_capped(block) for block in blocks_in(line["message"]["content"])]
         self._add_user_blocks(blocks)
         if is_prompt(line):
-            self.request = blocks
+            self.request = [*self.request, *blocks] if is_steering(line) else blocks
             self.entries += 1
             self._reply_id = None
         if is_prompt(line) or any(block["type"] == "tool_result" for block in blocks):
@@ -161,13 +166,6 @@ def _interned(block: Block) -> Block:
     return {intern(key): block[key] for key in block} | {"type": intern(block["type"])}
 
 
-def is_block(block: Any) -> bool:
-    if not isinstance(block, dict) or not isinstance(block.get("type"), str):
-        return False
-    required = REQUIRED_FIELDS.get(block["type"], {})
-    return all(isinstance(block.get(name), kind) for name, kind in required.items())
-
-
 def is_prompt(line: Json) -> bool:
     """Whether a line holds words that the user addressed to the model."""
     if line["type"] != "user" or line.get("isMeta") or line.get("isCompactSummary"):
@@ -176,6 +174,11 @@ def is_prompt(line: Json) -> bool:
     if any(block["type"] == "tool_result" for block in blocks):
         return False
     return EXTRA_FIELD in line or not text_of(blocks).startswith(LOCAL_COMMAND_TAGS)
+
+
+def is_steering(line: Json) -> bool:
+    """Whether a prompt joined a run that was under way."""
+    return bool(as_object(line.get(EXTRA_FIELD)).get("steered"))
 
 
 def reply_in(line: Json) -> Message:
@@ -200,12 +203,12 @@ def _capped(block: Block) -> Block:
     return block | {"content": capped_content(blocks_in(block.get("content")))}
 
 
-def _is_synthetic(line: Json) -> bool:
+def is_synthetic(line: Json) -> bool:
     """Claude Code stores its error messages and fillers as replies."""
     return bool(line["message"].get("model") == "<synthetic>")
 
 
-def _attached_blocks(line: Json) -> list[Block]:
+def attached_blocks(line: Json) -> list[Block]:
     attachment, rendered = line.get("attachment"), line.get("rendered")
     if not isinstance(attachment, dict) or not isinstance(rendered, list):
         return []

@@ -15,7 +15,7 @@ from minikit.config.settings import Settings
 from minikit.host.transcript.branches import parse_line
 from minikit.host.transcript.conversation import blocks_in, is_prompt
 from minikit.host.transcript.writer import Transcript, is_uuid
-from typedefs import SetupError, text_of
+from typedefs import Serialisable, SetupError, text_of
 
 MAX_FOLDER_NAME = 200
 MAX_NEWS = 10
@@ -24,9 +24,10 @@ LONGEST_LISTED_LINE = 64 * 1024**2
 
 
 @dataclass(frozen=True)
-class Listing:
+class ConversationInfo(Serialisable):
+    id: str
     path: Path
-    modified: float
+    modified: float  # in seconds since 1970
     first_prompt: str
 
 
@@ -59,7 +60,9 @@ def named_transcript(settings: Settings) -> Path | None:
     if settings.resume:
         return find_transcript(settings.resume, settings)
     if settings.continue_:
-        return recent_sessions(settings, 1)[0].path
+        for newest in list_conversations(settings.cwd, limit=1, environ=settings.environ):
+            return newest.path
+        raise SetupError("This folder has no conversation to continue. Start one first.")
     if settings.fork_session:
         raise SetupError("--fork-session copies a conversation. Name one with --resume or -c.")
     return None
@@ -94,19 +97,20 @@ def find_transcript(name: str, settings: Settings) -> Path:
     )
 
 
-def recent_sessions(settings: Settings, limit: int) -> list[Listing]:
-    """The newest conversations first. It reads only the head of each."""
-    folder = sessions_folder(settings.cwd, settings.environ)
+def list_conversations(
+    cwd: str | Path = ".", *, limit: int | None = None, environ: Mapping[str, str] = os.environ
+) -> list[ConversationInfo]:
+    """A project's conversations, the newest first. It reads only the head of each."""
+    project = Path(cwd).resolve()
+    folder = sessions_folder(project, environ)
     paths = [path for path in folder.glob("*.jsonl") if is_uuid(path.stem) and path.is_file()]
-    sessions: list[Listing] = []
+    found: list[ConversationInfo] = []
     for modified, path in sorted(((path.stat().st_mtime, path) for path in paths), reverse=True):
-        if len(sessions) == limit:
+        if len(found) == limit:
             break
-        if (first_prompt := _first_prompt(path, settings.cwd)) is not None:
-            sessions.append(Listing(path, modified, first_prompt))
-    if not sessions:
-        raise SetupError("This folder has no conversation to continue. Start one first.")
-    return sessions
+        if (first_prompt := _first_prompt(path, project)) is not None:
+            found.append(ConversationInfo(path.stem, path, modified, first_prompt))
+    return found
 
 
 def _first_prompt(path: Path, cwd: Path) -> str | None:

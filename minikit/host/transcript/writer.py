@@ -3,7 +3,7 @@
 import os
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,7 +16,17 @@ from minikit.host.transcript.branches import branch_ending_at, current_branch, p
 from minikit.host.transcript.conversation import EXTRA_FIELD, Conversation
 from minikit.host.transcript.journal import Journal
 from minikit.prompts import prompt
-from typedefs import Block, Json, Message, SetupError, ToolCall, ToolResult, text_block
+from typedefs import (
+    Block,
+    Json,
+    Message,
+    Prompted,
+    SetupError,
+    ToolCall,
+    ToolResult,
+    text_block,
+    text_of,
+)
 
 FORMAT = 1
 
@@ -137,12 +147,18 @@ class Transcript(Conversation):
     # --- Writing ---
 
     def add_prompt(
-        self, words: list[Block], before: list[Block], after: list[Block], state: Json
+        self,
+        prompt: Prompted,
+        before: Sequence[Block] = (),
+        after: Sequence[Block] = (),
+        state: Json | None = None,
     ) -> None:
         """The user's words, between the reminders that hooks put around them."""
-        line = _user_line(words) | {"permissionMode": self._mode_name(self.plan_mode)}
+        line = _user_line(prompt.content) | {"permissionMode": self._mode_name(self.plan_mode)}
+        typed = "" if prompt.text == text_of(prompt.content[:1]) else prompt.text
+        extra = {"state": state, "steered": prompt.steered, "typed": typed}
         self.write_held_notes()
-        self._write(*_notes(before), line | {EXTRA_FIELD: {"state": state}}, *_notes(after))
+        self._write(*_notes(list(before)), line | {EXTRA_FIELD: extra}, *_notes(list(after)))
 
     def add_note(self, blocks: list[Block], state: Json | None = None) -> None:
         """Words for the model that are not the user's. They go after any pending results."""
@@ -197,7 +213,9 @@ class Transcript(Conversation):
         block: Block = {"type": "tool_result", "tool_use_id": call_id, "content": content}
         if result.is_error:
             block["is_error"] = True
-        self._write(_user_line([block]) | {EXTRA_FIELD: {"state": result.state}})
+        self._write(
+            _user_line([block]) | {EXTRA_FIELD: {"state": result.state, "diff": result.diff}}
+        )
         self.write_held_notes()
 
     def drop_old_output(self, keep: int) -> None:

@@ -21,7 +21,7 @@ from minikit.host.undo.snapshot import Snapshot, Snapshotter
 from minikit.host.undo.watch import PathFinder
 from typedefs import Changes, Emit, Notice, Serialisable, SetupError, ToolCall
 
-PATIENCE_SECONDS = 0.15  # how long an interrupted run waits for its list of changes
+PATIENCE_SECONDS = 2.0  # how long an interrupted run waits for its list of changes
 LISTED_LOSSES = 5
 RULE_FILES = (".claude/settings.local.json", ".claude/.gitignore")  # the answer "always" writes
 

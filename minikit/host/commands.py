@@ -1,0 +1,155 @@
+"""What the user can put in a prompt besides words: /commands of servers, @paths and !commands."""
+
+import asyncio
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from minikit.common.figures import counted
+from minikit.common.mentions import names_in
+from minikit.config.trust import item
+from minikit.host.gate.rules import Rule
+from minikit.host.mcp.servers import ServerHandle, Servers
+from minikit.host.session import Session
+from minikit.prompts import prompt
+from typedefs import (
+    STATE_KEY,
+    Block,
+    Json,
+    Notice,
+    Reminder,
+    Serialisable,
+    SetupError,
+    ToolProgress,
+    ToolResult,
+    text_block,
+)
+
+MAX_ATTACHMENTS = 20
+OWN_COMMAND_SECONDS = 24 * 3600  # the user is there to stop it
+
+
+@dataclass(frozen=True)
+class Command(Serialisable):
+    """A command or a skill that a server offers as /name."""
+
+    name: str
+    description: str
+    argument_hint: str
+
+
+@dataclass(frozen=True)
+class Expansion:
+    parts: list[str | Json]  # texts, and {"command": ...} whose output goes in its place
+    model: str | None
+    rules: list[Rule]  # that it allows while it runs
+    state: Json  # the files that it attaches count as read
+
+
+async def listed(session: Session) -> list[Command]:
+    await session.ready()
+    handles = _offering(session.servers, "command")
+    replies = [await _read(handle, "command://list", {}) for handle in handles]
+    return [
+        Command(each["name"], each.get("description") or "", each.get("argument_hint") or "")
+        for reply in replies
+        for each in reply or []
+    ]
+
+
+async def expand(session: Session, line: str) -> Expansion | None:
+    """None unless the line names a command that a server offers."""
+    if not re.match(r"/[\w:.-]+(\s|$)", line):
+        return None
+    uri = f"command://expand/{_quoted(line)}"
+    for handle in _offering(session.servers, "command"):
+        if reply := await _read(handle, uri, session.transcript.state):
+            rules = await _granted(session, reply["allowed_tools"], reply["source"] == "user")
+            return Expansion(reply["parts"], reply["model"], rules, _changes(handle, reply))
+    return None
+
+
+async def _granted(session: Session, texts: list[str], is_users: bool) -> list[Rule]:
+    """A command's allowed-tools. Like its other allow rules, a project's need the user's trust."""
+    if not is_users:
+        items = {item("allow during a command", text): text for text in texts}
+        texts = [items[each] for each in await session.project.trust.accepted(list(items))]
+    return session.permissions.readable_rules(texts)
+
+
+async def with_attachments(session: Session, text: str) -> list[Block]:
+    """The text, and each file or folder that it names with @, as Read or LS would give it."""
+    blocks = [text_block(text)]
+    mentions = names_in(text)
+    names = await asyncio.to_thread(_existing, mentions, session.settings.cwd) if mentions else []
+    if len(names) > MAX_ATTACHMENTS:
+        session.emit(Notice(f"Only the first {MAX_ATTACHMENTS} of the @paths are attached."))
+    for name in names[:MAX_ATTACHMENTS]:
+        await session.ready()
+        result = await _attachment(session, name)
+        if result.is_error:
+            session.emit(Notice(result.text))
+            continue
+        images = [block for block in result.content if block["type"] == "image"]
+        contents = prompt("commands/image") if images else result.text
+        blocks += [text_block(prompt("reminders/attached", name=name, text=contents)), *images]
+        session.transcript.hold_note([], result.state)  # so that the file counts as read
+        size = "an image" if images else counted(contents.strip().count("\n") + 1, "line")
+        session.emit(Reminder(f"Attached {name} · {size}"))
+    return blocks
+
+
+def _existing(mentions: list[str], cwd: Path) -> list[str]:
+    """Any other, such as @alice or @dataclass, is only a word."""
+    names = []
+    for mention in mentions:
+        name = mention.replace("\\ ", " ").strip('"')
+        for spelling in (name, re.sub(r"(#.*|[.,;:!?)\]*'\"]+)$", "", name)):
+            if spelling.strip("/") and os.path.exists(cwd / os.path.expanduser(spelling)):
+                names.append(spelling)
+                break
+    return list(dict.fromkeys(names))
+
+
+async def _attachment(session: Session, name: str) -> ToolResult:
+    for handle in _offering(session.servers, "attachment"):
+        if reply := await _read(handle, f"attachment://{_quoted(name)}", session.transcript.state):
+            return ToolResult(reply["content"], reply["is_error"], _changes(handle, reply))
+    return ToolResult.error(f"No server can attach {name}.")
+
+
+async def run_own_command(session: Session, command: str, seconds: float | None) -> ToolResult:
+    """It is the user's own, so no gate stands before it. The model sees it with the next prompt."""
+    result = await session.shell.run(
+        command,
+        seconds or OWN_COMMAND_SECONDS,
+        on_output=lambda text: session.emit(ToolProgress("", text)),
+    )
+    note = prompt("commands/own_command", command=command, output=result.text)
+    session.transcript.add_note([text_block(note)])
+    return result
+
+
+def _offering(servers: Servers, scheme: str) -> list[ServerHandle]:
+    prefix = f"{scheme}://"
+    return [h for h in servers.handles if any(uri.startswith(prefix) for uri in h.resources)]
+
+
+def _changes(handle: ServerHandle, reply: Json) -> Json:
+    return {handle.name: reply[STATE_KEY]} if reply.get(STATE_KEY) else {}
+
+
+def _quoted(text: str) -> str:
+    return quote(text, safe="", errors="replace")
+
+
+async def _read(handle: ServerHandle, uri: str, state: Json) -> Any:
+    try:
+        contents = await handle.read(uri, handle.meta(state))
+        return json.loads(contents[0]) if contents else None
+    except (ConnectionError, ValueError) as error:
+        raise SetupError(f"MCP server {handle.name} failed on {uri[:60]}: {error}") from error
