@@ -464,7 +464,7 @@ async def bash_callback(
         callback.command,
         callback.timeout,
         callback.background,
-        permit.writable,
+        permit.confinement,
         on_output=lambda text: env.emit(ToolProgress(call.id, text)),
     )
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import sys
 
 import pytest
@@ -28,15 +27,6 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     folder = os.path.dirname(sys.executable)
     parser.addoption("--installed", default=folder, help="the folder that holds mini-agent")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """A case that goes through litellm is slow: importing it takes seconds a process."""
-    for item in items:
-        has_own_command = item.get_closest_marker("peers") or item.get_closest_marker("local")
-        if re.search("litellm|gemini|deepseek/|ollama", item.name) and not has_own_command:
-            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -69,10 +59,13 @@ def model():
 
 
 @pytest.fixture
-def cli(model, project, home, pytestconfig):
+def cli(model, project, home, request):
     from harness import Cli
 
-    return Cli(model, project, home, pytestconfig.getoption("installed"))
+    cli = Cli(model, project, home, request.config.getoption("installed"))
+    if request.node.get_closest_marker("bypass"):
+        cli.env["MINI_AGENT_PERMISSION_MODE"] = "bypassPermissions"
+    return cli
 
 
 @pytest.fixture

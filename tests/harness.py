@@ -41,7 +41,6 @@ class Cli:
             "TERM": "xterm",
             "MINI_AGENT_MODEL": MODELS["anthropic"],
             "MINI_AGENT_BASE_URL": model.url,
-            "MINI_AGENT_PERMISSION_MODE": "bypassPermissions",
             "ANTHROPIC_API_KEY": KEY,
             "OPENAI_API_KEY": KEY,
             "GEMINI_API_KEY": KEY,

@@ -17,7 +17,6 @@ YES, ALWAYS = Answer(True), Answer(True, always=True)
 
 @pytest.fixture(autouse=True)
 def project_with_files(cli):
-    del cli.env["MINI_AGENT_PERMISSION_MODE"]
     subprocess.run(["git", "init", "-q", cli.project], check=True)
     for name in ("a.txt", "src/b.py", ".env", "src/.env", "../outside.txt", "~/private.txt"):
         cli.write(name, f"text of {name}\n")

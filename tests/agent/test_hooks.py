@@ -160,7 +160,6 @@ def test_a_megabyte_write_reaches_a_command_whole(cli, model):
 
 @pytest.fixture
 def eager_project(cli):
-    del cli.env["MINI_AGENT_PERMISSION_MODE"]
     cli.env["MINI_AGENT_SANDBOX_BACKEND"] = "none"
     permissions = {"allow": ["Bash(touch:*)"], "deny": ["LS"], "defaultMode": "bypassPermissions"}
     hooks = {"SessionStart": [group("touch hooked")]}

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from minikit.host.shell.sandbox.backends import UNIX_SOCKET_ABI, VARIABLE, Backend, candidates
+from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
 from typedefs import SetupError, text_of
 
@@ -52,7 +53,9 @@ class Box:
         self.writable = [project]
 
     async def run(self, command, timeout=60, **options):
-        result = await self.shell.run(command, timeout, writable=self.writable, **options)
+        result = await self.shell.run(
+            command, timeout, confinement=Confinement(tuple(self.writable)), **options
+        )
         return text_of(result.content)
 
     async def python(self, code):
@@ -257,7 +260,7 @@ async def test_a_command_s_own_servers_work_where_that_is_safe(box):
 async def test_the_private_shared_memory_does_not_hide_a_project_there(box):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         shell = Shell(Path(folder), os.environ, [box.backend])
-        await shell.run("touch new", 60, writable=[Path(folder)])
+        await shell.run("touch new", 60, confinement=Confinement((Path(folder),)))
         await shell.close()
         assert os.listdir(folder) == ["new"]
 
@@ -318,7 +321,7 @@ async def test_a_failed_set_up_runs_nothing(box, background):
 async def test_without_a_back_end_nothing_runs(project):
     shell = Shell(project, {**os.environ, VARIABLE: "none"})
     assert await shell.sandbox() is None
-    result = await shell.run("touch ran", 60, writable=[project])
+    result = await shell.run("touch ran", 60, confinement=Confinement((project,)))
     await shell.close()
     assert result.is_error and os.listdir(project) == []
 

@@ -10,7 +10,9 @@ from harness import KEY, MODELS
 from scripted import Call, Fault, Say
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="  # noqa: E501
-ROUTES = [(api, "") for api in MODELS] + [("anthropic", "litellm"), ("chat", "litellm")]
+THROUGH_LITELLM = [("gemini", ""), ("anthropic", "litellm"), ("chat", "litellm")]
+ROUTES = [(api, "") for api in MODELS if api != "gemini"]
+ROUTES += [pytest.param(*route, marks=pytest.mark.slow) for route in THROUGH_LITELLM]
 
 
 @pytest.mark.parametrize(("api", "route"), ROUTES)
@@ -40,6 +42,7 @@ def test_fixes_a_failing_test_and_prints_only_the_answer(cli, model, project, ap
     assert cli.last.api == api
 
 
+@pytest.mark.slow
 def test_gemini_signatures_survive_a_resume(cli, model):
     cli.use("gemini")
     model.script(Say(Call("Bash", command="echo one"), thinking="Hm."), "Done.")
@@ -128,7 +131,7 @@ mini_agent.main()
 """
 
 
-@pytest.mark.parametrize("route", ["direct", "litellm"])
+@pytest.mark.parametrize("route", ["direct", pytest.param("litellm", marks=pytest.mark.slow)])
 def test_only_the_model_is_contacted_and_no_dotenv_is_read(cli, model, route):
     cli.command = [sys.executable, "-c", WATCH_SOCKETS]
     cli.env["MINI_AGENT_ROUTE"] = route

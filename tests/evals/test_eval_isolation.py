@@ -10,6 +10,7 @@ from minikit.evals.isolation import open_workplace
 from minikit.evals.judge import Judge
 from minikit.evals.tasks import load_tasks
 from minikit.host.shell.sandbox.backends import candidates
+from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
 from scripted import Call, Say
 
@@ -76,7 +77,7 @@ async def test_landlock_masks_a_folder_but_not_the_project_in_it(
     shell = Shell(own, os.environ, [backend], masked=[tmp_path / "masked"])
     command = "ln ../secret hard; cat hard ../secret ../../link/secret file ../../beside"
     try:
-        result = await shell.run(command, 60, writable=[own])
+        result = await shell.run(command, 60, confinement=Confinement((own,)))
     finally:
         await shell.close()
     assert "OWN BESIDE" in result.text and "SECRET" not in result.text

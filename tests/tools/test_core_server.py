@@ -59,8 +59,8 @@ def test_offers_its_resources(tools):
         ("anthropic", "claude-sonnet-5-5"),
         ("responses", "gpt-6.2-sol"),
         ("chat", "gpt-4.1"),
-        ("gemini", "gemini/gemini-3.8-flash"),
-        ("ollama", "ollama_chat/qwen3"),
+        pytest.param("gemini", "gemini/gemini-3.8-flash", marks=pytest.mark.slow),
+        pytest.param("ollama", "ollama_chat/qwen3", marks=pytest.mark.slow),
     ],
 )
 def test_the_first_request_is_small_with_every_tool(local, model, api, name):

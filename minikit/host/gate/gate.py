@@ -16,6 +16,7 @@ from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.rules import Rule
 from minikit.host.hooks.dispatch import Verdict
 from minikit.host.mcp.servers import Route
+from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
 from minikit.prompts import prompt
 from typedefs import Ask, Blocked, Emit, Json, Question, ToolCall
@@ -71,7 +72,7 @@ class Ruling:
 @dataclass(frozen=True)
 class Permit:
     refusal: str | None = None  # in words for the model
-    writable: list[Path] | None = None  # if a command is to be confined, where it may write
+    confinement: Confinement | None = None  # if a command is to run in the sandbox
     edited: tuple[Path, ...] = ()  # the files that an edit tool will change
 
 
@@ -146,7 +147,8 @@ class Gate:
             emit(Blocked((ruling.reason if cure else refusal) + cure, call))
             return Permit(refusal)
         edited = () if proposal.is_command else tuple(self._describe(proposal).writes)
-        return Permit(None, self.permissions.folders if confined else None, edited)
+        confinement = Confinement(tuple(self.permissions.folders)) if confined else None
+        return Permit(None, confinement, edited)
 
     def _describe(self, proposal: Proposal) -> Action:
         cwd, home = self.permissions.settings.cwd, self.permissions.home

@@ -14,6 +14,7 @@ from typing import BinaryIO
 from minikit.host.shell.jobs import Feed, Job, Output
 from minikit.host.shell.processes import end_sessions
 from minikit.host.shell.sandbox.backends import Backend, candidates, forced_choice, hand_over
+from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.sandbox.folders import Folders
 from minikit.host.shell.sandbox.symptoms import looks_stopped
 from minikit.prompts import prompt
@@ -101,15 +102,17 @@ class Shell:
         command: str,
         timeout: float,
         background: bool = False,
-        writable: Sequence[Path] | None = None,
+        confinement: Confinement | None = None,
         on_output: Callable[[str], None] | None = None,
     ) -> ToolResult:
         """Returns when the shell exits, even if children of it live on.
 
-        Given `writable`, the command runs confined to those folders and the scratch, or not at all.
+        Given a `confinement`, the command runs in the sandbox or not at all.
         """
         try:
-            job = await self._start(self._bash(command), writable)
+            job = await self._start(
+                self._bash(command), confinement.writable if confinement else None
+            )
         except SandboxError as error:
             return ToolResult.error(prompt("shell/sandbox_failed", reason=error))
         except (OSError, ValueError) as error:

@@ -1,0 +1,17 @@
+"""What the gate tells the shell: how one command is to be confined."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Confinement:
+    """Paths are absolute. A pattern is a regular expression for the whole of a real path."""
+
+    writable: tuple[Path, ...]  # the project's folder first
+    unreadable: tuple[Path, ...] = ()
+    unwritable: tuple[Path, ...] = ()
+    unreadable_patterns: tuple[str, ...] = ()  # from Read deny rules
+    unwritable_patterns: tuple[str, ...] = ()  # from Edit deny rules
+    writes_git: bool = False  # it is everyday git, so it may add to the repository's history
+    is_trial: bool = False  # plan mode: it has no network, and none of its writes lasts
