@@ -1,0 +1,140 @@
+"""Decides which hosts sandboxed commands may reach, by the patterns or by asking."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from typedefs import SetupError
+
+AskHost = Callable[[str], Awaitable[bool]]
+
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+WEB_PORTS = (80, 443)
+# One install needs every host of a row, so one answer covers the row.
+REGISTRIES = (
+    ("pypi.org", "files.pythonhosted.org"),
+    ("registry.npmjs.org", "registry.yarnpkg.com"),
+    ("crates.io", "index.crates.io", "static.crates.io"),
+    ("repo.maven.apache.org", "repo1.maven.org"),
+    ("proxy.golang.org", "sum.golang.org"),
+    ("rubygems.org", "index.rubygems.org"),
+)
+AUTHORITY = r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[\w-]+(?:\.[\w-]+)*)\.?)(?::(?P<port>\d{1,5}))?"
+
+
+class Address(NamedTuple):
+    host: str  # in lower case, with no brackets and no final dot
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Pattern(NamedTuple):
+    host: str
+    port: int | None
+    is_wildcard: bool  # it stands for the names below the host, and not for the host itself
+
+    def matches(self, address: Address) -> bool:
+        if self.port not in (None, address.port):
+            return False
+        if self.is_wildcard:
+            return address.host.endswith(f".{self.host}")
+        return self.host == address.host or (self.host in LOOPBACK and address.host in LOOPBACK)
+
+
+def split_authority(text: str) -> tuple[str, int | None]:
+    """The host and port of HOST[:PORT]. Anything else is a ValueError."""
+    match = re.fullmatch(AUTHORITY, text.lower(), re.ASCII)
+    if match is None or not 0 < int(match["port"] or 1) < 65536:
+        raise ValueError(f"{text!r} is not HOST[:PORT]")
+    host = match["name"] or str(ip_address(match["ipv6"]))
+    return host, int(match["port"]) if match["port"] else None
+
+
+def check_pattern(text: str) -> Pattern:
+    is_wildcard = text.startswith("*.")
+    with suppress(ValueError):
+        host, port = split_authority(text.removeprefix("*."))
+        # No top-level domain is a number, so such a wildcard could match only addresses.
+        if not (is_wildcard and (":" in host or host.rpartition(".")[2].isdigit())):
+            return Pattern(host, port, is_wildcard)
+    raise SetupError(
+        f"{text!r} is not a host to allow. Write HOST or HOST:PORT with no scheme or path, "
+        "such as example.com, *.example.com, 127.0.0.1:8080 or [::1]:8080"
+    )
+
+
+class Access:
+    def __init__(self, allowed: Sequence[str], ask: AskHost | None) -> None:
+        self._patterns = [check_pattern(text) for text in allowed]
+        self._ask = ask
+        self._answers: dict[Address, bool] = {}
+        self._questions: dict[Address, asyncio.Task[None]] = {}  # only those still open
+        self._denials: dict[str, None] = {}  # a set that keeps its order
+
+    @property
+    def can_ask(self) -> bool:
+        return self._ask is not None
+
+    @property
+    def is_asking(self) -> bool:
+        return bool(self._questions)
+
+    @property
+    def may_reach_loopback(self) -> bool:
+        return self.can_ask or any(pattern.host in LOOPBACK for pattern in self._patterns)
+
+    def allow(self, pattern: str) -> None:
+        self._patterns.append(check_pattern(pattern))
+
+    def is_listed(self, address: Address) -> bool:
+        return any(pattern.matches(address) for pattern in self._patterns)
+
+    async def permits(self, address: Address) -> bool:
+        """Asks if need be, and records a refusal."""
+        if self.is_listed(address):
+            return True
+        subject = _subject(address)
+        if self._ask is not None and subject not in self._answers:
+            if subject not in self._questions:
+                question = asyncio.create_task(self._remember(self._ask, address))
+                question.add_done_callback(lambda _: self._questions.pop(subject))
+                self._questions[subject] = question
+            # The question outlives this connection, since a program that gives up tries again.
+            await asyncio.wait([self._questions[subject]])
+        if self._answers.get(subject):
+            return True
+        self._denials[str(address)] = None
+        return False
+
+    def explain_refusal(self, address: Address) -> str:
+        if self.can_ask:
+            return f"The user did not allow the sandbox to reach {address}"
+        return f"The sandbox may not reach {address}. The user can pass --allow-host {address}"
+
+    def take_denials(self) -> list[str]:
+        denials, self._denials = self._denials, {}
+        return list(denials)
+
+    async def close(self) -> None:
+        questions = list(self._questions.values())
+        for question in questions:
+            question.cancel()
+        await asyncio.gather(*questions, return_exceptions=True)
+
+    async def _remember(self, ask: AskHost, address: Address) -> None:
+        """A question that is cancelled leaves no answer, and so is asked again."""
+        self._answers[_subject(address)] = await ask(str(address))
+
+
+def _subject(address: Address) -> Address:
+    """The same for all addresses that one answer covers."""
+    if address.host in LOOPBACK:
+        return Address(LOOPBACK[0], address.port)
+    if address.port not in WEB_PORTS:
+        return address
+    return Address(next((row[0] for row in REGISTRIES if address.host in row), address.host), 443)
