@@ -18,7 +18,7 @@ from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.sandbox.folders import Folders
 from minikit.host.shell.sandbox.symptoms import looks_stopped
 from minikit.prompts import prompt
-from typedefs import ToolResult, text_block
+from typedefs import Emit, ToolResult, text_block
 
 MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 kB
 JOB_WAIT_SECONDS = 2
@@ -49,10 +49,14 @@ class Shell:
         environ: Mapping[str, str],
         backends: Sequence[Backend] | None = None,
         masked: Sequence[Path] = (),
+        emit: Emit = lambda event: None,
+        network: object = None,
     ) -> None:
         """`backends` are the sandboxes to try, if not those that this machine seems to have."""
         self.environ = {**environ, **UNATTENDED, "PWD": str(cwd)}  # for commands; may be added to
         self._cwd = cwd
+        self._emit = emit
+        self._network = network
         self._jobs: list[Job] = []  # every command so far: any may have left children
         self._background: dict[str, Job] = {}
         self._scratch: Path | None = None
@@ -137,6 +141,20 @@ class Shell:
         if code:
             return ToolResult.error(f"{_exit_status(code)}\n{self._report(job)}".rstrip())
         return ToolResult.of(self._report(job) or prompt("shell/no_output"))
+
+    @property
+    def has_namespaces(self) -> bool:
+        """False with Landlock alone, which has no loopback and cannot keep `.git` read-only."""
+        return bool(self._backend and (self._backend.bwrap or self._backend.own_namespaces))
+
+    def stopped(self, result: ToolResult) -> str | None:
+        """What the sandbox seems to have stopped, and the flag that would allow it.
+
+        `result` is the very object that `run` or `check_job` lately returned.
+        """
+        if result.text.endswith(prompt("shell/sandbox_stopped")):
+            return "The sandbox stopped part of a command. --allowedTools would run it unconfined."
+        return None
 
     async def check_job(self, job_id: str, stop: bool) -> ToolResult:
         """What a background job has printed since it was last checked."""
