@@ -1,12 +1,14 @@
 """One agent's network, which outlives any one start of its sandbox."""
 
-import socket
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from minikit.host.shell.network.access import Access, AskHost
 from typedefs import Emit
 
-MakeSocket = Callable[[socket.AddressFamily], Awaitable[socket.socket]]
+if TYPE_CHECKING:
+    from minikit.host.shell.network.loopback import Loopback
+    from minikit.host.shell.network.streams import MakeSocket
 
 
 class Network:
@@ -16,6 +18,8 @@ class Network:
         self._access = Access(allowed, ask)
         self._environ = environ
         self._emit = emit
+        self._loopback: Loopback | None = None
+        self._variables: dict[str, str] = {}
 
     @property
     def is_asking(self) -> bool:
@@ -28,12 +32,56 @@ class Network:
         """Each "host:port" that was refused since the last call."""
         return self._access.take_denials()
 
-    async def attach(self, make_socket: MakeSocket, pid: int) -> None:
+    async def attach(self, make_socket: "MakeSocket", pid: int) -> None:
         """Serves a sandbox that has just started, in place of any earlier one."""
+        # Imported late, so that a run pays for them only when it starts a sandbox.
+        from minikit.host.shell.network.loopback import Loopback
+        from minikit.host.shell.network.proxy import Proxy
+
+        await self._detach()
+        self._loopback = Loopback(self._access, make_socket, pid, self._emit)
+        port = await self._loopback.start(Proxy(self._access, self._environ, make_socket).serve)
+        self._variables = proxy_variables(port, self._environ)
 
     async def before_command(self) -> dict[str, str]:
         """The variables to add to a command's environment."""
-        return {}
+        if self._loopback is not None:
+            await self._loopback.mirror_host()
+        return dict(self._variables)
 
     async def close(self) -> None:
+        await self._detach()
         await self._access.close()
+
+    async def _detach(self) -> None:
+        loopback, self._loopback, self._variables = self._loopback, None, {}
+        if loopback is not None:
+            await loopback.close()
+
+
+def proxy_variables(port: int, environ: Mapping[str, str]) -> dict[str, str]:
+    """The user's own proxy and exemptions are replaced, since neither works from inside."""
+    url = f"http://127.0.0.1:{port}"
+    direct = "localhost,127.0.0.1,::1,0.0.0.0"
+    in_both_cases = {
+        "http_proxy": url,
+        "https_proxy": url,
+        "all_proxy": url,
+        "no_proxy": direct,
+        "npm_config_proxy": url,  # these outrank a proxy in .npmrc
+        "npm_config_https_proxy": url,
+        "npm_config_noproxy": direct,
+    }
+    java_options = (
+        f"{environ.get('JAVA_TOOL_OPTIONS', '')} "
+        f"-Dhttp.proxyHost=127.0.0.1 -Dhttp.proxyPort={port} "
+        f"-Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={port} "
+        "-Daether.connector.http.useSystemProperties=true"  # Maven 3.9 ignores them otherwise
+    )
+    return {
+        **in_both_cases,
+        **{name.upper(): value for name, value in in_both_cases.items()},
+        "CARGO_HTTP_PROXY": url,
+        "NODE_USE_ENV_PROXY": "1",
+        "JAVA_TOOL_OPTIONS": java_options.strip(),
+    }
