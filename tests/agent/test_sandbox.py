@@ -329,7 +329,7 @@ async def test_without_a_back_end_nothing_runs(project):
 @only(["landlock"])
 async def test_a_broken_back_end_is_tried_once_and_passed_over(box):
     broken = box.project / "bwrap"
-    broken.write_text("#!/bin/sh\necho tried >> log; exit 1")
+    broken.write_text(f"#!/bin/sh\necho tried >> {box.project}/log; exit 1")
     broken.chmod(0o755)
     shell = Shell(box.project, os.environ, [Backend(0, str(broken)), box.backend])
     assert not (box.project / "log").exists()

@@ -5,10 +5,13 @@ import codecs
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-from minikit.host.shell.sandbox.folders import Folders
 from minikit.prompts import prompt
+
+if TYPE_CHECKING:
+    from minikit.host.shell.sandbox.connection import Command
+    from minikit.host.shell.sandbox.layout import Layout
 
 KEPT_BYTES = 14_500  # of the head, and of the tail: with the notes, under 30,000 characters
 TAIL_BYTES = 400
@@ -86,10 +89,13 @@ class Feed:
 class Job:
     """A command and its pipe. The pipe is drained for as long as any child holds it."""
 
-    def __init__(self, process: asyncio.subprocess.Process, pipe: int, output: Output) -> None:
+    def __init__(
+        self, process: "asyncio.subprocess.Process | Command", pipe: int, output: Output
+    ) -> None:
         self.process = process
         self.output = output
-        self.folders: Folders | None = None  # set if it is confined
+        self.layout: Layout | None = None  # set if it is confined
+        self.notes: list[str] = []  # for the model, with the next report
         self.feed: Feed | None = None  # set while somebody watches
         self.pipe: int | None = pipe
         os.set_blocking(pipe, False)

@@ -4,25 +4,30 @@ import asyncio
 import os
 import shutil
 import signal
-import socket
 import tempfile
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
+from minikit.host.shell import git_guard
 from minikit.host.shell.jobs import Feed, Job, Output
-from minikit.host.shell.processes import end_sessions
-from minikit.host.shell.sandbox.backends import Backend, candidates, forced_choice, hand_over
+from minikit.host.shell.processes import Lifeline, end_sessions
+from minikit.host.shell.sandbox.backends import Backend, SandboxError, forced_choice
 from minikit.host.shell.sandbox.confinement import Confinement
-from minikit.host.shell.sandbox.folders import Folders
-from minikit.host.shell.sandbox.symptoms import looks_stopped
 from minikit.prompts import prompt
 from typedefs import Emit, ToolResult, text_block
 
+if TYPE_CHECKING:  # the sandbox's modules are loaded when it starts, after the first request
+    from minikit.host.shell.network import Network
+    from minikit.host.shell.sandbox.connection import Command
+    from minikit.host.shell.sandbox.sandbox import Sandbox
+
 MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 kB
 JOB_WAIT_SECONDS = 2
-LAUNCH_SECONDS = 20  # for a sandbox to be set up, which takes milliseconds unless it is stuck
+TICK_SECONDS = 0.1  # how often a waiting command looks whether the user is being asked
+REMEMBERED_STOPS = 32
 
 # Nobody is there to page, edit or type a password.
 UNATTENDED = {
@@ -38,10 +43,6 @@ UNATTENDED = {
 }
 
 
-class SandboxError(Exception):
-    """The command could not be confined, and so has not run."""
-
-
 class Shell:
     def __init__(
         self,
@@ -50,26 +51,27 @@ class Shell:
         backends: Sequence[Backend] | None = None,
         masked: Sequence[Path] = (),
         emit: Emit = lambda event: None,
-        network: object = None,
+        network: "Network | None" = None,
     ) -> None:
-        """`backends` are the sandboxes to try, if not those that this machine seems to have."""
+        """`backends` are the sandboxes to try, if not those that this machine seems to have.
+
+        Confined commands cannot read the `masked` folders. `network` is closed with the shell,
+        and may also be set later, until the sandbox starts.
+        """
         self.environ = {**environ, **UNATTENDED, "PWD": str(cwd)}  # for commands; may be added to
+        self.network = network
         self._cwd = cwd
+        self._users_environ = dict(environ)
+        self._backends = backends
+        self._masked = masked
         self._emit = emit
-        self._network = network
+        self._choice = forced_choice(environ)
         self._jobs: list[Job] = []  # every command so far: any may have left children
         self._background: dict[str, Job] = {}
         self._scratch: Path | None = None
-        self._masked = masked  # folders that confined commands may not read
-        self._long_commands: list[Path] = []
-
-        self._choice = forced_choice(environ)
-        self._first_path = environ.get("PATH", os.defpath)
-        self._untried = None if backends is None else list(backends)
-        self._probing = asyncio.Lock()
-        self._backend: Backend | None = None
-        self._why_none = "neither bubblewrap nor Landlock is available"
-        self._resolved: dict[Path, Path] = {}  # once each, so that moving a link gains nothing
+        self._sandbox: Sandbox | None = None
+        self._lifeline: Lifeline | None = None
+        self._stops: deque[tuple[ToolResult, str]] = deque(maxlen=REMEMBERED_STOPS)
 
     @property
     def scratch(self) -> Path:
@@ -88,17 +90,24 @@ class Shell:
     @property
     def backend_name(self) -> str | None:
         """None also before `sandbox` has been awaited."""
-        return self._backend.name if self._backend else None
+        backend = self._sandbox and self._sandbox.backend
+        return backend.name if backend else None
+
+    @property
+    def has_namespaces(self) -> bool:
+        """False with Landlock alone, which has no loopback and cannot keep `.git` read-only."""
+        backend = self._sandbox and self._sandbox.backend
+        return backend.has_namespaces if backend else False
 
     async def sandbox(self) -> str | None:
-        """The name of the back end that works here, found by trying each on first use."""
-        async with self._probing:
-            if self._untried is None:
-                where = (self._choice, self._first_path, self._cwd)
-                self._untried = await asyncio.to_thread(candidates, *where)
-            while self._untried and self._backend is None:
-                await self._probe(self._untried[0])
-                del self._untried[0]  # only now: a cancelled probe has shown nothing
+        """Starts the sandbox if need be, and names the back end that works here."""
+        if self._sandbox is None:
+            from minikit.host.shell.sandbox.sandbox import Sandbox
+
+            self._sandbox = Sandbox(
+                self._cwd, self._users_environ, self.scratch, self._masked, self._emit, self.network
+            )
+        await self._sandbox.start(self._choice, self._backends)
         return self.backend_name
 
     async def run(
@@ -111,50 +120,40 @@ class Shell:
     ) -> ToolResult:
         """Returns when the shell exits, even if children of it live on.
 
-        Given a `confinement`, the command runs in the sandbox or not at all.
+        Given a `confinement`, the command runs in the sandbox or not at all. One that writes to
+        git is always waited for, and its children end with it.
         """
-        try:
-            job = await self._start(
-                self._bash(command), confinement.writable if confinement else None
-            )
-        except SandboxError as error:
-            return ToolResult.error(prompt("shell/sandbox_failed", reason=error))
-        except (OSError, ValueError) as error:
-            return ToolResult.error(prompt("shell/command_not_started", reason=error))
-        if background:
-            job_id = f"job{len(self._background) + 1}"
-            self._background[job_id] = job
-            return ToolResult.of(prompt("shell/job_started", id=job_id))
-        job.feed = Feed(on_output) if on_output else None
-        try:
-            async with asyncio.timeout(timeout):
-                code = await job.process.wait()
-        except TimeoutError:
-            await self._end([job])
-            note = prompt("shell/command_timed_out", seconds=f"{timeout:g}")
-            return ToolResult.error(f"{note}\n{self._report(job)}".rstrip())
-        except asyncio.CancelledError:
-            await self._end([job])
-            raise
-        finally:
-            job.end_feed()
-        if code:
-            return ToolResult.error(f"{_exit_status(code)}\n{self._report(job)}".rstrip())
-        return ToolResult.of(self._report(job) or prompt("shell/no_output"))
-
-    @property
-    def has_namespaces(self) -> bool:
-        """False with Landlock alone, which has no loopback and cannot keep `.git` read-only."""
-        return bool(self._backend and (self._backend.bwrap or self._backend.own_namespaces))
+        git = git_guard.Mounts()
+        async with AsyncExitStack() as stack:
+            writes_git = confinement and confinement.writes_git and not confinement.is_trial
+            try:
+                if confinement and writes_git:
+                    guard = git_guard.opened(confinement.writable[0], self.environ)
+                    git = await stack.enter_async_context(guard)
+                job = await self._start(self._bash(command), confinement, git)
+            except SandboxError as error:
+                return ToolResult.error(prompt("shell/sandbox_failed", reason=error))
+            except (OSError, ValueError) as error:
+                return ToolResult.error(prompt("shell/command_not_started", reason=error))
+            if writes_git:
+                stack.push_async_callback(self._end, job)
+            elif background:
+                job_id = f"job{len(self._background) + 1}"
+                self._background[job_id] = job
+                return ToolResult.of(prompt("shell/job_started", id=job_id))
+            code = await self._watch(job, timeout, on_output)
+        job.notes += git.notes
+        if code is None:
+            status = prompt("shell/command_timed_out", seconds=f"{timeout:g}")
+            return self._report(job, status, is_error=True)
+        return self._report(job, _exit_status(code) if code else "", is_error=bool(code))
 
     def stopped(self, result: ToolResult) -> str | None:
         """What the sandbox seems to have stopped, and the flag that would allow it.
 
         `result` is the very object that `run` or `check_job` lately returned.
         """
-        if result.text.endswith(prompt("shell/sandbox_stopped")):
-            return "The sandbox stopped part of a command. --allowedTools would run it unconfined."
-        return None
+        return next((reason for known, reason in self._stops if known is result), None)
 
     async def check_job(self, job_id: str, stop: bool) -> ToolResult:
         """What a background job has printed since it was last checked."""
@@ -163,110 +162,134 @@ class Shell:
             known = ", ".join(self._background) or "none"
             return ToolResult.error(prompt("shell/job_unknown", id=job_id, known=known))
         if stop:
-            await self._end([job])
+            await self._end(job)
         with suppress(TimeoutError):  # so that a model that polls does not spin
             async with asyncio.timeout(0 if job.output.tail() else JOB_WAIT_SECONDS):
                 await job.process.wait()
         code = job.process.returncode
         status = "Stopped" if stop else "Running" if code is None else _exit_status(code)
-        text = f"{status}\n{self._report(job)}".rstrip()
-        return ToolResult([text_block(text)], is_waiting=code is None)
+        return self._report(job, status, is_waiting=code is None)
 
     async def end_commands(self) -> None:
-        await self._end(self._jobs)
+        children = [
+            job.process for job in self._jobs if isinstance(job.process, asyncio.subprocess.Process)
+        ]
+        confined = [self._sandbox.end_commands()] if self._sandbox else []
+        await asyncio.gather(end_sessions(children), *confined)
 
     async def close(self) -> None:
         await self.end_commands()
+        if self._lifeline:
+            self._lifeline.close()
+        if self._sandbox:
+            await self._sandbox.close()
+        if self.network:
+            await self.network.close()
         for job in self._jobs:
             job.close_pipe()
             job.output.close()
-        for path in self._long_commands:
-            path.unlink(missing_ok=True)
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _bash(self, command: str) -> list[str]:
-        data = os.fsencode(command)
-        if len(data) < MAX_ARGUMENT_BYTES:
+        """A long command goes in several arguments, since one has a limit."""
+        if len(os.fsencode(command)) < MAX_ARGUMENT_BYTES:
             return ["bash", "-c", "--", command]
-        # Not in the scratch folder, where a confined command could swap it for another.
-        descriptor, path = tempfile.mkstemp(prefix="mini-agent-")
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        self._long_commands.append(Path(path))
-        return ["bash", path]
+        size = MAX_ARGUMENT_BYTES // 4  # in characters
+        pieces = [command[at : at + size] for at in range(0, len(command), size)]
+        return ["bash", "-c", 'eval "set --; $(printf %s "$@")"', "bash", *pieces]
 
-    def _report(self, job: Job) -> str:
-        output, failed = job.take_output(), bool(job.process.returncode)
-        if job.folders and looks_stopped(output, failed, self._cwd, job.folders):
-            return f"{output}\n{prompt('shell/sandbox_stopped')}"
-        return output
-
-    async def _probe(self, backend: Backend) -> None:
-        try:
-            job = await self._start_confined(backend, ["true"], self.scratch, [])
-        except (SandboxError, OSError) as error:
-            self._why_none = f"{backend.name} does not work here ({error})"
-        else:
-            self._backend = backend
-            await self._end([job])
-
-    async def _start(self, argv: list[str], writable: Sequence[Path] | None) -> Job:
-        if writable is None:
-            return await self._spawn(argv, self.environ, asyncio.subprocess.DEVNULL)
-        await self.sandbox()
-        if self._backend is None:
-            raise SandboxError(self._why_none)
-        return await self._start_confined(self._backend, argv, self._cwd, writable)
-
-    async def _start_confined(
-        self, backend: Backend, argv: list[str], cwd: Path, writable: Sequence[Path]
+    async def _start(
+        self, argv: list[str], confinement: Confinement | None, git: git_guard.Mounts
     ) -> Job:
-        resolved = [self._resolved.setdefault(path, path.resolve()) for path in writable]
-        folders = Folders.of([*resolved, self.scratch], self._masked)
-        environ = {**self.environ, "TMPDIR": str(self.scratch)}
-        plan = backend.plan(argv, cwd, environ, folders)
-        ours, theirs = socket.socketpair()
-        with ours:
-            with theirs:
-                job = await self._spawn(backend.command_line(folders), {}, theirs.fileno())
-            confined = False
-            try:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(LAUNCH_SECONDS):
-                        confined = await hand_over(plan, ours)
-            finally:
-                if not confined:
-                    await self._end([job])
-        if not confined:
-            raise SandboxError(job.take_output() or "it did not start")
-        job.folders = folders
-        return job
-
-    async def _spawn(self, argv: list[str], environ: Mapping[str, str], stdin: int) -> Job:
         reader, writer = os.pipe()
+        process: asyncio.subprocess.Process | Command
         try:
-            # A new session has no controlling terminal, so nothing can prompt on /dev/tty.
-            process = await asyncio.create_subprocess_exec(
-                *argv,
-                stdin=stdin,
-                stdout=writer,
-                stderr=writer,
-                cwd=self._cwd,
-                env=environ,
-                start_new_session=True,
-            )
+            if confinement:
+                await self.sandbox()
+                assert self._sandbox
+                process, layout = await self._sandbox.run(
+                    argv, self.environ, confinement, git, writer
+                )
+            else:
+                process, layout = await self._spawn(argv, writer), None
         except BaseException:
             os.close(reader)
             raise
         finally:
             os.close(writer)
-        self._jobs.append(Job(process, reader, Output(self.new_output_file)))
-        return self._jobs[-1]
+        job = Job(process, reader, Output(self.new_output_file))
+        job.layout = layout
+        self._jobs.append(job)
+        return job
 
-    @staticmethod
-    async def _end(jobs: list[Job]) -> None:
-        await end_sessions([job.process for job in jobs])
+    async def _spawn(self, argv: list[str], output: int) -> asyncio.subprocess.Process:
+        self._lifeline = self._lifeline or Lifeline()
+        # A new session has no controlling terminal, so nothing can prompt on /dev/tty.
+        process = await asyncio.create_subprocess_exec(
+            *argv,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd=self._cwd,
+            env=self.environ,
+            start_new_session=True,
+        )
+        self._lifeline.watch(process)
+        return process
+
+    async def _watch(
+        self, job: Job, seconds: float, on_output: Callable[[str], None] | None
+    ) -> int | None:
+        """The exit code, or None if the time ran out. Time that the user takes does not count."""
+        job.feed = Feed(on_output) if on_output else None
+        clock = asyncio.get_running_loop().time
+        try:
+            while seconds > 0:
+                began = clock()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(seconds, TICK_SECONDS)):
+                        return await job.process.wait()
+                if not (job.layout and self.network and self.network.is_asking):
+                    seconds -= clock() - began
+            return None
+        finally:
+            if job.process.returncode is None:
+                await self._end(job)
+            job.end_feed()
+            if job.layout and not job.layout.is_trial:
+                for path in job.layout.set_aside_new_setup():
+                    job.notes.append(prompt("shell/setup_set_aside", path=path))
+
+    def _report(
+        self, job: Job, status: str, is_error: bool = False, is_waiting: bool = False
+    ) -> ToolResult:
+        output = job.take_output()
+        parts, job.notes = [status, output, *job.notes], []
+        hosts = self.network.take_denials() if self.network and job.layout else []
+        if hosts:
+            parts.append(prompt("shell/hosts_refused", hosts=", ".join(hosts)))
+        reason = None
+        if job.layout:
+            from minikit.host.shell.sandbox.symptoms import diagnose, refused_hosts
+
+            failed = bool(job.process.returncode)
+            reason = diagnose(output, failed, self._cwd, job.layout)
+            if reason:
+                is_trial = job.layout.is_trial
+                parts.append(prompt("shell/trial_stopped" if is_trial else "shell/sandbox_stopped"))
+            reason = refused_hosts(hosts) if hosts else reason
+        text = "\n".join(filter(None, parts)) or prompt("shell/no_output")
+        result = ToolResult([text_block(text)], is_error=is_error, is_waiting=is_waiting)
+        if reason:
+            self._stops.append((result, reason))
+        return result
+
+    async def _end(self, job: Job) -> None:
+        if isinstance(job.process, asyncio.subprocess.Process):
+            await end_sessions([job.process])
+        else:
+            await job.process.end()
 
 
 def _exit_status(code: int) -> str:

@@ -1,16 +1,13 @@
-"""The ways to confine a command: which this machine may have, and how each is launched."""
+"""The ways to make a sandbox: which this machine may have, and how each is launched."""
 
-import asyncio
-import marshal
 import os
 import shutil
-import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from minikit.host.shell.sandbox.folders import Folders
+from minikit.host.shell.helpers import Helper
 from minikit.host.shell.sandbox.seccomp import ARCHITECTURES, build_filter
 from typedefs import SetupError
 
@@ -20,84 +17,50 @@ CHOICES = ("bubblewrap", "landlock", "none")
 # The Landlock ABIs that first allow renames across folders, stop truncation, and judge sockets.
 RENAME_ABI, TRUNCATE_ABI, UNIX_SOCKET_ABI = 2, 3, 9
 
+# bubblewrap only makes the namespaces. The supervisor does the mounts, as on the other back end.
+# No --die-with-parent, which watches one thread: the supervisor ends when its socket closes.
+BWRAP_OPTIONS = [
+    *("--unshare-pid", "--unshare-net", "--unshare-ipc", "--as-pid-1", "--cap-add", "ALL"),
+    *("--dev-bind", "/", "/", "--proc", "/proc"),
+]
 
-def _launcher() -> list[str]:
-    """Fixed before any command runs, since the project may hold our venv or our source."""
-    source = Path(__file__).with_name("launcher.py").read_text(encoding="utf-8")
-    return [os.path.realpath(sys.executable), "-I", "-S", "-c", source]
+
+class SandboxError(Exception):
+    """The command could not be confined, and so has not run."""
+
+
+def _supervisor() -> Helper:
+    modules = ["lifeline", "sandbox.kernel", "sandbox.mounts", "sandbox.supervisor"]
+    return Helper(*(f"minikit.host.shell.{name}" for name in modules))
 
 
 @dataclass(frozen=True)
 class Backend:
     abi: int  # of Landlock; 0 to do without
     bwrap: str | None = None
-    own_namespaces: bool = False  # made by the launcher, where there is no bubblewrap to do it
-    launcher: list[str] = field(default_factory=_launcher, repr=False)
+    own_namespaces: bool = False  # made by the supervisor, where there is no bubblewrap to do it
+    supervisor: Helper = field(default_factory=_supervisor, repr=False)
 
     @property
     def name(self) -> str:
         return "bubblewrap" if self.bwrap else "landlock"
 
-    def command_line(self, folders: Folders) -> list[str]:
-        if self.bwrap is None:
-            return self.launcher
-        return [self.bwrap, *_bwrap_options(folders), "--", *self.launcher]
+    @property
+    def has_namespaces(self) -> bool:
+        return bool(self.bwrap) or self.own_namespaces
 
-    def plan(
-        self, argv: Sequence[str], cwd: Path, environ: Mapping[str, str], folders: Folders
-    ) -> bytes:
-        """What the launcher reads. The environment goes this way so as to reach only `argv`."""
-        seccomp = build_filter(
+    @property
+    def wrapper(self) -> list[str]:
+        """What goes before the supervisor's command line."""
+        return [self.bwrap, *BWRAP_OPTIONS, "--"] if self.bwrap else []
+
+    def seccomp_filter(self) -> bytes:
+        return build_filter(
             os.uname().machine,
-            inet=bool(self.bwrap) or self.own_namespaces,
+            inet=self.has_namespaces,
             unix=self.abi >= UNIX_SOCKET_ABI,
-            tracing=self.abi > 0,  # or bubblewrap's own, unfiltered process could be taken over
+            tracing=self.abi > 0,  # or one command could take over another with more rights
         )
-        plan = {
-            "argv": [os.fsencode(word) for word in argv],
-            "cwd": bytes(cwd),
-            "environ": {os.fsencode(name): os.fsencode(text) for name, text in environ.items()},
-            "writable": [bytes(path) for path in folders.writable],
-            "protected": [bytes(path) for path in folders.protected],
-            "masked": [bytes(path) for path in folders.masked],
-            "has_mounts": bool(self.bwrap) or self.own_namespaces,
-            "own_namespaces": self.own_namespaces,
-            "protect_devices": bool(self.bwrap) and os.geteuid() == 0,
-            "abi": self.abi,
-            "seccomp": seccomp,
-        }
-        return marshal.dumps(plan)
-
-
-def _bwrap_options(folders: Folders) -> list[str]:
-    # No --die-with-parent, which would end `server &`, and no --new-session: the command has one
-    # already, and is ended by it.
-    options = ["--unshare-pid", "--unshare-net", "--unshare-ipc", "--cap-drop", "ALL"]
-    if os.geteuid() == 0:  # the launcher gives up the first before the command starts
-        options += ["--cap-add", "CAP_SYS_ADMIN", "--cap-add", "CAP_DAC_OVERRIDE"]
-    root = Path("/")
-    options += ["--bind" if root in folders.writable else "--ro-bind", "/", "/"]
-    options += ["--dev", "/dev", "--proc", "/proc", "--remount-ro", "/proc"]
-    for folder in folders.masked:
-        options += ["--tmpfs", str(folder)]
-    for folder in folders.writable:
-        if folder != root:
-            options += ["--bind", str(folder), str(folder)]
-    for path in folders.protected:
-        options += ["--ro-bind", str(path), str(path)]
-    return options
-
-
-async def hand_over(plan: bytes, channel: socket.socket) -> bool:
-    """Whether the launcher at the other end has confined itself."""
-    loop = asyncio.get_running_loop()
-    channel.setblocking(False)
-    try:
-        await loop.sock_sendall(channel, plan)
-        channel.shutdown(socket.SHUT_WR)
-        return bool(await loop.sock_recv(channel, 1))
-    except OSError:
-        return False
 
 
 def forced_choice(environ: Mapping[str, str]) -> str | None:
@@ -123,7 +86,7 @@ def candidates(choice: str | None, search_path: str, project: Path) -> list[Back
 
 
 def landlock_abi() -> int:
-    from minikit.host.shell.sandbox.launcher import call  # ctypes stays off the start-up path
+    from minikit.host.shell.sandbox.kernel import call  # ctypes stays off the start-up path
 
     try:
         return call("landlock_create_ruleset", None, 0, 1)

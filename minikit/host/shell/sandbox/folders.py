@@ -1,31 +1,91 @@
-"""Works out where a confined command may write, and what it may not read."""
+"""The paths that the sandbox treats specially: set-up files, credential stores and caches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from minikit.common.paths import claude_home, home, state_folder
 
 # Whoever can write these can grant permissions, or have commands run outside the sandbox.
 PROTECTED = (".git", ".claude", ".mcp.json")
 
+CREDENTIALS_IN_HOME = (
+    *(".ssh", ".gnupg", ".password-store", ".local/share/keyrings", ".netrc", ".git-credentials"),
+    *(".aws", ".azure", ".kube", ".oci", ".docker/config.json", ".vault-token"),
+    *(".terraform.d/credentials.tfrc.json", ".pgpass", ".my.cnf", ".pypirc", ".gem/credentials"),
+    *(".cargo/credentials", ".cargo/credentials.toml", ".m2/settings-security.xml"),
+    *(".cache/huggingface/token", ".cache/huggingface/stored_tokens"),
+    *(".local/share/uv/credentials", ".codex/auth.json", ".claude.json", ".claude.json.backup"),
+    *(".claude/.credentials.json", ".claude/backups", ".mozilla"),
+)
+CREDENTIALS_IN_CONFIG = (
+    *("gh/hosts.yml", "glab-cli", "git/credentials", "gcloud", "op", "rclone"),
+    *("google-chrome", "chromium"),
+)
+MOVED_CREDENTIALS = {  # a variable, and the store's path under the one that it names
+    "GNUPGHOME": "",
+    "NETRC": "",
+    "AWS_SHARED_CREDENTIALS_FILE": "",
+    "KUBECONFIG": "",
+    "DOCKER_CONFIG": "config.json",
+    "CARGO_HOME": "credentials.toml",
+    "HF_HOME": "token",
+}
+
+CACHES = {  # the variable that moves it, and where it is under the home otherwise
+    "XDG_CACHE_HOME": ".cache",
+    "npm_config_cache": ".npm",
+    "CARGO_HOME": ".cargo",
+    "GRADLE_USER_HOME": ".gradle",
+    "MAVEN_OPTS": ".m2/repository",
+    "GOMODCACHE": "go/pkg/mod",
+    "UV_PYTHON_INSTALL_DIR": ".local/share/uv/python",
+    "UV_CACHE_DIR": None,
+    "PIP_CACHE_DIR": None,
+    "NPM_CONFIG_CACHE": None,
+}
+
+
+def credential_stores(environ: Mapping[str, str]) -> list[Path]:
+    """Whether or not they exist."""
+    user, claude, state = home(environ), claude_home(environ), state_folder(environ)
+    config = Path(environ.get("XDG_CONFIG_HOME") or user / ".config")
+    stores = [user / name for name in CREDENTIALS_IN_HOME]
+    stores += [config / name for name in CREDENTIALS_IN_CONFIG]
+    stores += [Path(environ[v], name) for v, name in MOVED_CREDENTIALS.items() if environ.get(v)]
+    stores += [claude / ".credentials.json", claude / ".claude.json"]
+    stores += [state / "tokens", state / "undo"]
+    with suppress(OSError):  # without a token it only names a registry, which npm needs to know
+        if b"_auth" in (npmrc := user / ".npmrc").read_bytes() or b"_pass" in npmrc.read_bytes():
+            stores.append(npmrc)
+    return [path for path in dict.fromkeys(stores) if path.is_absolute()]
+
 
 @dataclass(frozen=True)
-class Folders:
-    writable: list[Path]  # resolved, and none inside another
-    protected: list[Path]  # resolved, existing, and each inside a writable one
-    masked: list[Path]  # as `writable`, and existing; a writable folder inside one shows through
+class Cache:
+    variable: str
+    path: Path  # the user's real one, which may not exist
 
-    @classmethod
-    def of(cls, resolved: Sequence[Path], masked: Sequence[Path] = ()) -> "Folders":
-        # A command could swap an inner folder for a link to anywhere, so only the outer is named.
-        tops = _outermost(resolved)
-        named = [folder / name for folder in resolved for name in PROTECTED]
-        existing = {path.resolve() for path in named if path.exists()}
-        inside = [path for path in existing if any(top in path.parents for top in tops)]
-        return cls(tops, sorted(inside), _outermost([path for path in masked if path.is_dir()]))
+    def moved_to(self, folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
+        """The variables that make a toolchain use `folder`, where no overlay can be had."""
+        if self.variable == "MAVEN_OPTS":
+            options = f"{environ.get(self.variable, '')} -Dmaven.repo.local={folder}"
+            return {self.variable: options.strip()}
+        if self.variable == "CARGO_HOME" and (config := self.path / "config.toml").exists():
+            with suppress(OSError):
+                folder.mkdir(parents=True)
+                (folder / config.name).symlink_to(config)
+        if self.variable == "UV_PYTHON_INSTALL_DIR" and self.path.exists():
+            return {}  # or uv would no longer find the Pythons that are installed
+        return {self.variable: str(folder)}
 
-    def hold(self, path: Path) -> bool:
-        return any(path.is_relative_to(folder) for folder in self.writable)
 
-
-def _outermost(paths: Sequence[Path]) -> list[Path]:
-    return sorted({path for path in paths if not any(other in path.parents for other in paths)})
+def caches(environ: Mapping[str, str]) -> list[Cache]:
+    found = []
+    for variable, usual in CACHES.items():
+        if environ.get(variable, "").startswith("/"):
+            found.append(Cache(variable, Path(environ[variable]).resolve()))
+        elif usual:
+            found.append(Cache(variable, (home(environ) / usual).resolve()))
+    return found

@@ -1,33 +1,72 @@
-"""Guesses from a command's output whether the sandbox stopped it. The kernel does not say."""
+"""Guesses from a command's output what the sandbox stopped. The kernel does not say."""
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
-from minikit.host.shell.sandbox.folders import Folders
+from minikit.host.shell.sandbox.layout import Layout, is_within
 
-TELLING = (
-    r"(?i)read-only file system|operation not permitted|network is unreachable|connection refused"
-    r"|failure in name resolution|could not resolve|couldn't connect to server|cross-device link"
-    r"|\b(EROFS|EPERM|ENETUNREACH|ECONNREFUSED|EAI_AGAIN)\b|\[Errno 13\] Permission denied$"
-    r"|\.(git|claude|mcp\.json)\b.*resource busy|kill: .*no such process"
+WRITING = (
+    r"(?i)read-only file system|\bEROFS\b|cross-device link"
+    r"|\.(git|claude|mcp\.json)\b.*resource busy"
+)
+NETWORK = (
+    r"(?i)network is unreachable|failure in name resolution|could not resolve (host|proxy)"
+    r"|\b(ENETUNREACH|EAI_AGAIN)\b"
+)
+OTHER = (
+    r"(?i)operation not permitted|\bEPERM\b|\[Errno 13\] Permission denied$|kill: .*no such proc"
 )
 COMPLAINT = r"[\w./-]+: "  # how a program starts a line about its own trouble
-PATH = r"[^\s'\"`\u2018\u2019:]*/[^\s'\"`\u2018\u2019:]*"
+PATH = r"[^\s'\"`\u2018\u2019:]*[/.][^\s'\"`\u2018\u2019:]*"
+UNCONFINED = "--allowedTools with a rule for the command would run it unconfined."
 
 
-def looks_stopped(output: str, failed: bool, cwd: Path, folders: Folders) -> bool:
+def refused_hosts(hosts: Sequence[str]) -> str:
+    flags = " ".join(f"--allow-host {host}" for host in hosts)
+    return f"The sandbox stopped a connection to {', '.join(hosts)}. {flags} would allow it."
+
+
+def diagnose(output: str, failed: bool, cwd: Path, layout: Layout) -> str | None:
+    """What was stopped and what would allow it, for the user."""
     for line in output.splitlines():
         complaint = re.match(COMPLAINT, line)
         # `pip install x | tail` succeeds, but so does printing a log that is full of such words.
         if not failed and not complaint:
             continue
-        line = line[complaint.end() if complaint else 0 :][-1000:]
-        if re.search(TELLING, line):
-            return True
-        # Landlock's refusal reads like that of a script without its x bit. The path tells which.
-        if "permission denied" in line.lower():
-            paths = [Path(os.path.normpath(cwd / word)) for word in re.findall(PATH, line)]
-            if not all(map(folders.hold, paths)):
-                return True
-    return False
+        if found := _diagnose_line(
+            line[complaint.end() if complaint else 0 :][-1000:], cwd, layout
+        ):
+            return found
+    return None
+
+
+def _diagnose_line(line: str, cwd: Path, layout: Layout) -> str | None:
+    if re.search(NETWORK, line):
+        if layout.is_trial:
+            return "The sandbox stopped a connection. In plan mode there is no network."
+        return f"The sandbox stopped a connection that did not use its proxy. {UNCONFINED}"
+    is_write = re.search(WRITING, line)
+    # Landlock's refusal reads like that of a script without its x bit. The path tells which.
+    if is_write or "permission denied" in line.lower():
+        for word in re.findall(PATH, line):
+            path = os.path.normpath(cwd / word)
+            if not layout.may_write(path) or (layout.is_trial and is_write):
+                return _about_path(path, layout)
+    if is_write or re.search(OTHER, line):
+        return f"The sandbox stopped part of a command. {UNCONFINED}"
+    return None
+
+
+def _about_path(path: str, layout: Layout) -> str:
+    if is_within(path, layout.unreadable | layout.unwritable):
+        return f"The sandbox kept a command from {path}, which a deny rule covers."
+    if layout.is_trial:
+        return f"The sandbox stopped a write to {path}. In plan mode no write lasts."
+    if is_within(path, layout.protected) or (
+        is_within(path, layout.hidden) and not is_within(path, layout.writable)
+    ):
+        return f"The sandbox kept a command from {path}, which is protected. {UNCONFINED}"
+    folder = next(place for place in (Path(path), *Path(path).parents) if os.path.isdir(place))
+    return f"The sandbox stopped a write to {path}. --add-dir {folder} would allow it."

@@ -1,0 +1,97 @@
+"""Ends commands with all that they started. As a program, it does so when the agent has died.
+
+It runs under `python -I -S`, here and in the sandbox, so it imports only os, sys and time.
+"""
+
+import os
+import sys
+import time
+
+SIGKILL, SIGTERM = 9, 15
+GRACE_SECONDS = 0.25  # between TERM and KILL; Ctrl-C waits this long at most
+POLL_SECONDS = 0.01
+
+
+class Family:
+    """The processes in some sessions, and their descendants, even those that have left them.
+
+    Sessions and not groups, because `timeout` and job control make groups of their own.
+    """
+
+    def __init__(self, leaders: dict[int, bool]) -> None:
+        """`leaders` says of each session's first process whether it has exited."""
+        # A leader that has exited gave up its id: whoever has it now is a stranger.
+        self._sessions = {pid for pid, gone in leaders.items() if not (gone and exists(pid))}
+
+    def members(self) -> set[int]:
+        """As `kill` takes them."""
+        if not self._sessions:
+            return set()
+        if not os.path.isdir("/proc/self"):  # macOS: only the leader's group is cheap to find
+            return {-group for group in self._sessions if exists(-group)}
+        table = _process_table()
+        found: set[int] = set()
+        while more := {
+            pid
+            for pid, (parent, session) in table.items()
+            if pid not in found and (parent in found or {pid, session} & self._sessions)
+        }:
+            found |= more
+        # Whoever called setsid must still be found once its parent has died.
+        self._sessions |= {pid for pid in found if table[pid][1] == pid}
+        return found
+
+    def send(self, number: int) -> bool:
+        """Whether any process got the signal."""
+        return sum(_kill(pid, number) for pid in self.members() - {os.getpid()}) > 0
+
+    def kill(self) -> None:
+        """Again and again, since one may fork just before it dies."""
+        deadline = time.monotonic() + GRACE_SECONDS
+        while self.send(SIGKILL) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 10)
+
+    def end(self) -> None:
+        deadline = time.monotonic() + GRACE_SECONDS
+        if self.send(SIGTERM):
+            while self.send(0) and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+            self.kill()
+
+
+def exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def _kill(pid: int, number: int) -> bool:
+    try:
+        os.kill(pid, number)
+    except OSError:
+        return False
+    return True
+
+
+def _process_table() -> dict[int, tuple[int, int]]:
+    """The parent and the session of each live process."""
+    table = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+                state, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
+        except (OSError, ValueError):
+            continue
+        if state != b"Z":
+            table[int(name)] = (int(parent), int(session))
+    return table
+
+
+def main() -> None:
+    """Each line is the id of a leader that has started, or its negative when it has exited."""
+    leaders = {}
+    for line in sys.stdin.buffer:
+        leaders[abs(int(line))] = int(line) < 0
+    Family(leaders).end()

@@ -1,0 +1,137 @@
+"""The system calls that confine a process: namespaces, capabilities, Landlock and seccomp.
+
+This is part of the supervisor, which stays in memory, so it imports as little as it can.
+"""
+
+import ctypes
+import os
+import struct
+
+CLONE_NEWNS, CLONE_NEWIPC, CLONE_NEWUSER = 1 << 17, 1 << 27, 1 << 28
+CLONE_NEWPID, CLONE_NEWNET = 1 << 29, 1 << 30
+AF_INET, SOCK_DGRAM, SIOCSIFFLAGS, IFF_UP = 2, 2, 0x8914, 1
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_SECCOMP = 1, 4, 22
+PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 36, 38, 2
+CAPABILITY_VERSION_3, CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
+
+# libc may have no wrapper for these. Their numbers are the same on x86_64 and aarch64.
+SYSCALLS = {
+    "open_tree": 428,
+    "move_mount": 429,
+    "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
+}
+
+# Landlock's rights. Reading is left alone, unless a path must be hidden without mounts.
+WRITE_FILE, READ_FILE = 1 << 1, 1 << 2
+REMOVE_AND_MAKE = 0x1FF << 4
+MAKE_DEVICE = 1 << 6 | 1 << 11
+REFER, TRUNCATE, IOCTL_DEV, RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 15, 1 << 16
+RIGHTS_BY_ABI = {
+    1: WRITE_FILE | REMOVE_AND_MAKE,
+    2: REFER,
+    3: TRUNCATE,
+    5: IOCTL_DEV,
+    9: RESOLVE_UNIX,
+}
+IN_FOLDERS = ~(MAKE_DEVICE | IOCTL_DEV | READ_FILE)
+ON_FILES = WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV
+SCOPES_ABI, ABSTRACT_SOCKETS_AND_SIGNALS = 6, 0b11
+RULE_PATH_BENEATH = 1
+
+LIBC = ctypes.CDLL(None, use_errno=True)
+CapabilitySets = ctypes.c_uint32 * 6
+
+
+def call(name: str, *arguments: object) -> int:
+    if name in SYSCALLS:
+        function, arguments = LIBC.syscall, (SYSCALLS[name], *arguments)
+    else:
+        function = getattr(LIBC, name)
+    result: int = function(*[ctypes.c_long(a) if isinstance(a, int) else a for a in arguments])
+    if result < 0:
+        raise OSError(f"{name}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def set_option(option: int, value: int) -> None:
+    call("prctl", option, value, 0, 0, 0)
+
+
+def enter_namespaces() -> None:
+    """What bubblewrap would do. Only the next child is in the new list of processes."""
+    user, group = os.geteuid(), os.getegid()
+    call("unshare", CLONE_NEWIPC | CLONE_NEWPID | (CLONE_NEWUSER if user else 0))
+    if user:
+        maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+        for name, text in maps.items():
+            with open(f"/proc/self/{name}", "wb") as file:
+                file.write(text.encode())
+
+
+def enter_empty_network() -> None:
+    call("unshare", CLONE_NEWNET)
+    any_socket = call("socket", AF_INET, SOCK_DGRAM, 0)
+    call("ioctl", any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    os.close(any_socket)
+
+
+def drop_capabilities() -> None:
+    """Root keeps one power, to pass file permissions: the project may be another user's."""
+    header = struct.pack("Ii", CAPABILITY_VERSION_3, 0)
+    held = CapabilitySets()
+    call("capget", header, held)
+    kept = 0 if os.geteuid() else held[0] & CAP_DAC_OVERRIDE
+    call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+
+
+def apply_seccomp(program: bytes) -> None:
+    buffer = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
+    call("prctl", PR_SET_SECCOMP, SECCOMP_MODE_FILTER, header, 0, 0)
+
+
+def confine_signals(abi: int) -> None:
+    """All commands inherit this one domain, so they can signal each other and nobody else."""
+    if abi >= SCOPES_ABI:
+        # Any domain stops renames across folders, unless it allows them.
+        _enter_domain(REFER, [(b"/", REFER)], ABSTRACT_SOCKETS_AND_SIGNALS)
+
+
+def confine_files(abi: int, allowed: list[tuple[bytes, int]], also_reading: bool) -> None:
+    """A domain for each command, which also keeps it from another's mounts in /proc/PID/root."""
+    handled = sum(rights for since, rights in RIGHTS_BY_ABI.items() if abi >= since)
+    _enter_domain(handled | (READ_FILE if also_reading else 0), allowed, 0)
+
+
+def _enter_domain(handled: int, allowed: list[tuple[bytes, int]], scopes: int) -> None:
+    attributes = struct.pack("3Q", handled, 0, scopes)
+    ruleset = call("landlock_create_ruleset", attributes, len(attributes), 0)
+    for path, rights in allowed:
+        try:
+            target = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+        except OSError:  # it has just gone, or is out of our reach anyway
+            continue
+        if not os.path.isdir(target):
+            rights &= ON_FILES
+        rule = struct.pack("=Qi", rights & handled, target)
+        call("landlock_add_rule", ruleset, RULE_PATH_BENEATH, rule, 0)
+        os.close(target)
+    call("landlock_restrict_self", ruleset, 0)
+    os.close(ruleset)
+
+
+def all_but(excepted: list[bytes], folder: bytes) -> list[bytes]:
+    """Landlock can only allow, so a path is denied by allowing all that lies beside it."""
+    if folder in excepted:
+        return []
+    inside = [path for path in excepted if path.startswith(folder.rstrip(b"/") + b"/")]
+    if not inside:
+        return [folder]
+    try:
+        entries = [entry.path for entry in os.scandir(folder) if not entry.is_symlink()]
+    except OSError:
+        return []
+    return [path for entry in entries for path in all_but(inside, entry)]

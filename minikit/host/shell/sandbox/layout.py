@@ -1,0 +1,109 @@
+"""Works out, just before a command, which paths it may write and which it may not read."""
+
+import os
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from minikit.common.paths import common_folder, git_folder, repository_root
+from minikit.host.shell.git_guard import Mounts, always_unwritable
+from minikit.host.shell.sandbox.confinement import Confinement
+from minikit.host.shell.sandbox.folders import PROTECTED, credential_stores
+from minikit.host.shell.sandbox.matches import Denials
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
+
+
+def parents(path: str) -> list[str]:
+    """Without the root."""
+    return [path[:at] for at, letter in enumerate(path) if letter == "/" and at]
+
+
+def outermost(paths: Collection[str]) -> list[str]:
+    every = set(paths)
+    return ["/"] if "/" in every else sorted(p for p in every if every.isdisjoint(parents(p)))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every path has real parents. Those that are kept from the command exist."""
+
+    writable: list[str]  # none is inside another
+    opened: list[str]  # git's folders, writable for this command alone
+    protected: set[str]  # the project's set-up, read-only where there are mounts
+    unwritable: set[str]  # by a rule
+    unreadable: set[str]  # by a rule
+    hidden: set[str]  # credentials and masked folders; a writable folder in one shows through
+    needed: set[str]  # what must stay in sight if it lies under /tmp
+    absent: list[str]  # set-up files that the command is not to create
+    is_trial: bool
+
+    def may_write(self, path: str) -> bool:
+        kept = self.protected | self.unwritable | self.unreadable
+        return is_within(path, self.writable) and not is_within(path, kept)
+
+    def set_aside_new_setup(self) -> list[str]:
+        """Renames set-up files that have appeared. No mount can protect a path that is absent."""
+        created = list(filter(os.path.lexists, self.absent))
+        for path in created:
+            with suppress(OSError):
+                os.rename(path, f"{path}.blocked-{os.urandom(3).hex()}")
+        return created
+
+
+class Surveyor:
+    """Makes layouts, and remembers what is slow to find out. Paths are strings, for speed."""
+
+    def __init__(self, cwd: Path, environ: Mapping[str, str], masked: Sequence[Path]) -> None:
+        self._cwd = cwd
+        self._environ = environ
+        self._hidden = [str(path) for path in (*masked, *credential_stores(environ))]
+        self._resolved: dict[Path, str] = {}  # once each, so that moving a link gains nothing
+        self._reading, self._writing = Denials(), Denials()
+        self._needed = {os.path.realpath(cwd), str(cwd), sys.prefix, sys.base_prefix}
+        for value in environ.values():
+            named = [part for part in value.split(os.pathsep) if part.startswith("/")]
+            self._needed.update(named, map(os.path.realpath, named))
+
+    def survey(self, confinement: Confinement, scratch: Path, git: Mounts) -> Layout:
+        folders = [self._resolve(path) for path in confinement.writable]
+        # A command could swap an inner folder for a link to anywhere, so only the outer is named.
+        searched = outermost(folders)
+        opened = [os.path.realpath(path) for path in git.writable]
+        named = [f"{folder}/{name}" for folder in folders for name in PROTECTED]
+        present = [path for path in named if os.path.lexists(path)]
+        of_git = [*git.unwritable, *self._git_folders(confinement.writable)]
+        protected = {*present, *filter(os.path.exists, map(os.path.realpath, [*present, *of_git]))}
+        return Layout(
+            writable=outermost([*folders, str(scratch)]),
+            opened=opened,
+            protected=protected - set(opened),
+            unwritable=self._writing.find(
+                set(map(str, confinement.unwritable)), confinement.unwritable_patterns, searched
+            ),
+            unreadable=self._reading.find(
+                set(map(str, confinement.unreadable)), confinement.unreadable_patterns, searched
+            ),
+            hidden={os.path.realpath(path) for path in self._hidden if os.access(path, os.F_OK)},
+            needed=self._needed | protected | set(map(str, confinement.writable)),
+            absent=[path for path in named if path not in present and not path.endswith("/.git")],
+            is_trial=confinement.is_trial,
+        )
+
+    def _resolve(self, path: Path) -> str:
+        if path not in self._resolved:
+            self._resolved[path] = os.path.realpath(path, strict=True)
+        return self._resolved[path]
+
+    def _git_folders(self, writable: Sequence[Path]) -> list[Path]:
+        found: list[Path] = []
+        for folder in writable:
+            with suppress(OSError, ValueError):  # `.git` is a file that names no folder
+                if root := repository_root(folder):
+                    own = git_folder(root)
+                    found += [own, common_folder(own), *always_unwritable(folder, self._environ)]
+        return found

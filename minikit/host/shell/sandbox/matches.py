@@ -1,0 +1,144 @@
+"""Finds the files that deny rules cover, since the kernel takes paths and not patterns."""
+
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+MAX_FOLDERS_OUTSIDE = 500  # searched for one pattern, nearest first, outside the writable ones
+SETTLED_NANOSECONDS = 50_000_000  # a folder changed this lately may change again in the same tick
+TOKEN = r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|\{[\d,]*\}|."
+WILD = "\0"
+
+
+def outline(pattern: str) -> str:
+    """The text that every match must have, with WILD for the rest."""
+    if wrapped := re.fullmatch(r"\^?\(\?s:(.*)\)(?:\\Z|\\z|\$)", pattern):
+        pattern = wrapped[1].removesuffix("[/]*?").replace("[/]+", "/").replace("(?=[/])", "/")
+    text, depth = "", 0
+    for token in re.findall(TOKEN, pattern, re.DOTALL):
+        depth += (token == "(") - (token == ")")
+        if depth:
+            continue
+        if token == "|":
+            return WILD
+        if token[0] in "*+?{":
+            text = text[:-1] + WILD
+        elif token[0] in ".[)^$" or (token[0] == "\\" and token[1].isalnum()):
+            text += WILD
+        else:
+            text += token[-1]
+    return WILD if "(?i" in pattern else text
+
+
+@dataclass
+class Listing:
+    version: tuple[int, int] | None  # None if it is to be read again
+    folders: list[str] = field(default_factory=list)  # those that do not match
+    matches: list[str] = field(default_factory=list)
+
+
+class Matcher:
+    """After the first search, only folders that have changed are read again."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._outlines = [outline(pattern) for pattern in patterns]
+        self._patterns = [  # each with a piece of text that rules most paths out cheaply
+            (text.rstrip(WILD + "/").rpartition(WILD)[2], re.compile(pattern))
+            for text, pattern in zip(self._outlines, patterns, strict=True)
+        ]
+        self._listings: dict[str, Listing] = {}
+
+    def find(self, writable: Sequence[str]) -> set[str]:
+        """A folder that matches stands for all that is in it."""
+        found = {path for folder in writable for path in self._search(folder, None)}
+        for text in self._outlines:
+            fixed, wild, _ = text.partition(WILD)
+            start = os.path.dirname(fixed) if wild else fixed
+            is_searched = any(f"{start}/".startswith(f"{folder}/") for folder in writable)
+            if start.strip("/") and not is_searched and os.path.exists(start):
+                found.update(self._search(start, MAX_FOLDERS_OUTSIDE))
+        return found
+
+    def _covers(self, path: str) -> bool:
+        for hint, pattern in self._patterns:
+            if hint in path and (pattern.fullmatch(path) or pattern.fullmatch(path + "/")):
+                return True
+        return False
+
+    def _search(self, top: str, limit: int | None) -> Iterator[str]:
+        if self._covers(top):
+            yield top
+            return
+        waiting, count = deque([top]), 0
+        while waiting and count != limit:
+            count += 1
+            try:
+                listing = self._list(waiting.popleft())
+            except OSError:
+                continue
+            waiting += listing.folders
+            yield from listing.matches
+
+    def _list(self, folder: str) -> Listing:
+        status = os.stat(folder)
+        version = (status.st_ino, status.st_ctime_ns)  # unlike mtime, no command can set it back
+        known = self._listings.get(folder)
+        if known and known.version == version:
+            return known
+        is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NANOSECONDS
+        listing = Listing(version if is_settled else None)
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if self._covers(entry.path):
+                    listing.matches.append(entry.path)
+                elif entry.is_dir(follow_symlinks=False) and not folder.endswith("/.git"):
+                    listing.folders.append(entry.path)
+        self._listings[folder] = listing
+        return listing
+
+
+def other_names(paths: set[str], writable: Sequence[str]) -> set[str]:
+    """The hard links, in the writable folders, to these files and those in these folders."""
+    linked = {key for path in paths for _, key in _linked_files(path)}
+    if not linked:
+        return set()
+    return {name for folder in writable for name, key in _linked_files(folder) if key in linked}
+
+
+def _linked_files(top: str) -> Iterator[tuple[str, tuple[int, int]]]:
+    inside = (os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names)
+    for path in inside if os.path.isdir(top) else [top]:
+        with suppress(OSError):
+            status = os.lstat(path)
+            if status.st_nlink > 1:
+                yield path, (status.st_dev, status.st_ino)
+
+
+class Denials:
+    """What the rules of one kind, Read or Edit, cover just now."""
+
+    def __init__(self) -> None:
+        self._matchers: dict[tuple[str, ...], Matcher] = {}
+        self._searched_for: object = None
+        self._links: set[str] = set()
+
+    def find(self, paths: set[str], patterns: tuple[str, ...], writable: list[str]) -> set[str]:
+        """Real paths, and the symbolic links that match and lead to them."""
+        if patterns and patterns not in self._matchers:
+            self._matchers = {patterns: Matcher(patterns)}
+        named = paths | (self._matchers[patterns].find(writable) if patterns else set())
+        named = set(filter(os.path.lexists, named))
+        real = set(filter(os.path.exists, map(os.path.realpath, named)))
+        # No command can add a hard link across a mount, so the slow search is seldom needed.
+        state = ({(path, os.stat(path).st_nlink) for path in real}, writable)
+        if state != self._searched_for or not all(map(os.path.exists, self._links)):
+            self._searched_for, self._links = state, other_names(real, writable)
+        links = {
+            os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+            for path in filter(os.path.islink, named)
+        }
+        return real | self._links | links
