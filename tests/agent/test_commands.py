@@ -1,11 +1,14 @@
 """Commands return promptly, in bounded memory, and leave nothing behind."""
 
+import os
 import re
 import signal
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
-from harness import is_running, wait_until
+from harness import wait_until
 from scripted import Call, Say
 
 # A launcher that makes a process group of its own, and a child that ignores TERM.
@@ -19,8 +22,15 @@ def bash(cli, command, **arguments):
     return cli.last.results[-1]
 
 
-def saved_pid(cli):
-    return int((cli.project / "pid").read_text())
+def child_lives(cli):
+    """Process ids mean nothing outside a sandbox, so the child is known by its folder."""
+    with os.scandir("/proc") as entries:
+        for entry in (entry for entry in entries if entry.name.isdigit()):
+            with suppress(OSError):
+                is_command = Path(entry, "comm").read_text() in ("bash\n", "sleep\n")
+                if is_command and os.readlink(Path(entry, "cwd")) == str(cli.project):
+                    return True
+    return False
 
 
 def test_output_is_in_order_with_the_exit_code(cli):
@@ -66,12 +76,12 @@ def test_a_backgrounded_child_lives_until_the_agent_ends(cli, model, child):
     model.script(start, Call("Bash", command="sleep 0.1; kill -0 $(cat pid) && echo alive"), "ok")
     cli.run("-p", "go")
     assert "started" in cli.results[0] and cli.results[1] == "alive"
-    assert not is_running(saved_pid(cli))
+    assert not child_lives(cli)
 
 
 def test_a_time_out_ends_the_whole_family_and_keeps_the_output(cli, model):
     def check(seen):
-        return "alive" if is_running(saved_pid(cli)) else "gone"
+        return "alive" if child_lives(cli) else "gone"
 
     model.script(Call("Bash", command=f"{STUBBORN}; echo so far; wait", timeout=1500), check)
     assert cli.run("-p", "go").stdout == "gone\n"
@@ -86,7 +96,25 @@ def test_a_signal_leaves_no_process(cli, model, number):
         process.send_signal(number)
         assert "Traceback" not in process.communicate()[1]
     assert process.returncode == 128 + number
-    assert not is_running(saved_pid(cli))
+    assert not child_lives(cli)
+
+
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock", "none"])
+def test_kill_9_leaves_no_process(cli, model, sandbox_works, backend):
+    if backend == "none":
+        cli.env["MINI_AGENT_PERMISSION_MODE"] = "bypassPermissions"
+    else:
+        sandbox_works(backend)
+    cli.env["MINI_AGENT_SANDBOX_BACKEND"] = backend
+    model.script(
+        Call("Bash", command="sleep 600 &"),
+        Call("Bash", command=f"{STUBBORN}; setsid sleep 600 & touch ready; wait"),
+    )
+    with cli.start("-p", "go") as process:
+        wait_until((cli.project / "ready").exists)
+        assert child_lives(cli)
+        process.kill()
+    wait_until(lambda: not child_lives(cli))
 
 
 def test_a_background_job_can_be_read_and_stopped(cli, model):
@@ -97,7 +125,7 @@ def test_a_background_job_can_be_read_and_stopped(cli, model):
         Call("BashOutput", bash_id="job1"),
         Call("KillShell", shell_id="job1"),
         Call("BashOutput", bash_id="job9"),
-        lambda seen: "alive" if is_running(saved_pid(cli)) else "gone",
+        lambda seen: "alive" if child_lives(cli) else "gone",
     )
     assert cli.run("-p", "go").stdout == "gone\n"
     started, _, first, second, stopped, unknown = cli.results

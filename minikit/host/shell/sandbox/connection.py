@@ -72,7 +72,7 @@ class Connection:
             self._process = await asyncio.create_subprocess_exec(
                 *self._backend.wrapper,
                 *argv,
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=errors,
                 stderr=errors,
                 pass_fds=[code],
@@ -127,12 +127,12 @@ class Connection:
             self._process.kill()
             await self._process.wait()
 
-    async def _ask(self, verb: str, argument: object) -> Any:
+    async def _ask(self, verb: str, argument: Any) -> Any:
         number = next(self._numbers)
         self._send(number, verb, argument, [])
         return await self._answer(number)
 
-    def _send(self, number: int, verb: str, argument: object, descriptors: list[int]) -> None:
+    def _send(self, number: int, verb: str, argument: Any, descriptors: list[int]) -> None:
         try:
             socket.send_fds(self._channel, [marshal.dumps((number, verb, argument))], descriptors)
         except OSError:

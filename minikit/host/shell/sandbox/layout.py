@@ -77,7 +77,8 @@ class Surveyor:
         named = [f"{folder}/{name}" for folder in folders for name in PROTECTED]
         present = [path for path in named if os.path.lexists(path)]
         of_git = [*git.unwritable, *self._git_folders(confinement.writable)]
-        protected = {*present, *filter(os.path.exists, map(os.path.realpath, [*present, *of_git]))}
+        real = {os.path.realpath(path) for path in (*present, *map(str, of_git))}
+        protected = {*present, *filter(os.path.exists, real)}
         return Layout(
             writable=outermost([*folders, str(scratch)]),
             opened=opened,

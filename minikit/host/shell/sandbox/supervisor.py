@@ -42,11 +42,11 @@ class Supervisor:
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
         _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # which process 1 never gets
         while True:
-            ready = select.select([self._channel, woken], [], [])[0]
+            ready = select.select([self._channel.fileno(), woken], [], [])[0]
             if woken in ready:
                 os.read(woken, MESSAGE_BYTES)
                 self._reap()
-            if self._channel in ready:
+            if self._channel.fileno() in ready:
                 data, descriptors = receive(self._channel)
                 if not data:
                     return
@@ -67,7 +67,7 @@ class Supervisor:
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def answer(self, number: int, value: object, descriptor: int | None = None) -> None:
+    def answer(self, number: int, value: "Any", descriptor: int | None = None) -> None:
         rights = []
         if descriptor is not None:
             rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", descriptor))]
