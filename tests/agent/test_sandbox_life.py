@@ -135,7 +135,7 @@ async def test_only_everyday_git_writes_history(shell):
 TOOLCHAINS = {
     "uv": f"uv venv -q --offline -p {sys.executable} && uv run --offline python -c 'print(42)'",
     "python3": f"{sys.executable} -m venv v && v/bin/pip -q cache dir > /dev/null && echo 42",
-    "npm": "mkdir p; (cd p; npm init -y; npm pack) &> /dev/null; npm i -s --offline p/*z && echo 42",
+    "npm": "mkdir p; (cd p; npm init -y; npm pack) &> log; npm i -s --offline ./p/*z && echo 42",
     "cargo": "cargo init -q --vcs none --name p && cargo build -q --offline && echo 42",
     "java": "echo 'class A { public static void main(String[] a) { System.out.print(42); } }'"
     " > A.java && java A.java",

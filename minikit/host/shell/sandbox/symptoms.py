@@ -54,6 +54,8 @@ def _diagnose_line(line: str, cwd: Path, layout: Layout) -> str | None:
             path = os.path.normpath(cwd / word)
             if not layout.may_write(path) or (layout.is_trial and is_write):
                 return _about_path(path, layout)
+        if layout.is_trial:
+            return "The sandbox stopped a write. In plan mode no write lasts."
     if is_write or re.search(OTHER, line):
         return f"The sandbox stopped part of a command. {UNCONFINED}"
     return None
