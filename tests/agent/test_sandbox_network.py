@@ -181,6 +181,16 @@ async def test_parallel_connections_and_one_registry_share_a_question():
     assert questions == ["pypi.org:443", "pypi.org:22"]
 
 
+async def test_a_question_that_could_not_be_put_is_not_a_lasting_no():
+    answers = [None, True]
+
+    async def ask(host):
+        return answers.pop(0)
+
+    access = Access([], ask)
+    assert [await access.permits(Address("example.com", 443)) for _ in "ab"] == [False, True]
+
+
 async def test_a_refusal_names_the_flag_and_is_listed_once(box):
     await box.attach()
     assert "--allow-host example.com:80" in await box.run("curl -s http://example.com")

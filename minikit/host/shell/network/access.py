@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from typedefs import SetupError
 
-AskHost = Callable[[str], Awaitable[bool]]
+AskHost = Callable[[str], Awaitable[bool | None]]  # None if it could not be asked just now
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 WEB_PORTS = (80, 443)
@@ -112,7 +112,7 @@ class Access:
         return False
 
     def explain_refusal(self, address: Address) -> str:
-        if self.can_ask:
+        if _subject(address) in self._answers:
             return f"The user did not allow the sandbox to reach {address}"
         return f"The sandbox may not reach {address}. The user can pass --allow-host {address}"
 
@@ -127,8 +127,9 @@ class Access:
         await asyncio.gather(*questions, return_exceptions=True)
 
     async def _remember(self, ask: AskHost, address: Address) -> None:
-        """A question that is cancelled leaves no answer, and so is asked again."""
-        self._answers[_subject(address)] = await ask(str(address))
+        """A question that was cancelled or not put leaves no answer, and so is asked again."""
+        if (answer := await ask(str(address))) is not None:
+            self._answers[_subject(address)] = answer
 
 
 def _subject(address: Address) -> Address:
