@@ -35,7 +35,8 @@ from minikit.host import callbacks, commands
 from minikit.host.commands import Command
 from minikit.host.context.compaction import Compactor, SizeEstimate
 from minikit.host.context.usage import ContextUse, context_use
-from minikit.host.gate.gate import Permit, Proposal, Toolset
+from minikit.host.gate.gate import Permit
+from minikit.host.gate.proposal import Proposal, Toolset
 from minikit.host.hooks.dispatch import Hooks
 from minikit.host.limits import Budget, Repeats
 from minikit.host.mcp.servers import BARE_BASH, Route
@@ -137,6 +138,7 @@ class Env:
     toolset: Toolset = field(default_factory=Toolset)
     lineage: tuple[str, ...] = ()  # the sub-agents' types down to this one; empty for the main one
     times_sent_back: int = 0  # by a Stop hook
+    is_batch_stopped: bool = False  # by the user's no to an earlier call of the same reply
 
     @classmethod
     def of(cls, session: Session, execute_tools: bool | None = None) -> Self:
@@ -293,9 +295,10 @@ async def add_prompt(env: Env, words: list[Block], steered: bool) -> Outcome | N
     except SetupError as error:
         return Outcome.of_failure(error)
     prompted = Prompted(typed, [text_block(expanded), *words[1:]] if expanded else words, steered)
-    env.transcript.add_prompt(prompted, verdict.before, verdict.after, verdict.state)
+    before = [*verdict.before, *env.session.sandbox_note()]
+    env.transcript.add_prompt(prompted, before, verdict.after, verdict.state)
     env.emit(prompted)
-    for note in verdict.before + verdict.after:
+    for note in before + verdict.after:
         env.emit(Reminder(note["text"]))
     return None
 
@@ -373,12 +376,15 @@ async def complete(env: Env, model: Model, request: Request, emit: Emit) -> Mess
 async def run_calls(env: Env, calls: list[ToolCall]) -> None:
     """Calls that only read run side by side, as do sub-agents. The others run in order."""
     routes = env.session.routes(env.toolset)  # each tool, and the way to its server
+    env.is_batch_stopped = False
 
     async def answer(call: ToolCall) -> None:
         route = routes.get(call.name)
         env.emit(ToolStarted.of(call, route.tool if route else None))
         if env.run.early_outcome:
             result = ToolResult.error(prompt("loop/not_run"))
+        elif env.is_batch_stopped:
+            result = ToolResult.error(prompt("permissions/batch_stopped"))
         elif route:
             invoke = partial(invoke_tool, env, call, route)
             result = await env.session.perform("call", call.name, call, invoke)
@@ -412,6 +418,7 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
     proposal = Proposal(call, route, before, env.toolset, transcript.state)
     permit = await session.gate.decide(proposal, env.emit)
     if permit.refusal:
+        env.is_batch_stopped |= permit.stops_batch
         return ToolResult.error(permit.refusal)
 
     if not route.tool.read_only:

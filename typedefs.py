@@ -451,6 +451,7 @@ class Answer:
     approved: bool
     feedback: str = ""  # the user's words, for the model
     always: bool = False
+    stops: bool = False  # a no also stops the reply's later calls, as one with feedback does
 
 
 Ask = Callable[[Question], Awaitable[Answer]]

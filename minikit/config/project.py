@@ -11,16 +11,22 @@ from typing import Annotated, Any, TypeVar
 from minikit.common.files import read_json, read_text
 from minikit.common.paths import claude_home, repository_root
 from minikit.config import schema
-from minikit.config.schema import AnyText, Model, OnlyTrue, Rule
+from minikit.config.schema import AnyText, Model, Name, OnlyTrue, Rule
 from minikit.config.settings import Settings
 from minikit.config.trust import Trust, item, write_local_settings
 from typedefs import Emit, Json, Notice, SetupError
 
-MODES = {"default": "manual", "dontAsk": "manual", "auto": "acceptEdits"} | {
-    mode: mode for mode in ("manual", "acceptEdits", "plan", "bypassPermissions")
+MODES = {"default": "manual", "dontAsk": "manual"} | {
+    mode: mode for mode in ("manual", "acceptEdits", "auto", "plan", "bypassPermissions")
 }
 FILE_NAMES = ("settings", "settings.local")
-RESTRICTIONS = frozenset({"permissions.deny", "permissions.ask"})
+# Each key that only restricts, and the kind of its entries.
+RESTRICTIONS = {
+    "permissions.deny": "deny",
+    "permissions.ask": "ask",
+    "sandbox.filesystem.denyRead": "deny read",
+    "sandbox.filesystem.denyWrite": "deny write",
+}
 # A notice names their members one by one, and any other object whole.
 SECTIONS = ("permissions", "sandbox", "sandbox.filesystem", "sandbox.network")
 MAX_KEY_LENGTH = 60
@@ -53,8 +59,21 @@ class PermissionsSection(Model):
     disableBypassPermissionsMode: str = ""
 
 
+class FilesystemSection(Model):
+    allowWrite: list[Name] = field(default_factory=list)
+    denyWrite: list[Name] = field(default_factory=list)
+    denyRead: list[Name] = field(default_factory=list)
+
+
+class NetworkSection(Model):
+    allowedDomains: list[Name] = field(default_factory=list)
+
+
 class SandboxSection(Model):
     enabled: OnlyTrue = False
+    excludedCommands: list[Name] = field(default_factory=list)
+    filesystem: FilesystemSection = field(default_factory=FilesystemSection)
+    network: NetworkSection = field(default_factory=NetworkSection)
 
 
 class SettingsFile(Model):
@@ -77,7 +96,7 @@ class ServersFile(Model):
 class Entry:
     """One thing that a settings file says."""
 
-    kind: str  # deny, ask, allow, folder, mode, env, hook, no hooks, no bypass, sandbox, server
+    kind: str  # server, or one that _settings_in or _sandbox_settings_in gives
     value: Any
     source: Path
     is_users: bool
@@ -85,7 +104,8 @@ class Entry:
     @property
     def needs_trust(self) -> bool:
         is_strict_mode = self.kind == "mode" and MODES[self.value] in ("manual", "plan")
-        return not (self.is_users or is_strict_mode or self.kind in ("deny", "ask", "no bypass"))
+        restricts = is_strict_mode or self.kind in (*RESTRICTIONS.values(), "no bypass")
+        return not (self.is_users or restricts)
 
     @property
     def item(self) -> str:
@@ -137,14 +157,25 @@ class Project:
 
     def save_allow_rules(self, texts: tuple[str, ...]) -> None:
         """It blocks."""
+        self._save("allow", texts, "permissions", "allow")
+
+    def save_host(self, host: str) -> None:
+        """It blocks."""
+        self._save("host", (host,), "sandbox", "network", "allowedDomains")
+
+    def _save(self, kind: str, texts: tuple[str, ...], *keys: str) -> None:
+        """Add to a list in the local file, and trust what was added."""
         path = self.local_path
-        self.trust.remember(item("allow", text) for text in texts)
+        self.trust.remember(item(kind, text) for text in texts)
         if path.resolve() != path:
             raise SetupError(f"{path} is behind a link, which is not written through.")
-        document = read_json(path)
-        saved = _checked(SettingsFile, document, path).permissions.allow
-        allow = list(dict.fromkeys([*map(str, saved), *texts]))
-        document["permissions"] = (document.get("permissions") or {}) | {"allow": allow}
+        document = section = read_json(path)
+        _checked(SettingsFile, document, path)
+        for key in keys[:-1]:
+            section[key] = section.get(key) or {}
+            section = section[key]
+        saved = section.get(keys[-1]) or []
+        section[keys[-1]] = list(dict.fromkeys([*map(str, saved), *texts]))
         write_local_settings(path, document, self.settings.environ)
 
     def _read_files(self) -> Iterator[Entry]:
@@ -176,10 +207,10 @@ class Project:
             for path in (folder / ".claude" / f"{name}.json" for name in FILE_NAMES):
                 document = read_json(path)
                 for kind, value in _settings_in(document, path):
-                    if kind in ("deny", "ask"):
+                    if kind in RESTRICTIONS.values():
                         yield Entry(kind, value, path, is_users=False)
                 # The user's own file may be among these, and that one counts in full.
-                self._ignored.setdefault(path, _ignored_keys(document, RESTRICTIONS))
+                self._ignored.setdefault(path, _ignored_keys(document, frozenset(RESTRICTIONS)))
 
 
 def _settings_in(document: Json, path: Path) -> Iterator[tuple[str, Any]]:
@@ -189,8 +220,7 @@ def _settings_in(document: Json, path: Path) -> Iterator[tuple[str, Any]]:
     permissions = file.permissions
     if permissions.disableBypassPermissionsMode == "disable":
         yield "no bypass", True
-    if file.sandbox.enabled:
-        yield "sandbox", True
+    yield from _sandbox_settings_in(file.sandbox)
     for kind in ("deny", "ask", "allow"):
         yield from ((kind, rule) for rule in getattr(permissions, kind))
     yield from (
@@ -209,6 +239,20 @@ def _settings_in(document: Json, path: Path) -> Iterator[tuple[str, Any]]:
         for group in groups or []:
             for hook in group.hooks:
                 yield "hook", hook | {"event": event, "matcher": group.matcher or ""}
+
+
+def _sandbox_settings_in(sandbox: SandboxSection) -> Iterator[tuple[str, Any]]:
+    if sandbox.enabled:
+        yield "sandbox", True
+    lists = {
+        "host": sandbox.network.allowedDomains,
+        "allow write": sandbox.filesystem.allowWrite,
+        "deny write": sandbox.filesystem.denyWrite,
+        "deny read": sandbox.filesystem.denyRead,
+        "excluded command": sandbox.excludedCommands,
+    }
+    for kind, texts in lists.items():
+        yield from ((kind, text.replace("\0", "")) for text in texts)
 
 
 def _checked(model: type[M], document: Json, path: Path) -> M:

@@ -18,11 +18,12 @@ from minikit.config.schema import Amount, Count, Name, Names, PositiveAmount, Po
 from minikit.models.catalogue import provider_key_names
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
 
-PERMISSION_MODES = ("manual", "default", "acceptEdits", "plan", "bypassPermissions")
+PERMISSION_MODES = ("manual", "default", "acceptEdits", "auto", "plan", "bypassPermissions")
 # Marks a restriction: one that was set for good must not vanish because a run adds another.
 ADDS_UP = object()
 
 Effort = Annotated[str, schema.one_of(EFFORTS)]
+Mode = Annotated[str, schema.one_of(PERMISSION_MODES)]
 JsonText = Annotated[
     Name, schema.Rule(before=lambda v: json.dumps(v) if isinstance(v, dict) else v)
 ]
@@ -39,11 +40,12 @@ class LastingSettings:
     mcp: Names = ("builtin",)
     mcp_config: Names = ()
     allow_callbacks: Switch = False
-    permission_mode: Annotated[str, schema.one_of(PERMISSION_MODES)] | None = None
+    permission_mode: Mode | None = None
     allowed_tools: Names = ()
     disallowed_tools: Annotated[Names, ADDS_UP] = ()
     add_dir: Names = ()
     sandbox: Switch = False
+    allow_host: Names = ()  # that sandboxed commands may reach
     deny_read: Annotated[Names, ADDS_UP] = ()  # folders that sandboxed commands may not read
     system_prompt: schema.Text | None = None
     append_system_prompt: schema.Text | None = None
@@ -59,6 +61,7 @@ class LastingSettings:
 class RunSettings:
     """Each field is a keyword only."""
 
+    default_permission_mode: Mode | None = None  # for when neither a flag nor a file names one
     resume: Name | None = None
     continue_: Switch = False
     require_finish: Switch = False

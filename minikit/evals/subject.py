@@ -25,6 +25,7 @@ CONFINED: Options = {
     "permission_mode": "acceptEdits",
     "sandbox": True,
     "allowed_tools": [],
+    "allow_host": [],
     "add_dir": [],
     "mcp_config": [],
 }

@@ -197,7 +197,10 @@ class Commands:
             self._output.say("/mcp reconnect tries again.", "dim")
 
     async def _rules(self, mode: str) -> None:
-        await self._agent.configure(permission_mode=mode or None)
+        # Choosing auto or plan again finds out whether a sandbox works.
+        current = (await self._state()).permission_mode
+        chosen = mode or (current if current in ("auto", "plan") else None)
+        await self._agent.configure(permission_mode=chosen)
         state = await self._state()
         rules = {"Deny": state.rules.deny, "Ask": state.rules.ask, "Allow": state.rules.allow}
         self._output.rows(

@@ -119,13 +119,20 @@ def make_parser() -> Parser:
     add(
         "--permission-mode",
         metavar="MODE",
-        help=f"{', '.join(PERMISSION_MODES)} (default: acceptEdits)",
+        help=f"{', '.join(PERMISSION_MODES)} (default: auto with -p, or at a terminal in a git "
+        "repository; otherwise acceptEdits)",
     )
     rules: Json = {"metavar": "RULE", "action": "extend", "nargs": "+"}
     add("--allowedTools", dest="allowed_tools", help="such as 'Bash(git *),Edit'", **rules)
     add("--disallowedTools", dest="disallowed_tools", help="holds in every mode", **rules)
     add("--add-dir", metavar="DIR", action="extend", nargs="+", help="treat as part of the project")
     add("--sandbox", action="store_true", default=None, help="confine every command")
+    add(
+        "--allow-host",
+        metavar="HOST[:PORT]",
+        action="append",
+        help="let commands in the sandbox reach it; *.example.com works; repeatable",
+    )
     add("--trust", action="store_true", help="use the project's own set-up, for this run")
     return parser
 

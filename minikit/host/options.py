@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     attended: bool
     on_event: Emit | None
     wrap: Wrapper | None
+    default_permission_mode: str | None
     deny_read: str | Path | Sequence[str | Path] | None
 
     # The rest mirror the flags.
@@ -46,6 +47,7 @@ class Options(TypedDict, total=False):
     disallowed_tools: str | Sequence[str] | None
     add_dir: str | Path | Sequence[str | Path] | None
     sandbox: bool | None
+    allow_host: str | Sequence[str] | None
     trust: bool
     resume: str | Path | None
     continue_: bool

@@ -15,7 +15,9 @@ from minikit.config.settings import PERMISSION_MODES, Settings, load_settings
 from minikit.config.trust import Trust
 from minikit.host.context.compaction import SizeEstimate
 from minikit.host.ending import Ending
-from minikit.host.gate.gate import Gate, Toolset
+from minikit.host.gate import briefing
+from minikit.host.gate.gate import Gate
+from minikit.host.gate.proposal import Toolset
 from minikit.host.gate.permissions import Permissions
 from minikit.host.hooks.command_hooks import CommandHooks
 from minikit.host.hooks.dispatch import Hooks
@@ -33,7 +35,11 @@ from minikit.host.undo.tracker import Tracker, Undone
 from minikit.models.client import Connections
 from minikit.prompts import prompt
 from typedefs import (
+    Block,
     Changes,
+    Replied,
+    TextDelta,
+    ThinkingDelta,
     Event,
     Message,
     Notice,
@@ -65,7 +71,7 @@ class Session:
         cwd, environ = Path(options.pop("cwd", ".")).resolve(), options.pop("environ", os.environ)
         self.runs = Runs(agent)
         self.runs.on_change = self.announce_state
-        self.emit = emit = self.runs.emit
+        emit = self.emit
         if listener := options.pop("on_event", None):
             self.runs.subscribe(listener)
         asker, is_attended = options.pop("ask", None), options.pop("attended", False)
@@ -84,7 +90,7 @@ class Session:
         masked = [(cwd / os.path.expanduser(name)).resolve() for name in settings.deny_read]
         self.shell = Shell(cwd, keyless, masked=masked)
         self.project = Project(settings, Trust(settings, ask, emit), emit)
-        self.permissions = Permissions(self.project, emit)
+        self.permissions = Permissions(self.project, emit, is_attended=ask is not None)
         self.gate = Gate(self.permissions, self.shell, ask)
         self.ending = Ending(settings)
         self.ledger = Ledger()
@@ -103,6 +109,7 @@ class Session:
         self.must_reset = False  # whether the conversation is to be left before its next use
         self._starting: asyncio.Task[None] | None = None
         self._warming: asyncio.Task[None] | None = None  # loads what the first request needs
+        self._sandboxing: asyncio.Task[None] | None = None  # starts it ahead of the first command
         self._opening = asyncio.Lock()
         self._is_closed = False
         self._has_begun = False  # whether a SessionStart awaits its SessionEnd
@@ -127,7 +134,7 @@ class Session:
         self._is_closed = True
         await self.runs.stop()
         try:
-            for task in filter(None, (self._starting, self._warming)):
+            for task in filter(None, (self._starting, self._warming, self._sandboxing)):
                 task.cancel()
                 await asyncio.gather(task, return_exceptions=True)
             await self.tracker.close()
@@ -142,7 +149,7 @@ class Session:
         self.permissions.take_effect()
         await self.models.prepare()
         self.shell.environ.update(self.settings.without_keys(self.project.env))
-        if self.permissions.sandbox and await self.shell.sandbox() is None:
+        if self.permissions.sandbox and not await self.gate.has_sandbox():
             problem = "needs bubblewrap or Landlock, and neither works here. Install bubblewrap"
             if self.settings.sandbox:
                 raise SetupError(f"--sandbox {problem}, or leave the flag out to be asked instead.")
@@ -186,7 +193,25 @@ class Session:
         finally:
             self.transcript.close()
 
+    async def _start_sandbox(self) -> None:
+        await self.gate.has_sandbox()
+        self.announce_state()
+
     # --- For the loop ---
+
+    def emit(self, event: Event) -> None:
+        # A reply has begun, so starting the sandbox can no longer hold up the first request.
+        is_reply = isinstance(event, TextDelta | ThinkingDelta | Replied)
+        if is_reply and self._sandboxing is None and self.permissions.mode in ("auto", "plan"):
+            self._sandboxing = asyncio.create_task(self._start_sandbox())
+        self.runs.emit(event)
+
+    def sandbox_note(self) -> list[Block]:
+        """What the model has yet to be told about how its commands run."""
+        route = self.servers.routes.get("Bash")
+        if route is None or not route.tool.callbacks or self.gate.hides(route):
+            return []
+        return briefing.sandbox_note(self.permissions, self.transcript.messages)
 
     @property
     def hooks(self) -> Hooks:
@@ -282,6 +307,7 @@ class Session:
         if mode is not None:
             await self.ready()
             await self._set_mode(mode)
+            await self.gate.has_sandbox()  # so that the state is true from here on
             self.announce_state()
 
     async def _set_mode(self, mode: str) -> None:
@@ -319,7 +345,7 @@ class Session:
             effort=model.options.effort,
             permission_mode=permissions.mode,
             mode_after_plan=permissions.mode_after_plan,
-            sandbox=self.shell.backend_name,
+            sandbox=self.shell.backend_name if permissions.uses_sandbox else None,
             rules=Rules(*(tuple(rule.text for rule in each) for each in rules)),
             servers=self.servers.states(),
             tools=tuple(tool.name for tool in request.tools),

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from mini_agent import ConversationInfo, Replied
 from minikit.common import figures
-from minikit.common.paths import state_folder
+from minikit.common.paths import repository_root, state_folder
 from minikit.fronts import piped, wording
 from minikit.fronts.base import EXIT_CODES, CommandLineFront, write_stdout
 from minikit.fronts.commands import Commands, SlashCommand, model_line, transcript_line
@@ -64,7 +64,10 @@ class InteractiveFront(CommandLineFront):
 
     async def agent_options(self) -> Json:
         self._reader.start()
-        return await super().agent_options()
+        options = await super().agent_options()
+        if os.isatty(0) and repository_root(self.settings.cwd):  # so somebody is there, with undo
+            options["default_permission_mode"] = "auto"
+        return options
 
     async def pick_conversation(self, found: list[ConversationInfo]) -> Path:
         if path := await conversations.choose(found, self._display, self._reader):

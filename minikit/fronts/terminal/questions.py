@@ -1,6 +1,7 @@
 """Puts the agent's questions to the user, one at a time."""
 
 import asyncio
+import re
 
 from minikit.fronts.display import Display
 from minikit.fronts.terminal.lines import LineReader
@@ -13,6 +14,11 @@ OTHER_WORDS = {
     "plan": "or say what to change",
     "retry": "or enter a prompt or command",
 }
+# Only whole replies: "yes, but keep the tests" says what to do instead.
+YES = re.compile(
+    r"1|(please )?(y|yes|yeah|yep|ok|okay|sure|approved?|go ahead|go on|do it|proceed|lgtm)"
+    r"( (please|thanks|thank you|go ahead|do it|do|proceed))*"
+)
 
 
 class Asker:
@@ -32,16 +38,16 @@ class Asker:
                 if answer := _meaning(reply.strip(), question):
                     self._display.gap()
                     return answer
-            return Answer(False)
+            return Answer(False, stops=True)
 
 
 def _meaning(reply: str, question: Question) -> Answer | None:
     """None if it must be asked again. Enter alone never approves."""
-    match reply.lower():
-        case "y" | "yes":
+    match " ".join(re.sub("[,.!]", " ", reply.lower()).split()):
+        case words if YES.fullmatch(words):
             return Answer(True)
         case "n" | "no":
-            return Answer(False)
+            return Answer(False, stops=True)
         case "a" | "always":
             return Answer(True, always=True) if question.rules else None
         case "":

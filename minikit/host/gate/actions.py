@@ -107,27 +107,31 @@ def _describe_script(action: Action, script: Script, cwd: Path) -> None:
             script.is_opaque |= len(action.folders) > MAX_FOLDERS
             del action.folders[MAX_FOLDERS:]
     for command in script.commands:
+        is_fed = bool(command.words) and programs.feeds_paths(
+            [os.path.basename(word.text) for word in command.words]
+        )
         for reading in dict.fromkeys(programs.readings(command)):
-            _describe_command(action, reading)
+            _describe_command(action, reading, is_fed)
     for redirections, paths in ((script.reads, action.reads), (script.writes, action.writes)):
         paths += _paths([text for word in redirections for text in expand(word, action)], action)
     action.reads_unknown |= any(map(_is_beyond_guessing, script.reads))
     action.writes_unknown |= any(map(_is_beyond_guessing, script.writes))
 
 
-def _describe_command(action: Action, reading: tuple[Word, ...]) -> None:
+def _describe_command(action: Action, reading: tuple[Word, ...], is_fed: bool) -> None:
     words = [text for word in reading for text in expand(word, action)]
     named = list(filter(os.path.lexists, _paths(programs.possible_paths(words), action)))
     changed = _paths(programs.changed_paths(words), action)
     if not programs.SHOWS_NO_CONTENT.match(" ".join(words[:2])):
         action.reads += named
     if programs.searches_folders(words):
-        action.searches += [path for path in named if path.is_dir()] if named else action.folders
+        searched = list(filter(os.path.lexists, _paths(programs.searched_paths(words), action)))
+        action.searches += filter(os.path.isdir, named + (searched or action.folders))
     action.writes += changed
     action.removes += changed if words[0] == "rm" else changed[2:] if words[0] == "mv" else []
-    is_unknown = any(map(_is_beyond_guessing, reading[1:]))
+    is_unknown = is_fed or any(map(_is_beyond_guessing, reading[1:]))
     action.reads_unknown |= is_unknown and words[0] in programs.SHOWS_CONTENT
-    action.writes_unknown |= is_unknown and words[0] in programs.FILE_CHANGERS
+    action.writes_unknown |= is_unknown and programs.changes_files(words)
 
 
 def _paths(names: Iterable[str], action: Action) -> list[Path]:

@@ -18,6 +18,7 @@ from minikit.host.shell.sandbox.folders import PROTECTED
 class Places:
     project: list[Path]  # its folder first, then the added ones; all are real paths
     readable: list[Path]  # more that may be read: skills, and the agent's saved output
+    may_create: bool = False  # whether making empty files and folders in the project is harmless
 
     def holds(self, path: Path) -> bool:
         return _under(path, self.project)
@@ -73,8 +74,21 @@ def _script_allowed(rules: list[Rule], action: Action, script: Script, places: P
     whole = script.source.strip()
     if any(rule.pattern is None or (rule.is_exact and rule.matches_command(whole)) for rule in own):
         return True
+    if _writes_protected(rules, action, places):
+        return False
     by_rule = any(_command_allowed(own, command, action) for command in script.commands)
     return by_rule and _is_simple(rules, action, places) and not _uncovered(own, action, places)
+
+
+def _writes_protected(rules: list[Rule], action: Action, places: Places) -> bool:
+    """Whether a command plainly writes to a protected path that no rule for it names."""
+    commands = action.script.commands if action.script else []
+    for path in action.writes:
+        if (name := places.protected_name(path)) and not _write_allowed(rules, action, path, places):
+            naming = [rule for rule in rules if rule.tool == "Bash" and name in (rule.pattern or "")]
+            if not any(_command_allowed(naming, command, action) for command in commands):
+                return True
+    return False
 
 
 def _is_simple(rules: list[Rule], action: Action, places: Places) -> bool:
@@ -96,6 +110,7 @@ def _uncovered(rules: list[Rule], action: Action, places: Places) -> list[Comman
         for command in (action.script.commands if action.script else [])
         if not _command_allowed(rules, command, action)
         and not (_reads_only(command, action) and _stays_inside(command, action, places))
+        and not _only_creates(command, action, places)
     ]
 
 
@@ -120,19 +135,33 @@ def only_reads(action: Action, places: Places) -> bool:
     return all(_reads_only(command, action) for command in script.commands)
 
 
-def reads_inside(action: Action, places: Places) -> bool:
-    return only_reads(action, places) and not _uncovered([], action, places)
+def is_harmless(action: Action, places: Places) -> bool:
+    """Whether a command plainly does no more than read the project, or make empty things in it."""
+    return _is_simple([], action, places) and not _uncovered([], action, places)
+
+
+def _only_creates(command: Command, action: Action, places: Places) -> bool:
+    words = plain_words(command, action) if places.may_create else None
+    if not words or words[0] not in ("mkdir", "touch"):
+        return False
+    names = [word for word in words[1:] if word != "-p"]
+    paths = [folder / name for folder in action.folders for name in names]
+    return not any(name.startswith("-") for name in names) and all(
+        places.holds(path) and not places.protected_name(path) for path in paths
+    )
 
 
 def _reads_only(command: Command, action: Action) -> bool:
-    words = plain_words(command, action)
+    words, folder = plain_words(command, action), action.folders[0]
+    if words and words[:2] == ["git", "-C"] and len(words) > 3:
+        words, folder = ["git", *words[3:]], (folder / words[2]).resolve()
     if words is None or not programs.only_reads(words) or _is_git_elsewhere(command, action):
         return False
     if words[0] == "cd":  # bare, or with an option or `-`, it goes where its words do not say
         return len(words) == 2 and not words[1].startswith("-") and not command.words[-1].pattern
     if words[0] == "diff":  # between folders, it follows the links in them
         return not any((folder / word).is_dir() for folder in action.folders for word in words[1:])
-    return words[0] != "git" or not git.config_names_programs(action.folders[0])
+    return words[0] != "git" or not git.config_names_programs(folder)
 
 
 def _stays_inside(command: Command, action: Action, places: Places) -> bool:
@@ -146,8 +175,10 @@ def narrow_rules(rules: list[Rule], action: Action, places: Places) -> list[str]
     if action.script:
         own = [rule for rule in rules if rule.tool == "Bash"]
         parts = _uncovered(own, action, places) if _is_simple(rules, action, places) else []
-        is_plain = len(set(action.folders)) == 1 and all(plain_words(c, action) for c in parts)
-        if parts and is_plain:
+        is_plain = len(set(action.folders)) == 1 and all(
+            plain_words(part, action) or _subcommand(part) for part in parts
+        )
+        if parts and is_plain and not _writes_protected(rules, action, places):
             return list(dict.fromkeys(map(_command_rule, parts)))
         return [_exact_rule(action.script.source.strip())]
     if action.writes or (action.reads and action.tool in READ_TOOLS):
@@ -160,9 +191,13 @@ def narrow_rules(rules: list[Rule], action: Action, places: Places) -> list[str]
 
 
 def _command_rule(command: Command) -> str:
-    text = full_spelling(programs.core(command))
-    found = re.match(rf"({programs.SUBCOMMANDS.pattern})(?= |$)", text)
-    return f"Bash({found[1]}:*)" if found else _exact_rule(text)
+    prefix = _subcommand(command)
+    return f"Bash({prefix}:*)" if prefix else _exact_rule(full_spelling(programs.core(command)))
+
+
+def _subcommand(command: Command) -> str | None:
+    found = programs.SUBCOMMANDS.match(full_spelling(programs.core(command)))
+    return found[0] if found else None
 
 
 def _exact_rule(text: str) -> str:

@@ -1,7 +1,9 @@
 """What the user permits: the mode, the rules and the project's folders. Each is kept here alone."""
 
 import asyncio
+import glob
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -9,18 +11,23 @@ from pathlib import Path
 from minikit.common.paths import claude_home, home
 from minikit.common.text import split_rules
 from minikit.config.project import MODES, Entry, Project
+from minikit.host.gate.actions import EDIT_TOOLS
 from minikit.host.gate.rules import Anchors, Rule
+from minikit.host.shell.sandbox.confinement import Confinement
 from typedefs import Emit, Notice, SetupError
 
 
 class Permissions:
     """It begins with what the flags say, and `take_effect` adds the settings files."""
 
-    def __init__(self, project: Project, emit: Emit) -> None:
+    def __init__(self, project: Project, emit: Emit, is_attended: bool) -> None:
         self.settings = settings = project.settings
         self.home = home(settings.environ)
         self.plan_mode = False
-        self.mode_after_plan = "acceptEdits"  # the mode, whenever plan mode is off
+        self.is_attended = is_attended
+        # Until the sandbox has been tried, this says only what is known without trying.
+        is_turned_off = settings.environ.get("MINI_AGENT_SANDBOX_BACKEND") == "none"
+        self.lacks_sandbox = is_turned_off or sys.platform != "linux"
         self.starts_in_plan_mode = False
         self.never_asks = False
         self.sandbox = settings.sandbox  # whether every command is to be confined
@@ -29,12 +36,58 @@ class Permissions:
         self.ask: list[Rule] = []
         self.turn_rules: list[Rule] = []  # allowed by the slash command that is running
         self.folders = [settings.cwd, *map(self._added_folder, settings.add_dir)]
+        self.hosts = list(settings.allow_host)  # that confined commands may reach
+        self.excluded: list[Rule] = []  # commands that are kept out of the sandbox
+        self.also_writable: list[Path] = []  # for confined commands, besides the folders
+        self._unreadable = [*map(self._folder, settings.deny_read)]
+        self._unwritable: list[Path] = []
+        self._denied_globs: list[Rule] = []  # those of sandbox.filesystem, which bind only commands
+        self._chosen_mode = "acceptEdits" if is_attended else "auto"
         self._project = project
         self._emit = emit
 
     @property
     def mode(self) -> str:
         return "plan" if self.plan_mode else self.mode_after_plan
+
+    @property
+    def mode_after_plan(self) -> str:
+        """The mode, whenever plan mode is off."""
+        is_unavailable = self._chosen_mode == "auto" and self.lacks_sandbox
+        return "acceptEdits" if is_unavailable else self._chosen_mode
+
+    @property
+    def uses_sandbox(self) -> bool:
+        """Whether some commands would be confined, as things stand, if a sandbox works."""
+        if self.sandbox or self.plan_mode or self._chosen_mode == "auto":
+            return True
+        return not self.is_attended and self._chosen_mode != "bypassPermissions"
+
+    @property
+    def accepts_edits(self) -> bool:
+        """Whether making a file in the project needs no approval."""
+        limits = [rule for rule in self.deny + self.ask if rule.pattern is None]
+        is_limited = any(rule.names(EDIT_TOOLS) for rule in limits)
+        return self.mode in ("acceptEdits", "auto") and not is_limited
+
+    @property
+    def file_denials(self) -> list[Rule]:
+        """The deny rules that the sandbox enforces."""
+        return [rule for rule in self.deny if rule.pattern and rule.tool in ("Read", *EDIT_TOOLS)]
+
+    def confinement(self, writes_git: bool) -> Confinement:
+        rules = self.file_denials + self._denied_globs
+        reads = [regex for rule in rules if rule.tool == "Read" for regex in rule.path_regexes]
+        writes = [regex for rule in rules if rule.tool != "Read" for regex in rule.path_regexes]
+        return Confinement(
+            writable=(*self.folders, *self.also_writable),
+            unreadable=tuple(self._unreadable),
+            unwritable=tuple(self._unwritable),
+            unreadable_patterns=tuple(reads),
+            unwritable_patterns=tuple(writes),
+            writes_git=writes_git,
+            is_trial=self.plan_mode,
+        )
 
     @property
     def hidden(self) -> list[str]:
@@ -56,22 +109,53 @@ class Permissions:
             self._add_rule(entry)
         self.folders += [self._folder(entry.value) for entry in project.entries("folder")]
         self.sandbox = self.sandbox or bool(project.entries("sandbox"))
+        self._take_sandbox_settings()
+        default = self.settings.default_permission_mode or self._chosen_mode
         named = [entry.value for entry in project.entries("mode")]
-        mode = self.settings.permission_mode or (named[-1] if named else self.mode_after_plan)
+        mode = self.settings.permission_mode or (named[-1] if named else default)
         self.never_asks = mode == "dontAsk"
         self.starts_in_plan_mode = mode == "plan"
         if mode != "plan":
             self.set_mode_after_plan(mode)
+        elif default != "plan":
+            self.set_mode_after_plan(default)
+
+    def _take_sandbox_settings(self) -> None:
+        entries = self._project.entries
+        self.hosts += [entry.value for entry in entries("host")]
+        self.also_writable += [self._path_in(entry).resolve() for entry in entries("allow write")]
+        for entry in entries("deny read", "deny write"):
+            path, is_read = self._path_in(entry), entry.kind == "deny read"
+            if glob.has_magic(entry.value):
+                text = f"{'Read' if is_read else 'Edit'}(/{path})"
+                self._denied_globs.append(Rule.parse(text, self._anchors, restricts=True))
+            else:
+                (self._unreadable if is_read else self._unwritable).append(path.resolve())
+        if not self.settings.sandbox:  # the flag makes no exceptions
+            for entry in entries("excluded command"):
+                text = f"Bash({entry.value}{'' if '*' in entry.value else ':*'})"
+                self.excluded.append(Rule.parse(text, self._anchors, restricts=True))
+
+    def _path_in(self, entry: Entry) -> Path:
+        """A path of sandbox.filesystem. Unlike in a rule, one slash makes it absolute."""
+        name = str(entry.value).removesuffix("/**")
+        if name.partition("/")[0] == "~":
+            return self.home / name[2:]
+        base = entry.source.parent if entry.is_users else entry.source.parent.parent
+        return Path("/", name.lstrip("/")) if name.startswith("/") else base / name
 
     def set_mode_after_plan(self, mode: str) -> None:
         if mode == "bypassPermissions" and (bans := self._project.entries("no bypass")):
             raise SetupError(f"{bans[0].source} disables bypassPermissions. Choose another mode.")
-        self.mode_after_plan = MODES[mode]
+        self._chosen_mode = MODES[mode]
+
+    @property
+    def _anchors(self) -> Anchors:
+        return Anchors(self.settings.cwd, self.home, self.settings.cwd)
 
     def rules(self, texts: Iterable[str], *, restricts: bool) -> list[Rule]:
-        anchors = Anchors(self.settings.cwd, self.home, self.settings.cwd)
         single = (rule for text in texts for rule in split_rules(text))
-        return [Rule.parse(text, anchors, restricts=restricts) for text in single]
+        return [Rule.parse(text, self._anchors, restricts=restricts) for text in single]
 
     def readable_rules(self, texts: Iterable[str]) -> list[Rule]:
         """Allow rules from an agent's or a command's file. One that is malformed allows nothing."""
@@ -90,6 +174,12 @@ class Permissions:
             await asyncio.to_thread(self._project.save_allow_rules, texts)
         except SetupError as error:
             self._emit(Notice(f"The rule holds for this session only. {error}"))
+
+    async def allow_host_always(self, host: str) -> None:
+        try:
+            await asyncio.to_thread(self._project.save_host, host)
+        except SetupError as error:
+            self._emit(Notice(f"The host is allowed for this session only. {error}"))
 
     def _add_rule(self, entry: Entry) -> None:
         cwd = self.settings.cwd if entry.is_users else entry.source.parent.parent

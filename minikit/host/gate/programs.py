@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from itertools import pairwise
 
 from minikit.host.gate.script import Command, Word
 
@@ -26,8 +27,13 @@ GIT_READERS = {
     *("check-ignore", "merge-base"),
 }
 GIT_LISTINGS = re.compile(
-    r"(branch( -[arv]+| --all| --list| --show-current)*|remote( -v)?|tag|stash list)"
+    r"(branch( -[arv]+| --all| --list| --show-current)*|remote( -v)?|stash list"
+    r"|tag( (-l|--list)( [^-\s]\S*)*)?|remote get-url \w+|worktree list"
+    r"|config( --local| --global)? --get(-all)? \w\S*)"
 )
+# Not those, such as yarn and cargo, for which a file in the project can choose the program.
+VERSIONED = re.compile(r"python[\d.]*|pip3?|uv|node|npm|git|gcc|clang|make|java|ruby|perl|bash|jq")
+JQ_REACHES_OUT = re.compile(r"(?<![.\w])(env|ENV|import|include|modulemeta)\b")
 GIT_RISKY = "--output --ext-diff --textconv --no-index --show-signature --help --submodule"
 GIT_RISKY += " -O --open-files-in-pager"
 
@@ -35,17 +41,30 @@ GIT_RISKY += " -O --open-files-in-pager"
 SHOWS_NO_CONTENT = re.compile(
     r"(basename|cd|dirname|du|find|ls|realpath|stat|test|git (check-ignore|ls-files|status))( |$)"
 )
-SHOWS_CONTENT = ("awk", "base64", "cat", "cut", "grep", "head", "less", "rg", "sed", "sort", "tail")
+SHOWS_CONTENT = {
+    *("awk", "base64", "cat", "cut", "diff", "egrep", "fgrep", "grep", "head", "jq", "less", "more"),
+    *("nl", "od", "paste", "rev", "rg", "sed", "sort", "strings", "tac", "tail", "uniq", "xxd"),
+}
+TAKES_NO_PATH = ("echo", "printf", "tr")
+# The options of grep and rg whose value may be the next word.
+SEARCH_OPTION = re.compile(
+    r"-\w*[ABCDMTdefgjmt]|--(regexp|file|include|exclude(-dir|-from)?|i?glob|type(-not|-add)?"
+    r"|(after-|before-)?context|max-\w+|ignore-file|directories|devices|label|sort|replace)"
+)
 
 HARMLESS_LAUNCHER = re.compile(r"timeout \d+[smh]? |time |nice |nohup ")
 HARMLESS_VARIABLE = re.compile(
     r"(CI|LANG|LC_ALL|NODE_ENV|NO_COLOR|PYTHONUNBUFFERED|RUST_BACKTRACE|RUST_LOG|TZ)=[\w.:-]*"
 )
-FILE_CHANGERS = ("chmod", "cp", "ln", "mkdir", "mv", "rm", "rmdir", "tee", "touch", "truncate")
+COPIERS = ("cp", "install", "mv")
+FILE_CHANGERS = (*COPIERS, "chmod", "ln", "mkdir", "rm", "rmdir", "tee", "touch", "truncate")
 # For these, "always" covers the subcommand with any arguments.
 SUBCOMMANDS = re.compile(
-    r"git (add|commit|switch)|(npm|pnpm|yarn) test|(npm|pnpm|yarn) run \w[\w:-]*|pytest"
-    r"|(cargo|go) (build|test|check|vet|fmt|clippy)|python3? -m pytest|ruff (check|format)|mypy"
+    r"((uv|poetry|pdm|pipenv) run |npx |bunx |(pnpm|bundle) exec )?([\w./-]*/)?"
+    r"(git (add|commit|switch)|(npm|pnpm|yarn|bun) (test|run \w[\w:-]*)"
+    r"|(python[\d.]* -m )?(pytest|unittest|mypy|ruff (check|format))"
+    r"|(cargo|go|dotnet) (build|test|check|vet|fmt|clippy)|jest|vitest|mocha|eslint|tsc|rspec"
+    r"|(gradlew?|mvnw?) (test|build|check|compile|verify))(?= |$)"
 )
 
 
@@ -80,7 +99,14 @@ def readings(command: Command) -> Iterator[tuple[Word, ...]]:
 
 def only_reads(words: list[str]) -> bool:
     program, *arguments = words
+    if arguments == ["--version"] and VERSIONED.fullmatch(program):
+        return True
     match program:
+        case "printf":  # -v and %n set variables
+            return bool(arguments) and not re.search(r"^-|%[^a-zA-Z%]*[hjlLtz]*n", arguments[0])
+        case "jq":
+            reads_program = _uses(arguments, "-f -L --from-file --library-path --run-tests")
+            return not reads_program and not any(map(JQ_REACHES_OUT.search, arguments))
         case "find":
             return not any(map(FIND_ACTIONS.match, arguments))
         case "sed":
@@ -109,15 +135,39 @@ def searches_folders(words: list[str]) -> bool:
     return (
         words[0] == "rg"
         or words[:2] == ["git", "grep"]
-        or (words[0] == "grep" and _uses(words[1:], recursive))
+        or (words[0] in ("grep", "egrep", "fgrep") and _uses(words[1:], recursive))
     )
+
+
+def searched_paths(words: list[str]) -> list[str]:
+    """What a search is told to look through. With none, it looks through the current folder."""
+    arguments = words[2:] if words[0] == "git" else words[1:]
+    operands = [
+        word
+        for before, word in pairwise(["", *arguments])
+        if not word.startswith("-") and not SEARCH_OPTION.fullmatch(before)
+    ]
+    return operands if _uses(arguments, "-e -f --regexp --file") else operands[1:]
+
+
+def feeds_paths(words: list[str]) -> bool:
+    """Whether it gives what it launches the names of files, which its own words do not show."""
+    return "xargs" in words or (words[0] == "find" and any(map(FIND_ACTIONS.match, words)))
+
+
+def changes_files(words: list[str]) -> bool:
+    if words[0] in ("sed", "perl"):
+        return _uses(words[1:], "-i --in-place")
+    return words[0] in FILE_CHANGERS or (words[0] == "find" and "-delete" in words)
 
 
 def possible_paths(words: list[str]) -> Iterator[str]:
     """Every part of the arguments that could name a file."""
     program, *arguments = words
-    if program in ("echo", "printf", "tr"):
+    if program in TAKES_NO_PATH:
         return
+    if words[:2] == ["git", "-C"] and len(words) > 3:
+        yield from (os.path.join(words[2], name) for name in possible_paths(["git", *words[3:]]))
     if program == "cut":
         arguments = [word for word in arguments if not word.startswith("-d")]
     if program in ("grep", "rg") and not _uses(arguments, "-e -f --regexp --file --files"):
@@ -133,13 +183,15 @@ def possible_paths(words: list[str]) -> Iterator[str]:
 
 def changed_paths(words: list[str]) -> list[str]:
     operands = [word for word in words[1:] if not word.startswith("-")]
-    if words[0] in ("cp", "mv") and operands:
+    if words[0] in COPIERS and _uses(words[1:], "-t --target-directory"):
+        return list(possible_paths(words))  # any of them may be the target
+    if words[0] in COPIERS and operands:
         *sources, target = operands
         inside = [os.path.join(target, os.path.basename(source)) for source in sources]
         return [target, *inside, *(sources if words[0] == "mv" else [])]
-    if words[0] in FILE_CHANGERS or (words[0] == "sed" and _uses(words[1:], "-i --in-place")):
-        return operands
-    return []
+    if words[0] == "dd":
+        return [word.removeprefix("of=") for word in operands if word.startswith("of=")]
+    return operands if words[0] != "find" and changes_files(words) else []
 
 
 def _uses(arguments: list[str], options: str) -> bool:

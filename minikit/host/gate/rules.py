@@ -131,7 +131,11 @@ class Rule:
 
     def matches_path(self, path: Path) -> bool:
         spellings = [os.path.realpath(path)] + [os.path.normpath(path)] * self.restricts
-        return any(re.fullmatch(regex, text) for regex in self.path_regexes for text in spellings)
+
+        def matches(flags: int) -> bool:
+            return any(re.fullmatch(r, text, flags) for r in self.path_regexes for text in spellings)
+
+        return matches(0) or (self.restricts and matches(re.IGNORECASE) and _ignores_case(path))
 
     @property
     def is_exact(self) -> bool:
@@ -182,6 +186,15 @@ def _fixed_prefix(base: Path, pattern: str, follow: bool) -> list[tuple[str, str
     folder, rest = base.joinpath(*names[:fixed]), "/".join(names[fixed:])
     spellings = [os.path.normpath(folder)] + [os.path.realpath(folder)] * follow
     return [(spelling, rest) for spelling in dict.fromkeys(spellings)]
+
+
+def _ignores_case(path: Path) -> bool:
+    """Whether the disk does, going by the nearest name that exists and has letters."""
+    for place in (path, *path.parents):
+        if place.name != place.name.swapcase() and place.exists():
+            other = place.with_name(place.name.swapcase())
+            return other.exists() and other.samefile(place)
+    return False
 
 
 def _spaced(words: tuple[Word, ...]) -> str:

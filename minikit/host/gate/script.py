@@ -24,6 +24,7 @@ LAUNCHERS = {
     *("nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "watch", "xargs", "coproc"),
 }
 MAX_LAUNCHED = 30
+FILE_TEST = re.compile(r"""\[ (?:! )?(-[defsx]) (["']?)([\w./-]+)\2 \]""")
 # Nodes that only arrange the commands in them.
 STRUCTURE = {
     *("program", "list", "pipeline", "subshell", "compound_statement", "negated_command"),
@@ -129,6 +130,9 @@ class _Reader:
 
     def _visit(self, node: "Node", depth: int) -> None:
         script = self.script
+        if node.type == "test_command" and (found := FILE_TEST.fullmatch(_text(node))):
+            script.commands.append(Command((), (Word("test"), Word(found[1]), Word(found[3]))))
+            return
         script.is_opaque |= self._skips_something(node)
         has_dollar = any(child.type == "$" for child in node.children)
         script.is_opaque |= has_dollar and node.type not in ("string", "simple_expansion")
