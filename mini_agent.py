@@ -453,7 +453,8 @@ async def follow_callback(
         case callbacks.BashCallback():
             return await bash_callback(env, call, permit, callback)
         case callbacks.JobCallback():
-            return await env.session.shell.check_job(callback.job, callback.stop)
+            result = await env.session.shell.check_job(callback.job, callback.stop)
+            return noting_sandbox(env, call, result)
         case callbacks.PlanCallback():
             return await plan_callback(env, callback)
         case callbacks.AgentCallback():
@@ -467,13 +468,21 @@ async def bash_callback(
         # The hooks and the gate have not seen this command yet.
         return await invoke_tool(env, callback.as_call(call.id), BARE_BASH)
     env.emit(CommandStarted(callback.command, call.id))
-    return await env.session.shell.run(
+    result = await env.session.shell.run(
         callback.command,
         callback.timeout,
         callback.background,
         permit.confinement,
         on_output=lambda text: env.emit(ToolProgress(call.id, text)),
     )
+    return noting_sandbox(env, call, result)
+
+
+def noting_sandbox(env: Env, call: ToolCall, result: ToolResult) -> ToolResult:
+    """Tell the user of anything that the sandbox stopped, and of the flag that would allow it."""
+    if reason := env.session.shell.stopped(result):
+        env.emit(Blocked(reason, call))
+    return result
 
 
 async def plan_callback(env: Env, callback: callbacks.PlanCallback) -> ToolResult:

@@ -17,8 +17,8 @@ from minikit.host.context.compaction import SizeEstimate
 from minikit.host.ending import Ending
 from minikit.host.gate import briefing
 from minikit.host.gate.gate import Gate
-from minikit.host.gate.proposal import Toolset
 from minikit.host.gate.permissions import Permissions
+from minikit.host.gate.proposal import Toolset
 from minikit.host.hooks.command_hooks import CommandHooks
 from minikit.host.hooks.dispatch import Hooks
 from minikit.host.limits import Budget, Ledger
@@ -28,6 +28,7 @@ from minikit.host.mcp.servers import Servers
 from minikit.host.model_choice import Models
 from minikit.host.options import Options
 from minikit.host.runs import Questions, Runs
+from minikit.host.shell.network import Network
 from minikit.host.shell.shell import Shell
 from minikit.host.transcript import stored
 from minikit.host.transcript.writer import Transcript
@@ -37,21 +38,21 @@ from minikit.prompts import prompt
 from typedefs import (
     Block,
     Changes,
-    Replied,
-    TextDelta,
-    ThinkingDelta,
     Event,
     Message,
     Notice,
     Operation,
     OperationKind,
     Outcome,
+    Replied,
     Request,
     Rules,
     Server,
     SetupError,
     State,
     StateChanged,
+    TextDelta,
+    ThinkingDelta,
     text_block,
     text_of,
 )
@@ -87,8 +88,9 @@ class Session:
         self.servers = Servers(
             settings, lambda: builtin(settings, keyless, self.models.main.window), emit
         )
-        masked = [(cwd / os.path.expanduser(name)).resolve() for name in settings.deny_read]
-        self.shell = Shell(cwd, keyless, masked=masked)
+        ask_host = self._may_reach if ask else None
+        self._network = Network(settings.allow_host, keyless, ask_host, emit)
+        self.shell = Shell(cwd, keyless, emit=emit, network=self._network)
         self.project = Project(settings, Trust(settings, ask, emit), emit)
         self.permissions = Permissions(self.project, emit, is_attended=ask is not None)
         self.gate = Gate(self.permissions, self.shell, ask)
@@ -147,6 +149,11 @@ class Session:
     async def _settle(self) -> None:
         await self.project.ask_for_trust()
         self.permissions.take_effect()
+        for entry in self.project.entries("host"):
+            try:
+                self._network.allow(entry.value)
+            except SetupError as error:
+                self.emit(Notice(f"{entry.source}: {error}"))
         await self.models.prepare()
         self.shell.environ.update(self.settings.without_keys(self.project.env))
         if self.permissions.sandbox and not await self.gate.has_sandbox():
@@ -196,6 +203,9 @@ class Session:
     async def _start_sandbox(self) -> None:
         await self.gate.has_sandbox()
         self.announce_state()
+
+    async def _may_reach(self, host: str) -> bool:
+        return await self.gate.may_reach(host)
 
     # --- For the loop ---
 

@@ -69,9 +69,31 @@ def test_commands_that_plainly_only_read_the_project_run(cli):
         "timeout 5 ls",
         "cut -d/ -f1 a.txt | tr / _ | grep -c ..",
         "test -f a.txt && diff a.txt src/b.py # compare",
+        "git -C src status",
+        "git config --get user.name",
+        "git tag -l 'v*'",
+        "printf '%s\\n' a",
+        "[ -f a.txt ] && echo yes",
+        "jq .name a.txt",
+        "python3 --version",
+        "mkdir -p made/here && touch made/here/file",
     ]
     asks = [
-        "touch x",
+        "touch ../x",
+        "touch link/x",
+        "touch .git/x",
+        "mkdir .claude",
+        "touch -r a.txt x",
+        "cd .. && mkdir x",
+        "git -C .. status",
+        "git -C src diff ../../outside.txt b.py",
+        "git -C src tag x",
+        "git tag -l -d x",
+        "git config user.name x",
+        "printf -v PATH .",
+        "jq -n env",
+        "[ -f ../outside.txt ]",
+        "./python3 --version",
         "echo hi > x",
         "cat ../outside.txt",
         "cat link/outside.txt",
@@ -100,7 +122,7 @@ def test_commands_that_plainly_only_read_the_project_run(cli):
         "PATH=.; ls",
         "for PATH in .; do ls; done",
         "ls() { touch x; }; ls",
-        "ls $(touch x)",
+        "ls $(rm x)",
         "ls > /dev/null ../outside.txt",
     ]
     check(cli, {"runs": runs, "asks": asks})
@@ -195,13 +217,15 @@ def test_prefix_rules_end_at_a_word_and_cover_only_the_command(cli):
         ("manual", "asks", "asks", "asks"),
         ("default", "asks", "asks", "asks"),
         (None, "runs", "asks", "asks"),
+        ("auto", "runs", "asks", "asks"),
         ("plan", "denied", "denied", "denied"),
         ("bypassPermissions", "runs", "runs", "runs"),
     ],
 )
-def test_the_modes(cli, mode, edit, command, beyond):
+def test_the_modes_where_no_sandbox_works(cli, mode, edit, command, beyond):
+    cli.env["MINI_AGENT_SANDBOX_BACKEND"] = "none"
     far = ["../new", "link/new2", "~/new", ".git/hooks/x", ".claude/settings.json", ".mcp.json"]
-    calls = [read("a.txt"), "ls", write("new.txt"), "touch x", *map(write, far)]
+    calls = [read("a.txt"), "ls", write("new.txt"), "cp a.txt x", *map(write, far)]
     assert fates(cli, calls, permission_mode=mode) == ["runs", "runs", edit, command] + [beyond] * 6
 
 
@@ -283,7 +307,7 @@ def test_tools_of_named_servers_run_except_by_rule_or_in_plan_mode(cli):
 def test_plan_mode_binds_a_subagent_despite_an_allow_rule(cli, model):
     model.script(task("do it"), Say(write("x"), Call("Bash", command="touch x")), "No luck.", "ok")
     cli.turn("go", permission_mode="plan", allowed_tools="Write,Bash")
-    assert all("plan mode" in result.text for result in model.requests[2].results)
+    assert "plan mode" in model.requests[2].results[0].text
     assert not (cli.project / "x").exists()
 
 
@@ -411,8 +435,69 @@ def test_bash_never_runs_a_denied_command_that_the_gate_saw_no_sign_of(tmp_path,
 
 
 def test_a_submodules_config_counts_too(cli):
+    cli.env["MINI_AGENT_SANDBOX_BACKEND"] = "none"
     subprocess.run(["git", "init", "-q", cli.project / "sub"], check=True)
     cli.write(".gitmodules", '[submodule "s"]\n\tpath = sub\n')
     check(cli, {"runs": ["git status"]}, permission_mode="plan")
     subprocess.run(["git", "-C", cli.project / "sub", "config", "core.fsmonitor", "x"], check=True)
     check(cli, {"denied": ["git status"]}, permission_mode="plan")
+
+
+def test_files_that_a_command_reaches_without_naming_them_ask(cli):
+    cli.write("secrets/key", "old")
+    cli.write("node_modules/x", "")
+    cli.write("lib/c.py", "")
+    asks = [
+        "grep -rn KEY --exclude-dir=node_modules",
+        "grep -rn KEY --exclude-dir node_modules",
+        "grep -r -A 3 lib",
+        "find . -type f | xargs grep KEY",
+        "find . -type f -exec cat {} +",
+        "echo secrets/key | xargs sed -i s/old/new/",
+        "find . -name key -delete",
+    ]
+    expected = {"asks": asks, "runs": ["grep -rn -A 3 KEY lib", "find lib | xargs ls"]}
+    deny = "Read(.env),Edit(secrets/**)"
+    check(cli, expected, permission_mode="bypassPermissions", disallowed_tools=deny)
+
+
+def test_a_rule_for_a_command_does_not_reach_protected_paths(cli):
+    asks = ["cp a.txt .git/hooks/pre-commit", "cp -t .git/hooks a.txt", "cp a.txt .mcp.json"]
+    check(cli, {"asks": asks, "runs": ["cp a.txt b.txt"]}, allowed_tools="Bash(cp:*)")
+    check(cli, {"runs": asks[:1]}, allowed_tools=list(cli.questions[0].rules))
+
+
+def test_a_deny_rule_ignores_case_where_the_disk_does(cli):
+    cli.write("src/.ENV", "another file")
+    (cli.project / ".ENV").hardlink_to(cli.project / ".env")  # as such a disk would show it
+    check(
+        cli, {"denied": [read(".ENV")], "runs": [read("src/.ENV")]}, disallowed_tools="Read(.env)"
+    )
+
+
+def test_always_covers_the_program_and_its_subcommand(cli):
+    prefixes = {
+        ".venv/bin/pytest -q a.py": ".venv/bin/pytest",
+        "uv run pytest a.py": "uv run pytest",
+        "npx jest a": "npx jest",
+        "./gradlew test --tests A": "./gradlew test",
+        "git commit -m \"$(cat <<'EOF'\nA message\nEOF\n)\"": "git commit",
+        "git commit -F - <<'EOF'\nA message\nEOF": "git commit",
+    }
+    fates(cli, [*prefixes, "uv run python a.py"])
+    expected = [(f"Bash({prefix}:*)",) for prefix in prefixes.values()]
+    assert [q.rules for q in cli.questions] == [*expected, ("Bash(uv run python a.py)",)]
+
+
+@pytest.mark.parametrize("reply", ["n", "no, stop"])
+def test_a_no_stops_the_rest_of_the_reply(cli, model, reply):
+    model.script(Say(Call("Bash", command="rm a.txt"), write("x")), write("y"), "ok")
+    cli.run("--interactive", stdin=f"go\n{reply}\n")
+    assert not (cli.project / "x").exists() and (cli.project / "y").exists()
+
+
+def test_plain_words_approve(cli, model):
+    plan = Call("ExitPlanMode", plan="Remove it.")
+    model.script(plan, Call("Bash", command="rm a.txt"), "ok")
+    cli.run("--interactive", "--permission-mode", "plan", stdin="go\n1\nYes, please.\n")
+    assert not (cli.project / "a.txt").exists()

@@ -84,8 +84,9 @@ def _writes_protected(rules: list[Rule], action: Action, places: Places) -> bool
     """Whether a command plainly writes to a protected path that no rule for it names."""
     commands = action.script.commands if action.script else []
     for path in action.writes:
-        if (name := places.protected_name(path)) and not _write_allowed(rules, action, path, places):
-            naming = [rule for rule in rules if rule.tool == "Bash" and name in (rule.pattern or "")]
+        name = places.protected_name(path)
+        if name and not _write_allowed(rules, action, path, places):
+            naming = [rule for rule in rules if rule.tool == "Bash" and name in rule.text]
             if not any(_command_allowed(naming, command, action) for command in commands):
                 return True
     return False

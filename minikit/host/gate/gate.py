@@ -44,8 +44,10 @@ class Gate:
         """Start the sandbox if the mode has a use for it. False if not, or if none works."""
         if not self.permissions.uses_sandbox:
             return False
-        self.permissions.lacks_sandbox = await self._shell.sandbox() is None
-        return not self.permissions.lacks_sandbox
+        backend = await self._shell.sandbox()
+        # Landlock alone can protect neither .git nor the files that rules deny.
+        self.permissions.lacks_sandbox = not self._shell.has_namespaces
+        return backend is not None
 
     async def decide(self, proposal: Proposal, emit: Emit) -> Permit:
         ruling = await self._ruling(proposal)

@@ -25,7 +25,8 @@ class Permissions:
         self.home = home(settings.environ)
         self.plan_mode = False
         self.is_attended = is_attended
-        # Until the sandbox has been tried, this says only what is known without trying.
+        # Whether auto and plan mode's trials must do without. Until the sandbox has been tried,
+        # this says only what is known without trying.
         is_turned_off = settings.environ.get("MINI_AGENT_SANDBOX_BACKEND") == "none"
         self.lacks_sandbox = is_turned_off or sys.platform != "linux"
         self.starts_in_plan_mode = False
@@ -36,7 +37,6 @@ class Permissions:
         self.ask: list[Rule] = []
         self.turn_rules: list[Rule] = []  # allowed by the slash command that is running
         self.folders = [settings.cwd, *map(self._added_folder, settings.add_dir)]
-        self.hosts = list(settings.allow_host)  # that confined commands may reach
         self.excluded: list[Rule] = []  # commands that are kept out of the sandbox
         self.also_writable: list[Path] = []  # for confined commands, besides the folders
         self._unreadable = [*map(self._folder, settings.deny_read)]
@@ -122,7 +122,6 @@ class Permissions:
 
     def _take_sandbox_settings(self) -> None:
         entries = self._project.entries
-        self.hosts += [entry.value for entry in entries("host")]
         self.also_writable += [self._path_in(entry).resolve() for entry in entries("allow write")]
         for entry in entries("deny read", "deny write"):
             path, is_read = self._path_in(entry), entry.kind == "deny read"

@@ -107,6 +107,7 @@ class Policy:
         permissions = self._permissions
         return (
             self._can_confine
+            and not permissions.lacks_sandbox
             and permissions.mode_after_plan != "manual"
             and not self._proposal.leaves_sandbox
             and not self._question(is_confined=True)
@@ -126,7 +127,7 @@ class Policy:
 
     @property
     def _confines_by_default(self) -> bool:
-        """If so the kernel enforces the deny rules for files, and doubts about them need not ask."""
+        """If so the kernel enforces the deny rules for files, so a doubt about one is settled."""
         return self._can_confine and self._permissions.mode_after_plan == "auto"
 
     def _permission(self) -> Ruling:

@@ -42,7 +42,20 @@ SHOWS_NO_CONTENT = re.compile(
     r"(basename|cd|dirname|du|find|ls|realpath|stat|test|git (check-ignore|ls-files|status))( |$)"
 )
 SHOWS_CONTENT = {
-    *("awk", "base64", "cat", "cut", "diff", "egrep", "fgrep", "grep", "head", "jq", "less", "more"),
+    *(
+        "awk",
+        "base64",
+        "cat",
+        "cut",
+        "diff",
+        "egrep",
+        "fgrep",
+        "grep",
+        "head",
+        "jq",
+        "less",
+        "more",
+    ),
     *("nl", "od", "paste", "rev", "rg", "sed", "sort", "strings", "tac", "tail", "uniq", "xxd"),
 }
 TAKES_NO_PATH = ("echo", "printf", "tr")

@@ -83,5 +83,3 @@ class Proposal:
             return ask(text, preview, detail_kind="diff")
         arguments = json.dumps(call.input, ensure_ascii=False, indent=2)
         return ask(f"{reason} Call {call.name}?", preview or arguments)
-
-

@@ -15,6 +15,7 @@ from minikit.common.paths import repository_root
 from minikit.host.gate import programs
 from minikit.host.gate.actions import MAX_GLOB_MATCHES, Action, expand
 from minikit.host.gate.coverage import Places
+from minikit.host.undo.records import MAX_FILE_BYTES
 
 # The system's, and scratch space. Naming them says nothing about the user's own files.
 COMMON_PLACES = re.compile(
@@ -22,7 +23,7 @@ COMMON_PLACES = re.compile(
     r"|etc/(os-release|hosts|ssl|alternatives|localtime))(?=/|$)"
 )
 # For other programs, a lone slash is likelier to be a separator or a route.
-WALKERS = ("cd", "du", "find", "ls", "rm", "tree")
+WALKERS = ("du", "find", "ls", "rm", "tree")
 # A build or an install makes these again.
 DISPOSABLE = re.compile(
     r"__pycache__|node_modules|\.?venv|\.?[\w-]*cache|build|_build|dist|target|out|obj|htmlcov"
@@ -33,21 +34,18 @@ DISPOSABLE = re.compile(
 
 def path_outside(action: Action, places: Places, home: Path) -> Path | None:
     """The first path that it names which is neither the project's nor a common place."""
-    named = [
-        folder / name
-        for words in _commands(action)
-        for name in _operands(words)
-        for folder in action.folders
+    last = action.folders[-1]  # where relative paths most likely start from, after any cd
+    names = [name for words in _commands(action) for name in _operands(words)]
+    for word in action.script.reads if action.script else []:
+        names += expand(word, action)
+    named = filter(os.path.lexists, (last / name for name in names))
+    written = [
+        path
+        for path in action.writes
+        if ".." not in path.parts or path.is_relative_to(last)
+        if os.path.lexists(Path(*path.parts[:2]))  # or it is a pattern, such as sed's /^#/d
     ]
-    redirected = [
-        folder / text
-        for word in (action.script.reads if action.script else [])
-        for text in expand(word, action)
-        for folder in action.folders
-    ]
-    # A pattern, such as sed's /^#/d, can look like a path. Its top folder does not exist.
-    written = [path for path in action.writes if os.path.lexists(Path(*path.parts[:2]))]
-    for path in (*filter(os.path.lexists, named + redirected), *written):
+    for path in (last, *named, *written):
         real = Path(os.path.realpath(path))
         is_own = places.may_read(real) or _is_interpreter(path, places)
         if not is_own and not _is_common(real, [home, *places.project]):
@@ -56,7 +54,7 @@ def path_outside(action: Action, places: Places, home: Path) -> Path | None:
 
 
 def _operands(words: list[str]) -> list[str]:
-    if words[0] in programs.TAKES_NO_PATH:
+    if words[0] in (*programs.TAKES_NO_PATH, "cd"):
         return []
     names = (word.partition("=")[2] if word.startswith("-") else word for word in words[1:])
     return [n for n in names if n and "\0" not in n and (n.strip("/") or words[0] in WALKERS)]
@@ -64,7 +62,9 @@ def _operands(words: list[str]) -> list[str]:
 
 def _is_interpreter(path: Path, places: Places) -> bool:
     """A virtual environment's python is a link to wherever the user keeps it."""
-    return path.parent.name == "bin" and path.name.startswith("python") and places.holds(path.parent)
+    return (
+        path.parent.name == "bin" and path.name.startswith("python") and places.holds(path.parent)
+    )
 
 
 def _is_common(path: Path, own: list[Path]) -> bool:
@@ -94,8 +94,13 @@ def lost_for_good(action: Action, places: Places, environ: Mapping[str, str]) ->
     for target in targets:
         if not target.is_relative_to(git.root) or os.path.lexists(target / ".git"):
             return target
+        if target.is_file() and target.stat().st_size > MAX_FILE_BYTES:
+            return target
+    # Undo copies a file that the command spells out, even one that git ignores.
+    spelt = action.script.source.split() if action.script else []
+    targets = [t for t in targets if not (t.is_file() and os.path.relpath(t, cwd) in spelt)]
     try:
-        ignored = _ignored_among(targets, git)
+        ignored = _ignored_among(targets, git) if targets else []
     except GitError:
         return targets[0]
     return next((path for path in ignored if not _is_disposable(path, places)), None)

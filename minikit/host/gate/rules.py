@@ -133,7 +133,9 @@ class Rule:
         spellings = [os.path.realpath(path)] + [os.path.normpath(path)] * self.restricts
 
         def matches(flags: int) -> bool:
-            return any(re.fullmatch(r, text, flags) for r in self.path_regexes for text in spellings)
+            return any(
+                re.fullmatch(r, text, flags) for r in self.path_regexes for text in spellings
+            )
 
         return matches(0) or (self.restricts and matches(re.IGNORECASE) and _ignores_case(path))
 

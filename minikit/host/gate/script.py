@@ -106,6 +106,8 @@ class _Reader:
             return
         # Bash joins a word across a backslash-newline, and takes CR and the like as letters.
         odd = re.search(r"\S\\\n(\S|\n)|\n\\[^\n]|[\0-\x08\x0b-\x1f]", source)
+        # The parser would drop the dash of `git commit -F - <<EOF`.
+        source = source.replace(" -F - <<", r" -F \- <<")
         outer, self.source = self.source, source.encode(errors="replace")
         root = Parser(Language(tree_sitter_bash.language())).parse(self.source).root_node
         margins = self.source[: root.start_byte] + self.source[root.end_byte :]
