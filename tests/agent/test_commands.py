@@ -108,7 +108,7 @@ def test_kill_9_leaves_no_process(cli, model, sandbox_works, backend):
     cli.env["MINI_AGENT_SANDBOX_BACKEND"] = backend
     model.script(
         Call("Bash", command="sleep 600 &"),
-        Call("Bash", command=f"{STUBBORN}; setsid sleep 600 & touch ready; wait"),
+        Call("Bash", command=f"{STUBBORN}; set +m; setsid sleep 600 & touch ready; wait"),
     )
     with cli.start("-p", "go") as process:
         wait_until((cli.project / "ready").exists)
