@@ -12,8 +12,8 @@ from pathlib import Path
 
 from minikit.common.paths import common_folder, git_folder, repository_root
 from minikit.host.gate import programs
-from minikit.host.gate.actions import Action, plain_words
-from minikit.host.gate.script import Command, Script, Word
+from minikit.host.gate.actions import MAX_FOLDERS, Action, plain_words
+from minikit.host.gate.script import Command, Script, Word, parse
 
 # The options that each subcommand may have. One that ends in `=` takes a value.
 EVERYDAY = {
@@ -102,6 +102,9 @@ def judge(action: Action) -> GitUse:
     script = action.script
     if script is None or "git" not in script.source:
         return GitUse()
+    if " -F - <<" in script.source and len(action.folders) < MAX_FOLDERS:
+        # The parser loses a lone dash before a here-document.
+        script = parse(script.source.replace(" -F - <<", " -F- <<"), home="/~")
     launched = (words for command in script.commands for words in command.launched())
     calls = [call for words in launched if (call := _call(words, action))]
     if question := next(filter(None, map(_question, calls)), None):
@@ -274,4 +277,7 @@ def _has_everyday_form(call: Call) -> bool:
         return False
     if call.name == "init" and call.operands not in ((), (".",)):
         return False
+    is_series = len(call.operands) > 1 or ".." in "".join(call.operands)
+    if call.name in ("cherry-pick", "revert") and is_series:
+        return False  # git would keep a list of steps in `.git`
     return allowed.issuperset(call.options)
