@@ -8,6 +8,7 @@ import pytest
 from minikit.host.shell.git_guard import always_unwritable
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
+from scripted import Call
 from typedefs import text_of
 
 pytestmark = pytest.mark.anyio
@@ -87,3 +88,20 @@ def test_what_the_config_names_is_always_unwritable(repository):
     sh(repository, "git config filter.a.clean 'sh ./a'")
     names = (".husky", ".husky/_", "a", "shared")
     assert always_unwritable(repository, os.environ) == tuple(repository / name for name in names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+def test_the_agent_commits_and_can_do_no_more(repository, cli, sandbox_works, backend):
+    cli.env["MINI_AGENT_SANDBOX_BACKEND"] = sandbox_works(backend)
+    sh(repository, "git config core.hooksPath .husky")
+    commands = (
+        "git commit --allow-empty -m two",
+        "git reset --hard HEAD~1",
+        "touch b && git commit --allow-empty -m three",
+        "sh -c 'touch $(git config core.hooksPath)/pre-push'",
+    )
+    cli.model.script(*(Call("Bash", command=command) for command in commands), "ok")
+    cli.turn("Commit.", permission_mode="auto")
+    assert sh(repository, "git log --format=%s") == "two\none\n"
+    assert not (repository / ".husky/pre-push").exists()

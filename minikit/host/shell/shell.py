@@ -128,7 +128,8 @@ class Shell:
             writes_git = confinement and confinement.writes_git and not confinement.is_trial
             try:
                 if confinement and writes_git:
-                    guard = git_guard.opened(confinement.writable[0], self.environ)
+                    project, *others = confinement.writable
+                    guard = git_guard.opened(project, self.environ, others)
                     git = await stack.enter_async_context(guard)
                 job = await self._start(self._bash(command), confinement, git)
             except SandboxError as error:
