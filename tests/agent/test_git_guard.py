@@ -105,3 +105,5 @@ def test_the_agent_commits_and_can_do_no_more(repository, cli, sandbox_works, ba
     cli.turn("Commit.", permission_mode="auto")
     assert sh(repository, "git log --format=%s") == "two\none\n"
     assert not (repository / ".husky/pre-push").exists()
+    seen = [result.text for request in cli.model.requests for result in request.results]
+    assert any("Run git as a command of its own." in text for text in seen)

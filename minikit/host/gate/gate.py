@@ -65,7 +65,7 @@ class Gate:
             emit(Blocked(ruling.reason, proposal.call))
             return Permit(ruling.reason)
         if ruling.is_confined:
-            return Permit(confinement=self.permissions.confinement(ruling.writes_git))
+            return Permit(confinement=self.permissions.confinement(ruling.git_use))
         return Permit(edited=ruling.edited)
 
     async def may_reach(self, host: str) -> bool:

@@ -12,6 +12,7 @@ from minikit.common.paths import claude_home, home
 from minikit.common.text import split_rules
 from minikit.config.project import MODES, Entry, Project
 from minikit.host.gate.actions import EDIT_TOOLS
+from minikit.host.gate.git import GitUse
 from minikit.host.gate.rules import Anchors, Rule
 from minikit.host.shell.sandbox.confinement import Confinement
 from typedefs import Emit, Notice, SetupError
@@ -75,7 +76,7 @@ class Permissions:
         """The deny rules that the sandbox enforces."""
         return [rule for rule in self.deny if rule.pattern and rule.tool in ("Read", *EDIT_TOOLS)]
 
-    def confinement(self, writes_git: bool) -> Confinement:
+    def confinement(self, git_use: GitUse) -> Confinement:
         rules = self.file_denials + self._denied_globs
         reads = [regex for rule in rules if rule.tool == "Read" for regex in rule.path_regexes]
         writes = [regex for rule in rules if rule.tool != "Read" for regex in rule.path_regexes]
@@ -85,7 +86,8 @@ class Permissions:
             unwritable=tuple(self._unwritable),
             unreadable_patterns=tuple(reads),
             unwritable_patterns=tuple(writes),
-            writes_git=writes_git,
+            writes_git=git_use.writes_history,
+            hint=git_use.hint,
             is_trial=self.plan_mode,
         )
 

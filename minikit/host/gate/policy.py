@@ -1,6 +1,6 @@
 """Rules, hooks and the mode, applied to one call: does it run, where, or does it ask?"""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -24,7 +24,7 @@ class Ruling:
     reason: str = ""
     rules: tuple[str, ...] = ()  # that would allow it from now on
     is_confined: bool = False  # whether the command runs in the sandbox, if it runs
-    writes_git: bool = False
+    git_use: git.GitUse = field(default_factory=git.GitUse)
     edited: tuple[Path, ...] = ()  # the files that an edit tool will change
 
 
@@ -63,7 +63,7 @@ class Policy:
         if ruling.is_confined and self._proposal.leaves_sandbox:
             return self._asking(LEAVES_SANDBOX)
         if ruling.is_confined and self._is_auto:
-            return replace(ruling, writes_git=git.judge(self._action).writes_history)
+            return replace(ruling, git_use=git.judge(self._action))
         return ruling
 
     def _denial(self) -> Ruling | None:

@@ -144,6 +144,8 @@ class Shell:
                 return ToolResult.of(prompt("shell/job_started", id=job_id))
             code = await self._watch(job, timeout, on_output)
         job.notes += git.notes
+        if code and confinement and confinement.hint and not confinement.is_trial:
+            job.notes.append(confinement.hint)
         if code is None:
             status = prompt("shell/command_timed_out", seconds=f"{timeout:g}")
             return self._report(job, status, is_error=True)

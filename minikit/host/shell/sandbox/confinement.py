@@ -14,4 +14,5 @@ class Confinement:
     unreadable_patterns: tuple[str, ...] = ()  # from Read deny rules
     unwritable_patterns: tuple[str, ...] = ()  # from Edit deny rules
     writes_git: bool = False  # it is everyday git, so it may add to the repository's history
+    hint: str | None = None  # for the model, if the command fails
     is_trial: bool = False  # plan mode: it has no network, and none of its writes lasts
