@@ -140,6 +140,7 @@ class Session:
                 task.cancel()
                 await asyncio.gather(task, return_exceptions=True)
             await self.tracker.close()
+            await self.gate.save_hosts()
             await self._end("prompt_input_exit" if self.ask else "other")
         finally:
             await asyncio.gather(
@@ -260,6 +261,7 @@ class Session:
         changes, spent = Changes(), budget.ledger.spending
         with suppress(asyncio.CancelledError):  # the run is over, so there is nothing left to stop
             changes = await self.tracker.end_run()
+            await self.gate.save_hosts()
         return replace(
             outcome,
             usage=spent.usage,

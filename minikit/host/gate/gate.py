@@ -30,6 +30,7 @@ class Gate:
         self._shell = shell
         self._asker = ask
         self._one_question = asyncio.Lock()
+        self._unsaved_hosts: list[str] = []
 
     @property
     def _ask(self) -> Ask | None:
@@ -76,8 +77,13 @@ class Gate:
         async with self._one_question:
             answer = await self._ask(Question("permission", text, host, rules=(host,)))
         if answer.approved and answer.always:
-            await self.permissions.allow_host_always(host)
+            self._unsaved_hosts.append(host)
         return answer.approved
+
+    async def save_hosts(self) -> None:
+        """Not while the command runs: the sandbox would take a new .claude folder for its work."""
+        while self._unsaved_hosts:
+            await self.permissions.allow_host_always(self._unsaved_hosts.pop(0))
 
     async def _ruling(self, proposal: Proposal) -> Ruling:
         permissions, hooks = self.permissions, proposal.hooks
