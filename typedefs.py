@@ -436,13 +436,23 @@ Emit = Callable[[Event], None]
 
 
 @dataclass(frozen=True)
+class Choice:
+    label: str
+    description: str = ""
+
+
+@dataclass(frozen=True)
 class Question(Serialisable):
-    kind: Literal["permission", "plan", "trust", "download", "retry"]
+    """A "choice" is answered by approving, with the labels chosen, or other words, as feedback."""
+
+    kind: Literal["permission", "plan", "trust", "download", "retry", "choice"]
     text: str
     detail: str = ""  # the exact command, diff, plan or set-up that the question is about
     call: ToolCall | None = None
     rules: tuple[str, ...] = ()  # what "always" would save
     detail_kind: Literal["text", "command", "diff", "markdown"] = "text"
+    choices: tuple[Choice, ...] = ()
+    multiple: bool = False  # whether several choices may be given, with ", " between them
     id: str = field(default="", compare=False)  # given when it is asked
 
 
