@@ -17,7 +17,7 @@ from typedefs import Ask, Block, Event, Json, Outcome, SetupError
 EXIT_CODES = {"done": 0, "failed": 1, "blocked": 1, "paused": 2, "limit": 3, "interrupted": 130}
 LISTED_CONVERSATIONS = 20
 # The flags that are about the front, and so are not settings of the agent.
-OWN_FLAGS = ("prompt", "interactive", "wait_for_stdin", "output_format", "export")
+OWN_FLAGS = ("prompt", "interactive", "wait_for_stdin", "output_format", "export", "line_editor")
 
 
 class CommandLineFront(ABC):

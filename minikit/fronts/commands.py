@@ -9,12 +9,20 @@ from typing import Protocol
 from mini_agent import Agent, State
 from minikit.common.figures import count, counted, dollars, whole_seconds
 from minikit.common.text import did_you_mean
+from minikit.config.settings import PERMISSION_MODES
 from minikit.fronts.text import one_line, output_lines
 from minikit.prompts import prompt
-from typedefs import Block, SetupError
+from typedefs import EFFORTS, Block, SetupError
 
 SWITCHES = {"true": True, "on": True, "false": False, "off": False}
 SYNONYMS = {"quit": "exit", "": "help"}
+CHOICES = {
+    "model": ("sonnet", "opus", "haiku"),
+    "effort": EFFORTS,
+    "permissions": PERMISSION_MODES,
+    "plan": ("on", "off"),
+    "mcp": ("reconnect",),
+}
 BAR_WIDTH = 20
 MAX_TOOLS_NAMED = 20
 
@@ -71,6 +79,10 @@ class Commands:
         offered = {c.name: (c.argument_hint, c.description) for c in await self._agent.commands()}
         own = {name: (command.hint, command.about) for name, command in self.built_in.items()}
         return own | {name: words for name, words in offered.items() if name not in own}
+
+    def completions(self, name: str) -> list[str]:
+        """What the argument of the command with this name may be."""
+        return list(CHOICES.get(name, ()))
 
     async def interpret(self, entry: str) -> list[Block]:
         """Carry it out, and give the task that it makes, if any. Raises SetupError."""

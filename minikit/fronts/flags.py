@@ -56,6 +56,12 @@ def make_parser() -> Parser:
     add(
         "--wait-for-stdin", action="store_true", help="wait for piped input, however late it starts"
     )
+    add(
+        "--line-editor",
+        choices=["prompt_toolkit", "readline"],
+        default="prompt_toolkit",
+        help="readline is plainer, and honours .inputrc",
+    )
     add("--verbose", action="store_true", default=None, help="show reminders and results whole")
     add("--env-file", metavar="FILE", help="read variables, such as keys, from this file")
 
