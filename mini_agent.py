@@ -225,10 +225,10 @@ async def agentic_loop(env: Env) -> Outcome:
 
         if not env.lineage:
             if run.early_outcome is None and env.session.ending.tool:
-                # With --require-finish or --json-schema, only a call to that tool ends the run.
+                # With --require-finish or --json-schema only a tool may end the run: tell the model.
                 env.session.ending.demand(transcript)
                 continue
-            outcome = env.session.ending.checked(outcome)
+            outcome = env.session.ending.checked(outcome)  # against the JSON schema, if any
         if outcome.status != "done" or not await is_sent_back(env, outcome.text):
             return outcome
 
@@ -275,10 +275,12 @@ async def add_steering(env: Env, steered: bool = True) -> bool:
     """Add the words given to `Agent.steer`. Whether any got past the hooks."""
     waiting, is_added = env.session.runs.steering, False
     while waiting and not env.lineage:
-        if refusal := await add_prompt(env, waiting[0], steered):
+        words = waiting[0]
+        if refusal := await add_prompt(env, words, steered):
             env.emit(Blocked(refusal.text))
         is_added = is_added or not refusal
-        waiting.popleft()  # only now, so that an interrupt does not lose it
+        if waiting and waiting[0] is words:
+            waiting.popleft()  # only now, so that an interrupt does not lose it
         env.session.announce_state()
     return is_added
 
@@ -327,7 +329,11 @@ async def call_model(env: Env) -> Message:
     transcript = env.transcript
     if transcript.was_cut_off:
         transcript.hold_note([text_block(prompt("loop/cut_off"))])
-    transcript.write_held_notes()
+    if not env.lineage:
+        for news in env.session.shell.news_of_jobs():
+            transcript.hold_note([text_block(news)])
+            env.emit(Reminder(news))
+    transcript.write_held_notes()  # words for the model that had to wait for the calls' results
     env.run.budget.count_turn()
     await env.session.servers.refresh()
     await env.compactor.make_room()
@@ -365,7 +371,7 @@ async def side_request(env: Env, purpose: str, model: Model, system: str, user: 
 async def complete(env: Env, model: Model, request: Request, emit: Emit) -> Message:
     began = time.monotonic()
     send = partial(adapter.acompletion, model, request, emit, env.session.connections)
-    reply = await env.session.perform("request", model.name, request, send)
+    reply = await env.session.wrapped("request", model.name, request, send)
     env.run.budget.charge(model, reply.usage, time.monotonic() - began)
     return reply
 
@@ -387,7 +393,7 @@ async def run_calls(env: Env, calls: list[ToolCall]) -> None:
             result = ToolResult.error(prompt("permissions/batch_stopped"))
         elif route:
             invoke = partial(invoke_tool, env, call, route)
-            result = await env.session.perform("call", call.name, call, invoke)
+            result = await env.session.wrapped("call", call.name, call, invoke)
             result = env.compactor.fitted(result)  # cut down, if it would crowd the window
         else:
             env.session.servers.retry_failed(call.name)
@@ -424,7 +430,7 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
     if not route.tool.read_only:
         await session.tracker.before_change(call, permit.edited)  # so that it can be undone
     transcript.mark_started(call)
-    result = await route.call(call.input, transcript.state)
+    result = await route.call(call.input, transcript.state)  # the state is the servers' memory
 
     try:
         callback = callbacks.callback_in(result, route.tool)
@@ -453,10 +459,12 @@ async def follow_callback(
         case callbacks.BashCallback():
             return await bash_callback(env, call, permit, callback)
         case callbacks.JobCallback():
-            result = await env.session.shell.check_job(callback.job, callback.stop)
+            result = await env.session.shell.check_job(callback.job, callback.stop, callback.wait)
             return noting_sandbox(env, call, result)
         case callbacks.PlanCallback():
             return await plan_callback(env, callback)
+        case callbacks.QuestionCallback():
+            return await question_callback(env, callback)
         case callbacks.AgentCallback():
             return await agent_callback(env, call, callback)
 
@@ -465,8 +473,12 @@ async def bash_callback(
     env: Env, call: ToolCall, permit: Permit, callback: callbacks.BashCallback
 ) -> ToolResult:
     if call.name != "Bash" or call.input.get("command") != callback.command:
-        # The hooks and the gate have not seen this command yet.
+        # The hooks and the gate have not seen this command, so it goes round as a call to Bash.
         return await invoke_tool(env, callback.as_call(call.id), BARE_BASH)
+
+    def keep_output(result: ToolResult) -> None:
+        pending.record_interrupted(env.transcript, call, result, env.emit)
+
     env.emit(CommandStarted(callback.command, call.id))
     result = await env.session.shell.run(
         callback.command,
@@ -474,6 +486,7 @@ async def bash_callback(
         callback.background,
         permit.confinement,
         on_output=lambda text: env.emit(ToolProgress(call.id, text)),
+        on_interrupt=keep_output,
     )
     return noting_sandbox(env, call, result)
 
@@ -508,6 +521,18 @@ async def plan_callback(env: Env, callback: callbacks.PlanCallback) -> ToolResul
     return ToolResult.of(f"{callback.text_on_reject}\n{feedback}")
 
 
+async def question_callback(env: Env, callback: callbacks.QuestionCallback) -> ToolResult:
+    texts = []
+    for question in callback.as_questions():
+        answer = await env.session.ask_choice(question)
+        if not answer.feedback:
+            texts.append(prompt("callbacks/question_skipped", question=question.text))
+            break
+        texts.append(prompt("callbacks/answered", question=question.text, answer=answer.feedback))
+        env.transcript.add_to_request(texts[-1])  # so that no summary blurs it
+    return ToolResult.of("\n".join(texts))
+
+
 async def agent_callback(env: Env, call: ToolCall, callback: callbacks.AgentCallback) -> ToolResult:
     if len(env.lineage) >= MAX_DEPTH and not callback.digest_only:
         return ToolResult.error(prompt("callbacks/too_deep"))
@@ -528,7 +553,7 @@ async def agent_callback(env: Env, call: ToolCall, callback: callbacks.AgentCall
     try:
         subagent.toolset = env.toolset.narrowed(callback, session.permissions)
         subagent.transcript.add_prompt(Prompted(text_of(brief[:1]), brief))
-        outcome = await session.perform("subagent", kind, brief, partial(agentic_loop, subagent))
+        outcome = await session.wrapped("subagent", kind, brief, partial(agentic_loop, subagent))
     except WriteError:
         raise
     except (ModelError, SetupError) as error:
@@ -609,7 +634,7 @@ class Agent:
     def _turn(self, task: Task, execute_tools: bool | None) -> Work:
         session, blocks = self._session, blocks_of(task)
         turn = partial(run_turn, session, blocks, execute_tools)
-        return partial(session.perform, "run", self._id, blocks, turn)
+        return partial(session.wrapped, "run", self._id, blocks, turn)
 
     def subscribe(self, listener: Emit) -> Callable[[], None]:
         """Give it every event, until the function that this returns is called."""
@@ -618,6 +643,10 @@ class Agent:
     def steer(self, task: Task) -> None:
         """Add the user's words to the run under way, or else to the next one."""
         self._runs.steer(task)
+
+    def withdraw(self) -> list[str]:
+        """Take back the steered words that no run has taken, and give their texts."""
+        return self._runs.withdraw()
 
     async def interrupt(self) -> Outcome | None:
         """Stop the run, and give its outcome. None if there was no run."""
@@ -678,22 +707,20 @@ class Agent:
 
     async def undo(self) -> Undone:
         """Take back the last turn, and what it did to files."""
-        async with self._session.between_runs():
-            return await self._session.undo()
+        return await self._session.between_runs(self._session.undo)
 
     async def compact(self, focus: str = "") -> None:
         """Replace the history with a summary."""
-        async with self._session.between_runs():
-            await Env.of(self._session).compactor.compact_on_request(focus)
+        session = self._session
+        await session.between_runs(lambda: Env.of(session).compactor.compact_on_request(focus))
 
     async def switch(self, conversation: str | Path | None = None) -> None:
         """Go to the conversation with that id or path, or with None to a new one."""
-        async with self._session.between_runs():
-            await self._session.switch(conversation)
+        await self._session.between_runs(lambda: self._session.switch(conversation))
 
     def reset(self) -> None:
         """As `switch()`, but put off until the conversation is next used."""
-        self._session.must_reset = True
+        self._session.reset()
 
     async def run_command(
         self, text: str, *, gated: bool = False, timeout: float | None = None
@@ -702,11 +729,11 @@ class Agent:
 
         With `gated`, it passes the hooks, the gate and the sandbox, and the model is not told.
         """
-        async with self._session.between_runs():
-            if not gated:
-                return await commands.run_own_command(self._session, text, timeout)
-            call = ToolCall("", "Bash", {"command": text, "timeout": timeout and timeout * 1000})
-            return await invoke_tool(Env.of(self._session), call, BARE_BASH)
+        session = self._session
+        if not gated:
+            return await session.between_runs(partial(commands.run_own, session, text, timeout))
+        call = ToolCall("", "Bash", {"command": text, "timeout": timeout and timeout * 1000})
+        return await session.between_runs(lambda: invoke_tool(Env.of(session), call, BARE_BASH))
 
 
 def enclosing_agents() -> tuple[Agent, ...]:

@@ -1,6 +1,7 @@
 """Reads the requests by which a tool hands work to the host."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Annotated, Any
 
@@ -8,7 +9,7 @@ from minikit.config.schema import FINITE, AnyText, Fault, Model, Rule, checked, 
 from minikit.host.mcp.functions import ToolsOnly
 from minikit.host.mcp.handles import Route
 from minikit.prompts import prompt
-from typedefs import Emit, Json, Notice, Tool, ToolCall, ToolResult, text_block
+from typedefs import Choice, Emit, Json, Notice, Question, Tool, ToolCall, ToolResult, text_block
 
 DEFAULT_COMMAND_SECONDS = 120
 ENDING_TOOLS = ("Finish", "StructuredOutput")  # no call after one of these may have begun
@@ -46,12 +47,33 @@ class BashCallback(Model):
 class JobCallback(Model):
     job: str
     stop: bool = False
+    wait: Seconds | None = None  # for the job to end
 
 
 class PlanCallback(Model):
     plan: str
     text_on_accept: str = "Approved."
     text_on_reject: str = "Rejected."
+
+
+class Option(Model):
+    label: str
+    description: str = ""
+
+
+class ChoiceQuestion(Model):
+    question: str
+    options: list[Option] = field(default_factory=list)
+    multiple: bool = False
+
+
+class QuestionCallback(Model):
+    questions: list[ChoiceQuestion]
+
+    def as_questions(self) -> Iterator[Question]:
+        for each in self.questions:
+            choices = tuple(Choice(option.label, option.description) for option in each.options)
+            yield Question("choice", each.question, choices=choices, multiple=each.multiple)
 
 
 class Digest(Model):
@@ -73,10 +95,11 @@ class AgentCallback(Model):
     model: Annotated[str | None, Rule(before=lambda name: name or None)] = None
 
 
-Callback = BashCallback | JobCallback | PlanCallback | AgentCallback
+Callback = BashCallback | JobCallback | PlanCallback | QuestionCallback | AgentCallback
 MODELS: dict[str, type[Callback]] = {
     "bash_callback": BashCallback,
     "plan_callback": PlanCallback,
+    "question_callback": QuestionCallback,
     "agent_callback": AgentCallback,
 }
 KINDS = tuple(MODELS)
@@ -98,7 +121,8 @@ class BareBash(ToolsOnly):
 
 def parallel_group(tool: Tool) -> str | None:
     """Which calls one to this tool may overlap with. A sub-agent may write, so not with reads."""
-    if not tool.read_only or "plan_callback" in tool.callbacks or tool.name in ENDING_TOOLS:
+    asks = {"plan_callback", "question_callback"} & set(tool.callbacks)
+    if not tool.read_only or asks or tool.name in ENDING_TOOLS:
         return None
     return "agents" if "agent_callback" in tool.callbacks else "reads"
 

@@ -122,15 +122,20 @@ async def _attachment(session: Session, name: str) -> ToolResult:
     return ToolResult.error(f"No server can attach {name}.")
 
 
-async def run_own_command(session: Session, command: str, seconds: float | None) -> ToolResult:
+async def run_own(session: Session, command: str, seconds: float | None) -> ToolResult:
     """It is the user's own, so no gate stands before it. The model sees it with the next prompt."""
+
+    def tell_model(result: ToolResult) -> None:
+        note = prompt("commands/own_command", command=command, output=result.text)
+        session.transcript.add_note([text_block(note)])
+
     result = await session.shell.run(
         command,
         seconds or OWN_COMMAND_SECONDS,
         on_output=lambda text: session.emit(ToolProgress("", text)),
+        on_interrupt=tell_model,
     )
-    note = prompt("commands/own_command", command=command, output=result.text)
-    session.transcript.add_note([text_block(note)])
+    tell_model(result)
     return result
 
 

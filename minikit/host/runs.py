@@ -4,11 +4,12 @@ import asyncio
 import inspect
 import uuid
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from minikit.host.mcp.functions import call_either
 from minikit.host.options import Asker, Task, blocks_of
@@ -24,10 +25,12 @@ from typedefs import (
     Outcome,
     Question,
     SetupError,
+    text_of,
 )
 
 INTERRUPTED = Outcome("interrupted", "Interrupted.", reason="interrupted")
 
+T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, Outcome]]
 
 # The agents whose runs the current code is inside of, as a tool is.
@@ -46,6 +49,7 @@ class Runs:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._task: asyncio.Task[Outcome] | None = None
         self._ended: asyncio.Future[Outcome] | None = None  # of the run under way
+        self._other_work: set[asyncio.Task[Any]] = set()
         self._is_stopping = False  # cancelling it twice would cut its clean-up short
         self._fault: Exception | None = None  # of a listener, which ends the run
 
@@ -85,6 +89,12 @@ class Runs:
         if words := [block for block in blocks if block.get("text", "-").strip()]:
             self.steering.append(words)
             self.on_change()
+
+    def withdraw(self) -> list[str]:
+        texts = [text_of(words[:1]) for words in self.steering]
+        self.steering.clear()
+        self.on_change()
+        return texts
 
     async def perform(self, work: Work, listener: Emit | None = None) -> Outcome:
         """Waits its turn. If the caller is cancelled, the run stops and that is raised."""
@@ -126,30 +136,50 @@ class Runs:
             await asyncio.wait([task])
 
     async def stop(self) -> Outcome | None:
-        """The outcome of the run that was under way, if one was."""
-        self.check_caller()
+        """Stop whatever is under way. Gives the run's outcome, if that was a run."""
+        self._check_loop()
         await asyncio.sleep(0)  # so that a run whose task has only just been made has begun
-        if self._task is None or self._ended is None:
-            return None
+        ended, others = self._ended if self._task else None, list(self._other_work)
         self._cancel()
-        return await asyncio.shield(self._ended)
+        for task in others:
+            if not task.cancelling():
+                task.cancel()
+        if others:
+            await asyncio.wait(others)
+        return await asyncio.shield(ended) if ended else None
 
-    @asynccontextmanager
-    async def between_runs(self) -> AsyncIterator[None]:
+    async def between_runs(self, change: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """For a change to the conversation. A run that comes meanwhile waits for it."""
         self.check_caller()
         if self._turn.locked():
             raise BusyError("The agent is at work. Wait for it to finish, or interrupt it.")
         async with self._turn:
-            yield
+            result = await self.stoppable(change())
         self.on_change()
+        return result
+
+    async def stoppable(self, work: Coroutine[Any, Any, T]) -> T:
+        """Work outside a run. If `stop` ends it, its caller gets a SetupError."""
+        task = asyncio.create_task(work)
+        self._other_work.add(task)
+        try:
+            return await task
+        except asyncio.CancelledError:
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+            raise SetupError("Interrupted.") from None
+        finally:
+            self._other_work.discard(task)
 
     def check_caller(self) -> None:
+        self._check_loop()
+        if self._agent in ENCLOSING_AGENTS.get() and self._task:
+            raise SetupError("A tool cannot wait for its own agent. Give the work to another one.")
+
+    def _check_loop(self) -> None:
         self._loop = self._loop or asyncio.get_running_loop()
         if self._loop is not asyncio.get_running_loop():
             raise SetupError("An Agent stays in the event loop that first used it. Make a new one.")
-        if self._agent in ENCLOSING_AGENTS.get() and self._task:
-            raise SetupError("A tool cannot wait for its own agent. Give the work to another one.")
 
     def _cancel(self) -> None:
         if self._task and not self._is_stopping:
@@ -169,44 +199,46 @@ def _outcome_of(task: asyncio.Task[Outcome]) -> Outcome:
 class Questions:
     """Anybody may answer an open question by its id, and so may the caller's `ask` function."""
 
-    def __init__(self, emit: Emit, asker: Asker | None) -> None:
-        self._emit = emit
+    def __init__(self, runs: Runs, asker: Asker | None) -> None:
+        self._runs = runs
         self._asker = asker
-        self._open: dict[str, tuple[Question, asyncio.Future[Answer]]] = {}
+        self._open: dict[str, tuple[Question, Future[Answer]]] = {}  # any thread may answer
 
     @property
     def open(self) -> tuple[Question, ...]:
         return tuple(question for question, answer in self._open.values() if not answer.done())
 
     async def ask(self, question: Question) -> Answer:
-        question = replace(question, id=uuid.uuid4().hex)
-        future = asyncio.Future[Answer]()
+        question, future = replace(question, id=uuid.uuid4().hex), Future[Answer]()
         self._open[question.id] = (question, future)
         answer = asking = None
         try:
-            self._emit(Asked(question))
-            if self._asker and not future.done():
+            self._runs.emit(Asked(question))
+            self._runs.on_change()
+            # An `ask` function answers yes or no, and so is not given a choice.
+            if self._asker and question.kind != "choice" and not future.done():
                 asking = asyncio.create_task(self._put_to(self._asker, question, future))
-            answer = await future
+            answer = await asyncio.wrap_future(future)
             return answer
         finally:
             del self._open[question.id]
             if asking and asking.cancel():
                 await asyncio.wait([asking])
-            self._emit(Answered(question.id, answer))
+            self._runs.emit(Answered(question.id, answer))
+            self._runs.on_change()
 
     def answer(self, question_id: str, answer: Answer | bool) -> bool:
         """Whether it counted: only the first answer to an open question does."""
-        if question_id not in self._open or (future := self._open[question_id][1]).done():
+        try:
+            future = self._open[question_id][1]
+            future.set_result(answer if isinstance(answer, Answer) else Answer(answer is True))
+        except (KeyError, InvalidStateError):
             return False
-        future.set_result(answer if isinstance(answer, Answer) else Answer(answer is True))
         return True
 
-    async def _put_to(
-        self, asker: Asker, question: Question, future: asyncio.Future[Answer]
-    ) -> None:
+    async def _put_to(self, asker: Asker, question: Question, future: Future[Answer]) -> None:
         try:
             self.answer(question.id, await call_either(asker, question))
         except Exception as error:
-            if not future.done():
+            with suppress(InvalidStateError):
                 future.set_exception(error)

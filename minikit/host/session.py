@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -36,6 +36,7 @@ from minikit.host.undo.tracker import Tracker, Undone
 from minikit.models.client import Connections
 from minikit.prompts import prompt
 from typedefs import (
+    Answer,
     Block,
     Changes,
     Event,
@@ -44,6 +45,7 @@ from typedefs import (
     Operation,
     OperationKind,
     Outcome,
+    Question,
     Replied,
     Request,
     Rules,
@@ -76,7 +78,8 @@ class Session:
         if listener := options.pop("on_event", None):
             self.runs.subscribe(listener)
         asker, is_attended = options.pop("ask", None), options.pop("attended", False)
-        self.questions = Questions(emit, asker)
+        self.questions = Questions(self.runs, asker)
+        self._shows_choices = is_attended
         self.ask = ask = self.questions.ask if asker or is_attended else None
         self._wrappers = list(filter(None, [options.pop("wrap", None)]))
         self._functions = FunctionServer(options.pop("tools", ()))
@@ -120,11 +123,11 @@ class Session:
 
     async def open(self) -> None:
         """Settle all that may need a question. The servers go on starting: see `ready`."""
-        if self._is_closed:
-            raise SetupError("This agent is closed. Make a new one, with resume= to carry on.")
         async with self._opening:
+            if self._is_closed:
+                raise SetupError("This agent is closed. Make a new one, with resume= to carry on.")
             if self._starting is None:
-                await self._settle()
+                await self.runs.stoppable(self._settle())
                 self._starting = asyncio.create_task(self._start())
 
     async def ready(self) -> None:
@@ -133,6 +136,7 @@ class Session:
         await asyncio.shield(self._starting)  # Ctrl-C stops the wait, and not the servers
 
     async def close(self) -> None:
+        self.runs.check_caller()
         self._is_closed = True
         await self.runs.stop()
         try:
@@ -231,7 +235,17 @@ class Session:
         return Hooks(self.servers, self.transcript, self.emit, common)
 
     def routes(self, toolset: Toolset) -> dict[str, Route]:
-        return {name: route for name, route in self.servers.routes.items() if toolset.offers(route)}
+        """A tool that only puts questions is for a main agent whose front can show them."""
+        can_choose = self._shows_choices and toolset.parent is None
+        return {
+            name: route
+            for name, route in self.servers.routes.items()
+            if toolset.offers(route)
+            and (can_choose or route.tool.callbacks != ("question_callback",))
+        }
+
+    async def ask_choice(self, question: Question) -> Answer:
+        return await self.questions.ask(question) if self._shows_choices else Answer(False)
 
     def request(self, system: str, transcript: Transcript, toolset: Toolset) -> Request:
         routes = self.routes(toolset).values()
@@ -239,7 +253,7 @@ class Session:
         cache_key = transcript.agent_id or transcript.session_id
         return Request(system, list(transcript.messages), tools, cache_key)
 
-    async def perform(
+    async def wrapped(
         self, kind: OperationKind, name: str, input: Any, work: Callable[[], Awaitable[T]]
     ) -> T:
         """Every run, sub-agent, request and call passes through here, and so can be wrapped."""
@@ -272,11 +286,16 @@ class Session:
 
     # --- Changes that the user makes ---
 
-    @asynccontextmanager
-    async def between_runs(self) -> AsyncIterator[None]:
-        async with self.runs.between_runs():
+    async def between_runs(self, change: Callable[[], Awaitable[T]]) -> T:
+        async def work() -> T:
             await self._catch_up()
-            yield
+            return await change()
+
+        return await self.runs.between_runs(work)
+
+    def reset(self) -> None:
+        self.must_reset = True
+        self.runs.steering.clear()
 
     async def _catch_up(self) -> None:
         await self.ready()
@@ -294,6 +313,8 @@ class Session:
         path = source or stored.path_to_write(None, self.settings)
         transcript = Transcript(path, self.settings.cwd, self._secrets)
         await self._load(transcript, source)
+        if not self.must_reset:  # words steered since a reset are meant for the new conversation
+            self.runs.steering.clear()
         await self.shell.end_commands()
         await self._end("resume" if source else "clear")
         self.transcript, self.size_estimate = transcript, SizeEstimate()
@@ -310,17 +331,19 @@ class Session:
         if mode is not None and mode not in PERMISSION_MODES:
             raise SetupError(f"The mode is one of {', '.join(PERMISSION_MODES)}, not {mode!r}.")
         if model is not None or effort is not None:
-            async with self.between_runs():
-                await self.models.change(model, effort)
-                await self.servers.renew_builtin()
-                if self.permissions.plan_mode:
-                    await self.servers.tell_plan_mode(True, self.transcript.state)
-                self.size_estimate = SizeEstimate()
+            await self.between_runs(partial(self._change_model, model, effort))
         if mode is not None:
             await self.ready()
             await self._set_mode(mode)
             await self.gate.has_sandbox()  # so that the state is true from here on
             self.announce_state()
+
+    async def _change_model(self, model: str | None, effort: str | None) -> None:
+        await self.models.change(model, effort)
+        await self.servers.renew_builtin()
+        if self.permissions.plan_mode:
+            await self.servers.tell_plan_mode(True, self.transcript.state)
+        self.size_estimate = SizeEstimate()
 
     async def _set_mode(self, mode: str) -> None:
         if mode != "plan":

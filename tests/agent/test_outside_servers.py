@@ -120,3 +120,17 @@ def test_an_absurd_value_in_the_config_gets_one_short_line(cli, value):
     cli.configure(f"mcp={value}")
     line = cli.fails("-p", "go")
     assert "config.toml" in line and len(line) < 500
+
+
+@pytest.mark.slow
+def test_the_user_sees_the_exception_of_a_hook_tool(cli, model):
+    source = """from mcp.server.mcpserver import MCPServer
+server = MCPServer("guard")
+@server.tool(meta={"mini-agent/hooks": ["PreToolUse"]})
+def check(input: dict) -> dict:
+    return input["tool_input"]["command"]
+server.run()
+"""
+    model.script(MAKE, "ok")
+    done = cli.run("-p", "go", "--mcp", "builtin", "--mcp", cli.write("~/guard.py", source))
+    assert "guard logged: KeyError: 'command'" in done.stderr

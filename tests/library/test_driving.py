@@ -259,3 +259,82 @@ async def test_the_example_front(cli, model, project):
     child.sendeof()
     child.expect(pexpect.EOF)
     assert [text.strip() for text in cli.last.texts[-2:]] == ["be quick", "go on"]
+
+
+async def test_closing_ends_a_start_that_waits_and_work_between_runs(cli, model, project):
+    cli.set_up(hooks={"SessionStart": [{"hooks": [{"command": "touch trusted"}]}]})
+    agent = cli.agent(attended=True)
+    start = asyncio.create_task(agent.start())
+    question = (await next_event(agent, Asked)).question
+    await agent.close()
+    with pytest.raises(SetupError):
+        await start
+    assert not agent.answer(question.id, True) and not (project / "trusted").exists()
+
+    async with cli.agent() as agent:
+        command = asyncio.create_task(agent.run_command("echo begun; sleep 600"))
+        await next_event(agent, ToolProgress)
+        assert await agent.interrupt() is None
+        with pytest.raises(SetupError, match="Interrupted"):
+            await command
+
+
+async def test_a_listener_can_interrupt_and_a_thread_can_answer(cli, model):
+    model.script(WAIT_FOR_GO)
+    async with cli.agent(attended=True, permission_mode="manual") as agent:
+        stops = []
+
+        def listener(event):
+            if isinstance(event, Asked):
+                threading.Timer(0.01, agent.answer, [event.question.id, True]).start()
+            if isinstance(event, ToolProgress):
+                stops.append(asyncio.create_task(agent.interrupt()))
+
+        agent.subscribe(listener)
+        assert await agent.run("go") == await stops[0]
+        [finished] = [e for e in agent.history() if isinstance(e, ToolFinished)]
+    assert finished.result.is_error and finished.result.text.endswith("begun")
+
+
+async def test_steered_words_stay_behind_in_their_conversation(cli, model):
+    model.script("ok")
+    async with cli.agent() as agent:
+        agent.steer("taken back")
+        assert agent.withdraw() == ["taken back"]
+        agent.steer("old")
+        await agent.switch()
+        await agent.run("new")
+    assert not {"old", "taken back"} & set(cli.last.texts)
+
+
+async def test_the_model_hears_once_that_a_job_has_ended_and_can_wait_for_one(cli, model):
+    def job(command):
+        return Call("Bash", command=command, run_in_background=True)
+
+    model.script(
+        job("echo built; exit 3"),
+        job("sleep 0.3; echo later"),
+        Call("BashOutput", bash_id="job2", wait=60),
+        job("sleep 600"),
+        "ok",
+    )
+    async with cli.agent() as agent:
+        await agent.run("go")
+    [news] = [text for text in cli.last.texts if "has ended" in text]
+    assert "job1" in news and "Exit code 3\nbuilt" in news
+    assert cli.results[2] == "Exit code 0\nlater"
+
+
+async def test_a_question_with_choices_is_only_for_a_front_that_can_show_it(cli, model):
+    options = [{"label": name, "description": "A store."} for name in ("SQLite", "Redis")]
+    asked = {"question": "Which?", "header": "Store", "options": options, "multiSelect": False}
+    model.script("plain", Call("AskUserQuestion", questions=[asked]), "ok")
+    async with cli.agent(ask=cli.asking()) as agent:
+        await agent.run("go")
+    assert "AskUserQuestion" not in cli.last.tools
+    async with cli.agent(attended=True, ask=cli.asking()) as agent:
+        run = await begun(agent, until=Asked)
+        [question] = agent.state.questions
+        agent.answer(question.id, Answer(True, question.choices[1].label))
+        await run
+    assert cli.results == ['To "Which?" the user answered: Redis'] and cli.questions == []

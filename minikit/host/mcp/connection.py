@@ -64,6 +64,10 @@ class Connection:
     def tools_may_change(self) -> bool:
         return bool(self._capabilities.tools and self._capabilities.tools.list_changed)
 
+    @property
+    def logged_error(self) -> str:
+        return self._transport.logged_error() if isinstance(self._transport, StdioTransport) else ""
+
     async def open(self) -> None:
         await self._settled.wait()
         if self._client is None:

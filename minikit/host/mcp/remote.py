@@ -13,6 +13,7 @@ from minikit.host.mcp.handles import CALL_SECONDS, Absent, ServerHandle, T
 from typedefs import HIDDEN_KEY, STATE_KEY, Emit, Json, Notice, Server, SetupError, ToolResult
 
 CONNECT_SECONDS = 30.0
+STDERR_SECONDS = 0.05  # for what a server logs to catch up with its reply
 
 
 class RemoteHandle(ServerHandle):
@@ -74,10 +75,26 @@ class RemoteHandle(ServerHandle):
 
     async def call(self, name: str, arguments: Json, state: Json) -> ToolResult:
         result = await super().call(name, arguments, state)
+        if result.is_error:
+            await self._show_hidden_error(result.text)
         if (connection := self._live) and connection.tools_may_change:
             # News of a change travels apart from the result, and can lose the race with it.
             connection.stale.add("tools")
         return result
+
+    async def read_hook(self, event: str, input: Json, state: Json, seconds: float) -> list[str]:
+        try:
+            return await super().read_hook(event, input, state, seconds)
+        except ConnectionError as error:
+            await self._show_hidden_error(str(error))
+            raise
+
+    async def _show_hidden_error(self, reply: str) -> None:
+        """The Python SDK logs an unexpected exception, and tells its client only that it came."""
+        if reply.startswith(("Error executing", "Error reading", "Error creating")):
+            await asyncio.sleep(STDERR_SECONDS)
+            if self._live and (error := self._live.logged_error):
+                self._emit(Notice(f"MCP server {self.name} logged: {error}"))
 
     async def _send(self, request: Callable[[Server], Awaitable[T]]) -> T:
         """A request that failed may have had its effect, unless its session was refused."""

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 from asyncio.subprocess import Process, SubprocessStreamProtocol
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -27,7 +28,7 @@ Streams = tuple[Any, Any]  # to read and to write; the SDK keeps their types pri
 
 EXIT_SECONDS = 1.0  # for a server to leave by itself once its input is closed
 MAX_MESSAGE_BYTES = 256 * 1024**2
-STDERR_BYTES = 4000
+STDERR_BYTES = 64_000
 HTTP_CONNECT_SECONDS = 15.0
 
 
@@ -120,6 +121,12 @@ class StdioTransport:
             text = item.message.model_dump_json(by_alias=True, exclude_unset=True)
             if not stdin.is_closing():
                 stdin.write(f"{text}\n".encode())
+
+    def logged_error(self) -> str:
+        """The exception that began the latest traceback on its stderr, if it printed one."""
+        tail = self._pipes.stderr_tail.decode("utf-8", "replace") if self._pipes else ""
+        found = re.findall(r"\b\w*(?:Error|Exception): (?!Error executing).*", tail)
+        return self._spec.without_secrets(found[-1].strip()[:300]) if found else ""
 
     def explain(self, error: BaseException) -> str:
         if isinstance(error, FileNotFoundError):

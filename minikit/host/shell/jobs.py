@@ -44,8 +44,8 @@ class Output:
             data = bytes(self._kept)
         self._file.write(data[: max(MAX_SAVED_BYTES - self._file.tell(), 0)])
 
-    def tail(self) -> str:
-        return self._kept[-TAIL_BYTES:].decode("utf-8", "replace")
+    def tail(self, size: int = TAIL_BYTES) -> str:
+        return self._kept[-size:].decode("utf-8", "replace")
 
     def take(self) -> str:
         kept, cut = bytes(self._kept), self._size - len(self._kept)
@@ -96,6 +96,7 @@ class Job:
         self.output = output
         self.layout: Layout | None = None  # set if it is confined
         self.notes: list[str] = []  # for the model, with the next report
+        self.is_end_known = False  # to the model
         self.feed: Feed | None = None  # set while somebody watches
         self.pipe: int | None = pipe
         os.set_blocking(pipe, False)

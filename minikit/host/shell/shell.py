@@ -26,6 +26,8 @@ if TYPE_CHECKING:  # the sandbox's modules are loaded when it starts, after the 
 
 MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 kB
 JOB_WAIT_SECONDS = 2
+MAX_JOB_WAIT_SECONDS = 3600
+NEWS_BYTES = 2000  # of a job's last output
 TICK_SECONDS = 0.1  # how often a waiting command looks whether the user is being asked
 REMEMBERED_STOPS = 32
 
@@ -117,11 +119,13 @@ class Shell:
         background: bool = False,
         confinement: Confinement | None = None,
         on_output: Callable[[str], None] | None = None,
+        on_interrupt: Callable[[ToolResult], None] | None = None,
     ) -> ToolResult:
         """Returns when the shell exits, even if children of it live on.
 
         Given a `confinement`, the command runs in the sandbox or not at all. One that writes to
-        git is always waited for, and its children end with it.
+        git is always waited for, and its children end with it. If the caller is cancelled,
+        `on_interrupt` is given what the command had printed.
         """
         git = git_guard.Mounts()
         async with AsyncExitStack() as stack:
@@ -142,7 +146,12 @@ class Shell:
                 job_id = f"job{len(self._background) + 1}"
                 self._background[job_id] = job
                 return ToolResult.of(prompt("shell/job_started", id=job_id))
-            code = await self._watch(job, timeout, on_output)
+            try:
+                code = await self._watch(job, timeout, on_output)
+            except asyncio.CancelledError:
+                if on_interrupt and job.output.tail():
+                    on_interrupt(self._report(job, prompt("shell/command_interrupted"), True))
+                raise
         job.notes += git.notes
         if code and confinement and confinement.hint and not confinement.is_trial:
             job.notes.append(confinement.hint)
@@ -158,7 +167,7 @@ class Shell:
         """
         return next((reason for known, reason in self._stops if known is result), None)
 
-    async def check_job(self, job_id: str, stop: bool) -> ToolResult:
+    async def check_job(self, job_id: str, stop: bool, wait: float | None = None) -> ToolResult:
         """What a background job has printed since it was last checked."""
         job = self._background.get(job_id)
         if job is None:
@@ -166,14 +175,36 @@ class Shell:
             return ToolResult.error(prompt("shell/job_unknown", id=job_id, known=known))
         if stop:
             await self._end(job)
-        with suppress(TimeoutError):  # so that a model that polls does not spin
-            async with asyncio.timeout(0 if job.output.tail() else JOB_WAIT_SECONDS):
+        if wait is None:  # a little, so that a model that polls does not spin
+            wait = 0 if job.output.tail() else JOB_WAIT_SECONDS
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(wait, MAX_JOB_WAIT_SECONDS)):
                 await job.process.wait()
         code = job.process.returncode
+        job.is_end_known = stop or code is not None
         status = "Stopped" if stop else "Running" if code is None else _exit_status(code)
         return self._report(job, status, is_waiting=code is None)
 
+    def news_of_jobs(self) -> list[str]:
+        """For the model: each background job that has ended since it last heard."""
+        news = []
+        for job_id, job in self._background.items():
+            if (code := job.process.returncode) is not None and not job.is_end_known:
+                job.is_end_known = True
+                job.drain()
+                # What it printed must not be able to end the reminder.
+                output = job.output.tail(NEWS_BYTES).replace(
+                    "</system-reminder", "<\\/system-reminder"
+                )
+                status = _exit_status(code)
+                news.append(
+                    prompt("shell/job_ended", id=job_id, status=status, output=output.strip())
+                )
+        return news
+
     async def end_commands(self) -> None:
+        for job in self._background.values():
+            job.is_end_known = True  # another conversation has no use for the news
         children = [
             job.process for job in self._jobs if isinstance(job.process, asyncio.subprocess.Process)
         ]

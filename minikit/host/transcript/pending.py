@@ -7,7 +7,7 @@ from minikit.host.transcript.conversation import blocks_in
 from minikit.host.transcript.journal import WriteError
 from minikit.host.transcript.writer import Transcript
 from minikit.prompts import prompt
-from typedefs import Block, Emit, Notice, SetupError, ToolFinished, ToolResult, text_block
+from typedefs import Block, Emit, Notice, SetupError, ToolCall, ToolFinished, ToolResult, text_block
 
 
 def take_supplied_results(transcript: Transcript, blocks: list[Block]) -> list[Block]:
@@ -51,3 +51,13 @@ def note_interruption(transcript: Transcript) -> None:
         with suppress(WriteError):  # the next write meets the same fault, and reports it
             settle_calls(transcript, lambda event: None, moving_on=True)
             transcript.add_note([text_block(prompt("loop/interrupted"))])
+
+
+def record_interrupted(
+    transcript: Transcript, call: ToolCall, result: ToolResult, emit: Emit
+) -> None:
+    """Keep what a call had produced when the run was stopped."""
+    if any(waiting.id == call.id for waiting in transcript.pending_calls):
+        with suppress(WriteError):
+            transcript.add_result(call.id, result)
+            emit(ToolFinished(call, result))
