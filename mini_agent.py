@@ -225,7 +225,7 @@ async def agentic_loop(env: Env) -> Outcome:
 
         if not env.lineage:
             if run.early_outcome is None and env.session.ending.tool:
-                # With --require-finish or --json-schema only a tool may end the run: tell the model.
+                # With --require-finish or --json-schema only a tool may end it: tell the model.
                 env.session.ending.demand(transcript)
                 continue
             outcome = env.session.ending.checked(outcome)  # against the JSON schema, if any
