@@ -144,7 +144,7 @@ class Session:
                 task.cancel()
                 await asyncio.gather(task, return_exceptions=True)
             await self.tracker.close()
-            await self.gate.save_hosts()
+            await self.gate.settle_hosts()
             await self._end("prompt_input_exit" if self.ask else "other")
         finally:
             await asyncio.gather(
@@ -209,7 +209,7 @@ class Session:
         await self.gate.has_sandbox()
         self.announce_state()
 
-    async def _may_reach(self, host: str) -> bool:
+    async def _may_reach(self, host: str) -> bool | None:
         return await self.gate.may_reach(host)
 
     # --- For the loop ---
@@ -275,7 +275,7 @@ class Session:
         changes, spent = Changes(), budget.ledger.spending
         with suppress(asyncio.CancelledError):  # the run is over, so there is nothing left to stop
             changes = await self.tracker.end_run()
-            await self.gate.save_hosts()
+            await self.gate.settle_hosts()
         return replace(
             outcome,
             usage=spent.usage,

@@ -212,6 +212,75 @@ def test_a_new_host_asks_once_and_always_saves_it(cli, model):
     assert asked(cli, [curl]) == []
 
 
+def test_a_yes_does_not_count_once_plan_mode_is_on(cli, model):
+    model.script(Call("Bash", command="cp a.txt ~/copy"), "ok")
+
+    async def run():
+        async def ask(question):
+            await agent.configure(permission_mode="plan")
+            return Answer(True)
+
+        async with cli.agent(ask=ask, permission_mode="manual") as agent:
+            await agent.run("go")
+
+    asyncio.run(run())
+    assert "plan mode is on" in cli.results[0] and not (cli.home / "copy").exists()
+
+
+def test_a_host_question_that_a_change_of_mode_overtook_is_asked_again(cli, model):
+    curl, answers = Call("Bash", command=f"curl -s {model.url}/page"), []
+    model.script(curl, "ok", curl, "ok")
+
+    async def run():
+        async def ask(question):
+            if not answers:
+                await agent.configure(permission_mode="plan")
+            answers.append(True)
+            return Answer(True)
+
+        async with cli.agent(ask=ask, permission_mode="auto") as agent:
+            await agent.run("go")
+            assert "may not reach" in cli.results[0]
+            await agent.configure(permission_mode="auto")
+            await agent.run("again")
+
+    asyncio.run(run())
+    assert len(answers) == 2
+
+
+def test_unattended_a_refused_port_of_the_host_is_named_with_its_flag(cli, model):
+    model.script(Call("Bash", command=f"curl -sS {model.url} http://localhost:1"), "ok")
+    done = cli.run("-p", "go", "--output-format", "json")
+    assert f". --allow-host {model.url.removeprefix('http://')} would allow it" in done.stderr
+    assert len(json.loads(done.stdout)["permission_denials"]) == 1
+
+
+def test_the_model_is_told_how_to_add_all_but_a_denied_file(cli, model):
+    cli.write("src/token.txt", "hunter2\n")
+    cli.write("new.txt", "new\n")
+    asked(cli, ["git add -A", "git add -A -- . ':!*token.txt'"], disallowed_tools="Read(token.txt)")
+    assert "':!*NAME'" in cli.results[0]
+    assert git(cli, "diff", "--cached", "--name-only") == "new.txt\n"
+
+
+@pytest.mark.slow
+def test_ctrl_c_withdraws_a_question_about_a_host(cli, model):
+    curl = Call("Bash", command=f"curl -s {model.url}/page")
+    model.script(curl, curl, "finished")
+    child = cli.terminal()
+    child.expect("> ")
+    child.sendline("go")
+    child.expect("y/n/a")
+    child.sendintr()
+    child.expect("> ")
+    child.sendline("again")
+    child.expect("y/n/a")
+    child.sendline("y")
+    child.expect("finished")
+    child.expect("> ")
+    assert leave(child) == 0
+
+
 @pytest.mark.slow
 def test_a_terminal_in_a_repository_starts_in_auto(cli):
     child = cli.terminal()

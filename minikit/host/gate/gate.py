@@ -56,10 +56,14 @@ class Gate:
             async with self._one_question:
                 # An "always" for another call may have settled it in the meantime.
                 ruling = await self._ruling(proposal)
-                if ruling.verdict == "ask":
+                while ruling.verdict == "ask":
+                    mode = self.permissions.mode
                     answer = await self._ask_user(self._ask, proposal, ruling)
                     if not answer.approved:
                         return _declined(proposal, answer, emit)
+                    if self.permissions.mode == mode:
+                        break
+                    ruling = await self._ruling(proposal)  # the yes was for the earlier mode
         elif ruling.verdict == "ask":
             return _unanswered(proposal, ruling, emit)
         if ruling.verdict == "deny":
@@ -69,19 +73,27 @@ class Gate:
             return Permit(confinement=self.permissions.confinement(ruling.git_use))
         return Permit(edited=ruling.edited)
 
-    async def may_reach(self, host: str) -> bool:
-        """Ask about a host, with its port, that a confined command is waiting for."""
-        if self._ask is None or self.permissions.mode != "auto":
-            return False
+    async def may_reach(self, host: str) -> bool | None:
+        """Ask about a host, with its port, that a confined command is waiting for.
+
+        None refuses it for now, and leaves the question open.
+        """
         text = f"A command in the sandbox wants to reach {host}. Allow that until you exit?"
         async with self._one_question:
+            if self._ask is None or self.permissions.mode != "auto":
+                return None
             answer = await self._ask(Question("permission", text, host, rules=(host,)))
         if answer.approved and answer.always:
             self._unsaved_hosts.append(host)
-        return answer.approved
+        return answer.approved if self.permissions.mode == "auto" else None
 
-    async def save_hosts(self) -> None:
-        """Not while the command runs: the sandbox would take a new .claude folder for its work."""
+    async def settle_hosts(self) -> None:
+        """At the end of a run. An open question would take the next prompt for its answer.
+
+        Hosts are saved no sooner, since the sandbox would take a new .claude for a command's work.
+        """
+        if self._shell.network:
+            await self._shell.network.withdraw_questions()
         while self._unsaved_hosts:
             await self.permissions.allow_host_always(self._unsaved_hosts.pop(0))
 

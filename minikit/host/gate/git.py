@@ -14,6 +14,7 @@ from minikit.common.paths import common_folder, git_folder, repository_root
 from minikit.host.gate import programs
 from minikit.host.gate.actions import MAX_FOLDERS, Action, plain_words
 from minikit.host.gate.script import Command, Script, Word, parse
+from minikit.prompts import prompt
 
 # The options that each subcommand may have. One that ends in `=` takes a value.
 EVERYDAY = {
@@ -35,6 +36,7 @@ EVERYDAY = {
     "switch": "-c= -d --create= --detach --no-track",
     "tag": "-a -m= -F= --annotate --message= --file=",
 }
+READS_WORKING_FILES = ("add", "commit", "diff", "stash")
 STASH_VERBS = ("push", "save", "pop", "apply")
 READS = re.compile(
     r"(describe|rev-list|ls-tree|show-ref|reflog show|stash (list|show)|config --get)( |$)"
@@ -81,8 +83,8 @@ HINT = (
 @dataclass(frozen=True)
 class GitUse:
     writes_history: bool = False  # it may run with `.git` writable
-    question: str | None = None  # why it needs approval, as in "git clean deletes untracked files"
-    hint: str | None = None  # for the model, if the command fails with `.git` read-only
+    question: str | None = None  # why it needs approval, as a sentence
+    hint: str | None = None  # for the model, if the command fails
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ class Call:
     words: tuple[str, ...]  # from the subcommand on
 
 
-def judge(action: Action) -> GitUse:
+def judge(action: Action, hides_files: bool = False) -> GitUse:
+    """`hides_files` says that the sandbox masks some, which git cannot then take in."""
     script = action.script
     if script is None or "git" not in script.source:
         return GitUse()
@@ -109,10 +112,12 @@ def judge(action: Action) -> GitUse:
     calls = [call for words in launched if (call := _call(words, action))]
     if question := next(filter(None, map(_question, calls)), None):
         return GitUse(question=question)
+    may_trip = hides_files and any(call.name in READS_WORKING_FILES for call in calls)
+    hint = prompt("permissions/git_and_denied_files") if may_trip else None
     if not any(call.name in EVERYDAY and not _only_reads(call) for call in calls):
-        return GitUse()
+        return GitUse(hint=hint)
     if _is_all_everyday(script, action):
-        return GitUse(writes_history=True)
+        return GitUse(writes_history=True, hint=hint)
     return GitUse(hint=HINT)
 
 
@@ -187,7 +192,7 @@ def _question(call: Call) -> str | None:
         only_unstages = call.name == "rm" and "--cached" in call.options
         if (not triggers or _has(call, triggers)) and not is_trial and not only_unstages:
             reason = why
-    return reason and f"git {call.name} {reason}"
+    return reason and f"git {call.name} {reason}."
 
 
 def _has(call: Call, triggers: str) -> bool:

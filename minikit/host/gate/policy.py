@@ -63,7 +63,8 @@ class Policy:
         if ruling.is_confined and self._proposal.leaves_sandbox:
             return self._asking(LEAVES_SANDBOX)
         if ruling.is_confined and self._is_auto:
-            return replace(ruling, git_use=git.judge(self._action))
+            hides_files = bool(self._permissions.hidden)
+            return replace(ruling, git_use=git.judge(self._action, hides_files))
         return ruling
 
     def _denial(self) -> Ruling | None:

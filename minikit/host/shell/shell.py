@@ -300,7 +300,7 @@ class Shell:
     ) -> ToolResult:
         output = job.take_output()
         parts, job.notes = [status, output, *job.notes], []
-        hosts = self.network.take_denials() if self.network and job.layout else []
+        hosts = self.network.take_denials(output) if self.network and job.layout else []
         if hosts:
             parts.append(prompt("shell/hosts_refused", hosts=", ".join(hosts)))
         reason = None

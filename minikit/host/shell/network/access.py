@@ -108,8 +108,11 @@ class Access:
             await asyncio.wait([self._questions[subject]])
         if self._answers.get(subject):
             return True
-        self._denials[str(address)] = None
+        self.note_denial(address)
         return False
+
+    def note_denial(self, address: Address) -> None:
+        self._denials[str(address)] = None
 
     def explain_refusal(self, address: Address) -> str:
         if _subject(address) in self._answers:
@@ -120,7 +123,8 @@ class Access:
         denials, self._denials = self._denials, {}
         return list(denials)
 
-    async def close(self) -> None:
+    async def withdraw_questions(self) -> None:
+        """Their connections are refused, and the next ones ask again."""
         questions = list(self._questions.values())
         for question in questions:
             question.cancel()

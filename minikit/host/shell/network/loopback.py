@@ -6,7 +6,8 @@ to a server inside. Neither is ever taken for a server, so no connection goes ro
 
 import asyncio
 import errno
-from contextlib import closing
+import re
+from contextlib import closing, suppress
 from functools import partial
 from http import HTTPStatus
 
@@ -25,6 +26,8 @@ from minikit.host.shell.network.streams import (
 from typedefs import Emit, Notice
 
 POLL_SECONDS = 0.5
+REFUSED = re.compile(r"(?i)connection refused|ECONNREFUSED|(failed to|could not) connect")
+LOOPBACK_PORT = re.compile(r"(?:localhost|127\.0\.0\.1|::1)\W{1,4}(?:port\W)?(\d{1,5})\b")
 
 Forwards = dict[int, list[asyncio.Server]]  # by port; an empty list means that it was taken
 
@@ -81,6 +84,22 @@ class Loopback:
             for port in wanted - self._mirrors.keys():
                 handler = partial(self._to_host, servers[port], port)
                 self._mirrors[port] = await self._listen(self._inside, servers[port], port, handler)
+
+    def note_refusals(self, output: str) -> None:
+        """Finds the host's servers that a command says it could not reach.
+
+        With nobody to ask they have no mirror to see the attempt, since that would take their
+        ports from servers inside.
+        """
+        if self._access.can_ask or not REFUSED.search(output):
+            return
+        lines = filter(REFUSED.search, output.splitlines())
+        ports = {int(port) for line in lines for port in LOOPBACK_PORT.findall(line)}
+        with suppress(OSError):
+            servers = listeners.in_host()
+            for port in sorted(ports & servers.keys()):
+                if not self._access.is_listed(address := Address(servers[port][0], port)):
+                    self._access.note_denial(address)
 
     async def _watch(self) -> None:
         """Offers a server when it is seen a second time, which leaves out those of most tests."""

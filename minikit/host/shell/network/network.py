@@ -28,8 +28,10 @@ class Network:
     def allow(self, pattern: str) -> None:
         self._access.allow(pattern)
 
-    def take_denials(self) -> list[str]:
-        """Each "host:port" that was refused since the last call."""
+    def take_denials(self, output: str = "") -> list[str]:
+        """Each "host:port" that was refused since the last call, as far as `output` shows too."""
+        if self._loopback is not None:
+            self._loopback.note_refusals(output)
         return self._access.take_denials()
 
     async def attach(self, make_socket: "MakeSocket", pid: int) -> None:
@@ -49,9 +51,12 @@ class Network:
             await self._loopback.mirror_host()
         return dict(self._variables)
 
+    async def withdraw_questions(self) -> None:
+        await self._access.withdraw_questions()
+
     async def close(self) -> None:
         await self._detach()
-        await self._access.close()
+        await self.withdraw_questions()
 
     async def _detach(self) -> None:
         loopback, self._loopback, self._variables = self._loopback, None, {}
