@@ -19,7 +19,7 @@ from minikit.tools import context, planning, shell, web
 from minikit.tools.entry import Entry
 from minikit.tools.files import edit, read
 from minikit.tools.project import agents, definitions, skills
-from minikit.tools.replies import AGENT_CALLBACK, BASH_CALLBACK, PLAN_CALLBACK
+from minikit.tools.replies import AGENT_CALLBACK, BASH_CALLBACK, PLAN_CALLBACK, QUESTION_CALLBACK
 from minikit.tools.search import grep, listing
 from minikit.tools.workspace import Call, Hidden, Memory, Workspace
 from typedefs import HIDDEN_KEY, STATE_KEY, Json, Tool, ToolResult
@@ -55,6 +55,14 @@ TOOLS = (
         "think",
         read_only=True,
         callback=PLAN_CALLBACK,
+    ),
+    Entry(
+        "AskUserQuestion",
+        planning.ask_user,
+        planning.ASK_USER,
+        "think",
+        read_only=True,
+        callback=QUESTION_CALLBACK,
     ),
     Entry(
         "WebFetch",

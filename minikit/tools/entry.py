@@ -96,6 +96,8 @@ def _fits(value: Any, schema: Json) -> bool:
         return False
     if "enum" in schema:
         return value in schema["enum"]
+    if "maxItems" in schema and len(value) > schema["maxItems"]:
+        return False
     if "minimum" in schema:
         return bool(value >= schema["minimum"])
     return bool(value) or not _must_be_filled(schema)
@@ -111,6 +113,8 @@ def _expected(schema: Json) -> str:
         return "one of " + ", ".join(schema["enum"])
     if "minimum" in schema:
         return f"an integer of at least {schema['minimum']}"
+    if "maxItems" in schema:
+        return f"an array of {schema['minItems']} to {schema['maxItems']} items"
     if _must_be_filled(schema):
         return f"a non-empty {kind}"
     return f"an {kind}" if kind[0] in "aeiou" else f"a {kind}"

@@ -1,8 +1,8 @@
-"""TodoWrite and ExitPlanMode, and the reminders that go with them."""
+"""TodoWrite, ExitPlanMode and AskUserQuestion, and the reminders that go with them."""
 
 from minikit.prompts import prompt
-from minikit.tools.entry import NONEMPTY, STRING, one_of, parameters
-from minikit.tools.replies import PLAN_CALLBACK, callback, reminder
+from minikit.tools.entry import BOOLEAN, NONEMPTY, STRING, one_of, parameters
+from minikit.tools.replies import PLAN_CALLBACK, QUESTION_CALLBACK, callback, reminder
 from minikit.tools.workspace import Call
 from typedefs import Json
 
@@ -15,6 +15,15 @@ _TODO = parameters(
 )
 TODO_WRITE = parameters({"todos": {"type": "array", "items": _TODO}})
 EXIT_PLAN = parameters({"plan": NONEMPTY})
+
+_OPTION = parameters({"label": NONEMPTY}, {"description": STRING})
+_QUESTION = parameters(
+    {"question": NONEMPTY, "options": {"type": "array", "minItems": 1, "items": _OPTION}},
+    {"header": STRING, "multiSelect": BOOLEAN},
+)
+ASK_USER = parameters(
+    {"questions": {"type": "array", "minItems": 1, "maxItems": 4, "items": _QUESTION}}
+)
 
 
 async def todo_write(call: Call, todos: list[Json]) -> str:
@@ -34,6 +43,19 @@ async def exit_plan(call: Call, plan: str) -> str:
         text_on_accept=prompt("reminders/plan-accepted"),
         text_on_reject=prompt("reminders/plan-rejected"),
     )
+
+
+async def ask_user(call: Call, questions: list[Json]) -> str:
+    return callback(QUESTION_CALLBACK, questions=[_question(asked) for asked in questions])
+
+
+def _question(asked: Json) -> Json:
+    options = [
+        {"label": option["label"], "description": option.get("description", "")}
+        for option in asked["options"]
+    ]
+    multiple = asked.get("multiSelect", False)
+    return {"question": asked["question"], "options": options, "multiple": multiple}
 
 
 def todo_list(call: Call) -> list[str]:

@@ -8,6 +8,7 @@ from typedefs import Json
 BASH_CALLBACK = "bash_callback"
 AGENT_CALLBACK = "agent_callback"
 PLAN_CALLBACK = "plan_callback"
+QUESTION_CALLBACK = "question_callback"
 
 
 def callback(kind: str, **fields: object) -> str:

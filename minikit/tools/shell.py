@@ -1,6 +1,6 @@
 """Bash, BashOutput and KillShell. The host runs the commands, since it holds the gate."""
 
-from minikit.tools.entry import BOOLEAN, NONEMPTY, POSITIVE, STRING, parameters
+from minikit.tools.entry import BOOLEAN, NATURAL, NONEMPTY, POSITIVE, STRING, parameters
 from minikit.tools.replies import BASH_CALLBACK, callback
 from minikit.tools.workspace import Call, ToolError
 
@@ -15,7 +15,7 @@ BASH = parameters(
         "dangerouslyDisableSandbox": BOOLEAN,
     },
 )
-BASH_OUTPUT = parameters({"bash_id": NONEMPTY})
+BASH_OUTPUT = parameters({"bash_id": NONEMPTY}, {"wait": NATURAL})
 KILL_SHELL = parameters({"shell_id": NONEMPTY})
 
 
@@ -39,8 +39,9 @@ async def bash(
     )
 
 
-async def bash_output(call: Call, bash_id: str) -> str:
-    return callback(BASH_CALLBACK, job=bash_id)
+async def bash_output(call: Call, bash_id: str, wait: int = 0) -> str:
+    waiting = {"wait": wait} if wait else {}
+    return callback(BASH_CALLBACK, job=bash_id, **waiting)
 
 
 async def kill_shell(call: Call, shell_id: str) -> str:

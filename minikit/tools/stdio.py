@@ -1,5 +1,6 @@
 """Serves a `typedefs.Server` to any MCP client over stdio, through the official SDK."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from mcp.server.lowlevel import Server as SdkServer
 from mcp.server.stdio import stdio_server
 
 from minikit import __version__
+from minikit.tools.replies import QUESTION_CALLBACK
 from typedefs import (
     CALLBACKS_KEY,
     DIFF_KEY,
@@ -22,12 +24,13 @@ from typedefs import (
 )
 
 HOST_NAME = "mini-agent"
+LAST_HOST_WITHOUT_QUESTIONS = (0, 1, 0)
 
 
 async def serve(server: Server, name: str) -> None:
     async def list_tools(context: Any, params: Any) -> types.ListToolsResult:
-        tools = [_as_offered(tool, context) for tool in await server.list_tools()]
-        return types.ListToolsResult(tools=[_tool(tool) for tool in tools])
+        tools = [tool for tool in await server.list_tools() if _is_listed(tool, context)]
+        return types.ListToolsResult(tools=[_tool(_as_offered(tool, context)) for tool in tools])
 
     async def call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         tools = {tool.name: tool for tool in await server.list_tools()}
@@ -83,12 +86,25 @@ def _can_use(tool: Tool, context: Any) -> bool:
     meta = context.meta or {}
     if CALLBACKS_KEY in meta:
         kinds = meta[CALLBACKS_KEY]
-        return kinds is True or (
-            isinstance(kinds, list) and all(k in kinds for k in tool.callbacks)
-        )
+        if isinstance(kinds, list):
+            return all(kind in kinds for kind in tool.callbacks)
+        # `true` is older than questions, so it cannot be a promise to follow them.
+        return kinds is True and QUESTION_CALLBACK not in tool.callbacks
     # Our host need not say so. It lists tools with no `_meta`, and a proxy may hide its name.
     client = context.session.client_params
-    return STATE_KEY in meta or (client is not None and client.client_info.name == HOST_NAME)
+    is_our_host = client is not None and client.client_info.name == HOST_NAME
+    if QUESTION_CALLBACK in tool.callbacks:
+        return is_our_host and _release(client.client_info.version) > LAST_HOST_WITHOUT_QUESTIONS
+    return STATE_KEY in meta or is_our_host
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d{1,9}", version)[:3])
+
+
+def _is_listed(tool: Tool, context: Any) -> bool:
+    """A host that does not know of questions would offer the tool, and give its model the JSON."""
+    return QUESTION_CALLBACK not in tool.callbacks or _can_use(tool, context)
 
 
 def _as_offered(tool: Tool, context: Any) -> Tool:

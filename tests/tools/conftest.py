@@ -209,7 +209,7 @@ def stdio_server(portal, shared_site, tmp_path_factory):
         cwd=folder,
         env=environment(home, shared_site),
     )
-    host = Client(command, cache=None, client_info=Implementation(name="mini-agent", version="0"))
+    host = Client(command, cache=None, client_info=Implementation(name="mini-agent", version="1"))
     with portal.wrap_async_context_manager(host) as client:
         yield SdkClient(client), folder, home
 

@@ -44,7 +44,7 @@ def test_an_agent_is_listed_and_run_however_it_was_saved(local, saved):
     task = local.offered()["Task"]
     assert task.description.endswith('\n- reviewer: Use when: the café\'s code is "done" #1')
     kinds = task.input_schema["properties"]["subagent_type"]["enum"]
-    assert kinds == ["general-purpose", "Explore", "reviewer"]
+    assert kinds == ["general-purpose", "Explore", "Review", "reviewer"]
     reply = local.callback("Task", description="", prompt="Go.", subagent_type="reviewer")
     assert (reply["tools"], reply["model"]) == (["Read", "Grep"], "haiku")
     assert reply["system_content"][0] == "You review $code."

@@ -23,6 +23,7 @@ def test_offers_its_tools_with_their_marks(tools):
         **dict.fromkeys(["Bash", "BashOutput", "KillShell"], ("bash_callback",)),
         **dict.fromkeys(["Task", "WebFetch", "WebSearch"], ("agent_callback",)),
         "ExitPlanMode": ("plan_callback",),
+        "AskUserQuestion": ("question_callback",),
     }
     assert offered == tools.portal.call(tools.restarted().server.list_tools)
 

@@ -12,8 +12,14 @@ from minikit.tools.replies import AGENT_CALLBACK, agent_callback, reminder
 from minikit.tools.workspace import Call
 
 GENERAL = "general-purpose"
+READING_TOOLS = ["Read", "Glob", "Grep", "LS"]
+READING_GIT = [
+    f"Bash(git {command}:*)"
+    for command in ("diff", "log", "show", "status", "blame", "merge-base", "rev-parse", "ls-files")
+]
+WRITING_GIT = ["Bash(git *--output*)"]
 # Each kind's tools, or None for all. In prompts/agents.md it has <kind> and <kind>-about.
-BUILT_IN = {GENERAL: None, "Explore": ["Read", "Glob", "Grep", "LS"]}
+BUILT_IN = {GENERAL: None, "Explore": READING_TOOLS, "Review": READING_TOOLS + READING_GIT}
 CHANGING_TOOLS = ["Write", "Edit", "MultiEdit", "Bash", "KillShell"]
 MAX_ENUM = 200  # providers refuse long ones
 
@@ -49,6 +55,7 @@ def task(
         model = agent.fields.word("model")
     elif subagent_type in BUILT_IN:
         role, tools = prompts.prompt(f"agents/{subagent_type}"), BUILT_IN[subagent_type]
+        disallowed += WRITING_GIT if subagent_type == "Review" else []
     else:
         raise definitions.unknown("subagent_type", subagent_type, _descriptions(agents))
 
