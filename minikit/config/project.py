@@ -1,6 +1,7 @@
 """The set-up in Claude Code's settings files, the user's and the project's, and in our flags."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, is_dataclass
@@ -8,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from minikit.common.files import read_json, read_text
+from minikit.common.files import parse_json, read_json, read_text
 from minikit.common.paths import claude_home, repository_root
 from minikit.config import schema
 from minikit.config.schema import AnyText, Model, Name, OnlyTrue, Rule
@@ -20,6 +21,7 @@ MODES = {"default": "manual", "dontAsk": "manual"} | {
     mode: mode for mode in ("manual", "acceptEdits", "auto", "plan", "bypassPermissions")
 }
 FILE_NAMES = ("settings", "settings.local")
+WORKTREES = Path(".claude/worktrees")  # where --worktree puts them, in the main tree
 # Each key that only restricts, and the kind of its entries.
 RESTRICTIONS = {
     "permissions.deny": "deny",
@@ -182,11 +184,14 @@ class Project:
         users = claude_home(self.settings.environ) / "settings.json"
         shared = self.local_path.with_name("settings.json")
         unwanted = []
-        for path in dict.fromkeys((users, shared, self.local_path)):
-            document = read_json(path)
+        paths = dict.fromkeys((users, shared, self.local_path))
+        layers = [(path, read_json(path), path == users) for path in paths]
+        if self.settings.settings:
+            layers.append((*_given_settings(self.settings.settings, self.settings.cwd), True))
+        for path, document, is_users in layers:
             unwanted += _checked(SettingsFile, document, path).disabledMcpjsonServers
             for kind, value in _settings_in(document, path):
-                yield Entry(kind, value, path, is_users=path == users)
+                yield Entry(kind, value, path, is_users)
             self._ignored[path] = _ignored_keys(document, _keys_of(SettingsFile))
         yield from (entry for entry in self._rules_from_above() if entry.source != users)
         path = self.settings.cwd / ".mcp.json"
@@ -200,17 +205,34 @@ class Project:
                 yield Entry("server", {name: servers[name]}, path, is_users=False)
 
     def _rules_from_above(self) -> Iterator[Entry]:
-        """Starting in a subfolder must not shed the repository's restrictions."""
+        """Starting in a subfolder or a worktree must not shed the repository's restrictions."""
         cwd = self.settings.cwd
         root = repository_root(cwd) or cwd
-        for folder in (folder for folder in cwd.parents if folder.is_relative_to(root)):
+        top = main_tree_of(root)
+        for folder in (folder for folder in cwd.parents if folder.is_relative_to(top)):
             for path in (folder / ".claude" / f"{name}.json" for name in FILE_NAMES):
                 document = read_json(path)
                 for kind, value in _settings_in(document, path):
                     if kind in RESTRICTIONS.values():
                         yield Entry(kind, value, path, is_users=False)
                 # The user's own file may be among these, and that one counts in full.
-                self._ignored.setdefault(path, _ignored_keys(document, frozenset(RESTRICTIONS)))
+                if folder.is_relative_to(root):
+                    self._ignored.setdefault(path, _ignored_keys(document, frozenset(RESTRICTIONS)))
+
+
+def main_tree_of(root: Path) -> Path:
+    """The tree that --worktree made this one from, or else this one."""
+    return root.parents[2] if root.parent.parts[-2:] == WORKTREES.parts else root
+
+
+def _given_settings(given: str, cwd: Path) -> tuple[Path, Json]:
+    """Those of --settings. JSON text counts as a file in the project's folder."""
+    if given.startswith("{"):
+        return cwd / "--settings", parse_json(given, "--settings")
+    path = cwd / os.path.expanduser(given)
+    if not os.path.exists(path):
+        raise SetupError("--settings takes a JSON object or a file, and there is no such file.")
+    return path, parse_json(read_text(path), str(path))
 
 
 def _settings_in(document: Json, path: Path) -> Iterator[tuple[str, Any]]:
@@ -260,7 +282,7 @@ def _checked(model: type[M], document: Json, path: Path) -> M:
         return schema.checked(model, document) if document else model()
     except schema.Fault as fault:
         keys = map(str, takewhile(lambda key: isinstance(key, str), fault.keys))
-        place = schema.place_of(keys, path, read_text(path))
+        place = schema.place_of(keys, path, read_text(path)) if path.is_file() else path.name
         raise SetupError(f"{place}: {fault}.{fault.hint}") from None
 
 

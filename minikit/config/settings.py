@@ -67,6 +67,8 @@ class RunSettings:
     require_finish: Switch = False
     json_schema: JsonText | None = None
     fork_session: Switch = False
+    session_id: Name | None = None
+    settings: JsonText | None = None  # in the form of Claude Code's files, or the path of one
     trust: Switch = False
     execute_tools: Switch = True
     env_file: Name | None = None

@@ -17,7 +17,16 @@ from typedefs import Ask, Block, Event, Json, Outcome, SetupError
 EXIT_CODES = {"done": 0, "failed": 1, "blocked": 1, "paused": 2, "limit": 3, "interrupted": 130}
 LISTED_CONVERSATIONS = 20
 # The flags that are about the front, and so are not settings of the agent.
-OWN_FLAGS = ("prompt", "interactive", "wait_for_stdin", "output_format", "export", "line_editor")
+OWN_FLAGS = (
+    "prompt",
+    "interactive",
+    "wait_for_stdin",
+    "output_format",
+    "export",
+    "line_editor",
+    "print",
+    "worktree",
+)
 
 
 class CommandLineFront(ABC):
@@ -77,12 +86,15 @@ def agent_flags(flags: Namespace) -> Json:
     return {key: value for key, value in vars(flags).items() if key not in OWN_FLAGS}
 
 
-def settings_of(flags: Namespace, resume: str | None) -> Settings:
+def current_folder() -> Path:
     try:
-        cwd = Path.cwd()
+        return Path.cwd()
     except OSError:
         raise SetupError("The current folder no longer exists. Change to one that does.") from None
-    return load_settings(cwd, os.environ, agent_flags(flags) | {"resume": resume})
+
+
+def settings_of(flags: Namespace, resume: str | None) -> Settings:
+    return load_settings(current_folder(), os.environ, agent_flags(flags) | {"resume": resume})
 
 
 def write_stdout(text: str) -> bool:

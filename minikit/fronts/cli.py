@@ -3,10 +3,10 @@
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
-from minikit.fronts.base import CommandLineFront, settings_of
+from minikit.fronts.base import CommandLineFront, current_folder, settings_of
 from minikit.fronts.flags import parse_flags
 from minikit.fronts.script.front import ScriptFront
 from minikit.fronts.script.json_output import JsonOutput
@@ -21,8 +21,9 @@ def start(arguments: list[str]) -> int:
         flags = parse_flags(arguments)
         if flags.export is not None:
             return _export(flags)
-        front = _front(flags, output)
-        code, problem = front.console.serve(front.serve()), "Ended by a signal."
+        with _workplace(flags):
+            front = _front(flags, output)
+            code, problem = front.console.serve(front.serve()), "Ended by a signal."
     except SetupError as error:
         code, problem = 1, str(error)
         with suppress(OSError):
@@ -42,10 +43,18 @@ def _json_output(arguments: list[str]) -> JsonOutput | None:
     return JsonOutput(streams=chosen == "stream-json", verbose="--verbose" in arguments)
 
 
+def _workplace(flags: Namespace) -> AbstractContextManager[None]:
+    if flags.worktree is None:
+        return nullcontext()
+    from minikit.fronts.worktree import in_worktree
+
+    return in_worktree(flags, current_folder())
+
+
 def _front(flags: Namespace, output: JsonOutput | None) -> CommandLineFront:
     if output and flags.interactive:
         raise SetupError("--output-format is for scripts. Leave out --interactive.")
-    by_default = os.isatty(0) and flags.prompt is None and output is None
+    by_default = os.isatty(0) and not flags.print and output is None
     if not (by_default if flags.interactive is None else flags.interactive):
         return ScriptFront(flags, output)
     from minikit.fronts.terminal.interactive import InteractiveFront

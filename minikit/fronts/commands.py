@@ -1,5 +1,6 @@
 """What an entry means, for every front: a /command, a !command, or a prompt with @paths."""
 
+import asyncio
 import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,15 +10,18 @@ from typing import Protocol
 from mini_agent import Agent, State
 from minikit.common.figures import count, counted, dollars, whole_seconds
 from minikit.common.text import did_you_mean
+from minikit.config.model_names import suggested_names
 from minikit.config.settings import PERMISSION_MODES
+from minikit.fronts.review import NothingToReview, review_task
 from minikit.fronts.text import one_line, output_lines
 from minikit.prompts import prompt
 from typedefs import EFFORTS, Block, SetupError
 
 SWITCHES = {"true": True, "on": True, "false": False, "off": False}
 SYNONYMS = {"quit": "exit", "": "help"}
+# A command or skill of the project's or the user's with one of these names takes its place.
+REPLACEABLE = ("review", "effort")
 CHOICES = {
-    "model": ("sonnet", "opus", "haiku"),
     "effort": EFFORTS,
     "permissions": PERMISSION_MODES,
     "plan": ("on", "off"),
@@ -63,6 +67,8 @@ class Commands:
             "help": SlashCommand(self._help, "", "Show this list"),
             "plan": SlashCommand(self._plan, "[on|off|task]", "Plan before changing anything"),
             "model": SlashCommand(self._model, "[name]", "Show or change the model"),
+            "effort": SlashCommand(self._effort, "[level]", "Show or change how much it thinks"),
+            "review": SlashCommand(self._review, "[branch] [base]", "Have a change reviewed"),
             "diff": SlashCommand(self._diff, "", "Show what this conversation changed"),
             "undo": SlashCommand(self._undo, "", "Take back the last turn, files and all"),
             "clear": SlashCommand(self._clear, "", "Start a new conversation"),
@@ -78,11 +84,12 @@ class Commands:
         """Each command's hint for its argument and its description, by name."""
         offered = {c.name: (c.argument_hint, c.description) for c in await self._agent.commands()}
         own = {name: (command.hint, command.about) for name, command in self.built_in.items()}
-        return own | {name: words for name, words in offered.items() if name not in own}
+        taken = own.keys() - REPLACEABLE
+        return own | {name: words for name, words in offered.items() if name not in taken}
 
     def completions(self, name: str) -> list[str]:
         """What the argument of the command with this name may be."""
-        return list(CHOICES.get(name, ()))
+        return list(suggested_names() if name == "model" else CHOICES.get(name, ()))
 
     async def interpret(self, entry: str) -> list[Block]:
         """Carry it out, and give the task that it makes, if any. Raises SetupError."""
@@ -95,6 +102,8 @@ class Commands:
         return await self._agent.attach(text) if text and text.strip() else []
 
     async def _carry_out(self, name: str, argument: str, line: str) -> str | None:
+        if name in REPLACEABLE and any(c.name == name for c in await self._agent.commands()):
+            return line
         if command := self.built_in.get(name):
             if argument and not command.hint:
                 raise SetupError(f"/{name} takes no argument.")
@@ -134,6 +143,23 @@ class Commands:
         self._output.verbatim(model_line(self._agent.state))
         if not name:
             self._output.say("/model NAME changes it, and keeps the conversation.", "dim")
+
+    async def _effort(self, level: str) -> None:
+        await self._agent.configure(effort=level.lower() or None)
+        effort = self._agent.state.effort or "the model's default"
+        self._output.say(f"Effort: {effort}.")
+        if not level:
+            self._output.say(f"/effort LEVEL changes it: {', '.join(EFFORTS)}.", "dim")
+
+    async def _review(self, argument: str) -> str | None:
+        state = await self._state()
+        if "Task" not in state.tools:
+            raise SetupError("/review needs the Task tool, which this agent does not have.")
+        try:
+            return await asyncio.to_thread(review_task, state.folders[0], argument)
+        except NothingToReview as reason:
+            self._output.say(f"Nothing to review: {reason}.")
+            return None
 
     async def _diff(self, _: str) -> None:
         if diff := await self._agent.diff():

@@ -18,8 +18,7 @@ class Parser(ArgumentParser):
         """argparse would exit 2, which here means "paused"."""
         if stray := message.partition("unrecognized arguments: ")[2].strip():
             word = stray.split()[0].partition("=")[0]
-            flags = self._option_string_actions
-            hint = did_you_mean(word, flags) if word[:1] == "-" else ' Give a prompt as -p "TEXT".'
+            hint = did_you_mean(word, self._option_string_actions)
             raise SetupError(f"{message}.{hint} See --help.")
         raise SetupError(f"{message}. See --help.")
 
@@ -27,8 +26,9 @@ class Parser(ArgumentParser):
 def make_parser() -> Parser:
     parser = Parser(
         prog="mini-agent",
-        usage="%(prog)s [-p TEXT] [options]",
-        description="A coding agent whose tools, prompt and reminders all come from MCP servers.",
+        usage="%(prog)s [PROMPT] [-p] [options]",
+        description="A coding agent whose tools, prompt and reminders all come from MCP servers. "
+        "A PROMPT is its first turn.",
         epilog=EXIT_CODES,
         allow_abbrev=False,
     )
@@ -37,6 +37,7 @@ def make_parser() -> Parser:
     add = parser.add_argument_group("running").add_argument
     add(
         "-p",
+        "--print",
         dest="prompt",
         metavar="TEXT",
         nargs="?",
@@ -64,10 +65,20 @@ def make_parser() -> Parser:
     )
     add("--verbose", action="store_true", default=None, help="show reminders and results whole")
     add("--env-file", metavar="FILE", help="read variables, such as keys, from this file")
+    add("--settings", metavar="FILE_OR_JSON", help="Claude Code's settings, above its other files")
+    add(
+        "-w",
+        "--worktree",
+        metavar="NAME",
+        nargs="?",
+        const="",
+        help="work in a git worktree and branch of its own; removed at the end if unchanged",
+    )
 
     conversations = parser.add_argument_group("conversations")
     add = conversations.add_mutually_exclusive_group().add_argument
     add(
+        "-r",
         "--resume",
         metavar="PATH_OR_ID",
         nargs="?",
@@ -84,6 +95,7 @@ def make_parser() -> Parser:
 
     add = conversations.add_argument
     add("--fork-session", action="store_true", help="with --resume or -c, continue in a copy")
+    add("--session-id", metavar="UUID", help="the id of the new conversation, or of the copy")
     add("--export", metavar="FILE.html", help="with --resume or -c, write the report and exit")
 
     add = parser.add_argument_group("results").add_argument
@@ -98,7 +110,11 @@ def make_parser() -> Parser:
     add("--max-seconds", metavar="N", help="seconds")
 
     add = parser.add_argument_group("models").add_argument
-    add("--model", metavar="NAME", help="a litellm name (default: by the provider key that is set)")
+    add(
+        "--model",
+        metavar="NAME",
+        help="sonnet, opus, haiku or a litellm name (default: by your key)",
+    )
     add("--digest-model", metavar="NAME", help="the model that reads web pages")
     add("--base-url", metavar="URL", help="a compatible server; no key is needed")
     add("--context-window", metavar="N", help="the model's window in tokens, if known better")
@@ -144,11 +160,23 @@ def make_parser() -> Parser:
 
 
 def parse_flags(arguments: list[str]) -> Namespace:
-    """Scripts written for Claude Code may put the text of -p after other flags."""
+    """The prompt may follow -p, or stand anywhere as an argument. `print` says if -p was given."""
     parser = make_parser()
-    flags, rest = parser.parse_known_args(arguments)
-    if flags.prompt == "" and len(rest) == 1 and not rest[0].startswith("-"):
-        flags.prompt = rest.pop()
-    if rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    flags, rest = parser.parse_known_args(arguments[:end])
+    if unknown := [word for word in rest if _looks_like_flag(word)]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    flags.print = flags.prompt is not None
+    words = [*rest, *arguments[end + 1 :]]
+    if words and not flags.prompt:
+        flags.prompt = words.pop(0)
+    if words:
+        raise SetupError(
+            f"unrecognized arguments: {' '.join(words)}. Give one prompt, in quotes, as in "
+            '-p "TEXT". See --help.'
+        )
     return flags
+
+
+def _looks_like_flag(word: str) -> bool:
+    return word.startswith("-") and " " not in word.partition("=")[0]

@@ -1,7 +1,10 @@
 """Picks the main model and the digest model from the settings, and gets them ready."""
 
+import asyncio
 from dataclasses import replace
 
+from minikit.common.text import did_you_mean
+from minikit.config.model_names import ALIASES, full_name, suggested_names
 from minikit.config.settings import Settings
 from minikit.models.catalogue import (
     Model,
@@ -25,9 +28,6 @@ OFFER = (
 )
 
 
-CLAUDE_ALIASES = {"sonnet": "claude-sonnet-5-5", "opus": "claude-opus-5-5"}
-
-
 class Models:
     """One agent's models. Choosing them checks the set-up, and `prepare` does the slow part."""
 
@@ -47,19 +47,37 @@ class Models:
             if effort not in EFFORTS:
                 raise SetupError(f"The effort is one of {', '.join(EFFORTS)}, not {effort!r}.")
             settings = replace(settings, effort=effort, overridden=settings.overridden | {"effort"})
-        main, digest = choose_models(settings, attended=self._ask is not None)
-        if main.name != self._settings.model:
-            require_chosen_provider(main, self.main)
+        try:
+            main, digest = choose_models(settings, attended=self._ask is not None)
+            if main.name != self._settings.model:
+                require_chosen_provider(main, self.main)
+        except SetupError as error:
+            if name is None or name in ALIASES or implies_provider(name):
+                raise
+            raise SetupError(f"{error}{await self._suggestion(name)}") from error
         await self._adopt((main, digest), settings)
         self._settings = replace(settings, model=self._settings.model)
+        if name and not self._is_known(main):
+            hint = await self._suggestion(name)
+            self._emit(Notice(f"{main.name} is not a known model, and is used as typed.{hint}"))
+
+    def _is_known(self, model: Model) -> bool:
+        is_users = model.name == self._settings.model or model.name in self._settings.model_tables
+        return bool(model.facts) or is_users or model.provider in ("local", "ollama_chat")
+
+    async def _suggestion(self, name: str) -> str:
+        if name in ALIASES:  # which only a server of the user's own is sent
+            return f" Did you mean {ALIASES[name]}?"
+        names = await asyncio.to_thread(suggested_names)
+        return did_you_mean(name, [*self._settings.model_tables, *names])
 
     def named(self, name: str | None, usual: Model) -> Model:
         """For the `model` of an agent's or a command's file, which may be Claude Code's alias."""
         if name == "haiku":
             return self.digest
-        if name in CLAUDE_ALIASES and self.main.facts.get("litellm_provider") == "anthropic":
-            name = CLAUDE_ALIASES[name]
-        if name is None or name == "inherit" or name in CLAUDE_ALIASES:
+        if name in ALIASES and self.main.facts.get("litellm_provider") == "anthropic":
+            name = ALIASES[name]
+        if name is None or name == "inherit" or name in ALIASES:
             return usual
         try:
             return side_model(name, self.main, self._settings)
@@ -77,10 +95,13 @@ def choose_models(settings: Settings, attended: bool) -> tuple[Model, Model]:
         if not attended or settings.base_url:
             raise SetupError(NO_MODEL)
         name = "local"  # prepare_models makes the offer
+    name = full_name(name, settings)
     options = settings.main_model_options(name)
     main = resolve_model(name, options, settings.environ)
     require_price(main, settings)
     digest_name = settings.digest_model or default_digest_model(main)
+    if not options.base_url:
+        digest_name = full_name(digest_name, settings)
     return main, side_model(digest_name, main, settings)
 
 

@@ -52,6 +52,8 @@ class Options(TypedDict, total=False):
     resume: str | Path | None
     continue_: bool
     fork_session: bool
+    session_id: str | None
+    settings: str | Path | Json | None
     execute_tools: bool | None
     require_finish: bool
     json_schema: str | Json | None

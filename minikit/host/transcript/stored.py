@@ -56,7 +56,13 @@ def new_path(folder: Path) -> Path:
 
 
 def named_transcript(settings: Settings) -> Path | None:
-    """The one that --resume or -c stands for."""
+    """The one that --resume or -c stands for, or that --session-id is to begin."""
+    if (
+        settings.session_id
+        and (settings.resume or settings.continue_)
+        and not settings.fork_session
+    ):
+        raise SetupError("With --resume or -c, --session-id names a copy. Add --fork-session.")
     if settings.resume:
         return find_transcript(settings.resume, settings)
     if settings.continue_:
@@ -65,17 +71,31 @@ def named_transcript(settings: Settings) -> Path | None:
         raise SetupError("This folder has no conversation to continue. Start one first.")
     if settings.fork_session:
         raise SetupError("--fork-session copies a conversation. Name one with --resume or -c.")
-    return None
+    return _path_of_new_id(settings.session_id, settings) if settings.session_id else None
 
 
 def path_to_write(source: Path | None, settings: Settings) -> Path:
     if source and not settings.fork_session:
         return source
+    if source and settings.session_id:
+        return _path_of_new_id(settings.session_id, settings)
     return new_path(sessions_folder(settings.cwd, settings.environ))
+
+
+def _path_of_new_id(id: str, settings: Settings) -> Path:
+    if not is_uuid(id.lower()):
+        raise SetupError(f"--session-id takes a UUID, such as {uuid.uuid4()}, not {id[:80]!r}.")
+    path = sessions_folder(settings.cwd, settings.environ) / f"{id.lower()}.jsonl"
+    if any(path.parent.parent.glob(f"*/{path.name}")):
+        raise SetupError(f"The id {id} is already in use. To continue it, give it to --resume.")
+    return path
 
 
 def load(transcript: Transcript, source: Path) -> list[str]:
     """Resume or fork. Returns what the user should be told."""
+    is_stored_by_id = is_uuid(source.stem) and source.parent.parent.name == "projects"
+    if source == transcript.path and is_stored_by_id and not source.exists():
+        return []  # --session-id named it, so there is nothing to load
     news = transcript.resume() if source == transcript.path else transcript.fork(source)
     more = [f"... and {len(news) - MAX_NEWS} more repairs."] if len(news) > MAX_NEWS else []
     return news[:MAX_NEWS] + more
@@ -87,8 +107,10 @@ def find_transcript(name: str, settings: Settings) -> Path:
     path = settings.cwd / os.path.expanduser(name)
     if path.suffix == ".jsonl" or os.path.isfile(path):
         return path
-    if is_uuid(name):
-        for path in (folder / f"{name}.jsonl", *folder.parent.glob(f"*/{name}.jsonl")):
+    if is_uuid(name.lower()):
+        files = (f"{name}.jsonl", f"{name.lower()}.jsonl")
+        elsewhere = (path for file in files for path in folder.parent.glob(f"*/{file}"))
+        for path in (folder / files[0], *elsewhere):
             if path.is_file():
                 return path
     raise SetupError(

@@ -1,0 +1,155 @@
+"""--worktree: a git worktree and a branch for one piece of work, placed as Claude Code does."""
+
+import fcntl
+import os
+import re
+import secrets
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from minikit.common.git import Git, GitError
+from minikit.common.paths import repository_root
+from minikit.config.project import WORKTREES, main_tree_of
+from typedefs import SetupError
+
+NAME = re.compile(r"[A-Za-z0-9][\w-]*(\.[\w-]+)*", re.ASCII)
+MAX_NAME_LENGTH = 64
+# Their values may be paths, which the user meant from where the command was typed.
+PATH_FLAGS = ("settings", "env_file", "json_schema", "resume", "mcp_config", "add_dir")
+
+
+@contextmanager
+def in_worktree(flags: Namespace, cwd: Path) -> Iterator[None]:
+    """Makes it the current folder, and afterwards removes it or says where it is."""
+    if flags.worktree == "" and (flags.continue_ or flags.resume == ""):
+        raise SetupError("A new worktree has no conversation to continue. Give --worktree a name.")
+    worktree = Worktree(flags.worktree or secrets.token_hex(3), cwd)
+    _anchor_paths(flags, cwd)
+    try:
+        worktree.enter()
+    except (OSError, GitError) as error:
+        raise SetupError(f"Cannot make the worktree {worktree.name}: {error}") from error
+    _tell(f"[WORKTREE: {worktree.path}]")
+    try:
+        yield
+    finally:
+        _tell(worktree.leave())
+
+
+class Worktree:
+    """Making one checks the set-up and changes nothing."""
+
+    _own: Git  # from `enter` on, like the two below
+    _start: list[str]  # the commit that this run made the branch at, if it did
+    _lock: int  # every run in the worktree holds a shared lock on its folder
+
+    def __init__(self, name: str, cwd: Path) -> None:
+        if not NAME.fullmatch(name) or len(name) > MAX_NAME_LENGTH:
+            raise SetupError(
+                f"{name[:80]!r} cannot name a worktree. Use up to {MAX_NAME_LENGTH} letters, "
+                "digits, dots, dashes and underscores. A prompt goes before --worktree."
+            )
+        root = repository_root(cwd)
+        git = Git.at(main_tree_of(root), os.environ) if root else None
+        if root is None or git is None:
+            raise SetupError("--worktree needs git, and a folder that is in a git repository.")
+        self.name = name
+        self.branch = f"worktree-{name}"
+        self.path = git.root / WORKTREES / name
+        self._main = git
+        self._subfolder = cwd.relative_to(root)
+
+    def enter(self) -> None:
+        if self.path.resolve() != self.path:
+            raise GitError(f"{self.path} is behind a link.")
+        self._start = []
+        if not (self.path / ".git").exists():
+            self._add()
+        if (own := Git.at(self.path, os.environ)) is None:
+            raise GitError(f"{self.path} has lost its repository. Try git worktree repair.")
+        self._own = own
+        self._lock = os.open(self.path, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_SH)
+        folder = self.path / self._subfolder
+        os.chdir(folder if folder.is_dir() else self.path)
+
+    def leave(self) -> str:
+        """Returns what the user should be told."""
+        try:
+            os.chdir(self._main.root)
+            reason = self._reason_to_keep()
+            if reason is None:
+                self._main.run("worktree", "remove", str(self.path))
+                with suppress(GitError):  # it may be checked out elsewhere by now
+                    self._main.run("branch", "-D", self.branch)
+                return f"The worktree {self.name} had no changes, and was removed."
+        except (OSError, GitError) as error:
+            reason = str(error)
+        finally:
+            os.close(self._lock)
+        return (
+            f"The worktree is kept ({reason}): {self.path}, branch {self.branch}.\n"
+            f"To carry on there: mini-agent --worktree {self.name} -c"
+        )
+
+    def _add(self) -> None:
+        head = self._commit("HEAD")
+        if head is None:
+            raise GitError("the repository has no commit yet. Make one first.")
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError), (self.path.parent / ".gitignore").open("x") as file:
+            file.write("*\n")  # which covers this file too
+        if self._commit(f"refs/heads/{self.branch}"):
+            with suppress(GitError):  # git still lists a worktree whose folder was deleted
+                self._main.run("worktree", "remove", str(self.path))
+            arguments = [str(self.path), self.branch]
+        else:
+            arguments = ["-b", self.branch, str(self.path), head]
+            self._start = [head]
+        # The user's own git, with no time limit: a checkout may need filters and the network.
+        done = subprocess.run(
+            [self._main.program, "worktree", "add", "--quiet", *arguments],
+            cwd=self._main.root,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        if done.returncode:
+            raise GitError(" ".join(done.stderr.decode(errors="replace").split()))
+
+    def _reason_to_keep(self) -> str | None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return "another run is using it"
+        if self._own.run("status", "--porcelain", "-unormal", "--ignore-submodules=dirty"):
+            return "it has uncommitted changes"
+        tips = ["HEAD", *filter(None, [self._commit(f"refs/heads/{self.branch}")])]
+        old = filter(None, [*self._start, self._commit("HEAD")])
+        if self._own.run("rev-list", "-n1", *tips, "--not", *old, "--"):
+            return "it has new commits"
+        return None
+
+    def _commit(self, name: str) -> str | None:
+        """As the main tree understands the name."""
+        with suppress(GitError):
+            return self._main.run("rev-parse", "--verify", name).decode().strip()
+        return None
+
+
+def _anchor_paths(flags: Namespace, cwd: Path) -> None:
+    def anchored(text: str) -> str:
+        return str(cwd / text) if text and os.path.exists(cwd / text) else text
+
+    for name in PATH_FLAGS:
+        if value := getattr(flags, name):
+            is_list = isinstance(value, list)
+            setattr(flags, name, [*map(anchored, value)] if is_list else anchored(value))
+
+
+def _tell(text: str) -> None:
+    with suppress(OSError):
+        print(text, file=sys.stderr)
