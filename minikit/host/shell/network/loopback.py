@@ -93,8 +93,7 @@ class Loopback:
         """
         if self._access.can_ask or not REFUSED.search(output):
             return
-        lines = filter(REFUSED.search, output.splitlines())
-        ports = {int(port) for line in lines for port in LOOPBACK_PORT.findall(line)}
+        ports = set(map(int, LOOPBACK_PORT.findall(output)))  # uv names it on another line
         with suppress(OSError):
             servers = listeners.in_host()
             for port in sorted(ports & servers.keys()):
