@@ -174,6 +174,8 @@ def proxy_for(url: str, environ: Mapping[str, str]) -> str | None:
         return None
     if any(_is_exempt(url, entry.strip().lower()) for entry in setting("no").split(",")):
         return None
+    if proxy.lower().startswith("socks://"):  # as desktops set it; httpx2 knows only socks5
+        return f"socks5://{proxy.partition('://')[2]}"
     return proxy if "://" in proxy else f"http://{proxy}"
 
 

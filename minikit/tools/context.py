@@ -11,7 +11,7 @@ from minikit.common.text import valid_unicode
 from minikit.prompts import prompt
 from minikit.tools import planning
 from minikit.tools.files import seen
-from minikit.tools.project import instructions
+from minikit.tools.project import instructions, repository
 from minikit.tools.replies import reminder
 from minikit.tools.workspace import Call, Workspace, printable
 from typedefs import Json, text_block
@@ -53,7 +53,12 @@ def user_prompt_submit(call: Call, event: Json) -> Json:
     call.memory.set("began", beginning(call))
     before, warnings = instructions.updates(call)
     warnings += _skipped_files(call)
-    after = [*_changed_files(call), *planning.neglected_todo_list(call), *planning.plan_mode(call)]
+    after = [
+        *repository.updates(call),
+        *_changed_files(call),
+        *planning.neglected_todo_list(call),
+        *planning.plan_mode(call),
+    ]
     return _output("UserPromptSubmit", before, after, warnings)
 
 
@@ -62,7 +67,12 @@ def session_start(call: Call, event: Json) -> Json:
     if event.get("source") != "compact":
         return {}
     rules, warnings = instructions.updates(call, everything=True)
-    after = [*rules, *planning.todo_list(call), *planning.plan_mode(call)]
+    after = [
+        *rules,
+        *repository.updates(call, again=True),
+        *planning.todo_list(call),
+        *planning.plan_mode(call),
+    ]
     return _output("SessionStart", [], after, warnings)
 
 

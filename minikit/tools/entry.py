@@ -96,7 +96,7 @@ def _fits(value: Any, schema: Json) -> bool:
         return False
     if "enum" in schema:
         return value in schema["enum"]
-    if "maxItems" in schema and len(value) > schema["maxItems"]:
+    if "maxItems" in schema and len(cast(list[Any], value)) > schema["maxItems"]:
         return False
     if "minimum" in schema:
         return bool(value >= schema["minimum"])

@@ -15,6 +15,8 @@ from markdownify import MarkdownConverter
 
 from minikit import __version__
 from minikit.common.encoding import decode
+from minikit.models.client import proxy_for
+from minikit.tools.charsets import labelled_text
 from minikit.tools.workspace import Call, ToolError
 
 MAX_BYTES = 5_000_000  # counted after decompression
@@ -43,9 +45,9 @@ class OtherHost(Exception):
 class _Soup(BeautifulSoup):
     """A parser with checkpoints, since a large page takes many seconds."""
 
-    def __init__(self, call: Call, body: bytes, encoding: str | None) -> None:
+    def __init__(self, call: Call, markup: str | bytes) -> None:
         self._call = call
-        super().__init__(body, "html.parser", from_encoding=encoding)
+        super().__init__(markup, "html.parser")
 
     def handle_starttag(self, *args: Any, **kwargs: Any) -> Any:
         self._call.checkpoint()
@@ -72,7 +74,7 @@ async def fetch(call: Call, address: str, seconds: float, resolver: Resolver | N
     try:
         url = _parse(address)
         # Making a client loads the certificates, which is slow.
-        client = await asyncio.to_thread(httpx2.AsyncClient, headers=_HEADERS, timeout=None)
+        client = await asyncio.to_thread(_client, call, url)
         async with asyncio.timeout(seconds), client:
             url, response, body = await _download(client, url, resolver)
     except TimeoutError as error:
@@ -82,6 +84,23 @@ async def fetch(call: Call, address: str, seconds: float, resolver: Resolver | N
         raise ToolError(f"Could not fetch {address}: {reason}") from error
     text = await asyncio.to_thread(_text, call, url, response, body[:MAX_BYTES])
     return Page(str(url), text, cut=len(body) > MAX_BYTES)
+
+
+def _client(call: Call, url: httpx2.URL) -> httpx2.AsyncClient:
+    """Left to itself, httpx2 fails on a proxy that it does not know, even one it would not use."""
+
+    def transport(scheme: str) -> httpx2.AsyncHTTPTransport:
+        proxy = proxy_for(str(url.copy_with(scheme=scheme)), call.workspace.environ)
+        try:
+            return httpx2.AsyncHTTPTransport(proxy=proxy)
+        except (ValueError, httpx2.InvalidURL):
+            raise ToolError("The proxy variables must hold an http, https or socks5 URL.") from None
+
+    # A redirect keeps to the host, but may move to https, which has a proxy of its own.
+    mounts = {"https://": transport("https")} if url.scheme == "http" else {}
+    return httpx2.AsyncClient(
+        headers=_HEADERS, timeout=None, transport=transport(url.scheme), mounts=mounts
+    )
 
 
 def _parse(address: str) -> httpx2.URL:
@@ -138,19 +157,20 @@ def _follow(source: httpx2.URL, target: httpx2.URL) -> httpx2.URL:
 
 def _text(call: Call, url: httpx2.URL, response: httpx2.Response, body: bytes) -> str:
     kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if "html" in kind or (not kind and b"<html" in body[:1000].lower()):
-        return _markdown(call, str(url), body, response)
-    if response.charset_encoding:
-        with suppress(LookupError):
-            return body.decode(response.charset_encoding, "replace")
+    is_html = "html" in kind or (not kind and b"<html" in body[:1000].lower())
+    text = labelled_text(body, response.charset_encoding, is_html)
+    if is_html:
+        return _markdown(call, str(url), body if text is None else text)
+    if text is not None:
+        return text
     decoded = decode(body)
     if decoded is None or body.startswith(b"%PDF"):
         raise ToolError(f"{url} is {kind or 'binary'}, not text. Download it with Bash.")
     return decoded[0]
 
 
-def _markdown(call: Call, base: str, body: bytes, response: httpx2.Response) -> str:
-    soup = _Soup(call, body, response.charset_encoding)
+def _markdown(call: Call, base: str, markup: str | bytes) -> str:
+    soup = _Soup(call, markup)
     for tag in call.checked(soup.find_all(["script", "style", "svg", "template"])):
         tag.extract()
     for image in call.checked(soup.find_all("img")):

@@ -84,7 +84,7 @@ def test_the_first_request_is_small_with_every_tool(local, model, api, name):
     (seen,) = model.requests
     assert (seen.api, model.rejected) == (api, [])
     assert "Fill in PDF forms." in json.dumps(seen.body)
-    assert seen.size < 12_000
+    assert seen.size < 11_200  # of 12,000, to leave room for the reminder about git
 
 
 def test_the_system_prompt_names_finish_only_when_it_is_required(local):

@@ -51,10 +51,10 @@ def test_a_change_of_line_endings_alone_is_not_made_and_the_advice_works(tools, 
 def test_a_file_must_be_read_and_unchanged(tools):
     path = tools.put("a", "one")
     change = {"file_path": "a", "old_string": "one", "new_string": "1"}
-    assert "has not been read" in tools.error("Edit", **change)
+    assert "has not been read" in tools.error("Edit", **change, replace_all=True)
     assert "has not been read" in tools.error("Write", file_path="a", content="")
     tools.ok("Read", file_path=str(path))
-    assert "has not been read" in tools.another().error("Edit", **change)
+    assert "has not been read" in tools.another().error("Write", file_path="a", content="")
 
     status = path.stat()
     path.write_text("two")

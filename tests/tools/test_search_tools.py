@@ -255,3 +255,18 @@ def test_ls_opens_only_so_many_folders(local):
     for number in range(101):
         (local.folder / f"{number:03}").mkdir()
     assert local.ok("LS").endswith("  098/\n  099/ [not opened]\n  100/ [not opened]")
+
+
+def test_glob_finds_what_its_pattern_names_or_says_why_not(searcher):
+    plant(searcher, {".gitignore": "dist/", "dist/a/b.js": "", "app/[lang]/p.tsx": ""})
+    searcher.put(searcher.home / "private.js")
+    searcher.link("inside", "app")
+    searcher.link("outside", searcher.home)
+    assert glob(searcher, "dist/**/*.js") == ["dist/a/b.js"]
+    for pattern in ("app/[lang]/*.tsx", "**/[lang]/*", "inside/**/*.tsx"):
+        assert glob(searcher, pattern) == ["app/[lang]/p.tsx"]
+    assert "outside is a link" in searcher.ok("Glob", pattern="outside/*.js")
+    assert "such as dist/a/b.js" in searcher.ok("Glob", pattern="**/*.js")
+    searcher.hide("dist")
+    for pattern in ("dist/**/*.js", "**/*.js"):
+        assert searcher.ok("Glob", pattern=pattern) == "No files match."

@@ -8,11 +8,14 @@ from pathlib import Path
 from minikit.common.encoding import Encoding, line_separator, with_lf
 from minikit.common.text import valid_unicode
 from minikit.tools.entry import BOOLEAN, NONEMPTY, STRING, parameters
-from minikit.tools.files import disk, seen
+from minikit.tools.files import disk, notebooks, seen, syntax
 from minikit.tools.files.matching import ENDINGS_KEPT, substitute
 from minikit.tools.files.read import decode_as, not_found
 from minikit.tools.workspace import Call, ToolError
 from typedefs import Json, ToolResult, text_block
+
+MAX_SHOWN_LINES = 40
+MAX_SHOWN_CHARS = 300  # of each line
 
 _STRINGS = {"old_string": STRING, "new_string": STRING}
 _EDITS = {"type": "array", "minItems": 1, "items": parameters(_STRINGS, {"replace_all": BOOLEAN})}
@@ -32,6 +35,7 @@ class Change:
     codec: str  # the encoding that the model named, if any
     diff: str
     report: str  # for the model
+    is_known: bool = True  # False if the model has not read the file, so may not Write over it
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class EditTool:
                 disk.create(change.path, change.new)
             elif change.new != change.old:
                 disk.replace(change.path, change.old, change.new)
-            seen.remember(call, change.path, change.new, change.codec)
+            if change.is_known:
+                seen.remember(call, change.path, change.new, change.codec)
         return ToolResult([text_block(change.report)], diff=change.diff)
 
     def preview(self, call: Call, **arguments: object) -> str:
@@ -78,6 +83,8 @@ def write(call: Call, file_path: str, content: str, encoding: str = "") -> Chang
         content = content.replace("\n", _usual_ending(text))
     new = _encoded(call, path, old, content, taken)
     report = f"{'Created' if old is None else 'Overwrote'} {shown}."
+    if old is not None:
+        report += syntax.warning(path, text, content)
     return Change(path, old, new, codec, _diff(text, content), report)
 
 
@@ -98,7 +105,9 @@ def edit(
 def multi_edit(call: Call, file_path: str, edits: list[Json], encoding: str = "") -> Change:
     path = call.workspace.resolve(file_path)
     shown = call.workspace.show(path)
-    old = _current(call, path)
+    # Text that occurs once names its place, so the file need not have been read.
+    old = _current(call, path, may_be_unread=not any(each.get("replace_all") for each in edits))
+    is_known = old is None or seen.was_read(call, path)
     codec = encoding or ("" if old is None else seen.chosen_codec(call, path))
     if old is None and edits[0]["old_string"]:
         raise ToolError(f"{not_found(call, path)} To make a new file, use Write.")
@@ -109,7 +118,7 @@ def multi_edit(call: Call, file_path: str, edits: list[Json], encoding: str = ""
     edited, places = text, []
     for number, change in enumerate(edits, 1):
         try:
-            edited, place = _apply(call, edited, taken, **change)
+            edited, place = _apply(call, path, edited, taken, **change)
         except ToolError as error:
             if len(edits) == 1:
                 raise
@@ -118,11 +127,23 @@ def multi_edit(call: Call, file_path: str, edits: list[Json], encoding: str = ""
         places.append(place)
     new = _encoded(call, path, old, edited, taken)
     report = f"Created {shown}." if old is None else f"Edited {shown} {', '.join(places)}."
-    return Change(path, old, new, codec, _diff(text, edited), report)
+    diff = _diff(text, edited)
+    if old is not None:
+        report += syntax.warning(path, text, edited)
+    if not is_known:
+        report += f"\nYou had not read it. The change, with the lines around it:\n{_excerpt(diff)}"
+    return Change(path, old, new, codec, diff, report, is_known)
+
+
+def _excerpt(diff: str) -> str:
+    lines = diff.split("\n")
+    more = ["[The rest is left out.]"] if len(lines) > MAX_SHOWN_LINES else []
+    return "\n".join([line[:MAX_SHOWN_CHARS] for line in lines[:MAX_SHOWN_LINES]] + more)
 
 
 def _apply(
     call: Call,
+    path: Path,
     text: str,
     encoding: Encoding,
     old_string: str,
@@ -130,6 +151,10 @@ def _apply(
     replace_all: bool = False,
 ) -> tuple[str, str]:
     _require_encodable(new_string, encoding)
+    if old_string and path.suffix == ".ipynb":
+        in_cells = notebooks.edit_cells(call, text, old_string, new_string, replace_all)
+        if in_cells:
+            return in_cells
     if old_string:
         return substitute(call, text, old_string, new_string, replace_all)
     if text:
@@ -137,14 +162,17 @@ def _apply(
     return new_string, "at line 1"
 
 
-def _current(call: Call, path: Path) -> bytes | None:
-    """The bytes that the model has seen and may change, or None for a new file."""
+def _current(call: Call, path: Path, may_be_unread: bool = False) -> bytes | None:
+    """The bytes that the model may change, or None for a new file."""
     if not os.path.lexists(path):
         return None
     data = disk.read_whole(path)
     if data is None:
         raise _too_large(call, path)
-    seen.require_current(call, path, data)
+    if may_be_unread and not seen.was_read(call, path):
+        call.require_visible(path)  # the result, or a hint, would show its lines
+    else:
+        seen.require_current(call, path, data)
     return data
 
 

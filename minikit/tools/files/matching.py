@@ -75,6 +75,11 @@ def substitute(call: Call, text: str, old: str, new: str, replace_all: bool) -> 
     return edited, report
 
 
+def occurs(call: Call, text: str, old: str) -> bool:
+    """Whether `substitute` would find it."""
+    return _Search(call, text, old.replace("\r\n", "\n"), loose=True).first() is not None
+
+
 def _replace(search: _Search, old: str, new: str) -> tuple[str, int]:
     """The text with every match replaced, and how many there were."""
     text, edited = search.text, io.StringIO(newline="")

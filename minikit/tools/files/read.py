@@ -1,4 +1,4 @@
-"""The Read tool: numbered lines from a text file of any size, or an image."""
+"""The Read tool: numbered lines from a text file of any size, an image, a PDF or a notebook."""
 
 import io
 import os
@@ -16,7 +16,7 @@ from minikit.common.encoding import (
     whole_lines,
 )
 from minikit.tools.entry import NATURAL, NONEMPTY, POSITIVE, STRING, parameters
-from minikit.tools.files import disk, seen
+from minikit.tools.files import disk, notebooks, seen
 from minikit.tools.workspace import Call, ToolError
 from typedefs import ToolResult
 
@@ -26,12 +26,18 @@ MAX_OUTPUT_CHARS = 80_000
 SHORT_FILE_BYTES = 2_000
 
 READ = parameters(
-    {"file_path": NONEMPTY}, {"offset": NATURAL, "limit": POSITIVE, "encoding": STRING}
+    {"file_path": NONEMPTY},
+    {"offset": NATURAL, "limit": POSITIVE, "pages": STRING, "encoding": STRING},
 )
 
 
 def read(
-    call: Call, file_path: str, offset: int = 1, limit: int = DEFAULT_LINES, encoding: str = ""
+    call: Call,
+    file_path: str,
+    offset: int = 1,
+    limit: int = DEFAULT_LINES,
+    pages: str = "",
+    encoding: str = "",
 ) -> ToolResult:
     path = call.workspace.resolve(file_path)
     call.require_visible(path)
@@ -43,6 +49,11 @@ def read(
     data = disk.read_whole(path)
     if data is not None and images.is_image(data):
         result = ToolResult(images.blocks(data))
+    elif not encoding and _is_pdf(path):
+        result = ToolResult.of(_pdf_text(call, data, pages))
+    elif not encoding and data and (notebook := notebooks.view(path, data)):
+        cut = (_cut(line, 0) for line in notebook.lines)
+        result = ToolResult(notebook.blocks(_page(cut, max(offset, 1), limit, numbered=False)))
     else:
         with disk.open_regular(path) if data is None else io.BytesIO(data) as file:
             decoded = decode_as(_sample(file) if data is None else data, encoding)
@@ -60,6 +71,20 @@ def read(
         result = ToolResult.of(page)
     seen.remember(call, path, data, encoding)
     return result
+
+
+def _is_pdf(path: Path) -> bool:
+    with disk.open_regular(path) as file:
+        return file.read(5) == b"%PDF-"
+
+
+def _pdf_text(call: Call, data: bytes | None, pages: str) -> str:
+    if data is None:
+        limit = f"{disk.MAX_FILE_BYTES // 1_000_000} MB"
+        raise ToolError(f"The PDF is over the limit of {limit}. Use Bash, with pdftotext or qpdf.")
+    from minikit.tools.files import pdf
+
+    return pdf.text_of(call, data, pages)
 
 
 def decode_as(data: bytes, codec: str) -> tuple[str, Encoding] | None:

@@ -37,6 +37,10 @@ def chosen_codec(call: Call, path: Path) -> str:
     return call.memory.get(f"encoding:{printable(str(path))}") or ""
 
 
+def was_read(call: Call, path: Path) -> bool:
+    return call.memory.get(f"read:{printable(str(path))}") is not None
+
+
 def require_current(call: Call, path: Path, data: bytes) -> None:
     known = call.memory.get(f"read:{printable(str(path))}")
     shown = call.workspace.show(path)

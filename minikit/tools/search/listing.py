@@ -4,9 +4,10 @@ import heapq
 import os
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 from minikit.tools.entry import NONEMPTY, STRING, STRINGS, parameters
-from minikit.tools.search.ripgrep import Declined, Ripgrep
+from minikit.tools.search import globbing
 from minikit.tools.search.scope import Scope, at_any_depth, is_dir
 from minikit.tools.workspace import Call, ToolError, printable
 
@@ -24,14 +25,16 @@ def glob(call: Call, pattern: str, path: str = ".") -> str:
     # Only `path` says where a search goes, so that it is all that a permission check must read.
     if pattern.startswith(("/", "~/", "../")):
         raise ToolError("`pattern` must be relative to `path`. Give the folder as `path`.")
-    scope = _folder(Scope.of(call, path, include=[[pattern]]))
-    try:
-        paths = scope.select(Ripgrep(scope).files())
-    except Declined:
-        paths = scope.select(list(scope.walk()))
+    scope = _folder(Scope.of(call, path, include=[globbing.readings(pattern)]))
+    paths, rest = globbing.files(scope), pattern
+    if not paths:
+        folder, rest = globbing.named_folder(call, scope.root, pattern)
+        if rest != pattern:
+            scope = replace(scope, root=folder, include=[globbing.readings(rest)])
+            paths = globbing.files(scope)
     if not paths:
         hint = "" if "/" in pattern else f" To look in every folder, use **/{pattern}."
-        return f"No files match.{hint}"
+        return f"No files match.{globbing.reason_for_none(scope, rest) or hint}"
     rows = [scope.show(path) for path in _newest(scope, paths)]
     if len(paths) > len(rows):
         rows.append(f"[{len(paths) - len(rows)} older files left out. Narrow the pattern.]")
