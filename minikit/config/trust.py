@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from minikit.common import own_files
 from minikit.common.files import read_json, read_text, write_text
 from minikit.common.git import Git, GitError
 from minikit.common.paths import repository_root, state_folder
@@ -70,12 +71,13 @@ def _digest(text: str) -> str:
 
 def write_local_settings(path: Path, document: Json, environ: Mapping[str, str]) -> None:
     """Keeps the file out of the user's commits, without changing a tracked file. It blocks."""
+    text = own_files.texts[str(path)] = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
     _keep_out_of_git(path, environ)
     if path.exists() and not _is_plain_json(read_text(path)):
         backup = path.with_suffix(".json.bak")
         _keep_out_of_git(backup, environ)
         write_text(backup, read_text(path))  # it may hold comments
-    write_text(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+    write_text(path, text)
 
 
 def _is_plain_json(text: str) -> bool:

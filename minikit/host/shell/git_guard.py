@@ -105,7 +105,7 @@ class _Store:
         self.writable, self.fixed = [self.folder], set[Path]()
         self._add_placeholders()
         self._sort_entries(self.folder)
-        self.fixed.update(path for path in _named_by_config(git) if self.folder in path.parents)
+        self.fixed.update(path for path in _named_by_config(git, []) if self.folder in path.parents)
         self.fixed.update(path for name in FIXED_INSIDE if (path := self.folder / name).exists())
         self.links: dict[Path, str] = {}
         self.files: dict[str, bytes] = {}  # loose objects, refs and reflogs
@@ -335,12 +335,16 @@ def _variables(environ: Mapping[str, str], git: Git | None) -> dict[str, str]:
     return variables | {"GIT_CONFIG_COUNT": str(at)}
 
 
-def always_unwritable(project_folder: Path, environ: Mapping[str, str]) -> tuple[Path, ...]:
+def always_unwritable(
+    project_folder: Path, environ: Mapping[str, str], watched: list[Path] | None = None
+) -> tuple[Path, ...]:
     """The paths in the working tree through which the user's git runs programs.
 
     Ask before each command. Git runs only after its config or index has changed. A path that git
-    would use if it existed is created empty, so that it can be bound.
+    would use if it existed is created empty, so that it can be bound. The paths on which the
+    answer depends are added to `watched`.
     """
+    watched = [] if watched is None else watched
     top = repository_root(project_folder)
     environ = _with_trusted_path(environ, [top]) if top else environ
     outer = _git_at(top, environ) if top else None
@@ -350,10 +354,13 @@ def always_unwritable(project_folder: Path, environ: Mapping[str, str]) -> tuple
     for root in _repositories(top, environ):
         paths.add(root / ".git")
         if git := _git_at(root, environ):
-            paths.update([git.folder, *_named_by_config(git)])
+            paths.update([git.folder, *_named_by_config(git, watched)])
+            watched += [root / ".git", git.folder, git.folder / "index"]
             for link in _gitlinks(git):
+                watched += [link, link / ".git"]
                 if not os.path.lexists(link / ".git"):
                     paths.add(_created(link, git, is_folder=True))
+    watched += paths
     real = {path.resolve() for path in paths if path.exists()}
     stores = (outer.folder, common_folder(outer.folder).resolve())  # `opened` sees to these
     inside = (path for path in real if top.resolve() in path.parents)
@@ -404,25 +411,32 @@ def _gitlinks(git: Git) -> list[Path]:
     return [link for link in links if os.path.realpath(link) == str(link) and link != real]
 
 
-def _named_by_config(git: Git) -> Iterator[Path]:
+def _named_by_config(git: Git, watched: list[Path]) -> Iterator[Path]:
     """Included files, folders of hooks, the targets of linked hooks, and scripts."""
     common, user = common_folder(git.folder), home(git.environ)
     sources = [common / "config", git.folder / "HEAD", user / ".gitconfig"]
     listing = _ask(git, ("config", "--list", "--show-origin", "-z"), sources)
     hooks = [common / "hooks"]
+    watched += sources
+    watched += {git.root / name for name in re.findall(r"(?:^|\0)file:([^\0]+)", listing)}
     for origin, key, value in re.findall(r"file:([^\0]+)\0([^\n\0]+)\n([^\0]+)", listing):
         name = re.sub(r"^~(?=/)", lambda _: str(user), value)
         if re.fullmatch(r"include(if\..*)?\.path", key):
-            yield _created((git.root / origin).parent / name, git, is_folder=False)
+            watched.append(included := (git.root / origin).parent / name)
+            yield _created(included, git, is_folder=False)
         elif key == "core.hookspath":
+            watched.append(git.root / name)
             folder = _created(git.root / name, git, is_folder=True)
             hooks += [folder, folder.parent] if folder.name == "_" else [folder]  # as husky has it
         elif PROGRAM_SETTING.fullmatch(key):
-            words = (git.root / word for word in re.findall(r"[^\s!'\";|&]+", name))
+            words = [git.root / word for word in re.findall(r"[^\s!'\";|&]+", name)]
+            watched += words
             yield from (path.resolve() for path in words if os.path.isfile(path))
+    watched += hooks
     for folder in filter(os.path.isdir, hooks):
         yield folder.resolve()
-        links = (path for path in folder.iterdir() if path.is_symlink())
+        links = [path for path in folder.iterdir() if path.is_symlink()]
+        watched += links
         yield from (path.resolve() for path in links if os.path.exists(path))
 
 

@@ -18,19 +18,23 @@ class Family:
     Sessions and not groups, because `timeout` and job control make groups of their own.
     """
 
-    def __init__(self, leaders: dict[int, bool]) -> None:
-        """`leaders` says of each session's first process whether it has exited."""
+    def __init__(self, leaders: dict[int, bool], marker: bytes = b"") -> None:
+        """`leaders` says of each session's first process whether it has exited.
+
+        A process with `marker` in its environment also belongs, as a daemon does.
+        """
+        self._marker = marker
         # A leader that has exited gave up its id: whoever has it now is a stranger.
         self._sessions = {pid for pid, gone in leaders.items() if not (gone and exists(pid))}
 
     def members(self) -> set[int]:
         """As `kill` takes them."""
-        if not self._sessions:
+        if not self._sessions and not self._marker:
             return set()
         if not os.path.isdir("/proc/self"):  # macOS: only the leader's group is cheap to find
             return {-group for group in self._sessions if exists(-group)}
         table = _process_table()
-        found: set[int] = set()
+        found = {pid for pid in table if self._marker and self._marker in _environment(pid)}
         while more := {
             pid
             for pid, (parent, session) in table.items()
@@ -75,6 +79,14 @@ def _kill(pid: int, number: int) -> bool:
     return True
 
 
+def _environment(pid: int) -> bytes:
+    try:
+        with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
 def _process_table() -> dict[int, tuple[int, int]]:
     """The parent and the session of each live process."""
     table = {}
@@ -90,8 +102,9 @@ def _process_table() -> dict[int, tuple[int, int]]:
 
 
 def main() -> None:
-    """Each line is the id of a leader that has started, or its negative when it has exited."""
+    """After the marker, each line is the id of a new leader, or its negative once it exits."""
+    marker = sys.stdin.buffer.readline().strip()
     leaders = {}
     for line in sys.stdin.buffer:
         leaders[abs(int(line))] = int(line) < 0
-    Family(leaders).end()
+    Family(leaders, marker).end()

@@ -31,6 +31,9 @@ class Lifeline:
     """A process that waits for our end of a pipe to close, as it does even at `kill -9`."""
 
     def __init__(self) -> None:
+        # The name is unique, so that the commands of an agent that a command starts carry both.
+        self._marker = f"MINI_AGENT_COMMAND_{os.urandom(8).hex()}"
+        self.variables = {self._marker: "1"}  # for commands, so that their daemons can be found
         argv, code = Helper("minikit.host.shell.lifeline").prepare()
         try:
             self._process = subprocess.Popen(
@@ -47,6 +50,7 @@ class Lifeline:
         finally:
             os.close(code)
         self._watches: set[asyncio.Task[int]] = set()
+        self._tell(self._marker)
 
     def watch(self, leader: Process) -> None:
         self._tell(leader.pid)
@@ -56,13 +60,14 @@ class Lifeline:
         self._watches.add(watch)
 
     def close(self) -> None:
-        """For when the commands have been ended already."""
+        """For when the commands have been ended already. It ends the daemons that they left."""
+        Family({}, self._marker.encode()).end()
         for watch in self._watches:
             watch.cancel()
         with self._process:
             self._process.kill()
 
-    def _tell(self, number: int) -> None:
+    def _tell(self, line: int | str) -> None:
         assert self._process.stdin
         with suppress(OSError, ValueError):  # somebody has killed it, or it is closed
-            self._process.stdin.write(b"%d\n" % number)
+            self._process.stdin.write(f"{line}\n".encode())

@@ -266,7 +266,7 @@ class Shell:
             stdout=output,
             stderr=output,
             cwd=self._cwd,
-            env=self.environ,
+            env=self.environ | self._lifeline.variables,
             start_new_session=True,
         )
         self._lifeline.watch(process)
@@ -291,9 +291,8 @@ class Shell:
             if job.process.returncode is None:
                 await self._end(job)
             job.end_feed()
-            if job.layout and not job.layout.is_trial:
-                for path in job.layout.set_aside_new_setup():
-                    job.notes.append(prompt("shell/setup_set_aside", path=path))
+            if self._sandbox and job.layout and not job.layout.is_trial:
+                job.notes += self._sandbox.aftermath.review(job.layout)
 
     def _report(
         self, job: Job, status: str, is_error: bool = False, is_waiting: bool = False

@@ -30,7 +30,8 @@ class SandboxError(Exception):
 
 
 def _supervisor() -> Helper:
-    modules = ["lifeline", "sandbox.kernel", "sandbox.mounts", "sandbox.supervisor"]
+    own = ("kernel", "mounts", "spawner", "supervisor")
+    modules = ["lifeline", *(f"sandbox.{name}" for name in own)]
     return Helper(*(f"minikit.host.shell.{name}" for name in modules))
 
 

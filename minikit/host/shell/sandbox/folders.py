@@ -67,18 +67,18 @@ class Cache:
     variable: str
     path: Path  # the user's real one, which may not exist
 
-    def moved_to(self, folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    def moved_to(self, folder: str, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables that make a toolchain use `folder`, where no overlay can be had."""
         if self.variable == "MAVEN_OPTS":
             options = f"{environ.get(self.variable, '')} -Dmaven.repo.local={folder}"
             return {self.variable: options.strip()}
         if self.variable == "CARGO_HOME" and (config := self.path / "config.toml").exists():
             with suppress(OSError):
-                folder.mkdir(parents=True)
-                (folder / config.name).symlink_to(config)
+                Path(folder).mkdir(parents=True)
+                Path(folder, config.name).symlink_to(config)
         if self.variable == "UV_PYTHON_INSTALL_DIR" and self.path.exists():
             return {}  # or uv would no longer find the Pythons that are installed
-        return {self.variable: str(folder)}
+        return {self.variable: folder}
 
 
 def caches(environ: Mapping[str, str]) -> list[Cache]:

@@ -41,6 +41,10 @@ ON_FILES = WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV
 SCOPES_ABI, ABSTRACT_SOCKETS_AND_SIGNALS = 6, 0b11
 RULE_PATH_BENEATH = 1
 
+SPAWN_SETSIGDEF, SPAWN_SETSID = 0x04, 0x80
+IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE and SIGXFSZ
+OPAQUE_BYTES = 1024  # more than any libc needs for posix_spawn's structures
+
 LIBC = ctypes.CDLL(None, use_errno=True)
 CapabilitySets = ctypes.c_uint32 * 6
 
@@ -58,6 +62,32 @@ def call(name: str, *arguments: object) -> int:
 
 def set_option(option: int, value: int) -> None:
     call("prctl", option, value, 0, 0, 0)
+
+
+def spawn(program: bytes, argv: list[bytes], environ: list[bytes], output: int) -> int:
+    """In a new session, so that nothing can prompt on /dev/tty.
+
+    `os.posix_spawn` cannot make one in a Python that was built for an old libc, as uv's are.
+    """
+    if b"\0" in b"".join(argv + environ):
+        raise OSError("embedded null byte")
+    actions, options = (ctypes.create_string_buffer(OPAQUE_BYTES) for _ in range(2))
+    signals = struct.pack("Q120x", sum(1 << number - 1 for number in IGNORED_BY_PYTHON))
+    lists = [(ctypes.c_char_p * (len(words) + 1))(*words) for words in (argv, environ)]
+    pid = ctypes.c_int()
+    error = (
+        LIBC.posix_spawn_file_actions_init(actions)
+        or LIBC.posix_spawn_file_actions_adddup2(actions, output, 1)
+        or LIBC.posix_spawn_file_actions_adddup2(actions, output, 2)
+        or LIBC.posix_spawnattr_init(options)
+        or LIBC.posix_spawnattr_setsigdefault(options, signals)
+        or LIBC.posix_spawnattr_setflags(options, SPAWN_SETSIGDEF | SPAWN_SETSID)
+        or LIBC.posix_spawn(ctypes.byref(pid), program, actions, options, *lists)
+    )
+    LIBC.posix_spawn_file_actions_destroy(actions)
+    if error:
+        raise OSError(f"{os.fsdecode(program)}: {os.strerror(error)}")
+    return pid.value
 
 
 def enter_namespaces() -> None:
@@ -101,7 +131,7 @@ def confine_signals(abi: int) -> None:
 
 
 def confine_files(abi: int, allowed: list[tuple[bytes, int]], also_reading: bool) -> None:
-    """A domain for each command, which also keeps it from another's mounts in /proc/PID/root."""
+    """The new domain also keeps its commands from another's mounts in /proc/PID/root."""
     handled = sum(rights for since, rights in RIGHTS_BY_ABI.items() if abi >= since)
     _enter_domain(handled | (READ_FILE if also_reading else 0), allowed, 0)
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from minikit.common.paths import common_folder, git_folder, repository_root
 from minikit.host.shell.git_guard import Mounts, always_unwritable
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.sandbox.folders import PROTECTED, credential_stores
-from minikit.host.shell.sandbox.matches import Denials
+from minikit.host.shell.sandbox.matches import SETTLED_NANOSECONDS, Denials
+
+FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which is never ahead of the times that files get
 
 
 def is_within(path: str, folders: Iterable[str]) -> bool:
@@ -40,19 +43,13 @@ class Layout:
     hidden: set[str]  # credentials and masked folders; a writable folder in one shows through
     needed: set[str]  # what must stay in sight if it lies under /tmp
     absent: list[str]  # set-up files that the command is not to create
+    absent_denied: list[str]  # nor these, which an Edit rule names
+    began: int  # in nanoseconds
     is_trial: bool
 
     def may_write(self, path: str) -> bool:
         kept = self.protected | self.unwritable | self.unreadable
         return is_within(path, self.writable) and not is_within(path, kept)
-
-    def set_aside_new_setup(self) -> list[str]:
-        """Renames set-up files that have appeared. No mount can protect a path that is absent."""
-        created = list(filter(os.path.lexists, self.absent))
-        for path in created:
-            with suppress(OSError):
-                os.rename(path, f"{path}.blocked-{os.urandom(3).hex()}")
-        return created
 
 
 class Surveyor:
@@ -63,6 +60,7 @@ class Surveyor:
         self._environ = environ
         self._hidden = [str(path) for path in (*masked, *credential_stores(environ))]
         self._resolved: dict[Path, str] = {}  # once each, so that moving a link gains nothing
+        self._of_git: dict[Path, tuple[list[Path], list[tuple[int, int] | None], list[Path]]] = {}
         self._reading, self._writing = Denials(), Denials()
         self._needed = {os.path.realpath(cwd), str(cwd), sys.prefix, sys.base_prefix}
         for value in environ.values():
@@ -79,19 +77,24 @@ class Surveyor:
         of_git = [*git.unwritable, *self._git_folders(confinement.writable)]
         real = {os.path.realpath(path) for path in (*present, *map(str, of_git))}
         protected = {*present, *filter(os.path.exists, real)}
+        no_edits = (
+            set(map(str, confinement.unwritable)),
+            confinement.unwritable_patterns,
+            searched,
+        )
         return Layout(
             writable=outermost([*folders, str(scratch)]),
             opened=opened,
             protected=protected - set(opened),
-            unwritable=self._writing.find(
-                set(map(str, confinement.unwritable)), confinement.unwritable_patterns, searched
-            ),
+            unwritable=self._writing.find(*no_edits),
             unreadable=self._reading.find(
                 set(map(str, confinement.unreadable)), confinement.unreadable_patterns, searched
             ),
             hidden={os.path.realpath(path) for path in self._hidden if os.access(path, os.F_OK)},
             needed=self._needed | protected | set(map(str, confinement.writable)),
             absent=[path for path in named if path not in present and not path.endswith("/.git")],
+            absent_denied=self._writing.absent(*no_edits),
+            began=time.clock_gettime_ns(FILE_CLOCK),
             is_trial=confinement.is_trial,
         )
 
@@ -105,6 +108,27 @@ class Surveyor:
         for folder in writable:
             with suppress(OSError, ValueError):  # `.git` is a file that names no folder
                 if root := repository_root(folder):
-                    own = git_folder(root)
-                    found += [own, common_folder(own), *always_unwritable(folder, self._environ)]
+                    found += self._of_repository(root)
         return found
+
+    def _of_repository(self, root: Path) -> list[Path]:
+        """Worked out again only when a path on which it depends has changed."""
+        if (known := self._of_git.get(root)) and list(map(_version, known[0])) == known[1]:
+            return known[2]
+        settled = time.time_ns() - SETTLED_NANOSECONDS
+        watched: list[Path] = []
+        own = git_folder(root)
+        found = [own, common_folder(own), *always_unwritable(root, self._environ, watched)]
+        watched = list(set(watched))
+        versions = list(map(_version, watched))
+        if watched and all(version[1] < settled for version in versions if version):
+            self._of_git[root] = (watched, versions, found)
+        return found
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns

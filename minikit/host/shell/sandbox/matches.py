@@ -54,14 +54,22 @@ class Matcher:
 
     def find(self, writable: Sequence[str]) -> set[str]:
         """A folder that matches stands for all that is in it."""
-        found = {path for folder in writable for path in self._search(folder, None)}
+        found = {path for folder in writable for path in self.search(folder, None)}
         for text in self._outlines:
             fixed, wild, _ = text.partition(WILD)
             start = os.path.dirname(fixed) if wild else fixed
             is_searched = any(f"{start}/".startswith(f"{folder}/") for folder in writable)
             if start.strip("/") and not is_searched and os.path.exists(start):
-                found.update(self._search(start, MAX_FOLDERS_OUTSIDE))
+                found.update(self.search(start, MAX_FOLDERS_OUTSIDE))
         return found
+
+    def fixed_names(self, writable: Sequence[str]) -> set[str]:
+        """Paths that a pattern spells out, or spells out for the top of a writable folder."""
+        found = set()
+        for text in self._outlines:
+            head, *rest = text.rstrip(WILD + "/").split(WILD)
+            found.update([f"{top}/{rest[-1].lstrip('/')}" for top in writable] if rest else [head])
+        return set(filter(self._covers, found))
 
     def _covers(self, path: str) -> bool:
         for hint, pattern in self._patterns:
@@ -69,7 +77,7 @@ class Matcher:
                 return True
         return False
 
-    def _search(self, top: str, limit: int | None) -> Iterator[str]:
+    def search(self, top: str, limit: int | None) -> Iterator[str]:
         if self._covers(top):
             yield top
             return
@@ -125,6 +133,11 @@ class Denials:
         self._matchers: dict[tuple[str, ...], Matcher] = {}
         self._searched_for: object = None
         self._links: set[str] = set()
+
+    def absent(self, paths: set[str], patterns: tuple[str, ...], writable: list[str]) -> list[str]:
+        """Denied paths with a fixed name that do not exist. Ask after `find`."""
+        named = paths | (self._matchers[patterns].fixed_names(writable) if patterns else set())
+        return sorted(path for path in named if not os.path.lexists(path))
 
     def find(self, paths: set[str], patterns: tuple[str, ...], writable: list[str]) -> set[str]:
         """Real paths, and the symbolic links that match and lead to them."""

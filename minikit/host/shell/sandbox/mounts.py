@@ -62,8 +62,22 @@ def arrange(layers: list[Layer], pinned: list[bytes], store: bytes) -> None:
     call("unshare", CLONE_NEWNS)
     if any(kind == DISCARDING for kind, _, _ in layers):
         mount_new(b"tmpfs", store + b"/trial")
+    held: list[int] = []
+    try:
+        _stack(layers, pinned, store, held)
+    finally:
+        for descriptor in held:
+            os.close(descriptor)
+
+
+def _stack(layers: list[Layer], pinned: list[bytes], store: bytes, held: list[int]) -> None:
+    """Adds to `held` the descriptors that it leaves open."""
     # The sources are copied first, since one layer may cover the source of the next.
-    trees = [_source(layer, b"%s/trial/%d" % (store, n)) for n, layer in enumerate(layers)]
+    trees = []
+    for number, layer in enumerate(layers):
+        trees.append(tree := _source(layer, b"%s/trial/%d" % (store, number)))
+        if tree is not None:
+            held.append(tree)
     for path in pinned:
         # A mount point cannot be renamed. This one gets covered, so files can still move across.
         _attach(_copy(path), path)
@@ -73,14 +87,15 @@ def arrange(layers: list[Layer], pinned: list[bytes], store: bytes) -> None:
     to_seal = []  # once the mount points in them have been made
     for (kind, _, target), tree in zip(layers, trees, strict=True):
         if tree is not None:
-            _attach(tree, target)
+            _attach(os.dup(tree), target)
         elif not os.path.lexists(target):
             continue  # an earlier layer hides it
         elif kind == PROTECTED:
             _attach(_copy(target, READ_ONLY), target)
         elif os.path.isdir(target):
             mount_new(b"tmpfs", target, b"mode=755")
-            to_seal.append(os.open(target, os.O_PATH))
+            held.append(folder := os.open(target, os.O_PATH))
+            to_seal.append(folder)
         else:
             _attach(_copy(b"/dev/null", READ_ONLY | NO_DEVICES * (kind == UNREADABLE)), target)
     for folder in to_seal:
@@ -135,10 +150,12 @@ def _restrict(start: int, path: bytes, restrictions: int, flags: int) -> None:
 
 
 def _attach(tree: int, target: bytes) -> None:
-    if not os.path.lexists(target):
-        if os.path.isdir(tree):
-            os.makedirs(target, exist_ok=True)
-        else:
-            os.close(os.open(target, os.O_CREAT))
-    call("move_mount", tree, b"", AT_FDCWD, target, MOVE_MOUNT_F_EMPTY_PATH)
-    os.close(tree)
+    try:
+        if not os.path.lexists(target):
+            if os.path.isdir(tree):
+                os.makedirs(target, exist_ok=True)
+            else:
+                os.close(os.open(target, os.O_CREAT))
+        call("move_mount", tree, b"", AT_FDCWD, target, MOVE_MOUNT_F_EMPTY_PATH)
+    finally:
+        os.close(tree)

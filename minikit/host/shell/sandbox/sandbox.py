@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from minikit.host.shell.git_guard import Mounts
 from minikit.host.shell.sandbox import plans
+from minikit.host.shell.sandbox.aftermath import Aftermath
 from minikit.host.shell.sandbox.backends import Backend, SandboxError, candidates
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.sandbox.connection import Command, Connection
@@ -36,6 +37,7 @@ class Sandbox:
     ) -> None:
         """`environ` is the user's own, so that a project's variables cannot move what is hidden."""
         self.backend: Backend | None = None
+        self.aftermath = Aftermath()
         self._cwd = cwd
         self._environ = environ
         self._scratch = scratch
@@ -140,10 +142,11 @@ class Sandbox:
     def _cache_variables(self, layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
         # uv would try to link across mounts, and warn.
         variables = {"UV_LINK_MODE": environ.get("UV_LINK_MODE", "copy")}
+        temporary = self._temporary(layout)
         for cache in self._caches:
             is_the_users = environ.get(cache.variable) == self._environ.get(cache.variable)
             if is_the_users and not is_within(str(cache.path), [*self._overlays, *layout.writable]):
-                folder = Path(self._temporary(layout), "caches", cache.variable.lower())
+                folder = f"{temporary}/caches/{cache.variable.lower()}"
                 variables |= cache.moved_to(folder, environ)
         return variables
 
@@ -160,17 +163,19 @@ class Sandbox:
         """The environment goes in the plan so as to reach only the command."""
         environ = {**environ, "TMPDIR": self._temporary(layout)}
         if backend.has_namespaces:
-            plan = plans.with_mounts(layout, self._store, self._overlays)
+            rules = plans.with_mounts(layout, self._store, self._overlays)
         else:
-            plan = plans.without_mounts(layout, environ["TMPDIR"])
+            rules = plans.without_mounts(layout, environ["TMPDIR"])
         program = shutil.which(argv[0], path=environ.get("PATH", os.defpath))
         if program is None:
             raise FileNotFoundError(f"{argv[0]} is not on PATH")
-        return plan | {
+        return {
+            "rules": rules,
+            "opens_git": bool(layout.opened),
             "program": os.fsencode(program),
             "argv": [os.fsencode(word) for word in argv],
             "cwd": bytes(self._cwd),
-            "environ": {os.fsencode(name): os.fsencode(text) for name, text in environ.items()},
+            "environ": [os.fsencode(f"{name}={text}") for name, text in environ.items()],
         }
 
 

@@ -1,7 +1,7 @@
 """The first process in the sandbox. It starts each command, and ends them all when the agent goes.
 
-It keeps the capabilities that mounting needs. Each command is a fork that gives them up, and
-cannot get them back through its parent, which is not dumpable.
+It keeps the capabilities that mounting needs. Commands are started by threads that have given
+them up: see spawner.py.
 
 Its stdin is a socket to the agent. A request is (number, verb, argument), and its answer is
 (number, value). When a command exits, its code is sent under the negative of its number.
@@ -18,13 +18,13 @@ import sys
 
 from minikit.host.shell.lifeline import Family
 from minikit.host.shell.sandbox import kernel, mounts
+from minikit.host.shell.sandbox.spawner import Spawner
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 MESSAGE_BYTES = 65536
-TERMINALS = [b"/dev/ptmx", b"/dev/pts"]
 
 
 class Supervisor:
@@ -35,6 +35,7 @@ class Supervisor:
         self._pids: dict[int, int] = {}  # of every command so far, by its number
         self._running: dict[int, int] = {}  # numbers, by pid
         self._trial_network: int | None = None
+        self._resident: Spawner | None = None  # that of the last ordinary command
 
     def serve(self) -> None:
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -94,48 +95,37 @@ class Supervisor:
                 self.answer(-self._running.pop(pid), os.waitstatus_to_exitcode(status))
 
     def _run(self, number: int, is_trial: bool, plan_file: int, output: int) -> None:
+        plan = marshal.loads(os.read(plan_file, os.fstat(plan_file).st_size))
+        # Without mounts, Landlock's rules list the files of the moment, so they cannot be kept.
+        if is_trial or plan["opens_git"] or not self._store:
+            spawner = self._new_spawner(plan["rules"], is_trial)
+            try:
+                pid = spawner.spawn(plan, output)
+            finally:
+                spawner.close()
+        else:
+            pid = self._resident_for(plan["rules"]).spawn(plan, output)
+        self._pids[number], self._running[pid] = pid, number
+        self.answer(number, pid)
+
+    def _resident_for(self, rules: "dict[str, Any]") -> Spawner:
+        if self._resident and not self._resident.fits(rules):
+            self._resident.close()
+            self._resident = None
+        self._resident = self._resident or self._new_spawner(rules, is_trial=False)
+        return self._resident
+
+    def _new_spawner(self, rules: "dict[str, Any]", is_trial: bool) -> Spawner:
         if is_trial and self._store and self._trial_network is None:
             self._trial_network = _spare_network()
-        if pid := os.fork():
-            self._pids[number], self._running[pid] = pid, number
-            return
+        spawner = Spawner()
         try:
-            os.setsid()  # with no controlling terminal, nothing can prompt on /dev/tty
-            plan = marshal.loads(os.read(plan_file, os.fstat(plan_file).st_size))
-            if is_trial and self._store:
-                kernel.call("setns", self._trial_network, kernel.CLONE_NEWNET)
-            self._confine(plan)
-            os.dup2(output, 1)
-            os.dup2(output, 2)
-            for ignored_by_python in (_signal.SIGPIPE, _signal.SIGXFSZ):
-                _signal.signal(ignored_by_python, _signal.SIG_DFL)
-            self.answer(number, os.getpid())
-            os.execve(plan["program"], plan["argv"], plan["environ"])
-        except Exception as error:
-            self.answer(number, str(error))  # unheard if it was the exec that failed
-            os.write(2, os.fsencode(f"{error}\n"))
-        finally:
-            os._exit(127)
-
-    def _confine(self, plan: "dict[str, Any]") -> None:
-        if self._store:
-            mounts.arrange(plan["layers"], plan["pinned"], self._store)
-        os.chdir(plan["cwd"])  # only now, so as to land on the new mount
-        kernel.drop_capabilities()
-        if self._abi:
-            kernel.confine_files(self._abi, _allowed(plan), bool(plan["unreadable"]))
-
-
-def _allowed(plan: "dict[str, Any]") -> list[tuple[bytes, int]]:
-    """Landlock's rules. The plan has exceptions to them only where there are no mounts."""
-    hidden, kept = plan["unreadable"], plan["unwritable"]
-    allowed = [(device, kernel.ON_FILES) for device in mounts.DEVICES + TERMINALS]
-    allowed += [(path, kernel.IN_FOLDERS & ~kernel.RESOLVE_UNIX) for path in plan["shared"]]
-    for folder in plan["writable"]:
-        allowed += [(path, kernel.IN_FOLDERS) for path in kernel.all_but(hidden + kept, folder)]
-    for folder in [b"/", *plan["readable"]] if hidden else []:
-        allowed += [(path, kernel.READ_FILE) for path in kernel.all_but(hidden, folder)]
-    return allowed
+            network = self._trial_network if is_trial else None
+            spawner.confine(rules, self._abi, self._store, network)
+        except OSError:
+            spawner.close()
+            raise
+        return spawner
 
 
 def _spare_network() -> int:
