@@ -377,7 +377,9 @@ def _repositories(root: Path, environ: Mapping[str, str], depth: int = 0) -> Ite
 
 
 def _has_hooks(root: Path) -> bool:
-    return any(path.suffix != ".sample" for path in root.glob(".git/hooks/*"))
+    """Or had hooks or settings that the sandbox has already put aside."""
+    found = [*root.glob(".git/hooks/*"), *root.glob(".git/*.blocked-*")]
+    return any(path.suffix != ".sample" for path in found)
 
 
 # What git printed, with the files that it depends on and their state at the time.
