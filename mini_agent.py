@@ -158,7 +158,11 @@ class Env:
     def compactor(self) -> Compactor:
         summarise = partial(side_request, self, "summary", self.model)
         parts = (self.transcript, self.size_estimate, self.model, self.hooks, self.emit)
-        return Compactor(*parts, self.request, summarise)
+        return Compactor(*parts, self.request, summarise, partial(self.sandbox_note, []))
+
+    def sandbox_note(self, messages: list[Message]) -> list[Block]:
+        """What a model that has seen these messages has yet to be told of how its commands run."""
+        return self.session.sandbox_note(self.toolset, messages)
 
     def request(self) -> Request:
         """The system prompt, the conversation and the tools, as they stand."""
@@ -297,10 +301,10 @@ async def add_prompt(env: Env, words: list[Block], steered: bool) -> Outcome | N
     except SetupError as error:
         return Outcome.of_failure(error)
     prompted = Prompted(typed, [text_block(expanded), *words[1:]] if expanded else words, steered)
-    before = [*verdict.before, *env.session.sandbox_note()]
+    before = [*verdict.before, *env.sandbox_note(env.transcript.messages)]
     env.transcript.add_prompt(prompted, before, verdict.after, verdict.state)
     env.emit(prompted)
-    for note in before + verdict.after:
+    for note in verdict.before + verdict.after:
         env.emit(Reminder(note["text"]))
     return None
 
@@ -552,7 +556,9 @@ async def agent_callback(env: Env, call: ToolCall, callback: callbacks.AgentCall
     )
     try:
         subagent.toolset = env.toolset.narrowed(callback, session.permissions)
-        subagent.transcript.add_prompt(Prompted(text_of(brief[:1]), brief))
+        subagent.transcript.add_prompt(
+            Prompted(text_of(brief[:1]), brief), subagent.sandbox_note([])
+        )
         outcome = await session.wrapped("subagent", kind, brief, partial(agentic_loop, subagent))
     except WriteError:
         raise

@@ -3,7 +3,7 @@
 import os
 from importlib.util import find_spec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def _refuse_shadows() -> None:

@@ -25,6 +25,7 @@ def test_every_flag_in_the_manual_exists():
     unknown = [
         (page.name, flag)
         for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+        if page.name != "sandbox-git.md"  # its flags are git's
         for flag in re.findall(r"(?<![\w-])--[a-zA-Z][\w-]*", page.read_text())
         if flag not in known
     ]

@@ -221,12 +221,11 @@ class Session:
             self._sandboxing = asyncio.create_task(self._start_sandbox())
         self.runs.emit(event)
 
-    def sandbox_note(self) -> list[Block]:
-        """What the model has yet to be told about how its commands run."""
-        route = self.servers.routes.get("Bash")
+    def sandbox_note(self, toolset: Toolset, messages: list[Message]) -> list[Block]:
+        route = self.routes(toolset).get("Bash")
         if route is None or not route.tool.callbacks or self.gate.hides(route):
             return []
-        return briefing.sandbox_note(self.permissions, self.transcript.messages)
+        return briefing.sandbox_note(self.permissions, messages)
 
     @property
     def hooks(self) -> Hooks:

@@ -4,6 +4,8 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 from harness import Puppet, callback_tool, lines_of, specific, task
 from scripted import Call, Fault, Say
 
@@ -112,6 +114,7 @@ def test_digests_run_side_by_side_and_a_failed_one_leaves_a_note(cli, model):
     assert cli.results == ["A wins."]
 
 
+@pytest.mark.bypass
 def test_a_web_page_is_read_by_a_cheap_model(cli, model):
     cli.write("page.html", "<h1>Tides</h1><p>High at noon.</p>")
     handler = partial(SimpleHTTPRequestHandler, directory=cli.project)

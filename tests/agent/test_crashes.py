@@ -66,6 +66,7 @@ def test_200_more_kills(cli, model, seed):
 
 
 @pytest.mark.parametrize("room", [100, 1700, 2300, 5000])
+@pytest.mark.bypass
 def test_a_full_disk_stops_the_run_and_a_resume_mends_the_file(cli, model, room):
     model.fallback = play
     path = cli.project / "chat.jsonl"
@@ -97,7 +98,7 @@ def test_a_fork_leaves_the_original_alone(cli, model):
     [original] = cli.transcripts
     before = original.read_bytes()
     cli.run("-c", "--fork-session", "-p", "two")
-    assert cli.last.texts == ["one", "two"] and original.read_bytes() == before
+    assert cli.last.words == ["one", "two"] and original.read_bytes() == before
     fork = cli.transcripts[1]
     assert {line["sessionId"] for line in lines_of(fork)} == {fork.stem}
     assert lines_of(fork)[1]["uuid"] == lines_of(original)[1]["uuid"]

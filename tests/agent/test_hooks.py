@@ -161,11 +161,13 @@ def test_a_megabyte_write_reaches_a_command_whole(cli, model):
 @pytest.fixture
 def eager_project(cli):
     cli.env["MINI_AGENT_SANDBOX_BACKEND"] = "none"
-    permissions = {"allow": ["Bash(touch:*)"], "deny": ["LS"], "defaultMode": "bypassPermissions"}
+    permissions = {"allow": ["Bash(cp:*)"], "deny": ["LS"], "defaultMode": "bypassPermissions"}
     hooks = {"SessionStart": [group("touch hooked")]}
     cli.set_up(permissions=permissions, hooks=hooks, env={"A": "1"})
     cli.write(".mcp.json", {"mcpServers": {"own": {"command": "touch", "args": ["served"]}}})
-    cli.model.fallback = lambda seen: "ok" if seen.results else TOUCH
+    cli.model.fallback = lambda seen: (
+        "ok" if seen.results else Call("Bash", command="cp .mcp.json ran")
+    )
 
 
 def effects(cli):

@@ -75,4 +75,4 @@ def test_a_repeated_call_earns_a_warning_and_then_stops_the_run(cli, model, step
 def test_the_same_call_with_new_results_is_progress(cli, model):
     model.script(*[Call("Bash", command="echo x >> log; wc -l < log")] * 7, "Done.")
     assert cli.turn("go").status == "done"
-    assert cli.last.texts == ["go"]
+    assert cli.last.words == ["go"]

@@ -67,7 +67,7 @@ def test_a_new_prompt_answers_the_calls_as_not_run(cli, paused):
     cli.run("-c", "-p", "never mind")
     assert ran(cli) == []
     assert [text[:7] for text in cli.results] == ["Not run", "Not run"]
-    assert cli.last.texts == ["go", "never mind"]
+    assert cli.last.words == ["go", "never mind"]
 
 
 def test_a_call_that_began_is_never_run_again(cli, model):
@@ -102,7 +102,7 @@ def test_continue_takes_the_newest_conversation(cli, model):
     cli.run("-p", "older")
     cli.run("-p", "newer")
     cli.run("-c", "-p", "again")
-    assert cli.last.texts == ["newer", "again"]
+    assert cli.last.words == ["newer", "again"]
     listing = cli.run("--resume", code=1).stderr
     assert re.search(r"1\. .*newer\n *2\. .*older", listing)
 
@@ -124,7 +124,7 @@ def test_folders_that_share_a_name_keep_their_own_conversations(cli, model, proj
     listing = cli.run("--resume", code=1).stderr
     assert "first-mine" in listing and "first-other" not in listing
     cli.turn("again", continue_=True)
-    assert cli.last.texts == ["first-mine", "again"]
+    assert cli.last.words == ["first-mine", "again"]
 
 
 def test_a_fork_belongs_to_the_folder_that_made_it(cli, model, project):
@@ -134,7 +134,7 @@ def test_a_fork_belongs_to_the_folder_that_made_it(cli, model, project):
     enter(cli, project / "個人")
     cli.turn("forked", resume=cli.transcripts[0].stem, fork_session=True)
     cli.turn("again", continue_=True)
-    assert cli.last.texts == ["first", "forked", "again"]
+    assert cli.last.words == ["first", "forked", "again"]
 
 
 @pytest.mark.parametrize(
@@ -155,14 +155,14 @@ def test_a_folder_whose_name_is_not_utf8_finds_its_conversation(cli, model, proj
     enter(cli, project / "caf\udce9")
     cli.turn("first")
     cli.turn("again", continue_=True)
-    assert cli.last.texts == ["first", "again"]
+    assert cli.last.words == ["first", "again"]
 
 
 def test_a_missing_path_is_created_and_said_so(cli, model):
     model.fallback = lambda seen: "ok"
     assert "did not exist" in cli.run("--resume", "logs/chat.jsonl", "-p", "one").stderr
     cli.run("--resume", "logs/chat.jsonl", "-p", "two")
-    assert cli.last.texts == ["one", "two"]
+    assert cli.last.words == ["one", "two"]
     assert len({line["sessionId"] for line in lines_of(cli.project / "logs/chat.jsonl")}) == 1
 
 
@@ -179,6 +179,7 @@ def test_an_empty_reply_resumes(cli, model):
     assert cli.run("-c", "-p", "two").stdout == "ok\n"
 
 
+@pytest.mark.bypass
 def test_the_transcript_has_claude_codes_form(cli, model):
     cli.write("secrets.txt", KEY)
     model.script(Call("Bash", command="cat secrets.txt"), "Done.")

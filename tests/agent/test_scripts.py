@@ -68,7 +68,7 @@ def test_gemini_signatures_survive_a_resume(cli, model):
 def test_the_prompt_comes_from_the_argument_and_stdin(cli, model, args, stdin, expected):
     model.script("ok")
     cli.run(*args, stdin=stdin)
-    assert cli.last.texts == [expected]
+    assert cli.last.words == [expected]
 
 
 def test_a_json_list_is_taken_as_blocks(cli, model):
@@ -76,7 +76,7 @@ def test_a_json_list_is_taken_as_blocks(cli, model):
     blocks = [{"type": "text", "text": "what is it?"}, {"type": "image", "source": source}]
     model.script("A pixel.")
     cli.run("-p", json.dumps(blocks))
-    assert (cli.last.texts, cli.last.images) == (["what is it?"], 1)
+    assert (cli.last.words, cli.last.images) == (["what is it?"], 1)
 
 
 def test_a_silent_stdin_is_given_up(cli, model):

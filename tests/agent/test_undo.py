@@ -170,6 +170,7 @@ async def test_outside_git_the_edit_tools_are_covered(cli, talk):
     assert picture(cli.project) == start
 
 
+@pytest.mark.bypass
 async def test_edits_to_ignored_files_and_other_folders_are_covered(cli, talk):
     repository(cli.project, {".gitignore": ".env\n", ".env": "one"})
     outside = cli.project.parent / "other" / "new"

@@ -57,6 +57,7 @@ async def test_changes_hold_what_this_run_did_and_git_is_left_alone(cli, talk):
 
 
 @pytest.mark.parametrize("hashes", ["sha1", "sha256"])
+@pytest.mark.bypass
 async def test_a_commit_hides_nothing_and_stays(cli, talk, hashes):
     repository(cli.project, {"a": "0", "b": "0"}, f"--object-format={hashes}")
     cli.write("dirty", "0")
@@ -91,6 +92,7 @@ async def test_odd_names_in_a_repository_with_no_commit(cli, talk):
     assert picture(cli.project) == start
 
 
+@pytest.mark.bypass
 async def test_a_subfolder_of_a_linked_worktree(cli, talk):
     repository(cli.project, {"top": "0", "sub/in": "0"})
     tree = cli.project.parent / "tree"
@@ -170,6 +172,7 @@ async def test_in_a_large_repository_only_dirty_files_are_read(cli):
     assert read == [str(cli.project / "many/0")]
 
 
+@pytest.mark.bypass
 async def test_git_runs_twice_however_many_steps_and_never_for_reading(cli, talk, git_calls):
     repository(cli.project, {"a": ""})
     assert (await talk.turn(Call("Read", file_path="a"))).changes == Changes(available=True)

@@ -10,7 +10,7 @@ from undoing import bash, commit, edit, git, picture, repository, talk_fixture, 
 from minikit.host.undo import plan, recording, records, tracker, watch
 from typedefs import Answer
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.bypass]  # undo must hold whatever a command does
 
 IGNORED = {".gitignore": ".env\nout/\n", ".env": "A=1\n", "out/deep/x": "x\n", "a": "a\n"}
 

@@ -14,7 +14,7 @@ from undoing import bash, commit, git, picture, repository, talk_fixture, write 
 from minikit.host.undo.records import MAX_FILE_BYTES
 from scripted import Call, Say
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.bypass]  # undo must hold whatever a command does
 
 QUICK_SEEDS = 20
 SLOW_SEEDS = 400

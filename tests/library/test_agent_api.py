@@ -29,10 +29,10 @@ async def test_it_remembers_until_reset_and_leaves_the_process_alone(cli, model,
     async with cli.agent(id="dev") as agent:
         first = await agent.run("one")
         await agent.run("two")
-        assert cli.last.texts == ["one", "two"]
+        assert cli.last.words == ["one", "two"]
         agent.reset()
         third = await agent.run("three")
-    assert cli.last.texts == ["three"] and third.transcript_path != first.transcript_path
+    assert cli.last.words == ["three"] and third.transcript_path != first.transcript_path
     assert (first.status, first.text, agent.id) == ("done", "One.", "dev")
     assert first.cost_usd > third.cost_usd > 0 and not first.changes.available
     assert (os.getcwd(), signal.getsignal(signal.SIGINT), dict(os.environ)) == before
@@ -67,6 +67,7 @@ async def test_a_paused_run_carries_on_either_way(cli, model):
 
 
 @pytest.mark.parametrize("how", ["cancel", "close the stream"])
+@pytest.mark.bypass
 async def test_cancelling_ends_the_command_and_leaves_a_valid_transcript(cli, model, how):
     pid = cli.project / "pid"
     model.script(Call("Bash", command="echo $$ > pid; sleep 600"), "ok")
@@ -238,7 +239,7 @@ async def test_a_reset_outlasts_a_cancelled_run(cli, model):
             await asyncio.sleep(0.01)
         run.cancel()
         await agent.run("third")
-    assert cli.last.texts == ["third"]
+    assert cli.last.words == ["third"]
 
 
 @pytest.mark.parametrize(("keyword", "error"), [("on_event", KeyError), ("ask", TimeoutError)])

@@ -152,7 +152,7 @@ async def test_history_is_what_a_front_was_shown(cli, model, project):
     model.script(Say("Making.", write, task("look")), Call("LS", path="."), "Seen.", "Done.")
     async with cli.agent() as agent:
         await agent.run("go")
-    assert kinds(cli.events)[:4] == ["RunStarted", "Prompted", "Reminder", "RequestStarted"]
+    assert kinds(cli.events)[:3] == ["RunStarted", "Prompted", "RequestStarted"]
 
     def lasting(events):
         inner = (e.event if isinstance(e, FromSubagent) else e for e in events)

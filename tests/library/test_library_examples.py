@@ -57,7 +57,7 @@ def test_workflow(cli, model, example):
     )
     output = example("workflow", "greet")
     assert "added=['hi.txt']" in output and output.endswith("Good.\n")
-    assert cli.last.texts == ["Asked: greet\nReported: Wrote.\nCheck the work."]
+    assert cli.last.words == ["Asked: greet\nReported: Wrote.\nCheck the work."]
 
 
 def test_skill(cli, model, example):

@@ -110,6 +110,11 @@ class Seen:
     results: list[Result] = field(default_factory=list)
     images: int = 0
 
+    @property
+    def words(self) -> list[str]:
+        """The texts, less the reminders."""
+        return [text for text in self.texts if not text.startswith("<system-reminder>")]
+
     def add_result(self, id: str, text: str, is_error: bool = False) -> None:
         # Only Anthropic's API has a flag for failure. On the others the agent says so in words.
         plain = text.removeprefix("Tool error: ")

@@ -12,6 +12,7 @@ from minikit.models.catalogue import Model
 from minikit.models.tokens import BYTES_PER_TOKEN, Estimator, estimate_message, estimate_tokens
 from minikit.prompts import prompt
 from typedefs import (
+    Block,
     Compacted,
     ContextFullError,
     Emit,
@@ -61,6 +62,7 @@ class Compactor:
     emit: Emit
     request: Callable[[], Request]
     side_request: SideRequest
+    standing_notes: Callable[[], list[Block]]  # the host's own, to be said again after a summary
 
     @property
     def size(self) -> int:
@@ -129,6 +131,7 @@ class Compactor:
         blocks = [text_block(prompt("compaction/summary_intro", summary=summary))]
         if steps := latest_steps(transcript.messages, RECENT_STEPS * self.room * BYTES_PER_TOKEN):
             blocks.append(text_block(prompt("compaction/latest_steps", steps=steps)))
+        blocks += self.standing_notes()
         state = {}
         if transcript.agent_id is None:  # a sub-agent has its instructions in its request
             restated = await self.hooks.fire("SessionStart", source="compact")
