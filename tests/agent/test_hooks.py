@@ -137,7 +137,7 @@ def test_start_hooks_add_context_and_variables_and_see_no_key(cli, model):
     cli.set_up(USERS, hooks=hooks, env={"FROM_SETTINGS": "1"})
     model.script(Call("Bash", command="echo $FROM_HOOK $FROM_SETTINGS"), "ok")
     cli.turn("go")
-    assert cli.last.texts == ["On main", "go", "Be kind"]
+    assert cli.last.words == ["On main", "go", "Be kind"]
     assert cli.results == [f"{cli.project} 1"] and KEY not in (cli.home / "env").read_text()
 
 
