@@ -1,71 +1,42 @@
-"""Shares the process between readline and the event loop, and handles signals.
-
-readline blocks, and handles signals only on the main thread. So the event loop, which must keep
-serving servers and background commands, runs on a second thread and asks the main one for lines.
-"""
+"""Runs the event loop of a command-line front, and turns signals into cancellations."""
 
 import asyncio
 import os
-import queue
 import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-ABANDON = signal.SIGUSR1  # from the loop's thread to the main one: stop waiting for that line
-NUDGE = signal.SIGURG  # likewise: run the handlers of the signals that have come
-ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
-
-
-class Abandoned(BaseException):
-    pass
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Console:
     def __init__(self) -> None:
-        self.cleanup = ExitStack()  # run on the main thread as `serve` ends, however it ends
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-        self._jobs = queue.SimpleQueue()
-        self._abandonable = False  # true only while the main thread is inside a job
-        self._is_nudged = True  # false while handlers may be waiting to run
+        self.stop_run: Callable[[], bool] = lambda: False  # whether there was one to stop
         self._loop = asyncio.new_event_loop()
         self._main: asyncio.Task[int] | None = None
         self._attempts: list[asyncio.Task[Any]] = []  # innermost last
-        self._ended_by: int | None = None
-        self.stop_run: Callable[[], bool] = lambda: False  # whether there was one to stop
+        self._ended_by: int = signal.SIGINT
 
     def serve(self, main: Coroutine[Any, Any, int]) -> int:
         """Run `main` to its end. Returns its exit code, or that of the signal that ended it."""
-        result: Future[int] = Future()
+        asyncio.set_event_loop(self._loop)
+        _watch_children_without_threads(self._loop)
         self._main = self._loop.create_task(main)
-        for number in (signal.SIGINT, *ENDING_SIGNALS):
+        for number in SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
-                signal.signal(number, self._on_signal)
-        signal.signal(ABANDON, self._on_abandon)
-        self._watch_signals()
-        threading.Thread(target=self._run_loop, args=[result], daemon=True).start()
-        with self.cleanup:
-            while job := self._jobs.get():
-                self._do(*job)
-        return result.result()
-
-    async def on_main_thread(self, work: Callable[[], T]) -> T:
-        """Do something that blocks on the terminal. Cancelling this breaks it off."""
-        future: Future[T] = Future()
-        self._jobs.put((work, future))
+                self._loop.add_signal_handler(number, self._on_signal, number)
         try:
-            return await asyncio.wrap_future(future)
+            return self._loop.run_until_complete(self._main)
         except asyncio.CancelledError:
-            future.cancel()
-            while not future.done():  # readline can miss a signal that comes as it starts to wait
-                signal.pthread_kill(threading.main_thread().ident or 0, ABANDON)
-                await asyncio.sleep(0.01)
-            raise
+            return 128 + self._ended_by
+        finally:
+            self._wind_down()
 
     async def attempt(self, work: Coroutine[Any, Any, T]) -> T | None:
         """The result of `work`, or None if Ctrl-C stopped it."""
@@ -80,44 +51,26 @@ class Console:
         finally:
             self._attempts.remove(task)
 
+    def stop_work(self) -> bool:
+        """Stops the innermost attempt, or else the run. Whether there was either."""
+        if not self._attempts:
+            return self.stop_run()
+        if not self._attempts[-1].cancelling():
+            self._attempts[-1].cancel()
+        return True
+
     def interrupt(self) -> None:
-        """As Ctrl-C does."""
-        self._on_signal(signal.SIGINT, None)
+        """As Ctrl-C does: with no work to stop, it ends the program."""
+        self._loop.call_soon(self._on_signal, signal.SIGINT)
 
-    def _watch_signals(self) -> None:
-        """readline sleeps through a signal that comes as it starts to wait. The loop does not."""
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)
-        signal.signal(NUDGE, self._on_nudge)
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        self._loop.add_reader(reader, self._on_wakeup, reader)
-
-    def _on_wakeup(self, reader: int) -> None:
-        if set(os.read(reader, 1024)) - {ABANDON, NUDGE}:
-            self._is_nudged = False
-            self._nudge()
-
-    def _nudge(self) -> None:
-        if not self._is_nudged:
-            signal.pthread_kill(threading.main_thread().ident or 0, NUDGE)
-            self._loop.call_later(0.02, self._nudge)
-
-    def _on_nudge(self, number: int, frame: object) -> None:
-        self._is_nudged = True
-
-    def _run_loop(self, result: Future[int]) -> None:
+    def _on_signal(self, number: int) -> None:
+        """Each task is cancelled once, so that a second signal cannot cut its clean-up short."""
         assert self._main
-        asyncio.set_event_loop(self._loop)
-        _watch_children_without_threads(self._loop)
-        try:
-            result.set_result(self._loop.run_until_complete(self._main))
-        except asyncio.CancelledError:
-            result.set_result(128 + (self._ended_by or signal.SIGINT))
-        except BaseException as error:
-            result.set_exception(error)
-        finally:
-            self._wind_down()
-            self._jobs.put(None)
+        if number == signal.SIGINT and self.stop_work():
+            return
+        if not self._main.cancelling():
+            self._ended_by = number
+            self._main.cancel()
 
     def _wind_down(self) -> None:
         leftovers = asyncio.all_tasks(self._loop)
@@ -127,39 +80,20 @@ class Console:
             self._loop.run_until_complete(asyncio.wait(leftovers, timeout=5))
         self._loop.run_until_complete(self._loop.shutdown_asyncgens())
 
-    def _do(self, work: Callable[[], Any], future: Future[Any]) -> None:
-        if not future.set_running_or_notify_cancel():
-            return
-        try:
+
+def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    """For work that may block for ever. Unlike with `asyncio.to_thread`, the exit does not wait."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
             try:
-                self._abandonable = True
-                value = work()
-            finally:
-                self._abandonable = False
-            future.set_result(value)
-        except Abandoned:
-            future.set_result(None)
-        except Exception as error:
-            future.set_exception(error)
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
 
-    def _on_abandon(self, number: int, frame: object) -> None:
-        if self._abandonable:
-            self._abandonable = False
-            raise Abandoned
-
-    def _on_signal(self, number: int, frame: object) -> None:
-        self._loop.call_soon_threadsafe(self._cancel_for, number)
-
-    def _cancel_for(self, number: int) -> None:
-        """Each task is cancelled once, so that a second signal cannot cut its clean-up short."""
-        assert self._main
-        if number == signal.SIGINT and not self._attempts and self.stop_run():
-            return
-        task = self._attempts[-1] if number == signal.SIGINT and self._attempts else self._main
-        if not task.cancelling():
-            if task is self._main:
-                self._ended_by = number
-            task.cancel()
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(future)
 
 
 def _watch_children_without_threads(loop: asyncio.AbstractEventLoop) -> None:

@@ -87,6 +87,9 @@ class Display:
     def begin_work(self) -> None:
         """The user has asked for something, and waits."""
 
+    def keep_output(self) -> None:
+        """The user's own command was stopped, so its output will not come as a result."""
+
     def end_work(self) -> None:
         """Settles whatever the work left unfinished."""
         if self._mid_line:

@@ -13,6 +13,7 @@ from typedefs import (
     Progress,
     Reminder,
     Retrying,
+    State,
     ToolCall,
     ToolResult,
     ToolStarted,
@@ -82,6 +83,15 @@ def token_use(usage: Usage, cost: float | None, *more: str) -> str:
     tokens += f"{count(usage.output_tokens)} out"
     price = [] if cost is None else [dollars(cost)]
     return f"[tokens: {', '.join([tokens, *price, *more])}]"
+
+
+def status(state: State) -> str:
+    """The mode, the model, how full the window is, and the cost if it is known."""
+    parts = [f"{state.permission_mode} mode", f"{state.model} {state.effort or ''}".strip()]
+    parts.append(f"window {state.context_tokens / state.context_window:.0%} full")
+    if state.spending.cost_usd:
+        parts.append(dollars(state.spending.cost_usd))
+    return " · ".join(parts)
 
 
 def progress_bar(progress: Progress, width: int) -> str:

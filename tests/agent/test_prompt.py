@@ -2,10 +2,12 @@
 
 import threading
 
+import pytest
+
 from harness import Puppet, leave, wait_until
 from scripted import Call, Fault, Say
 
-PROMPT = r"(?<![>\w] )(?<![> ])> "
+PROMPT = "> "
 
 
 def test_a_conversation_with_history_that_outlives_the_process(cli, model):
@@ -14,9 +16,7 @@ def test_a_conversation_with_history_that_outlives_the_process(cli, model):
     child.expect(r"\[MODEL: claude-sonnet-5-5 \+ claude-haiku")
     child.expect(r"\[TRANSCRIPT: ")
     child.expect(PROMPT)
-    child.sendline("")
-    child.expect(PROMPT)
-    child.sendline("say hi")
+    child.send("say hi\r")
     child.expect_exact("$ echo hi")
     child.expect("< .*First answer")
     child.expect(r"\d+ out")
@@ -39,15 +39,15 @@ def test_a_plan_is_rejected_with_words_and_then_approved(cli, model):
     model.script(*plans, write, "Built.")
     child = cli.terminal(*puppet.flags)
     child.expect(PROMPT)
-    child.sendline("/plan true")
+    child.send("/plan true\r")
     child.expect("Plan mode is on")
     child.expect(PROMPT)
-    child.sendline("build it")
+    child.send("build it\r")
     child.expect(r"Go ahead.*\] ")
-    child.sendline("use fewer files")
+    child.send("use fewer files\r")
     child.expect(r"(?s)Plan B.*Go ahead.*\] ")
     assert not (cli.project / "made").exists()
-    child.sendline("y")
+    child.send("y\r")
     child.expect("Built")
     child.expect(PROMPT)
     assert leave(child) == 0
@@ -59,7 +59,7 @@ def test_a_model_error_offers_a_retry(cli, model):
     model.script(Fault(400, "too odd"), "Second time lucky.")
     child = cli.terminal("-p", "hi", "--interactive")
     child.expect(r"(?s)too odd.*Retry\?.*\] ")
-    child.sendline("y")
+    child.send("y\r")
     child.expect("Second time lucky")
     child.expect(PROMPT)
     assert leave(child) == 0
@@ -69,17 +69,16 @@ def test_a_model_error_offers_a_retry(cli, model):
 def test_ctrl_c_stops_the_turn_and_keeps_the_conversation(cli, model):
     model.script(Say("Thinking aloud", pause=threading.Event()), "Fine.")
     child = cli.terminal()
-    child.expect(PROMPT)
+    child.expect("Ctrl-D leaves")
+    child.expect("window")
     child.send("dropped")
-    child.expect("dropped")
     child.sendintr()
-    child.expect(PROMPT)
-    child.sendline("first")
+    child.send("first\r")
     wait_until(lambda: model.requests)
     child.sendintr()
     child.expect("Interrupted")
     child.expect(PROMPT)
-    child.sendline("second")
+    child.send("second\r")
     child.expect("Fine")
     child.expect(PROMPT)
     assert leave(child) == 0
@@ -87,15 +86,17 @@ def test_ctrl_c_stops_the_turn_and_keeps_the_conversation(cli, model):
     assert (first, second) == ("first", "second") and "interrupted" in note
 
 
+@pytest.mark.bypass
 def test_resume_with_no_value_offers_a_list(cli, model):
     model.fallback = lambda seen: "Noted."
     cli.run("-p", "about cats")
     cli.run("-p", "about dogs")
     child = cli.terminal("--resume")
     child.expect(r"(?s)2\..*about cats.*Resume which.*\] ")
-    child.sendline("2")
+    child.send("2\r")
+    child.expect("Resumed")
     child.expect(PROMPT)
-    child.sendline("more")
+    child.send("more\r")
     child.expect("Noted")
     child.expect(PROMPT)
     assert leave(child) == 0

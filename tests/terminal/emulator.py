@@ -1,5 +1,6 @@
 """A pty with a terminal emulator on it, so that tests see what a user would."""
 
+import re
 import termios
 import time
 
@@ -74,7 +75,8 @@ class Window:
         self.at_prompt()
 
     def at_prompt(self, line=">"):
-        self.until(lambda: self.cursor_line == line)
+        """With no work under way, or with a question open."""
+        self.until(lambda: self.cursor_line == line and "Esc stops" not in self.text)
 
     def see(self, text):
         self.until(lambda: text in self.text)
@@ -106,5 +108,5 @@ class Window:
         except pexpect.EOF:
             return False
         self.raw += data
-        self._stream.feed(data)
+        self._stream.feed(re.sub(rb"\x1b\[>[\d;]*m", b"", data))  # pyte takes it for a style
         return True

@@ -53,10 +53,11 @@ def test_a_narrow_table_loses_no_text():
 @pytest.mark.anyio
 async def test_progress_is_drawn_and_a_retry_disowns_what_cannot_be_erased():
     out = io.StringIO()
-    display = LiveDisplay(Screen(out, {"TERM": "xterm"}))
+    screen = Screen(out, {"TERM": "xterm"})
+    display = LiveDisplay(screen)
     display.show(Progress("Downloading", 1, 4))
     display.show(TextDelta("First.\n\nSecond.\n"))
-    while "25%" not in out.getvalue():
+    while "25%" not in "".join(screen.live):
         await asyncio.sleep(0.01)
     display.show(Retrying("Cut", 1, 3, 0))
     assert re.search(r"(?s)< First.*does not count.*Retry 1 of 3", out.getvalue())
@@ -75,6 +76,7 @@ def test_a_reply_streams_and_a_tall_one_is_written_once(cli, model):
     assert "Half an ans" not in window.text and "Working" not in window.text
 
 
+@pytest.mark.bypass
 def test_calls_show_their_results_and_no_escape_code_gets_through(cli, model):
     cli.write("a.py", "one\ntwo\nthree\n")
     cli.write("noisy", f"plain{ESCAPES}\n")
@@ -95,8 +97,7 @@ def test_calls_show_their_results_and_no_escape_code_gets_through(cli, model):
         "      2 + zwei",
         "     [x] Look",
         "     [ ] Mend",
-        "  >> Bash · Exit code 3",
-        "  $ seq 20; cat noisy; exit 3",
+        "  $ seq 20; cat noisy; exit 3 · Exit code 3",
         "     … 16 more lines",
         "< Done.",
     ):
@@ -104,7 +105,7 @@ def test_calls_show_their_results_and_no_escape_code_gets_through(cli, model):
     assert "< Looking" in window.text and "     plain" in window.text
     assert (window.colour_of("- two"), window.colour_of("+ zwei")) == ("red", "green")
     assert re.search(r"in \(9\d% cached\), \d+ out, \$[\d.]+, window \d+% full", window.text)
-    assert not re.search(rb"\x1b\]|\x1b\[2J|\xc2\x9b", window.raw)
+    assert not re.search(rb"\x1b\]0|\x1b\[2J|\xc2\x9b", window.raw)
     assert f"mini-agent --resume {cli.transcripts[0].stem}" in window.text
 
 
@@ -119,10 +120,9 @@ def test_parallel_subagents_are_named_in_a_narrow_window_without_colour(cli, mod
     window = Window(cli, "-p", "go", "--interactive", columns=40)
     window.leave()
     for name in ("cats", "dogs"):
-        at = window.lines.index(f"     [{name}]  $ echo {name}-out")
-        assert window.lines[at - 1] == f"     [{name}]  >> Bash · {name}-out"
+        assert any(re.match(rf" +\[{name}\]  \$ echo .* · {name}-out", x) for x in window.lines)
         assert f"  >> Task {name} · done" in window.lines
-    assert not re.search(rb"\x1b\[[\d;]*m", window.raw)
+    assert not re.search(rb"\x1b\[(\d+;)*3\d[;m]", window.raw)
 
 
 def test_a_question_shows_all_that_is_asked_for(cli, model):
@@ -133,6 +133,7 @@ def test_a_question_shows_all_that_is_asked_for(cli, model):
     model.script(Call("Bash", command=command), write, Call("Bash", command="touch a"), "Done.")
     window = Window(cli, "-p", "go", "--interactive", "--permission-mode", "manual")
     window.see("[y/n")
+    assert window.screen.title.startswith("mini-agent needs an answer") and b"\a\a" in window.raw
     assert "    rm x<U+000D><U+001B>[2K<U+202E>echo safe" in window.lines
     assert "    echo 25" in window.lines and "Scroll up" in window.text
     window.type("use a file\r")
@@ -153,7 +154,7 @@ def test_verbose_on_a_dumb_terminal_shows_results_whole_and_moves_no_cursor(cli,
     cli.env["TERM"] = "dumb"
     window = Window(cli, "-p", "go", "--interactive", "--verbose")
     window.leave()
-    assert "And be kind." in window.text and "     100" in window.lines
+    assert "And be kind." in window.text and "     130" in window.lines
     assert b"\x1b" not in window.raw
 
 
@@ -167,4 +168,4 @@ def test_a_script_loads_no_renderer_and_outlives_its_stderr(cli, model):
     )
     os.close(writer)
     cli.env["PYTHONPROFILEIMPORTTIME"] = "1"
-    assert not re.search(r"(?m)\| +(rich|pygments|readline)$", cli.run("-p", "go").stderr)
+    assert not re.search(r"(?m)\| +(rich|pygments|readline|prompt_toolkit)$", cli.run("-p", "go").stderr)

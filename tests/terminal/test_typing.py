@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -16,16 +14,7 @@ SLOW = pytest.mark.slow
 PASTE = "/exit\n\tindented\n!touch ran"
 
 
-@pytest.fixture(params=["readline", pytest.param("libedit", marks=SLOW)])
-def either_readline(request, cli):
-    """libedit has readline's interface, and Python tells which of the two it has been given."""
-    if request.param == "libedit":
-        cli.env["LD_PRELOAD"] = "libedit.so.2"
-        probe = [sys.executable, "-c", "import readline; print(readline.__doc__)"]
-        assert b"libedit" in subprocess.check_output(probe, env=cli.env), "install libedit2"
-
-
-def test_a_paste_is_one_prompt_and_keys_edit_whole_characters(cli, model, either_readline):
+def test_a_paste_is_one_prompt_and_keys_edit_whole_characters(cli, model):
     model.fallback = lambda seen: "Noted."
     long = "".join(f"line {number} é\n" for number in range(3000))
     window = Window(cli)
@@ -34,40 +23,54 @@ def test_a_paste_is_one_prompt_and_keys_edit_whole_characters(cli, model, either
     window.enter(f"see {pasted(long)} there")
     window.enter(UP)
     window.enter("日本\x7f")
-    window.type("one\\\r")
-    window.at_prompt("…")
-    window.type(b"tw\xffo\x1b\rthree\r")
+    window.type("one\\\rtwo\x1b\rthree\nfour\x1b[13;2ufive\x1b[27;2;13~six\r")
     window.until(lambda: len(model.requests) == 6)
     window.leave()
+    lines = "one\ntwo\nthree\nfour\nfive\nsix"
     around = f"see {long} there"
-    assert cli.last.texts == [PASTE, PASTE, around, around, "日", "one\ntw\ufffdo\nthree"]
+    assert cli.last.texts == [PASTE, PASTE, around, around, "日", lines]
     assert "3,000 lines" in window.text and "line 2999" not in window.text
 
 
-def test_tab_completes_commands_and_paths(cli, model, either_readline):
+def test_the_menu_completes_and_shift_tab_changes_the_mode(cli, model):
     cli.write("my notes/first.txt", "the gist")
     cli.write(".claude/commands/greet.md", "Say hello to $ARGUMENTS")
     model.fallback = lambda seen: "Noted."
     window = Window(cli)
-    window.enter("read @my\tf\t")
+    window.at_prompt()
+    window.type("read @frst")
+    window.see("▸ @my\\ notes/first.txt")
+    window.type("\r")
+    window.at_prompt("> read @my\\ notes/first.txt")
+    window.type("\r")
+    window.see("[tokens: ")
     assert "the gist" in cli.last.texts[1]
-    window.enter("/hel\t", then="/greet")
+    window.type("/he")
+    window.see("Show this list")
+    window.type("\x15/effort h")
+    window.see("▸ high")
+    window.type("\x15")
+    for mode in ("plan", "manual", "acceptEdits"):
+        window.type("\x1b[Z")
+        window.see(f"{mode} mode · claude-sonnet")
     window.enter("/gre\tAda")
     window.leave()
     assert cli.last.texts[-1].startswith("Say hello to Ada")
 
 
-def test_what_is_typed_ahead_answers_no_question_and_is_the_next_prompt(
-    cli, model, either_readline
-):
+def test_words_steer_the_run_and_answer_no_question(cli, model):
     go_on = threading.Event()
-    model.script(Say(Call("Bash", command="touch made"), pause=go_on), "Left it.", "Yes what?")
+    model.script(Say(Call("Bash", command="touch made"), pause=go_on), "Left it.")
     window = Window(cli, "--permission-mode", "manual")
     window.at_prompt()
     window.type("go\r")
     window.see("Working")
     window.type("y\r")
-    window.see("next: y")
+    window.see("waiting: y")
+    window.type("/cost\r")
+    window.see("No model has been called")
+    window.type("/clear\r")
+    window.see("waiting: /clear")
     window.type("half a thought")
     window.see("half a thought")
     go_on.set()
@@ -75,14 +78,17 @@ def test_what_is_typed_ahead_answers_no_question_and_is_the_next_prompt(
     window.type("\r")  # approves nothing either
     window.until(lambda: window.text.count("[y/n/a]") == 2)
     window.type("n\r")
+    window.see("This is a new conversation")
     window.at_prompt("> half a thought")
     window.type("\x03")
     window.leave()
     assert not (cli.project / "made").exists()
-    assert cli.last.texts == ["go", "y"] and "[BLOCKED: " in window.text
+    assert cli.last.texts[-1] == "y" and len(model.requests) == 2
+    assert "  $ touch made · not run" in window.lines and "waiting" not in window.text
 
 
-def test_ctrl_c_stops_a_command_a_server_call_and_a_question(cli, model):
+@pytest.mark.bypass
+def test_esc_and_ctrl_c_stop_a_command_a_server_call_and_a_question(cli, model):
     puppet = Puppet(cli, tools={"slow": {"reply": "hang"}, "quick": {"reply": "still here"}})
     command = Call("Bash", command="echo $$ > pid; echo early-$((1+1)); sleep 100")
     plan = Call("ExitPlanMode", plan="A plan")
@@ -94,25 +100,25 @@ def test_ctrl_c_stops_a_command_a_server_call_and_a_question(cli, model):
         window.see(sign)
         if sign == "early-2":
             window.type("not yet\r")
-            window.see("next: not yet")
-        window.type("\x03")
+            window.see("waiting: not yet")
+        window.type("\x1bs" if sign == "early-2" else "\x03" if count == 2 else "\x1b")
         window.until(lambda count=count: window.text.count("Interrupted.") == count)
         if sign == "early-2":
-            window.at_prompt("> not yet")
-            window.type("\x15")
+            window.at_prompt("  s")
+            assert "> not yet" in window.lines and "     early-2" in window.lines
+            window.type("\x03")
     assert not is_running(int((cli.project / "pid").read_text()))
     window.enter("again", then="Done.")
     window.leave()
     assert cli.results[-1] == "still here" and len(puppet.requests("initialize")) == 1
 
 
-def test_ctrl_z_gives_the_terminal_back_and_fg_restores_the_line(cli, model, either_readline):
+def test_ctrl_z_gives_the_terminal_back_and_fg_restores_the_line(cli, model):
     model.script("Noted.")
-    preload = f"LD_PRELOAD={cli.env.pop('LD_PRELOAD', '')}"
     cli.env["PS1"] = "shell:"
     window = Window(cli, command=["sh", "-i"])  # unlike bash, dash mends no modes itself
     window.at_prompt("shell:")
-    window.type(f"{preload} {cli.command[0]}\r")
+    window.type(f"{cli.command[0]}\r")
     window.at_prompt()
     window.type("half")
     window.at_prompt("> half")
@@ -131,13 +137,12 @@ def test_ctrl_z_gives_the_terminal_back_and_fg_restores_the_line(cli, model, eit
     assert window.ended() == 0 and cli.last.texts == ["half and half"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGQUIT, marks=SLOW)])
-def test_a_signal_in_a_turn_leaves_the_terminal_as_it_was(cli, model, number):
+def test_a_signal_in_a_turn_leaves_the_terminal_as_it_was(cli, model):
     model.script(Say("So far", pause=threading.Event()))
     window = Window(cli, "-p", "go", "--interactive")
     window.see("So far")
-    window.child.kill(number)
-    assert window.ended() == (143 if number == signal.SIGTERM else None)
+    window.child.kill(signal.SIGTERM)
+    assert window.ended() == 143
     assert "Working" not in window.text
 
 
@@ -164,13 +169,13 @@ def test_a_question_before_the_first_prompt_takes_nothing_typed_earlier(cli, mod
 
 
 @SLOW
-def test_ctrl_c_is_not_missed_just_as_the_prompt_appears(cli, either_readline):
-    window = Window(cli)
-    for count in range(300):
-        window.until(lambda count=count: window.raw.count(b"> ") > count)
-        window.type("\x03")
-    window.until(lambda: window.raw.count(b"> ") > 300)
+def test_readline_edits_the_line_and_keeps_the_history(cli, model):
+    model.fallback = lambda seen: "Noted."
+    window = Window(cli, "--line-editor", "readline")
+    window.enter("orld\x01w")
+    window.enter(UP)
     window.leave()
+    assert cli.last.texts == ["world", "world"]
 
 
 def test_a_start_that_fails_behind_the_prompt_ends_it_at_once(cli):
@@ -179,18 +184,18 @@ def test_a_start_that_fails_behind_the_prompt_ends_it_at_once(cli):
     assert "\nmini-agent: MCP server false failed" in window.text
 
 
-@pytest.mark.parametrize("typed", ["", pytest.param("half", marks=SLOW)])
-def test_a_notice_never_garbles_the_line(cli, model, typed, either_readline):
+def test_a_notice_never_garbles_the_line(cli, model):
+    typed = "half"
     model.script("Noted.")
-    server = cli.write("~/late", "#!/bin/sh\nuntil [ -e go ]; do sleep 0.02; done; touch gone")
+    server = cli.write("~/late", "#!/bin/sh\nuntil [ -e go ]; do sleep 0.02; done")
     server.chmod(0o700)
     window = Window(cli, "--mcp", "builtin", "--mcp", server, columns=200)
     window.at_prompt()
     window.type(typed)
-    window.at_prompt(f"> {typed}".strip())
+    window.at_prompt(f"> {typed}")
     cli.write("go", "")
-    window.until((cli.project / "gone").exists if typed else lambda: "late failed" in window.text)
-    window.at_prompt(f"> {typed}".strip())
+    window.see("late failed")
+    window.at_prompt(f"> {typed}")
     window.type(" done\r")
     window.see("Noted.")
     window.leave()

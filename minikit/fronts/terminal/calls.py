@@ -23,13 +23,15 @@ class CallView:
     call: ToolCall
     argument: str
     command: str = ""
+    output: str = ""  # the last that the command has printed
     refusal: str = ""
+    has_run: bool = False  # its command has begun, so a refusal is the sandbox's
     was_asked: bool = False  # a question has shown its diff
     has_subagent: bool = False
     is_brief: bool = False  # a sub-agent's: the output of a command that worked is left out
 
     def running(self, width: int) -> list[str]:
-        return [self.heading(width, "running"), *command_lines(self.command, width, 1)[:1]]
+        return self._opening(width, 1, "running") + self._latest_output(width)
 
     def heading(self, width: int, note: str = "", style: str = "dim") -> str:
         name = cut(self.call.name.replace("\n", " "), width - 5)
@@ -41,17 +43,29 @@ class CallView:
         return paint(f"  >> {name}", "cyan") + argument + paint(note, style)
 
     def stopped(self, width: int) -> list[str]:
-        heading = self.heading(width, "stopped", "yellow")
-        return [heading, *command_lines(self.command, width, COMMAND_LINES)]
+        opening = self._opening(width, COMMAND_LINES, "stopped", "yellow")
+        return opening + self._latest_output(width)
 
     def finished(self, result: ToolResult, width: int, verbose: bool) -> list[str]:
-        if self.refusal:
-            return [self.heading(width, "not run", "yellow")]
+        limit = None if verbose else COMMAND_LINES
+        if self.refusal and not self.has_run:
+            return self._opening(width, limit, "not run", "yellow")
         note, body = self._outcome(result, width, verbose)
         if verbose:
             body += [paint(INDENT + line, "dim") for line in output_lines(result.text)]
-        command = command_lines(self.command, width, None if verbose else COMMAND_LINES)
-        return [self.heading(width, note, "red" if result.is_error else "dim"), *command, *body]
+        return self._opening(width, limit, note, "red" if result.is_error else "dim") + body
+
+    def _opening(self, width: int, limit: int | None, note: str, style: str = "dim") -> list[str]:
+        """The call and a note on it. For Bash, the command alone says what the call is."""
+        if self.call.name != "Bash" or not self.command:
+            return [self.heading(width, note, style), *command_lines(self.command, width, limit)]
+        note = note and cut(f" · {note}", width // 2)
+        lines = command_lines(self.command, width - width_of(note), limit)
+        lines = lines[:1] if limit == 1 else lines
+        return [*lines[:-1], lines[-1] + paint(note, style)]
+
+    def _latest_output(self, width: int) -> list[str]:
+        return last_lines(output_lines(self.output)[-OUTPUT_LINES:], width)
 
     def _outcome(self, result: ToolResult, width: int, verbose: bool) -> tuple[str, list[str]]:
         """A few words for its line, and what goes under that."""

@@ -1,44 +1,111 @@
-"""What Tab offers: /commands, @paths, and paths in a !command."""
+"""The menu under the line: /commands and their arguments, @paths, and paths in a !command."""
 
+import asyncio
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+
+from minikit.fronts.console import in_thread
+from minikit.fronts.files import FileIndex
+from minikit.fronts.text import cut, cut_start, one_line, paint
+
+MAX_PATHS = 50
+MENU_ROWS = 8
 
 
-class Completer:
-    def __init__(self) -> None:
-        self.commands: list[str] = []  # without their slashes
-        self._matches: list[str] = []
+@dataclass(frozen=True)
+class Offer:
+    text: str  # it takes the place of the last word
+    hint: str = ""
+    about: str = ""
 
-    def complete(self, text: str, index: int) -> str | None:
-        """readline's way of asking. `text` is what follows the last space, even an escaped one."""
-        import readline
 
-        if index == 0:
-            line = readline.get_line_buffer()[: readline.get_endidx()]
-            word = re.split(r"(?<!\\) ", line)[-1]
-            self._matches = [match[len(word) - len(text) :] for match in self._offers(line, word)]
-        return self._matches[index] if index < len(self._matches) else None
+class Menu:
+    def __init__(self, files: FileIndex) -> None:
+        self.commands: dict[str, tuple[str, str]] = {}  # each one's hint and description
+        self.arguments: Callable[[str], list[str]] = lambda name: []
+        self.on_change: Callable[[], None] = lambda: None  # there may be more to offer
+        self.offers: list[Offer] = []
+        self.word = ""  # that they would replace
+        self._files = files
+        self._indexing: asyncio.Future[None] | None = None
+        self._line = ""
+        self._at = 0
+        self._was_moved = False
 
-    def _offers(self, line: str, word: str) -> list[str]:
+    @property
+    def selected(self) -> Offer:
+        return self.offers[self._at]
+
+    @property
+    def takes_enter(self) -> bool:
+        """Not if the word is whole already, nor for an argument, which may be any words."""
+        if not self.offers or self._was_moved:
+            return bool(self.offers)
+        is_whole = any(offer.text.rstrip(" /") == self.word.rstrip("/") for offer in self.offers)
+        return not is_whole and self.word.startswith(("/", "@"))
+
+    def index_files(self) -> None:
+        if self._indexing is None or self._indexing.done():
+            self._indexing = in_thread(self._files.build)
+            self._indexing.add_done_callback(lambda _: self.refresh())
+
+    def follow(self, line: str, is_asked: bool = False) -> None:
+        """Offers what could end `line`. Paths in a !command come only when Tab asks."""
+        self._line, self._at, self._was_moved = line, 0, False
+        self.word = re.split(r"(?<!\\)\s", line[-1000:])[-1]
+        self.offers = self._offers(line.lstrip(), self.word, is_asked)
+
+    def refresh(self) -> None:
+        if not self._was_moved:
+            self.follow(self._line)
+            self.on_change()
+
+    def close(self) -> None:
+        self.follow("")
+
+    def move(self, step: int) -> None:
+        self._at, self._was_moved = (self._at + step) % len(self.offers), True
+
+    def lines(self, width: int) -> list[str]:
+        names = [f"{offer.text}{offer.hint}".rstrip() for offer in self.offers]
+        column = min(max(map(len, names), default=0), width // 2)
+        top, lines = max(self._at - MENU_ROWS + 1, 0), []
+        for at, offer in enumerate(self.offers[top : top + MENU_ROWS], top):
+            name = cut_start(names[at], width - 2)
+            if offer.about:
+                name = cut(names[at], column).ljust(column + 2)
+            about = paint(one_line(offer.about, width - column - 4), "dim")
+            lines.append((paint(f"▸ {name}", "cyan") if at == self._at else f"  {name}") + about)
+        return lines
+
+    def _offers(self, line: str, word: str, is_asked: bool) -> list[Offer]:
+        if line.startswith("!"):
+            return [Offer(_typed(path)) for path in self._listed(word)] if is_asked else []
         if word.startswith("@"):
-            return [f"@{path}" for path in _paths(word[1:])]
-        if word.startswith("/") and line.lstrip() == word:
-            names = [f"/{name} " for name in self.commands if name.startswith(word[1:])]
-            return names or _paths(word)
-        return _paths(word) if line.lstrip().startswith("!") else []
+            found = self._files.search(word[1:].replace("\\ ", " "), MAX_PATHS)
+            paths = dict.fromkeys(self._listed(word[1:]) + found)
+            return [Offer(f"@{_typed(path)}") for path in paths]
+        if word.startswith("/") and line == word:
+            names = [name for name in self.commands if name.startswith(word[1:])]
+            return [Offer(f"/{name} ", *self.commands[name]) for name in names]
+        if command := re.fullmatch(r"/(\S+) +\S*", line):
+            return [Offer(each) for each in self.arguments(command[1]) if each.startswith(word)]
+        return []
+
+    def _listed(self, start: str) -> list[str]:
+        """Paths that start so, which the index may lack: ignored ones, or outside the project."""
+        folder, slash, prefix = start.replace("\\ ", " ").rpartition("/")
+        place, paths = self._files.cwd / os.path.expanduser(folder + slash), []
+        with suppress(OSError, ValueError), os.scandir(place) as found:
+            for entry in found:
+                is_hidden = entry.name.startswith(".") and not prefix
+                if entry.name.startswith(prefix) and entry.name.isprintable() and not is_hidden:
+                    paths.append(folder + slash + entry.name + "/" * entry.is_dir())
+        return sorted(paths)[:MAX_PATHS]
 
 
-def _paths(start: str) -> list[str]:
-    folder, slash, prefix = start.replace("\\ ", " ").rpartition("/")
-    paths = []
-    with (
-        suppress(OSError, ValueError),
-        os.scandir(os.path.expanduser(folder + slash or ".")) as found,
-    ):
-        for entry in found:
-            is_hidden = entry.name.startswith(".") and not prefix
-            if entry.name.startswith(prefix) and entry.name.isprintable() and not is_hidden:
-                path = (folder + slash + entry.name).replace(" ", "\\ ")
-                paths.append(path + ("/" if entry.is_dir() else " "))
-    return sorted(paths)
+def _typed(path: str) -> str:
+    return path.replace(" ", "\\ ") + ("" if path.endswith("/") else " ")

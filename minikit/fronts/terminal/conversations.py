@@ -9,16 +9,14 @@ from mini_agent import ConversationInfo, State
 from minikit.common import figures
 from minikit.common.paths import claude_home
 from minikit.fronts.display import Display
-from minikit.fronts.terminal.lines import LineReader
+from minikit.fronts.terminal.lines import Reader
 from minikit.fronts.text import one_line
 
 RECAP_LINES = 8
 RECAP_CHARACTERS = 800
 
 
-async def choose(
-    found: list[ConversationInfo], display: Display, reader: LineReader
-) -> Path | None:
+async def choose(found: list[ConversationInfo], display: Display, reader: Reader) -> Path | None:
     async with reader.asking():
         rows = []
         for number, listing in enumerate(found, 1):

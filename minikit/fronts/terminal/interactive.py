@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import sys
-import threading
 import time
 from argparse import Namespace
 from collections.abc import AsyncIterator
@@ -12,28 +11,34 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mini_agent import ConversationInfo, Replied
 from minikit.common import figures
 from minikit.common.paths import repository_root, state_folder
 from minikit.fronts import piped, wording
-from minikit.fronts.base import EXIT_CODES, CommandLineFront, write_stdout
+from minikit.fronts.base import EXIT_CODES, CommandLineFront
 from minikit.fronts.commands import Commands, SlashCommand, model_line, transcript_line
+from minikit.fronts.console import in_thread
 from minikit.fronts.display import Display
+from minikit.fronts.files import FileIndex
 from minikit.fronts.terminal import conversations
-from minikit.fronts.terminal.completion import Completer
-from minikit.fronts.terminal.editing import EditingReader
+from minikit.fronts.terminal.completion import Menu
 from minikit.fronts.terminal.history import History
-from minikit.fronts.terminal.lines import Entry, LineReader
-from minikit.fronts.terminal.live import LiveDisplay
+from minikit.fronts.terminal.lines import Entry, LineReader, Reader, ReadlineReader
 from minikit.fronts.terminal.questions import Asker
-from minikit.fronts.terminal.screen import Screen
+from minikit.fronts.terminal.steering import Steering
 from typedefs import Block, Blocked, Event, Json, Outcome, Question, SetupError
+
+if TYPE_CHECKING:
+    from minikit.fronts.terminal.editor import Editor
 
 EXIT = Entry("/exit")
 HINT = "/help lists commands, @ attaches a file, ! runs a command, Ctrl-D leaves."
 KEYS = [
-    ("\\ or Alt-Enter", "Go on to a new line"),
+    ("Shift-Enter, Ctrl-J", "Go on to a new line"),
+    ("Shift-Tab", "Change the mode"),
+    ("Esc", "Stop the turn"),
     ("Ctrl-C", "Stop the turn, or clear the line"),
     ("Ctrl-D", "Leave"),
 ]
@@ -42,29 +47,40 @@ KEYS = [
 class InteractiveFront(CommandLineFront):
     def __init__(self, flags: Namespace) -> None:
         super().__init__(flags)
-        self._history = History(state_folder(os.environ) / "history.jsonl")
-        self._completer = Completer()
-        self._display, self._reader = self._display_and_reader()
+        self._line_editor: Editor | None = None  # with it, the line is live during a run
+        self._steering: Steering | None = None
+        self._display: Display = Display(sys.stdout, streams=True)
+        self._reader: Reader = LineReader()
+        if os.isatty(0) and os.isatty(1):
+            self._use_terminal()
         self._asker = Asker(self._display, self._reader)
-        self.ask = self._asker.ask
+        self.ask = None if self._line_editor else self._asker.ask
         self._outcome = Outcome("done")  # of the latest turn, until it has been acted on
         self._began = 0.0  # that turn
         self._has_shown_answer = False  # in that turn: not if a tool, such as Finish, gave it
         self._wants_exit = False
 
-    def _display_and_reader(self) -> tuple[Display, LineReader]:
-        if not (os.isatty(0) and os.isatty(1) and find_spec("readline")):
-            return Display(sys.stdout, streams=True), LineReader(self.console)
-        screen = Screen(sys.stdout, os.environ)
-        reader = EditingReader(self.console, screen, self._history, self._completer)
-        display = LiveDisplay(screen)
-        display.typed_ahead = lambda: reader.keys.draft
-        self.console.cleanup.callback(display.end_work)
-        return display, reader
+    def _use_terminal(self) -> None:
+        settings = self.settings
+        history = History(state_folder(os.environ) / "history.jsonl")
+        history.keep_out(settings.keys_in(settings.environ).values())
+        if self.flags.line_editor == "readline" or os.environ.get("TERM", "dumb") == "dumb":
+            self._reader = ReadlineReader(history) if find_spec("readline") else self._reader
+            return
+        from minikit.fronts.terminal.editor import Editor
+        from minikit.fronts.terminal.screen import Screen
+
+        menu = Menu(FileIndex(settings.cwd, settings.environ))
+        editor = Editor(self.console, Screen(sys.stdout, os.environ), history, menu)
+        editor.display.cwd = settings.cwd
+        self._line_editor, self._reader, self._display = editor, editor, editor.display
+
+    async def serve(self) -> int:
+        async with self._reader.running():
+            return await super().serve()
 
     async def agent_options(self) -> Json:
-        self._reader.start()
-        options = await super().agent_options()
+        options = await super().agent_options() | {"attended": True}
         if os.isatty(0) and repository_root(self.settings.cwd):  # so somebody is there, with undo
             options["default_permission_mode"] = "auto"
         return options
@@ -78,6 +94,8 @@ class InteractiveFront(CommandLineFront):
         display, commands = self._display, self._commands()
         self._greet(commands)
         first = piped.prompt_blocks(self.flags.prompt or "", "")
+        if first and self._line_editor:
+            self._line_editor.echo(self.flags.prompt)
         if first or self.agent.state.is_paused:
             self._begin_turn()
             yield first
@@ -93,13 +111,19 @@ class InteractiveFront(CommandLineFront):
     def show(self, event: Event) -> None:
         if isinstance(event, Replied):
             self._has_shown_answer = not event.message.calls
+        if editor := self._line_editor:
+            self._asker.follow(event, lambda id, answer: self.agent.answer(id, answer))
+            if isinstance(event, Replied):  # the cost and the window have changed
+                editor.display.state = self.agent.state
         self._display.show(event)
 
     def report(self, outcome: Outcome) -> None:
         self._outcome, display = outcome, self._display
+        if self._steering:
+            self._steering.end_run(outcome)
         display.end_work()
         if outcome.status == "paused":
-            write_stdout(json.dumps([call.block() for call in outcome.pending_calls]) + "\n")
+            display.verbatim(json.dumps([call.block() for call in outcome.pending_calls]))
             self.exit_code = EXIT_CODES["paused"]
             return
         display.gap()
@@ -107,7 +131,6 @@ class InteractiveFront(CommandLineFront):
             display.show(Blocked(outcome.text))
         elif outcome.status == "interrupted":
             display.say("Interrupted.", "yellow")
-            self._reader.hold_back()
         elif outcome.status != "done":
             display.say(f"mini-agent: {outcome.text}", "red")
         elif not self._has_shown_answer:
@@ -117,16 +140,17 @@ class InteractiveFront(CommandLineFront):
 
     def _greet(self, commands: Commands) -> None:
         state, display, settings = self.agent.state, self._display, self.settings
-        self._history.keep_out(settings.keys_in(settings.environ).values())
-        self._completer.commands = list(commands.built_in)
         display.verbose = settings.verbose
         display.verbatim(model_line(state))
         display.verbatim(transcript_line(state), "dim")
-        if isinstance(display, LiveDisplay):
-            display.cwd = settings.cwd
+        if editor := self._line_editor:
+            self._steering = Steering(self.agent, commands, editor)
+            editor.display.state = state
+            editor.menu.commands = {n: (c.hint, c.about) for n, c in commands.built_in.items()}
+            editor.menu.arguments = commands.completions
             display.say(HINT, "dim")
-            warm = threading.Thread(target=_import_ahead, daemon=True)
-            asyncio.get_running_loop().call_later(0.05, warm.start)  # once the prompt is up
+            in_thread(_import_ahead)
+            editor.menu.index_files()
         conversations.recap(state, display)
 
     def _begin_turn(self) -> None:
@@ -160,8 +184,10 @@ class InteractiveFront(CommandLineFront):
             self._display.say(str(error), "red")
             return None
         except asyncio.CancelledError:
+            self._display.keep_output()
             self._display.say("Interrupted.", "yellow")
-            self._reader.hold_back()
+            if self._steering:
+                self._steering.hold_back()
             raise
         finally:
             self._display.end_work()
@@ -184,14 +210,15 @@ class InteractiveFront(CommandLineFront):
             if not reading.cancelling():
                 reading.cancel()
             await asyncio.gather(starting, reading, return_exceptions=True)
-        if entry:
-            self._reader.remember(entry.text)
         return entry or EXIT
 
     async def _await_servers(self, commands: Commands) -> None:
         await self.agent.start()
-        with suppress(SetupError):  # it is reported if the user asks for a command
-            self._completer.commands = sorted(await commands.menu())
+        if editor := self._line_editor:
+            editor.display.state = self.agent.state
+            with suppress(SetupError):  # it is reported if the user asks for a command
+                editor.menu.commands = await commands.menu()
+            editor.menu.refresh()
 
     # --- The commands that need a terminal ---
 
@@ -202,7 +229,7 @@ class InteractiveFront(CommandLineFront):
             "editor": SlashCommand(self._editor, "[text]", "Write a prompt in $EDITOR"),
             "exit": SlashCommand(self._exit, "", "Leave"),
         }
-        commands.more_help += KEYS
+        commands.more_help += KEYS if self._line_editor else KEYS[-2:]
         return commands
 
     async def _resume(self, name: str) -> None:

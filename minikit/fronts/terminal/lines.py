@@ -1,18 +1,20 @@
-"""Reads what the user enters, without line editing: from a pipe, or where readline is missing."""
+"""Reads what the user enters, a line at a time: from a pipe, a dumb terminal, or readline."""
 
 import asyncio
-import io
 import os
-import sys
 import tempfile
 import termios
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TextIO
 
 from minikit.fronts.base import write_stdout
-from minikit.fronts.console import Console
+from minikit.fronts.console import in_thread
+from minikit.fronts.terminal.history import History
 from typedefs import SetupError
 
 PROMPT, CONTINUATION = "> ", "… "
@@ -24,26 +26,76 @@ class Entry:
     is_pasted: bool = False  # it begins with a paste of several lines, and so is no command
 
 
-class LineReader:
-    def __init__(self, console: Console) -> None:
-        self._console = console
-        if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(errors="replace")
+class Reader(ABC):
+    @abstractmethod
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """Around all other use. It leaves the terminal as it found it."""
 
-    def start(self) -> None:
-        """Called once the event loop runs."""
+    @abstractmethod
+    async def entry(self) -> Entry | None:
+        """A prompt or a command. None at the end of input."""
+
+    @abstractmethod
+    async def line(self, prompt: str) -> str | None: ...
+
+    @abstractmethod
+    def asking(self) -> AbstractAsyncContextManager[None]:
+        """Nothing that was typed before this is read inside it."""
+
+    @abstractmethod
+    def remember(self, text: str) -> None:
+        """Adds to the history, if there is one."""
+
+    def lent(self) -> AbstractAsyncContextManager[None]:
+        """Another program has the terminal."""
+        return nullcontext()
+
+    async def from_editor(self, start: str) -> str:
+        editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+        with tempfile.TemporaryDirectory(prefix="mini-agent-") as folder:
+            path = Path(folder) / "prompt.md"
+            path.write_text(start, encoding="utf-8", errors="replace")
+            # Through a shell, as git does, since the variable may hold arguments.
+            arguments = ("/bin/sh", "-c", f'{editor} "$1"', editor, path)
+            async with self.lent():
+                process = await asyncio.create_subprocess_exec(*arguments, env=os.environ)
+                try:
+                    code = await process.wait()
+                finally:
+                    with suppress(ProcessLookupError):
+                        process.terminate()
+            if code:
+                raise SetupError(f"{editor} exited with {code}, so nothing was sent. See $EDITOR.")
+            return path.read_text("utf-8", "replace").strip() if path.exists() else ""
+
+
+class LineReader(Reader):
+    """Without line editing."""
+
+    def __init__(self) -> None:
+        self._reading: asyncio.Future[str | None] | None = None  # outlives a cancelled `line`
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
 
     async def entry(self) -> Entry | None:
-        """None at the end of input. A backslash at the end of a line continues it."""
         text = await self.line(PROMPT)
         while text is not None and text.endswith("\\"):
             text = f"{text[:-1]}\n{await self.line(CONTINUATION) or ''}"
-        return None if text is None else Entry(text)
+        if text is None:
+            return None
+        self.remember(text)
+        return Entry(text)
 
     async def line(self, prompt: str) -> str | None:
+        if self._reading:
+            write_stdout(prompt + self._typed_so_far())
+        else:
+            self._reading = in_thread(lambda: self._read(prompt))
         line = None
         try:
-            line = await self._console.on_main_thread(lambda: read_line(prompt))
+            line = await asyncio.shield(self._reading)
+            self._reading = None
         finally:
             if line is None or not os.isatty(0):  # no Enter was echoed
                 write_stdout("\n")
@@ -53,47 +105,61 @@ class LineReader:
 
     @asynccontextmanager
     async def asking(self) -> AsyncIterator[None]:
-        """Nothing that was typed before this is read inside it. A pipe's lines are all meant."""
-        if os.isatty(0):
+        if os.isatty(0):  # a pipe's lines are all meant
             termios.tcflush(0, termios.TCIFLUSH)
         yield
 
-    @contextmanager
-    def lent(self) -> Iterator[int]:
-        """The terminal's descriptor, for another program to read."""
-        yield 0
+    def remember(self, text: str) -> None:
+        pass
 
-    async def from_editor(self, start: str) -> str:
-        editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
-        with tempfile.TemporaryDirectory(prefix="mini-agent-") as folder, self.lent() as terminal:
-            path = Path(folder) / "prompt.md"
-            path.write_text(start, encoding="utf-8", errors="replace")
-            # Through a shell, as git does, since the variable may hold arguments.
-            arguments = ("/bin/sh", "-c", f'{editor} "$1"', editor, path)
-            process = await asyncio.create_subprocess_exec(
-                *arguments, stdin=terminal, env=os.environ
-            )
-            try:
-                code = await process.wait()
-            finally:
-                with suppress(ProcessLookupError):
-                    process.terminate()
-            if code:
-                raise SetupError(f"{editor} exited with {code}, so nothing was sent. See $EDITOR.")
-            return path.read_text("utf-8", "replace").strip() if path.exists() else ""
+    @cached_property
+    def _stdin(self) -> TextIO:
+        """Not sys.stdin: Python aborts if it exits while a thread is reading that."""
+        return open(0, errors="replace", newline="\n", closefd=False)
+
+    def _read(self, prompt: str) -> str | None:
+        write_stdout(prompt)
+        with suppress(OSError):
+            if line := self._stdin.readline():
+                return line.removesuffix("\n")
+        return None
+
+    def _typed_so_far(self) -> str:
+        return ""
+
+
+class ReadlineReader(LineReader):
+    """With GNU readline or libedit, and the user's own settings for it."""
+
+    def __init__(self, history: History) -> None:
+        import readline
+
+        super().__init__()
+        self._readline, self._history = readline, history
+        readline.set_auto_history(False)
+        for text in history.load():
+            readline.add_history(text)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        modes = termios.tcgetattr(0)
+        try:
+            yield
+        finally:  # readline may be in the middle of a line
+            with suppress(termios.error):
+                termios.tcsetattr(0, termios.TCSANOW, modes)
 
     def remember(self, text: str) -> None:
-        """Adds to the history, if there is one."""
+        if self._history.add(text):
+            self._readline.add_history(text)
 
-    def hold_back(self) -> None:
-        """What was typed ahead waits for the user to press Enter again."""
+    def _read(self, prompt: str) -> str | None:
+        try:
+            return input(prompt)
+        except (EOFError, OSError):
+            return None
+        except UnicodeError:
+            return ""
 
-
-def read_line(prompt: str) -> str | None:
-    """On the main thread."""
-    try:
-        return input(prompt)
-    except (EOFError, OSError, RuntimeError):  # the last, when stdin or stdout is closed
-        return None
-    except UnicodeError:
-        return ""
+    def _typed_so_far(self) -> str:
+        return self._readline.get_line_buffer()

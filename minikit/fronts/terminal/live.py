@@ -3,7 +3,8 @@
 import asyncio
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,8 @@ from typedefs import (
     Reminder,
     Replied,
     Retrying,
+    State,
+    StateChanged,
     TextDelta,
     ThinkingDelta,
     ToolCall,
@@ -48,7 +51,8 @@ if TYPE_CHECKING:
 
 FRAME_SECONDS = 0.08
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-MAX_LIVE_OUTPUT = 400
+MAX_LIVE_OUTPUT = 2000
+LONG_TURN_SECONDS = 20  # the user may have looked away
 MAX_REPLY_ROWS = 20  # that are redrawn at each frame
 
 
@@ -56,7 +60,8 @@ class LiveDisplay(Display):
     def __init__(self, screen: Screen) -> None:
         super().__init__(sys.stdout, streams=True)
         self.cwd = Path()
-        self.typed_ahead: Callable[[], str] = str
+        self.state: State | None = None  # as it was last announced
+        self._is_asking = False
         self._screen = screen
         self._lines: list[str] = []  # final, and not yet drawn
         self._is_after_gap = True
@@ -64,14 +69,14 @@ class LiveDisplay(Display):
         self._reply: MarkdownStream | None = None
         self._is_marked = False  # whether the reply's first line, with its `< `, is final
         self._thought = ""
-        self._output = ""  # the last that a running command printed
+        self._output = ""  # the last that the user's own command printed
         self._progress: Progress | None = None
         self._began: float | None = None  # None when no work is under way
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def width(self) -> int:
-        return max(self._screen.size.columns - 1, 12)  # terminals differ over the last column
+        return max(self._screen.get_size().columns - 1, 12)  # terminals differ over the last column
 
     # --- What the front asks for ---
 
@@ -113,7 +118,7 @@ class LiveDisplay(Display):
         elif detail:
             self._add([f"  {line}" for line in detail.split("\n")])
         rows = sum(width_of(line) // self.width + 1 for line in detail.split("\n"))
-        if rows > self._screen.size.lines - 5:
+        if rows > self._screen.get_size().rows - 5:
             self.say(f"That takes {rows:,} rows. Scroll up to see it all.", "yellow")
         asker = ""
         for speaker in self._speakers.values():
@@ -126,11 +131,41 @@ class LiveDisplay(Display):
         if not self._is_after_gap:
             self._add([""])
 
+    def entered(self, prompt: str, text: str) -> None:
+        """What the user sent, as it stood on the line."""
+        first, *rest = clean(text).split("\n")
+        self._add([paint(line, "bold") for line in (prompt + first, *(f"  {r}" for r in rest))])
+        self._draw()
+
+    def status_line(self) -> str:
+        return (
+            paint(cut(f"  {wording.status(self.state)}", self.width), "dim") if self.state else ""
+        )
+
+    @contextmanager
+    def asking(self) -> Iterator[None]:
+        """The spinner makes way, and the window calls for the user."""
+        self._is_asking = True
+        self._show_title("needs an answer", ring=True)
+        try:
+            yield
+        finally:
+            self._is_asking = False
+            self._show_title("ready" if self._began is None else "working")
+            self._draw()
+
     def begin_work(self) -> None:
-        self._began, self._is_after_gap = time.monotonic(), False
+        self._began = time.monotonic()
+        self._show_title("working")
+        self._draw()
         self._wake()
 
+    def keep_output(self) -> None:
+        self._add(self._own_output())
+
     def end_work(self) -> None:
+        if self._began is not None:
+            self._show_title("ready", ring=time.monotonic() - self._began > LONG_TURN_SECONDS)
         self._end_reply()
         for speaker in reversed(self._speakers.values()):
             for view in speaker.calls.values():
@@ -145,6 +180,9 @@ class LiveDisplay(Display):
         match event:
             case TextDelta(text):
                 self._take_text(text)
+            case StateChanged(state):
+                self.state = state
+                self._screen.update([], self._screen.live)
             case ThinkingDelta(text):
                 self._thought = (self._thought + text)[-500:]
             case Progress():
@@ -167,14 +205,20 @@ class LiveDisplay(Display):
                 self._take(event.event, self._subagent(event, speaker))
             case ToolStarted(call):
                 argument = wording.main_argument(event, str(self.cwd))
-                speaker.calls[call.id] = CallView(call, argument, is_brief=bool(speaker.label))
+                command = str(call.input.get("command", "")) if call.name == "Bash" else ""
+                view = CallView(call, argument, command, is_brief=bool(speaker.label))
+                speaker.calls[call.id] = view
+            case ToolProgress(call_id, text) if call_id in speaker.calls:
+                view = speaker.calls[call_id]
+                view.output = (view.output + text)[-MAX_LIVE_OUTPUT:]
             case ToolProgress(_, text):
                 self._output = (self._output + text)[-MAX_LIVE_OUTPUT:]
             case ToolFinished(call, result):
                 self._output = ""
                 self._finish(call, result, speaker)
             case CommandStarted(command) if speaker.calls:
-                next(reversed(speaker.calls.values())).command = command
+                view = speaker.calls.get(event.call_id) or next(reversed(speaker.calls.values()))
+                view.command, view.has_run = command, True
             case CommandStarted(command):
                 self._add(calls.command_lines(command, room, None), speaker)
             case Blocked(call=ToolCall(call_id)) if call_id in speaker.calls:
@@ -244,6 +288,9 @@ class LiveDisplay(Display):
             self._lines += speaker.labelled(lines) if speaker else lines
             self._is_after_gap = not self._lines[-1]
 
+    def _show_title(self, doing: str, ring: bool = False) -> None:
+        self._screen.show_title(f"mini-agent {doing} · {self.cwd.name}".rstrip(" ·"), ring)
+
     def _wake(self) -> None:
         if self._timer is None and (self._began is not None or self._progress):
             self._timer = asyncio.get_running_loop().call_later(FRAME_SECONDS, self._next_frame)
@@ -256,12 +303,14 @@ class LiveDisplay(Display):
     def _draw(self) -> None:
         live: list[str] = []
         if self._reply:
-            height = min(max(self._screen.size.lines - 6, 2), MAX_REPLY_ROWS)
+            height = min(max(self._screen.get_size().rows - 6, 2), MAX_REPLY_ROWS)
             final, rest = self._reply.advance(self.width - 2, height)
             self._add_to_reply(final)
             live = self._as_reply(rest)
-        if self._began is not None:
-            live += self._activity() + self._status(time.monotonic() - self._began)
+        if self._is_asking:
+            live = []
+        elif self._began is not None:
+            live += self._activity() + self._spinner(time.monotonic() - self._began)
         elif self._progress:
             live.append(wording.progress_bar(self._progress, self.width))
         lines, self._lines = self._lines, []
@@ -272,21 +321,22 @@ class LiveDisplay(Display):
         for speaker in self._speakers.values():
             for view in speaker.calls.values():
                 lines += speaker.labelled(view.running(self._room(speaker)))
-        latest = output_lines(self._output)[-calls.OUTPUT_LINES :]
-        lines += calls.last_lines(latest, self.width)
+        lines += self._own_output()
         if self._progress:
             lines.append(wording.progress_bar(self._progress, self.width))
         return lines
 
-    def _status(self, seconds: float) -> list[str]:
+    def _own_output(self) -> list[str]:
+        return calls.last_lines(output_lines(self._output)[-calls.OUTPUT_LINES :], self.width)
+
+    def _spinner(self, seconds: float) -> list[str]:
         frame = SPINNER[int(seconds / FRAME_SECONDS) % len(SPINNER)]
         doing = "Thinking" if self._thought else "Working"
-        words = f"{doing} · {figures.whole_seconds(seconds)} · Ctrl-C stops"
+        words = f"{doing} · {figures.whole_seconds(seconds)} · Esc stops"
         lines = ["", f"{paint(frame, 'cyan')} {paint(cut(words, self.width - 2), 'dim')}"]
         if thought := " ".join(self._thought.split()):
             lines.append("  " + paint(cut_start(thought, self.width - 2), "dim"))
-        typed = self.typed_ahead()
-        return [*lines, typed and paint("  next: ", "dim") + cut_start(typed, self.width - 8)]
+        return lines
 
 
 def _prose(text: str, width: int, style: str = "") -> list[str]:

@@ -1,81 +1,105 @@
 """The terminal's output: lines that are written once, and below them a few that are redrawn."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TextIO
 
-from minikit.fronts.text import unpainted, width_of
+from prompt_toolkit.application import Application, in_terminal
+from prompt_toolkit.application.current import set_app
+from prompt_toolkit.data_structures import Size
+from prompt_toolkit.output import ColorDepth
+from prompt_toolkit.output.vt100 import Vt100_Output
 
-# With wrapping off, a live line takes one row even if the terminal finds it wider than we do.
-WRAP_OFF, WRAP_ON = "\x1b[?7l", "\x1b[?7h"
+from minikit.fronts.text import one_line, unpainted
+
+# xterm's modifyOtherKeys, without which most terminals send Shift-Enter as Enter.
+TELL_KEYS_APART, USUAL_KEYS = "\x1b[>4;1m", "\x1b[>4m"
+SAVE_TITLE, RESTORE_TITLE = "\x1b[22;0t", "\x1b[23;0t"
 
 
-class Screen:
-    """The live lines always fit the window, so scrollback is never drawn twice."""
+class Screen(Vt100_Output):
+    """prompt_toolkit redraws the live lines with the prompt. The others go to the scrollback."""
 
     def __init__(self, out: TextIO, environ: Mapping[str, str]) -> None:
-        self.is_dumb = environ.get("TERM", "dumb") == "dumb"  # it cannot move its cursor
-        self._has_colour = not self.is_dumb and not environ.get("NO_COLOR")
-        self._out = out
-        self._live: list[str] = []  # as they are on the screen; the cursor ends the last
+        self._has_colour = not environ.get("NO_COLOR")
+        depth = ColorDepth.ANSI_COLORS_ONLY if self._has_colour else ColorDepth.MONOCHROME
+        super().__init__(out, self._size, environ.get("TERM"), depth, enable_cpr=False)
+        self.live: list[str] = []
+        self.app: Application[None] | None = None
         self._backlog: list[str] = []
-        self._holders: list[Callable[[], None] | None] = []
-        self._lock = threading.RLock()  # Ctrl-Z is handled on another thread
-
-    @property
-    def size(self) -> os.terminal_size:
-        with suppress(OSError):
-            if all(size := os.get_terminal_size(self._out.fileno())):
-                return size
-        return os.terminal_size((80, 24))
+        self._is_lent = False
+        self._is_mid_frame = False
+        self._title = ""
 
     def update(self, lines: list[str], live: list[str]) -> None:
         """Adds `lines` for good, and puts `live` in place of the last live lines."""
-        with self._lock:
-            self._backlog += lines
-            if not self._holders:
-                lines, self._backlog = self._backlog, []
-                self._draw(lines, [] if self.is_dumb else live[1 - max(self.size.lines, 2) :])
-            elif lines and (on_backlog := self._holders[-1]):
-                on_backlog()
+        self.live = live
+        self._backlog += lines
+        if self._backlog and not self._is_lent:
+            text, self._backlog = "".join(f"{line}\n" for line in self._backlog), []
+            with self._above_the_prompt():
+                self.write_raw(text if self._has_colour else unpainted(text))
+        elif self.app:
+            self.app.invalidate()
+
+    @asynccontextmanager
+    async def lent(self) -> AsyncIterator[None]:
+        """Another program, such as an editor, has the terminal. Lines wait."""
+        assert self.app
+        self._is_lent = True
+        try:
+            with set_app(self.app):
+                async with in_terminal():
+                    yield
+        finally:
+            self._is_lent = False
+            self.update([], self.live)
+
+    def show_title(self, title: str, ring: bool = False) -> None:
+        """An empty one puts back the title that the window had."""
+        if title != self._title:
+            self.write_raw("" if self._title else SAVE_TITLE)
+            self.write_raw(f"\x1b]2;{one_line(title, 80)}\x07" if title else RESTORE_TITLE)
+            self._title = title
+        self.write_raw("\a" * ring)
+        self.flush()
 
     @contextmanager
-    def held(self, on_backlog: Callable[[], None] | None = None) -> Iterator[None]:
-        """Leaves the terminal to someone else. Lines wait, and `on_backlog` hears of them."""
-        with self._lock:
-            self.update([], [])
-            self._holders.append(on_backlog)
+    def _above_the_prompt(self) -> Iterator[None]:
+        """In one write and with the keyboard left as it is, so nothing flickers or echoes."""
+        app = self.app if self.app and self.app.is_running and not self.app.is_done else None
+        self._is_mid_frame = True
         try:
+            if app:
+                app.renderer.erase()
             yield
+            if app:
+                with set_app(app):
+                    app.render_counter += 1  # or the last frame's text is used again
+                    app.renderer.render(app, app.layout)
         finally:
-            with self._lock:
-                self._holders.remove(on_backlog)
-                self.update([], [])
+            self._is_mid_frame = False
+            self.flush()
 
-    def write(self, text: str) -> None:
-        with self._lock, suppress(OSError):  # after a hang-up, which ends the program anyway
-            self._out.write(text if self._has_colour else unpainted(text))
-            self._out.flush()
+    def _size(self) -> Size:
+        with suppress(OSError):
+            if all(size := os.get_terminal_size(self.stdout.fileno())):
+                return Size(size.lines, size.columns)
+        return Size(24, 80)
 
-    def _draw(self, lines: list[str], live: list[str]) -> None:
-        old, new = self._live or [""], [*lines, *(live or [""])]
-        self._live = live
-        if old == new:
-            return
-        same = 0  # rows at the top that can stay
-        while same < min(len(old), len(new)) - 1 and old[same] == new[same]:
-            same += 1
-        text = self._erasing(old[same:]) + "".join(f"{line}\n" for line in lines[same:])
-        if redrawn := "\n".join(live[max(same - len(lines), 0) :]):
-            text += WRAP_OFF + redrawn + WRAP_ON
-        self.write(text)
+    # --- What prompt_toolkit calls ---
 
-    def _erasing(self, lines: list[str]) -> str:
-        if lines == [""]:
-            return ""
-        # If the window has been made narrower, the terminal has wrapped them after all.
-        columns = self.size.columns
-        rows = sum(max(width_of(unpainted(line)) - 1, 0) // columns + 1 for line in lines)
-        return "\r" + (f"\x1b[{rows - 1}A" if rows > 1 else "") + "\x1b[J"
+    def flush(self) -> None:
+        if not self._is_mid_frame:
+            with suppress(OSError):  # after a hang-up, which ends the program anyway
+                super().flush()
+
+    def enable_bracketed_paste(self) -> None:
+        super().enable_bracketed_paste()
+        self.write_raw(TELL_KEYS_APART)
+
+    def disable_bracketed_paste(self) -> None:
+        if not self._is_mid_frame:
+            super().disable_bracketed_paste()
+            self.write_raw(USUAL_KEYS)

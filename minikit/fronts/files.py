@@ -1,0 +1,70 @@
+"""Finds a project's files and folders from a few letters, to complete an @path."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+
+from minikit.common.git import Git, GitError
+from minikit.common.paths import repository_root
+
+MAX_WALKED = 100_000  # files, outside a repository
+SKIPPED_FOLDERS = ("node_modules", "__pycache__", "venv")
+
+
+class FileIndex:
+    """Empty until `build` has run. A search may go on meanwhile, and sees the last list."""
+
+    def __init__(self, cwd: Path, environ: Mapping[str, str]) -> None:
+        self.cwd = cwd
+        self._environ = environ
+        # Each path, then the path and its last part in lower case. The shortest come first.
+        self._entries: list[tuple[str, str, str]] = []
+
+    def build(self) -> None:
+        """It blocks, so give it a thread."""
+        files = self._known_to_git() or islice(self._walked(), MAX_WALKED)
+        paths: set[str] = set()
+        for path in filter(str.isprintable, files):
+            while path and path not in paths:
+                paths.add(path)
+                path = path[: path.rfind("/", 0, -1) + 1]  # its folder, with the slash
+        self._entries = [
+            (path, path.lower(), path.lower().rstrip("/").rpartition("/")[2])
+            for path in sorted(sorted(paths), key=len)
+        ]
+
+    def search(self, query: str, limit: int) -> list[str]:
+        """The best first: by the name's start, the name, the path, and last by letters in order."""
+        query, entries = query.lower(), self._entries
+        in_order = re.compile("".join(f"[^{c}]*+{c}" for c in map(re.escape, query)))
+        matches = chain(
+            (path for path, _, name in entries if name.startswith(query)),
+            (path for path, _, name in entries if query in name),
+            (path for path, lower, _ in entries if query in lower),
+            (path for path, lower, _ in entries if in_order.match(lower)),
+        )
+        found: dict[str, None] = {}
+        for path in matches:
+            found[path] = None
+            if len(found) == limit:
+                break
+        return list(found)
+
+    def _known_to_git(self) -> list[str]:
+        root = repository_root(self.cwd)
+        if root and (git := Git.at(root, self._environ)):
+            with suppress(GitError):
+                listed = git.run("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+                here = "".join(f"{part}/" for part in self.cwd.relative_to(root).parts)
+                paths = os.fsdecode(listed).split("\0")[:-1]
+                return [path.removeprefix(here) for path in paths if path.startswith(here)]
+        return []
+
+    def _walked(self) -> Iterator[str]:
+        for folder, inner, names in os.walk(self.cwd):
+            inner[:] = [name for name in inner if name[0] != "." and name not in SKIPPED_FOLDERS]
+            here = "".join(f"{part}/" for part in Path(folder).relative_to(self.cwd).parts)
+            yield from (here + name for name in names)

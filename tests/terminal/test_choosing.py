@@ -1,0 +1,49 @@
+"""The file index, and questions with choices."""
+
+import io
+import os
+import subprocess
+
+import pytest
+
+from minikit.fronts.display import Display
+from minikit.fronts.files import FileIndex
+from minikit.fronts.terminal.lines import LineReader
+from minikit.fronts.terminal.questions import Asker
+from typedefs import Answer, Choice, Question
+
+
+@pytest.mark.parametrize("has_git", [True, False])
+def test_a_file_is_found_by_a_few_letters(project, has_git):
+    for name in ("src/click/core.py", "score.py", "core/x.py", "node_modules/core.js"):
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).touch()
+    if has_git:
+        subprocess.run(["git", "init", "-q", project], check=True)
+        (project / ".gitignore").write_text("node_modules")
+    index = FileIndex(project, os.environ)
+    index.build()
+    assert index.search("Core", 9) == ["core/", "src/click/core.py", "score.py", "core/x.py"]
+    assert index.search("clkcore", 9) == ["src/click/core.py"]
+    assert index.search("]^\\", 9) == []
+
+
+class Replies(LineReader):
+    def __init__(self, replies):
+        self._replies = iter(replies)
+
+    async def line(self, prompt):
+        return next(self._replies)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("multiple", "replies", "feedback"),
+    [(False, ["", "3", "1 2", "2"], "Blue"), (True, ["2, 1"], "Blue, Red"), (False, ["no"], "no")],
+)
+async def test_a_choice_takes_numbers_or_words(multiple, replies, feedback):
+    out, choices = io.StringIO(), (Choice("Red", "Warm"), Choice("Blue"))
+    asker = Asker(Display(out, streams=True), Replies(replies))
+    question = Question("choice", "Which?", choices=choices, multiple=multiple)
+    assert await asker.ask(question) == Answer(True, feedback)
+    assert "1. Red   Warm" in out.getvalue()
