@@ -168,4 +168,6 @@ def test_a_script_loads_no_renderer_and_outlives_its_stderr(cli, model):
     )
     os.close(writer)
     cli.env["PYTHONPROFILEIMPORTTIME"] = "1"
-    assert not re.search(r"(?m)\| +(rich|pygments|readline|prompt_toolkit)$", cli.run("-p", "go").stderr)
+    assert not re.search(
+        r"(?m)\| +(rich|pygments|readline|prompt_toolkit)$", cli.run("-p", "go").stderr
+    )

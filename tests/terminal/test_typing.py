@@ -36,7 +36,7 @@ def test_the_menu_completes_and_shift_tab_changes_the_mode(cli, model):
     cli.write("my notes/first.txt", "the gist")
     cli.write(".claude/commands/greet.md", "Say hello to $ARGUMENTS")
     model.fallback = lambda seen: "Noted."
-    window = Window(cli)
+    window = Window(cli, "--permission-mode", "auto")
     window.at_prompt()
     window.type("read @frst")
     window.see("▸ @my\\ notes/first.txt")

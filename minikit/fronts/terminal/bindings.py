@@ -121,15 +121,16 @@ def _control(editor: "Editor") -> KeyBindings:
     def escape(event: KeyPressEvent) -> None:
         if editor.menu.offers:
             editor.menu.close()
-        elif not editor.is_idle:
+        elif editor.is_asking or editor.display.is_working:
             editor.console.stop_work()
 
     @keys.add("c-c")
     def interrupt(event: KeyPressEvent) -> None:
-        if editor.is_idle and not editor.is_asking:
-            editor.clear()
-        else:
+        is_at_work = editor.is_asking or editor.display.is_working
+        if is_at_work or not (editor.is_idle or editor.buffer.text):  # such as a slow start
             editor.console.interrupt()
+        else:
+            editor.clear()
 
     @keys.add("c-d", filter=Condition(lambda: not editor.buffer.text))
     def leave(event: KeyPressEvent) -> None:

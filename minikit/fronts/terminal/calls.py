@@ -12,6 +12,7 @@ INDENT = "     "
 COMMAND_LINES = 6
 OUTPUT_LINES = 5
 DIFF_LINES = 30
+MIN_NOTE = 20  # columns, beside a long command
 DIFF_STYLES = {"+": "green", "-": "red"}
 TODO_STYLES = {"completed": "dim", "in_progress": "bold"}
 
@@ -59,7 +60,7 @@ class CallView:
         """The call and a note on it. For Bash, the command alone says what the call is."""
         if self.call.name != "Bash" or not self.command:
             return [self.heading(width, note, style), *command_lines(self.command, width, limit)]
-        note = note and cut(f" · {note}", width // 2)
+        note = note and cut(f" · {note}", max(width - 4 - width_of(self.command), MIN_NOTE))
         lines = command_lines(self.command, width - width_of(note), limit)
         lines = lines[:1] if limit == 1 else lines
         return [*lines[:-1], lines[-1] + paint(note, style)]

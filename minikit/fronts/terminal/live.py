@@ -78,6 +78,10 @@ class LiveDisplay(Display):
     def width(self) -> int:
         return max(self._screen.get_size().columns - 1, 12)  # terminals differ over the last column
 
+    @property
+    def is_working(self) -> bool:
+        return self._began is not None
+
     # --- What the front asks for ---
 
     def say(self, text: str, style: str = "") -> None:

@@ -14,6 +14,9 @@ class PasteLabels:
         self._labelled: dict[str, str] = {}
 
     def fold(self, text: str) -> str:
+        for label, pasted in self._labelled.items():
+            if len(folded := text.replace(pasted, label)) <= MAX_CHARACTERS:
+                text = folded
         lines = text.strip("\n").count("\n") + 1
         if len(text) <= MAX_CHARACTERS and lines <= MAX_LINES:
             return text
