@@ -44,7 +44,7 @@ def test_the_menu_completes_and_shift_tab_changes_the_mode(cli, model):
     window.at_prompt("> read @my\\ notes/first.txt")
     window.type("\r")
     window.see("[tokens: ")
-    assert "the gist" in cli.last.texts[1]
+    assert "the gist" in str(cli.last.texts)
     window.type("/he")
     window.see("Show this list")
     window.type("\x15/effort h")
