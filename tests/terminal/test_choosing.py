@@ -5,11 +5,13 @@ import os
 import subprocess
 
 import pytest
+from emulator import Window
 
 from minikit.fronts.display import Display
 from minikit.fronts.files import FileIndex
 from minikit.fronts.terminal.lines import LineReader
 from minikit.fronts.terminal.questions import Asker
+from scripted import Call
 from typedefs import Answer, Choice, Question
 
 
@@ -47,3 +49,16 @@ async def test_a_choice_takes_numbers_or_words(multiple, replies, feedback):
     question = Question("choice", "Which?", choices=choices, multiple=multiple)
     assert await asker.ask(question) == Answer(True, feedback)
     assert "1. Red   Warm" in out.getvalue()
+
+
+@pytest.mark.slow
+def test_the_model_puts_a_choice_at_the_terminal(cli, model):
+    options = [{"label": name, "description": "A colour"} for name in ("Red", "Blue")]
+    asked = {"question": "Which?", "header": "Colour", "options": options, "multiSelect": False}
+    model.script(Call("AskUserQuestion", questions=[asked]), "Done.")
+    window = Window(cli, "go")
+    window.at_prompt("[1-2]")
+    window.type("2\r")
+    window.see("Done.")
+    window.leave()
+    assert "Blue" in cli.results[0]

@@ -80,7 +80,7 @@ class InteractiveFront(CommandLineFront):
             return await super().serve()
 
     async def agent_options(self) -> Json:
-        options = await super().agent_options() | {"attended": True}
+        options = await super().agent_options() | {"attended": os.isatty(0)}
         if os.isatty(0) and repository_root(self.settings.cwd):  # so somebody is there, with undo
             options["default_permission_mode"] = "auto"
         return options
