@@ -19,6 +19,7 @@ while modules:
     exec(code, vars(module))
 module.main()
 """
+PIPE_BYTES = 16_384  # what a pipe holds on any system
 
 
 class Helper:
@@ -31,7 +32,12 @@ class Helper:
 
     def prepare(self) -> tuple[list[str], int]:
         """A command line, and a descriptor for the caller to pass to it and then close."""
-        descriptor = nameless_file(self._code)
+        if len(self._code) <= PIPE_BYTES:  # so neither a full disk nor `ulimit -f` can stop it
+            descriptor, writer = os.pipe()
+            with open(writer, "wb") as pipe:
+                pipe.write(self._code)
+        else:
+            descriptor = nameless_file(self._code)
         return [self._python, "-I", "-S", "-c", BOOTSTRAP, str(descriptor)], descriptor
 
 
