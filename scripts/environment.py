@@ -1,4 +1,4 @@
-"""Makes .venv from a lock file, unless it is up to date. Usage: environment.py run|dev|local"""
+"""Makes .venv from the lock files, unless it is up to date. Usage: environment.py run|dev|EXTRA"""
 
 import fcntl
 import hashlib
@@ -11,11 +11,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
-LOCKS = {
-    "run": "requirements.txt",
-    "dev": "requirements-dev.txt",
-    "local": "requirements-local.txt",
-}
 # llama.cpp's support for images is not used, and would make the build much longer.
 CMAKE_ARGS = "-DLLAVA_BUILD=OFF"
 
@@ -33,13 +28,16 @@ def install(*arguments: str) -> None:
 
 
 def main(purpose: str) -> None:
-    inputs = (ROOT / LOCKS[purpose]).read_bytes() + (ROOT / "pyproject.toml").read_bytes()
+    locks = {"run": ["requirements.txt"], "dev": ["locks/dev.txt"]}.get(
+        purpose, ["requirements.txt", f"locks/{purpose}.txt"]
+    )
+    inputs = b"".join((ROOT / name).read_bytes() for name in (*locks, "pyproject.toml"))
     wanted = hashlib.sha256(inputs + bytes(ROOT)).hexdigest()
     stamp = VENV / f"{purpose}.stamp"
     if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
         return
     time = "some minutes" if purpose == "local" else "a minute"
-    print(f"Setting up {VENV} from {LOCKS[purpose]}; this takes {time}.", file=sys.stderr)
+    print(f"Setting up {VENV} from {locks[-1]}; this takes {time}.", file=sys.stderr)
     os.environ["CMAKE_ARGS"] = f"{CMAKE_ARGS} {os.environ.get('CMAKE_ARGS', '')}"
     with (ROOT / ".venv.lock").open("w") as guard:
         fcntl.flock(guard, fcntl.LOCK_EX)
@@ -47,7 +45,7 @@ def main(purpose: str) -> None:
             shutil.rmtree(VENV, ignore_errors=True)
             cure = "On Debian and Ubuntu, install the package python3-venv."
             step(sys.executable, "-I", "-m", "venv", VENV, cure=cure)
-        install("--require-hashes", "--no-deps", "--requirement", LOCKS[purpose])
+        install("--require-hashes", "--no-deps", *(f"--requirement={lock}" for lock in locks))
         if purpose == "dev":
             install("--no-deps", "--no-build-isolation", "--editable", ".")
         stamp.write_text(wanted)

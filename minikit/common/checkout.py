@@ -1,8 +1,18 @@
-"""Lets the scripts at the top of a checkout run under a Python that lacks their dependencies."""
+"""Gets what a run lacks: a checkout's own environment, or an extra."""
 
 import os
+import subprocess
 import sys
+from collections.abc import Mapping
+from importlib import invalidate_caches
 from importlib.util import find_spec
+from pathlib import Path
+
+from typedefs import SetupError
+
+INSTALLER = Path(__file__).resolve().parents[2] / "scripts" / "environment.py"
+# A module by which each extra is known.
+EXTRAS = {"serve": "dbos", "acp": "acp", "otel": "opentelemetry.sdk", "embeddings": "onnxruntime"}
 
 
 def ensure_environment(script: str) -> None:
@@ -14,3 +24,25 @@ def ensure_environment(script: str) -> None:
     equipped = all(find_spec(name) for name in ("httpx2", "litellm", "mcp", "wcmatch"))
     if os.path.exists(launcher) and not at_home and not equipped:
         os.execv(launcher, [launcher, "run", script, *sys.argv[1:]])
+
+
+def may_install(environ: Mapping[str, str]) -> bool:
+    """scripts/run sets the variable. An environment that somebody else made is left alone."""
+    at_home = Path(sys.prefix).resolve() == (INSTALLER.parent.parent / ".venv").resolve()
+    return at_home and environ.get("MINI_AGENT_MAY_INSTALL") == "1"
+
+
+def has_extra(name: str) -> bool:
+    try:
+        return find_spec(EXTRAS[name]) is not None
+    except ModuleNotFoundError:  # of the package that it is in
+        return False
+
+
+def require_extra(name: str, environ: Mapping[str, str]) -> None:
+    """Under scripts/run it is installed if need be, which blocks."""
+    if not has_extra(name) and may_install(environ):
+        subprocess.run([sys.executable, "-I", INSTALLER, name], stdin=subprocess.DEVNULL)
+        invalidate_caches()
+    if not has_extra(name):
+        raise SetupError(f"This needs the {name} extra. In the clone, run: pip install '.[{name}]'")

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 
+from minikit.common.checkout import may_install
 from minikit.common.text import did_you_mean
 from minikit.config.model_names import ALIASES, full_name, suggested_names
 from minikit.config.settings import Settings
@@ -121,7 +122,7 @@ async def _offer(model: Model, settings: Settings, ask: Ask) -> None:
     """Comes before any use of the network, which is why the sizes are not looked up."""
     from minikit.models.local import setup
 
-    if not setup.has_extra() and not setup.may_install(settings.environ):
+    if not setup.has_extra() and not may_install(settings.environ):
         raise SetupError(f"{NO_MODEL} {setup.GET_EXTRA}")
     if model.weights and setup.has_extra():
         return

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
+from minikit.common.checkout import INSTALLER, may_install
 from minikit.models.local import weights
 from minikit.models.local.processes import Program
 from minikit.models.local.weights import Source
@@ -22,7 +22,6 @@ from typedefs import Ask, Emit, Json, Notice, Progress, Question, SetupError
 
 HUB = Path(__file__).with_name("hub.py")
 CONVERTER = Path(__file__).with_name("convert.py")
-INSTALLER = Path(__file__).resolve().parents[3] / "scripts" / "environment.py"
 CONVERTIBLE = r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct"
 CHECKPOINT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 CONVERTED_SHARE = 0.54  # of a checkpoint's size: 8.5 bits a weight, from 16
@@ -45,12 +44,6 @@ class RemoteFile(NamedTuple):
 
 def has_extra() -> bool:
     return all(find_spec(name) for name in ("llama_cpp", "gguf"))
-
-
-def may_install(environ: Mapping[str, str]) -> bool:
-    """scripts/run sets the variable. An environment that somebody else made is left alone."""
-    at_home = Path(sys.prefix).resolve() == (INSTALLER.parent.parent / ".venv").resolve()
-    return at_home and environ.get("MINI_AGENT_MAY_INSTALL") == "1"
 
 
 class Setup:
