@@ -114,6 +114,7 @@ class Cli:
             dimensions=(40, columns),
         )
         child.delaybeforesend = None
+        child.linesep = "\r"  # Enter. A line feed is Ctrl-J, which makes a new line.
         return child
 
     def agent(self, **flags):
