@@ -23,7 +23,7 @@ from minikit.host.hooks.command_hooks import CommandHooks
 from minikit.host.hooks.dispatch import Hooks
 from minikit.host.limits import Budget, Ledger
 from minikit.host.mcp.functions import FunctionServer
-from minikit.host.mcp.handles import Route
+from minikit.host.mcp.handles import Route, User
 from minikit.host.mcp.servers import Servers
 from minikit.host.model_choice import Models
 from minikit.host.options import Options
@@ -88,8 +88,14 @@ class Session:
         keyless = settings.without_keys(settings.environ)
         self.models = Models(settings, emit, ask)
         self.connections = Connections()
+        user = User(
+            self.questions.ask,
+            can_answer=lambda: ask is not None and not self.permissions.never_asks,
+            shows_choices=is_attended,
+            folders=lambda: self.permissions.folders,
+        )
         self.servers = Servers(
-            settings, lambda: builtin(settings, keyless, self.models.main.window), emit
+            settings, lambda: builtin(settings, keyless, self.models.main.window), emit, user
         )
         ask_host = self._may_reach if ask else None
         self._network = Network(settings.allow_host, keyless, ask_host, emit)

@@ -17,6 +17,7 @@ from minikit.common.text import without_surrogates
 from minikit.config.servers import ServerSpec
 from minikit.config.settings import Settings
 from minikit.host.mcp import remote_content
+from minikit.host.mcp.elicitation import Responder
 from minikit.host.mcp.handles import T
 from minikit.host.mcp.transports import EXIT_SECONDS, HttpTransport, StdioTransport, Streams
 from typedefs import Json, Tool, ToolResult
@@ -37,10 +38,11 @@ class ForgottenError(ConnectionError):
 
 
 class Connection:
-    def __init__(self, spec: ServerSpec, settings: Settings) -> None:
+    def __init__(self, spec: ServerSpec, settings: Settings, responder: Responder) -> None:
         self.stale: set[str] = set()  # the values of CHANGES that should be listed again
         self.is_retired = False  # it takes no new work, and closes when its requests are done
         self._spec = spec
+        self._responder = responder
         self._transport: StdioTransport | HttpTransport
         if spec.transport == "stdio":
             self._transport = StdioTransport(spec, settings)
@@ -152,6 +154,8 @@ class Connection:
             raise
         finally:
             self._requests -= 1
+            if not self._requests:  # so nothing is left that could use an answer
+                self._responder.withdraw_questions()
             if self.is_retired:
                 self.retire()
 
@@ -177,6 +181,8 @@ class Connection:
             self._watched_streams(),
             mode=mode,
             cache=None,
+            elicitation_callback=self._responder.elicit,
+            list_roots_callback=self._responder.list_roots,
             client_info=types.Implementation(name="mini-agent", version=__version__),
             validate_tool_results=False,  # the call has run, so the model should see what came
         )
@@ -229,6 +235,9 @@ class Connection:
             self.stale.add(CHANGES[message.method])
         elif isinstance(message, types.JSONRPCResponse):
             remote_content.mend_tool_list(message.result)
+            # The 2026 protocol says to assume this, but the SDK would refuse the result.
+            if self._client and self._client.protocol_version >= "2026":
+                message.result.setdefault("resultType", "complete")
 
     def _explain(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):

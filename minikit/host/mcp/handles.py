@@ -2,14 +2,16 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
 
 from minikit.config.servers import ServerSpec
 from minikit.prompts import prompt
-from typedefs import HIDDEN_KEY, STATE_KEY, Json, Server, Tool, ToolResult
+from typedefs import HIDDEN_KEY, STATE_KEY, Ask, Json, Server, Tool, ToolResult
 
 T = TypeVar("T")
 
@@ -39,6 +41,55 @@ class HookTool(Tool):
     events: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class User:
+    """The user, as far as a server may reach them."""
+
+    ask: Ask
+    can_answer: Callable[[], bool]
+    shows_choices: bool
+    folders: Callable[[], Sequence[Path]]
+    one_form: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Deadlines:
+    """Those of one server's requests. They stand still while it waits for the user."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[asyncio.Timeout, float] = {}
+        self._pauses = 0
+
+    @property
+    def are_running(self) -> bool:
+        return bool(self._seconds)
+
+    @asynccontextmanager
+    async def within(self, seconds: float) -> AsyncIterator[None]:
+        async with asyncio.timeout(None if self._pauses else seconds) as timeout:
+            self._seconds[timeout] = seconds
+            try:
+                yield
+            finally:
+                del self._seconds[timeout]
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Afterwards each request has its whole time again."""
+        self._pauses += 1
+        self._reschedule()
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self._reschedule()
+
+    def _reschedule(self) -> None:
+        now = asyncio.get_running_loop().time()
+        for timeout, seconds in self._seconds.items():
+            if not timeout.expired():
+                timeout.reschedule(None if self._pauses else now + seconds)
+
+
 @dataclass(eq=False)
 class ServerHandle:
     """A server in this process. `RemoteHandle` adds what a connection needs."""
@@ -51,6 +102,7 @@ class ServerHandle:
     hidden: list[str] = field(default_factory=list)  # see HIDDEN_KEY
     hook_tools: list[HookTool] = field(default_factory=list)
     call_seconds: float = CALL_SECONDS
+    deadlines: Deadlines = field(default_factory=Deadlines)
 
     @property
     def name(self) -> str:
@@ -109,7 +161,7 @@ class ServerHandle:
     async def _ask(self, request: Callable[[Server], Awaitable[T]], seconds: float) -> T:
         """Raises ConnectionError, with a reason fit to show, whatever went wrong."""
         try:
-            async with asyncio.timeout(seconds):
+            async with self.deadlines.within(seconds):
                 return await self._send(request)
         except Exception as error:
             raise ConnectionError(self._reason(error, seconds)) from error

@@ -9,7 +9,8 @@ from minikit.config.schema import Fault, PositiveAmount, checked
 from minikit.config.servers import ServerSpec
 from minikit.config.settings import Settings
 from minikit.host.mcp.connection import Connection, ForgottenError, LostError
-from minikit.host.mcp.handles import CALL_SECONDS, Absent, ServerHandle, T
+from minikit.host.mcp.elicitation import Responder
+from minikit.host.mcp.handles import CALL_SECONDS, Absent, ServerHandle, T, User
 from typedefs import HIDDEN_KEY, STATE_KEY, Emit, Json, Notice, Server, SetupError, ToolResult
 
 CONNECT_SECONDS = 30.0
@@ -20,13 +21,16 @@ class RemoteHandle(ServerHandle):
     """Connects again at the next use after a loss. Meanwhile its tools and hooks stay listed,
     so that a guard which has died refuses calls instead of vanishing."""
 
-    def __init__(self, spec: ServerSpec, settings: Settings, hidden: list[str], emit: Emit) -> None:
+    def __init__(
+        self, spec: ServerSpec, settings: Settings, hidden: list[str], emit: Emit, user: User
+    ) -> None:
         super().__init__(spec, Absent("it is not connected"), hidden=hidden)
         self.greeting: tuple[str, Json] | None = None  # a URI and state, read on each connection
         self.call_seconds = _seconds(settings, "MCP_TOOL_TIMEOUT", CALL_SECONDS)
         self._connect_seconds = _seconds(settings, "MCP_TIMEOUT", CONNECT_SECONDS)
         self._settings = settings
         self._emit = emit
+        self._responder = Responder(spec.name, user, self.deadlines)
         self._last_report = ""
         self._connections: list[Connection] = []  # every one that may need closing
         self._connecting: asyncio.Task[None] | None = None
@@ -115,7 +119,7 @@ class RemoteHandle(ServerHandle):
             raise
 
     async def _connect(self) -> None:
-        connection = Connection(self.spec, self._settings)
+        connection = Connection(self.spec, self._settings, self._responder)
         self._connections = [*(c for c in self._connections if not c.is_closed), connection]
         try:
             async with asyncio.timeout(self._connect_seconds):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from minikit.config.servers import ServerSpec, configured_specs, flag_specs
 from minikit.config.settings import Settings
 from minikit.host.callbacks import KINDS, BareBash
-from minikit.host.mcp.handles import Absent, Route, ServerHandle
+from minikit.host.mcp.handles import Absent, Route, ServerHandle, User
 from typedefs import Emit, Json, Notice, Server, ServerState, SetupError, Tool
 
 if TYPE_CHECKING:
@@ -26,13 +26,16 @@ BARE_BASH = Route(BareBash.tool, ServerHandle(ServerSpec("host", "builtin"), Bar
 
 
 class Servers:
-    def __init__(self, settings: Settings, builtin: Callable[[], Server], emit: Emit) -> None:
+    def __init__(
+        self, settings: Settings, builtin: Callable[[], Server], emit: Emit, user: User
+    ) -> None:
         self.handles: list[ServerHandle] = []
         self.named: list[ServerHandle] = []  # those of the handles that are the user's choice
         self.routes: dict[str, Route] = {}
         self._settings = settings
         self._builtin = builtin
         self._emit = emit
+        self._user = user
         self._remotes: list[RemoteHandle] = []
         self._routed: list[list[Tool]] = []  # the lists that `routes` was made from
         # (server, tool) -> offered name. It only grows, so that a name never changes its meaning
@@ -148,7 +151,7 @@ class Servers:
         await asyncio.to_thread(importlib.import_module, "minikit.host.mcp.remote")
         from minikit.host.mcp.remote import RemoteHandle
 
-        self._remotes.append(RemoteHandle(spec, self._settings, hidden, self._emit))
+        self._remotes.append(RemoteHandle(spec, self._settings, hidden, self._emit, self._user))
         return self._remotes[-1]
 
     def _route(self) -> None:
