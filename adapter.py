@@ -8,7 +8,7 @@ from minikit.models.client import Connections
 from minikit.models.failures import Failure
 from minikit.models.formats import anthropic, chat, constrained, responses
 from minikit.models.model import Model
-from minikit.models.repair import Omissions
+from minikit.models.repair import History, Omissions
 from minikit.models.reply import Reply
 from minikit.models.tokens import estimate_tokens
 from typedefs import Emit, Message, ModelError, Notice, Request, Retrying
@@ -30,14 +30,22 @@ async def acompletion(
     max_retries = MAX_RETRIES if model.options.max_retries is None else model.options.max_retries
     omit = Omissions(model, request)
     _warn_of_ignored_variables(model, request, emit)
-    retries = 0
+    history = connections.history(model, request.cache_key)
+    model = connections.rate_limits.fit(model, request)
+    retries, has_asked_for_less = 0, False
     while True:
         try:
-            message = await _attempt(model, request, omit, emit, connections)
+            message = await _attempt(model, request, omit, history, emit, connections)
         except Failure as failure:
             reason = failure.summary(model)
             if left_out := omit.widen(failure):
                 emit(Notice(f"Leaving out {left_out}, which {model.name} rejected: {reason}"))
+                continue
+            if not has_asked_for_less and (
+                smaller := connections.rate_limits.learn(model, failure)
+            ):
+                model, has_asked_for_less = smaller, True
+                emit(Notice(f"Asking {model.name} for shorter replies: {reason}"))
                 continue
             delay = _delay(failure, retries)
             if not failure.transient or retries >= max_retries or delay > MAX_RETRY_AFTER:
@@ -51,15 +59,18 @@ async def acompletion(
 
 
 async def _attempt(
-    model: Model, request: Request, omit: Omissions, emit: Emit, connections: Connections
+    model: Model,
+    request: Request,
+    omit: Omissions,
+    history: History,
+    emit: Emit,
+    connections: Connections,
 ) -> Message:
     wire = FORMATS[model.api if model.direct else "chat"]  # litellm takes the chat format
-    history = connections.history(model, request.cache_key)
     body = (constrained if omit.uses_json_replies else wire).body(model, request, omit, history)
     is_json = omit.uses_json_replies and omit.offered_tools
     reply = (constrained.ConstrainedReply if is_json else Reply)(model, request, emit)
-    for field in omit.fields:
-        body.pop(field, None)
+    omit.remove_fields(body)
     if model.is_embedded:
         if model.weights is None:
             raise ModelError(f"{model.name} is not downloaded. Run once with --model {model.name}.")
@@ -67,6 +78,7 @@ async def _attempt(
         await engine.stream(body, model.timeout, lambda chunk: wire.read(chunk, reply))
     elif model.direct:
         url, headers = wire.url(model), wire.headers(model)
+        headers = anthropic.with_betas(headers, body)
         await connections.stream(model, url, headers, body, lambda e: wire.read(e, reply))
     else:
         await litellm_route.stream(model, body, omit, reply)

@@ -5,10 +5,12 @@ httpx2 is slow to import, so it is imported in a thread when the first client is
 
 import asyncio
 import json
+import math
 import ssl
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from contextvars import Context
 from functools import cache
 from importlib import import_module
@@ -21,6 +23,7 @@ from minikit.models.encoding import encode_body
 from minikit.models.failures import Failure, from_event, from_response
 from minikit.models.litellm_route import import_litellm
 from minikit.models.model import Model, first_set
+from minikit.models.rate_limit import RateLimits
 from minikit.models.repair import History
 from typedefs import Json
 
@@ -55,7 +58,9 @@ class Connections:
         self._clients: dict[ClientOptions, httpx2.AsyncClient] = {}
         self._engines: dict[tuple[Path, int], Engine] = {}
         self._histories: dict[tuple[str, Model], History] = {}  # the latest used comes last
+        self._answered: set[str] = set()  # the URLs to which a connection may have been kept
         self._lock = asyncio.Lock()
+        self.rate_limits = RateLimits()
 
     async def warm_up(self, *models: Model) -> None:
         """Loads what a request to these models needs. A failure is left for that request."""
@@ -119,29 +124,47 @@ class Connections:
 
         host = urlsplit(url).netloc.rpartition("@")[2]
         try:
-            async with client.stream(
+            request = client.build_request(
                 "POST",
                 url,
                 headers={"content-type": "application/json", **headers},
                 content=encode_body(body),
                 timeout=httpx2.Timeout(model.timeout, connect=min(model.timeout, CONNECT_TIMEOUT)),
-            ) as response:
+            )
+            async with aclosing(await self._send(client, request)) as response:
                 if response.status_code != 200:
                     raise await _failure(response)
-                await read_events(response.aiter_bytes(), read)
+                await read_events(response.aiter_bytes(), read, model.timeout)
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             message = f"Cannot connect to {host} ({str(error) or 'timed out'})"
             if "CERTIFICATE_VERIFY_FAILED" in message:
                 cure = "To trust a private authority, set SSL_CERT_FILE"
                 raise Failure(f"{message}. {cure}", permanent=True) from None
             raise Failure(f"{message}. Check the address and the network") from None
-        except httpx2.TimeoutException:
+        except (httpx2.TimeoutException, TimeoutError):
             raise Failure(f"{host} sent nothing for {model.timeout:g} seconds") from None
         except (httpx2.InvalidURL, UnicodeError) as error:
             raise Failure(f"The base URL is not valid: {error}", permanent=True) from None
         except (httpx2.HTTPError, OSError) as error:
             reason = str(error) or type(error).__name__
             raise Failure(f"The connection to {host} broke ({reason})") from None
+
+    async def _send(
+        self, client: "httpx2.AsyncClient", request: "httpx2.Request"
+    ) -> "httpx2.Response":
+        """A server may close a kept connection just as it is used. That costs no retry."""
+        import httpx2
+
+        url = str(request.url)
+        try:
+            response = await client.send(request, stream=True)
+        except (httpx2.ReadError, httpx2.WriteError, httpx2.RemoteProtocolError):
+            if url not in self._answered:
+                raise
+            self._answered.remove(url)
+            response = await client.send(request, stream=True)
+        self._answered.add(url)
+        return response
 
     async def _client(self, model: Model, url: str) -> "httpx2.AsyncClient":
         proxy = proxy_for(url, model.environ)
@@ -235,15 +258,21 @@ def _ssl_context(ca_file: str | None, ca_folder: str | None) -> ssl.SSLContext:
     return httpx2.create_ssl_context(trust_env=False)
 
 
-async def read_events(chunks: AsyncIterator[bytes], read: Callable[[Json], bool]) -> None:
+async def read_events(
+    chunks: AsyncIterator[bytes], read: Callable[[Json], bool], timeout: float = math.inf
+) -> None:
+    """Raises TimeoutError when bytes keep coming, as comments do, but no event within `timeout`."""
     import httpx2
 
+    last_event = time.monotonic()
     start = bytearray()  # of the answer, in case it holds no event
 
     async def content() -> AsyncIterator[bytes]:
         async for chunk in chunks:
             start.extend(chunk[: MAX_ERROR_BYTES - len(start)])
             yield chunk
+            if time.monotonic() - last_event > timeout:
+                raise TimeoutError
         yield b"\n\n"
 
     # Some servers mislabel the stream, or leave out its last blank line. httpx2 forgives neither.
@@ -262,6 +291,8 @@ async def read_events(chunks: AsyncIterator[bytes], read: Callable[[Json], bool]
                 if data == "[DONE]" or (data and _deliver(data, read)):
                     # Reading on to the end frees the connection for the next request.
                     drain.reschedule(asyncio.get_running_loop().time() + DRAIN_TIMEOUT)
+                if data:
+                    last_event = time.monotonic()
     except Exception:
         if drain.when() is None:  # otherwise the reply was whole, whatever came after
             raise

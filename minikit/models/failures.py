@@ -15,19 +15,26 @@ from typedefs import ContextFullError, ModelError
 NO_CREDIT = (
     r"insufficient[_ ](quota|balance|credit|funds)|credit balance|billing_(error|hard_limit)"
     r"|(no|out of) credits?\b|spend(ing)? limit"
-    r"|exceeded your current quota(?!.*retry in)"  # Gemini says this of a rate limit too
+    r"|exceeded your current quota(?!.*retry( in|Delay))"  # Gemini says this of a rate limit too
 )
 BAD_KEY = r"api key not valid|api key expired|invalid[_ ]api[_ ]key"
 OVERFLOW = (
     r"context[_ ](length|window|size|limit)|(prompt|input) (is )?too long|maximum prompt length"
     r"|input token count.*exceeds|exceeded model token limit|reduce the length of the messages"
     r"|longer than the maximum model length|ContextWindowExceeded"
+    r"|prompt exceeds max length|range of input length should be"
+    r"|prompt token count of \S+ exceeds|exceeds the maximum allowed input length"
 )
+# The model wrote a call that its server could not parse. Another try may go better.
+BAD_SAMPLE = r"tool_use_failed|tool call validation failed|failed to call a function"
+# One request is over the limit by itself. When others share the blame, "Used" comes in between.
+OVER_RATE_LIMIT = r"tokens?\b.*?\bLimit:? (\d+), Requested:? (\d+)"
+DURATION = r"(\d+(?:\.\d+)?) ?(ms|milliseconds?|s|sec(?:ond)?s?|m|min(?:ute)?s?|h|hours?)(?![a-z])"
+WAIT = rf"(?:try (?:again )?(?:in|after) |retryDelay\W+)((?:{DURATION} ?)+)"
 # What an error inside a stream would have had as its status.
 STATUS_OF_KIND = {
     "invalid_request_error": 400,
     "invalid_prompt": 400,
-    "invalid_image": 400,
     "authentication_error": 401,
     "permission_error": 403,
     "not_found_error": 404,
@@ -36,6 +43,8 @@ STATUS_OF_KIND = {
     "rate_limit_exceeded": 429,
     "overloaded_error": 529,
 }
+# Codes that blame the request too, such as bio_policy and image_too_large.
+REFUSED_KINDS = r"policy|content_filter|data_residency|image"
 MAX_MESSAGE = 400
 
 
@@ -54,7 +63,10 @@ class Failure(Exception):
         super().__init__(message)
         self.status = status
         self.text = f"{message} {detail}"  # all that the server said, codes included
-        self.retry_after = retry_after
+        self.bad_sample = self.says(BAD_SAMPLE)
+        if self.bad_sample:
+            self.text = ""  # it quotes the model, whose words must not be taken for the server's
+        self.retry_after = _wait_in(self.text) if retry_after is None else retry_after
         self.permanent = permanent
 
     def says(self, pattern: str) -> bool:
@@ -69,11 +81,22 @@ class Failure(Exception):
         return self.status in (401, 403) or self.says(BAD_KEY)
 
     @property
+    def over_rate_limit(self) -> tuple[int, int] | None:
+        """The tokens allowed and those requested, if no wait would let this request through."""
+        match = re.search(OVER_RATE_LIMIT, self.text[:4000], re.IGNORECASE)
+        limit, requested = map(int, match.groups()) if match else (0, 0)
+        return (limit, requested) if requested > limit else None
+
+    @property
     def overflow(self) -> bool:
+        if self.over_rate_limit:
+            return True
         return self.status == 413 or (self.status != 429 and self.says(OVERFLOW))
 
     @property
     def transient(self) -> bool:
+        if self.bad_sample:
+            return True
         if self.permanent or self.no_credit or self.bad_key or self.overflow:
             return False
         return self.status in (None, 408, 409, 429) or (self.status or 0) >= 500
@@ -94,6 +117,8 @@ class Failure(Exception):
         elif self.bad_key:
             message += " Check the credentials; api_key_env in config.toml names a key's variable."
         elif self.overflow:
+            if self.over_rate_limit:
+                message += " Raise the account's rate limit, or choose another model."
             return ContextFullError(message, self.status)
         elif self.status == 404:
             message += " Check the model's name" + (" and the base URL." if model.base_url else ".")
@@ -110,22 +135,49 @@ def from_response(status: int, body: str, headers: Mapping[str, str]) -> Failure
     except ValueError:
         message = re.sub(r"<[^<>]*>", " ", body)  # a proxy's page, perhaps
     message = message.strip() or "The server gave no reason"
-    return Failure(message, status, detail=body, retry_after=retry_after(headers))
+    permanent = headers.get("x-should-retry") == "false"
+    wait = retry_after(headers)
+    return Failure(message, status, detail=body, retry_after=wait, permanent=permanent)
 
 
 def from_event(error: Any) -> Failure:
     """An error that came inside a stream, after status 200."""
     fields = error if isinstance(error, dict) else {}
-    kinds = [str(fields.get("code")), str(fields.get("type"))]
-    statuses = [int(k) if re.fullmatch(r"[45]\d\d", k) else STATUS_OF_KIND.get(k) for k in kinds]
-    return Failure(_message_in(error), next(filter(None, statuses), 500), detail=json.dumps(error))
+    status = _status_of(str(fields.get("code"))) or _status_of(str(fields.get("type"))) or 500
+    return Failure(_message_in(error), status, detail=json.dumps(error))
+
+
+def from_finish_reason(reason: str) -> Failure:
+    """A reply that ended in the ordinary way, with a reason that means failure."""
+    blames_request = "signature" in reason.lower()
+    return Failure(f"The provider broke off the reply ({reason})", 400 if blames_request else None)
+
+
+def _status_of(kind: str) -> int | None:
+    if re.fullmatch(r"[45]\d\d", kind):
+        return int(kind)
+    return 400 if re.search(REFUSED_KINDS, kind) else STATUS_OF_KIND.get(kind)
 
 
 def _message_in(error: Any) -> str:
     match error:
+        case {"message": str(message), "misalignment": {"detailed_explanation": str(why)}}:
+            return f"{message} {why}"
         case {"error": inner} | {"message": inner} | {"detail": inner} | [inner] if inner:
             return _message_in(inner)
     return error if isinstance(error, str) else json.dumps(error)
+
+
+def _wait_in(text: str) -> float | None:
+    """The seconds in words such as "try again in 1m3.5s"."""
+    match = re.search(WAIT, text, re.IGNORECASE)
+    if not match:
+        return None
+    seconds = 0.0
+    for number, unit in re.findall(DURATION, match[1].lower()):
+        is_milli = unit.startswith(("ms", "milli"))
+        seconds += float(number) * (0.001 if is_milli else {"s": 1, "m": 60, "h": 3600}[unit[0]])
+    return seconds
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

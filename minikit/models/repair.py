@@ -33,6 +33,7 @@ from typedefs import Block, Json, Message, Request, Tool, text_block
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 BAD_THINKING = r"signature|encrypted.content|`(redacted_)?thinking`.*block|of type .reasoning"
 BAD_IMAGE = r"image|too much media|\bpdf\b|multimodal"
+BAD_BETA = r"thinking-binding-controls.* for the .anthropic-beta|invalid beta flag"
 # From Ollama, vLLM and llama-server.
 NO_TOOL_CALLING = r"does not support tools|requires --enable-auto-tool-choice|requires --jinja"
 UNWANTED = (
@@ -47,6 +48,7 @@ OPTIONAL_FIELDS = (
     "temperature",
     "summary",
     "response_format",
+    "block_binding",
 )
 
 
@@ -71,6 +73,11 @@ class Omissions:
             for tool in self._request.tools
             if tool.name not in self._tools or self._tools[tool.name] != _fingerprint(tool)
         ]
+
+    def remove_fields(self, body: Json) -> None:
+        for field in self.fields:
+            body.pop(field, None)
+            body.get("thinking", {}).pop(field, None)
 
     def _apply(self, record: Json, reply_index: int) -> None:
         if record.get("thinking"):
@@ -136,6 +143,8 @@ class Omissions:
 
     def _blamed_field(self, failure: Failure) -> str | None:
         sent = [name for name in OPTIONAL_FIELDS if name not in self.fields]
+        if "block_binding" in sent and failure.says(BAD_BETA):
+            return "block_binding"
         named = (name for name in sent if failure.says(rf"\b{name}\b") and failure.says(UNWANTED))
         return next(named, None)
 
@@ -263,7 +272,8 @@ def _assistant_blocks(message: Message, model: Model, own: bool, signed: bool) -
     """`own`: this model wrote it. `signed`: and its signatures may go back."""
     native = message.native if own and model.api != "anthropic" else {}
     items = native.get("reasoning", []) if signed and model.api == "responses" else []
-    replay_thinking = signed and model.api == "anthropic"
+    # With thinking off, a request cannot ask the server to drop blocks that no longer fit.
+    replay_thinking = signed and model.api == "anthropic" and model.effort != "none"
     blocks: list[Block] = []
     if own and model.api == "chat" and message.reasoning:
         blocks.append({"type": "reasoning_text", "text": message.reasoning})

@@ -27,6 +27,7 @@ from typedefs import (
     Emit,
     Json,
     Message,
+    Notice,
     Request,
     TextDelta,
     ThinkingDelta,
@@ -86,6 +87,10 @@ class Reply:
             self._emit(TextDelta(valid_unicode(piece)))
         elif kind == "thinking":
             self._emit(ThinkingDelta(valid_unicode(piece)))
+
+    def explain_refusal(self, explanation: str) -> None:
+        """These are the provider's words, so they stay out of the model's reply."""
+        self._emit(Notice(f"{self.model.name} refused: {valid_unicode(explanation)}"))
 
     def message(self, omitted: Json, used_ids: set[str]) -> Message:
         if not self.stop_reason:

@@ -1,5 +1,6 @@
 """A conversation between the adapter and a scripted server, for the tests in this folder."""
 
+import asyncio
 import base64
 import json
 from contextlib import asynccontextmanager
@@ -10,7 +11,7 @@ import pytest
 import adapter
 from minikit.models.catalogue import resolve_model
 from scripted import ScriptedModel
-from typedefs import Message, ModelOptions, Request, Tool, Usage, text_block
+from typedefs import Message, ModelOptions, Request, Retrying, Tool, Usage, text_block
 
 KEY = "dummy-key-12345"
 KEYS = {
@@ -129,6 +130,17 @@ class Talk:
 
     def emitted(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
+
+
+async def retry_of(talk):
+    """The first Retrying event. The request is cancelled there, rather than waited for."""
+    task = asyncio.create_task(talk.ask("Go."))
+    while not (talk.emitted(Retrying) or task.done()):
+        await asyncio.sleep(0.002)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    return talk.emitted(Retrying)[0]
 
 
 @asynccontextmanager

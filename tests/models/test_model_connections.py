@@ -1,12 +1,15 @@
 """The connection itself: TLS, and connections that are kept, dropped or replaced."""
 
+import asyncio
 import ssl
 import subprocess
 
 import pytest
+from model_harness import CHAT, retry_of, talking_to
 
 from minikit.models.client import read_events
-from scripted import Call, ScriptedModel
+from scripted import Call, Fault, ScriptedModel
+from typedefs import ModelError
 
 
 @pytest.fixture
@@ -57,3 +60,31 @@ async def test_a_whole_reply_stands_though_its_connection_then_breaks():
     assert seen == [{"last": True}]
     with pytest.raises(ConnectionResetError):
         await read_events(chunks(), lambda event: False)
+
+
+@pytest.mark.anyio
+async def test_a_kept_connection_that_closes_under_a_request_is_replaced_once():
+    async with talking_to(CHAT, max_retries=0) as talk:
+        talk.script("First.", Fault.closed(), "Second.", Fault.closed(), Fault.closed())
+        await talk.ask("Go.")
+        assert (await talk.ask("More.")).text == "Second."
+        with pytest.raises(ModelError, match="broke"):
+            await talk.ask("More.")
+
+
+@pytest.mark.anyio
+async def test_a_stream_of_nothing_but_comments_has_stalled():
+    async with talking_to(CHAT, timeout=0.2) as talk:
+        talk.script(Fault.comments())
+        async with asyncio.timeout(5):
+            assert "nothing for 0.2 seconds" in (await retry_of(talk)).reason
+
+
+@pytest.mark.anyio
+async def test_gzip_that_was_not_asked_for_is_decoded():
+    async with talking_to(CHAT) as talk:
+        talk.server.compresses = True
+        talk.script("Plain.", Fault(400, "In words"))
+        assert (await talk.ask("Go.")).text == "Plain."
+        with pytest.raises(ModelError, match="In words"):
+            await talk.ask("More.")

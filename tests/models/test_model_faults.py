@@ -19,6 +19,7 @@ from model_harness import (
     image,
     on_both_routes,
     result,
+    retry_of,
     slow,
     talking_to,
     use,
@@ -32,17 +33,6 @@ pytestmark = pytest.mark.anyio
 
 NOW = {"Retry-After": "0"}
 HALF = Say("Half", Call("Read", path="a"))
-
-
-async def retry_of(talk):
-    """The first Retrying event. The request is cancelled there, rather than waited for."""
-    task = asyncio.create_task(talk.ask("Go."))
-    while not (talk.emitted(Retrying) or task.done()):
-        await asyncio.sleep(0.002)
-    task.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await task
-    return talk.emitted(Retrying)[0]
 
 
 @every_target
@@ -131,9 +121,10 @@ async def test_a_rate_limit_of_geminis_is_not_taken_for_an_empty_account():
         (Fault(400, "Your credit balance is too low."), "Add credit"),
         (Fault(404, "No such model"), "Check the model's name"),
         (Fault(429, "Slow down", {"Retry-After": "7200"}), "in 7200 seconds"),
+        (Fault(500, "Hopeless", {"x-should-retry": "false"}), "Hopeless"),
         (Fault(400, "Something new"), r": Something new \(HTTP 400\)"),
     ],
-    ids=["key", "quota", "credit", "name", "long wait", "other"],
+    ids=["key", "quota", "credit", "name", "long wait", "told not to", "other"],
 )
 async def test_failures_that_waiting_cannot_mend_end_at_once(target, fault, cure, capfd):
     async with talking_to(target) as talk:
@@ -157,6 +148,12 @@ async def test_an_overflow_is_told_apart(target):
     "fault",
     [
         Fault(400, "request (9000 tokens) exceeds the available context size (8192 tokens)"),
+        Fault(400, "Prompt exceeds max length"),
+        Fault(400, "Range of input length should be [1, 129024]"),
+        Fault(400, "prompt token count of 140000 exceeds the limit of 128000"),
+        Fault(
+            400, "Input length 131393 exceeds the maximum allowed input length of 131040 tokens."
+        ),
         Fault(500, "Context size has been exceeded."),
         Fault(400, "The model is loaded with context length of only 4096 tokens"),
         Fault.in_stream(400, "Too much", code="context_length_exceeded"),
@@ -211,8 +208,16 @@ async def test_a_stream_is_cancelled_without_waiting_for_its_end(target):
 
 
 @on_both_routes(CLAUDE)
-async def test_thinking_bound_to_another_prefix_is_rejected_only_once(target):
+@pytest.mark.parametrize(
+    "words",
+    [
+        "thinking.adaptive.block_binding: Extra inputs are not permitted",
+        "Unexpected value(s) `thinking-binding-controls-2026-08-01` for the `anthropic-beta`",
+    ],
+)
+async def test_behind_a_gateway_without_the_beta_stale_thinking_is_rejected_once(target, words):
     async with talking_to(target) as talk:
+        talk.script(Fault(400, words))
         talk.script(Say(Call("Read"), thinking="Old."), Say(Call("Read"), thinking="New."))
         await talk.ask("Go.")
         talk.system, talk.rejections = "Be thorough.", 1
@@ -220,6 +225,7 @@ async def test_thinking_bound_to_another_prefix_is_rejected_only_once(target):
         await talk.answer_calls()
         assert "Old." not in talk.sent
         assert "New." in talk.sent
+        assert "binding" not in talk.sent + str(talk.seen.headers)
 
 
 @on_both_routes(GPT)

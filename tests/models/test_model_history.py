@@ -18,6 +18,7 @@ from model_harness import (
     assistant,
     every_target,
     image,
+    on_both_routes,
     result,
     talking_to,
     use,
@@ -25,7 +26,7 @@ from model_harness import (
 )
 
 from scripted import Call, Say
-from typedefs import Message
+from typedefs import Message, Tool
 
 pytestmark = pytest.mark.anyio
 
@@ -207,3 +208,31 @@ async def test_thinking_with_a_budget_waits_for_a_new_turn():
         await talk.ask("Next.")
         await talk.answer_calls()
         assert ["thinking" in seen.body for seen in talk.server.requests] == [False, True, True]
+
+
+@on_both_routes(CLAUDE)
+@pytest.mark.parametrize("change", ["output", "system", "tools"])
+async def test_a_change_before_signed_thinking_costs_no_request(target, change):
+    async with talking_to(target) as talk:
+        talk.script(Say(Call("Read"), thinking="First."), Say(Call("Read"), thinking="Second."))
+        [call] = (await talk.ask("Go.")).calls
+        await talk.answer_calls()
+        if change == "output":
+            talk.messages[2] = user(result(call.id, "(dropped)"))
+        elif change == "system":
+            talk.system = "Be thorough."
+        else:
+            talk.tools = [READ, Tool("Found", "", {})]
+        await talk.answer_calls()
+        assert len(talk.server.requests) == 3
+        assert "First." in talk.sent
+
+
+async def test_with_thinking_off_no_signed_thinking_is_sent():
+    async with talking_to("claude-haiku-4-5", effort="low") as talk:
+        talk.script(Say("So.", thinking="Hm."))
+        await talk.ask("Go.")
+        talk.switch_to("claude-haiku-4-5", effort="none")
+        talk.system = "Be thorough."
+        await talk.ask("More.")
+        assert "Hm." not in talk.sent

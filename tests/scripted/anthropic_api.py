@@ -37,6 +37,7 @@ ROLE_BLOCKS = {
     "system": {"text"},
     "result": {"text", "image", "document", "tool_reference"},
 }
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
 ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -69,8 +70,15 @@ def read(seen: Seen) -> None:
 def check(seen: Seen) -> None:
     body = seen.body
     require("anthropic-version" in seen.headers, "anthropic-version: header is required")
-    if "anthropic-beta" not in seen.headers:  # betas bring fields of their own
+    betas = set(re.findall(r"[^,\s]+", seen.headers.get("anthropic-beta", "")))
+    if betas <= {BINDING_BETA}:  # other betas bring fields of their own
         only_fields(body, FIELDS, "body")
+    thinking = body.get("thinking", {})
+    require(
+        "block_binding" not in thinking
+        or (BINDING_BETA in betas and thinking["type"] != "disabled"),
+        f"thinking.{thinking.get('type')}.block_binding: Extra inputs are not permitted",
+    )
     require(body.get("max_tokens", 0) >= 1, "max_tokens: Field required")
     _check_thinking_options(body)
     for index, tool in enumerate(body.get("tools", [])):
@@ -289,11 +297,14 @@ def stream(say: Say, seen: Seen) -> Stream:
         events.append({"type": "content_block_start", "index": index, "content_block": start})
         events += [{"type": "content_block_delta", "index": index, "delta": d} for d in pieces]
         events.append({"type": "content_block_stop", "index": index})
-    ending = {
+    ending: Json = {
         "type": "message_delta",
         "delta": {"stop_reason": say.stop, "stop_sequence": None},
         "usage": {"output_tokens": usage["output_tokens"]} if usage else {},
     }
+    if say.stop == "refusal":
+        details = {"type": "refusal", "category": None, "explanation": say.explanation}
+        ending["delta"]["stop_details"] = details
     return [sse(event) for event in events], [sse(ending), sse({"type": "message_stop"})]
 
 

@@ -130,7 +130,7 @@ def stream(say: Say, seen: Seen) -> Stream:
 
     content = [chunk([{"text": part, "thought": True}]) for part in halves(say.thinking)]
     content += [chunk([{"text": part}]) for part in halves(say.text)]
-    finish = FINISH_REASONS.get(say.stop, "STOP")
+    finish = say.stop if say.stop.isupper() else FINISH_REASONS.get(say.stop, "STOP")  # or its own
     for position, call in enumerate(say.calls):
         try:
             function = {"name": call.name, "args": json.loads(call.arguments or "{}")}

@@ -1,6 +1,7 @@
 """The HTTP server: checks each request, then plays the next step of the script."""
 
 import contextlib
+import gzip
 import json
 import socket
 import socketserver
@@ -38,6 +39,8 @@ class ScriptedModel:
     def __init__(self, window: int | None = None, tls: ssl.SSLContext | None = None) -> None:
         self.tls = tls
         self.window = window
+        self.tokens_per_minute: int | None = None  # counts the prompt and the output asked for
+        self.compresses = False  # with gzip, whatever the client accepts
         self.fallback: Callable[[Seen], Reply] | None = None
         self.pages: dict[str, Any] = {}  # JSON by path, as servers have to describe their models
         self.visits: list[str] = []  # the paths asked for, other than those of the APIs
@@ -80,6 +83,11 @@ class ScriptedModel:
         if self.window is not None and seen.size // 4 > self.window:
             overflow: Fault = api.overflow(seen.size // 4, self.window)
             return overflow
+        requested = seen.size // 4 + _output_asked_for(seen.body)
+        if self.tokens_per_minute and requested > self.tokens_per_minute:
+            counts = f"Limit {self.tokens_per_minute}, Requested {requested}"
+            message = f"Request too large on tokens per minute (TPM): {counts}, please reduce it."
+            return Fault(429, message, code="rate_limit_exceeded")
         reply = self._next_reply(seen)
         return Say(reply) if isinstance(reply, str | Call) else reply
 
@@ -97,6 +105,11 @@ class ScriptedModel:
         except Exception as error:
             self._failures.append(error)
             return Fault(400, "a step of the script failed: " + traceback.format_exc())
+
+
+def _output_asked_for(body: Json) -> int:
+    names = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+    return sum(body.get(name) or 0 for name in names)
 
 
 def _parse(raw: bytes) -> Json:
@@ -192,6 +205,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._fail(api, seen, reply)
         elif name == "anthropic" and not seen.body.get("stream"):
             self._send(200, json.dumps(anthropic_api.whole(reply, seen)))
+        elif self.server.model.compresses:
+            content, closing = api.stream(reply, seen)
+            self._send(200, "".join(content + closing), {"Content-Type": "text/event-stream"})
         else:
             content, closing = api.stream(reply, seen)
             self._begin_stream(content)
@@ -205,6 +221,15 @@ class _Handler(BaseHTTPRequestHandler):
         if fault.kind == "status":
             worded = replace(fault, message=fault.message or f"Scripted fault {fault.status}")
             self._send(fault.status, json.dumps(api.error(worded)), fault.headers)
+            return
+        if fault.kind == "closed":
+            self.close_connection = True
+            return
+        if fault.kind == "comments":
+            self._begin_stream([])
+            while not self.server.stopping.wait(0.01):
+                self._write_chunk([": PROCESSING\n\n"])
+                self.wfile.flush()
             return
         content, _ = api.stream(fault.after, seen)
         self._begin_stream(content)
@@ -229,6 +254,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, status: int, text: str, headers: dict[str, str] | None = None) -> None:
         body = text.encode()
         self.send_response(status)
+        if self.server.model.compresses:
+            body = gzip.compress(body)
+            self.send_header("Content-Encoding", "gzip")
         for name, value in {"Content-Type": "application/json", **(headers or {})}.items():
             self.send_header(name, value)
         self.send_header("Content-Length", str(len(body)))

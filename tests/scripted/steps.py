@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Json = dict[str, Any]
+FaultKind = Literal["status", "cut", "dropped", "stalled", "comments", "closed", "in_stream", "raw"]
 
 
 class Call:
@@ -33,6 +34,7 @@ class Say:
     `stop` and the keys of `usage` are in Anthropic's words on every API. `usage=False` sends none.
     `pause` holds the stream after the content and before the ending, for that many seconds or until
     the event is set. `same_index` numbers every call 0, as some chat servers do.
+    `explanation` goes with a refusal of Anthropic's.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Say:
         usage: dict[str, int] | Literal[False] | None = None,
         pause: threading.Event | float | None = None,
         same_index: bool = False,
+        explanation: str | None = None,
     ) -> None:
         self.text = text if isinstance(text, str) else ""
         self.calls = list(calls) if isinstance(text, str) else [text, *calls]
@@ -52,6 +55,7 @@ class Say:
         self.usage = usage
         self.pause = pause
         self.same_index = same_index
+        self.explanation = explanation
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Fault:
     message: str = ""
     headers: dict[str, str] = field(default_factory=dict)
     code: str = ""
-    kind: Literal["status", "cut", "dropped", "stalled", "in_stream", "raw"] = "status"
+    kind: FaultKind = "status"
     after: Say = field(default_factory=lambda: Say("Half an ans"))
 
     @classmethod
@@ -74,6 +78,16 @@ class Fault:
     def stalled(cls) -> "Fault":
         """Some text arrives, then nothing for as long as the server lives."""
         return cls(200, kind="stalled")
+
+    @classmethod
+    def comments(cls) -> "Fault":
+        """A gateway keeps the stream alive with comments, and the model never answers."""
+        return cls(200, kind="comments")
+
+    @classmethod
+    def closed(cls) -> "Fault":
+        """The connection closes just as the request arrives, with no answer at all."""
+        return cls(200, kind="closed")
 
     @classmethod
     def in_stream(cls, status: int = 529, message: str = "Overloaded", code: str = "") -> "Fault":

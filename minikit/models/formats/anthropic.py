@@ -12,6 +12,10 @@ MIN_BUDGET = 1024
 # For models that take a number of thinking tokens in place of an effort.
 BUDGETS = {"minimal": MIN_BUDGET, "low": 2048, "medium": 8192, "high": 16_000}
 STOP_REASONS = {"model_context_window_exceeded": "max_tokens"}
+# Thinking is signed together with the system prompt, the tools and the messages before it. When
+# those change, this has the server drop the blocks that no longer fit, and not refuse the request.
+BINDING = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
 def url(model: Model) -> str:
@@ -25,6 +29,14 @@ def headers(model: Model) -> dict[str, str]:
     if model.key_name == "ANTHROPIC_AUTH_TOKEN":
         return {**version, "authorization": f"Bearer {model.key}"}
     return {**version, "x-api-key": model.key}
+
+
+def with_betas(headers: dict[str, str], body: Json) -> dict[str, str]:
+    """Adds the beta that `body` needs to any that the user asked for."""
+    if "block_binding" not in body.get("thinking", {}):
+        return headers
+    name = next((name for name in headers if name.lower() == "anthropic-beta"), "anthropic-beta")
+    return {**headers, name: ",".join(filter(None, [headers.get(name), BINDING_BETA]))}
 
 
 def body(model: Model, request: Request, omit: Omissions, history: History) -> Json:
@@ -58,6 +70,8 @@ def marked(turns: list[Turn]) -> list[Turn]:
 def sampling(model: Model, turns: list[Turn]) -> Json:
     fields = {"max_tokens": model.max_output_tokens, **_thinking(model, turns)}
     thinks = fields.get("thinking", {}).get("type") in ("adaptive", "enabled")
+    if thinks and model.is_claude:
+        fields["thinking"].update(BINDING)
     if model.temperature is not None and not thinks:
         fields["temperature"] = model.temperature
     return fields
@@ -102,6 +116,8 @@ def read(event: Json, reply: Reply) -> bool:
             _read_usage(event, reply)
             if reason := delta.get("stop_reason"):
                 reply.stop_reason = STOP_REASONS.get(reason, reason)
+            if explanation := (delta.get("stop_details") or {}).get("explanation"):
+                reply.explain_refusal(explanation)
         case {"type": "message_stop"}:
             return True
         case {"error": error}:

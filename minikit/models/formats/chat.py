@@ -4,7 +4,7 @@ import json
 import re
 
 from minikit.models.encoding import CachedJson, is_blank, to_json
-from minikit.models.failures import Failure, from_event
+from minikit.models.failures import from_event, from_finish_reason
 from minikit.models.formats import anthropic
 from minikit.models.model import Model
 from minikit.models.repair import History, Omissions, Turn
@@ -20,6 +20,7 @@ STOP_REASONS = {
 FAILED_REASONS = (
     *("error", "abort", "network_error", "insufficient_system_resource"),
     *("malformed_function_call", "malformed_response"),
+    *("missing_thought_signature", "unexpected_tool_call", "too_many_tool_calls"),
 )
 # These need their reasoning back with every call, even with one that had none.
 NEEDS_REASONING = r"deepseek|kimi|moonshot"
@@ -179,7 +180,7 @@ def read(chunk: Json, reply: Reply) -> bool:
             # litellm turns a reason that OpenAI lacks into "stop", and keeps the original here.
             original = (choice.get("provider_specific_fields") or {}).get("native_finish_reason")
             if (original or reason).lower() in FAILED_REASONS:
-                raise Failure(f"The provider broke off the reply ({original or reason})")
+                raise from_finish_reason(original or reason)
             reply.stop_reason = STOP_REASONS.get(reason, "end_turn")
     return False
 
