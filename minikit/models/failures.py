@@ -63,14 +63,17 @@ class Failure(Exception):
         super().__init__(message)
         self.status = status
         self.text = f"{message} {detail}"  # all that the server said, codes included
-        self.bad_sample = self.says(BAD_SAMPLE)
-        if self.bad_sample:
-            self.text = ""  # it quotes the model, whose words must not be taken for the server's
         self.retry_after = _wait_in(self.text) if retry_after is None else retry_after
         self.permanent = permanent
 
     def says(self, pattern: str) -> bool:
+        if self.bad_sample:  # it quotes the model, whose words must not be taken for the server's
+            return False
         return bool(re.search(pattern, self.text, re.IGNORECASE | re.DOTALL))
+
+    @property
+    def bad_sample(self) -> bool:
+        return bool(re.search(BAD_SAMPLE, self.text, re.IGNORECASE))
 
     @property
     def no_credit(self) -> bool:

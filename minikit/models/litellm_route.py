@@ -196,7 +196,7 @@ def _failure(error: Exception) -> Failure:
     response = getattr(error, "response", None)
     headers = getattr(error, "litellm_response_headers", None) or getattr(response, "headers", {})
     failure = from_response(status, _providers_words(text), headers)
-    failure.text += f" {type(error).__name__}"
+    failure.text += f" {type(error).__name__} {getattr(error, 'code', '')}"
     return failure
 
 

@@ -100,6 +100,8 @@ class Omissions:
         # llama-server answers 500 to an image that it cannot take.
         if failure.status not in (400, 413, 415, 422, 500) or failure.no_credit or failure.bad_key:
             return None
+        if failure.bad_sample:
+            return None
         if failure.overflow and not (failure.status == 413 and failure.says(BAD_IMAGE)):
             return None
         if failure.says(NO_TOOL_CALLING) and self._is_chat and not self.uses_json_replies:

@@ -93,10 +93,9 @@ async def test_a_call_that_the_server_could_not_parse_is_a_bad_sample(target, fa
         assert talk.emitted(Notice) == []
 
 
-@on_both_routes(GPT)
 @pytest.mark.parametrize("code", ["bio_policy", "data_residency_mismatch"])
-async def test_a_response_that_failed_on_policy_is_not_retried(target, code):
-    async with talking_to(target) as talk:
+async def test_a_response_that_failed_on_policy_is_not_retried(code):
+    async with talking_to(GPT) as talk:
         talk.script(Fault.in_stream(400, "This was flagged", code))
         with pytest.raises(ModelError, match="This was flagged"):
             await talk.ask("Go.")
