@@ -693,7 +693,7 @@ class Agent:
         await session.ready()
         env = Env.of(session)
         env.system = await session.servers.system_prompt(session.transcript.state)
-        return context_use(env.compactor, session.servers.routes)
+        return context_use(env.compactor, session.routes(env.toolset))
 
     async def commands(self) -> list[Command]:
         """Those that servers offer. A task that starts with one's /name runs it."""

@@ -40,6 +40,7 @@ class LastingSettings:
     mcp: Names = ("builtin",)
     mcp_config: Names = ()
     allow_callbacks: Switch = False
+    tool_search: Switch = True  # whether many outside tools are offered by name alone
     permission_mode: Mode | None = None
     allowed_tools: Names = ()
     disallowed_tools: Annotated[Names, ADDS_UP] = ()

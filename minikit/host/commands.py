@@ -13,6 +13,7 @@ from minikit.common.figures import counted
 from minikit.common.mentions import names_in
 from minikit.config.trust import item
 from minikit.host.gate.rules import Rule
+from minikit.host.mcp.handles import is_ordinary
 from minikit.host.mcp.servers import ServerHandle, Servers
 from minikit.host.session import Session
 from minikit.prompts import prompt
@@ -54,10 +55,15 @@ async def listed(session: Session) -> list[Command]:
     await session.ready()
     handles = _offering(session.servers, "command")
     replies = [await _read(handle, "command://list", {}) for handle in handles]
-    return [
+    of_files = [
         Command(each["name"], each.get("description") or "", each.get("argument_hint") or "")
         for reply in replies
         for each in reply or []
+    ]
+    return of_files + [
+        Command(name, each.description, each.hint)
+        for server in session.servers.remotes
+        for name, each in server.commands.items()
     ]
 
 
@@ -65,6 +71,9 @@ async def expand(session: Session, line: str) -> Expansion | None:
     """None unless the line names a command that a server offers."""
     if not re.match(r"/[\w:.-]+(\s|$)", line):
         return None
+    for server in session.servers.remotes:
+        if (text := await server.expand(line)) is not None:
+            return Expansion([text], None, [], {})
     uri = f"command://expand/{_quoted(line)}"
     for handle in _offering(session.servers, "command"):
         if reply := await _read(handle, uri, session.transcript.state):
@@ -82,10 +91,11 @@ async def _granted(session: Session, texts: list[str], is_users: bool) -> list[R
 
 
 async def with_attachments(session: Session, text: str) -> list[Block]:
-    """The text, and each file or folder that it names with @, as Read or LS would give it."""
+    """The text, and each file, folder or server's resource that it names with @."""
     blocks = [text_block(text)]
     mentions = names_in(text)
     names = await asyncio.to_thread(_existing, mentions, session.settings.cwd) if mentions else []
+    names += await _resources_among(session, mentions)
     if len(names) > MAX_ATTACHMENTS:
         session.emit(Notice(f"Only the first {MAX_ATTACHMENTS} of the @paths are attached."))
     for name in names[:MAX_ATTACHMENTS]:
@@ -115,7 +125,21 @@ def _existing(mentions: list[str], cwd: Path) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+async def _resources_among(session: Session, mentions: list[str]) -> list[str]:
+    """Those of the form server:uri."""
+    names = [re.sub(r"[.,;!?)\]*'\"]+$", "", mention).lstrip('"') for mention in mentions]
+    names = [name for name in dict.fromkeys(names) if is_ordinary(name.partition(":")[2])]
+    if names:
+        await session.ready()
+    servers = {server.name for server in session.servers.remotes}
+    return [name for name in names if name.partition(":")[0] in servers]
+
+
 async def _attachment(session: Session, name: str) -> ToolResult:
+    server_name, _, uri = name.partition(":")
+    for server in session.servers.remotes:
+        if server.name == server_name and is_ordinary(uri):
+            return await server.read_for_model(uri, session.transcript.state)
     for handle in _offering(session.servers, "attachment"):
         if reply := await _read(handle, f"attachment://{_quoted(name)}", session.transcript.state):
             return ToolResult(reply["content"], reply["is_error"], _changes(handle, reply))

@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     mcp: str | Sequence[str] | None
     mcp_config: str | Path | Sequence[str | Path] | None
     allow_callbacks: bool | None
+    tool_search: bool | None
     system_prompt: str | None
     append_system_prompt: str | None
     permission_mode: str | None

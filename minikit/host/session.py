@@ -24,6 +24,7 @@ from minikit.host.hooks.dispatch import Hooks
 from minikit.host.limits import Budget, Ledger
 from minikit.host.mcp.functions import FunctionServer
 from minikit.host.mcp.handles import Route, User
+from minikit.host.mcp.offer import Offer
 from minikit.host.mcp.servers import Servers
 from minikit.host.model_choice import Models
 from minikit.host.options import Options
@@ -240,21 +241,23 @@ class Session:
         return Hooks(self.servers, self.transcript, self.emit, common)
 
     def routes(self, toolset: Toolset) -> dict[str, Route]:
+        return self._offer(toolset).routes
+
+    def _offer(self, toolset: Toolset) -> Offer:
         """A tool that only puts questions is for a main agent whose front can show them."""
         can_choose = self._shows_choices and toolset.parent is None
-        return {
-            name: route
-            for name, route in self.servers.routes.items()
-            if toolset.offers(route)
-            and (can_choose or route.tool.callbacks != ("question_callback",))
-        }
+
+        def is_given(route: Route) -> bool:
+            only_asks = route.tool.callbacks == ("question_callback",)
+            return toolset.offers(route) and (can_choose or not only_asks)
+
+        return Offer(self.servers, is_given, self.gate.hides)
 
     async def ask_choice(self, question: Question) -> Answer:
         return await self.questions.ask(question) if self._shows_choices else Answer(False)
 
     def request(self, system: str, transcript: Transcript, toolset: Toolset) -> Request:
-        routes = self.routes(toolset).values()
-        tools = [route.tool for route in routes if not self.gate.hides(route)]
+        tools = self._offer(toolset).tools(transcript.state)
         cache_key = transcript.agent_id or transcript.session_id
         return Request(system, list(transcript.messages), tools, cache_key)
 
@@ -408,6 +411,7 @@ class Session:
             model = self.models.main
             return model.cost(reply.usage) if reply.model == model.stored_name else None
 
-        tools = {name: route.tool for name, route in self.servers.routes.items()}
+        routes = self.routes(Toolset()) | self.servers.routes
+        tools = {name: route.tool for name, route in routes.items()}
         path = self.transcript.path if self._starting else self._source
         return history_of(path, tools, price) if path and not self.must_reset else []

@@ -13,6 +13,7 @@ from PIL import Image
 from harness import MODELS, SERVERS, wait_until
 from scripted import Call, Say
 from servers.hosting import Hosted, config, entry
+from typedefs import Answer, Asked
 
 pytestmark = pytest.mark.peers
 
@@ -155,6 +156,27 @@ def test_server_everything(cli, model, everything):
     assert "](demo://" in handle and "Resource 1" in embedded and again == "Echo: again"
 
 
+@pytest.mark.anyio
+async def test_the_prompts_resources_roots_and_form_of_server_everything(cli, model, everything):
+    uri = "demo://resource/dynamic/text/1"
+    model.script(
+        Call("ListMcpResourcesTool"),
+        Call("ReadMcpResourceTool", server="s", uri=uri),
+        call("get-roots-list"),
+        call("trigger-elicitation-request"),
+        "ok",
+    )
+    async with cli.agent(mcp_config=config(s=everything.entry), attended=True) as agent:
+        async for event in agent.stream("/mcp__s__args-prompt Oslo"):
+            if isinstance(event, Asked):
+                words = "Ann" if "needs an answer" in event.question.text else ""
+                agent.answer(event.question.id, Answer(True, words))
+    listed, read, roots, form = cli.results
+    assert "Oslo" in cli.last.words[0] and "<server-instructions>" in cli.last.system
+    assert "demo://" in listed and "Resource 1" in read
+    assert cli.project.as_uri() in roots and "Ann" in form
+
+
 @pytest.mark.parametrize("api", MODELS)
 def test_every_provider_takes_the_schemas_and_results_of_both_npm_servers(cli, model, modules, api):
     cli.use(api)
@@ -169,6 +191,7 @@ def test_every_provider_takes_the_schemas_and_results_of_both_npm_servers(cli, m
         call("read_media_file", path="red.png"),
         "ok",
     )
+    cli.env["MINI_AGENT_TOOL_SEARCH"] = "false"
     done = cli.run("-p", "go", "--trust")
     assert cli.results[2] == "two" and "mcp__more__echo" in cli.last.tools
     assert "iVBOR" not in cli.results[3] and "MCP server" not in done.stderr

@@ -19,13 +19,15 @@ from minikit.config.settings import Settings
 from minikit.host.mcp import remote_content
 from minikit.host.mcp.elicitation import Responder
 from minikit.host.mcp.handles import T
+from minikit.host.mcp.prompts import Prompt
 from minikit.host.mcp.transports import EXIT_SECONDS, HttpTransport, StdioTransport, Streams
-from typedefs import Json, Tool, ToolResult
+from typedefs import Block, Json, Tool, ToolResult
 
 MAX_PAGES = 1000
 CHANGES = {
     "notifications/tools/list_changed": "tools",
     "notifications/resources/list_changed": "resources",
+    "notifications/prompts/list_changed": "prompts",
 }
 
 
@@ -67,6 +69,10 @@ class Connection:
         return bool(self._capabilities.tools and self._capabilities.tools.list_changed)
 
     @property
+    def instructions(self) -> str:
+        return (self._client and self._client.instructions) or ""
+
+    @property
     def logged_error(self) -> str:
         return self._transport.logged_error() if isinstance(self._transport, StdioTransport) else ""
 
@@ -102,6 +108,25 @@ class Connection:
         templates = await self._list("resource_templates", lambda c: c.list_resource_templates)
         return [item.uri_template for item in templates]
 
+    async def describe_resources(self) -> dict[str, str]:
+        """Each URI or template, with what the server says of it."""
+        fixed = await self._list("resources", lambda c: c.list_resources)
+        templates = await self._list("resource_templates", lambda c: c.list_resource_templates)
+        listed = {item.uri: item for item in fixed} | {t.uri_template: t for t in templates}
+        return {uri: remote_content.resource_summary(item) for uri, item in listed.items()}
+
+    async def list_prompts(self) -> list[Prompt]:
+        self.stale.discard("prompts")
+        if not self._capabilities.prompts:
+            return []
+        prompts = await self._list("prompts", lambda client: client.list_prompts)
+        return [remote_content.prompt(prompt) for prompt in prompts]
+
+    async def get_prompt(self, name: str, arguments: dict[str, str]) -> str:
+        sent = without_surrogates(arguments)
+        reply = await self._request(lambda client: client.get_prompt(name, sent))
+        return await asyncio.to_thread(remote_content.prompt_text, reply)
+
     async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
         # A lone surrogate cannot be sent.
         arguments, sent = without_surrogates([arguments, meta or None])
@@ -112,6 +137,12 @@ class Connection:
         sent = without_surrogates(meta or None)
         reply = await self._request(lambda client: client.read_resource(uri, meta=sent))
         return [remote_content.resource_text(content) for content in reply.contents]
+
+    async def resource_blocks(self, uri: str, meta: Json) -> list[Block]:
+        """As a model takes it, images included."""
+        uri, sent = without_surrogates([uri, meta or None])
+        reply = await self._request(lambda client: client.read_resource(uri, meta=sent))
+        return [await asyncio.to_thread(remote_content.block, part) for part in reply.contents]
 
     async def _list(
         self, field: str, method: Callable[[Client], Callable[..., Awaitable[Any]]]
@@ -197,11 +228,14 @@ class Connection:
 
     async def _listen(self, client: Client) -> None:
         """Servers of the 2026 protocol send news of changes only on a stream that we hold open."""
-        resources = self._capabilities.resources
-        if not (self.tools_may_change or (resources and resources.list_changed)):
+        declared = self._capabilities
+        lists = (declared.tools, declared.resources, declared.prompts)
+        if not any(each and each.list_changed for each in lists):
             return
         try:
-            async with client.listen(tools_list_changed=True, resources_list_changed=True) as news:
+            async with client.listen(
+                tools_list_changed=True, resources_list_changed=True, prompts_list_changed=True
+            ) as news:
                 async for _ in news:
                     pass  # `_watch` has seen it
         except SubscriptionLost:

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
@@ -23,11 +25,15 @@ EVENTS = (
     *("Stop", "SubagentStop", "PreCompact", "SessionEnd"),
 )
 HOST_SCHEMES = ("hook:", "system-prompt:", "plan-mode:")
+# Reading one of these can have an effect, or show what the user's rules hide.
+OWN_SCHEMES = ("attachment", "command", "hook", "plan-mode", "preview", "setup", "system-prompt")
 READ_BY_HOST = (
     *(f"hook://{event}/" for event in EVENTS),
     *("hook://{", "system-prompt://main", "system-prompt://{"),
     *("plan-mode://set/{", "plan-mode://set/true", "plan-mode://set/false"),
 )
+
+HOST = ServerSpec("host", "builtin")  # of the tools that the host itself supplies
 
 RESOURCE_SECONDS = 60.0
 CALL_SECONDS = 600.0
@@ -180,6 +186,12 @@ class ServerHandle:
         return " ".join(message.split())[:1000] or type(error).__name__
 
 
+def is_ordinary(uri: str) -> bool:
+    """Whether a resource is for the model and the user, and not for the host alone."""
+    scheme = re.match(r"([a-z][a-z0-9+.-]*):", uri.lower())
+    return scheme is not None and scheme[1] not in OWN_SCHEMES
+
+
 def _quoted(value: Json) -> str:
     return quote(json.dumps(value, ensure_ascii=False), safe="", errors="replace")
 
@@ -220,6 +232,30 @@ class Route:
         except ConnectionError:  # the question then shows the arguments themselves
             return ""
         return "\n".join(texts)
+
+
+class ToolsOnly(ABC):
+    """A small server of the host's own. It is made for one agent's tools as they stand."""
+
+    def __init__(self, tools: list[Tool]) -> None:
+        self._tools = tools
+
+    @property
+    def routes(self) -> dict[str, Route]:
+        handle = ServerHandle(HOST, self, self._tools)
+        return {tool.name: Route(tool, handle, tool.name) for tool in self._tools}
+
+    async def list_tools(self) -> list[Tool]:
+        return self._tools
+
+    @abstractmethod
+    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult: ...
+
+    async def list_resources(self) -> list[str]:
+        return []
+
+    async def read_resource(self, uri: str, meta: Json) -> list[str]:
+        return []
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,27 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import cast
 
 from minikit.config.schema import Fault, PositiveAmount, checked
 from minikit.config.servers import ServerSpec
 from minikit.config.settings import Settings
 from minikit.host.mcp.connection import Connection, ForgottenError, LostError
 from minikit.host.mcp.elicitation import Responder
-from minikit.host.mcp.handles import CALL_SECONDS, Absent, ServerHandle, T, User
+from minikit.host.mcp.handles import (
+    CALL_SECONDS,
+    RESOURCE_SECONDS,
+    Absent,
+    ServerHandle,
+    T,
+    User,
+    is_ordinary,
+)
+from minikit.host.mcp.prompts import Prompt
+from minikit.prompts import prompt
 from typedefs import HIDDEN_KEY, STATE_KEY, Emit, Json, Notice, Server, SetupError, ToolResult
 
 CONNECT_SECONDS = 30.0
@@ -26,6 +38,8 @@ class RemoteHandle(ServerHandle):
     ) -> None:
         super().__init__(spec, Absent("it is not connected"), hidden=hidden)
         self.greeting: tuple[str, Json] | None = None  # a URI and state, read on each connection
+        self.commands: dict[str, Prompt] = {}  # its prompts, by the names of their commands
+        self.instructions = ""
         self.call_seconds = _seconds(settings, "MCP_TOOL_TIMEOUT", CALL_SECONDS)
         self._connect_seconds = _seconds(settings, "MCP_TIMEOUT", CONNECT_SECONDS)
         self._settings = settings
@@ -86,6 +100,30 @@ class RemoteHandle(ServerHandle):
             connection.stale.add("tools")
         return result
 
+    async def ask(self, request: Callable[[Connection], Awaitable[T]]) -> T:
+        """For what only a server in another process offers. Raises ConnectionError."""
+        return await self._ask(lambda server: request(cast(Connection, server)), RESOURCE_SECONDS)
+
+    async def expand(self, line: str) -> str | None:
+        """None unless the line is the command for one of its prompts."""
+        name = line.split()[0].removeprefix("/")
+        if name not in self.commands:
+            return None
+        chosen = self.commands[name]
+        values = chosen.values_in(line.removeprefix(f"/{name}"))
+        try:
+            return await self.ask(lambda connection: connection.get_prompt(chosen.name, values))
+        except ConnectionError as error:
+            raise SetupError(f"MCP server {self.name} failed on /{name}: {error}") from error
+
+    async def read_for_model(self, uri: str, state: Json) -> ToolResult:
+        if not is_ordinary(uri):
+            return ToolResult.error(prompt("servers/not_a_resource", uri=uri))
+        try:
+            return ToolResult(await self.ask(lambda c: c.resource_blocks(uri, self.meta(state))))
+        except ConnectionError as error:
+            return ToolResult.error(prompt("loop/server_failed", name=self.name, reason=error))
+
     async def read_hook(self, event: str, input: Json, state: Json, seconds: float) -> list[str]:
         try:
             return await super().read_hook(event, input, state, seconds)
@@ -129,7 +167,8 @@ class RemoteHandle(ServerHandle):
             connection.retire()
             self._fail(error)
             return
-        await self._list_resources(connection)
+        self.instructions = connection.instructions
+        await asyncio.gather(self._list_resources(connection), self._list_prompts(connection))
         await self._greet(connection)
         if self.failure:
             self._last_report = ""
@@ -145,6 +184,16 @@ class RemoteHandle(ServerHandle):
                 self._report("could not list its tools again", error)
         if "resources" in connection.stale:
             await self._list_resources(connection)
+        if "prompts" in connection.stale:
+            await self._list_prompts(connection)
+
+    async def _list_prompts(self, connection: Connection) -> None:
+        try:
+            listed = await asyncio.wait_for(connection.list_prompts(), self._connect_seconds)
+        except Exception as error:
+            self._report("could not list its prompts", error)
+            return
+        self.commands = {re.sub(r"[^\w-]", "_", f"mcp__{self.name}__{p.name}"): p for p in listed}
 
     async def _list_resources(self, connection: Connection) -> None:
         """A list that fails costs neither the tools, nor the other list, nor the known hooks."""

@@ -10,6 +10,7 @@ import mcp_types as types
 from minikit.common import images
 from minikit.common.text import clip
 from minikit.host.mcp.handles import HOOKS_KEY, HookTool
+from minikit.host.mcp.prompts import Prompt
 from typedefs import (
     CALLBACKS_KEY,
     DIFF_KEY,
@@ -23,6 +24,7 @@ from typedefs import (
     ToolResult,
     as_object,
     text_block,
+    text_of,
 )
 
 MAX_DIFF_CHARACTERS = 200_000
@@ -56,13 +58,32 @@ def tool(listed: types.Tool) -> Tool:
 
 
 def result(reply: types.CallToolResult) -> ToolResult:
-    content = [_block(item) for item in reply.content]
+    content = [block(item) for item in reply.content]
     structured = reply.structured_content
     if structured is not None and not _repeats(structured, content):
         content.append(text_block(json.dumps(structured, ensure_ascii=False)))
     meta = reply.meta or {}
     diff = clip(str(meta.get(DIFF_KEY) or ""), MAX_DIFF_CHARACTERS)
     return ToolResult(content, reply.is_error, as_object(meta.get(STATE_KEY)), diff=diff)
+
+
+def prompt(listed: types.Prompt) -> Prompt:
+    arguments = {each.name: bool(each.required) for each in listed.arguments or []}
+    return Prompt(listed.name, listed.description or listed.title or "", arguments)
+
+
+def prompt_text(reply: types.GetPromptResult) -> str:
+    """Its messages as one. They keep their roles as labels unless all are the user's."""
+    is_dialogue = any(message.role != "user" for message in reply.messages)
+    texts = []
+    for message in reply.messages:
+        text = text_of([block(message.content)]) or "[image left out]"
+        texts.append(f"{message.role}: {text}" if is_dialogue else text)
+    return "\n\n".join(texts)
+
+
+def resource_summary(listed: types.Resource | types.ResourceTemplate) -> str:
+    return " ".join(f"({listed.title or listed.name}) {listed.description or ''}".split())
 
 
 def resource_text(content: types.TextResourceContents | types.BlobResourceContents) -> str:
@@ -86,14 +107,16 @@ def _repeats(structured: Any, content: list[Block]) -> bool:
     is_wrapper = isinstance(structured, dict) and list(structured) in (["result"], ["content"])
     if content and is_wrapper:
         return True
-    for block in content:
+    for part in content:
         with suppress(ValueError, RecursionError):
-            if json.loads(block.get("text", "")) == structured:
+            if json.loads(part.get("text", "")) == structured:
                 return True
     return False
 
 
-def _block(item: types.ContentBlock) -> Block:
+def block(
+    item: types.ContentBlock | types.TextResourceContents | types.BlobResourceContents,
+) -> Block:
     part = item.resource if isinstance(item, types.EmbeddedResource) else item
     if isinstance(part, types.TextContent | types.TextResourceContents):
         return text_block(part.text)

@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from minikit.common.text import clip
 from minikit.config.servers import ServerSpec, configured_specs, flag_specs
 from minikit.config.settings import Settings
 from minikit.host.callbacks import KINDS, BareBash
-from minikit.host.mcp.handles import Absent, Route, ServerHandle, User
+from minikit.host.mcp.handles import HOST, Absent, Route, ServerHandle, User
+from minikit.prompts import prompt
 from typedefs import Emit, Json, Notice, Server, ServerState, SetupError, Tool
 
 if TYPE_CHECKING:
@@ -21,8 +23,9 @@ __all__ = ["BARE_BASH", "Route", "ServerHandle", "Servers"]
 
 REFRESH_SECONDS = 5.0  # a slower list is taken in at a later request
 MAX_TOOL_NAME = 64
+MAX_INSTRUCTIONS_CHARACTERS = 2000  # of each server
 
-BARE_BASH = Route(BareBash.tool, ServerHandle(ServerSpec("host", "builtin"), BareBash()), "Bash")
+BARE_BASH = Route(BareBash.tool, ServerHandle(HOST, BareBash()), "Bash")
 
 
 class Servers:
@@ -32,11 +35,11 @@ class Servers:
         self.handles: list[ServerHandle] = []
         self.named: list[ServerHandle] = []  # those of the handles that are the user's choice
         self.routes: dict[str, Route] = {}
-        self._settings = settings
+        self.settings = settings
         self._builtin = builtin
         self._emit = emit
         self._user = user
-        self._remotes: list[RemoteHandle] = []
+        self.remotes: list[RemoteHandle] = []
         self._routed: list[list[Tool]] = []  # the lists that `routes` was made from
         # (server, tool) -> offered name. It only grows, so that a name never changes its meaning
         # and new tools come last, where they spoil least of the provider's cache.
@@ -49,8 +52,8 @@ class Servers:
 
         `own` are the host's servers, which come last and which the user did not name.
         """
-        named, notices = await asyncio.to_thread(configured_specs, self._settings, project_servers)
-        specs = flag_specs(self._settings, (spec.name for spec in named)) + named
+        named, notices = await asyncio.to_thread(configured_specs, self.settings, project_servers)
+        specs = flag_specs(self.settings, (spec.name for spec in named)) + named
         for notice in notices:
             self._emit(Notice(notice))
         self.named = [await self._handle_for(spec, hidden) for spec in specs]
@@ -62,7 +65,7 @@ class Servers:
         if failures and len(failures) == len(specs):
             cure = "Check the command or address yourself, or add --mcp builtin."
             raise SetupError(f"{'; '.join(failures)}. {cure}")
-        if self._settings.mcp and not {"builtin", "none"} & set(self._settings.mcp):
+        if self.settings.mcp and not {"builtin", "none"} & set(self.settings.mcp):
             self._emit(Notice("The builtin server is left out. Add --mcp builtin to keep it."))
         for handle in self.named:
             if unused := ", ".join(handle.unused_offers()):
@@ -90,24 +93,24 @@ class Servers:
         return tuple(map(state_of, self.named))
 
     async def close(self) -> None:
-        await asyncio.gather(*(remote.close() for remote in self._remotes))
+        await asyncio.gather(*(remote.close() for remote in self.remotes))
 
     async def refresh(self) -> None:
         """Before each request: take in any change to the servers' lists."""
-        if updates := [task for remote in self._remotes if (task := remote.start_update())]:
+        if updates := [task for remote in self.remotes if (task := remote.start_update())]:
             await asyncio.wait(updates, timeout=REFRESH_SECONDS)
         self._route()
 
     def retry_failed(self, tool_name: str | None = None) -> None:
         """In the background: all of them, or the one that has this tool's prefix."""
-        for remote in self._remotes:
+        for remote in self.remotes:
             is_wanted = tool_name is None or tool_name.startswith(f"mcp__{remote.name}__")
             if remote.failure and is_wanted:
                 remote.start_connecting()
 
     async def reconnect(self) -> None:
         """Tries each server that is not connected, and waits to see."""
-        await asyncio.gather(*(remote.connect() for remote in self._remotes))
+        await asyncio.gather(*(remote.connect() for remote in self.remotes))
         await self.refresh()
 
     async def renew_builtin(self) -> None:
@@ -119,14 +122,18 @@ class Servers:
         self._route()
 
     async def system_prompt(self, state: Json) -> str:
-        own = self._settings.system_prompt
+        own = self.settings.system_prompt
         texts = await self._read_all("system-prompt://main", state) if own is None else [own]
-        texts.append(self._settings.append_system_prompt or "")
+        for remote in self.remotes:
+            if own is None and remote.instructions.strip():
+                text = clip(remote.instructions.strip(), MAX_INSTRUCTIONS_CHARACTERS)
+                texts.append(prompt("servers/instructions", name=remote.name, text=text))
+        texts.append(self.settings.append_system_prompt or "")
         return "\n\n".join(text.strip() for text in texts if text.strip())
 
     async def tell_plan_mode(self, on: bool, state: Json) -> None:
         uri = f"plan-mode://set/{'true' if on else 'false'}"
-        for remote in self._remotes:
+        for remote in self.remotes:
             remote.greeting = (uri, state)
         await self._read_all(uri, state)
 
@@ -151,8 +158,8 @@ class Servers:
         await asyncio.to_thread(importlib.import_module, "minikit.host.mcp.remote")
         from minikit.host.mcp.remote import RemoteHandle
 
-        self._remotes.append(RemoteHandle(spec, self._settings, hidden, self._emit, self._user))
-        return self._remotes[-1]
+        self.remotes.append(RemoteHandle(spec, self.settings, hidden, self._emit, self._user))
+        return self.remotes[-1]
 
     def _route(self) -> None:
         lists = [handle.tools for handle in self.handles]
