@@ -68,7 +68,7 @@ class Asker:
 
 def _choice(reply: str, question: Question) -> Answer | None:
     """None if it must be asked again."""
-    if not re.fullmatch(r"[\d, ]*", reply):
+    if not re.fullmatch(r"[\d, ]*", reply) or (reply and not question.choices):
         return Answer(True, feedback=reply)
     labels = {str(number): choice.label for number, choice in enumerate(question.choices, 1)}
     numbers = dict.fromkeys(re.findall(r"\d+", reply))
