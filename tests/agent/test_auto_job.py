@@ -198,6 +198,7 @@ def test_at_the_prompt_the_only_question_is_for_the_host(cli, index, tool):
     child.expect(QUESTION)
     assert index in child.before[-400:]
     child.sendline("y")
+    child.expect(QUESTION + " y")  # the answer, as it is kept in the scrollback
     assert child.expect(["The job is done", QUESTION]) == 0, child.before
     child.expect(PROMPT)
     assert leave(child) == 0

@@ -286,6 +286,14 @@ def test_a_terminal_in_a_repository_starts_in_auto(cli):
     child = cli.terminal()
     child.expect("> ")
     child.sendline("/permissions")
-    child.expect(r"Mode\W.*auto")
+    child.expect(r"Mode\W.*?auto")
     child.expect(r"on \(bubblewrap\)")
     assert leave(child) == 0
+
+
+@pytest.mark.slow
+def test_git_stumbling_on_a_denied_file_is_explained(cli, model):
+    model.script(Call("Bash", command="git add -A; true"), "Done.")
+    flags = ["--permission-mode", "auto", "--disallowedTools", "Read(secrets/key)"]
+    out = cli.run("--interactive", *flags, stdin="go\n").stdout
+    assert "secrets/key, which a deny rule covers" in out

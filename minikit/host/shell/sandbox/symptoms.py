@@ -18,6 +18,8 @@ NETWORK = (
 OTHER = (
     r"(?i)operation not permitted|\bEPERM\b|\[Errno 13\] Permission denied$|kill: .*no such proc"
 )
+# What git says of the device that stands in for a denied file.
+MASKED = r"(.+): (?:unsupported file type|can only add regular files)"
 COMPLAINT = r"[\w./-]+: "  # how a program starts a line about its own trouble
 PATH = r"[^\s'\"`\u2018\u2019:]*[/.][^\s'\"`\u2018\u2019:]*"
 UNCONFINED = "--allowedTools with a rule for the command would run it unconfined."
@@ -47,6 +49,10 @@ def _diagnose_line(line: str, cwd: Path, layout: Layout) -> str | None:
         if layout.is_trial:
             return "The sandbox stopped a connection. In plan mode there is no network."
         return f"The sandbox stopped a connection that did not use its proxy. {UNCONFINED}"
+    if masked := re.match(MASKED, line):
+        for path in layout.unreadable:
+            if path.endswith(f"/{masked[1]}"):  # git names it from the repository's root
+                return _about_path(path, layout)
     is_write = re.search(WRITING, line)
     # Landlock's refusal reads like that of a script without its x bit. The path tells which.
     if is_write or "permission denied" in line.lower():
