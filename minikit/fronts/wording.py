@@ -20,7 +20,7 @@ from typedefs import (
     Usage,
 )
 
-SHOWN_ELSEWHERE = ("Bash", "TodoWrite", "ExitPlanMode", "Finish")
+SHOWN_ELSEWHERE = ("Bash", "TodoWrite", "AskUserQuestion", "ExitPlanMode", "Finish")
 TODO_MARKS = {"completed": "[x]", "in_progress": "[~]"}
 BRIEF = 160
 VOID = "The reply above broke off, and does not count."
@@ -63,6 +63,9 @@ def short_result(call: ToolCall, result: ToolResult) -> str:
         return "an image"
     if call.name in ("ExitPlanMode", "Finish"):  # their results are words for the model
         return "done"
+    if call.name == "AskUserQuestion":
+        answers = re.findall(r'" the user answered: (.*)', result.text)
+        return one_line("; ".join(answers), BRIEF) or "no answer"
     lines = result.text.strip().count("\n") + 1
     if call.name == "Read" and (numbered := len(re.findall(r"(?m)^ *\d+\t", result.text))):
         return counted(numbered, "line")

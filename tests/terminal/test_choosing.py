@@ -61,4 +61,30 @@ def test_the_model_puts_a_choice_at_the_terminal(cli, model):
     window.type("2\r")
     window.see("Done.")
     window.leave()
-    assert "Blue" in cli.results[0]
+    assert "Blue" in cli.results[0] and "  >> AskUserQuestion · Blue" in window.lines
+
+
+@pytest.mark.slow
+def test_enter_takes_an_argument_from_the_menu_and_a_match_from_the_history(cli):
+    window = Window(cli)
+    window.see("/help lists")
+    window.enter("/effort hi", then="Effort: high.")
+    window.enter("/effort", then="Effort: high.")
+    window.enter("/effort low", then="Effort: low.")
+    window.type("\x12high")
+    window.see("I-search")
+    window.type("\r")
+    window.until(lambda: window.text.count("Effort: high.") == 3)
+    window.leave()
+
+
+@pytest.mark.slow
+def test_the_branch_is_shown_once_though_the_tree_changes(cli, model):
+    subprocess.run(["git", "init", "-q", cli.project], check=True, env=cli.env)
+    model.fallback = lambda seen: "Done."
+    window = Window(cli)
+    window.enter("one")
+    cli.write("new.txt", "words")
+    window.enter("two")
+    window.leave()
+    assert window.text.count(">> Git: ") == 1

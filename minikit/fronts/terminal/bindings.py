@@ -12,6 +12,7 @@ from prompt_toolkit.key_binding import (
     merge_key_bindings,
 )
 from prompt_toolkit.keys import Keys
+from prompt_toolkit.search import accept_search
 
 if TYPE_CHECKING:
     from minikit.fronts.terminal.editor import Editor
@@ -24,7 +25,21 @@ ALT_KEYS = (*"bfdy[", Keys.Enter, Keys.Backspace, Keys.Left, Keys.Right)
 
 def key_bindings(editor: "Editor") -> KeyBindingsBase:
     groups = [_typing(editor), _menu(editor), _control(editor)]  # a later one comes first
-    return ConditionalKeyBindings(merge_key_bindings(groups), ~is_searching)
+    usual = ConditionalKeyBindings(merge_key_bindings(groups), ~is_searching)
+    return merge_key_bindings([usual, _searching(editor)])
+
+
+def _searching(editor: "Editor") -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter", filter=is_searching)
+    def send_match(event: KeyPressEvent) -> None:
+        sought = event.current_buffer.text.lower()
+        accept_search()
+        if sought and sought in editor.buffer.text.lower():
+            editor.send()
+
+    return keys
 
 
 def _typing(editor: "Editor") -> KeyBindings:

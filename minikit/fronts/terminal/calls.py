@@ -73,6 +73,8 @@ class CallView:
         lines = [] if verbose else output_lines(result.text)
         if self.command and self.is_brief and not result.is_error:
             return wording.short_result(self.call, result), []
+        if self.call.input.get("run_in_background") and self.command and not result.is_error:
+            return "in the background", []
         if self.command:
             note = wording.first_line(result.text) if result.is_error else ""
             return note, last_lines(lines[1:] if result.is_error else lines, width)

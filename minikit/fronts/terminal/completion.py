@@ -41,11 +41,11 @@ class Menu:
 
     @property
     def takes_enter(self) -> bool:
-        """Not if the word is whole already, nor for an argument, which may be any words."""
+        """Not if the word is whole already or not yet begun, nor in a !command."""
         if not self.offers or self._was_moved:
             return bool(self.offers)
         is_whole = any(offer.text.rstrip(" /") == self.word.rstrip("/") for offer in self.offers)
-        return not is_whole and self.word.startswith(("/", "@"))
+        return bool(self.word) and not (is_whole or self._line.lstrip().startswith("!"))
 
     def index_files(self) -> None:
         if self._indexing is None or self._indexing.done():

@@ -69,6 +69,7 @@ class LiveDisplay(Display):
         self._reply: MarkdownStream | None = None
         self._is_marked = False  # whether the reply's first line, with its `< `, is final
         self._thought = ""
+        self._branch_line = ""
         self._output = ""  # the last that the user's own command printed
         self._progress: Progress | None = None
         self._began: float | None = None  # None when no work is under way
@@ -231,10 +232,18 @@ class LiveDisplay(Display):
                 self._add(_prose(message.text, room) if speaker.label else [], speaker)
                 self._add(_prose(wording.token_use(message.usage, cost), room, "dim"), speaker)
             case Reminder() if not self.verbose:
-                self._add([paint(cut(wording.describe(event, False), room), "dim")], speaker)
+                self._remind(wording.describe(event, False), speaker)
             case _ if text := wording.describe(event, self.verbose):
                 style = "dim" if isinstance(event, Reminder) else "yellow"
                 self._add(_prose(text, room, style), speaker)
+
+    def _remind(self, line: str, speaker: Speaker) -> None:
+        """The model hears of each change to the tree. The user sees only a change of branch."""
+        if line.lstrip().startswith(">> Git: "):
+            if line == self._branch_line:
+                return
+            self._branch_line = line
+        self._add([paint(cut(line, self._room(speaker)), "dim")], speaker)
 
     def _finish(self, call: ToolCall, result: ToolResult, speaker: Speaker) -> None:
         view = speaker.calls.pop(call.id, CallView(call, ""))  # a broken call never starts
