@@ -18,7 +18,7 @@ from minikit.common.text import valid_unicode
 from minikit.tools import context, planning, shell, web
 from minikit.tools.entry import Entry
 from minikit.tools.files import edit, read
-from minikit.tools.project import agents, definitions, skills
+from minikit.tools.project import agents, definitions, skills, unused
 from minikit.tools.replies import AGENT_CALLBACK, BASH_CALLBACK, PLAN_CALLBACK, QUESTION_CALLBACK
 from minikit.tools.search import grep, listing
 from minikit.tools.workspace import Call, Hidden, Memory, Workspace
@@ -91,7 +91,10 @@ COMPACT_TOOLS = {"Read": ("offset",), "Write": (), "Edit": (), "Bash": ()}
 HOOKS = {
     "hook://UserPromptSubmit/": context.user_prompt_submit,
     "hook://SessionStart/": context.session_start,
+    "hook://PostToolUse/": context.post_tool_use,
 }
+HOOKED_TOOLS = {"hook://PostToolUse/": "#Read,Write,Edit,MultiEdit"}  # other calls cost nothing
+SETUP_REPORT = "setup://report"
 SYSTEM_PROMPT = "system-prompt://main"
 PLAN_MODE = "plan-mode://set/"
 COMMAND_LIST = "command://list"
@@ -135,7 +138,8 @@ class CoreTools:
         return [
             SYSTEM_PROMPT,
             COMMAND_LIST,
-            *(f"{hook}{{input}}" for hook in HOOKS),
+            SETUP_REPORT,
+            *(f"{hook}{{input}}{HOOKED_TOOLS.get(hook, '')}" for hook in HOOKS),
             f"{PLAN_MODE}{{value}}",
             f"{COMMAND_EXPAND}{{line}}",
             f"{ATTACHMENT}{{path}}",
@@ -153,6 +157,10 @@ class CoreTools:
             from minikit.tools.project import commands
 
             return [json.dumps(await asyncio.to_thread(commands.listed, call))]
+        if uri == SETUP_REPORT:
+            from minikit.tools.project.report import report
+
+            return [json.dumps(await asyncio.to_thread(report, call))]
         for prefix, preview in PREVIEWS.items():
             if uri.startswith(prefix):
                 result = await preview.run(call, json.loads(unquote(uri.removeprefix(prefix))))
@@ -183,11 +191,12 @@ class CoreTools:
 
 
 def _table(call: Call) -> dict[str, Entry]:
-    definitions.commands(call)  # only to find those that cannot be read
+    unused.name_all(call)
+    details = {"timeout": shell.timeout_ms(call.workspace.environ)}
     entries = [
-        *TOOLS,
+        *(replace(entry, details=details) for entry in TOOLS),
         agents.entry(definitions.agents(call)),
-        *skills.entries(definitions.skills(call)),
+        *skills.entries(definitions.commands(call) | definitions.skills(call)),
     ]
     if call.workspace.compact:
         entries = [entry for entry in entries if entry.name in COMPACT_TOOLS]

@@ -1,4 +1,4 @@
-"""Finds the `@file` mentions in Markdown."""
+"""Finds the `@file` mentions and the comments in Markdown."""
 
 import re
 
@@ -11,6 +11,15 @@ _MENTION = r"""(?msx)
   | <!-- .*? (?: --> | \Z )
   | (?<![^\s(\[*]) @ (?P<name> "[^"\n]+" | (?:\\[ ]|[^\s`])+ )
 """
+
+
+def without_comments(text: str) -> str:
+    """HTML comments in code stay, and so does one that is never closed."""
+
+    def kept(found: re.Match[str]) -> str:
+        return "" if found[0].startswith("<!--") and found[0].endswith("-->") else found[0]
+
+    return re.sub(_MENTION, kept, text).strip() if "<!--" in text else text
 
 
 def names_in(text: str) -> list[str]:

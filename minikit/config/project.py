@@ -45,6 +45,7 @@ class CommandHook(Model):
     command: Any = None  # a hook that has no text here is skipped, with a notice
     timeout: Any = None
     condition: Any = field(default=None, metadata={"alias": "if"})
+    is_async: Any = field(default=False, metadata={"alias": "async"})
 
 
 class HookGroup(Model):
@@ -141,6 +142,12 @@ class Project:
     @property
     def env(self) -> dict[str, str]:
         return {name: text for entry in self.entries("env") for name, text in entry.value.items()}
+
+    @property
+    def timeouts(self) -> dict[str, str]:
+        """The part of `env` that is meant for the Bash tool itself."""
+        names = ("BASH_DEFAULT_TIMEOUT_MS", "BASH_MAX_TIMEOUT_MS")
+        return {name: text for name, text in self.env.items() if name in names}
 
     @property
     def servers(self) -> Json:

@@ -167,6 +167,7 @@ def configured_specs(settings: Settings, project: Json) -> tuple[list[ServerSpec
     # With no servers at all the caller wants a plain chat.
     standing = _standing_servers(settings, project, notices) if settings.mcp else {}
     specs: dict[str, ServerSpec] = {}
+    environ = {**settings.environ, "CLAUDE_PROJECT_DIR": str(settings.cwd)}
     for written, entry in (standing | given).items():
         name = plain_name(written)
         if isinstance(entry, dict) and entry.get("disabled") is True:
@@ -176,7 +177,12 @@ def configured_specs(settings: Settings, project: Json) -> tuple[list[ServerSpec
             notices.append(f"MCP server {written} is left out: its name is taken. Rename it.")
             continue
         try:
-            spec = _spec(entry, settings.environ)
+            spec = _spec(entry, environ)
+            if unset := _unset_in(entry, environ):
+                notices.append(
+                    f"MCP server {name} starts with {', '.join(unset)} not set, and gets "
+                    "the name as it is written. Set it, or write ${NAME:-default}."
+                )
         except schema.Fault as fault:
             whose = "each of its" if fault.keys[1:] else "its"
             spec = ServerSpec(
@@ -247,14 +253,15 @@ def _spec(entry: Any, environ: Mapping[str, str]) -> ServerSpec:
 
 
 def _stdio_spec(entry: StdioEntry, environ: Mapping[str, str]) -> ServerSpec:
-    program, *arguments = (_expand(word, environ) for word in (entry.command, *entry.args))
+    program = _expand(entry.command, environ, required=True)
+    arguments = [_expand(word, environ) for word in entry.args]
     env = {name: _expand(value, environ) for name, value in entry.env.items()}
     command = (os.path.expanduser(program), *arguments)
     return ServerSpec("", "stdio", command, env, callbacks=entry.callbacks)
 
 
 def _remote_spec(entry: RemoteEntry, environ: Mapping[str, str]) -> ServerSpec:
-    spec = url_spec(_expand(entry.url, environ).strip())
+    spec = url_spec(_expand(entry.url, environ, required=True).strip())
     headers = {name: _expand(value, environ).strip() for name, value in entry.headers.items()}
     for name, value in headers.items():
         if not (re.fullmatch(r"[!-9;-~]+", name) and value.isascii() and value.isprintable()):
@@ -262,13 +269,20 @@ def _remote_spec(entry: RemoteEntry, environ: Mapping[str, str]) -> ServerSpec:
     return replace(spec, headers=headers, callbacks=entry.callbacks)
 
 
-def _expand(text: str, environ: Mapping[str, str]) -> str:
+def _unset_in(entry: Json, environ: Mapping[str, str]) -> list[str]:
+    found = VARIABLE.finditer(json.dumps([entry.get(key) for key in ("args", "env", "headers")]))
+    return sorted({each[1] for each in found if each[2] is None and each[1] not in environ})
+
+
+def _expand(text: str, environ: Mapping[str, str], required: bool = False) -> str:
+    """As in Claude Code, a variable that is not set stays as it is written."""
+
     def substitute(found: re.Match[str]) -> str:
         name, default = found[1], found[2]
         if default is not None:
             return environ.get(name) or default
-        if name not in environ:
+        if required and name not in environ:
             raise ValueError(f"{name} is not set. Set it, or write ${{{name}:-default}}")
-        return environ[name]
+        return environ.get(name, found[0])
 
     return VARIABLE.sub(substitute, text)

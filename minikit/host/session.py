@@ -96,7 +96,10 @@ class Session:
             folders=lambda: self.permissions.folders,
         )
         self.servers = Servers(
-            settings, lambda: builtin(settings, keyless, self.models.main.window), emit, user
+            settings,
+            lambda: builtin(settings, keyless | self.project.timeouts, self.models.main.window),
+            emit,
+            user,
         )
         ask_host = self._may_reach if ask else None
         self._network = Network(settings.allow_host, keyless, ask_host, emit)

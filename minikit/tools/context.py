@@ -3,15 +3,17 @@
 Providers bind caches and thinking to the system prompt, so it never changes once given.
 """
 
+import os
 import sys
 import time
 
+from minikit.common.mentions import names_in
 from minikit.common.paths import repository_root
 from minikit.common.text import valid_unicode
 from minikit.prompts import prompt
 from minikit.tools import planning
 from minikit.tools.files import seen
-from minikit.tools.project import instructions, repository
+from minikit.tools.project import instructions, repository, sources
 from minikit.tools.replies import reminder
 from minikit.tools.workspace import Call, Workspace, printable
 from typedefs import Json, text_block
@@ -51,6 +53,10 @@ def _today(workspace: Workspace) -> Json:
 
 def user_prompt_submit(call: Call, event: Json) -> Json:
     call.memory.set("began", beginning(call))
+    for name in names_in(str(event.get("prompt", ""))):  # the files that are attached to it
+        path = sources.locate(call.workspace, name, [call.workspace.cwd])
+        if path and os.path.isfile(path) and not call.hidden.covers(path):
+            instructions.note_use(call, sources.real_path(path))
     before, warnings = instructions.updates(call)
     warnings += _skipped_files(call)
     after = [
@@ -74,6 +80,16 @@ def session_start(call: Call, event: Json) -> Json:
         *planning.plan_mode(call),
     ]
     return _output("SessionStart", [], after, warnings)
+
+
+def post_tool_use(call: Call, event: Json) -> Json:
+    """A hook's words outlast the tool's own result, which may be cut or dropped to save room."""
+    name = (event.get("tool_input") or {}).get("file_path")
+    if not isinstance(name, str):
+        return {}
+    conversation = str(event.get("agent_id") or event.get("session_id"))
+    after = instructions.on_use(call, call.workspace.resolve(name), conversation)
+    return _output("PostToolUse", [], after, [] if "agent_id" in event else _skipped_files(call))
 
 
 def _skipped_files(call: Call) -> list[str]:

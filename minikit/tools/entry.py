@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from minikit.common.images import ImageError
@@ -132,10 +132,11 @@ class Entry:
     read_only: bool = False
     callback: str | None = None
     menu: str = ""  # the agents or skills, for a description that lists them
+    details: Json = field(default_factory=dict)  # other values in its description
 
     def describe(self) -> Tool:
         callbacks = (self.callback,) if self.callback else ()
-        description = prompt(f"tools/{self.name}", menu=self.menu)
+        description = prompt(f"tools/{self.name}", menu=self.menu, **self.details)
         return Tool(
             self.name, description, self.schema, self.read_only, callbacks, self.kind, self.subject
         )

@@ -1,5 +1,8 @@
 """Bash, BashOutput and KillShell. The host runs the commands, since it holds the gate."""
 
+import re
+from collections.abc import Mapping
+
 from minikit.tools.entry import BOOLEAN, NATURAL, NONEMPTY, POSITIVE, STRING, parameters
 from minikit.tools.replies import BASH_CALLBACK, callback
 from minikit.tools.workspace import Call, ToolError
@@ -19,10 +22,22 @@ BASH_OUTPUT = parameters({"bash_id": NONEMPTY}, {"wait": NATURAL})
 KILL_SHELL = parameters({"shell_id": NONEMPTY})
 
 
+def timeout_ms(environ: Mapping[str, str], asked: int = 0) -> int:
+    """The time that a command gets, under Claude Code's two variables."""
+    default = _milliseconds(environ, "BASH_DEFAULT_TIMEOUT_MS") or DEFAULT_TIMEOUT_MS
+    most = _milliseconds(environ, "BASH_MAX_TIMEOUT_MS")
+    return min(asked, max(most, default)) if asked and most else asked or default
+
+
+def _milliseconds(environ: Mapping[str, str], name: str) -> int:
+    text = environ.get(name, "").strip()
+    return int(text) if re.fullmatch(r"[0-9]{1,12}", text) else 0
+
+
 async def bash(
     call: Call,
     command: str,
-    timeout: int = DEFAULT_TIMEOUT_MS,
+    timeout: int = 0,
     description: str = "",
     run_in_background: bool = False,
     dangerouslyDisableSandbox: bool = False,  # the host reads it from the call
@@ -33,7 +48,7 @@ async def bash(
     return callback(
         BASH_CALLBACK,
         command=command,
-        timeout=timeout / 1000,
+        timeout=timeout_ms(call.workspace.environ, timeout) / 1000,
         callback_description=description,
         **background,
     )

@@ -9,10 +9,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from minikit.common.paths import home
 from typedefs import Json
+
+if TYPE_CHECKING:
+    from minikit.tools.project.rules import Rule
 
 MAX_CALL_SECONDS = 60
 
@@ -70,6 +73,11 @@ class Workspace:
     plan_mode: bool = False
     # For the user, about files that were skipped. The next prompt hook takes them.
     warnings: list[str] = field(default_factory=list)
+    # The rules that wait for a matching file, as of the last prompt. None until they are read.
+    scoped_rules: list["Rule"] | None = None
+    # (conversation, file) for the instructions that a file tool has brought in since the last
+    # prompt. Calls that run side by side do not see each other's state.
+    just_given: set[tuple[str, str]] = field(default_factory=set)
     # What the latest new conversation's system prompt said, until a hook can store it.
     beginning: Json | None = None
     # Held from the check that a file is unchanged until its new bytes are in place.
@@ -156,6 +164,7 @@ class Call:
     hidden: Hidden = field(default_factory=Hidden)
     abandoned: bool = False  # set from the event loop, since a thread cannot be cancelled
     started: float = field(default_factory=time.monotonic)
+    ignored: dict[Path, str] = field(default_factory=dict)  # set-up files passed over, and why
 
     def require_visible(self, path: Path) -> None:
         """Comes before any look at the path, so that the answer does not say whether it exists."""

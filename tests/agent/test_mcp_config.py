@@ -69,7 +69,7 @@ def test_a_bad_mcp_config_stops_the_start(cli, value, words):
 
 def test_each_bad_entry_is_named_and_costs_only_itself(cli, model):
     bad = {
-        "unset": (entry("x", "${NO_SUCH}"), "NO_SUCH is not set"),
+        "unset": (entry("${NO_SUCH}"), "NO_SUCH is not set"),
         "absent": (entry("no-such-program"), "'no-such-program' was not found"),
         "empty": ({}, '"command"'),
         "text": ("npx thing", "must be an object"),

@@ -41,7 +41,7 @@ def picked_up(cli):
 
 
 def test_keys_without_effect_are_named_in_one_notice(cli):
-    hook = {"type": "command", "command": "true", "async": True}
+    hook = {"type": "command", "command": "true", "once": True}
     users = cli.set_up(
         "~/.claude/settings.json",
         enabledPlugins={"a@b": True},
@@ -54,7 +54,7 @@ def test_keys_without_effect_are_named_in_one_notice(cli):
     done = cli.run("-p", "go")
     assert done.stderr.count(PREFIX) == 1
     assert (
-        f"{PREFIX}enabledPlugins, hooks.Stop.matchers, hooks.Stop.async in {users}; "
+        f"{PREFIX}enabledPlugins, hooks.Stop.matchers, hooks.Stop.once in {users}; "
         f"sandbox.filesystem.allowRead, permissions.denny in {shared}."
     ) in done.stderr
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 import subprocess
+from functools import partial
 
 import pytest
 from PIL import Image
@@ -150,6 +152,47 @@ def test_a_dry_run_in_a_folder_with_a_long_odd_name_is_found_there(cli, model, c
     claude("--continue", "-p", "PROMPT_2")
     assert_sent(cli, "PROMPT_1", "PROMPT_2")
     assert [path.parent.name for path in cli.transcripts] == [folder_name(str(cli.project))]
+
+
+def test_both_add_the_same_instructions_at_the_same_step(cli, model, claude):
+    files = {
+        "../CLAUDE.md": "MARK_ABOVE",
+        "CLAUDE.md": "MARK_ROOT\n\n<!-- MARK_COMMENT -->",
+        "pay/CLAUDE.md": "MARK_PAY",
+        "mail/CLAUDE.md": "MARK_MAIL",
+        ".claude/rules/a/always.md": "MARK_ALWAYS",
+        ".claude/rules/py.md": '---\npaths:\n  - "**/*.py"\n---\nMARK_PY',
+        ".claude/rules/ts.md": '---\npaths:\n  - "**/*.ts"\n---\nMARK_TS',
+        "pay/a.py": "x",
+    }
+    for name, text in files.items():
+        cli.write(name, text)
+    for run in (claude, cli.run):
+        model.script(Call("Read", file_path=str(cli.project / "pay/a.py")), "ok")
+        run("-p", "go")
+        marks = [set(re.findall(r"MARK_([A-Z]+)", json.dumps(r.body))) for r in model.requests[-2:]]
+        assert marks == [{"ABOVE", "ROOT", "ALWAYS"}, {"ABOVE", "ROOT", "ALWAYS", "PAY", "PY"}]
+
+
+def test_a_hook_gets_every_field_that_it_gets_there(cli, model, claude):
+    hooks = {"PostToolUse": [{"hooks": [{"type": "command", "command": "cat >>log; echo >>log"}]}]}
+    path, log, seen = cli.project / "a.txt", cli.project / "log", []
+    for run in (claude, partial(cli.run, "--permission-mode", "acceptEdits")):
+        model.script(
+            Call("Write", file_path=str(path), content="one\ntwo\n"),
+            Call("Read", file_path=str(path)),
+            Call("Edit", file_path=str(path), old_string="one", new_string="1"),
+            Call("Write", file_path=str(path), content="x\n"),
+            "ok",
+        )
+        run("-p", "go", "--settings", json.dumps({"hooks": hooks}))
+        lines = filter(None, log.read_text().splitlines())
+        seen.append([json.loads(line)["tool_response"] for line in lines])
+        path.unlink()
+        log.unlink()
+    assert len(seen[0]) == 4
+    for theirs, ours in zip(*seen, strict=True):
+        assert {key: ours[key] for key in theirs} == theirs
 
 
 def test_ccusage_counts_each_token_once(cli, model, modules):

@@ -44,7 +44,7 @@ def test_an_agent_is_listed_and_run_however_it_was_saved(local, saved):
     task = local.offered()["Task"]
     assert task.description.endswith('\n- reviewer: Use when: the café\'s code is "done" #1')
     kinds = task.input_schema["properties"]["subagent_type"]["enum"]
-    assert kinds == ["general-purpose", "Explore", "Review", "reviewer"]
+    assert kinds == ["general-purpose", "Explore", "Plan", "Review", "reviewer"]
     reply = local.callback("Task", description="", prompt="Go.", subagent_type="reviewer")
     assert (reply["tools"], reply["model"]) == (["Read", "Grep"], "haiku")
     assert reply["system_content"][0] == "You review $code."
@@ -161,4 +161,4 @@ def test_only_the_user_s_links_may_lead_outside_the_repository(local):
     assert "Use when" not in everything(local)
     assert local.warnings().count("leads outside the repository") == 3
     moved = local.restarted(CLAUDE_CONFIG_DIR=str(local.home / "moved/.claude"))
-    assert everything(moved).count("Use when") == 4
+    assert everything(moved).count("Use when") == 5  # Skill lists the command too

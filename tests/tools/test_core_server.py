@@ -41,8 +41,10 @@ def test_offers_its_resources(tools):
     assert tools.portal.call(tools.server.list_resources) == [
         "system-prompt://main",
         "command://list",
+        "setup://report",
         "hook://UserPromptSubmit/{input}",
         "hook://SessionStart/{input}",
+        "hook://PostToolUse/{input}#Read,Write,Edit,MultiEdit",
         "plan-mode://set/{value}",
         "command://expand/{line}",
         "attachment://{path}",

@@ -31,8 +31,7 @@ def test_instructions_go_before_the_prompt_from_general_to_specific(local):
     assert rules == ["User rule.", "Repository rule.", "Folder rule."]
 
 
-def test_outside_a_repository_only_the_project_and_the_user_count(local):
-    local.put("../CLAUDE.md", "A stranger's rule.")
+def test_claude_config_dir_moves_the_user_s_instructions(local):
     local.put(local.home / ".claude/CLAUDE.md", "Not this.")
     local.put(local.home / "moved/AGENTS.md", "User rule.")
     (text,) = local.restarted(CLAUDE_CONFIG_DIR=str(local.home / "moved")).reminders()

@@ -26,6 +26,8 @@ MATCHED_FIELDS = ("tool_name", "source", "trigger", "reason", "agent_type")
 CLAUDE_CODES_NAMES = {"Task": "Agent", "MultiEdit": "Edit"}  # a guard written for it must hold
 DECISION = re.compile(r"""["'](permissionDecision|decision)["']\s*:\s*["'](deny|block|ask)""")
 STDOUT_IS_CONTEXT = ("SessionStart", "UserPromptSubmit", "PreCompact")
+DELIVERY_EVENTS = ("UserPromptSubmit", "PostToolUse")  # which pass on what async hooks have said
+GRACE_SECONDS = 1.0  # for the async hooks that are still running when the conversation ends
 
 
 class Hook(CommandHook):
@@ -42,7 +44,10 @@ class CommandHooks:
         """`environ` is the shell's: hooks get it, and SessionStart hooks may add to it."""
         self._permissions = permissions
         self._environ = environ
+        self._emit = emit
         self._hooks: list[Hook] = []
+        self._running: set[asyncio.Task[None]] = set()  # the async hooks
+        self._late: list[Json] = []  # what they have said, until the model is told
         for hook in (checked(Hook, written) for written in hooks):
             if not _is_valid(hook.matcher):
                 emit(Notice(f"Skipping a hook: {hook.matcher!r} is no regular expression."))
@@ -58,15 +63,51 @@ class CommandHooks:
         return ToolResult.error("This server has no tools.")
 
     async def list_resources(self) -> list[str]:
-        return [f"hook://{event}/{{input}}" for event in {hook.event for hook in self._hooks}]
+        events = {hook.event for hook in self._hooks}
+        if any(hook.is_async is True for hook in self._hooks):
+            events |= {*DELIVERY_EVENTS, "SessionEnd"}
+        return [f"hook://{event}/{{input}}" for event in events]
 
     async def read_resource(self, uri: str, meta: Json) -> list[str]:
         event, _, encoded = uri.removeprefix("hook://").partition("/")
         text = unquote(encoded)
         fields = json.loads(text)
         chosen = {h.command: h for h in self._hooks if h.event == event and self._fits(h, fields)}
-        runs = (self._outputs(hook, text, fields["session_id"]) for hook in chosen.values())
-        return [json.dumps(output) for outputs in await asyncio.gather(*runs) for output in outputs]
+        runs = []
+        for hook in chosen.values():
+            if hook.is_async is True:
+                task = asyncio.create_task(self._in_background(hook, text, fields["session_id"]))
+                self._running.add(task)
+                task.add_done_callback(self._running.discard)
+            else:
+                runs.append(self._outputs(hook, text, fields["session_id"]))
+        if event == "SessionEnd":
+            runs.append(self._end_background())
+        outputs = [output for each in await asyncio.gather(*runs) for output in each]
+        if event in DELIVERY_EVENTS and "agent_id" not in fields:
+            outputs, self._late = self._late + outputs, []
+        return list(map(json.dumps, outputs))
+
+    async def _in_background(self, hook: Hook, text: str, session_id: str) -> None:
+        """The event is past, so of its output only the words count, and no decision."""
+        for output in await self._outputs(hook, text, session_id):
+            if message := output.get("systemMessage"):
+                self._emit(Notice(str(message)))
+            specific = output.get("hookSpecificOutput")
+            if isinstance(specific, dict) and (context := specific.get("additionalContext")):
+                self._late.append({"hookSpecificOutput": {"additionalContext": context}})
+
+    async def _end_background(self) -> list[Json]:
+        running = list(self._running)
+        try:
+            if running:
+                await asyncio.wait(running, timeout=GRACE_SECONDS)
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+            self._late = []
+        return []
 
     def _fits(self, hook: Hook, fields: Json) -> bool:
         subject = next((fields[name] for name in MATCHED_FIELDS if name in fields), None)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from minikit.common.text import without_surrogates
 from minikit.config.schema import EMPTY_IS_OBJECT, Model, Rule, checked, listed
+from minikit.host.hooks.responses import tool_response
 from minikit.host.mcp.servers import ServerHandle, Servers
 from minikit.host.transcript.conversation import blocks_in
 from minikit.host.transcript.writer import Transcript
@@ -136,7 +137,11 @@ class Hooks:
         if result.is_error:
             event, fields = "PostToolUseFailure", {"error": result.text, "is_interrupt": False}
         else:
-            event, fields = "PostToolUse", {"tool_response": _response(call, result)}
+            event, fields = "PostToolUse", {}
+            # The built-in server has no use for it, and it can be large.
+            if any(handle.name != "builtin" for handle in self._listeners(event, call.name)):
+                cwd = self.transcript.cwd
+                fields["tool_response"] = await asyncio.to_thread(tool_response, call, result, cwd)
         verdict = await self.fire(event, **_about(call), **fields)
         self._pass_on(_feedback(event, verdict), verdict.state)
         return verdict
@@ -163,7 +168,7 @@ class Hooks:
 
     async def fire(self, event: str, **fields: Any) -> Verdict:
         verdict = Verdict()
-        handles = [handle for handle in self.servers.handles if handle.has_hook(event)]
+        handles = self._listeners(event, fields.get("tool_name"))
         if not handles:
             return verdict
         payload = without_surrogates(self._input(event) | fields)
@@ -182,6 +187,9 @@ class Hooks:
                 except (ValueError, RecursionError) as error:
                     self._failed(verdict, event, handle, error)
         return verdict
+
+    def _listeners(self, event: str, tool: str | None) -> list[ServerHandle]:
+        return [handle for handle in self.servers.handles if _wants(handle, event, tool)]
 
     def _include(self, verdict: Verdict, text: str, handle: ServerHandle) -> None:
         if (document := json.loads(text.strip() or "{}")) == {}:
@@ -237,12 +245,14 @@ def _about(call: ToolCall) -> Json:
     return {"tool_name": call.name, "tool_input": call.input, "tool_use_id": call.id}
 
 
-def _response(call: ToolCall, result: ToolResult) -> Json:
-    """With the fields that hooks written for Claude Code look for."""
-    if call.name == "Bash":
-        return {"stdout": result.text, "stderr": "", "interrupted": False, "isImage": False}
-    path = {"filePath": call.input["file_path"]} if "file_path" in call.input else {}
-    return {"content": result.content, **path}
+def _wants(handle: ServerHandle, event: str, tool: str | None) -> bool:
+    """A server that lists `hook://Event/{input}#Read,Edit` hears only of those tools."""
+    if not handle.has_hook(event):
+        return False
+    lists = [
+        uri.partition("}#")[2] for uri in handle.resources if uri.startswith(f"hook://{event}/")
+    ]
+    return not (tool and lists and all(lists)) or any(tool in each.split(",") for each in lists)
 
 
 def _context(value: Any) -> list[Block]:

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from textwrap import dedent
 
 from minikit.common.images import ImageError
 from minikit.common.mentions import names_in
@@ -41,19 +42,21 @@ def expand(call: Call, line: str) -> Json | None:
     if command is None:
         return None
 
-    arguments = Arguments(typed[2], command.path.parent)
+    arguments = Arguments(typed[2], command.path.parent, call.workspace.cwd)
     parts: list[str | Json] = [f"{skills.heading(skill)}\n\n"] if skill else []
-    for index, piece in enumerate(re.split(SHELL, command.body)):
-        is_shell = index % 2 == 1
-        parts.append(
-            {"command": arguments.in_shell(piece)} if is_shell else arguments.in_text(piece)
-        )
+    position = 0
+    for found in re.finditer(SHELL, command.body):
+        parts.append(arguments.in_text(command.body[position : found.start()]))
+        if shell := found[1] or dedent(found[2]).strip():
+            parts.append({"command": arguments.in_shell(shell)})
+        position = found.end()
+    parts.append(arguments.in_text(command.body[position:]))
     parts.append(arguments.left_over())
     parts += [f"\n\n{text}" for text in _attached(call, command, arguments)]
     return {
         "parts": [part for part in parts if part],
         "model": command.fields.word("model") or None,
-        "allowed_tools": command.fields.rules("allowed-tools"),
+        "allowed_tools": list(map(arguments.in_rule, command.fields.rules("allowed-tools"))),
         "source": "project" if command.boundary else "user",
     }
 

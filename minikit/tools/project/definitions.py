@@ -6,7 +6,7 @@ description cannot spoil the list of tools.
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +23,16 @@ _YAML_TEXT = ("'", '"', "|", ">")
 MAX_NAME_CHARS = 100
 MAX_MENU_CHARS = 8_000
 DESCRIPTION_CHARS = (1_024, 500, 250, 120, 60, 0)
+# The keys that have an effect in Claude Code, and none here.
+_UNUSED_IN_SKILLS = ("context", "agent", "background", "effort", "paths", "shell", "arguments")
+UNUSED_KEYS = {
+    "agents": (
+        *("maxTurns", "mcpServers", "memory", "background"),
+        *("isolation", "effort", "initialPrompt", "omitClaudeMd"),
+    ),
+    "commands": (*_UNUSED_IN_SKILLS, "disallowed-tools"),
+    "skills": (*_UNUSED_IN_SKILLS, "disallowed-tools"),
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,14 @@ class FrontMatter:
         if isinstance(parsed, list) and all(isinstance(item, str) for item in parsed):
             parsed = ", ".join(parsed)
         return _split_rules(valid_unicode(parsed) if isinstance(parsed, str) else written)
+
+    def patterns(self, key: str) -> list[str]:
+        """Globs, from a list or separated by commas. YAML would refuse a bare one such as *.py."""
+        written = re.sub(r"(?m)(^|\s)#.*|^\s*-\s", " ", self._written(key)).strip()
+        if written.startswith("[") and written.endswith("]"):
+            written = written[1:-1]
+        items = re.findall(r"(?:\{[^{}\n]*\}|[^,\n])+", written)
+        return [glob for item in items if (glob := item.strip().strip("'\""))]
 
     def _written(self, key: str) -> str:
         return self.entries.get(_plain(key), "")
@@ -108,22 +126,33 @@ Definitions = dict[str, Definition]
 
 
 def agents(call: Call) -> Definitions:
-    found = {}
-    for agent in _load(call, "agents", _markdown_files):
+    found = []
+    for agent in _load(call, "agents", markdown_files):
         name = agent.fields.word("name")[:MAX_NAME_CHARS]
         if name and agent.fields.text("description"):
-            found[name] = replace(agent, name=name)
+            found.append(replace(agent, name=name))
         elif agent.path.name != "README.md":
-            _skip(call, agent.path, "its front matter needs a name and a description")
-    return found
+            sources.skip(call, agent.path, "its front matter needs a name and a description")
+    return _by_name(call, found)
 
 
 def commands(call: Call) -> Definitions:
-    return {command.name: command for command in _load(call, "commands", _markdown_files)}
+    return _by_name(call, _load(call, "commands", markdown_files))
 
 
 def skills(call: Call) -> Definitions:
-    return {skill.name: skill for skill in _load(call, "skills", _skill_files)}
+    # One folder of skills is often made of links into the other.
+    distinct = {os.path.realpath(each.path): each for each in _load(call, "skills", _skill_files)}
+    return _by_name(call, distinct.values())
+
+
+def _by_name(call: Call, found: Iterable[Definition]) -> Definitions:
+    known: Definitions = {}
+    for each in found:
+        if each.name in known:
+            call.ignored[known[each.name].path] = f"{call.workspace.show(each.path)} replaces it"
+        known[each.name] = each
+    return known
 
 
 def find_skill(known: Definitions, name: str) -> Definition | None:
@@ -145,26 +174,35 @@ _Finder = Callable[[Call, Path, Path | None], Iterator[tuple[str, Path]]]
 
 
 def _load(call: Call, kind: str, files: _Finder) -> Iterator[Definition]:
-    """The user's first, so that the project's replace them."""
-    workspace = call.workspace
-    user, project = sources.user_folder(workspace) / kind, workspace.cwd / ".claude" / kind
-    places: list[tuple[Path, Path | None]] = [(user, None)] if os.path.lexists(user) else []
-    if os.path.lexists(project) and os.path.realpath(project) != os.path.realpath(user):
-        places.append((project, sources.project_boundary(workspace, workspace.cwd)))
-    for folder, boundary in places:
+    """The user's first and the nearest folder's last, so that those replace the others."""
+    for folder, boundary in sources.places(call.workspace, kind):
         for spelling, path in files(call, folder, boundary):
             name = printable("-".join(spelling.split()))
             try:
                 definition = read(call, name, path, boundary)
             except (OSError, ToolError) as error:
-                _skip(call, path, error)
+                sources.skip(call, path, error)
                 continue
-            if definition.fields.has("hooks"):
-                workspace.warnings.append(f"The hooks in {workspace.show(path)} are not run.")
+            _name_unused_keys(call, kind, definition)
             yield definition
 
 
-def _markdown_files(call: Call, top: Path, boundary: Path | None) -> Iterator[tuple[str, Path]]:
+def _name_unused_keys(call: Call, kind: str, definition: Definition) -> None:
+    fields, path, workspace = definition.fields, definition.path, call.workspace
+    keys = [key for key in UNUSED_KEYS[kind] if fields.has(key)]
+    if kind == "agents" and fields.word("permissionMode") not in ("", "default", "plan"):
+        keys.append("permissionMode")
+    if keys:
+        shown = workspace.show(path)
+        workspace.warnings.append(f"These keys in {shown} have no effect here: {', '.join(keys)}.")
+    if fields.has("hooks"):
+        workspace.warnings.append(f"The hooks in {workspace.show(path)} are not run.")
+        keys.append("hooks")
+    if keys:
+        call.ignored[path] = f"these keys have no effect here: {', '.join(keys)}"
+
+
+def markdown_files(call: Call, top: Path, boundary: Path | None) -> Iterator[tuple[str, Path]]:
     pending = [top]
     visited = set()  # links may form a loop
     while pending:
@@ -181,24 +219,24 @@ def _markdown_files(call: Call, top: Path, boundary: Path | None) -> Iterator[tu
 
 def _skill_files(call: Call, top: Path, boundary: Path | None) -> Iterator[tuple[str, Path]]:
     for folder in _children(call, top, boundary):
-        if not os.path.isfile(folder):
-            files = _children(call, folder, boundary)
-            yield from [(folder.name, path) for path in files if path.name.lower() == "skill.md"][
-                :1
-            ]
+        if os.path.isfile(folder):
+            if folder.suffix == ".md" and folder.name != "README.md":
+                sources.skip(call, folder, "a skill is a folder with a SKILL.md in it")
+            continue
+        files = [p for p in _children(call, folder, boundary) if p.name.lower() == "skill.md"]
+        if files:
+            yield folder.name, files[0]
+        else:
+            call.ignored.setdefault(folder, "it has no SKILL.md")
 
 
 def _children(call: Call, folder: Path, boundary: Path | None) -> list[Path]:
     try:
         names = os.listdir(sources.checked_path(call, folder, boundary))
     except (OSError, ToolError) as error:
-        _skip(call, folder, error)
+        sources.skip(call, folder, error)
         return []
     return [folder / name for name in sorted(names) if not name.startswith(".")]
-
-
-def _skip(call: Call, path: Path, reason: Exception | str) -> None:
-    call.workspace.warnings.append(sources.skipped(call.workspace, path, reason))
 
 
 def menu(descriptions: dict[str, str]) -> str:

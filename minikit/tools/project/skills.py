@@ -11,18 +11,23 @@ from minikit.tools.project import definitions, sources
 from minikit.tools.project.definitions import Definition, Definitions
 from minikit.tools.workspace import Call, ToolError, printable
 
-SHELL = r"(?<![^\s(])!`([^`\n]+)`"
+# A command in a line, or a fenced block of them.
+SHELL = r"(?ms)(?<![^\s(])!`([^`\n]+)`|^[ \t]*```![ \t]*\n(.*?)(?:^[ \t]*```[ \t]*$|\Z)"
 
-_PLACEHOLDER = r"\$(?:ARGUMENTS\[(\d{1,3})\]|ARGUMENTS\b|(\d{1,3})\b|\{CLAUDE_SKILL_DIR\})"
+_FOLDER = r"\$\{CLAUDE_(?:SKILL|PROJECT)_DIR\}"
+_PLACEHOLDER = rf"\$(?:ARGUMENTS\[(\d{{1,3}})\]|ARGUMENTS\b|(\d{{1,3}})\b)|{_FOLDER}"
 SKILL = parameters({"skill": NONEMPTY}, {"args": STRING})
 
 
 class Arguments:
     """Fills the placeholders of a command or a skill. What is put in is never scanned again."""
 
-    def __init__(self, text: str, folder: Path) -> None:
+    def __init__(self, text: str, folder: Path, project: Path) -> None:
         self._text = text.strip()
-        self._folder = printable(str(folder))
+        self._folders = {
+            "${CLAUDE_SKILL_DIR}": printable(str(folder)),
+            "${CLAUDE_PROJECT_DIR}": printable(str(project)),
+        }
         self._used = False
         try:
             self._words = shlex.split(self._text)
@@ -35,6 +40,10 @@ class Arguments:
             return placeholder[0] if value is None else value
 
         return re.sub(_PLACEHOLDER, fill, template)
+
+    def in_rule(self, rule: str) -> str:
+        """Only the folders: an argument must not widen what is allowed."""
+        return re.sub(_FOLDER, lambda found: self._folders[found[0]], rule)
 
     def in_shell(self, template: str) -> str:
         """Each value is quoted to suit its place, so that it is only ever data."""
@@ -58,8 +67,8 @@ class Arguments:
         return "\n\n" + prompt("tools/arguments", arguments=self._text)
 
     def _value(self, placeholder: re.Match[str]) -> str | None:
-        if placeholder[0] == "${CLAUDE_SKILL_DIR}":
-            return self._folder
+        if placeholder[0] in self._folders:
+            return self._folders[placeholder[0]]
         index = placeholder[1] or placeholder[2]
         if index and int(index) >= len(self._words):
             return None
@@ -77,6 +86,8 @@ def _open_quote(shell: str) -> str:
             quotes[-1] = "" if letter == "'" else quote
         elif letter == "\\":
             position += 1
+        elif letter == "#" and not quote and not shell[position - 1 : position].strip():
+            position += len(shell[position:].partition("\n")[0])  # a comment opens nothing
         elif letter == "(" and (not quote or shell[position - 1] == "$"):
             quotes.append("")
         elif letter == ")" and not quote and len(quotes) > 1:
@@ -90,7 +101,7 @@ def _open_quote(shell: str) -> str:
 
 
 def entries(skills: Definitions) -> list[Entry]:
-    """The tool, if there is a skill that the model may use."""
+    """The tool, if there is a skill or a command that the model may use."""
     offered = {
         name: skills[name]
         for name in sorted(skills)
@@ -114,7 +125,11 @@ def use(offered: Definitions, call: Call, skill: str, args: str = "") -> str:
         current = definitions.read(call, listed.name, listed.path, listed.boundary)
     except ToolError as error:
         raise ToolError(sources.skipped(call.workspace, listed.path, error)) from error
-    arguments = Arguments(args, current.path.parent)
+    return text_for_model(call, current, args)
+
+
+def text_for_model(call: Call, current: Definition, args: str = "") -> str:
+    arguments = Arguments(args, current.path.parent, call.workspace.cwd)
     texts = [heading(current), arguments.in_text(current.body) + arguments.left_over()]
     if re.search(SHELL, current.body):
         texts.append(prompt("tools/Skill-commands"))

@@ -21,6 +21,30 @@ def user_folder(workspace: Workspace) -> Path:
     return workspace.resolve(str(claude_home(workspace.environ)))
 
 
+def project_folders(workspace: Workspace) -> list[Path]:
+    """From the repository's root down to the project folder."""
+    cwd = workspace.cwd
+    root = repository_root(cwd) or cwd
+    return [folder for folder in (*reversed(cwd.parents), cwd) if folder.is_relative_to(root)]
+
+
+def places(workspace: Workspace, kind: str) -> list[tuple[Path, Path | None]]:
+    """The folders that hold one kind of file, with their boundaries, the most general first."""
+    users = [user_folder(workspace) / kind]
+    tops = [".claude"]
+    if kind == "skills":  # other agents share these
+        users.insert(0, workspace.home / ".agents" / kind)
+        tops.insert(0, ".agents")
+    found: list[tuple[Path, Path | None]] = [(folder, None) for folder in users]
+    for folder in project_folders(workspace):
+        found += [(folder / top / kind, project_boundary(workspace, folder)) for top in tops]
+    distinct: dict[str, tuple[Path, Path | None]] = {}
+    for folder, boundary in found:
+        if os.path.lexists(folder):
+            distinct.setdefault(os.path.realpath(folder), (folder, boundary))
+    return list(distinct.values())
+
+
 def project_boundary(workspace: Workspace, folder: Path) -> Path:
     """The boundary for the files of `folder`, which is the project folder or one above it."""
     root = repository_root(workspace.cwd) or workspace.cwd
@@ -68,8 +92,17 @@ def read_text(call: Call, path: Path, boundary: Path | None) -> str:
 
 def skipped(workspace: Workspace, path: Path, reason: Exception | str) -> str:
     """The line that tells the user."""
-    why = reason.strerror if isinstance(reason, OSError) else str(reason).rstrip(".")
-    return valid_unicode(f"Skipped {workspace.show(path)}: {why}.")
+    return valid_unicode(f"Skipped {workspace.show(path)}: {in_words(reason)}.")
+
+
+def skip(call: Call, path: Path, reason: Exception | str) -> None:
+    """Tell the user at the next prompt, and in the report."""
+    call.ignored[path] = in_words(reason)
+    call.workspace.warnings.append(skipped(call.workspace, path, reason))
+
+
+def in_words(reason: Exception | str) -> str:
+    return str(reason.strerror if isinstance(reason, OSError) else reason).rstrip(".")
 
 
 def locate(workspace: Workspace, name: str, folders: Sequence[Path]) -> Path | None:
