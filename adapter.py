@@ -78,7 +78,7 @@ async def _attempt(
         await engine.stream(body, model.timeout, lambda chunk: wire.read(chunk, reply))
     elif model.direct:
         url, headers = wire.url(model), wire.headers(model)
-        headers = anthropic.with_betas(headers, body)
+        headers = anthropic.with_betas({**headers, **model.headers}, body)
         await connections.stream(model, url, headers, body, lambda e: wire.read(e, reply))
     else:
         await litellm_route.stream(model, body, omit, reply)

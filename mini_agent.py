@@ -351,7 +351,7 @@ async def call_model(env: Env) -> Message:
             await env.compactor.recover(error)  # it raises unless the next request is smaller
     env.size_estimate.observe(request, reply)
     transcript.add_reply(reply)
-    env.emit(Replied(reply, env.model.cost(reply.usage)))
+    env.emit(Replied(reply, env.model.cost_of(reply)))
     if not reply.text and not reply.calls:
         env.emit(Notice("The model's reply was empty."))
     return reply
@@ -376,7 +376,7 @@ async def complete(env: Env, model: Model, request: Request, emit: Emit) -> Mess
     began = time.monotonic()
     send = partial(adapter.acompletion, model, request, emit, env.session.connections)
     reply = await env.session.wrapped("request", model.name, request, send)
-    env.run.budget.charge(model, reply.usage, time.monotonic() - began)
+    env.run.budget.charge(model, reply, time.monotonic() - began)
     return reply
 
 

@@ -227,6 +227,7 @@ class ModelOptions:
     output_price: float | None = None
     cache_read_price: float | None = None
     cache_write_price: float | None = None
+    headers: dict[str, str] | None = field(default=None, repr=False, hash=False)
 
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

@@ -16,6 +16,7 @@ from minikit.common.text import did_you_mean
 from minikit.config import schema
 from minikit.config.schema import Amount, Count, Name, Names, PositiveAmount, PositiveCount, Switch
 from minikit.models.catalogue import provider_key_names
+from minikit.models.headers import headers_in, secrets_in_headers
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
 
 PERMISSION_MODES = ("manual", "default", "acceptEdits", "auto", "plan", "bypassPermissions")
@@ -81,6 +82,7 @@ PER_RUN: Json = {member.name: member.type for member in fields(RunSettings)}
 PER_MODEL: Json = {
     "base_url": Name,
     "api_key_env": Name,
+    "headers": Annotated[dict[str, str], schema.Rule("a table of names and texts")],
     "effort": Effort,
     "timeout": PositiveAmount,
     "max_retries": Count,
@@ -100,7 +102,7 @@ PER_MODEL: Json = {
 class Settings(LastingSettings, RunSettings):
     cwd: Path
     environ: Mapping[str, str] = field(repr=False)  # with the variables of env_file
-    model_tables: dict[str, Json] = field(default_factory=dict)
+    model_tables: dict[str, Json] = field(default_factory=dict, repr=False)
     flagged: frozenset[str] = frozenset()  # the names that a flag set
     overridden: frozenset[str] = frozenset()  # or that a flag or a variable set
 
@@ -109,6 +111,13 @@ class Settings(LastingSettings, RunSettings):
         own = {table.get("api_key_env") for table in self.model_tables.values()}
         names = provider_key_names(variables) | own
         return {name: value for name, value in variables.items() if name in names}
+
+    def secrets_in(self, variables: Mapping[str, str]) -> list[str]:
+        """The keys to models, and the credentials in the headers that are sent to them."""
+        headers = [table.get("headers", {}) for table in self.model_tables.values()]
+        headers.append(headers_in(variables, "anthropic"))
+        in_headers = [secret for each in headers for secret in secrets_in_headers(each)]
+        return [*self.keys_in(variables).values(), *in_headers]
 
     def without_keys(self, variables: Mapping[str, str]) -> dict[str, str]:
         keys = self.keys_in(variables)
@@ -203,5 +212,6 @@ def _checked(kind: object, value: object, place: str) -> Any:
         return schema.checked(kind, value)
     except schema.Fault as fault:
         # A list or a table may hold a URL or a command line with a secret in it.
-        shown = "" if isinstance(value, list | tuple | dict) else f", not {reprlib.repr(value)}"
+        is_private = isinstance(value, list | tuple | dict) or kind is PER_MODEL["headers"]
+        shown = "" if is_private else f", not {reprlib.repr(value)}"
         raise SetupError(f"{place} takes {fault.wanted}{shown}.{fault.hint}") from None

@@ -70,8 +70,8 @@ class Subject:
         model = self.model(state)
         settings = load_settings(self.settings.cwd, self.settings.environ, self.options)
         table = {key: value for key, value in asdict(model.options).items() if value is not None}
-        for harmless in ("api_key_env", "timeout", "max_retries"):
-            table.pop(harmless, None)
+        for left_out in ("api_key_env", "headers", "timeout", "max_retries"):
+            table.pop(left_out, None)
         described = table | {
             "agent_version": minikit.__version__,
             "prompts": fingerprint(Path(minikit.__file__).parent, ["prompts"]),

@@ -6,7 +6,7 @@ from minikit.config.settings import Settings
 from minikit.host.transcript.writer import Transcript
 from minikit.models.catalogue import Model
 from minikit.prompts import prompt
-from typedefs import Emit, Notice, Outcome, Spending, Spent, Usage, text_block
+from typedefs import Emit, Message, Notice, Outcome, Spending, Spent, Usage, text_block
 
 WARN_AT_REPEATS = 3
 STOP_AT_REPEATS = 5
@@ -26,10 +26,11 @@ class Ledger:
     turns: int = 0
     seconds: float = 0.0  # waiting for models
 
-    def charge(self, model: Model, usage: Usage, seconds: float) -> None:
+    def charge(self, model: Model, reply: Message, seconds: float) -> None:
         earlier = self.by_model.get(model.name, Spent())
-        cost = _sum([earlier.cost_usd, model.cost(usage)])
-        self.by_model[model.name] = Spent(earlier.usage + usage, cost, model.name, model.window)
+        cost = _sum([earlier.cost_usd, model.cost_of(reply)])
+        usage = earlier.usage + reply.usage
+        self.by_model[model.name] = Spent(usage, cost, model.name, model.window)
         self.seconds += seconds
 
     @property
@@ -56,9 +57,9 @@ class Budget:
         for ledger in self._ledgers:
             ledger.turns += 1
 
-    def charge(self, model: Model, usage: Usage, seconds: float) -> None:
+    def charge(self, model: Model, reply: Message, seconds: float) -> None:
         for ledger in self._ledgers:
-            ledger.charge(model, usage, seconds)
+            ledger.charge(model, reply, seconds)
 
     def exhausted(self, *, for_turn: bool = True) -> Outcome | None:
         """The limit that forbids another turn, or any other request."""

@@ -16,6 +16,7 @@ from minikit.models.catalogue import (
 )
 from minikit.models.discovery import discover
 from minikit.models.local.weights import DEFAULT, FALLBACK, is_local
+from minikit.models.model import PROVIDERS, first_set
 from typedefs import EFFORTS, Ask, Emit, ModelOptions, Notice, Question, SetupError
 
 NO_MODEL = (
@@ -36,6 +37,7 @@ class Models:
         self._settings = settings
         self._emit = emit
         self._ask = ask
+        self._told_of: set[str] = set()
         self.main, self.digest = choose_models(settings, attended=ask is not None)
 
     async def prepare(self) -> None:
@@ -81,17 +83,28 @@ class Models:
         if name is None or name == "inherit" or name in ALIASES:
             return usual
         try:
-            return side_model(name, self.main, self._settings)
+            model = side_model(name, self.main, self._settings)
         except SetupError as error:
             self._emit(Notice(f"Using {usual.name} in place of {name}. {error}"))
             return usual
+        self._tell_of_relative(model)
+        return model
 
     async def _adopt(self, models: tuple[Model, Model], settings: Settings) -> None:
         self.main, self.digest = await prepare_models(models, settings, self._emit, self._ask)
+        for model in (self.main, self.digest):
+            self._tell_of_relative(model)
+
+    def _tell_of_relative(self, model: Model) -> None:
+        if model.takes_after and model.name not in self._told_of:
+            self._told_of.add(model.name)
+            price = "" if model.priced else " Its price is unknown."
+            text = f"{model.name} is not in the catalogue, so it takes after {model.takes_after}."
+            self._emit(Notice(text + price))
 
 
 def choose_models(settings: Settings, attended: bool) -> tuple[Model, Model]:
-    name = settings.model or default_model(settings.environ)
+    name = settings.model or _anthropic_model(settings) or default_model(settings.environ)
     if name is None:
         if not attended or settings.base_url:
             raise SetupError(NO_MODEL)
@@ -104,6 +117,16 @@ def choose_models(settings: Settings, attended: bool) -> tuple[Model, Model]:
     if not options.base_url:
         digest_name = full_name(digest_name, settings)
     return main, side_model(digest_name, main, settings)
+
+
+def _anthropic_model(settings: Settings) -> str | None:
+    """Claude Code's variable, which names a model at Anthropic's server or at its stand-in."""
+    name, anthropic = settings.environ.get("ANTHROPIC_MODEL", "").strip(), PROVIDERS["anthropic"]
+    if not name or not first_set((*anthropic.keys, *anthropic.urls), settings.environ):
+        return None
+    name = name.removesuffix("[1m]")  # Claude Code's way to ask for the whole window
+    is_clear = name in ALIASES or name in settings.model_tables or name.startswith("claude-")
+    return name if is_clear else f"anthropic/{name}"
 
 
 async def prepare_models(
@@ -154,6 +177,8 @@ def side_model(name: str, main: Model, settings: Settings) -> Model:
         key = own.api_key_env or main.options.api_key_env
         own = replace(own, base_url=main.options.base_url, api_key_env=key)
     model = resolve_model(name, own, settings.environ)
+    if own.headers is None and (model.provider, model.base_url) == (main.provider, main.base_url):
+        model = replace(model, headers={**model.headers, **main.headers})
     require_chosen_provider(model, main)
     require_price(model, settings)
     return model

@@ -114,7 +114,7 @@ class Session:
         self._secrets = Secrets(
             key
             for variables in (settings.environ, *self.project.variables_named)
-            for key in settings.keys_in(variables).values()
+            for key in settings.secrets_in(variables)
         )
         self._source = stored.named_transcript(settings)
         path = stored.path_to_write(self._source, settings)
@@ -412,7 +412,7 @@ class Session:
 
         def price(reply: Message) -> float | None:
             model = self.models.main
-            return model.cost(reply.usage) if reply.model == model.stored_name else None
+            return model.cost_of(reply) if reply.model == model.stored_name else None
 
         routes = self.routes(Toolset()) | self.servers.routes
         tools = {name: route.tool for name, route in routes.items()}

@@ -1,14 +1,19 @@
 """Turns a model's name, the user's options and the environment into a Model."""
 
-import json
-import mmap
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from urllib.parse import urlsplit
 
+from minikit.models.entries import (
+    CATALOGUE_FILE,
+    facts_of,
+    find_entry,
+    listed_provider,
+    litellm_folder,
+)
+from minikit.models.headers import checked_headers, headers_in
 from minikit.models.local.weights import find_weights, is_local, trained_window
 from minikit.models.model import (
     OTHER_KEYS,
@@ -22,10 +27,12 @@ from minikit.models.model import (
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
 
 __all__ = [
+    "CATALOGUE_FILE",
     "Model",
     "default_digest_model",
     "default_model",
     "implies_provider",
+    "litellm_folder",
     "provider_key_names",
     "resolve_model",
 ]
@@ -36,8 +43,6 @@ UNKNOWN_CLAUDE_WINDOW = 200_000
 EMBEDDED_WINDOW = 16_384
 # Models allow more, but what is set aside for the reply is lost to the conversation.
 USUAL_OUTPUT_TOKENS = 32_000
-CATALOGUE_FILE = "model_prices_and_context_window_backup.json"
-USUAL_ENTRY_BYTES = 32_000
 
 
 def default_model(environ: Mapping[str, str]) -> str | None:
@@ -73,11 +78,21 @@ def resolve_model(name: str, options: ModelOptions, environ: Mapping[str, str]) 
         return _embedded(name, options, environ)
 
     named_provider, id, facts = _identify(name, has_base_url=bool(options.base_url))
+    if (
+        named_provider == "vertex_ai"
+        and name.startswith("gemini-")
+        and first_set(PROVIDERS["gemini"].keys, environ)
+    ):
+        named_provider, facts = "gemini", facts_of("gemini", id)
     provider = named_provider or _provider_of_server(name, options, environ)
     base_url = _base_url(provider, options, environ)
     # --base-url with a name of no provider's is somebody else's server: it gets no provider's key.
     foreign = named_provider is None and bool(options.base_url)
     key_name, key = _key(name, provider, options, environ, foreign=foreign, own=not base_url)
+    if provider == "vertex_ai" and not base_url:
+        _require_google_auth(name)
+    headers = checked_headers({} if foreign else headers_in(environ, provider), "the environment")
+    headers |= checked_headers(options.headers or {}, f"the table of {name}")
 
     claude = "claude" in id.lower()
     window = options.context_window or facts.get("max_input_tokens")
@@ -91,7 +106,7 @@ def resolve_model(name: str, options: ModelOptions, environ: Mapping[str, str]) 
         provider=provider,
         id=id,
         api=api,
-        direct=route == "direct" and provider in ("anthropic", "openai"),
+        direct=route == "direct" and provider in ("anthropic", "openai", "openrouter"),
         window=window,
         max_output_tokens=options.max_output_tokens or _output_limit(facts, window, options.effort),
         vision=vision if options.vision is None else options.vision,
@@ -102,6 +117,7 @@ def resolve_model(name: str, options: ModelOptions, environ: Mapping[str, str]) 
         facts=facts,
         environ=environ,
         tool_calling=options.tool_calling is not False,
+        headers=headers,
     )
 
 
@@ -142,18 +158,16 @@ def _identify(name: str, has_base_url: bool) -> tuple[str | None, str, Json]:
         raise SetupError(f"{name!r} names no model. Pass one with --model, such as gpt-6.2-sol.")
     if not slash:
         facts = find_entry(name)
-        provider = _listed_provider(facts) or _guessed_provider(name)
+        provider = listed_provider(facts) or _guessed_provider(name)
         if has_base_url and provider not in ("anthropic", "openai"):
             provider = None
-        return provider, name, facts
+        return provider, name, facts or (facts_of(provider, name) if provider else {})
 
     provider = SYNONYMS.get(prefix, prefix)
     if provider == "ollama_chat":
         # Ollama's window is whatever we ask for, and its models cost nothing to run.
         return provider, rest, {}
-    facts = find_entry(name)
-    if not facts and _listed_provider(bare := find_entry(rest)) == provider:
-        facts = bare
+    facts = (find_entry(name) if prefix != provider else {}) or facts_of(provider, rest)
     # On a server of one's own, a name like `nvidia/nemotron` gives the maker, not a provider.
     litellm_has_it = prefix.isidentifier() and (litellm_folder() / "llms" / prefix).is_dir()
     if provider in PROVIDERS or facts or (litellm_has_it and not has_base_url):
@@ -161,18 +175,22 @@ def _identify(name: str, has_base_url: bool) -> tuple[str | None, str, Json]:
     return None, name, {}
 
 
-def _listed_provider(facts: Json) -> str | None:
-    # The catalogue divides some providers, as in vertex_ai-language-models.
-    provider: str = facts.get("litellm_provider", "")
-    provider = "vertex_ai" if provider.startswith("vertex_ai") else provider
-    return SYNONYMS.get(provider, provider) or None
-
-
 def _guessed_provider(name: str) -> str | None:
     """For models newer than the catalogue."""
     if re.match(r"claude-[a-z]+-\d", name):
         return "anthropic"
+    if re.match(r"gemini-\d", name):
+        return "vertex_ai"  # as the catalogue has every bare name of Gemini's
     return "openai" if re.match(r"gpt-\d", name) else None
+
+
+def _require_google_auth(name: str) -> None:
+    if not (find_spec("google") and find_spec("google.auth")):
+        other = ", or set GEMINI_API_KEY" if name.startswith("gemini-") else ""
+        raise SetupError(
+            f"{name} is served by Vertex AI, which needs Google's library. Install "
+            f"'litellm[google]' in mini-agent's environment{other}."
+        )
 
 
 def _provider_of_server(name: str, options: ModelOptions, environ: Mapping[str, str]) -> str:
@@ -241,6 +259,8 @@ def _api(provider: str, id: str, facts: Json, base_url: str | None) -> Api:
     resold_claude = provider in ("bedrock", "vertex_ai", "azure_ai") and "claude" in id
     if provider == "anthropic" or resold_claude:
         return "anthropic"
+    if provider == "azure" and "/v1/responses" in facts.get("supported_endpoints", []):
+        return "responses" if facts.get("supports_reasoning") else "chat"
     if provider != "openai":
         return "chat"
     if facts.get("litellm_provider") == "openai":
@@ -253,35 +273,3 @@ def _api(provider: str, id: str, facts: Json, base_url: str | None) -> Api:
 def _output_limit(facts: Json, window: int, effort: str | None) -> int:
     usual = USUAL_OUTPUT_TOKENS * (2 if effort in ("xhigh", "max") else 1)
     return max(1, min(int(facts.get("max_output_tokens") or usual), usual, window // 4))
-
-
-def litellm_folder() -> Path:
-    spec = find_spec("litellm")
-    if spec is None or spec.origin is None:
-        raise SetupError("litellm is not installed, and its catalogue is needed. Reinstall.")
-    return Path(spec.origin).parent
-
-
-def find_entry(name: str, path: Path | None = None) -> Json:
-    """The entry of exactly this name, with an alias followed. Empty if there is none."""
-    path = path or litellm_folder() / CATALOGUE_FILE
-    entry = {} if name == "sample_spec" else _read_entry(name, path)
-    return _read_entry(entry["alias_of"], path) if "alias_of" in entry else entry
-
-
-def _read_entry(name: str, path: Path) -> Json:
-    # Parsing all 5 MB would take longer than the rest of start-up, so search for the one entry.
-    # The search cannot go by indentation, which is uneven in the file as shipped.
-    key = re.compile(re.escape(json.dumps(name).encode()) + rb"\s*:\s*(?={)")
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        end = 0
-        while match := key.search(text, end):
-            end = match.end()
-            try:
-                nearby = text[end : end + USUAL_ENTRY_BYTES].decode(errors="replace")
-                entry: Json = json.JSONDecoder().raw_decode(nearby)[0]
-            except ValueError:
-                entry = json.loads(text[:]).get(name, {})
-            if "litellm_provider" in entry or "alias_of" in entry:  # not a field of the same name
-                return entry
-    return {}

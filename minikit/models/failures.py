@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
 from minikit.common.secrets import safe_message
 from minikit.models.model import Model
@@ -106,7 +105,7 @@ class Failure(Exception):
 
     def summary(self, model: Model) -> str:
         """One line that is safe to show and to store."""
-        text = safe_message(str(self), [model.key, urlsplit(model.base_url or "").password or ""])
+        text = safe_message(str(self), model.secrets)
         text = " ".join("".join(c if c.isprintable() else " " for c in text[:4000]).split())
         text = text if len(text) <= MAX_MESSAGE else text[:MAX_MESSAGE] + "…"
         return f"{text} (HTTP {self.status})" if self.status else text

@@ -13,6 +13,7 @@ from typing import Any
 from minikit.models.encoding import encode_body
 from minikit.models.failures import Failure, from_event, from_response
 from minikit.models.formats import chat, responses
+from minikit.models.headers import CUSTOM_HEADERS, OPENAI_HEADERS
 from minikit.models.model import Model, find_provider, first_set
 from minikit.models.repair import Omissions
 from minikit.models.reply import Reply
@@ -118,11 +119,13 @@ def _arguments(model: Model, omit: Omissions) -> Json:
         arguments["api_base"] = model.base_url.removesuffix("/v1")
     if model.key_name == "ANTHROPIC_AUTH_TOKEN":
         arguments["extra_headers"] = {"authorization": f"Bearer {model.key}"}
+    if model.headers:
+        arguments["extra_headers"] = {**arguments.get("extra_headers", {}), **model.headers}
     if model.provider == "ollama_chat":
         arguments["num_ctx"] = model.window  # its own default is small, and it trims to fit
         arguments["extra_body"] = {"truncate": False, "shift": False}  # an error, if it is recent
     if model.api == "responses":
-        arguments["model"] = f"openai/responses/{model.id}"
+        arguments["model"] = f"{model.provider}/responses/{model.id}"
         arguments["reasoning_effort"] = responses.reasoning(model, omit) or None
         arguments["extra_body"] = dict(responses.STATELESS)
     return arguments
@@ -174,6 +177,7 @@ def ignored_variables(model: Model) -> list[str]:
     carried = {name for names in variables if first_set(names, model.environ) for name in names}
     provider = find_provider(model.provider)
     carried.update(provider.keys, [model.key_name], provider.urls if model.base_url else ())
+    carried.update(name for name in (CUSTOM_HEADERS, *OPENAI_HEADERS) if model.environ.get(name))
     prefixes = {name.partition("_")[0] for names in variables for name in names}
     prefixes.add(model.provider.partition("_")[0].upper())
     relevant = re.compile(rf"{NETWORK}|({'|'.join(prefixes)})_")

@@ -5,10 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
 
-from typedefs import EFFORTS, Json, ModelOptions, Usage
+from minikit.models.headers import CUSTOM_HEADERS, secrets_in_headers
+from typedefs import EFFORTS, Json, Message, ModelOptions, Usage
 
 Api = Literal["anthropic", "chat", "responses"]
+
+# Staying under a lower price tier than this would leave too little room to work in.
+LEAST_TIER = 100_000
+USUAL_EFFORTS = ("low", "medium", "high")
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Model:
     environ: Mapping[str, str] = field(repr=False, compare=False)  # the agent's own
     tool_calling: bool = True  # without it, replies are held to a JSON schema
     weights: Path | None = None  # of a model that we run ourselves, once they are on disk
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)  # added
 
     @property
     def is_embedded(self) -> bool:
@@ -38,6 +45,11 @@ class Model:
     def stored_name(self) -> str:
         """What a reply records. Signed reasoning goes back only to a model of the same name."""
         return self.id if self.provider in ("anthropic", "openai") else self.name
+
+    @property
+    def secrets(self) -> list[str]:
+        password = urlsplit(self.base_url or "").password or ""
+        return [self.key, password, *secrets_in_headers(self.headers)]
 
     @property
     def is_claude(self) -> bool:
@@ -56,6 +68,21 @@ class Model:
         """Whether this is one of OpenAI's own, which take fields that other servers reject."""
         listed = self.facts.get("litellm_provider") == "openai"
         return self.provider == "openai" and (listed or self.base_url is None)
+
+    @property
+    def is_openrouter(self) -> bool:
+        return self.provider == "openrouter"
+
+    @property
+    def takes_after(self) -> str | None:
+        """For a model newer than the catalogue, the relative whose entry stands in."""
+        return self.facts.get("takes_after")
+
+    @property
+    def cheap_input(self) -> int:
+        """The most input before the price goes up. The user's own window or price overrules it."""
+        is_overruled = self.options.context_window or self.options.input_price is not None
+        return self.window if is_overruled else dearer_above(self.facts) or self.window
 
     @property
     def timeout(self) -> float:
@@ -78,21 +105,31 @@ class Model:
             return None
         index = EFFORTS.index(wanted)
         towards_high = EFFORTS[index:] if index <= EFFORTS.index("high") else EFFORTS[index::-1]
-        return next(level for level in towards_high if self._has_effort(level))
+        return next(filter(self._has_effort, (*towards_high, *EFFORTS[::-1])), None)
 
     def _has_effort(self, level: str) -> bool:
-        if level == "none" and self.api != "responses":
+        if levels := self.facts.get("reasoning_effort_levels"):
+            return level in levels
+        if levels := find_provider(self.provider).efforts:
+            usual = level in levels
+        elif level == "none" and self.api != "responses":
             usual = not self.facts.get("thinking_always_on")
         else:
-            usual = level in ("low", "medium", "high")
+            usual = level in USUAL_EFFORTS
         return level == "high" or bool(self.facts.get(f"supports_{level}_reasoning_effort", usual))
 
     @property
     def priced(self) -> bool:
-        return self.cost(Usage()) is not None
+        """Whether the cost of a reply will be known."""
+        return (self.is_openrouter and self.direct) or self.cost(Usage()) is not None
 
-    def cost(self, usage: Usage) -> float | None:
+    def cost_of(self, reply: Message) -> float | None:
+        return self.cost(reply.usage, reply.native.get("cost"))
+
+    def cost(self, usage: Usage, billed: float | None = None) -> float | None:
         """Dollars for one request. Tiers go by a request's size, so never pass a sum of usages."""
+        if billed is not None and self.options.input_price is None:
+            return billed
         listed = _prices_at(self.facts, usage.total_input)
 
         def price(given: float | None, name: str) -> float | None:
@@ -112,16 +149,32 @@ class Model:
         )
 
 
-def _prices_at(facts: Json, input_tokens: int) -> Json:
-    """The entry, with the prices of the tier that this much input falls in."""
+def _tiers(facts: Json) -> list[tuple[int, Json]]:
+    """Sizes of input, the smallest first, each with the prices that apply above it."""
     tiers = [
         (tier["range"][0], tier) for tier in facts.get("tiered_pricing", []) if "range" in tier
     ]
     for name, price in facts.items():
         if name.endswith("k_tokens") and (match := re.match(r"(.+)_above_(\d+)k_", name)):
             tiers.append((int(match[2]) * 1000, {match[1]: price}))
+    return sorted(tiers, key=lambda pair: pair[0])
+
+
+def dearer_above(facts: Json) -> int | None:
+    """The size of input at which its price first goes up."""
+
+    def price(tokens: int) -> float:
+        return float(_prices_at(facts, tokens).get("input_cost_per_token") or 0)
+
+    sizes = (int(size) for size, _ in _tiers(facts) if size >= LEAST_TIER)
+    rises = (size for size in sizes if price(size + 1) > price(size))
+    return facts.get("dearer_above") or next(rises, None)
+
+
+def _prices_at(facts: Json, input_tokens: int) -> Json:
+    """The entry, with the prices of the tier that this much input falls in."""
     prices = dict(facts)
-    for threshold, tier in sorted(tiers, key=lambda pair: pair[0]):
+    for threshold, tier in _tiers(facts):
         if threshold == 0 or input_tokens > threshold:
             prices.update(tier)
     return prices
@@ -134,6 +187,7 @@ class Provider(NamedTuple):
     version: str = "v1"  # added to a base URL that has no version
     default: str | None = None
     digest: str | None = None
+    efforts: tuple[str, ...] = ()  # of its models, where the catalogue gives none
 
 
 # With several keys set, the first provider here that has a default wins.
@@ -161,20 +215,22 @@ PROVIDERS = {
         ("DEEPSEEK_API_KEY",),
         default="deepseek/deepseek-v4-pro",
         digest="deepseek/deepseek-v4-flash",
+        efforts=("none", *USUAL_EFFORTS, "max"),
     ),
     "mistral": Provider(
         ("MISTRAL_API_KEY",),
         default="mistral/mistral-large-latest",
         digest="mistral/mistral-small-latest",
     ),
-    "xai": Provider(("XAI_API_KEY",), default="xai/grok-4.7"),
+    "xai": Provider(("XAI_API_KEY",), default="xai/grok-4.7", efforts=USUAL_EFFORTS),
     "moonshot": Provider(("MOONSHOT_API_KEY",), default="moonshot/kimi-k3"),
     "groq": Provider(
         ("GROQ_API_KEY",),
         default="groq/openai/gpt-oss-120b",
         digest="groq/openai/gpt-oss-20b",
+        efforts=USUAL_EFFORTS,
     ),
-    "openrouter": Provider(("OPENROUTER_API_KEY", "OR_API_KEY")),
+    "openrouter": Provider(("OPENROUTER_API_KEY", "OR_API_KEY"), urls=("OPENROUTER_API_BASE",)),
     "together_ai": Provider(("TOGETHERAI_API_KEY", "TOGETHER_API_KEY", "TOGETHER_AI_API_KEY")),
     "fireworks_ai": Provider(("FIREWORKS_API_KEY", "FIREWORKS_AI_API_KEY")),
     "cerebras": Provider(("CEREBRAS_API_KEY",)),
@@ -201,7 +257,13 @@ PROVIDERS = {
 # litellm's `ollama/` uses the endpoint that has no tool calls.
 SYNONYMS = {"ollama": "ollama_chat", "bedrock_converse": "bedrock", "cohere": "cohere_chat"}
 
-OTHER_KEYS = ("AZURE_AD_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CODESTRAL_API_KEY", "OPENAI_ADMIN_KEY")
+OTHER_KEYS = (
+    "AZURE_AD_TOKEN",
+    "CLAUDE_CODE_OAUTH_TOKEN",
+    "CODESTRAL_API_KEY",
+    "OPENAI_ADMIN_KEY",
+    CUSTOM_HEADERS,
+)
 
 
 def find_provider(name: str) -> Provider:

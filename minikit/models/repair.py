@@ -31,7 +31,10 @@ from minikit.prompts import prompt
 from typedefs import Block, Json, Message, Request, Tool, text_block
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-BAD_THINKING = r"signature|encrypted.content|`(redacted_)?thinking`.*block|of type .reasoning"
+BAD_THINKING = (
+    r"signature|reasoning.details|encrypted.content"
+    r"|`(redacted_)?thinking`.*block|of type .reasoning"
+)
 BAD_IMAGE = r"image|too much media|\bpdf\b|multimodal"
 BAD_BETA = r"thinking-binding-controls.* for the .anthropic-beta|invalid beta flag"
 # From Ollama, vLLM and llama-server.
@@ -279,6 +282,8 @@ def _assistant_blocks(message: Message, model: Model, own: bool, signed: bool) -
     blocks: list[Block] = []
     if own and model.api == "chat" and message.reasoning:
         blocks.append({"type": "reasoning_text", "text": message.reasoning})
+    if signed and model.api == "chat" and "details" in native:
+        blocks.append({"type": "reasoning_details", "details": native["details"]})
     for index, block in enumerate(message.content):
         blocks += [{"type": "reasoning", **item} for item in items if item["before"] == index]
         match block:

@@ -5,6 +5,8 @@
     "calls": {stored id: {"id": as received, if different; "extra": fields to send back with it}}
     "reasoning": [{"before": index in content, "id", "encrypted_content"}]     OpenAI's items
     "phases": {index in content: the `phase` of that text}
+    "details": OpenRouter's `reasoning_details`
+    "cost": dollars, as the provider billed them
     "omit": see repair.py
 """
 
@@ -65,6 +67,7 @@ class Reply:
         self.usage: dict[str, int] = {}  # with the names of Usage
         self.stop_reason = ""  # set only when the provider says that it has finished
         self.fingerprint = ""  # of the server's software, if it gives one
+        self.native: Json = {}  # what a format has to keep, by the keys above
         self._request = request
         self._emit = emit
         self._tools = {tool.name: tool for tool in request.tools}
@@ -103,6 +106,7 @@ class Reply:
         content: list[Block] = []
         reasoning: list[str] = []
         native: Json = {"omit": omitted} if omitted else {}
+        native.update(json.loads(to_json(self.native)))  # without what could not be stored
         broken: dict[str, str] = {}
         used = set(used_ids)
         for index, part in enumerate(parts):

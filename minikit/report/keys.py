@@ -10,7 +10,7 @@ from typedefs import Json
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
-        self._secrets = Secrets(settings.keys_in(settings.environ).values())
+        self._secrets = Secrets(settings.secrets_in(settings.environ))
 
     def clean_text(self, text: str) -> str:
         """Without keys, and without the half characters that UTF-8 cannot hold."""

@@ -55,7 +55,7 @@ class _Reader:
         step = self._step_for(str(line["message"].get("id") or ""))
         # Claude Code writes a line for each block, and each repeats the usage so far.
         step.model, step.usage, step.stop_reason = reply.model, reply.usage, reply.stop_reason
-        step.answered = time
+        step.answered, step.billed = time, reply.native.get("cost")
         thoughts = [step.thinking, reply.reasoning]
         for block in reply.content:
             if block["type"] == "tool_use":

@@ -17,7 +17,7 @@ def set_costs(steps: Iterable[Step], settings: Settings) -> None:
         if step.model not in models:
             models[step.model] = _model_named(step.model, settings)
         model = models[step.model]
-        step.cost = model.cost(step.usage) if model else None
+        step.cost = model.cost(step.usage, step.billed) if model else step.billed
 
 
 def _model_named(stored: str, settings: Settings) -> Model | None:

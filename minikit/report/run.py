@@ -34,6 +34,7 @@ class Step:
     model: str = ""
     usage: Usage = field(default_factory=Usage)
     cost: float | None = None  # None when the price is unknown
+    billed: float | None = None  # the cost, if the provider gave it
     stop_reason: str = ""
     thinking: str = ""
     content: list[Block] = field(default_factory=list)  # all but thinking and calls

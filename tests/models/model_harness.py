@@ -16,7 +16,7 @@ from typedefs import Message, ModelOptions, Request, Retrying, Tool, Usage, text
 KEY = "dummy-key-12345"
 KEYS = {
     f"{provider}_API_KEY": KEY
-    for provider in ("ANTHROPIC", "OPENAI", "GEMINI", "MISTRAL", "DEEPSEEK")
+    for provider in ("ANTHROPIC", "OPENAI", "GEMINI", "MISTRAL", "DEEPSEEK", "MOONSHOT")
 }
 CLAUDE, GPT, CHAT, GEMINI = "claude-sonnet-5-5", "gpt-6.2-sol", "gpt-4.1", "gemini/gemini-3.8-flash"
 LOCAL = "some-local-model"

@@ -1,4 +1,7 @@
-"""OpenAI's Chat Completions API. The model's name selects the rules of Mistral and DeepSeek."""
+"""OpenAI's Chat Completions API. The model's name selects the rules of Mistral and DeepSeek.
+
+Under the path /openrouter it answers as OpenRouter does.
+"""
 
 import re
 
@@ -12,6 +15,7 @@ from scripted.common import (
     new_id,
     only_fields,
     require,
+    sign,
     sse,
     total_input,
     usage_of,
@@ -28,6 +32,8 @@ MESSAGE_FIELDS = {
     "assistant": "tool_calls refusal",
     "tool": "tool_call_id",
 }
+BILLED = 0.0125  # by OpenRouter, for each request
+EFFORTS = {"grok": "low medium high", "gpt-oss": "low medium high", "kimi-k3": "low high max"}
 FINISH_REASONS = {
     "end_turn": "stop",
     "tool_use": "tool_calls",
@@ -56,6 +62,9 @@ def check(seen: Seen) -> None:
     is_openai = re.match(r"gpt-|o\d", seen.model)
     extra = OPENAI_FIELDS if is_openai else "thinking" if "deepseek" in seen.model else ""
     only_fields(body, f"{FIELDS} {extra}", "body")
+    for family, levels in EFFORTS.items():
+        is_valid = body.get("reasoning_effort", "high") in levels.split()
+        require(is_valid or family not in seen.model, f"reasoning_effort must be one of {levels}")
     require(body.get("tools") != [], "Invalid 'tools': empty array.")
     require(len(seen.tools) <= 128, "Invalid 'tools': array too long.")
     for index, tool in enumerate(body.get("tools", [])):
@@ -69,6 +78,8 @@ def check(seen: Seen) -> None:
     previous = ""
     for index, message in enumerate(body["messages"]):
         where, role = f"messages[{index}]", message["role"]
+        if _is_openrouter(seen):
+            message = _as_forwarded(message, seen.model)
         _check_message(message, seen.model, where)
         if role == "tool":
             require(
@@ -89,6 +100,34 @@ def check(seen: Seen) -> None:
     require(previous in ("user", "tool"), "Expected last role User or Tool")
 
 
+def _is_openrouter(seen: Seen) -> bool:
+    return seen.path.startswith("/openrouter/")
+
+
+def _as_forwarded(message: Json, model: str) -> Json:
+    """Checks and removes what OpenRouter adds to the format."""
+    details = message.get("reasoning_details", [])
+    for detail in details:
+        is_whole = "text" not in detail or detail.get("signature") == sign(detail["text"])
+        require(is_whole, "Invalid `signature` in `thinking` block")
+    if "gemini" in model and message.get("tool_calls"):
+        require(details, "Function call is missing a thought_signature")
+    parts = [{k: v for k, v in part.items() if k != "cache_control"} for part in _parts(message)]
+    return {k: v for k, v in message.items() if k != "reasoning_details"} | {"content": parts}
+
+
+def _reasoning_deltas(say: Say, seen: Seen) -> list[Json]:
+    if not (say.thinking and _is_openrouter(seen)):
+        return [{"reasoning_content": part} for part in halves(say.thinking)]
+    text = {"type": "reasoning.text", "index": 0}
+    deltas: list[Json] = [
+        {"reasoning": part, "reasoning_details": [{**text, "text": part}]}
+        for part in halves(say.thinking)
+    ]
+    encrypted = {"type": "reasoning.encrypted", "index": 1, "data": sign(seen.model)}
+    return [*deltas, {"reasoning_details": [{**text, "signature": sign(say.thinking)}, encrypted]}]
+
+
 def _check_message(message: Json, model: str, where: str) -> None:
     role = message["role"]
     extra = "" if re.match(r"gpt-|o\d|mistral", model) else "reasoning_content"
@@ -97,6 +136,9 @@ def _check_message(message: Json, model: str, where: str) -> None:
     require(calls != [], f"{where}.tool_calls: empty array")
     require(_parts(message) or calls, f"{where}: content must not be empty")
     for part in _parts(message):
+        if part["type"] == "thinking" and role == "assistant" and "mistral" in model:
+            only_fields(part, "type thinking signature closed", f"{where}.content")
+            continue
         only_fields(part, "type text image_url", f"{where}.content")
         if part["type"] == "image_url":
             require(role == "user", f"{where}: Image URLs are only allowed for role 'user'")
@@ -133,7 +175,7 @@ def stream(say: Say, seen: Seen) -> Stream:
         return sse({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}]})
 
     content = [chunk({"role": "assistant", "content": ""})]
-    content += [chunk({"reasoning_content": part}) for part in halves(say.thinking)]
+    content += [chunk(delta) for delta in _reasoning_deltas(say, seen)]
     content += [chunk({"content": part}) for part in halves(say.text)]
     for position, call in enumerate(say.calls):
         index = 0 if say.same_index else position
@@ -150,7 +192,7 @@ def stream(say: Say, seen: Seen) -> Stream:
     asked = seen.body.get("stream_options", {}).get("include_usage") or "mistral" in seen.model
     if asked and say.usage is not False:
         usage = usage_of(say, seen)
-        counts = {
+        counts: Json = {
             "prompt_tokens": total_input(usage),
             "completion_tokens": usage["output_tokens"],
             "total_tokens": total_input(usage) + usage["output_tokens"],
@@ -159,6 +201,10 @@ def stream(say: Say, seen: Seen) -> Stream:
                 "cache_write_tokens": usage["cache_creation_input_tokens"],
             },
         }
+        if "kimi" in seen.model:
+            counts["cached_tokens"] = counts.pop("prompt_tokens_details")["cached_tokens"]
+        if _is_openrouter(seen):
+            counts["cost"] = BILLED
         ending.append(sse({**head, "choices": [], "usage": counts}))
     return content, [*ending, "data: [DONE]\n\n"]
 

@@ -23,6 +23,7 @@ from scripted.steps import Call, Fault, Json, Reply, Say, Seen, Step
 APIS = {
     "/v1/messages": ("anthropic", anthropic_api),
     "/v1/chat/completions": ("chat", chat_api),
+    "/openai/responses": ("responses", responses_api),  # Azure's
     "/v1/responses": ("responses", responses_api),
     ":streamGenerateContent": ("gemini", gemini_api),
     "/api/chat": ("ollama", ollama_api),

@@ -63,7 +63,7 @@ class InteractiveFront(CommandLineFront):
     def _use_terminal(self) -> None:
         settings = self.settings
         history = History(state_folder(os.environ) / "history.jsonl")
-        history.keep_out(settings.keys_in(settings.environ).values())
+        history.keep_out(settings.secrets_in(settings.environ))
         if self.flags.line_editor == "readline" or os.environ.get("TERM", "dumb") == "dumb":
             self._reader = ReadlineReader(history) if find_spec("readline") else self._reader
             return

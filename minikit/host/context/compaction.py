@@ -71,6 +71,7 @@ class Compactor:
     @property
     def room(self) -> int:
         room = self.model.window - min(self.model.max_output_tokens, self.model.window // 2)
+        room = min(room, self.model.cheap_input)
         return (
             min(room, int(0.8 * self.size_estimate.refused)) if self.size_estimate.refused else room
         )

@@ -1,6 +1,7 @@
 """OpenAI's Chat Completions format, as compatible servers and litellm speak it too."""
 
 import json
+import math
 import re
 
 from minikit.models.encoding import CachedJson, is_blank, to_json
@@ -31,17 +32,19 @@ CALL_EXTRAS = ("extra_content", "provider_specific_fields")
 
 
 def url(model: Model) -> str:
-    return f"{model.base_url or 'https://api.openai.com/v1'}/chat/completions"
+    own = "https://openrouter.ai/api/v1" if model.is_openrouter else "https://api.openai.com/v1"
+    return f"{model.base_url or own}/chat/completions"
 
 
 def headers(model: Model) -> dict[str, str]:
-    return {"authorization": f"Bearer {model.key}"} if model.key else {}
+    key = {"authorization": f"Bearer {model.key}"} if model.key else {}
+    return {**key, **model.headers}
 
 
 def body(model: Model, request: Request, omit: Omissions, history: History) -> Json:
     turns = history.turns(request.messages, omit)
     system = [] if is_blank(request.system) else [text_block(request.system)]
-    if model.is_claude and request.cache_key and not model.direct:
+    if model.is_claude and request.cache_key and (model.is_openrouter or not model.direct):
         turns = anthropic.marked(turns)
         system = [{**block, **anthropic.MARKER} for block in system]
 
@@ -50,7 +53,9 @@ def body(model: Model, request: Request, omit: Omissions, history: History) -> J
         fields.update(anthropic.sampling(model, turns))
     else:
         fields.update(_sampling(model))
-    if model.is_openai and request.cache_key:
+    if request.cache_key and (
+        model.is_openai or model.api == "responses" or model.provider == "mistral"
+    ):
         fields["prompt_cache_key"] = request.cache_key
     if tools := omit.offered_tools:
         fields["tools"] = history.tools(tools, _tool)
@@ -67,7 +72,8 @@ def _tool(tool: Tool, schema: Json) -> Json:
 def _sampling(model: Model) -> Json:
     fields: Json = {"temperature": model.temperature, "reasoning_effort": model.effort}
     # For an unknown model the limit is a guess, and vLLM rejects one that does not fit.
-    if model.options.max_output_tokens or "max_output_tokens" in model.facts:
+    # OpenRouter, given none, wants credit for the longest reply that the model could write.
+    if model.is_openrouter or model.options.max_output_tokens or "max_output_tokens" in model.facts:
         name = "max_completion_tokens" if model.is_openai else "max_tokens"
         fields[name] = model.max_output_tokens
     return {name: value for name, value in fields.items() if value is not None}
@@ -77,11 +83,12 @@ def _messages(turns: list[Turn], model: Model, may_echo: bool) -> list[Json]:
     needs_reasoning = may_echo and bool(re.search(NEEDS_REASONING, model.name.lower()))
     mistral = model.is_mistral
     takes_it = model.provider in TAKES_REASONING and not (model.is_openai or mistral)
+    takes_it |= model.provider == "mistral"  # litellm makes it one of Mistral's thinking chunks
     echo = needs_reasoning or (may_echo and takes_it)
     messages: list[Json] = []
     for turn in turns:
         if turn.translated is None and turn["role"] == "user":
-            parts = _user_messages(turn["content"], mistral, model.api == "anthropic")
+            parts = _user_messages(turn["content"], model)
             turn.translated = list(map(CachedJson, parts))
         elif turn.translated is None:
             message = _assistant_message(turn["content"], echo)
@@ -94,7 +101,7 @@ def _messages(turns: list[Turn], model: Model, may_echo: bool) -> list[Json]:
     return messages
 
 
-def _user_messages(blocks: list[Block], mistral: bool, images_in_results: bool) -> list[Json]:
+def _user_messages(blocks: list[Block], model: Model) -> list[Json]:
     messages: list[Json] = []
     rest: list[Block] = []
     for block in blocks:
@@ -103,13 +110,17 @@ def _user_messages(blocks: list[Block], mistral: bool, images_in_results: bool) 
             continue
         content = result_blocks(block)
         images = [part for part in content if part["type"] == "image"]
-        if not (images and images_in_results):
+        if not (images and model.api == "anthropic"):
             rest += images
             notes = [text_block(prompt("history/image_follows")) for _ in images]
             content = [text_block(text_of(content + notes))]
-        message = {"role": "tool", "tool_call_id": block["tool_use_id"], **_marker(block)}
+        message = {"role": "tool", "tool_call_id": block["tool_use_id"]}
+        if model.direct:  # OpenRouter takes a cache marker on a part, and litellm on the message
+            content = [{**part, **_marker(block)} for part in content]
+        else:
+            message.update(_marker(block))
         messages.append({**message, "content": content_of(content)})
-    if rest and messages and mistral:  # it allows no user message straight after a result
+    if rest and messages and model.is_mistral:  # it allows no user message straight after a result
         messages.append({"role": "assistant", "content": prompt("history/results_received")})
     if rest:
         messages.append({"role": "user", "content": content_of(rest)})
@@ -134,6 +145,8 @@ def _assistant_message(blocks: list[Block], echo: bool) -> Json:
                 message.setdefault("tool_calls", []).append({**call, **block.get("extra", {})})
             case "reasoning_text" if echo:
                 message["reasoning_content"] = block["text"]
+            case "reasoning_details":
+                message["reasoning_details"] = block["details"]
             case "thinking" | "redacted_thinking":  # this field and the next are litellm's
                 message.setdefault("thinking_blocks", []).append(block)
             case "reasoning":
@@ -172,7 +185,10 @@ def read(chunk: Json, reply: Reply) -> bool:
         raise from_event(chunk.get("error") or chunk)
     reply.fingerprint = chunk.get("system_fingerprint") or reply.fingerprint
     if usage := chunk.get("usage"):
-        details = usage.get("prompt_tokens_details") or {}
+        details = dict(usage.get("prompt_tokens_details") or {})
+        details["cached_tokens"] = details.get("cached_tokens") or usage.get("cached_tokens")
+        if reply.model.is_openrouter:  # other servers' `cost` has other shapes and units
+            _read_cost(usage, reply)
         read_usage(usage.get("prompt_tokens"), usage.get("completion_tokens"), details, reply)
     for choice in chunk.get("choices") or []:
         _read_delta(choice.get("delta") or {}, reply)
@@ -197,7 +213,29 @@ def read_usage(total_input: int | None, output: int | None, details: Json, reply
     }
 
 
+def _read_cost(usage: Json, reply: Reply) -> None:
+    """With the user's own key at the maker, `cost` is only OpenRouter's fee."""
+    upstream = (usage.get("cost_details") or {}) if usage.get("is_byok") else {}
+    if isinstance(cost := usage.get("cost"), int | float) and 0 <= cost < math.inf:
+        reply.native["cost"] = cost + (upstream.get("upstream_inference_cost") or 0)
+
+
+def _read_detail(piece: Json, reply: Reply) -> None:
+    """OpenRouter streams a text or a summary in pieces, and wants it back whole."""
+    details = reply.native.setdefault("details", [])
+    last = details[-1] if details else {}
+    is_same = all(last.get(name) == piece.get(name) for name in ("type", "index"))
+    field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(piece.get("type", ""))
+    if field and is_same and not last.get("signature"):  # a signature closes a text
+        text = (last.get(field) or "") + (piece.get(field) or "")
+        last.update({name: value for name, value in piece.items() if value}, **{field: text})
+    else:
+        details.append(dict(piece))
+
+
 def _read_delta(delta: Json, reply: Reply) -> None:
+    for detail in delta.get("reasoning_details") or []:
+        _read_detail(detail, reply)
     if delta.get("thinking_blocks") and reply.model.api == "anthropic":
         for block in delta["thinking_blocks"]:
             _read_thinking_block(block, reply)
