@@ -97,7 +97,7 @@ from typedefs import (
 )  # fmt: skip
 
 __all__ = [  # noqa: RUF022
-    "Agent", "run_agent", "list_conversations", "enclosing_agents", "Options",
+    "Agent", "run_agent", "doctor", "list_conversations", "enclosing_agents", "Options",
     "SetupError", "BusyError", "Outcome", "Changes", "Usage", "State", "Operation",
     "ToolCall", "ToolResult", "EndRun", "Question", "Answer",
     "Command", "ContextUse", "ConversationInfo", "Undone",
@@ -745,6 +745,13 @@ class Agent:
 def enclosing_agents() -> tuple[Agent, ...]:
     """The agents whose runs the calling code is inside of, as a function tool is."""
     return ENCLOSING_AGENTS.get()
+
+
+async def doctor(**options: Unpack[Options]) -> str:
+    """For a person to read: what an agent made with these keywords would load, and ignore."""
+    from minikit.host.doctor import examine
+
+    return await examine(lambda given: Session(None, given, builtin_server), options)
 
 
 async def run_agent(task_name: str | Path, prompt: str, **options: Unpack[Options]) -> Outcome:

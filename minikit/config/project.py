@@ -139,6 +139,10 @@ class Project:
         """Those that count, the user's first and the most local last."""
         return [entry for entry in self._counted if entry.kind in kinds]
 
+    def all_entries(self, *, counts: bool) -> list[Entry]:
+        """Those that count, or else those that wait for trust."""
+        return [entry for entry in self._read if (entry in self._counted) == counts]
+
     @property
     def env(self) -> dict[str, str]:
         return {name: text for entry in self.entries("env") for name, text in entry.value.items()}

@@ -23,6 +23,7 @@ OWN_FLAGS = (
     "wait_for_stdin",
     "output_format",
     "export",
+    "doctor",
     "line_editor",
     "print",
     "worktree",

@@ -1,15 +1,25 @@
 """From the command line to an exit code: picks the front, and reports what goes wrong."""
 
+import asyncio
 import os
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
-from minikit.fronts.base import CommandLineFront, current_folder, settings_of
+from mini_agent import doctor
+from minikit.common.paths import repository_root
+from minikit.fronts.base import (
+    CommandLineFront,
+    agent_flags,
+    current_folder,
+    settings_of,
+    write_stdout,
+)
 from minikit.fronts.flags import parse_flags
 from minikit.fronts.script.front import ScriptFront
 from minikit.fronts.script.json_output import JsonOutput
+from minikit.fronts.text import clean
 from typedefs import Outcome, SetupError
 
 
@@ -21,6 +31,8 @@ def start(arguments: list[str]) -> int:
         flags = parse_flags(arguments)
         if flags.export is not None:
             return _export(flags)
+        if flags.doctor:
+            return _doctor(flags)
         with _workplace(flags):
             front = _front(flags, output)
             code, problem = front.console.serve(front.serve()), "Ended by a signal."
@@ -69,3 +81,10 @@ def _export(flags: Namespace) -> int:
     export(target, settings_of(flags, resume=flags.resume or None))
     print(f"Wrote {target}", file=sys.stderr)
     return 0
+
+
+def _doctor(flags: Namespace) -> int:
+    # As at the prompt, where auto is the default in a repository.
+    mode = "auto" if repository_root(current_folder()) else "acceptEdits"
+    report = asyncio.run(doctor(**agent_flags(flags), default_permission_mode=mode))
+    return 0 if write_stdout(f"{clean(report)}\n") else 1

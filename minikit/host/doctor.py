@@ -1,0 +1,136 @@
+"""What `--doctor` prints. It starts the servers, but fires no hook and calls no model."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from urllib.parse import urlsplit
+
+from minikit import __version__
+from minikit.common.figures import counted
+from minikit.common.paths import config_folder
+from minikit.common.secrets import Secrets, secrets_in_variables
+from minikit.host.hooks.command_hooks import CommandHooks
+from minikit.host.options import Options
+from minikit.host.session import Session
+from minikit.models.model import Model
+from typedefs import Event, Notice, SetupError, Usage
+
+SETUP_REPORT = "setup://report"
+# Stands in where no model is set up, so that the rest can still be looked at.
+ANY_MODEL: Options = {"model": "openai/none", "base_url": "http://none.invalid"}
+
+
+async def examine(make_session: Callable[[Options], Session], options: Options) -> str:
+    notices: list[str] = []
+
+    def note(event: Event) -> None:
+        if isinstance(event, Notice):
+            notices.append(event.text)
+
+    options = options | {"on_event": note}
+    try:
+        session = make_session(options.copy())
+        model = list(_model(session.models.main))
+    except SetupError as error:
+        session = make_session(options | ANY_MODEL | {"digest_model": ANY_MODEL["model"]})
+        model = [f"None: {error}"]
+    try:
+        await _connect(session, notices)
+        loaded, ignored = await _project_files(session)
+        sections = {
+            "Model": model,
+            "Sandbox": [await _sandbox(session), f"The mode is {session.permissions.mode}."],
+            "Servers": list(_servers(session)),
+            "Loaded": [*_settings(session), *loaded],
+            "Ignored, or worth knowing": [*_untrusted(session), *ignored, *notices],
+        }
+    finally:
+        await session.close()
+    lines = [f"mini-agent {__version__} in {session.settings.cwd}"]
+    for title, rows in sections.items():
+        lines += ["", title, *(f"  {row}" for row in dict.fromkeys(rows or ["Nothing."]))]
+    variables = (session.settings.environ, *session.project.variables_named)
+    secrets = Secrets(text for each in variables for text in secrets_in_variables(each))
+    return secrets.hide("\n".join(lines), "***")
+
+
+async def _connect(session: Session, notices: list[str]) -> None:
+    project, permissions = session.project, session.permissions
+    await project.ask_for_trust()
+    permissions.take_effect()
+    CommandHooks(project.hooks, permissions, {}, session.emit)  # it names those that it would skip
+    try:
+        await session.servers.connect(project.servers, {}, permissions.hidden)
+    except SetupError as error:
+        notices.append(str(error))
+
+
+def _model(model: Model) -> Iterator[str]:
+    route = "directly" if model.direct else "through litellm"
+    server = urlsplit(model.base_url or "").netloc.rpartition("@")[2] or model.provider
+    yield f"{model.name}, " + (
+        "run on this machine" if model.is_embedded else f"{route} at {server}"
+    )
+    yield "The catalogue knows it." if model.facts else "The catalogue does not know it."
+    yield f"Window {model.window:,} tokens, replies up to {model.max_output_tokens:,}."
+    yield f"Images: {'yes' if model.vision else 'no'}. Effort: {model.effort or 'its default'}."
+    prices = [model.cost(usage) for usage in (Usage(1000), Usage(0, 1000))]
+    if model.priced:
+        yield "${:g} in and ${:g} out, for a million tokens.".format(
+            *(1000 * (p or 0) for p in prices)
+        )
+    else:
+        yield "Its price is unknown."
+    yield f"The key is in {model.key_name}." if model.key else "No key is sent."
+
+
+async def _sandbox(session: Session) -> str:
+    backend = await session.shell.sandbox()
+    await session.gate.has_sandbox()  # which settles the mode
+    if backend is None:
+        return "None works here. On Linux, install bubblewrap."
+    if not session.shell.has_namespaces:
+        return f"{backend} works, but without namespaces, which the auto mode needs."
+    return f"{backend} works."
+
+
+def _servers(session: Session) -> Iterator[str]:
+    for server in session.servers.states():
+        yield f"{server.name}: {server.status}, {server.failure or counted(len(server.tools), 'tool')}"
+
+
+def _settings(session: Session) -> Iterator[str]:
+    """Names and counts only, since a value may be a secret."""
+    settings = session.settings
+    if (config := config_folder(settings.environ) / "config.toml").exists():
+        yield f"settings: {config}"
+    if variables := sorted(name for name in settings.environ if name.startswith("MINI_AGENT_")):
+        yield f"variables: {', '.join(variables)}"
+    for source, kinds in _by_source(session, counts=True):
+        yield f"settings: {source} ({kinds})"
+
+
+def _untrusted(session: Session) -> Iterator[str]:
+    for source, kinds in _by_source(session, counts=False):
+        yield f"{source} ({kinds}): not trusted yet"
+
+
+def _by_source(session: Session, *, counts: bool) -> Iterator[tuple[str, str]]:
+    entries = session.project.all_entries(counts=counts)
+    for source in dict.fromkeys(entry.source for entry in entries):
+        kinds = Counter(entry.kind for entry in entries if entry.source == source)
+        yield os.fspath(source), ", ".join(f"{kind}: {number}" for kind, number in kinds.items())
+
+
+async def _project_files(session: Session) -> tuple[list[str], list[str]]:
+    loaded, ignored = [], []
+    for handle in session.servers.named:
+        if handle.spec.transport == "builtin":
+            [text] = await handle.read(SETUP_REPORT, handle.meta({}))
+            report = json.loads(text)
+            loaded += [
+                f"{each['kind']} {each['name']}: {each['path']}" for each in report["loaded"]
+            ]
+            ignored += [f"{each['path']}: {each['reason']}" for each in report["ignored"]]
+    return loaded, ignored

@@ -1,0 +1,33 @@
+"""`--doctor` says what was loaded and ignored, and does nothing else."""
+
+from harness import KEY
+
+
+def test_it_names_sources_and_faults_and_prints_no_secret(cli, model, project):
+    hooks = {"SessionStart": [{"hooks": [{"command": "touch hooked"}]}]}
+    cli.set_up("~/.claude/settings.json", hooks=hooks, env={"MY_TOKEN": "a-very-secret-value"})
+    cli.set_up(permissions={"deny": ["Read(.env)"], "allow": ["Bash"]}, enabledPlugins={"a": True})
+    cli.write("CLAUDE.md", "Be brief.")
+    cli.write(".claude/skills/broken/SKILL.md", "---\nname: broken\n")
+    entry = {"command": "no-such-program", "env": {"TOKEN": "another-secret-value"}}
+    cli.write("~/.claude.json", {"mcpServers": {"gone": entry}})
+    out = cli.run("--doctor").stdout
+    for expected in (
+        "claude-sonnet-5-5, directly at 127.0.0.1",
+        "builtin: connected",
+        "gone: failed",
+        "CLAUDE.md",
+        "broken/SKILL.md",
+        "settings.json (deny: 1)",
+        "settings.json (allow: 1): not trusted yet",
+        "enabledPlugins",
+    ):
+        assert expected in out
+    assert KEY not in out and "secret-value" not in out
+    assert model.requests == [] and cli.transcripts == [] and not (project / "hooked").exists()
+
+
+def test_it_works_with_no_model(cli):
+    cli.env = {name: cli.env[name] for name in ("HOME", "PATH")}
+    out = cli.run("--doctor").stdout
+    assert "Set ANTHROPIC_API_KEY" in out and "builtin: connected" in out
