@@ -97,7 +97,8 @@ async def _sandbox(session: Session) -> str:
 
 def _servers(session: Session) -> Iterator[str]:
     for server in session.servers.states():
-        yield f"{server.name}: {server.status}, {server.failure or counted(len(server.tools), 'tool')}"
+        detail = server.failure or counted(len(server.tools), "tool")
+        yield f"{server.name}: {server.status}, {detail}"
 
 
 def _settings(session: Session) -> Iterator[str]:
