@@ -72,6 +72,7 @@ class RunSettings:
     session_id: Name | None = None
     settings: JsonText | None = None  # in the form of Claude Code's files, or the path of one
     trust: Switch = False
+    confine: Switch = False  # whether the agent is kept to its project, whatever anybody answers
     execute_tools: Switch = True
     env_file: Name | None = None
 

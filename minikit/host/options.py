@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     wrap: Wrapper | None
     default_permission_mode: str | None
     deny_read: str | Path | Sequence[str | Path] | None
+    confine: bool
 
     # The rest mirror the flags.
     model: str | None
