@@ -1,0 +1,69 @@
+"""Serves the page. Its files are public; everything that it shows comes from the guarded API."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from fastapi import Depends, FastAPI, HTTPException
+from fastapi.responses import FileResponse
+from pydantic import BaseModel
+
+from minikit import report
+from minikit.fronts.web import render
+
+STATIC = Path(__file__).parent / "static"
+REPORT_STYLE = Path(report.__file__).parent / "templates" / "style.css"
+MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+
+COMMON_POLICY = (
+    "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self' data:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+PAGE_POLICY = f"{COMMON_POLICY}; style-src 'self'"
+# A report carries its own styles. It is shown in a frame that can run no script.
+REPORT_POLICY = f"{COMMON_POLICY}; style-src 'self' 'unsafe-inline'; frame-src blob:"
+
+
+class Source(BaseModel):
+    text: str
+    kind: Literal["markdown", "diff", "command", "text"] = "markdown"
+
+
+class Rendered(BaseModel):
+    html: str
+
+
+def add_routes(app: FastAPI, guard: Callable[..., Any]) -> None:
+    """`guard` is the dependency that refuses a request with no good token."""
+    files = {path.name: path for path in STATIC.iterdir() if path.suffix in MEDIA_TYPES}
+    files["report.css"] = REPORT_STYLE
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> FileResponse:
+        return _file(STATIC / "index.html", "text/html")
+
+    @app.get("/report", include_in_schema=False)
+    async def report_viewer() -> FileResponse:
+        return _file(STATIC / "report.html", "text/html", REPORT_POLICY)
+
+    @app.get("/static/{name}", include_in_schema=False)
+    async def static(name: str) -> FileResponse:
+        if name not in files:
+            raise HTTPException(404, "The page has no such file. Reload it.")
+        return _file(files[name], MEDIA_TYPES[files[name].suffix])
+
+    @app.post("/api/render", dependencies=[Depends(guard)])
+    def render_text(source: Source) -> Rendered:
+        """Markdown, a diff or a command as HTML that is safe to show."""
+        text = source.text.encode(errors="replace").decode()  # a stream can split a surrogate pair
+        return Rendered(html=render.rendered(text, source.kind))
+
+
+def _file(path: Path, media_type: str, policy: str = PAGE_POLICY) -> FileResponse:
+    headers = {
+        "Content-Security-Policy": policy,
+        "Cache-Control": "no-cache",
+        "Referrer-Policy": "no-referrer",
+        "X-Content-Type-Options": "nosniff",
+    }
+    return FileResponse(path, media_type=media_type, headers=headers)
