@@ -45,7 +45,7 @@ from minikit.host.runs import ENCLOSING_AGENTS, INTERRUPTED, Work
 from minikit.host.session import Session
 from minikit.host.transcript import pending
 from minikit.host.transcript.journal import WriteError
-from minikit.host.transcript.stored import ConversationInfo, list_conversations
+from minikit.host.transcript.stored import ConversationInfo, is_in_use, list_conversations
 from minikit.host.transcript.writer import Transcript
 from minikit.host.undo.tracker import Undone
 from minikit.models.catalogue import Model
@@ -100,7 +100,7 @@ __all__ = [  # noqa: RUF022
     "Agent", "run_agent", "doctor", "list_conversations", "enclosing_agents", "Options",
     "SetupError", "BusyError", "Outcome", "Changes", "Usage", "State", "Operation",
     "ToolCall", "ToolResult", "EndRun", "Question", "Answer",
-    "Command", "ContextUse", "ConversationInfo", "Undone",
+    "Command", "ContextUse", "ConversationInfo", "Undone", "is_in_use",
     "Event", "RunStarted", "Prompted", "RequestStarted", "TextDelta", "ThinkingDelta", "Replied",
     "Retrying", "ToolStarted", "CommandStarted", "ToolProgress", "ToolFinished", "Blocked",
     "Asked", "Answered", "Reminder", "Notice", "Compacted", "Progress", "FromSubagent",

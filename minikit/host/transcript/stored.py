@@ -1,5 +1,6 @@
 """Where Claude Code keeps transcripts, and which ones a folder has."""
 
+import fcntl
 import os
 import re
 import struct
@@ -133,6 +134,16 @@ def list_conversations(
         if (first_prompt := _first_prompt(path, project)) is not None:
             found.append(ConversationInfo(path.stem, path, modified, first_prompt))
     return found
+
+
+def is_in_use(transcript: Path) -> bool:
+    """Whether an agent has it open, in this process or another."""
+    try:
+        with transcript.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _first_prompt(path: Path, cwd: Path) -> str | None:

@@ -1,0 +1,1 @@
+"""The service: the agent behind an HTTP API, and its page."""

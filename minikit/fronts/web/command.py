@@ -1,0 +1,114 @@
+"""The command mini-agent-serve: from its flags to a running service."""
+
+import os
+import secrets
+import sys
+from argparse import ArgumentTypeError, Namespace
+from pathlib import Path
+from urllib.parse import quote
+
+from minikit import __version__
+from minikit.common.checkout import require_extra
+from minikit.common.paths import state_folder
+from minikit.config.settings import load_settings
+from minikit.fronts.base import agent_flags, current_folder
+from minikit.fronts.flags import Parser, make_parser
+from minikit.fronts.web.limits import Limits
+from minikit.fronts.web.users import TOKEN_VARIABLE, only_user, read_users
+from typedefs import Json, SetupError
+
+# The agent's flags that pick a conversation or pause a run, which requests do here.
+NOT_FOR_A_SERVICE = ("resume", "continue_", "fork_session", "session_id", "execute_tools")
+
+
+def main() -> None:
+    try:
+        own, options = parse(sys.argv[1:])
+        require_extra("serve", os.environ)
+        start(own, options)
+    except SetupError as error:
+        sys.exit(f"mini-agent-serve: {error}")
+
+
+def own_parser() -> Parser:
+    parser = Parser(
+        prog="mini-agent-serve",
+        description="Serves the agent in the current folder, as a page and an HTTP API.",
+        epilog="It also takes the flags of mini-agent for models, character, permissions and "
+        f"limits. The token is {TOKEN_VARIABLE}, or else is made at the start.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--version", action="version", version=f"%(prog)s {__version__}")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8010, help="0 takes any free one (default: %(default)s)")
+    add("--data", metavar="DIR", help="for its records (default: in mini-agent's state folder)")
+    add("--users", metavar="FILE", help="TOML: [users.NAME] tables, each with token and folder")
+    add(
+        "--public-host",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="another name by which it is reached, as through a proxy; repeatable",
+    )
+    for flag, default, about in [
+        ("--max-running", Limits.running, "conversations at work, for each user"),
+        ("--max-streams", Limits.streams, "open event streams, for each user"),
+        ("--idle-seconds", Limits.idle_seconds, "until an idle agent is closed"),
+    ]:
+        add(
+            flag, metavar="N", type=_positive, default=default, help=f"{about} (default: {default})"
+        )
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ArgumentTypeError(f"give a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def parse(arguments: list[str]) -> tuple[Namespace, Json]:
+    """The service's own flags, and the keywords for its agents."""
+    own, rest = own_parser().parse_known_args(arguments)
+    parser = make_parser()
+    flags, defaults = parser.parse_args(rest), parser.parse_args([])
+    options = {k: v for k, v in agent_flags(flags).items() if k not in NOT_FOR_A_SERVICE}
+    for name, value in vars(flags).items():
+        if name not in options and value != getattr(defaults, name):
+            flag = "-p" if name == "prompt" else "--" + name.strip("_").replace("_", "-")
+            raise SetupError(f"{flag} is for the terminal and for scripts. Leave it out.")
+    return own, options
+
+
+def start(own: Namespace, options: Json) -> None:
+    from minikit.fronts.web.server import serve
+    from minikit.fronts.web.workspace import Workspace
+
+    folder = current_folder().resolve()
+    # This finds faults in the flags now, and reads --env-file once for all users.
+    environ = load_settings(folder, os.environ, options).environ
+    token = environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(24)
+    os.environ.pop(TOKEN_VARIABLE, None)  # so that no child inherits it by default
+    options = options | {
+        "environ": environ,
+        "env_file": None,
+        "attended": True,
+        "default_permission_mode": "auto",
+    }
+    data = _path(own.data) if own.data else (state_folder(environ) / "service").resolve()
+    if own.users:
+        users, fragment = read_users(_path(own.users), data, options), ""
+    else:
+        users, fragment = [only_user(token, folder, data, options)], f"#token={quote(token, '')}"
+    limits = Limits(running=own.max_running, streams=own.max_streams, idle_seconds=own.idle_seconds)
+    workspaces = [Workspace(user, limits) for user in users]
+    serve(workspaces, limits, own.host, own.port, own.public_host, fragment)
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text)).resolve()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,248 @@
+"""The routes under /api. Each is a few lines over a workspace or a conversation."""
+
+import asyncio
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.responses import HTMLResponse
+from fastapi.security import HTTPBearer
+
+from mini_agent import Answer, ContextUse, SetupError, State, Undone
+from minikit import __version__
+from minikit.config.settings import PERMISSION_MODES
+from minikit.fronts.web import render, shapes, slash
+from minikit.fronts.web.access import authenticate
+from minikit.fronts.web.conversation import Conversation
+from minikit.fronts.web.errors import AsciiJson, Refusal, documented
+from minikit.fronts.web.event_log import stream_of
+from minikit.fronts.web.shapes import described
+from minikit.fronts.web.workspace import Workspace
+from minikit.report.page import write_report
+from typedefs import Block, Json
+
+REFUSALS = {
+    400: "The body cannot be read.",
+    401: "The token is missing or wrong.",
+    403: "The Host or the Origin is foreign.",
+    404: "This user has no such thing.",
+    409: "It is busy or open elsewhere, or the set-up must be mended.",
+    413: "The body is too large.",
+    422: "The request does not fit this description.",
+    429: "A limit is reached.",
+    503: "The service is stopping.",
+}
+# The report has no script and loads nothing.
+REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; sandbox"
+
+
+async def guard(
+    request: Request, _: Annotated[Any, Depends(HTTPBearer(auto_error=False))]
+) -> Workspace:
+    """The dependency of every route that needs a token. Identity comes from that alone."""
+    workspaces: dict[str, Workspace] = request.app.state.workspaces
+    users = [workspace.user for workspace in workspaces.values()]
+    return workspaces[authenticate(request.headers.get("authorization", ""), users).name]
+
+
+Own = Annotated[Workspace, Depends(guard)]
+
+
+async def named_conversation(id: str, workspace: Own) -> Conversation:
+    return await workspace.find(id)
+
+
+Named = Annotated[Conversation, Depends(named_conversation)]
+
+router = APIRouter(prefix="/api", responses=documented(REFUSALS))
+
+# --- The workspace --------------------------------------------------------------------------------
+
+
+@router.get("/info", responses=described(shapes.Info))
+async def info(workspace: Own) -> Response:
+    """Who the token stands for, and what a new conversation would start with."""
+    try:
+        state = (await asyncio.to_thread(workspace.new_agent, {})).state
+        set_up = {"model": state.model, "permission_mode": state.permission_mode, "problem": None}
+    except SetupError as error:
+        set_up = {"model": None, "permission_mode": None, "problem": str(error)}
+    return AsciiJson(
+        {
+            "user": workspace.user.name,
+            "folder": str(workspace.user.folder),
+            "version": __version__,
+            "modes": [mode for mode in PERMISSION_MODES if mode != "default"],  # which is manual
+            "limits": asdict(workspace.limits),
+            **set_up,
+        }
+    )
+
+
+@router.get("/files", responses=described(shapes.Files))
+async def files(workspace: Own, q: Annotated[str, Query(max_length=200)] = "") -> Response:
+    """The project's files and folders that best match a few letters, to complete an @path."""
+    return AsciiJson({"files": await workspace.search_files(q)})
+
+
+@router.get("/conversations", responses=described(shapes.Listing))
+async def conversations(workspace: Own) -> Response:
+    """The newest first, the terminal's included."""
+    return AsciiJson({"conversations": await workspace.listing()})
+
+
+@router.post("/conversations", status_code=201)
+async def create(workspace: Own, choices: shapes.Choices | None = None) -> shapes.Created:
+    """The id is the transcript's, so `mini-agent --resume` takes it."""
+    return shapes.Created(id=await workspace.create(choices.given() if choices else {}))
+
+
+# --- Looking at a conversation --------------------------------------------------------------------
+
+
+@router.get("/conversations/{id}", responses=described(State))
+async def state(conversation: Named) -> Response:
+    """Its state, with `read_only` true while another program has it open."""
+    read_only = await conversation.is_elsewhere()
+    facts = (await conversation.state()).to_json()
+    return AsciiJson(facts | {"is_running": conversation.is_running, "read_only": read_only})
+
+
+@router.get(
+    "/conversations/{id}/events",
+    response_class=Response,
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
+async def events(
+    workspace: Own,
+    conversation: Named,
+    last_event_id: Annotated[int, Header(ge=0)] = 0,
+    html: bool = False,
+) -> Response:
+    """Every event from the beginning, or from just after Last-Event-ID. The stream stays open."""
+    await conversation.catch_up()
+    workspace.admit_reader()
+    if last_event_id > conversation.log.count:
+        message = "No event has this Last-Event-ID. Leave it out, to start from the beginning."
+        raise Refusal(409, "unknown_event", message)
+    return stream_of(conversation.log, last_event_id, render.with_html if html else None)
+
+
+@router.get("/conversations/{id}/diff", responses=described(shapes.Diff))
+async def diff(conversation: Named) -> Response:
+    """All that it has changed, as a unified diff."""
+    async with conversation.agent(only_looking=True) as agent:
+        return AsciiJson({"diff": await agent.diff()})
+
+
+@router.get("/conversations/{id}/context", responses=described(ContextUse))
+async def context(conversation: Named) -> Response:
+    """What fills the model's window, in tokens."""
+    async with conversation.agent(only_looking=True) as agent:
+        return AsciiJson((await agent.context()).to_json())
+
+
+@router.get(
+    "/conversations/{id}/report",
+    response_class=Response,
+    responses={200: {"content": {"text/html": {}}}},
+)
+async def report(workspace: Own, conversation: Named) -> Response:
+    """The run report, as one page."""
+
+    def page() -> bytes:
+        if not conversation.transcript.exists():
+            raise SetupError("There is nothing to report yet. Send a message first.")
+        with tempfile.TemporaryDirectory(dir=workspace.user.data) as folder:
+            target = Path(folder, "report.html")
+            write_report(conversation.transcript, target, workspace.settings)
+            return target.read_bytes()
+
+    headers = {"Content-Security-Policy": REPORT_POLICY}
+    return HTMLResponse(await asyncio.to_thread(page), headers=headers)
+
+
+@router.get("/conversations/{id}/commands", responses=described(shapes.Menu))
+async def commands(workspace: Own, conversation: Named) -> Response:
+    """The slash commands that it takes."""
+    return AsciiJson({"commands": await slash.menu(workspace, conversation)})
+
+
+# --- Directing a conversation ---------------------------------------------------------------------
+
+
+@router.post("/conversations/{id}/messages", status_code=202)
+async def send(
+    workspace: Own, conversation: Named, message: shapes.Text | shapes.WithBlocks | shapes.Blocks
+) -> shapes.Accepted:
+    """Start a run, or steer the one under way. Files that the text names with @ are attached."""
+    blocks: list[Block]
+    if isinstance(message, shapes.Text):
+        blocks = [{"type": "text", "text": message.text}]
+    else:
+        given = message if isinstance(message, list) else message.content
+        blocks = [block.model_dump() for block in given]
+    return shapes.Accepted(steered=await workspace.send(conversation, blocks, attach=True))
+
+
+@router.post("/conversations/{id}/resume", status_code=202)
+async def resume(workspace: Own, conversation: Named) -> shapes.Accepted:
+    """Carry on from where the transcript ends, as after an interrupt or a restart."""
+    return shapes.Accepted(steered=await workspace.send(conversation, []))
+
+
+@router.post("/conversations/{id}/commands", responses=described(shapes.CommandResult))
+async def command(workspace: Own, conversation: Named, entry: shapes.Text) -> Response:
+    """Carry out a /command or a !command. If that makes a prompt, it is sent."""
+    return AsciiJson(await slash.carry_out(workspace, conversation, entry.text))
+
+
+@router.post("/conversations/{id}/answers")
+async def answer(conversation: Named, body: shapes.AnswerBody) -> dict[str, bool]:
+    """Only the first answer to an open question counts."""
+    given = Answer(body.approved, body.feedback or "", body.always)
+    if not conversation.answer(body.question_id, given):
+        message = "This question is not open. It has been answered or withdrawn."
+        raise Refusal(409, "question_closed", message)
+    return {"counted": True}
+
+
+@router.patch("/conversations/{id}", responses=described(State))
+async def configure(conversation: Named, choices: shapes.Choices) -> Response:
+    """Only the mode can change during a run."""
+    async with conversation.agent() as agent:
+        await agent.configure(**choices.given())
+    return await state(conversation)
+
+
+@router.post("/conversations/{id}/interrupt", responses=described(Json))
+async def interrupt(conversation: Named) -> Response:
+    """Stop the run. `outcome` is null if there was none."""
+    outcome = await conversation.interrupt()
+    return AsciiJson({"outcome": outcome and outcome.to_json()})
+
+
+@router.post("/conversations/{id}/undo", responses=described(Undone))
+async def undo(conversation: Named) -> Response:
+    """Take back the last turn, files and all. Readers get Reset, and then the history."""
+    async with conversation.agent() as agent:
+        undone = await agent.undo()
+        await conversation.redraw(agent)
+    return AsciiJson(undone.to_json())
+
+
+@router.post("/conversations/{id}/compact", responses=described(State))
+async def compact(conversation: Named, body: shapes.Focus | None = None) -> Response:
+    """Replace the history with a summary."""
+    async with conversation.agent() as agent:
+        await agent.compact(body.focus if body else "")
+    return await state(conversation)
+
+
+@router.post("/conversations/{id}/close", responses=described(State))
+async def close(conversation: Named) -> Response:
+    """Close its agent now, so that the terminal can resume it."""
+    await conversation.release()
+    return await state(conversation)

@@ -1,0 +1,133 @@
+"""The bodies of requests and responses, which /openapi.json describes."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from minikit.config.settings import PERMISSION_MODES
+from minikit.fronts.web.conversation import Status
+from minikit.fronts.web.limits import Limits
+from typedefs import EFFORTS, Json
+
+Words = Annotated[str, Field(pattern=r"\S")]
+Mode = Literal[*PERMISSION_MODES]  # type: ignore[valid-type]
+Effort = Literal[*EFFORTS]  # type: ignore[valid-type]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Choices(Body):
+    model: Annotated[str, Field(pattern=r"^[!-~]+$", max_length=300)] | None = None
+    effort: Effort | None = None
+    permission_mode: Mode | None = None
+    mode: Mode | None = Field(None, description="Short for permission_mode.")
+
+    def given(self) -> Json:
+        mode = self.permission_mode or self.mode
+        named = {"model": self.model, "effort": self.effort, "permission_mode": mode}
+        return {name: value for name, value in named.items() if value}
+
+
+class Text(Body):
+    text: Words
+
+
+class TextBlock(Text):
+    type: Literal["text"]
+
+
+class ImageSource(Body):
+    type: Literal["base64"]
+    media_type: Literal["image/png", "image/jpeg", "image/gif", "image/webp"]
+    data: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/]+={0,2}$")]
+
+
+class ImageBlock(Body):
+    type: Literal["image"]
+    source: ImageSource
+
+
+Blocks = Annotated[list[TextBlock | ImageBlock], Field(min_length=1)]
+
+
+class WithBlocks(Body):
+    content: Blocks
+
+
+class AnswerBody(Body):
+    question_id: str
+    approved: bool
+    feedback: str | None = None
+    always: bool = False
+
+
+class Focus(Body):
+    focus: str = ""
+
+
+class Created(BaseModel):
+    id: str
+
+
+class Accepted(BaseModel):
+    steered: bool = Field(description="Whether it joined a run that was under way.")
+
+
+class Row(Created):
+    title: str
+    modified: float = Field(description="In seconds since 1970.")
+    status: Status
+
+
+class Listing(BaseModel):
+    conversations: list[Row]
+
+
+class Diff(BaseModel):
+    diff: str
+
+
+class MenuEntry(BaseModel):
+    name: str
+    hint: str
+    description: str
+    completions: list[str]
+
+
+class Menu(BaseModel):
+    commands: list[MenuEntry]
+
+
+class Shown(BaseModel):
+    kind: Literal["text", "verbatim", "rows", "diff"]
+    text: str = ""
+    style: str = ""
+    rows: list[tuple[str, str]] = []
+    diff: str = ""
+
+
+class CommandResult(BaseModel):
+    output: list[Shown]
+    conversation: str = Field(description="The one to show next. /clear gives a new one.")
+
+
+class Files(BaseModel):
+    files: list[str]
+
+
+class Info(BaseModel):
+    user: str
+    folder: str
+    version: str
+    model: str | None
+    problem: str | None = Field(description="What must be set up before a conversation can begin.")
+    permission_mode: str | None
+    modes: list[str]
+    limits: Limits
+
+
+def described(shape: Any, status: int = 200) -> dict[int | str, Json]:
+    """For a route's `responses`. The body is `to_json()`'s or a plain dict, and is not converted."""
+    return {status: {"model": shape}}

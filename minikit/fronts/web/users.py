@@ -1,0 +1,111 @@
+"""Who may use the service, and how each one's agents are kept apart from the others'."""
+
+import hmac
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import permutations
+from pathlib import Path
+
+from minikit.common.files import read_text
+from typedefs import Json, SetupError
+
+TOKEN_VARIABLE = "MINI_AGENT_TOKEN"
+TOKEN_FORM = r"[!-~]+"  # what a header can carry
+NAME_FORM = r"\w[\w.@-]*"  # it names a folder
+
+
+@dataclass(frozen=True)
+class User:
+    name: str
+    token: str = field(repr=False)
+    folder: Path
+    data: Path  # the service's records of this user
+    options: Json = field(repr=False)  # the keywords of this user's agents
+
+    @property
+    def environ(self) -> Mapping[str, str]:
+        environ: Mapping[str, str] = self.options["environ"]
+        return environ
+
+
+def user_with(token: str, users: Sequence[User]) -> User | None:
+    """Every token is compared, each in constant time."""
+    matches = [user for user in users if hmac.compare_digest(user.token.encode(), token.encode())]
+    return matches[0] if matches else None
+
+
+def only_user(token: str, folder: Path, data: Path, options: Json) -> User:
+    """Whoever started the service, with the conversations and settings that the terminal has."""
+    if not re.fullmatch(TOKEN_FORM, token):
+        raise SetupError(f"{TOKEN_VARIABLE} takes ASCII letters, digits and signs, with no spaces.")
+    own = {"cwd": folder, "environ": _without_tokens(options["environ"], [token])}
+    return User("local", token, folder, data / "local", options | own)
+
+
+def read_users(path: Path, data: Path, options: Json) -> list[User]:
+    tables = _tables_in(path)
+    tokens = [table["token"] for table in tables.values()]
+    if len(set(tokens)) < len(tokens):
+        raise SetupError(f"{path}: two users have the same token. Give each a different one.")
+    folders = {
+        name: (path.parent / os.path.expanduser(table["folder"])).resolve()
+        for name, table in tables.items()
+    }
+    _check_folders(folders, path, data)
+
+    users = []
+    for name, folder in folders.items():
+        own_data = data / "users" / name
+        environ = _without_tokens(options["environ"], tokens) | {
+            "CLAUDE_CONFIG_DIR": str(own_data / "claude"),
+            "XDG_STATE_HOME": str(own_data / "state"),
+        }
+        own: Json = {"cwd": folder, "environ": environ}
+        if others := [other for other in folders.values() if other != folder]:
+            own |= {"confine": True, "deny_read": [data, path, *others]}
+        users.append(User(name, tables[name]["token"], folder, own_data, options | own))
+    return users
+
+
+def _without_tokens(environ: Mapping[str, str], tokens: Sequence[str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in environ.items()
+        if name != TOKEN_VARIABLE and value.removeprefix("Bearer ") not in tokens
+    }
+
+
+def _tables_in(path: Path) -> dict[str, dict[str, str]]:
+    try:
+        tables = tomllib.loads(read_text(path)).get("users")
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"{path}: this is not valid TOML: {error}.") from None
+    if not tables or not isinstance(tables, dict):
+        raise SetupError(f"{path} names no user. Add a [users.NAME] table with token and folder.")
+    for name, table in tables.items():
+        place = f"{path}: [users.{name}]"
+        if not re.fullmatch(NAME_FORM, name):
+            raise SetupError(f"{place}: make the name of letters, digits, dots, dashes and @.")
+        is_whole = isinstance(table, dict) and table.keys() == {"token", "folder"}
+        if not is_whole or not all(isinstance(value, str) for value in table.values()):
+            raise SetupError(f"{place} takes a token and a folder, both as text, and no more.")
+        if not re.fullmatch(TOKEN_FORM, table["token"]):
+            raise SetupError(
+                f"{place}: a token is ASCII letters, digits and signs, with no spaces."
+            )
+    return tables
+
+
+def _check_folders(folders: Mapping[str, Path], path: Path, data: Path) -> None:
+    for name, folder in folders.items():
+        if not folder.is_dir():
+            raise SetupError(f"{path}: {name}'s folder, {folder}, is missing. Make it first.")
+    for (name, folder), (other_name, other) in permutations(folders.items(), 2):
+        if other.is_relative_to(folder):
+            raise SetupError(f"{path}: {name}'s folder holds {other_name}'s. Keep them apart.")
+        for private in (path, data):
+            if private.is_relative_to(folder) or folder.is_relative_to(private):
+                raise SetupError(f"{private} and {name}'s folder overlap. Move one of them.")
