@@ -24,6 +24,7 @@ OWN_FLAGS = (
     "output_format",
     "export",
     "doctor",
+    "acp",
     "line_editor",
     "print",
     "worktree",

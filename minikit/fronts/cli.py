@@ -29,6 +29,10 @@ def start(arguments: list[str]) -> int:
     output = _json_output(arguments)
     try:
         flags = parse_flags(arguments)
+        if flags.acp:
+            from minikit.fronts.acp.launch import launch
+
+            return launch(flags)
         if flags.export is not None:
             return _export(flags)
         if flags.doctor:

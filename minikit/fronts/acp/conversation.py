@@ -1,0 +1,236 @@
+"""One conversation in an editor: its turns, its questions, its mode and its commands."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+import acp
+from acp import RequestError, schema
+
+from mini_agent import Agent
+from minikit.config.settings import Settings
+from minikit.fronts.acp.content import PromptBlock, read_prompt
+from minikit.fronts.acp.outbox import Outbox
+from minikit.fronts.acp.updates import Updates
+from minikit.fronts.commands import Commands
+from minikit.fronts.text import visible
+from typedefs import Answer, Event, Json, Outcome, Question, SetupError, StateChanged
+
+MODES = {
+    "manual": ("Manual", "Ask before edits and commands"),
+    "acceptEdits": ("Accept edits", "Edit the project freely, and ask before commands"),
+    "auto": ("Auto", "Edit the project freely, and run commands in the sandbox"),
+    "plan": ("Plan", "Change nothing until a plan is approved"),
+    "bypassPermissions": ("Bypass permissions", "Edit and run commands without asking"),
+}
+STOP_REASONS: dict[str | None, schema.StopReason] = {
+    "interrupted": "cancelled",
+    "refusal": "refusal",
+    "output_limit": "max_tokens",
+    "max_input_tokens": "max_tokens",
+    "context_full": "max_tokens",
+}
+# An editor drops updates for an id that it has not yet taken from the reply to session/new.
+INTRODUCTION_SECONDS = 0.1
+
+
+class Conversation:
+    def __init__(self, client: acp.Client, options: Json, settings: Settings) -> None:
+        self._client = client
+        # An editor may lack the shell's keys, and the cure for that is not a download.
+        self._may_download = settings.model is not None
+        self._agent = Agent(**options, ask=self._ask)
+        state = self._agent.state
+        self.id, self.folder = state.conversation, state.folders[0]
+        self._outbox = Outbox(client, self.id)
+        self._updates = Updates(self._outbox.put, self.folder)
+        self._commands = Commands(self._agent, self._updates)
+        del self._commands.built_in["clear"]  # the editor knows this conversation by its id
+        # As the editor knows it. The state has the true one only once trust is settled.
+        mode = settings.permission_mode or options["default_permission_mode"]
+        self._mode: str = "manual" if mode == "default" else mode
+        self._menu: dict[str, tuple[str, str]] = {}  # likewise
+        self._is_settled = False  # whether start-up's questions are
+        self._has_question = asyncio.Event()
+        self._is_in_use = asyncio.Event()  # until then, the editor has nowhere to show a question
+        self._starting: asyncio.Task[None] | None = None
+        self._announcing: asyncio.Task[None] | None = None
+        self._turn: asyncio.Task[schema.StopReason] | None = None
+        self._is_cancelled = False  # of the latest turn
+        self._agent.subscribe(self._show)
+
+    # --- Starting and ending ---
+
+    async def begin(self) -> None:
+        """Start as far as the first question, so that a fault in the set-up is raised here."""
+        self._starting = asyncio.create_task(self._settle())
+        asked = asyncio.create_task(self._has_question.wait())
+        try:
+            await asyncio.wait([self._starting, asked], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            asked.cancel()
+        if self._starting.done():
+            self._starting.result()
+        self._announcing = asyncio.create_task(self._introduce(self._starting))
+
+    async def _settle(self) -> None:
+        await self._agent.start(wait_for_servers=False)
+        self._is_settled = True
+        self._report_mode(self._agent.state.permission_mode)
+
+    async def _introduce(self, starting: asyncio.Task[None]) -> None:
+        await asyncio.sleep(INTRODUCTION_SECONDS)
+        self._outbox.open()
+        with suppress(SetupError):  # the first prompt meets it again, and reports it
+            await starting
+            await self._offer_commands()
+
+    async def replay(self) -> None:
+        self._use()
+        await self._settle()
+        await self._agent.start()
+        for event in await asyncio.to_thread(self._agent.history):
+            self._updates.replay(event)
+        self._updates.end_turn()
+        await self._offer_commands()
+        await self._outbox.flush()
+
+    def _use(self) -> None:
+        self._is_in_use.set()
+        self._outbox.open()
+
+    async def close(self) -> None:
+        self.cancel()
+        for task in filter(None, (self._starting, self._announcing)):
+            task.cancel()
+        tasks = filter(None, (self._turn, self._starting, self._announcing))
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._agent.close()
+        await self._outbox.close()
+
+    # --- Turns ---
+
+    async def prompt(self, blocks: Sequence[PromptBlock]) -> schema.StopReason:
+        if self._turn:
+            raise SetupError("A prompt is under way. Wait for it, or cancel it.")
+        self._use()
+        self._is_cancelled = False
+        self._turn = asyncio.create_task(self._carry_out(blocks))
+        try:
+            return await self._turn
+        except asyncio.CancelledError:
+            if not self._is_cancelled:
+                raise
+            return "cancelled"
+        finally:
+            self._turn = None
+            self._updates.end_turn()
+            await self._outbox.flush()  # every update of a turn comes before its reply
+
+    def cancel(self) -> None:
+        """Only once for a turn, so that its clean-up is not cut short."""
+        if self._turn and not self._is_cancelled:
+            self._is_cancelled = True
+            self._turn.cancel()
+            if self._starting:
+                self._starting.cancel()  # which withdraws its question; the next turn asks again
+
+    async def _carry_out(self, blocks: Sequence[PromptBlock]) -> schema.StopReason:
+        entry, attachments = read_prompt(blocks)
+        await self._settle()
+        await self._agent.start()
+        await self._offer_commands()
+        task = await self._commands.interpret(entry)
+        if not task and (entry.strip() or not attachments):
+            return "end_turn"  # it was a command that needs no model, or it was empty
+        return self._conclude(await self._agent.run([*task, *attachments]))
+
+    def _conclude(self, outcome: Outcome) -> schema.StopReason:
+        reason = STOP_REASONS.get(outcome.reason)
+        if reason == "cancelled" or self._is_cancelled:
+            return "cancelled"
+        if outcome.status == "failed" and reason is None:
+            raise SetupError(outcome.text)
+        self._updates.conclude(outcome.text)
+        return reason or ("max_turn_requests" if outcome.status == "limit" else "end_turn")
+
+    def _show(self, event: Event) -> None:
+        if isinstance(event, StateChanged) and self._is_settled:
+            self._report_mode(event.state.permission_mode)
+        self._updates.show(event)
+
+    # --- Modes and commands ---
+
+    def modes(self) -> schema.SessionModeState:
+        offered = [
+            schema.SessionMode(id=mode, name=name, description=about)
+            for mode, (name, about) in MODES.items()
+        ]
+        return schema.SessionModeState(current_mode_id=self._mode, available_modes=offered)
+
+    def _report_mode(self, mode: str) -> None:
+        if mode != self._mode:
+            self._mode = mode
+            self._outbox.put(schema.CurrentModeUpdate(current_mode_id=mode))
+
+    async def set_mode(self, mode: str) -> None:
+        self._use()
+        await self._settle()
+        known = self._mode
+        self._mode = mode  # so that the editor is corrected if another mode stands in for it
+        try:
+            await self._agent.configure(permission_mode=mode)
+        except SetupError:
+            self._mode = known
+            raise
+        await self._outbox.flush()
+
+    async def _offer_commands(self) -> None:
+        if (menu := await self._commands.menu()) == self._menu:
+            return
+        self._menu = menu
+        commands = [
+            schema.AvailableCommand.model_validate(
+                {"name": name, "description": about, "input": {"hint": hint} if hint else None}
+            )
+            for name, (hint, about) in menu.items()
+        ]
+        self._outbox.put(schema.AvailableCommandsUpdate(available_commands=commands))
+
+    # --- Questions ---
+
+    async def _ask(self, question: Question) -> Answer:
+        if question.kind == "download" and not self._may_download:
+            return Answer(False)
+        self._has_question.set()
+        await self._is_in_use.wait()
+        call = self._updates.question(question)
+        await self._outbox.flush()
+        choice = await self._choose(call, _options(question))
+        always = choice == "always" and bool(question.rules)
+        approved = always or choice == "yes"
+        self._updates.answered(call.tool_call_id, approved)
+        return Answer(approved, always=always, stops=not approved)
+
+    async def _choose(
+        self, call: schema.ToolCallUpdate, options: list[schema.PermissionOption]
+    ) -> str | None:
+        try:
+            reply = await self._client.request_permission(
+                session_id=self.id, tool_call=call, options=options
+            )
+        except (RequestError, ConnectionError, ValueError):  # no answer, or one that is malformed
+            return None
+        if isinstance(reply.outcome, schema.AllowedOutcome):
+            return reply.outcome.option_id
+        self.cancel()  # this reply may overtake session/cancel
+        return None
+
+
+def _options(question: Question) -> list[schema.PermissionOption]:
+    yes = schema.PermissionOption(option_id="yes", name="Yes", kind="allow_once")
+    no = schema.PermissionOption(option_id="no", name="No", kind="reject_once")
+    if not question.rules:
+        return [yes, no]
+    name = f"Always allow {visible(', '.join(question.rules))}"
+    return [yes, schema.PermissionOption(option_id="always", name=name, kind="allow_always"), no]

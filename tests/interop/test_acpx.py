@@ -1,0 +1,38 @@
+"""The real acpx, a client of the Agent Client Protocol, drives `mini-agent --acp`."""
+
+import json
+import shlex
+import subprocess
+
+import pytest
+
+from scripted import Call
+
+pytestmark = pytest.mark.peers
+
+
+@pytest.mark.parametrize("policy", ["--approve-all", "--deny-all"])
+def test_acpx_answers_a_question_about_an_edit(cli, model, modules, policy):
+    model.script(Call("Write", file_path="hello.txt", content="hello\n"), "That is all.")
+    agent = shlex.join([*cli.command, "--acp", "--permission-mode", "manual"])
+    acpx = ["node", modules / "acpx/dist/cli.js", "--agent", agent, "--format", "json"]
+    done = subprocess.run(
+        [*acpx, policy, "exec", "Write a greeting"],
+        cwd=cli.project,
+        env=cli.env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    approved = policy == "--approve-all"
+    assert (done.returncode == 0) == approved, done.stdout + done.stderr
+    assert (cli.project / "hello.txt").exists() == approved
+    messages = [json.loads(line) for line in done.stdout.splitlines()]
+    [asked] = [m["params"] for m in messages if m.get("method") == "session/request_permission"]
+    assert asked["toolCall"]["content"][-1]["newText"] == "hello\n"
+    updates = [m["params"]["update"] for m in messages if m.get("method") == "session/update"]
+    chunks = [u["content"]["text"] for u in updates if u["sessionUpdate"] == "agent_message_chunk"]
+    assert "".join(chunks) == "That is all."
+    assert {"stopReason": "end_turn"} in [m.get("result") for m in messages]
+    cli.check_requests()
