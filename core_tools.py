@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from minikit import __version__
+from minikit.common.fence import OPEN, Fence
 from minikit.common.text import valid_unicode
 from minikit.tools import context, planning, shell, web
 from minikit.tools.entry import Entry
@@ -111,10 +112,16 @@ class CoreTools:
     """The server for one project folder. It implements `typedefs.Server`."""
 
     def __init__(
-        self, cwd: Path, environ: Mapping[str, str], finish: bool = False, window: int | None = None
+        self,
+        cwd: Path,
+        environ: Mapping[str, str],
+        finish: bool = False,
+        window: int | None = None,
+        fence: Fence = OPEN,
     ) -> None:
         compact = window is not None and window <= COMPACT_WINDOW
-        self._workspace = Workspace(cwd.resolve(), environ, finish, compact)
+        self._workspace = Workspace(cwd.resolve(), environ, finish, compact, fence)
+        self._to_thread = fence.to_thread
         self._table: dict[str, Entry] = {}
         self._table_lock = asyncio.Lock()
         self._own_state: Json = {}  # for a client that does not keep the state for us
@@ -156,17 +163,17 @@ class CoreTools:
         if uri == COMMAND_LIST:
             from minikit.tools.project import commands
 
-            return [json.dumps(await asyncio.to_thread(commands.listed, call))]
+            return [json.dumps(await self._to_thread(commands.listed, call))]
         if uri == SETUP_REPORT:
             from minikit.tools.project.report import report
 
-            return [json.dumps(await asyncio.to_thread(report, call))]
+            return [json.dumps(await self._to_thread(report, call))]
         for prefix, preview in PREVIEWS.items():
             if uri.startswith(prefix):
                 result = await preview.run(call, json.loads(unquote(uri.removeprefix(prefix))))
                 return [] if result.is_error else [result.text]
         await self._tools()  # so that the prompt hook can name the files that were skipped
-        output = await asyncio.to_thread(_answer, call, uri)
+        output = await self._to_thread(_answer, call, uri)
         if output is None:
             return []
         if changes := self._changes(call):
@@ -177,7 +184,7 @@ class CoreTools:
         """Made once: providers cache by prefix, so a description must not change in a session."""
         async with self._table_lock:
             if not self._table:
-                self._table = await asyncio.to_thread(_table, self._call({}))
+                self._table = await self._to_thread(_table, self._call({}))
         return self._table
 
     def _call(self, meta: Json) -> Call:

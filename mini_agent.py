@@ -28,6 +28,7 @@ from typing import Protocol, Self, Unpack
 import adapter
 import core_tools
 from minikit.common.checkout import ensure_environment
+from minikit.common.fence import Fence
 from minikit.common.tasks import batches, side_by_side
 from minikit.common.text import clip
 from minikit.config.settings import Settings
@@ -587,9 +588,11 @@ async def digest(env: Env, item: str | callbacks.Digest) -> str:
 # --- The agent: all that a front, or any program, can do ------------------------------------------
 
 
-def builtin_server(settings: Settings, environ: Mapping[str, str], window: int) -> Server:
+def builtin_server(
+    settings: Settings, environ: Mapping[str, str], window: int, fence: Fence
+) -> Server:
     finish = settings.require_finish and not settings.json_schema
-    return core_tools.CoreTools(settings.cwd, environ, finish=finish, window=window)
+    return core_tools.CoreTools(settings.cwd, environ, finish, window, fence)
 
 
 class Agent:

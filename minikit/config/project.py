@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+from minikit.common.fence import OPEN, Fence
 from minikit.common.files import parse_json, read_json, read_text
 from minikit.common.paths import claude_home, repository_root
 from minikit.config import schema
@@ -29,6 +30,8 @@ RESTRICTIONS = {
     "sandbox.filesystem.denyRead": "deny read",
     "sandbox.filesystem.denyWrite": "deny write",
 }
+# A confined agent takes these from nobody's file.
+WAYS_OUT = ("folder", "allow write", "excluded command")
 # A notice names their members one by one, and any other object whole.
 SECTIONS = ("permissions", "sandbox", "sandbox.filesystem", "sandbox.network")
 MAX_KEY_LENGTH = 60
@@ -118,7 +121,8 @@ class Entry:
 class Project:
     """Reading the files at once reports their faults before anything has started."""
 
-    def __init__(self, settings: Settings, trust: Trust, emit: Emit) -> None:
+    def __init__(self, settings: Settings, trust: Trust, emit: Emit, fence: Fence = OPEN) -> None:
+        self._fence = fence
         self.settings = settings
         self.trust = trust
         self.local_path = settings.cwd / ".claude" / "settings.local.json"
@@ -134,6 +138,8 @@ class Project:
             self._emit(Notice(f"These settings have no effect here: {'; '.join(parts)}."))
         trusted = await self.trust.accepted([e.item for e in self._read if e.needs_trust])
         self._counted = [e for e in self._read if not e.needs_trust or e.item in trusted]
+        if self.settings.confine:
+            self._counted = [e for e in self._counted if e.kind not in WAYS_OUT]
 
     def entries(self, *kinds: str) -> list[Entry]:
         """Those that count, the user's first and the most local last."""
@@ -178,6 +184,8 @@ class Project:
 
     def _save(self, kind: str, texts: tuple[str, ...], *keys: str) -> None:
         """Add to a list in the local file, and trust what was added."""
+        if self.settings.confine:
+            raise SetupError("A confined agent saves none.")
         path = self.local_path
         self.trust.remember(item(kind, text) for text in texts)
         if path.resolve() != path:
@@ -191,12 +199,18 @@ class Project:
         section[keys[-1]] = list(dict.fromkeys([*map(str, saved), *texts]))
         write_local_settings(path, document, self.settings.environ)
 
+    def _document(self, path: Path, is_users: bool = False) -> Json:
+        if is_users or not self._fence.is_closed:
+            return read_json(path)
+        is_inside = os.path.isfile(path) and path.resolve().is_relative_to(self.settings.cwd)
+        return self._fence.call(read_json, path) if is_inside else {}
+
     def _read_files(self) -> Iterator[Entry]:
         users = claude_home(self.settings.environ) / "settings.json"
         shared = self.local_path.with_name("settings.json")
         unwanted = []
         paths = dict.fromkeys((users, shared, self.local_path))
-        layers = [(path, read_json(path), path == users) for path in paths]
+        layers = [(path, self._document(path, path == users), path == users) for path in paths]
         if self.settings.settings:
             layers.append((*_given_settings(self.settings.settings, self.settings.cwd), True))
         for path, document, is_users in layers:
@@ -207,7 +221,7 @@ class Project:
         yield from (entry for entry in self._rules_from_above() if entry.source != users)
         path = self.settings.cwd / ".mcp.json"
         try:
-            servers = _checked(ServersFile, read_json(path), path).mcpServers
+            servers = _checked(ServersFile, self._document(path), path).mcpServers
         except SetupError as error:
             self._emit(Notice(f"{error} Going on without its servers."))
             return
@@ -222,7 +236,7 @@ class Project:
         top = main_tree_of(root)
         for folder in (folder for folder in cwd.parents if folder.is_relative_to(top)):
             for path in (folder / ".claude" / f"{name}.json" for name in FILE_NAMES):
-                document = read_json(path)
+                document = self._document(path)
                 for kind, value in _settings_in(document, path):
                     if kind in RESTRICTIONS.values():
                         yield Entry(kind, value, path, is_users=False)

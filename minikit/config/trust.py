@@ -32,6 +32,10 @@ class Trust:
 
     async def accepted(self, items: list[str]) -> set[str]:
         """Those that count, after one question about any that are new."""
+        if self._settings.confine and items:
+            kinds = ", ".join(dict.fromkeys(item.partition(":")[0] for item in items))
+            self._emit(Notice(f"A confined agent ignores the project's set-up ({kinds})."))
+            return set()
         if self._settings.trust or not items:
             return set(items)
         known = self._known()

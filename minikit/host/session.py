@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from minikit.common.fence import OPEN, Fence
 from minikit.common.secrets import Secrets
 from minikit.config.project import Project
 from minikit.config.settings import PERMISSION_MODES, Settings, load_settings
@@ -64,8 +65,16 @@ T = TypeVar("T")
 
 EXCERPT_CHARACTERS = 1000
 
-# From the settings, the environment that it may see, and the model's window.
-MakeBuiltin = Callable[[Settings, Mapping[str, str], int], Server]
+# From the settings, the environment that it may see, the model's window, and the agent's fence.
+MakeBuiltin = Callable[[Settings, Mapping[str, str], int, Fence], Server]
+
+
+def _fence_for(settings: Settings) -> Fence:
+    if not settings.confine:
+        return OPEN
+    from minikit.host.shell.sandbox.enclosure import Enclosure  # ctypes stays off the usual path
+
+    return Enclosure.of(settings)
 
 
 class Session:
@@ -87,6 +96,7 @@ class Session:
         self.settings = settings = load_settings(cwd, environ, options)
 
         keyless = settings.without_keys(settings.environ)
+        fence = _fence_for(settings)
         self.models = Models(settings, emit, ask)
         self.connections = Connections()
         user = User(
@@ -97,19 +107,21 @@ class Session:
         )
         self.servers = Servers(
             settings,
-            lambda: builtin(settings, keyless | self.project.timeouts, self.models.main.window),
+            lambda: builtin(
+                settings, keyless | self.project.timeouts, self.models.main.window, self.shell.fence
+            ),
             emit,
             user,
         )
         ask_host = self._may_reach if ask else None
-        self._network = Network(settings.allow_host, keyless, ask_host, emit)
-        self.shell = Shell(cwd, keyless, emit=emit, network=self._network)
-        self.project = Project(settings, Trust(settings, ask, emit), emit)
+        self._network = Network(settings.allow_host, keyless, ask_host, emit, settings.confine)
+        self.shell = Shell(cwd, keyless, emit=emit, network=self._network, fence=fence)
+        self.project = Project(settings, Trust(settings, ask, emit), emit, fence)
         self.permissions = Permissions(self.project, emit, is_attended=ask is not None)
-        self.gate = Gate(self.permissions, self.shell, ask)
+        self.gate = Gate(self.permissions, self.shell, ask, fence)
         self.ending = Ending(settings)
         self.ledger = Ledger()
-        self.tracker = Tracker(settings, emit)
+        self.tracker = Tracker(settings, emit, fence)
 
         self._secrets = Secrets(
             key
@@ -171,6 +183,8 @@ class Session:
                 self.emit(Notice(f"{entry.source}: {error}"))
         await self.models.prepare()
         self.shell.environ.update(self.settings.without_keys(self.project.env))
+        if self.settings.confine:
+            await self.shell.require_full_sandbox()
         if self.permissions.sandbox and not await self.gate.has_sandbox():
             problem = "needs bubblewrap or Landlock, and neither works here. Install bubblewrap"
             if self.settings.sandbox:

@@ -1,6 +1,5 @@
 """A row of the table of tools: its schema, the check of its arguments, and how it is run."""
 
-import asyncio
 import inspect
 import json
 import re
@@ -166,4 +165,5 @@ class Entry:
     async def _invoke(self, call: Call, arguments: Json) -> str | ToolResult:
         if inspect.iscoroutinefunction(self.function):
             return cast(str, await self.function(call, **arguments))
-        return cast(str | ToolResult, await asyncio.to_thread(self.function, call, **arguments))
+        result = await call.workspace.fence.to_thread(self.function, call, **arguments)
+        return cast(str | ToolResult, result)

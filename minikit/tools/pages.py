@@ -5,7 +5,6 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from typing import Any
 from urllib.parse import urljoin
 
@@ -14,6 +13,7 @@ from bs4 import BeautifulSoup
 from markdownify import MarkdownConverter
 
 from minikit import __version__
+from minikit.common.addresses import is_public
 from minikit.common.encoding import decode
 from minikit.models.client import proxy_for
 from minikit.tools.charsets import labelled_text
@@ -199,15 +199,3 @@ async def public_addresses(host: str, exempt: str | None) -> list[str]:
     if not all(map(is_public, addresses)):
         raise ToolError(f"{host} is not a public address.")
     return addresses
-
-
-def is_public(text: str) -> bool:
-    address = ip_address(text)
-    if isinstance(address, IPv6Address):
-        if address in IPv6Network("64:ff9b::/96"):  # a gateway to IPv4
-            return is_public(str(IPv4Address(address.packed[-4:])))
-        if inner := address.ipv4_mapped or address.sixtofour:
-            return is_public(str(inner))
-        if address.is_site_local:
-            return False
-    return address.is_global and not (address.is_multicast or address.is_reserved)

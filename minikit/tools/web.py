@@ -27,8 +27,10 @@ WEB_SEARCH = parameters(
 async def web_fetch(call: Call, url: str, prompt: str, offset: int = 0) -> str:
     from minikit.tools import pages
 
+    is_confined = call.workspace.fence.is_closed
+    resolver = partial(pages.public_addresses, exempt=None) if is_confined else None
     try:
-        page = await pages.fetch(call, url, FETCH_SECONDS)
+        page = await pages.fetch(call, url, FETCH_SECONDS, resolver)
     except pages.OtherHost as moved:
         return f"{url} redirects to another host. To follow it, call WebFetch with url {moved}"
     end = offset + FETCH_CHARS

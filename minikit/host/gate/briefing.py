@@ -7,7 +7,13 @@ from minikit.host.gate.permissions import Permissions
 from minikit.prompts import prompt
 from typedefs import Block, Message, text_block
 
-STATES = ("unconfined", "confined_attended", "confined_unattended", "confined_trial")
+STATES = (
+    "unconfined",
+    "confined_attended",
+    "confined_unattended",
+    "confined_trial",
+    "confined_always",
+)
 
 
 def sandbox_note(permissions: Permissions, messages: list[Message]) -> list[Block]:
@@ -29,6 +35,8 @@ def _state(permissions: Permissions) -> str:
         return "unconfined"
     if permissions.plan_mode and permissions.mode_after_plan != "manual":
         return "confined_trial"
+    if permissions.settings.confine:
+        return "confined_always"
     if permissions.mode != "auto":
         return "unconfined"
     return "confined_attended" if permissions.is_attended else "confined_unattended"

@@ -2,10 +2,12 @@
 
 import asyncio
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from minikit.host.gate.actions import names_of
+from minikit.common.fence import OPEN, Fence
+from minikit.host.gate import git
+from minikit.host.gate.actions import describe_call, names_of
 from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.policy import OUTSIDE, Policy, Ruling
 from minikit.host.gate.proposal import Proposal
@@ -13,7 +15,7 @@ from minikit.host.mcp.servers import Route
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
 from minikit.prompts import prompt
-from typedefs import Answer, Ask, Blocked, Emit, Question
+from typedefs import Answer, Ask, Blocked, Emit, Question, ToolCall
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,10 @@ class Permit:
 
 
 class Gate:
-    def __init__(self, permissions: Permissions, shell: Shell, ask: Ask | None) -> None:
+    def __init__(
+        self, permissions: Permissions, shell: Shell, ask: Ask | None, fence: Fence = OPEN
+    ) -> None:
+        self._fence = fence
         self.permissions = permissions
         self._shell = shell
         self._asker = ask
@@ -73,6 +78,17 @@ class Gate:
             return Permit(confinement=self.permissions.confinement(ruling.git_use))
         return Permit(edited=ruling.edited)
 
+    async def confinement_of_own(self, command: str) -> Confinement | None:
+        """For the user's own command, which only a confined agent puts in the sandbox."""
+        permissions = self.permissions
+        if not permissions.settings.confine:
+            return None
+        call, cwd = ToolCall("", "Bash", {"command": command}), permissions.settings.cwd
+        git_use = await self._fence.to_thread(
+            lambda: git.judge(describe_call(call, ("Bash",), cwd, permissions.home))
+        )
+        return replace(permissions.confinement(git_use), is_trial=False)
+
     async def may_reach(self, host: str) -> bool | None:
         """Ask about a host, with its port, that a confined command is waiting for.
 
@@ -106,7 +122,7 @@ class Gate:
             return Ruling(hooks.decision or "allow", hooks.reason)
         has_sandbox = proposal.is_command and await self.has_sandbox()
         try:
-            return await asyncio.to_thread(
+            return await self._fence.to_thread(
                 lambda: Policy(proposal, permissions, self._shell.scratch, has_sandbox).ruling()
             )
         except (OSError, ValueError) as error:  # such as a name that the locale cannot spell

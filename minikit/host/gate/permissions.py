@@ -32,7 +32,7 @@ class Permissions:
         self.lacks_sandbox = is_turned_off or sys.platform != "linux"
         self.starts_in_plan_mode = False
         self.never_asks = False
-        self.sandbox = settings.sandbox  # whether every command is to be confined
+        self.sandbox = settings.sandbox or settings.confine  # whether every command is confined
         self.deny = self.rules(settings.disallowed_tools, restricts=True)
         self.allow = self.rules(settings.allowed_tools, restricts=False)
         self.ask: list[Rule] = []
@@ -40,7 +40,8 @@ class Permissions:
         self.folders = [settings.cwd, *map(self._added_folder, settings.add_dir)]
         self.excluded: list[Rule] = []  # commands that are kept out of the sandbox
         self.also_writable: list[Path] = []  # for confined commands, besides the folders
-        self._unreadable = [*map(self._folder, settings.deny_read)]
+        # A confined agent's shell masks these instead, which lets its project show through.
+        self._unreadable = [] if settings.confine else [*map(self._folder, settings.deny_read)]
         self._unwritable: list[Path] = []
         self._denied_globs: list[Rule] = []  # those of sandbox.filesystem, which bind only commands
         self._chosen_mode = "acceptEdits" if is_attended else "auto"
@@ -100,6 +101,8 @@ class Permissions:
     @property
     def skill_folders(self) -> list[Path]:
         """The user's, with links followed. The project's are in the project."""
+        if self.settings.confine:
+            return []
         top = claude_home(self.settings.environ) / "skills"
         with suppress(OSError):
             return [path.resolve() for path in (top, *top.iterdir())]

@@ -62,13 +62,15 @@ class Policy:
             ruling = replace(ruling, is_confined=True)
         if ruling.is_confined and self._proposal.leaves_sandbox:
             return self._asking(LEAVES_SANDBOX)
-        if ruling.is_confined and self._is_auto:
+        if ruling.is_confined and (self._is_auto or self._permissions.settings.confine):
             hides_files = bool(self._permissions.hidden)
             return replace(ruling, git_use=git.judge(self._action, hides_files))
         return ruling
 
     def _denial(self) -> Ruling | None:
         hooks = self._proposal.hooks
+        if self._permissions.settings.confine and self._leaves_project():
+            return Ruling("deny", prompt("permissions/kept_to_project"))
         if rule := self._first_touched(self._permissions.deny):
             return Ruling("deny", prompt("permissions/denied_by_rule", rule=rule.text))
         if hooks.decision == "deny":
@@ -76,6 +78,12 @@ class Policy:
         if self._proposal.toolset.forbids(self._action, replace(self._places, may_create=False)):
             return Ruling("deny", prompt("permissions/outside_toolset"))
         return None
+
+    def _leaves_project(self) -> bool:
+        """The paths that a command names are left to the sandbox."""
+        if self._proposal.is_command:
+            return self._proposal.leaves_sandbox
+        return self._reason_to_ask_about_tool() == OUTSIDE
 
     def _by_plan_mode(self) -> Ruling | None:
         route, action = self._proposal.route, self._action

@@ -15,6 +15,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from minikit.common.fence import OPEN, Fence
 from minikit.common.git import MAX_SUBMODULE_DEPTH, Git, GitError, config_names_programs
 from minikit.common.paths import common_folder, home, repository_root
 
@@ -48,17 +49,20 @@ class Mounts:
 
 @asynccontextmanager
 async def opened(
-    project_folder: Path, environ: Mapping[str, str], writable: Sequence[Path] = ()
+    project_folder: Path,
+    environ: Mapping[str, str],
+    writable: Sequence[Path] = (),
+    fence: Fence = OPEN,
 ) -> AsyncIterator[Mounts]:
     """Every process of the command must have ended before the block does.
 
     `writable` names any other folders that commands can change. Git is not taken from those.
     """
-    guard = await asyncio.to_thread(_Guard, project_folder, environ, writable)
+    guard = await fence.to_thread(_Guard, project_folder, environ, writable)
     try:
         yield guard.mounts
     finally:
-        await asyncio.shield(asyncio.to_thread(guard.close))
+        await asyncio.shield(fence.to_thread(guard.close))
 
 
 class _Guard:

@@ -11,13 +11,19 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from minikit.common.fence import OPEN, Fence
 from minikit.host.shell import git_guard
 from minikit.host.shell.jobs import Feed, Job, Output
 from minikit.host.shell.processes import Lifeline, end_sessions
-from minikit.host.shell.sandbox.backends import Backend, SandboxError, forced_choice
+from minikit.host.shell.sandbox.backends import (
+    NO_FULL_SANDBOX,
+    Backend,
+    SandboxError,
+    forced_choice,
+)
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.prompts import prompt
-from typedefs import Emit, ToolResult, text_block
+from typedefs import Emit, SetupError, ToolResult, text_block
 
 if TYPE_CHECKING:  # the sandbox's modules are loaded when it starts, after the first request
     from minikit.host.shell.network import Network
@@ -54,18 +60,21 @@ class Shell:
         masked: Sequence[Path] = (),
         emit: Emit = lambda event: None,
         network: "Network | None" = None,
+        fence: Fence = OPEN,
     ) -> None:
         """`backends` are the sandboxes to try, if not those that this machine seems to have.
 
         Confined commands cannot read the `masked` folders. `network` is closed with the shell,
-        and may also be set later, until the sandbox starts.
+        and may also be set later, until the sandbox starts. Behind a closed `fence`, no command
+        runs outside the sandbox.
         """
-        self.environ = {**environ, **UNATTENDED, "PWD": str(cwd)}  # for commands; may be added to
+        self.environ = {**fence.variables(environ), **UNATTENDED, "PWD": str(cwd)}  # for commands
         self.network = network
         self._cwd = cwd
         self._users_environ = dict(environ)
         self._backends = backends
-        self._masked = masked
+        self._masked = [*masked, *fence.denied]
+        self._fence = fence
         self._emit = emit
         self._choice = forced_choice(environ)
         self._jobs: list[Job] = []  # every command so far: any may have left children
@@ -85,6 +94,11 @@ class Shell:
             )
             self._scratch = Path(made).resolve()
         return self._scratch
+
+    @property
+    def fence(self) -> Fence:
+        """The agent's, with room for the output that commands have saved."""
+        return self._fence.widened(self.scratch) if self._fence.is_closed else self._fence
 
     def new_output_file(self) -> BinaryIO:
         return (self.scratch / f"output-{os.urandom(4).hex()}.txt").open("xb", buffering=0)
@@ -107,10 +121,21 @@ class Shell:
             from minikit.host.shell.sandbox.sandbox import Sandbox
 
             self._sandbox = Sandbox(
-                self._cwd, self._users_environ, self.scratch, self._masked, self._emit, self.network
+                self._cwd,
+                self._users_environ,
+                self.scratch,
+                self._masked,
+                self._emit,
+                self.network,
+                self._fence,
             )
         await self._sandbox.start(self._choice, self._backends)
         return self.backend_name
+
+    async def require_full_sandbox(self) -> None:
+        await self.sandbox()
+        if not self.has_namespaces:
+            raise SetupError(NO_FULL_SANDBOX)
 
     async def run(
         self,
@@ -133,7 +158,7 @@ class Shell:
             try:
                 if confinement and writes_git:
                     project, *others = confinement.writable
-                    guard = git_guard.opened(project, self.environ, others)
+                    guard = git_guard.opened(project, self.environ, others, self._fence)
                     git = await stack.enter_async_context(guard)
                 job = await self._start(self._bash(command), confinement, git)
             except SandboxError as error:
@@ -245,6 +270,8 @@ class Shell:
                 process, layout = await self._sandbox.run(
                     argv, self.environ, confinement, git, writer
                 )
+            elif self._fence.is_closed:
+                raise SandboxError("this agent runs nothing outside it")
             else:
                 process, layout = await self._spawn(argv, writer), None
         except BaseException:
@@ -292,7 +319,7 @@ class Shell:
                 await self._end(job)
             job.end_feed()
             if self._sandbox and job.layout and not job.layout.is_trial:
-                job.notes += self._sandbox.aftermath.review(job.layout)
+                job.notes += self._fence.call(self._sandbox.aftermath.review, job.layout)
 
     def _report(
         self, job: Job, status: str, is_error: bool = False, is_waiting: bool = False

@@ -64,6 +64,8 @@ def named_transcript(settings: Settings) -> Path | None:
         and not settings.fork_session
     ):
         raise SetupError("With --resume or -c, --session-id names a copy. Add --fork-session.")
+    if settings.resume and settings.confine and os.path.isabs(settings.resume):
+        return Path(settings.resume)  # the caller's own choice
     if settings.resume:
         return find_transcript(settings.resume, settings)
     if settings.continue_:
@@ -105,6 +107,8 @@ def load(transcript: Transcript, source: Path) -> list[str]:
 def find_transcript(name: str, settings: Settings) -> Path:
     """The transcript that a path or an id names. Only a .jsonl path may be missing."""
     folder = sessions_folder(settings.cwd, settings.environ)
+    if settings.confine:
+        return _own_transcript(name, folder, settings.cwd)
     path = settings.cwd / os.path.expanduser(name)
     if path.suffix == ".jsonl" or os.path.isfile(path):
         return path
@@ -118,6 +122,16 @@ def find_transcript(name: str, settings: Settings) -> Path:
         f"No conversation has the id {name[:80]!r}. "
         "Give --resume a .jsonl path, or nothing for a list."
     )
+
+
+def _own_transcript(name: str, folder: Path, cwd: Path) -> Path:
+    path = folder / (f"{name.lower()}.jsonl" if is_uuid(name.lower()) else name)
+    if path.parent == folder and is_uuid(path.stem):
+        with suppress(OSError), path.open("rb") as file:
+            folders = (line.get("cwd") for line in map(parse_line, file) if line)
+            if not _is_other_project(next(filter(None, folders), None), cwd):
+                return path
+    raise SetupError(f"This project has no conversation {name[:80]!r}.")
 
 
 def list_conversations(

@@ -1,6 +1,7 @@
 """What an agent calls to have its runs recorded, listed, shown and taken back."""
 
 import asyncio
+import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,9 +9,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from minikit.common.fence import OPEN, Fence
 from minikit.common.git import Git, GitError
 from minikit.common.paths import claude_home, repository_root, state_folder
 from minikit.config.settings import Settings
+from minikit.host.transcript.stored import sessions_folder
 from minikit.host.transcript.writer import Transcript
 from minikit.host.undo.history import Turn, is_recording_id, net_changes, render_diff, turns_in
 from minikit.host.undo.plan import Plan, plan_undo
@@ -52,13 +55,24 @@ class Run:
     start: asyncio.Task[Recording | None] | None = None
 
 
+def _private_store(settings: Settings) -> Store:
+    """A confined agent must not be able to reach the copies of another project's files."""
+    name = hashlib.sha256(bytes(settings.cwd)).hexdigest()[:32]
+    top = state_folder(settings.environ) / "undo" / "confined" / name
+    store = Store({"XDG_STATE_HOME": str(top)})
+    store.make_folder(store.folder)
+    return store
+
+
 class Tracker:
     """A run costs two snapshots, before its first change and at its end, whatever its length."""
 
-    def __init__(self, settings: Settings, emit: Emit) -> None:
+    def __init__(self, settings: Settings, emit: Emit, fence: Fence = OPEN) -> None:
         self._settings = settings
         self._emit = emit
-        self._store = Store(settings.environ)
+        self._store = _private_store(settings) if fence.is_closed else Store(settings.environ)
+        transcripts = sessions_folder(settings.cwd, settings.environ)
+        self._fence = fence.widened(self._store.folder.parent, transcripts)
         self._finder = PathFinder(settings.cwd, settings.environ)
         self._run: Run | None = None
         self._ending: asyncio.Task[Changes] | None = None  # of the last run that was recorded
@@ -86,7 +100,7 @@ class Tracker:
         recording = await asyncio.shield(run.start)
         if recording:
             try:
-                await asyncio.to_thread(self._before_call, recording, call, edited)
+                await self._fence.to_thread(self._before_call, recording, call, edited)
             except OSError as error:
                 self._emit(Notice(f"/undo may not cover this call of {call.name}: {error}"))
 
@@ -127,7 +141,7 @@ class Tracker:
             await asyncio.wait([earlier])
         run_id = os.urandom(16).hex()
         try:
-            recording, trouble = await asyncio.to_thread(
+            recording, trouble = await self._fence.to_thread(
                 self._first_snapshot, run_id, snapshotter, transcript.recording
             )
         except Exception as error:  # whatever it is, the run's work matters more
@@ -158,7 +172,7 @@ class Tracker:
     async def _end(self, start: asyncio.Task[Recording | None]) -> Changes:
         try:
             recording = await start
-            return await asyncio.to_thread(self._finish, recording) if recording else Changes()
+            return await self._fence.to_thread(self._finish, recording) if recording else Changes()
         except Exception as error:  # it must not take the place of the run's own outcome
             self._emit(Notice(f"Could not record what this turn changed: {error}"))
             return Changes()
@@ -192,7 +206,8 @@ class Tracker:
         turns = await self._turns(transcript)
         if not turns:
             raise SetupError("There is nothing to undo.")
-        work = asyncio.create_task(asyncio.to_thread(self._undo, turns[-1], transcript))
+        fence = self._fence.widened(transcript.path)
+        work = asyncio.create_task(fence.to_thread(self._undo, turns[-1], transcript))
         try:
             return await asyncio.shield(work)
         except asyncio.CancelledError:  # the thread goes on, and nothing may run beside it
@@ -204,7 +219,7 @@ class Tracker:
     async def diff(self, transcript: Transcript) -> str:
         turns = await self._turns(transcript)
         try:
-            return await asyncio.to_thread(self._diff, turns, self._snapshotter(transcript))
+            return await self._fence.to_thread(self._diff, turns, self._snapshotter(transcript))
         except OSError as error:
             raise SetupError(f"Cannot show the changes: {error}") from error
 
@@ -220,7 +235,7 @@ class Tracker:
 
     def _recover(self) -> None:
         try:
-            news = recover(self._store, self._settings.cwd)
+            news = self._fence.call(recover, self._store, self._settings.cwd)
         except OSError as error:
             raise SetupError(f"Cannot roll back an interrupted undo: {error}") from error
         if news:

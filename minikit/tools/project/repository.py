@@ -39,7 +39,8 @@ def _describe(call: Call) -> str:
     if git is None:
         return ""
     # Of these only status reads the files, which it passes through the repository's filters.
-    may_look = not config_names_programs(git.root)
+    # A confined agent's command could add one just after the check.
+    may_look = not call.workspace.fence.is_closed and not config_names_programs(git.root)
     with ThreadPoolExecutor() as pool:
         log = pool.submit(_ask, git, _LOG)
         status = pool.submit(_ask, git, _STATUS) if may_look else None

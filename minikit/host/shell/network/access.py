@@ -7,6 +7,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
 
+from minikit.common.addresses import is_public
 from typedefs import SetupError
 
 AskHost = Callable[[str], Awaitable[bool | None]]  # None if it could not be asked just now
@@ -69,7 +70,10 @@ def check_pattern(text: str) -> Pattern:
 
 
 class Access:
-    def __init__(self, allowed: Sequence[str], ask: AskHost | None) -> None:
+    def __init__(
+        self, allowed: Sequence[str], ask: AskHost | None, is_confined: bool = False
+    ) -> None:
+        self.is_confined = is_confined  # then no answer opens this machine or a private network
         self._patterns = [check_pattern(text) for text in allowed]
         self._ask = ask
         self._answers: dict[Address, bool] = {}
@@ -94,10 +98,17 @@ class Access:
     def is_listed(self, address: Address) -> bool:
         return any(pattern.matches(address) for pattern in self._patterns)
 
+    def must_be_public(self, address: Address) -> bool:
+        named = (pattern for pattern in self._patterns if not pattern.is_wildcard)
+        return self.is_confined and not any(pattern.matches(address) for pattern in named)
+
     async def permits(self, address: Address) -> bool:
         """Asks if need be, and records a refusal."""
         if self.is_listed(address):
             return True
+        if self.is_confined and _is_plainly_private(address.host):
+            self.note_denial(address)
+            return False
         subject = _subject(address)
         if self._ask is not None and subject not in self._answers:
             if subject not in self._questions:
@@ -134,6 +145,13 @@ class Access:
         """A question that was cancelled or not put leaves no answer, and so is asked again."""
         if (answer := await ask(str(address))) is not None:
             self._answers[_subject(address)] = answer
+
+
+def _is_plainly_private(host: str) -> bool:
+    try:
+        return not is_public(host)
+    except ValueError:  # a name, which the proxy looks up
+        return host in LOOPBACK
 
 
 def _subject(address: Address) -> Address:

@@ -52,7 +52,7 @@ class Loopback:
         server = await self._connections.listen(self._inside, "127.0.0.1", 0, proxy)
         port: int = server.sockets[0].getsockname()[1]
         self._proxy[port] = [server]
-        if self._access.can_ask:
+        if self._access.can_ask and not self._access.is_confined:
             self._watcher = asyncio.create_task(self._watch())
         return port
 
@@ -66,7 +66,7 @@ class Loopback:
 
     async def mirror_host(self) -> None:
         """Mirrors those servers of the host that are allowed, or that could be asked about."""
-        if not self._access.may_reach_loopback:
+        if self._access.is_confined or not self._access.may_reach_loopback:
             return
         async with self._lock:
             try:
@@ -91,7 +91,7 @@ class Loopback:
         With nobody to ask they have no mirror to see the attempt, since that would take their
         ports from servers inside.
         """
-        if self._access.can_ask or not REFUSED.search(output):
+        if self._access.can_ask or self._access.is_confined or not REFUSED.search(output):
             return
         ports = set(map(int, LOOPBACK_PORT.findall(output)))  # uv names it on another line
         with suppress(OSError):

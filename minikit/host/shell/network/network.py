@@ -13,9 +13,14 @@ if TYPE_CHECKING:
 
 class Network:
     def __init__(
-        self, allowed: Sequence[str], environ: Mapping[str, str], ask: AskHost | None, emit: Emit
+        self,
+        allowed: Sequence[str],
+        environ: Mapping[str, str],
+        ask: AskHost | None,
+        emit: Emit,
+        is_confined: bool = False,
     ) -> None:
-        self._access = Access(allowed, ask)
+        self._access = Access(allowed, ask, is_confined)
         self._environ = environ
         self._emit = emit
         self._loopback: Loopback | None = None

@@ -4,6 +4,7 @@ A connection carries one tunnel or one request, so it reaches only the host that
 """
 
 import asyncio
+import socket
 import ssl
 from base64 import b64encode
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 import h11
 
+from minikit.common.addresses import is_public
 from minikit.host.shell.network.access import LOOPBACK, Access, Address, split_authority
 from minikit.host.shell.network.streams import (
     CHUNK,
@@ -112,6 +114,11 @@ class Proxy:
         return None
 
     async def _connect_outside(self, address: Address, upstream: SplitResult | None) -> Stream:
+        if self._access.must_be_public(address):
+            if upstream is None:
+                return await _connect_to_any(await _public_addresses(address), address.port)
+            with suppress(socket.gaierror):  # perhaps only the user's proxy can look names up
+                await _public_addresses(address)
         tls = None
         if upstream is not None:
             if upstream.scheme not in ("http", "https") or not upstream.hostname:
@@ -128,6 +135,23 @@ class Proxy:
                 address.host, address.port, ssl=tls, happy_eyeballs_delay=NEXT_ADDRESS_SECONDS
             )
         return Stream(reader, writer)
+
+
+async def _public_addresses(address: Address) -> list[str]:
+    """Connect to these: a second look-up could give another answer."""
+    found = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
+    hosts = [str(place[0]) for *_, place in found]
+    if not all(map(is_public, hosts)):
+        raise ValueError("it is not a public address")
+    return hosts
+
+
+async def _connect_to_any(hosts: list[str], port: int) -> Stream:
+    for host in hosts:
+        with suppress(OSError):
+            async with asyncio.timeout(CONNECT_SECONDS / len(hosts)):
+                return Stream(*await asyncio.open_connection(host, port))
+    raise ConnectionError("none of its addresses answered")
 
 
 def _destination(request: h11.Request) -> Address:

@@ -13,6 +13,10 @@ from typedefs import SetupError
 
 VARIABLE = "MINI_AGENT_SANDBOX_BACKEND"
 CHOICES = ("bubblewrap", "landlock", "none")
+NO_FULL_SANDBOX = (
+    "A confined agent needs the full sandbox, which does not work here. "
+    "Use Linux 6.2 or later, with Landlock on and namespaces allowed, and install bubblewrap."
+)
 
 # The Landlock ABIs that first allow renames across folders, stop truncation, and judge sockets.
 RENAME_ABI, TRUNCATE_ABI, UNIX_SOCKET_ABI = 2, 3, 9

@@ -25,7 +25,7 @@ SYSCALLS = {
 }
 
 # Landlock's rights. Reading is left alone, unless a path must be hidden without mounts.
-WRITE_FILE, READ_FILE = 1 << 1, 1 << 2
+EXECUTE, WRITE_FILE, READ_FILE, READ_FOLDER = 1, 1 << 1, 1 << 2, 1 << 3
 REMOVE_AND_MAKE = 0x1FF << 4
 MAKE_DEVICE = 1 << 6 | 1 << 11
 REFER, TRUNCATE, IOCTL_DEV, RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 15, 1 << 16
@@ -37,7 +37,7 @@ RIGHTS_BY_ABI = {
     9: RESOLVE_UNIX,
 }
 IN_FOLDERS = ~(MAKE_DEVICE | IOCTL_DEV | READ_FILE)
-ON_FILES = WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV
+ON_FILES = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV
 SCOPES_ABI, ABSTRACT_SOCKETS_AND_SIGNALS = 6, 0b11
 RULE_PATH_BENEATH = 1
 
@@ -134,6 +134,16 @@ def confine_files(abi: int, allowed: list[tuple[bytes, int]], also_reading: bool
     """The new domain also keeps its commands from another's mounts in /proc/PID/root."""
     handled = sum(rights for since, rights in RIGHTS_BY_ABI.items() if abi >= since)
     _enter_domain(handled | (READ_FILE if also_reading else 0), allowed, 0)
+
+
+def keep_thread_to(writable: list[bytes], programs: list[bytes]) -> None:
+    """The calling thread can open nothing else, and can run only what it cannot write."""
+    read = READ_FILE | READ_FOLDER
+    write = WRITE_FILE | REMOVE_AND_MAKE | REFER | TRUNCATE
+    allowed = [(path, read | write & ~MAKE_DEVICE) for path in writable]
+    allowed += [(path, read | EXECUTE) for path in programs]
+    set_option(PR_SET_NO_NEW_PRIVS, 1)
+    _enter_domain(read | write | EXECUTE, allowed, 0)
 
 
 def _enter_domain(handled: int, allowed: list[tuple[bytes, int]], scopes: int) -> None:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from minikit.common.fence import OPEN, Fence
 from minikit.common.paths import common_folder, git_folder, repository_root
 from minikit.host.shell.git_guard import Mounts, always_unwritable
 from minikit.host.shell.sandbox.confinement import Confinement
@@ -46,6 +47,7 @@ class Layout:
     absent_denied: list[str]  # nor these, which an Edit rule names
     began: int  # in nanoseconds
     is_trial: bool
+    is_fenced: bool = False  # the agent is confined, so no path of the project's is believed
 
     def may_write(self, path: str) -> bool:
         kept = self.protected | self.unwritable | self.unreadable
@@ -55,7 +57,10 @@ class Layout:
 class Surveyor:
     """Makes layouts, and remembers what is slow to find out. Paths are strings, for speed."""
 
-    def __init__(self, cwd: Path, environ: Mapping[str, str], masked: Sequence[Path]) -> None:
+    def __init__(
+        self, cwd: Path, environ: Mapping[str, str], masked: Sequence[Path], fence: Fence = OPEN
+    ) -> None:
+        self._fence = fence
         self._cwd = cwd
         self._environ = environ
         self._hidden = [str(path) for path in (*masked, *credential_stores(environ))]
@@ -72,11 +77,15 @@ class Surveyor:
         # A command could swap an inner folder for a link to anywhere, so only the outer is named.
         searched = outermost(folders)
         opened = [os.path.realpath(path) for path in git.writable]
+        if self._fence.is_closed:  # a `.git` can name any folder, such as another user's
+            opened = [path for path in opened if path == f"{self._cwd}/.git"]
         named = [f"{folder}/{name}" for folder in folders for name in PROTECTED]
         present = [path for path in named if os.path.lexists(path)]
-        of_git = [*git.unwritable, *self._git_folders(confinement.writable)]
+        of_git = [*git.unwritable, *self._fence.call(self._git_folders, confinement.writable)]
         real = {os.path.realpath(path) for path in (*present, *map(str, of_git))}
         protected = {*present, *filter(os.path.exists, real)}
+        if self._fence.is_closed:
+            protected = {path for path in protected if is_within(path, folders)}
         no_edits = (
             set(map(str, confinement.unwritable)),
             confinement.unwritable_patterns,
@@ -96,6 +105,7 @@ class Surveyor:
             absent_denied=self._writing.absent(*no_edits),
             began=time.clock_gettime_ns(FILE_CLOCK),
             is_trial=confinement.is_trial,
+            is_fenced=self._fence.is_closed,
         )
 
     def _resolve(self, path: Path) -> str:

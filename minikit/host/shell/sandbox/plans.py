@@ -30,6 +30,8 @@ def with_mounts(layout: Layout, store: str, overlays: Mapping[str, str]) -> dict
     layers += [(mounts.EMPTY, "", path) for path in hidden]
     layers += [(mounts.UNREADABLE, "", path) for path in layout.unreadable - links]
     layers.sort(key=lambda layer: layer[2].rstrip("/").count("/"))
+    if layout.is_fenced:  # last, so that a link swapped into their paths finds all else hidden
+        layers.sort(key=lambda layer: layer[0] == mounts.PROTECTED)
 
     # Renaming a folder above a denied path would take it out from under its rule.
     above = {parent for path in kept | hidden | layout.unreadable for parent in parents(path)}

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from minikit.common.fence import OPEN, Fence
 from minikit.host.shell.git_guard import Mounts
 from minikit.host.shell.sandbox import plans
 from minikit.host.shell.sandbox.aftermath import Aftermath
@@ -34,6 +35,7 @@ class Sandbox:
         masked: Sequence[Path],
         emit: Emit,
         network: "Network | None",
+        fence: Fence = OPEN,
     ) -> None:
         """`environ` is the user's own, so that a project's variables cannot move what is hidden."""
         self.backend: Backend | None = None
@@ -43,7 +45,10 @@ class Sandbox:
         self._scratch = scratch
         self._emit = emit
         self._network = network
-        self._surveyor = Surveyor(cwd, environ, masked)
+        self._fence = fence.widened(scratch)
+        if fence.is_closed and scratch.parent != Path(plans.TMP):  # other agents' are beside it
+            masked = [*masked, scratch.parent]
+        self._surveyor = Surveyor(cwd, environ, masked, fence)
         self._caches = caches(environ)
         self._lock = asyncio.Lock()
         self._untried: list[Backend] | None = None
@@ -87,7 +92,8 @@ class Sandbox:
                 raise SandboxError(str(error)) from None
             assert self._connection
             connection = self._connection
-        environ = {**environ, **self._cache_variables(layout, environ), **git.variables}
+        of_caches = self._fence.call(self._cache_variables, layout, environ)
+        environ = {**environ, **of_caches, **git.variables}
         if self._network and self.backend.has_namespaces and not layout.is_trial:
             environ |= await self._network.before_command()
         plan = self._plan(self.backend, layout, argv, environ)
