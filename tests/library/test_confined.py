@@ -86,7 +86,7 @@ async def test_nothing_reaches_outside(confined, cli, model, project, other, eve
 
 async def test_ordinary_work_goes_on_in_a_denied_folder(confined, model, project, home, events):
     (home / ".gitconfig").write_text("[user]\nname = A\nemail = a@example.com\n")
-    shell("git init -q", project)
+    shell("git init -q && cat ~/.gitconfig >> .git/config", project)
     model.script(
         Call("Write", file_path="src/a.py", content="one = 1\n"),
         Call("Edit", file_path="src/a.py", old_string="1", new_string="2"),
