@@ -54,6 +54,7 @@ from minikit.prompts import prompt
 from typedefs import (
     Answer,
     Answered,
+    Ask,
     Asked,
     Block,
     Blocked,
@@ -712,6 +713,18 @@ class Agent:
         await self._session.servers.reconnect()
         self._session.announce_state()
 
+    async def login(self, server: str) -> None:
+        """Sign in to a server. A `Notice` gives the address to open."""
+        await self._session.ready()
+        await self._session.servers.login(server, self._session.ask_choice)
+        self._session.announce_state()
+
+    async def logout(self, server: str) -> None:
+        """Delete a server's tokens, and have them revoked."""
+        await self._session.ready()
+        await self._session.servers.logout(server)
+        self._session.announce_state()
+
     # Changing the conversation, which raises BusyError during a run
 
     async def undo(self) -> Undone:
@@ -777,6 +790,20 @@ class Front(Protocol):
         """Each line read at the `> ` prompt, or the one prompt of `-p`."""
 
     def report(self, outcome: Outcome) -> None: ...
+
+
+async def login_to_server(name: str, settings: Settings, emit: Emit, ask: Ask) -> None:
+    """As `Agent.login`, with no model."""
+    from minikit.host.mcp.login import configured_credentials, login
+
+    await login(await configured_credentials(name, settings, emit), settings, emit, ask)
+
+
+async def logout_of_server(name: str, settings: Settings, emit: Emit) -> None:
+    """As `Agent.logout`, with no model."""
+    from minikit.host.mcp.login import configured_credentials, logout
+
+    await logout(await configured_credentials(name, settings, emit), emit)
 
 
 async def interaction_loop(agent: Agent, front: Front) -> None:

@@ -535,7 +535,7 @@ class Rules:
 @dataclass(frozen=True)
 class ServerState:
     name: str
-    status: Literal["connecting", "connected", "failed"]
+    status: Literal["connecting", "connected", "failed", "needs-auth"]
     tools: tuple[str, ...]
     failure: str | None = None
 

@@ -26,6 +26,10 @@ def state_folder(environ: Mapping[str, str]) -> Path:
     return Path(environ.get("XDG_STATE_HOME") or home(environ) / ".local/state") / "mini-agent"
 
 
+def tokens_folder(environ: Mapping[str, str]) -> Path:
+    return state_folder(environ) / "tokens"
+
+
 def git_folder(root: Path) -> Path:
     """In a linked worktree or a submodule, `.git` is a file that names it."""
     own = root / ".git"

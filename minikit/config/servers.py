@@ -27,7 +27,36 @@ from typedefs import Json, SetupError
 RESERVED_NAMES = ("builtin", "settings", "host")
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 HTTP_TYPES = ("http", "streamable-http", "streamable_http", "streamableHttp")
+PUBLISHED_URL = r"https://[\w.:-]+(/[\w~-][\w.~-]*)+/?"
+PRIVATE_URL = r"https://|http://(localhost|127\.0\.0\.1)(:\d+)?/"  # nobody can listen in
 HANDWRITTEN_BYTES = 16_000  # forgiving JSON takes seconds on more
+
+
+GRANT_KEYS = {  # what each grant type needs
+    "authorization_code": (),
+    "client_credentials": ("clientId", "issuer"),
+    "token_exchange": ("clientId", "issuer", "idToken", "idpTokenUrl"),
+}
+
+
+class OAuthEntry(Model):
+    clientId: str = ""
+    clientSecret: str = field(default="", repr=False)
+    callbackPort: Annotated[int, Rule("a port number", limits={"ge": 0, "le": 65535})] = 0
+    scopes: str = ""
+    authServerMetadataUrl: str = ""
+    issuer: str = ""
+    clientMetadataUrl: str = ""
+    grantType: Annotated[str, schema.one_of(GRANT_KEYS)] = "authorization_code"
+    privateKey: str = field(default="", repr=False)
+    signingAlgorithm: str = "RS256"
+    idToken: str = field(default="", repr=False)
+    idpTokenUrl: str = ""
+    idpClientId: str = ""
+
+    @property
+    def needs_person(self) -> bool:
+        return self.grantType == "authorization_code"
 
 
 @dataclass(frozen=True)
@@ -38,6 +67,7 @@ class ServerSpec:
     env: dict[str, str] = field(default_factory=dict, repr=False)
     url: str = field(default="", repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
+    oauth: OAuthEntry = field(default_factory=OAuthEntry)
     prefixed: bool = False  # whether its tools are named mcp__server__tool
     callbacks: bool = False  # whether any of its tools may return any callback
     own_python: bool = False  # whether we chose the Python that runs it
@@ -51,6 +81,7 @@ class ServerSpec:
         """Errors quote addresses, and servers quote the credentials that they refuse."""
         tokens = [value.split()[-1] for value in self.headers.values() if value]
         secrets = [*tokens, *secrets_in_url(self.url), *secrets_in_variables(self.env)]
+        secrets += [self.oauth.clientSecret, self.oauth.idToken]
         return safe_message(without_url_details(message), secrets)
 
 
@@ -147,6 +178,7 @@ class StdioEntry(Model):
 class RemoteEntry(Model):
     url: Word
     headers: Words = field(default_factory=dict)
+    oauth: Annotated[Json, EMPTY_IS_OBJECT] = field(default_factory=dict)
     callbacks: OnlyTrue = False
 
 
@@ -266,7 +298,26 @@ def _remote_spec(entry: RemoteEntry, environ: Mapping[str, str]) -> ServerSpec:
     for name, value in headers.items():
         if not (re.fullmatch(r"[!-9;-~]+", name) and value.isascii() and value.isprintable()):
             raise ValueError('each of its "headers" must be a name and one line of ASCII')
-    return replace(spec, headers=headers, callbacks=entry.callbacks)
+    oauth = _oauth_entry(entry.oauth, environ)
+    return replace(spec, headers=headers, oauth=oauth, callbacks=entry.callbacks)
+
+
+def _oauth_entry(written: Json, environ: Mapping[str, str]) -> OAuthEntry:
+    expanded = {k: _expand(v, environ) if isinstance(v, str) else v for k, v in written.items()}
+    try:
+        entry: OAuthEntry = schema.checked(OAuthEntry, expanded)
+    except schema.Fault as fault:
+        raise ValueError(f'its "oauth.{fault.place}" must be {fault.wanted}') from None
+    for key in GRANT_KEYS[entry.grantType]:
+        if not getattr(entry, key):
+            raise ValueError(f'its "oauth.{key}" must be given for {entry.grantType}')
+    if entry.grantType == "client_credentials" and not (entry.clientSecret or entry.privateKey):
+        raise ValueError('its "oauth" needs a "clientSecret" or a "privateKey"')
+    if entry.clientMetadataUrl and not re.fullmatch(PUBLISHED_URL, entry.clientMetadataUrl):
+        raise ValueError('its "oauth.clientMetadataUrl" must be https://HOST/PATH')
+    if entry.idpTokenUrl and not re.match(PRIVATE_URL, entry.idpTokenUrl):
+        raise ValueError('its "oauth.idpTokenUrl" must begin with https://')
+    return entry
 
 
 def _unset_in(entry: Json, environ: Mapping[str, str]) -> list[str]:

@@ -25,6 +25,8 @@ OWN_FLAGS = (
     "export",
     "doctor",
     "acp",
+    "mcp_login",
+    "mcp_logout",
     "line_editor",
     "print",
     "worktree",

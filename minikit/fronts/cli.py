@@ -37,6 +37,10 @@ def start(arguments: list[str]) -> int:
             return _export(flags)
         if flags.doctor:
             return _doctor(flags)
+        if flags.mcp_login is not None or flags.mcp_logout is not None:
+            from minikit.fronts.login import change_login
+
+            return change_login(flags)
         with _workplace(flags):
             front = _front(flags, output)
             code, problem = front.console.serve(front.serve()), "Ended by a signal."

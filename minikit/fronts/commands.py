@@ -25,7 +25,7 @@ CHOICES = {
     "effort": EFFORTS,
     "permissions": PERMISSION_MODES,
     "plan": ("on", "off"),
-    "mcp": ("reconnect",),
+    "mcp": ("reconnect", "login", "logout"),
 }
 BAR_WIDTH = 20
 MAX_TOOLS_NAMED = 20
@@ -75,7 +75,7 @@ class Commands:
             "compact": SlashCommand(self._compact, "[focus]", "Replace the history with a summary"),
             "context": SlashCommand(self._context, "", "Show what fills the window"),
             "cost": SlashCommand(self._cost, "", "Show tokens and money spent"),
-            "mcp": SlashCommand(self._mcp, "[reconnect]", "Show the servers, or retry failed ones"),
+            "mcp": SlashCommand(self._mcp, "[action]", "Show servers; reconnect, login or logout"),
             "permissions": SlashCommand(self._rules, "[mode]", "Show the rules, or change mode"),
             "init": SlashCommand(self._init, "[wishes]", "Draft an AGENTS.md for this project"),
         }
@@ -219,19 +219,27 @@ class Commands:
         self._output.say(f"{total} and {waited} since this program started.")
 
     async def _mcp(self, argument: str) -> None:
-        if argument not in ("", "reconnect"):
-            raise SetupError("Enter /mcp, or /mcp reconnect.")
-        if argument:
-            await self._agent.reconnect()
+        match argument.split():
+            case ["reconnect"]:
+                await self._agent.reconnect()
+            case ["login", name]:
+                await self._agent.login(name)
+            case ["logout", name]:
+                await self._agent.logout(name)
+            case [_, *_]:
+                raise SetupError(
+                    "Enter /mcp, /mcp reconnect, /mcp login SERVER or /mcp logout SERVER."
+                )
         servers = (await self._state()).servers
         rows = []
         for server in servers:
             more = ["…"] if len(server.tools) > MAX_TOOLS_NAMED else []
             names = ", ".join([*server.tools[:MAX_TOOLS_NAMED], *more])
             tools = f"connected, {counted(len(server.tools), 'tool')}: {names}".removesuffix(": ")
-            rows.append((server.name, f"failed: {server.failure}" if server.failure else tools))
+            trouble = f"{server.status}: {server.failure}"
+            rows.append((server.name, trouble if server.failure else tools))
         self._output.rows(rows)
-        if any(server.failure for server in servers):
+        if any(server.status == "failed" for server in servers):
             self._output.say("/mcp reconnect tries again.", "dim")
 
     async def _rules(self, mode: str) -> None:

@@ -139,6 +139,10 @@ def make_parser() -> Parser:
     add("--system-prompt", metavar="TEXT", help="replace the servers' system prompt")
     add("--append-system-prompt", metavar="TEXT", help="extend the system prompt")
 
+    add = parser.add_argument_group("signing in").add_mutually_exclusive_group().add_argument
+    add("--mcp-login", metavar="SERVER", help="sign in to an MCP server with OAuth, and exit")
+    add("--mcp-logout", metavar="SERVER", help="delete and revoke its tokens, and exit")
+
     add = parser.add_argument_group("permissions").add_argument
     add(
         "--permission-mode",

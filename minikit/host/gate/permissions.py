@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from minikit.common.paths import claude_home, home
+from minikit.common.paths import claude_home, home, tokens_folder
 from minikit.common.text import split_rules
 from minikit.config.project import MODES, Entry, Project
 from minikit.host.gate.actions import EDIT_TOOLS
@@ -113,6 +113,9 @@ class Permissions:
         for entry in project.entries("deny", "ask", "allow"):
             self._add_rule(entry)
         self.folders += [self._folder(entry.value) for entry in project.entries("folder")]
+        tokens = tokens_folder(self.settings.environ).resolve()
+        if tokens.exists() and any(map(tokens.is_relative_to, self.folders)):
+            self.deny += self.rules([f"Read(/{tokens}/**)"], restricts=True)  # searches skip them
         self.sandbox = self.sandbox or bool(project.entries("sandbox"))
         self._take_sandbox_settings()
         default = self.settings.default_permission_mode or self._chosen_mode

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from minikit.common.paths import tokens_folder
 from minikit.host.gate import coverage, git, risks
 from minikit.host.gate.actions import describe_call, names_of
 from minikit.host.gate.coverage import Places
@@ -127,6 +128,9 @@ class Policy:
         permissions, hooks = self._permissions, self._proposal.hooks
         if rule := self._first_touched(permissions.ask):
             return Ruling("ask", f"The rule {rule.text} asks for approval.")
+        tokens = Places([tokens_folder(permissions.settings.environ).resolve()], [])
+        if any(map(tokens.holds, self._action.reads)):
+            return Ruling("ask", "The path holds the tokens of your MCP servers.")
         rules = permissions.deny + permissions.ask
         if is_confined or self._confines_by_default:
             rules = [rule for rule in rules if rule not in permissions.file_denials]

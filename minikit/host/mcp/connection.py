@@ -19,6 +19,7 @@ from minikit.config.settings import Settings
 from minikit.host.mcp import remote_content
 from minikit.host.mcp.elicitation import Responder
 from minikit.host.mcp.handles import T
+from minikit.host.mcp.oauth import Credentials
 from minikit.host.mcp.prompts import Prompt
 from minikit.host.mcp.transports import EXIT_SECONDS, HttpTransport, StdioTransport, Streams
 from typedefs import Block, Json, Tool, ToolResult
@@ -40,7 +41,13 @@ class ForgottenError(ConnectionError):
 
 
 class Connection:
-    def __init__(self, spec: ServerSpec, settings: Settings, responder: Responder) -> None:
+    def __init__(
+        self,
+        spec: ServerSpec,
+        settings: Settings,
+        responder: Responder,
+        credentials: Credentials | None,
+    ) -> None:
         self.stale: set[str] = set()  # the values of CHANGES that should be listed again
         self.is_retired = False  # it takes no new work, and closes when its requests are done
         self._spec = spec
@@ -49,7 +56,7 @@ class Connection:
         if spec.transport == "stdio":
             self._transport = StdioTransport(spec, settings)
         else:
-            self._transport = HttpTransport(spec, self._end)
+            self._transport = HttpTransport(spec, self._end, credentials)
         self._capabilities = types.ServerCapabilities()
         self._client: Client | None = None
         self._settled = asyncio.Event()  # there is a client, or there never will be

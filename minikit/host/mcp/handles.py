@@ -114,6 +114,11 @@ class ServerHandle:
     def name(self) -> str:
         return self.spec.name
 
+    @property
+    def login_needed(self) -> str | None:
+        """Why the user must sign in, and how, if they must."""
+        return None
+
     def meta(self, state: Json) -> Json:
         return {STATE_KEY: state.get(self.name, {}), HIDDEN_KEY: self.hidden}
 

@@ -21,6 +21,7 @@ from minikit.host.mcp.handles import (
     User,
     is_ordinary,
 )
+from minikit.host.mcp.oauth import Credentials, LoginNeededError, uses_oauth
 from minikit.host.mcp.prompts import Prompt
 from minikit.prompts import prompt
 from typedefs import HIDDEN_KEY, STATE_KEY, Emit, Json, Notice, Server, SetupError, ToolResult
@@ -42,6 +43,7 @@ class RemoteHandle(ServerHandle):
         self.instructions = ""
         self.call_seconds = _seconds(settings, "MCP_TOOL_TIMEOUT", CALL_SECONDS)
         self._connect_seconds = _seconds(settings, "MCP_TIMEOUT", CONNECT_SECONDS)
+        self.credentials = Credentials(spec, settings.environ) if uses_oauth(spec) else None
         self._settings = settings
         self._emit = emit
         self._responder = Responder(spec.name, user, self.deadlines)
@@ -49,15 +51,24 @@ class RemoteHandle(ServerHandle):
         self._connections: list[Connection] = []  # every one that may need closing
         self._connecting: asyncio.Task[None] | None = None
         self._updating: asyncio.Task[None] | None = None
-        # Without a handler, the SDK's tracebacks would go to our stderr.
-        for name in ("mcp", "client"):
-            if not logging.getLogger(name).handlers:
-                logging.getLogger(name).addHandler(logging.NullHandler())
+        silence_sdk_logs()
 
     @property
     def _live(self) -> Connection | None:
         server = self.server
         return server if isinstance(server, Connection) and not server.is_retired else None
+
+    @property
+    def login_needed(self) -> str | None:
+        return self.credentials.refusal if self.credentials else None
+
+    async def connect_afresh(self) -> None:
+        """After a sign-in or a sign-out, since a session belongs to whoever opened it."""
+        if self._connecting:
+            await asyncio.wait([self._connecting])
+        if connection := self._live:
+            connection.retire()
+        await self.connect()
 
     def meta(self, state: Json) -> Json:
         own = state.get(self.name, {})
@@ -155,9 +166,12 @@ class RemoteHandle(ServerHandle):
             if self.server is connection:
                 self._fail(error)
             raise
+        except LoginNeededError as error:
+            self._report("refused a request", error)
+            raise
 
     async def _connect(self) -> None:
-        connection = Connection(self.spec, self._settings, self._responder)
+        connection = Connection(self.spec, self._settings, self._responder, self.credentials)
         self._connections = [*(c for c in self._connections if not c.is_closed), connection]
         try:
             async with asyncio.timeout(self._connect_seconds):
@@ -228,6 +242,13 @@ class RemoteHandle(ServerHandle):
         if (text := f"MCP server {self.name} {what}: {reason}") != self._last_report:
             self._emit(Notice(text))
         self._last_report = text
+
+
+def silence_sdk_logs() -> None:
+    """Without a handler, the SDK's tracebacks would go to our stderr."""
+    for name in ("mcp", "client"):
+        if not logging.getLogger(name).handlers:
+            logging.getLogger(name).addHandler(logging.NullHandler())
 
 
 def _seconds(settings: Settings, variable: str, default: float) -> float:

@@ -14,7 +14,7 @@ from minikit.config.settings import Settings
 from minikit.host.callbacks import KINDS, BareBash
 from minikit.host.mcp.handles import HOST, Absent, Route, ServerHandle, User
 from minikit.prompts import prompt
-from typedefs import Emit, Json, Notice, Server, ServerState, SetupError, Tool
+from typedefs import Ask, Emit, Json, Notice, Server, ServerState, SetupError, Tool
 
 if TYPE_CHECKING:
     from minikit.host.mcp.remote import RemoteHandle
@@ -86,6 +86,8 @@ class Servers:
     def states(self) -> tuple[ServerState, ...]:
         def state_of(handle: ServerHandle) -> ServerState:
             tools = tuple(name for name, route in self.routes.items() if route.handle is handle)
+            if handle.login_needed:
+                return ServerState(handle.name, "needs-auth", tools, handle.login_needed)
             if handle.failure:
                 return ServerState(handle.name, "failed", tools, handle.failure)
             return ServerState(handle.name, "connected" if self._routed else "connecting", tools)
@@ -111,6 +113,20 @@ class Servers:
     async def reconnect(self) -> None:
         """Tries each server that is not connected, and waits to see."""
         await asyncio.gather(*(remote.connect() for remote in self.remotes))
+        await self.refresh()
+
+    async def login(self, name: str, ask: Ask) -> None:
+        from minikit.host.mcp import login
+
+        async with login.reconnecting(name, self.named) as credentials:
+            await login.login(credentials, self.settings, self._emit, ask)
+        await self.refresh()
+
+    async def logout(self, name: str) -> None:
+        from minikit.host.mcp import login
+
+        async with login.reconnecting(name, self.named) as credentials:
+            await login.logout(credentials, self._emit)
         await self.refresh()
 
     async def renew_builtin(self) -> None:

@@ -15,13 +15,16 @@ import anyio
 import httpx2
 import mcp_types as types
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from mcp.client.oauth import OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
+from minikit.common.secrets import Secrets
 from minikit.common.text import without_surrogates
 from minikit.config.servers import ServerSpec
 from minikit.config.settings import Settings
+from minikit.host.mcp.oauth import Credentials
 from minikit.host.shell.processes import end_sessions
 
 Streams = tuple[Any, Any]  # to read and to write; the SDK keeps their types private
@@ -163,7 +166,10 @@ def _parse(line: bytes) -> types.JSONRPCMessage | None:
 class HttpTransport:
     """Streamable HTTP, or the older SSE."""
 
-    def __init__(self, spec: ServerSpec, end_session: Callable[[], None]) -> None:
+    def __init__(
+        self, spec: ServerSpec, end_session: Callable[[], None], credentials: Credentials | None
+    ) -> None:
+        self._credentials = credentials
         self._spec = spec
         self._end_session = end_session
         self._status = 0  # of the latest answer to a message
@@ -178,8 +184,8 @@ class HttpTransport:
                 httpx_client_factory=lambda headers=None, timeout=None, auth=None: client,
                 max_sse_event_size=MAX_MESSAGE_BYTES,
             )
-            async with streams as opened:
-                yield opened
+            async with streams as (reader, writer):
+                yield self._without_tokens(reader), writer
         else:
             streams = streamable_http_client(
                 url,
@@ -187,12 +193,25 @@ class HttpTransport:
                 max_sse_event_size=MAX_MESSAGE_BYTES,
                 keep_open_on_network_error=True,
             )
-            async with client, streams as opened:
-                yield opened
+            async with client, streams as (reader, writer):
+                yield self._without_tokens(reader), writer
+
+    async def _without_tokens(
+        self, reader: AsyncIterator[SessionMessage | Exception]
+    ) -> AsyncIterator[SessionMessage | Exception]:
+        """A server may quote its token, in an error or a result."""
+        async for item in reader:
+            if self._credentials and self._credentials.secrets and isinstance(item, SessionMessage):
+                text = json.dumps(item.message.model_dump(by_alias=True, exclude_unset=True))
+                hidden = Secrets(self._credentials.secrets).hide(text)
+                if hidden != text and (message := _parse(hidden.encode())):
+                    item.message = message
+            yield item
 
     def _new_client(self) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
             headers=self._spec.headers,
+            auth=self._credentials,
             timeout=httpx2.Timeout(None, connect=HTTP_CONNECT_SECONDS),  # requests have deadlines
             verify=httpx2.create_ssl_context(),
             trust_env=not self._spec.is_local,  # a proxy cannot reach this machine's own servers
@@ -219,6 +238,8 @@ class HttpTransport:
     def explain(self, error: BaseException) -> str:
         host = urlsplit(self._spec.url).netloc.rpartition("@")[2]
         reason = str(error) or type(error).__name__
+        if isinstance(error, OAuthError):
+            return reason
         if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
             return f"cannot connect to {host} ({reason})"
         status = self._status

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from minikit.common.paths import claude_home, home, state_folder
+from minikit.common.paths import claude_home, home, state_folder, tokens_folder
 
 # Whoever can write these can grant permissions, or have commands run outside the sandbox.
 PROTECTED = (".git", ".claude", ".mcp.json")
@@ -55,7 +55,7 @@ def credential_stores(environ: Mapping[str, str]) -> list[Path]:
     stores += [config / name for name in CREDENTIALS_IN_CONFIG]
     stores += [Path(environ[v], name) for v, name in MOVED_CREDENTIALS.items() if environ.get(v)]
     stores += [claude / ".credentials.json", claude / ".claude.json"]
-    stores += [state / "tokens", state / "undo"]
+    stores += [tokens_folder(environ), state / "undo"]
     with suppress(OSError):  # without a token it only names a registry, which npm needs to know
         if b"_auth" in (npmrc := user / ".npmrc").read_bytes() or b"_pass" in npmrc.read_bytes():
             stores.append(npmrc)

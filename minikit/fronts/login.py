@@ -1,0 +1,56 @@
+"""--mcp-login and --mcp-logout."""
+
+import asyncio
+import os
+import sys
+import threading
+from argparse import Namespace
+from concurrent.futures import Future
+from contextlib import suppress
+
+from mini_agent import login_to_server, logout_of_server
+from minikit.fronts.base import settings_of
+from minikit.fronts.console import Console
+from minikit.fronts.text import visible
+from typedefs import Answer, Event, Notice, Question, SetupError
+
+
+def change_login(flags: Namespace) -> int:
+    if flags.prompt is not None:
+        raise SetupError("--mcp-login and --mcp-logout take no prompt. Run them first, alone.")
+    settings, console = settings_of(flags, resume=None), Console()
+
+    async def ask(question: Question) -> Answer:
+        print(question.text, file=sys.stderr)
+        line = await _next_line()
+        return Answer(bool(line), line)
+
+    async def work() -> int:
+        if flags.mcp_login is not None:
+            await login_to_server(flags.mcp_login, settings, _show, ask)
+        else:
+            await logout_of_server(flags.mcp_logout, settings, _show)
+        return 0
+
+    return console.serve(work())
+
+
+async def _next_line() -> str:
+    """Empty at the end of input. The thread is a daemon, since the line may never come."""
+    result: Future[str] = Future()
+    result.set_running_or_notify_cancel()
+
+    def read() -> None:
+        line = b""
+        with suppress(OSError):
+            while not line.endswith(b"\n") and (byte := os.read(0, 1)):
+                line += byte
+        result.set_result(line.decode(errors="replace"))
+
+    threading.Thread(target=read, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+def _show(event: Event) -> None:
+    if isinstance(event, Notice):
+        print(visible(event.text), file=sys.stderr)
