@@ -46,6 +46,7 @@ class OAuthEntry(Model):
     scopes: str = ""
     authServerMetadataUrl: str = ""
     issuer: str = ""
+    skipIssuerCheck: OnlyTrue = False
     clientMetadataUrl: str = ""
     grantType: Annotated[str, schema.one_of(GRANT_KEYS)] = "authorization_code"
     privateKey: str = field(default="", repr=False)
@@ -82,6 +83,7 @@ class ServerSpec:
         tokens = [value.split()[-1] for value in self.headers.values() if value]
         secrets = [*tokens, *secrets_in_url(self.url), *secrets_in_variables(self.env)]
         secrets += [self.oauth.clientSecret, self.oauth.idToken]
+        secrets = [secret for secret in secrets if secret != self.name]  # often in the URL's path
         return safe_message(without_url_details(message), secrets)
 
 

@@ -141,6 +141,8 @@ async def test_elicitation_defaults(cli, scenario):
 @pytest.mark.parametrize("name", SIGN_INS)
 async def test_a_sign_in(cli, scenario, name):
     with scenario(f"auth/{name}") as entry:
+        if name.endswith("metadata-backcompat"):  # its metadata names another issuer
+            entry["oauth"]["skipIssuerCheck"] = True
         if name == "basic-cimd":  # only a name: nobody fetches it
             entry["oauth"]["clientMetadataUrl"] = (
                 "https://conformance-test.local/client-metadata.json"

@@ -105,7 +105,7 @@ class Credentials(httpx2.Auth):
     async def prepare_login(self) -> None:
         """Claude Code's entries name no issuer, so their client goes with the server's own."""
         if self.entry.clientId and not await self._known_issuer():
-            found = await self._plain_app.auth(self.spec.url, user_id="local").discover()
+            found = await self.auth.discover()
             self._issuer = found.authorization_server.issuer
         with suppress(OSError, ValueError):
             self.challenge = oauth.Challenge.model_validate_json(self._challenge_file.read_bytes())
@@ -122,6 +122,11 @@ class Credentials(httpx2.Auth):
             return (
                 f"{error.issuer} does not register clients by itself. Register one there, and "
                 'give its "clientId" and "callbackPort" in the "oauth" of the server\'s entry'
+            )
+        if error.reason == "issuer_mismatch":
+            return (
+                "its authorization server's metadata names another issuer. If you trust the "
+                'server, set "skipIssuerCheck": true in the "oauth" of its entry'
             )
         if error.reason.startswith("store"):
             return f"its tokens cannot be kept ({cause}). Check or remove {self._store.folder}"
@@ -186,6 +191,7 @@ class Credentials(httpx2.Auth):
             issuer=self._issuer or None,
             grant=grant,
             scopes=entry.scopes.split() or ([] if grant else None),
+            skip_issuer_metadata_validation=entry.skipIssuerCheck,
             allow_fixed_redirect_uri=self.has_fixed_redirect,
         )
 
