@@ -18,10 +18,11 @@ LAYERS = [
     ["adapter", "core_tools"],
     ["mini_agent"],
     ["minikit.team"],
+    ["minikit.jobs"],
     ["minikit.fronts", "minikit.evals"],
 ]
 # These stand on the public `Agent`, so the host is closed to them. Ruff guards private names.
-ABOVE_THE_AGENT = LAYERS[-2] + LAYERS[-1]
+ABOVE_THE_AGENT = [part for layer in LAYERS[-3:] for part in layer]
 LATE_IMPORTS = [("mini_agent", "minikit.fronts.cli")]  # by which `main` reaches its front
 RANKS = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 
