@@ -2,21 +2,25 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from urllib.parse import urlsplit
 
 from minikit import __version__
 from minikit.common.figures import counted
 from minikit.common.paths import config_folder
-from minikit.common.secrets import Secrets, secrets_in_variables
+from minikit.common.secrets import Secrets, safe_message, secrets_in_variables
 from minikit.host.hooks.command_hooks import CommandHooks
 from minikit.host.options import Options
 from minikit.host.session import Session
+from minikit.models.headers import SECRET_NAME
 from minikit.models.model import Model
 from typedefs import Event, Notice, SetupError, Usage
 
 SETUP_REPORT = "setup://report"
+PASSWORD_IN_URL = r"://[^\s/:@]*:([^\s/]+)@"
 # Stands in where no model is set up, so that the rest can still be looked at.
 ANY_MODEL: Options = {"model": "openai/none", "base_url": "http://none.invalid"}
 
@@ -38,10 +42,12 @@ async def examine(make_session: Callable[[Options], Session], options: Options) 
     try:
         await _connect(session, notices)
         loaded, ignored = await _project_files(session)
+        secrets = list(_secrets(session))
+        notices = [safe_message(text, secrets) for text in notices]
         sections = {
             "Model": model,
             "Sandbox": [await _sandbox(session), f"The mode is {session.permissions.mode}."],
-            "Servers": list(_servers(session)),
+            "Servers": [safe_message(row, secrets) for row in _servers(session)],
             "Loaded": [*_settings(session), *loaded],
             "Ignored, or worth knowing": [*_untrusted(session), *ignored, *notices],
         }
@@ -50,9 +56,24 @@ async def examine(make_session: Callable[[Options], Session], options: Options) 
     lines = [f"mini-agent {__version__} in {session.settings.cwd}"]
     for title, rows in sections.items():
         lines += ["", title, *(f"  {row}" for row in dict.fromkeys(rows or ["Nothing."]))]
-    variables = (session.settings.environ, *session.project.variables_named)
-    secrets = Secrets(text for each in variables for text in secrets_in_variables(each))
-    return secrets.hide("\n".join(lines), "***")
+    return Secrets(secrets).hide("\n".join(lines), "***")
+
+
+def _secrets(session: Session) -> Iterator[str]:
+    """A server that fails may quote any of its variables and arguments."""
+    specs = [handle.spec for handle in session.servers.named]
+    own = (session.settings.environ, *session.project.variables_named)
+    values: list[str] = []
+    for variables in (*own, *(spec.env for spec in specs)):
+        yield from secrets_in_variables(variables)
+        values += variables.values()
+    for spec in specs:
+        values += spec.command
+        words = [part for word in spec.command for part in word.split("=", 1)]
+        for flag, value in pairwise(words):
+            if re.fullmatch(r"-[\w-]+|[A-Z_]+", flag) and re.search(SECRET_NAME, flag):
+                yield value
+    yield from re.findall(PASSWORD_IN_URL, "\n".join(values))
 
 
 async def _connect(session: Session, notices: list[str]) -> None:
@@ -72,14 +93,19 @@ def _model(model: Model) -> Iterator[str]:
     yield f"{model.name}, " + (
         "run on this machine" if model.is_embedded else f"{route} at {server}"
     )
-    yield "The catalogue knows it." if model.facts else "The catalogue does not know it."
+    if model.takes_after:
+        yield f"The catalogue does not know it, so it takes after {model.takes_after}."
+    else:
+        yield "The catalogue knows it." if model.facts else "The catalogue does not know it."
     yield f"Window {model.window:,} tokens, replies up to {model.max_output_tokens:,}."
     yield f"Images: {'yes' if model.vision else 'no'}. Effort: {model.effort or 'its default'}."
     prices = [model.cost(usage) for usage in (Usage(1000), Usage(0, 1000))]
-    if model.priced:
+    if None not in prices:
         yield "${:g} in and ${:g} out, for a million tokens.".format(
             *(1000 * (p or 0) for p in prices)
         )
+    elif model.priced:
+        yield "Its price comes with each reply."
     else:
         yield "Its price is unknown."
     yield f"The key is in {model.key_name}." if model.key else "No key is sent."
@@ -130,8 +156,8 @@ async def _project_files(session: Session) -> tuple[list[str], list[str]]:
         if handle.spec.transport == "builtin":
             [text] = await handle.read(SETUP_REPORT, handle.meta({}))
             report = json.loads(text)
-            loaded += [
-                f"{each['kind']} {each['name']}: {each['path']}" for each in report["loaded"]
-            ]
+            for each in report["loaded"]:
+                name = "" if each["kind"] in ("instructions", "rule") else f" {each['name']}"
+                loaded.append(f"{each['kind']}{name}: {each['path']}")
             ignored += [f"{each['path']}: {each['reason']}" for each in report["ignored"]]
     return loaded, ignored

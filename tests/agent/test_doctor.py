@@ -31,3 +31,26 @@ def test_it_works_with_no_model(cli):
     cli.env = {name: cli.env[name] for name in ("HOME", "PATH")}
     out = cli.run("--doctor").stdout
     assert "Set ANTHROPIC_API_KEY" in out and "builtin: connected" in out
+
+
+def test_what_a_failing_server_quotes_is_hidden(cli):
+    cli.env["DATABASE_URL"] = "postgres://ann:hush-one@db/shop"
+    script = 'echo "refused: $0 $1 $2 $CACHE $DATABASE_URL" >&2'
+    entry = {
+        "command": "sh",
+        "args": ["-c", script, "--api-key", "hush-two", "--password=hush-three"],
+        "env": {"CACHE": "redis://:hush-four@cache"},
+    }
+    cli.write("~/.claude.json", {"mcpServers": {"loud": entry}})
+    out = cli.run("--doctor").stdout
+    assert "postgres://ann:***@db/shop" in out and "hush" not in out
+
+
+def test_a_newer_model_is_not_said_to_be_known(cli):
+    out = cli.run("--doctor", "--model", "claude-opus-9-1").stdout
+    assert "does not know it, so it takes after claude-opus-" in out
+
+
+def test_a_model_that_openrouter_bills_is_not_called_free(cli):
+    out = cli.run("--doctor", "--model", "openrouter/maker/new").stdout
+    assert "Its price comes with each reply." in out
