@@ -6,6 +6,7 @@ from functools import cache
 from minikit.config.settings import Settings
 from minikit.models.catalogue import CATALOGUE_FILE, litellm_folder
 from minikit.models.model import PROVIDERS, first_set
+from typedefs import Json
 
 ALIASES = {"sonnet": "claude-sonnet-5-5", "opus": "claude-opus-5-5", "haiku": "claude-haiku-5-5"}
 # The catalogue has thousands more, which are mostly these again at a reseller.
@@ -25,14 +26,20 @@ def full_name(name: str, settings: Settings) -> str:
 
 @cache
 def suggested_names() -> tuple[str, ...]:
-    """The first call reads the whole catalogue."""
-    catalogue = json.loads((litellm_folder() / CATALOGUE_FILE).read_bytes())
-    listed = (
-        name
-        for name, facts in catalogue.items()
-        if facts.get("litellm_provider") in SUGGESTED_PROVIDERS
-        and facts.get("mode") in ("chat", "responses")
-        and facts.get("supports_function_calling")
-        and not name.startswith("ft:")
-    )
+    """The first call reads the whole catalogue, so make it in a thread."""
+    # Without a hook in Python, the parser would hold up every other thread until it had finished.
+    text = (litellm_folder() / CATALOGUE_FILE).read_bytes()
+    catalogue = json.loads(text, object_hook=_as_verdict)
+    listed = (name for name in catalogue if catalogue[name] is True and not name.startswith("ft:"))
     return (*ALIASES, *sorted(listed), "local")
+
+
+def _as_verdict(facts: Json) -> Json | bool:
+    """A model's entry becomes whether to suggest it. Any other object is kept."""
+    if "litellm_provider" not in facts:
+        return facts
+    return (
+        facts["litellm_provider"] in SUGGESTED_PROVIDERS
+        and facts.get("mode") in ("chat", "responses")
+        and bool(facts.get("supports_function_calling"))
+    )

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from mini_agent import ConversationInfo, Replied
 from minikit.common import figures
 from minikit.common.paths import repository_root, state_folder
+from minikit.config.model_names import suggested_names
 from minikit.fronts import piped, wording
 from minikit.fronts.base import EXIT_CODES, CommandLineFront
 from minikit.fronts.commands import Commands, SlashCommand, model_line, transcript_line
@@ -150,6 +151,7 @@ class InteractiveFront(CommandLineFront):
             editor.menu.arguments = commands.completions
             display.say(HINT, "dim")
             in_thread(_import_ahead)
+            in_thread(suggested_names)
             editor.menu.index_files()
         conversations.recap(state, display)
 
