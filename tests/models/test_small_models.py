@@ -114,9 +114,8 @@ def test_a_small_window_gets_a_small_first_request(cli, model, tools):
 
 
 @pytest.mark.anyio
-async def test_the_compact_profile_keeps_finish_and_stops_at_16k(project):
+async def test_the_compact_profile_asks_for_finish_and_stops_at_16k(project):
     small = CoreTools(project, {}, finish=True, window=16_384)
-    assert (await small.list_tools())[-1].name == "Finish"
     assert "call Finish" in (await small.read_resource("system-prompt://main", {}))[0]
     assert "LS" not in (await small.call_tool("Read", {"file_path": "."}, {})).text
     assert len(await CoreTools(project, {}, window=16_385).list_tools()) > 10

@@ -211,6 +211,7 @@ def stdio_server(portal, shared_site, tmp_path_factory):
     )
     host = Client(command, cache=None, client_info=Implementation(name="mini-agent", version="1"))
     with portal.wrap_async_context_manager(host) as client:
+        portal.call(client.list_tools)  # the list is made once: now, while the folder is empty
         yield SdkClient(client), folder, home
 
 
