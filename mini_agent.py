@@ -23,7 +23,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol, Self, Unpack
+from typing import Protocol, Self, TypeVar, Unpack
 
 import adapter
 import core_tools
@@ -108,6 +108,8 @@ __all__ = [  # noqa: RUF022
     "Asked", "Answered", "Reminder", "Notice", "Compacted", "Progress", "FromSubagent",
     "StateChanged", "Finished",
 ]  # fmt: skip
+
+T = TypeVar("T")
 
 MAX_DEPTH = 2  # of sub-agents within sub-agents
 MAX_CONTINUATIONS = 3  # of one answer that keeps hitting the model's output limit
@@ -681,6 +683,14 @@ class Agent:
     @property
     def state(self) -> State:
         return self._session.state()
+
+    @property
+    def is_confined(self) -> bool:
+        return self._session.settings.confine
+
+    async def look(self, work: Callable[[], T]) -> T:
+        """Do a front's own work on files in a thread, kept to the project if the agent is."""
+        return await self._session.fence.to_thread(work)
 
     def history(self) -> list[Event]:
         """The conversation so far, as the events that a front would have been shown."""

@@ -1,6 +1,5 @@
 """What an entry means, for every front: a /command, a !command, or a prompt with @paths."""
 
-import asyncio
 import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -156,7 +155,8 @@ class Commands:
         if "Task" not in state.tools:
             raise SetupError("/review needs the Task tool, which this agent does not have.")
         try:
-            return await asyncio.to_thread(review_task, state.folders[0], argument)
+            agent, cwd = self._agent, state.folders[0]
+            return await agent.look(lambda: review_task(cwd, argument, agent.is_confined))
         except NothingToReview as reason:
             self._output.say(f"Nothing to review: {reason}.")
             return None

@@ -17,7 +17,7 @@ class NothingToReview(Exception):
     """Its text says why."""
 
 
-def review_task(cwd: Path, argument: str) -> str:
+def review_task(cwd: Path, argument: str, is_confined: bool = False) -> str:
     """The argument is empty, a branch, or a branch and its base. It blocks."""
     root = repository_root(cwd)
     git = Git.at(root, os.environ) if root else None
@@ -27,15 +27,15 @@ def review_task(cwd: Path, argument: str) -> str:
     if len(names) > 2:
         raise SetupError("Enter /review, /review BRANCH or /review BRANCH BASE.")
     try:
-        scope = _branch_scope(git, *names) if names else _default_scope(git)
+        scope = _branch_scope(git, *names) if names else _default_scope(git, is_confined)
     except GitError as error:
         raise SetupError(f"Cannot tell what to review: {error}.") from error
     return prompt("commands/review", scope=scope)
 
 
-def _default_scope(git: Git) -> str:
+def _default_scope(git: Git, is_confined: bool) -> str:
     has_commits = _commit(git, "HEAD") is not None
-    if _may_have_changes(git):
+    if is_confined or _may_have_changes(git):  # its commands could plant a filter at any time
         diff = "git diff HEAD" if has_commits else "git diff --cached"
         return prompt("commands/review_uncommitted", diff=diff)
     if has_commits and _usual_base(git):

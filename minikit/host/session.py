@@ -96,7 +96,7 @@ class Session:
         self.settings = settings = load_settings(cwd, environ, options)
 
         keyless = settings.without_keys(settings.environ)
-        fence = _fence_for(settings)
+        self.fence = fence = _fence_for(settings)
         self.models = Models(settings, emit, ask)
         self.connections = Connections()
         user = User(

@@ -90,6 +90,7 @@ def start(own: Namespace, options: Json) -> None:
     environ = load_settings(folder, os.environ, options).environ
     token = environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(24)
     os.environ.pop(TOKEN_VARIABLE, None)  # so that no child inherits it by default
+    env_file = options.get("env_file")
     options = options | {
         "environ": environ,
         "env_file": None,
@@ -98,6 +99,7 @@ def start(own: Namespace, options: Json) -> None:
     }
     data = _path(own.data) if own.data else (state_folder(environ) / "service").resolve()
     if own.users:
+        options["deny_read"] = [_path(env_file)] if env_file else []
         users, fragment = read_users(_path(own.users), data, options), ""
     else:
         users, fragment = [only_user(token, folder, data, options)], f"#token={quote(token, '')}"

@@ -10,6 +10,7 @@ from itertools import permutations
 from pathlib import Path
 
 from minikit.common.files import read_text
+from minikit.common.paths import claude_home, state_folder
 from typedefs import Json, SetupError
 
 TOKEN_VARIABLE = "MINI_AGENT_TOKEN"
@@ -56,6 +57,9 @@ def read_users(path: Path, data: Path, options: Json) -> list[User]:
     }
     _check_folders(folders, path, data)
 
+    # The account's own folders, which the variables below would leave in sight.
+    private = [data, path, claude_home(options["environ"]), state_folder(options["environ"])]
+    private += options.get("deny_read") or ()
     users = []
     for name, folder in folders.items():
         own_data = data / "users" / name
@@ -65,7 +69,10 @@ def read_users(path: Path, data: Path, options: Json) -> list[User]:
         }
         own: Json = {"cwd": folder, "environ": environ}
         if others := [other for other in folders.values() if other != folder]:
-            own |= {"confine": True, "deny_read": [data, path, *others]}
+            own |= {
+                "confine": True,
+                "deny_read": [*private, *others],
+            }
         users.append(User(name, tables[name]["token"], folder, own_data, options | own))
     return users
 

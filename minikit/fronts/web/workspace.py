@@ -139,9 +139,16 @@ class Workspace:
     async def search_files(self, query: str) -> list[str]:
         async with self._indexing:
             if time.monotonic() >= self._files_expire:
-                await asyncio.to_thread(self._files.build)
+                await self._index_files()
                 self._files_expire = time.monotonic() + FILE_INDEX_SECONDS
         return await asyncio.to_thread(self._files.search, query, FILES_FOUND)
+
+    async def _index_files(self) -> None:
+        if self.user.options.get("confine"):  # a `.git` could name another user's repository
+            agent = await asyncio.to_thread(self.new_agent, {})
+            await agent.look(self._files.build)
+        else:
+            await asyncio.to_thread(self._files.build)
 
     # --- Within the limits ---
 

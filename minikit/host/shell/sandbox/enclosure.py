@@ -90,5 +90,5 @@ def _own_code() -> list[Path]:
 def _programs(environ: Mapping[str, str]) -> set[Path]:
     search_path = filter(os.path.isabs, environ.get("PATH", os.defpath).split(os.pathsep))
     of_git = [config_folder(environ).with_name("git") / name for name in ("config", "ignore")]
-    named = (*SYSTEM, *search_path, home(environ) / ".gitconfig", *of_git)
+    named: list[str | Path] = [*SYSTEM, *search_path, home(environ) / ".gitconfig", *of_git]
     return {*_own_code(), *(Path(name).resolve() for name in named)}
