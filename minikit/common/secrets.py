@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from urllib.parse import unquote, urlsplit
 
 REDACTED = "[key removed from the transcript]"
@@ -11,6 +12,9 @@ REDACTED = "[key removed from the transcript]"
 # garbled word better than a transcript can, where it would spoil the conversation.
 SHORTEST_KEY = 12
 SHORTEST_IN_A_MESSAGE = 5
+
+SECRET_NAME = r"(?i)auth|cookie|credential|key|pass|secret|signature|token"
+PASSWORD_IN_URL = r"://[^\s/:@]*:([^\s/]+)@"
 
 # A credential as errors quote it: after a header's name, or after "Bearer" if it is no plain word.
 _CREDENTIAL = r"""(?ix)
@@ -54,6 +58,18 @@ def secrets_in_url(url: str) -> list[str]:
 
 
 def secrets_in_variables(variables: Mapping[str, str]) -> list[str]:
-    return [
+    named = [
         text for name, text in variables.items() if re.search("(?i)key|token|secret|pass", name)
     ]
+    return named + re.findall(PASSWORD_IN_URL, "\n".join(variables.values()))
+
+
+def secrets_in_command(command: Sequence[str]) -> list[str]:
+    """The values of flags and variables with telling names, and the passwords in addresses."""
+    words = [part for word in command for part in word.split("=", 1)]
+    named = [
+        value
+        for name, value in pairwise(words)
+        if re.fullmatch(r"-[\w-]+|[A-Z_]+", name) and re.search(SECRET_NAME, name)
+    ]
+    return named + re.findall(PASSWORD_IN_URL, "\n".join(command))

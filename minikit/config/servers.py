@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from minikit.common import files
 from minikit.common.secrets import (
     safe_message,
+    secrets_in_command,
     secrets_in_url,
     secrets_in_variables,
     without_url_details,
@@ -82,7 +83,7 @@ class ServerSpec:
         """Errors quote addresses, and servers quote the credentials that they refuse."""
         tokens = [value.split()[-1] for value in self.headers.values() if value]
         secrets = [*tokens, *secrets_in_url(self.url), *secrets_in_variables(self.env)]
-        secrets += [self.oauth.clientSecret, self.oauth.idToken]
+        secrets += [self.oauth.clientSecret, self.oauth.idToken, *secrets_in_command(self.command)]
         secrets = [secret for secret in secrets if secret != self.name]  # often in the URL's path
         return safe_message(without_url_details(message), secrets)
 

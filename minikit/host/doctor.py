@@ -2,10 +2,8 @@
 
 import json
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from urllib.parse import urlsplit
 
 from minikit import __version__
@@ -15,12 +13,10 @@ from minikit.common.secrets import Secrets, safe_message, secrets_in_variables
 from minikit.host.hooks.command_hooks import CommandHooks
 from minikit.host.options import Options
 from minikit.host.session import Session
-from minikit.models.headers import SECRET_NAME
 from minikit.models.model import Model
 from typedefs import Event, Notice, SetupError, Usage
 
 SETUP_REPORT = "setup://report"
-PASSWORD_IN_URL = r"://[^\s/:@]*:([^\s/]+)@"
 # Stands in where no model is set up, so that the rest can still be looked at.
 ANY_MODEL: Options = {"model": "openai/none", "base_url": "http://none.invalid"}
 
@@ -42,7 +38,8 @@ async def examine(make_session: Callable[[Options], Session], options: Options) 
     try:
         await _connect(session, notices)
         loaded, ignored = await _project_files(session)
-        secrets = list(_secrets(session))
+        variables = (session.settings.environ, *session.project.variables_named)
+        secrets = [text for each in variables for text in secrets_in_variables(each)]
         notices = [safe_message(text, secrets) for text in notices]
         sections = {
             "Model": model,
@@ -57,23 +54,6 @@ async def examine(make_session: Callable[[Options], Session], options: Options) 
     for title, rows in sections.items():
         lines += ["", title, *(f"  {row}" for row in dict.fromkeys(rows or ["Nothing."]))]
     return Secrets(secrets).hide("\n".join(lines), "***")
-
-
-def _secrets(session: Session) -> Iterator[str]:
-    """A server that fails may quote any of its variables and arguments."""
-    specs = [handle.spec for handle in session.servers.named]
-    own = (session.settings.environ, *session.project.variables_named)
-    values: list[str] = []
-    for variables in (*own, *(spec.env for spec in specs)):
-        yield from secrets_in_variables(variables)
-        values += variables.values()
-    for spec in specs:
-        values += spec.command
-        words = [part for word in spec.command for part in word.split("=", 1)]
-        for flag, value in pairwise(words):
-            if re.fullmatch(r"-[\w-]+|[A-Z_]+", flag) and re.search(SECRET_NAME, flag):
-                yield value
-    yield from re.findall(PASSWORD_IN_URL, "\n".join(values))
 
 
 async def _connect(session: Session, notices: list[str]) -> None:

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping
 
+from minikit.common.secrets import SECRET_NAME
 from typedefs import SetupError
 
 CUSTOM_HEADERS = "ANTHROPIC_CUSTOM_HEADERS"
 OPENAI_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
-SECRET_NAME = r"(?i)auth|cookie|credential|key|pass|secret|signature|token"
 
 
 def headers_in(environ: Mapping[str, str], provider: str) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """Starts the real service, on a free port of loopback, against the scripted model."""
 
 import pytest
-
 from web_service import Service
 
 
