@@ -108,6 +108,11 @@ PREVIEWS = {
 }
 
 
+def outlines() -> list[Tool]:
+    """Enough of each tool to show a stored call to it, with no server started."""
+    return [Tool(entry.name, "", {}, kind=entry.kind, subject=entry.subject) for entry in TOOLS]
+
+
 class CoreTools:
     """The server for one project folder. It implements `typedefs.Server`."""
 

@@ -694,7 +694,7 @@ class Agent:
 
     def history(self) -> list[Event]:
         """The conversation so far, as the events that a front would have been shown."""
-        return self._session.history()
+        return self._session.history(core_tools.outlines())
 
     async def diff(self) -> str:
         """What this conversation has changed."""

@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     default_permission_mode: str | None
     deny_read: str | Path | Sequence[str | Path] | None
     confine: bool
+    warm_sandbox: bool
 
     # The rest mirror the flags.
     model: str | None

@@ -57,6 +57,7 @@ from typedefs import (
     StateChanged,
     TextDelta,
     ThinkingDelta,
+    Tool,
     text_block,
     text_of,
 )
@@ -90,6 +91,7 @@ class Session:
         asker, is_attended = options.pop("ask", None), options.pop("attended", False)
         self.questions = Questions(self.runs, asker)
         self._shows_choices = is_attended
+        self._warms_sandbox = options.pop("warm_sandbox", True)
         self.ask = ask = self.questions.ask if asker or is_attended else None
         self._wrappers = list(filter(None, [options.pop("wrap", None)]))
         self._functions = FunctionServer(options.pop("tools", ()))
@@ -241,7 +243,8 @@ class Session:
     def emit(self, event: Event) -> None:
         # A reply has begun, so starting the sandbox can no longer hold up the first request.
         is_reply = isinstance(event, TextDelta | ThinkingDelta | Replied)
-        if is_reply and self._sandboxing is None and self.permissions.mode in ("auto", "plan"):
+        is_due = is_reply and self._warms_sandbox and self._sandboxing is None
+        if is_due and self.permissions.mode in ("auto", "plan"):
             self._sandboxing = asyncio.create_task(self._start_sandbox())
         self.runs.emit(event)
 
@@ -421,7 +424,7 @@ class Session:
             last_answer=reply.text[:EXCERPT_CHARACTERS] if reply else "",
         )
 
-    def history(self) -> list[Event]:
+    def history(self, usual_tools: list[Tool]) -> list[Event]:
         from minikit.host.transcript.history import history_of
 
         def price(reply: Message) -> float | None:
@@ -429,6 +432,7 @@ class Session:
             return model.cost_of(reply) if reply.model == model.stored_name else None
 
         routes = self.routes(Toolset()) | self.servers.routes
-        tools = {name: route.tool for name, route in routes.items()}
+        tools = {tool.name: tool for tool in usual_tools}
+        tools |= {name: route.tool for name, route in routes.items()}
         path = self.transcript.path if self._starting else self._source
         return history_of(path, tools, price) if path and not self.must_reset else []

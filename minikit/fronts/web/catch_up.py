@@ -3,14 +3,15 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 
-from mini_agent import Answered, Finished, Outcome
+from mini_agent import Answered, Event, Finished, Outcome, Prompted, Replied, State, ToolFinished
 from typedefs import Json
 
 RESET = {"type": "Reset"}  # forget all before this; the history follows
 CUT_SHORT = Outcome("interrupted", "The service ended during this run.", reason="interrupted")
+EXCERPT_CHARACTERS = 1000
 
 
 @dataclass
@@ -33,6 +34,25 @@ class Told:
                 self.is_running = event["type"] == "RunStarted"
         if step := _step_of(event):
             self.steps[step] += 1
+
+
+def state_after(history: list[Event], state: State) -> State:
+    """An agent that is not started has not read its transcript. This adds what that would tell."""
+    prompt, reply, has_work = "", None, False
+    for event in history:
+        if isinstance(event, Prompted) and not event.steered:
+            prompt = event.text
+        if isinstance(event, Prompted | ToolFinished):
+            has_work = True
+        elif isinstance(event, Replied):
+            reply, has_work = event.message, bool(event.message.calls)
+    return replace(
+        state,
+        has_work=has_work,
+        last_prompt=prompt[:EXCERPT_CHARACTERS],
+        last_answer=reply.text[:EXCERPT_CHARACTERS] if reply else "",
+        context_tokens=reply.usage.total_input + reply.usage.output_tokens if reply else 0,
+    )
 
 
 def missing_events(logged: Iterable[Json], history: list[Json], state: Json) -> list[Json]:

@@ -95,6 +95,7 @@ def start(own: Namespace, options: Json) -> None:
         "environ": environ,
         "env_file": None,
         "attended": True,
+        "warm_sandbox": False,  # two processes each, which many conversations never need
         "default_permission_mode": "auto",
     }
     data = _path(own.data) if own.data else (state_folder(environ) / "service").resolve()

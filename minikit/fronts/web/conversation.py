@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,7 +26,8 @@ from mini_agent import (
 )
 from minikit.common.files import write_text
 from minikit.common.secrets import Secrets
-from minikit.fronts.web.catch_up import RESET, missing_events
+from minikit.config.settings import load_settings
+from minikit.fronts.web.catch_up import RESET, missing_events, state_after
 from minikit.fronts.web.errors import Refusal
 from minikit.fronts.web.event_log import EventLog, encode
 from typedefs import Block, Json
@@ -69,7 +70,7 @@ class Conversation:
         self._secrets = secrets
         self._idle_seconds = idle_seconds
         self._agent: Agent | None = None
-        self._last_state: State | None = None  # of the agent that was closed, while that holds
+        self._last_state: State | None = None  # for when no agent is open
         self._defaults: Json = {}  # the choices as they were when the agent was opened
         self._keep_until = 0.0
         self._requests = 0  # that are using the agent
@@ -111,13 +112,15 @@ class Conversation:
             return not self.is_open and await asyncio.to_thread(is_in_use, self.transcript)
 
     async def state(self) -> State:
-        if self._agent:
-            return self._agent.state
-        return self._last_state or (await asyncio.to_thread(self._new_agent)).state
+        await self.catch_up()
+        state = self._agent.state if self._agent else self._last_state
+        assert state
+        return state
 
     def _new_agent(self) -> Agent:
         """Until it is started it takes no lock and runs nothing."""
-        return Agent(**(self._options | self._record.choices | {"resume": self.transcript}))
+        options: Json = {**self._options, **self._record.choices, "resume": self.transcript}
+        return Agent(**options)
 
     # --- The log ---
 
@@ -135,13 +138,18 @@ class Conversation:
 
     async def _catch_up(self) -> None:
         if not self.is_open and (stamp := self._transcript_stamp()) != self._stamp:
-            self.log.extend(await asyncio.to_thread(self._missing_lines))
-            self._stamp, self._last_state = stamp, None
+            lines, self._last_state = await asyncio.to_thread(self._read_transcript)
+            self.log.extend(lines)
+            self._stamp = stamp
 
-    def _missing_lines(self) -> list[bytes]:
+    def _read_transcript(self) -> tuple[list[bytes], State]:
+        """The lines that the log lacks, and the state."""
         agent = self._new_agent()
-        history = [json.loads(self._encode(event.to_json())) for event in agent.history()]
-        return list(map(encode, missing_events(self.log.events(), history, agent.state.to_json())))
+        history = agent.history()
+        state = state_after(history, expected_state(agent, self._options | self._record.choices))
+        as_logged = [json.loads(self._encode(event.to_json())) for event in history]
+        missing = missing_events(self.log.events(), as_logged, state.to_json())
+        return list(map(self._encode, missing)), state
 
     def _transcript_stamp(self) -> tuple[int, int]:
         try:
@@ -208,7 +216,8 @@ class Conversation:
             if not (self.is_running or self._requests or time.monotonic() < self._keep_until):
                 await self._close_held_agent()
             if self.log.readers:
-                await self._catch_up()
+                with suppress(SetupError):  # the next request is refused with the reason
+                    await self._catch_up()
 
     async def release(self) -> None:
         """Close the agent now, so that the terminal can have the conversation."""
@@ -307,6 +316,14 @@ class Conversation:
 
     def answer(self, question_id: str, answer: Answer) -> bool:
         return bool(self._agent and self._agent.answer(question_id, answer))
+
+
+def expected_state(agent: Agent, options: Json) -> State:
+    """Of one that is not started, and so has yet to settle its mode. A settings file may differ."""
+    flags = {"permission_mode": options.get("permission_mode")}
+    settings = load_settings(options["cwd"], options["environ"], flags)
+    mode = settings.permission_mode or options["default_permission_mode"]
+    return replace(agent.state, permission_mode=mode)
 
 
 def open_elsewhere() -> Refusal:

@@ -15,7 +15,7 @@ from minikit import __version__
 from minikit.config.settings import PERMISSION_MODES
 from minikit.fronts.web import render, shapes, slash
 from minikit.fronts.web.access import authenticate
-from minikit.fronts.web.conversation import Conversation
+from minikit.fronts.web.conversation import Conversation, expected_state
 from minikit.fronts.web.errors import AsciiJson, Refusal, documented
 from minikit.fronts.web.event_log import stream_of
 from minikit.fronts.web.shapes import described
@@ -65,7 +65,8 @@ router = APIRouter(prefix="/api", responses=documented(REFUSALS))
 async def info(workspace: Own) -> Response:
     """Who the token stands for, and what a new conversation would start with."""
     try:
-        state = (await asyncio.to_thread(workspace.new_agent, {})).state
+        agent = await asyncio.to_thread(workspace.new_agent, {})
+        state = await asyncio.to_thread(expected_state, agent, workspace.user.options)
         set_up = {"model": state.model, "permission_mode": state.permission_mode, "problem": None}
     except SetupError as error:
         set_up = {"model": None, "permission_mode": None, "problem": str(error)}

@@ -129,5 +129,5 @@ class Info(BaseModel):
 
 
 def described(shape: Any, status: int = 200) -> dict[int | str, Json]:
-    """For a route's `responses`. The body is `to_json()`'s or a plain dict, and is not converted."""
+    """For a route's `responses`. It describes the body, and does not convert it."""
     return {status: {"model": shape}}

@@ -73,7 +73,8 @@ class Workspace:
 
     def new_agent(self, choices: Json) -> Agent:
         """Checks the set-up, and blocks. Unattended, so that a missing model is an error."""
-        return Agent(**(self.user.options | choices | {"attended": False}))
+        options: Json = {**self.user.options, **choices, "attended": False}
+        return Agent(**options)
 
     async def create(self, choices: Json) -> str:
         def create() -> str:

@@ -1,0 +1,90 @@
+"""What outlasts a connection, an agent and the service's process."""
+
+import asyncio
+import signal
+import threading
+
+import pytest
+from web_service import take
+
+from harness import wait_until
+from mini_agent import is_in_use
+from minikit.fronts.web.event_log import EventLog, encode
+from scripted import Call, Say
+
+
+def prompts(events):
+    return [event["text"] for event in events if event["type"] == "Prompted"]
+
+
+@pytest.mark.anyio
+async def test_a_log_drops_a_torn_line_and_a_stalled_reader_holds_up_nobody(tmp_path):
+    path = tmp_path / "log"
+    path.write_bytes(encode({"n": 1}) + b'{"n":')
+    log = EventLog.load(path)
+    stalled = log.follow(0)
+    assert await anext(stalled) == [(1, encode({"n": 1}))]
+    for n in range(2, 2001):
+        log.append({"n": n, "text": "x" * 100})
+    log.close()
+    for reader, first in [(log.follow(1500), 1501), (stalled, 2)]:
+        ids = [id async for batch in reader for id, _ in batch]
+        assert ids == list(range(first, 2001))
+    assert [event["n"] for event in EventLog.load(path).events()] == list(range(1, 2001))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_run_that_the_service_left_is_carried_on_after_a_restart(service, model, how):
+    held = threading.Event()
+    model.script(Say("Half", pause=held), "Whole.")
+    id = service.create(permission_mode="manual")
+    service.http.patch(f"/api/conversations/{id}", json={"model": "claude-haiku-4-5"})
+    service.send(id, "Go")
+    before = service.events(id, until="TextDelta")
+    assert service.stop(how) == (0 if how == signal.SIGTERM else -how)
+    held.set()
+
+    service.start()
+    state = service.get(id).json()
+    assert (state["model"], state["permission_mode"]) == ("claude-haiku-4-5", "manual")
+    assert (state["has_work"], state["last_prompt"]) == (True, "Go")
+    with service.stream(id, after=before[-1]["id"]) as events:
+        rest = take(events, "Finished")
+        assert rest[-1]["outcome"]["status"] == "interrupted"
+        service.post(id, "resume")
+        rest += take(events, "Finished")
+    assert rest[-1]["outcome"]["text"] == "Whole."
+    assert [event["id"] for event in before + rest] == list(range(1, rest[-1]["id"] + 1))
+    assert prompts(before + rest) == ["Go"]
+
+
+@pytest.mark.slow
+def test_a_conversation_goes_from_the_terminal_to_the_service_and_back(serve, cli, model):
+    cli.write("a.txt", "one")
+    model.script(Call("Read", file_path="a.txt"), "One.", "Two.", "Three.")
+    id = cli.turn("First").transcript_path.stem
+    service = serve("--idle-seconds", 1)
+
+    async def in_the_terminal(events):
+        async with cli.agent(resume=id) as agent:
+            assert service.get(id).json()["read_only"]
+            [row] = service.http.get("/api/conversations").json()["conversations"]
+            assert row["status"] == "elsewhere"
+            assert service.post(id, "messages", text="No").json()["code"] == "open_elsewhere"
+            await agent.run("Third")
+            news = take(events, "Replied")
+            assert prompts(news) == ["Third"]
+            assert "Reset" not in [event["type"] for event in news]
+            await agent.undo()
+            take(events, "Reset")
+            assert prompts(take(events, "Replied")) == ["First"]
+
+    with service.stream(id) as events:
+        started = take(events, "ToolStarted")[-1]
+        assert (started["kind"], started["subject"]) == ("read", "a.txt")
+        service.send(id, "Second")
+        assert prompts(take(events, "Finished")) == ["Second"]
+        assert cli.last.words[0] == "First"
+        wait_until(lambda: not is_in_use(cli.transcripts[0]), pause=0.1)
+        asyncio.run(in_the_terminal(events))
