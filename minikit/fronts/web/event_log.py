@@ -107,7 +107,8 @@ def _skip(file: BinaryIO, count: int) -> None:
 
 
 def _read(file: BinaryIO, most: int) -> list[bytes]:
-    lines, start = [], file.tell()
+    lines: list[bytes] = []
+    start = file.tell()
     while len(lines) < most and file.tell() - start < BATCH_BYTES:
         lines.append(file.readline())
     return lines
