@@ -11,6 +11,8 @@ import pytest
 from harness import wait_until
 from scripted import Call, Say
 
+pytestmark = pytest.mark.slow
+
 # A launcher that makes a process group of its own, and a child that ignores TERM.
 STUBBORN = "set -m; bash -c 'trap \"\" TERM; echo $$ > pid; while :; do sleep 1; done' &"
 STUBBORN += " until [ -s pid ]; do sleep 0.01; done"

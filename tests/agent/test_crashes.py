@@ -12,6 +12,8 @@ from harness import lines_of, todos, wait_until
 from minikit.host.transcript.branches import parse_line
 from scripted import Call, Say
 
+pytestmark = pytest.mark.slow
+
 STEPS = 6
 
 
@@ -59,7 +61,6 @@ def test_kill_at_a_random_point(cli, model, seed):
     kill_and_resume(cli, model, seed)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6, 206))
 def test_200_more_kills(cli, model, seed):
     kill_and_resume(cli, model, seed)

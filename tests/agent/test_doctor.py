@@ -1,6 +1,10 @@
 """`--doctor` says what was loaded and ignored, and does nothing else."""
 
+import pytest
+
 from harness import KEY
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_names_sources_and_faults_and_prints_no_secret(cli, model, project):

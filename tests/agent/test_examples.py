@@ -7,6 +7,8 @@ import pytest
 from harness import ROOT
 from scripted import Call
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 SERVERS = ["policy_server.py", "historian_server.py"]
 

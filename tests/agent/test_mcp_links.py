@@ -13,6 +13,8 @@ from harness import Puppet, is_running, lines_of, specific, wait_until
 from minikit.config.servers import url_spec
 from scripted import Call, Say
 
+pytestmark = pytest.mark.slow
+
 OK = {"reply": "ok"}
 PRE_HOOK = "hook://PreToolUse/{input}"
 MARK = {"_meta": {"mini-agent/hooks": ["PreToolUse"]}}

@@ -8,6 +8,8 @@ from harness import Puppet, specific
 from scripted import Call
 from typedefs import Answer
 
+pytestmark = pytest.mark.slow
+
 DENY = specific(permissionDecision="deny", permissionDecisionReason="Not today.")
 MAKE = Call("Write", file_path="made", content="x")
 
@@ -122,7 +124,6 @@ def test_an_absurd_value_in_the_config_gets_one_short_line(cli, value):
     assert "config.toml" in line and len(line) < 500
 
 
-@pytest.mark.slow
 def test_the_user_sees_the_exception_of_a_hook_tool(cli, model):
     source = """from mcp.server.mcpserver import MCPServer
 server = MCPServer("guard")

@@ -6,6 +6,8 @@ from harness import KEY, MODELS
 from minikit.config.settings import load_settings
 from scripted import Call
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("args", "words"),

@@ -13,7 +13,7 @@ from undoing import bash, picture, repository, talk_fixture  # noqa: F401
 
 from typedefs import SetupError
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 FILES = {"a": "a", "gone/b": "b", "file": "f", "dir/in": "i", "hard": "h" * 100_000}
 TURN = (

@@ -10,6 +10,8 @@ from harness import wait_until
 from minikit.host.mcp import functions
 from scripted import Call
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "eyJhbGci.OiJIUzI1-NiJ9_x"
 
 BLOCKING_PROGRAM = """

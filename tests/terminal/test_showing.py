@@ -18,6 +18,8 @@ from minikit.fronts.text import unpainted, width_of
 from scripted import Call, Fault, Say
 from typedefs import Progress, Retrying, TextDelta
 
+pytestmark = pytest.mark.slow
+
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b2J"
 CODE = "```python\n" + "".join(f"x{n} = {n}\n" + "\n" * (n % 7 == 0) for n in range(60)) + "```"
 TABLE = "| a | b |\n|---|---|\n" + "".join(f"| r{n} | w{'w' * n} |\n" for n in range(30))
@@ -147,7 +149,6 @@ def test_a_question_shows_all_that_is_asked_for(cli, model):
     assert "Bash(touch" in (cli.project / ".claude/settings.local.json").read_text()
 
 
-@pytest.mark.slow
 def test_verbose_on_a_dumb_terminal_shows_results_whole_and_moves_no_cursor(cli, model):
     cli.write("AGENTS.md", "Be brief.\nAnd be kind.")
     model.script(Call("Bash", command="seq 100 130"), "Done.")
