@@ -1,4 +1,4 @@
-"""Makes the only HTML that the page takes from the server: Markdown, code and diffs, all escaped."""
+"""Makes the only HTML that the page takes from the server: escaped Markdown, code and diffs."""
 
 import re
 from functools import lru_cache

@@ -1,0 +1,214 @@
+// Starts the page, follows the address, and joins each control to its request.
+
+import { get, patch, post, setToken } from "./api.js";
+import { Composer } from "./composer.js";
+import { drawControls } from "./controls.js";
+import { Conversation } from "./conversation.js";
+import { byId, h, soon } from "./dom.js";
+import * as panels from "./panels.js";
+import { Place } from "./place.js";
+import { Sidebar } from "./sidebar.js";
+
+const RETRY = 2000; // milliseconds
+
+let info = null; // about the user and the service
+let current = null; // the conversation that is shown; null on the first screen
+let creation = null; // the request for a new conversation, while it is under way
+let task = ""; // what the page is waiting for, other than a run
+
+const sidebar = new Sidebar();
+const place = new Place(byId("scroller"), byId("timeline"), byId("latest"));
+const composer = new Composer({ submit, complain, commands: async () => (await conversation()).commands() });
+const draw = () => info && drawControls(info, current, task);
+
+const conversationHost = {
+  changed: draw,
+  listChanged: soon(() => sidebar.refresh(), 500),
+  redrawing: () => place.open(current.id),
+  connection: showConnection,
+  focus: () => composer.focus(),
+  gone() {
+    composer.moveTo("");
+    history.replaceState(null, "", location.pathname);
+    open("");
+    complain(new Error("That conversation is not here. Choose one from the list, or start a new one."));
+  },
+};
+
+function complain(error) {
+  byId("problem").hidden = !error;
+  byId("problem").firstElementChild.textContent = error?.message ?? "";
+}
+
+function showConnection(words) {
+  byId("connection").hidden = !words;
+  byId("connection").textContent = words;
+}
+
+// --- Which conversation is shown ---
+
+function open(id) {
+  current?.close();
+  place.open(id);
+  for (const part of ["timeline", "questions"]) byId(part).replaceChildren();
+  current = id ? new Conversation(id, info.folder, conversationHost) : null;
+  showConnection("");
+  sidebar.select(id);
+  draw();
+}
+
+/** The one that is shown. On the first screen, one is made as soon as anything needs it. */
+async function conversation(settings = {}) {
+  if (current) return current;
+  creation ??= post("api/conversations", settings).finally(() => (creation = null));
+  const { id } = await creation;
+  if (!current) {
+    history.pushState(null, "", `#c=${id}`);
+    composer.moveTo(id);
+    open(id);
+  }
+  return current;
+}
+
+async function followAddress() {
+  const fragment = new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B"));
+  const id = fragment.get("c") ?? (fragment.has("token") ? current?.id : "") ?? "";
+  if (fragment.has("token")) {
+    setToken(fragment.get("token"));
+    history.replaceState(null, "", id ? `#c=${id}` : location.pathname);
+    byId("panel").close();
+    info = null;
+  }
+  if (!info && !(await loadInfo())) return;
+  complain(null);
+  open(id);
+  composer.open(id);
+  if (matchMedia("(hover: hover)").matches || !id) composer.focus();
+}
+
+async function loadInfo() {
+  try {
+    info = await get("api/info");
+  } catch (error) {
+    if (error.status === 401) return false;
+    showConnection(`Reconnecting… ${error.message}`);
+    setTimeout(followAddress, RETRY);
+    return false;
+  }
+  const name = info.folder.split("/").at(-1);
+  byId("project").textContent = name;
+  byId("folder").textContent = name;
+  byId("folder").title = info.folder;
+  byId("setup").textContent = info.problem ?? "";
+  byId("setup").hidden = !info.problem;
+  sidebar.refresh();
+  return true;
+}
+
+function startAfresh() {
+  location.hash = "";
+  composer.focus();
+}
+
+// --- What the user does ---
+
+async function submit(text, images) {
+  complain(null);
+  if (text.trim() === "/clear") return startAfresh();
+  const shown = await conversation();
+  place.follow();
+  if (/^[/!]/.test(text) && !images.length) await runCommand(shown, text);
+  else await post(`${shown.base}/messages`, messageOf(text, images));
+  shown.refresh();
+}
+
+function messageOf(text, images) {
+  if (!images.length) return { text };
+  return { content: [...(text.trim() ? [{ type: "text", text }] : []), ...images] };
+}
+
+async function runCommand(shown, text) {
+  const answer = await waitingFor(`Running ${text.slice(0, 60)}`, post(`${shown.base}/commands`, { text }));
+  const parts = await Promise.all(answer.output.map(panels.commandOutput));
+  if (parts.length) shown.addOutput(h("code.typed", text), parts);
+  if (shown === current && answer.conversation !== shown.id) location.hash = `c=${answer.conversation}`;
+}
+
+async function waitingFor(words, request) {
+  task = words;
+  draw();
+  try {
+    return await request;
+  } finally {
+    task = "";
+    draw();
+  }
+}
+
+async function configure(settings) {
+  const shown = await conversation(settings);
+  try {
+    await patch(shown.base, settings);
+  } finally {
+    await shown.refresh();
+  }
+}
+
+async function chooseModel() {
+  const commands = await conversation().then((shown) => shown.commands()).catch(() => []);
+  const names = commands.find(({ name }) => name === "model")?.completions ?? [];
+  panels.askForModel(byId("model").textContent, names, (model) => configure({ model }));
+}
+
+async function undo() {
+  const shown = current;
+  const undone = await waitingFor("Undoing", post(`${shown.base}/undo`));
+  shown.addOutput(...panels.undoneNote(undone));
+  if (shown === current) composer.offer(undone.prompt);
+}
+
+/** The action, with any failure shown to the user. */
+const guarded = (action) => async () => {
+  complain(null);
+  try {
+    await action();
+  } catch (error) {
+    complain(error);
+  }
+};
+
+const clicks = {
+  new: startAfresh,
+  stop: () => post(`${current.base}/interrupt`),
+  changes: () => panels.showChanges(current.base),
+  usage: () => panels.showUsage(current.base, current.cost),
+  undo: () => panels.confirmUndo(current.state.last_prompt, guarded(undo)),
+  compact: () => waitingFor("Compacting", post(`${current.base}/compact`)),
+  model: chooseModel,
+};
+for (const [id, action] of Object.entries(clicks)) byId(id).addEventListener("click", guarded(action));
+byId("mode").addEventListener("change", guarded(() => configure({ permission_mode: byId("mode").value })));
+byId("problem").lastElementChild.addEventListener("click", () => complain(null));
+for (const starter of byId("starters").children) {
+  starter.addEventListener("click", () => composer.offer(starter.dataset.text));
+}
+
+addEventListener("keydown", (event) => {
+  if (event.defaultPrevented || event.isComposing || byId("panel").open) return;
+  if (event.key === "Escape" && !byId("stop").hidden) byId("stop").click();
+  if (event.key === "k" && (event.ctrlKey || event.metaKey)) {
+    event.preventDefault();
+    sidebar.focusSearch();
+  }
+});
+
+addEventListener("unauthorized", () =>
+  panels.askForToken(async (token) => {
+    setToken(token);
+    await get("api/info");
+    info = null;
+    followAddress();
+  }),
+);
+addEventListener("hashchange", followAddress);
+followAddress();

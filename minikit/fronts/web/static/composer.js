@@ -1,0 +1,119 @@
+// The message box: its draft, its images, and sending.
+
+import { IMAGE_TYPES, byId, h, imagesIn, recall, remember } from "./dom.js";
+import { Suggestions } from "./suggestions.js";
+
+export class Composer {
+  #entry = byId("entry");
+  #images = [];
+  #key = "";
+  #host;
+  #suggestions;
+
+  /** The host has `submit(text, images)`, `commands()` and `complain(error)`. */
+  constructor(host) {
+    this.#host = host;
+    this.#suggestions = new Suggestions(this.#entry, byId("suggestions"), host.commands);
+    this.#entry.addEventListener("input", () => this.#textChanged());
+    this.#entry.addEventListener("keydown", (event) => this.#onKey(event));
+    this.#entry.addEventListener("paste", (event) => this.#takeFiles(event, event.clipboardData));
+    this.#entry.addEventListener("drop", (event) => this.#takeFiles(event, event.dataTransfer));
+    byId("composer").addEventListener("submit", (event) => {
+      event.preventDefault();
+      this.#submit();
+    });
+  }
+
+  /** Shows the draft that is kept under this key. */
+  open(key) {
+    this.#key = key;
+    this.#set(recall(`draft:${key}`) ?? "", recall(`images:${key}`) ?? []);
+  }
+
+  /** Keeps the present draft under another key. */
+  moveTo(key) {
+    const [text, images] = [this.#entry.value, this.#images];
+    remember(`draft:${this.#key}`, "");
+    remember(`images:${this.#key}`, []);
+    this.#key = key;
+    this.#set(text, images);
+  }
+
+  /** Puts the text before whatever is being written. */
+  offer(text, images = []) {
+    this.#set([text, this.#entry.value].filter(Boolean).join("\n"), [...images, ...this.#images]);
+    this.focus();
+  }
+
+  focus() {
+    this.#entry.focus();
+  }
+
+  #set(text, images) {
+    if (this.#entry.value !== text) this.#entry.value = text;
+    this.#textChanged();
+    this.#setImages(images);
+  }
+
+  #textChanged() {
+    remember(`draft:${this.#key}`, this.#entry.value);
+    this.#entry.style.height = "auto";
+    this.#entry.style.height = `${this.#entry.scrollHeight}px`;
+  }
+
+  #setImages(images) {
+    this.#images = images;
+    remember(`images:${this.#key}`, images);
+    const thumbnail = (image, index) => {
+      const onclick = () => this.#setImages(images.toSpliced(index, 1));
+      return h("button", { type: "button", "aria-label": "Remove this image", onclick }, image);
+    };
+    byId("images").replaceChildren(...imagesIn(images).map(thumbnail));
+  }
+
+  #onKey(event) {
+    if (event.isComposing) return;
+    if (this.#suggestions.takes(event)) return event.preventDefault();
+    if (event.key === "Enter" && !event.shiftKey) {
+      event.preventDefault();
+      this.#submit();
+    }
+  }
+
+  async #takeFiles(event, { files }) {
+    if (files.length) event.preventDefault();
+    for (const file of [...files]) {
+      if (IMAGE_TYPES.includes(file.type)) {
+        const image = await imageBlock(file);
+        this.#setImages([...this.#images, image]);
+      } else {
+        this.#host.complain(new Error(`${file.name} is not a PNG, JPEG, GIF or WebP image. Attach a project's file with @.`));
+      }
+    }
+  }
+
+  async #submit() {
+    const [text, images] = [this.#entry.value, this.#images];
+    if (!text.trim() && !images.length) return;
+    this.#set("", []);
+    this.#suggestions.hide();
+    try {
+      await this.#host.submit(text, images);
+    } catch (error) {
+      this.offer(text, images);
+      this.#host.complain(error);
+    }
+  }
+}
+
+function imageBlock(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onerror = () => reject(reader.error);
+    reader.onload = () => {
+      const data = reader.result.slice(reader.result.indexOf(",") + 1);
+      resolve({ type: "image", source: { type: "base64", media_type: file.type, data } });
+    };
+    reader.readAsDataURL(file);
+  });
+}

@@ -1,0 +1,85 @@
+// The list of conversations, and its search.
+
+import { get } from "./api.js";
+import { byId, h } from "./dom.js";
+
+const POLL = 4000; // milliseconds; a tab's one stream is for the conversation that it shows
+const MAX_SHOWN = 200;
+const STATES = { running: "Running", waiting: "Needs you", elsewhere: "Open elsewhere" };
+const UNITS = [["d", 86400], ["h", 3600], ["min", 60]];
+
+export class Sidebar {
+  #conversations = [];
+  #current = "";
+  #drawn = "";
+  #list = byId("conversations");
+  #search = byId("search");
+
+  constructor() {
+    this.#search.addEventListener("input", () => this.#draw());
+    byId("menu").addEventListener("click", () => this.#slide(!document.body.classList.contains("listing")));
+    byId("scroller").addEventListener("click", () => this.#slide(false));
+    byId("sidebar").addEventListener("click", ({ target }) => target.closest("a, button") && this.#slide(false));
+    byId("sidebar").addEventListener("keydown", (event) => this.#onKey(event));
+    setInterval(() => document.hidden || this.refresh(), POLL);
+  }
+
+  focusSearch() {
+    this.#slide(true);
+    this.#search.select();
+    this.#search.focus();
+  }
+
+  select(id) {
+    this.#current = id;
+    this.#draw();
+  }
+
+  async refresh() {
+    const answer = await get("api/conversations").catch(() => null); // the old list stays meanwhile
+    if (answer) this.#conversations = answer.conversations;
+    this.#draw();
+  }
+
+  #slide(isOpen) {
+    document.body.classList.toggle("listing", isOpen);
+    byId("menu").setAttribute("aria-expanded", isOpen);
+  }
+
+  #onKey(event) {
+    const stops = [this.#search, ...this.#list.querySelectorAll("a")];
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (step) stops[stops.indexOf(event.target) + step]?.focus();
+    else if (event.key === "Enter" && event.target === this.#search) stops[1]?.click();
+    else if (event.key === "Escape") this.#slide(false);
+    else return;
+    event.preventDefault();
+  }
+
+  #draw() {
+    const words = this.#search.value.toLowerCase().split(/\s+/);
+    const rows = this.#conversations
+      .filter(({ title }) => title && words.every((word) => title.toLowerCase().includes(word)))
+      .slice(0, MAX_SHOWN)
+      .map((found) => ({ ...found, modified: age(found.modified), isCurrent: found.id === this.#current }));
+    const empty = this.#search.value ? "No title has those words." : "Conversations appear here, the terminal's too.";
+    const picture = JSON.stringify([rows, empty]);
+    if (picture === this.#drawn) return;
+    this.#drawn = picture;
+    const focused = this.#list.querySelector(":focus")?.hash;
+    this.#list.replaceChildren(...(rows.length ? rows.map(row) : [h("li.quiet", empty)]));
+    [...this.#list.querySelectorAll("a")].find((link) => link.hash === focused)?.focus();
+  }
+}
+
+function row({ id, title, modified, status, isCurrent }) {
+  const facts = h("span.facts", h("span", modified), STATES[status] && h(`span.state.${status}`, STATES[status]));
+  const attributes = { href: `#c=${id}`, title, "aria-current": isCurrent && "page" };
+  return h("li", h("a", attributes, h("span.name", title), facts));
+}
+
+function age(modified) {
+  const seconds = (Date.now() - new Date(typeof modified === "number" ? modified * 1000 : modified)) / 1000;
+  const [unit, size] = UNITS.find(([, length]) => seconds >= length) ?? [];
+  return unit ? `${Math.floor(seconds / size)} ${unit} ago` : "just now";
+}
