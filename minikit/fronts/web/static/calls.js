@@ -34,6 +34,11 @@ export class CallCard {
     return this.element.appendChild(h("div.nested"));
   }
 
+  /** Whether a question holds it up. */
+  setWaiting(isWaiting) {
+    this.#status.textContent = isWaiting ? "waiting for you" : "running";
+  }
+
   progress(text) {
     this.#live ??= this.element.appendChild(h("div.code.live"));
     this.#live.textContent = withoutTerminalCodes(this.#live.textContent + text).slice(-LIVE_CHARACTERS);

@@ -20,6 +20,7 @@ export class Conversation {
   #commands = null;
   #isClosed = false;
   #refreshSoon = soon(() => this.refresh(), 100);
+  #checkAgain = soon(() => this.#isClosed || this.refresh(), 3000); // no event says that it is free
 
   /** The host has `changed()`, `listChanged()`, `redrawing()`, `connection(words)`, `gone(error)` and `focus()`. */
   constructor(id, folder, host) {
@@ -70,6 +71,7 @@ export class Conversation {
     const state = await get(this.base).catch(() => null); // the stream reports a lost connection
     if (!state || this.#isClosed) return;
     this.state = state;
+    if (state.read_only) this.#checkAgain();
     state.questions.forEach((question) => this.questions.show(question));
     this.#host.changed();
     this.#host.listChanged();

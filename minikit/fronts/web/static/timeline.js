@@ -16,6 +16,7 @@ export class Timeline {
   #folder;
   #calls = new Map(); // those under way, by id
   #subagents = new Map(); // their timelines, by the id of the call
+  #asking = new Map(); // the id of each question's call
   #reply = null;
   #thinking = null;
 
@@ -57,6 +58,11 @@ export class Timeline {
         return this.#calls.get(event.call_id)?.progress(event.text);
       case "ToolFinished":
         return this.#finishCall(event);
+      case "Asked":
+        this.#asking.set(event.question.id, event.question.call?.id);
+        return this.#calls.get(event.question.call?.id)?.setWaiting(true);
+      case "Answered":
+        return this.#calls.get(this.#asking.get(event.question_id))?.setWaiting(false);
       case "FromSubagent":
         return this.#subagent(event.call_id)?.add(event.event);
       case "Blocked":
