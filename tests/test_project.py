@@ -8,6 +8,7 @@ from harness import ROOT
 from minikit.config.settings import LASTING, PER_MODEL
 from minikit.evals import flags as eval_flags
 from minikit.fronts.flags import make_parser
+from minikit.fronts.web import command as service
 
 
 def test_the_table_of_flags_matches_the_parser():
@@ -18,9 +19,9 @@ def test_the_table_of_flags_matches_the_parser():
 
 
 def test_every_flag_in_the_manual_exists():
-    of_other_programs = {"--ctx-size", "--port", "--oneline", "--sortr", "--strict", "--upgrade"}
-    of_other_programs |= {"--agent", "--skip-git-repo-check"}
-    parsers = make_parser(), eval_flags.make_parser()
+    of_other_programs = {"--ctx-size", "--oneline", "--sortr", "--strict", "--upgrade"}
+    of_other_programs |= {"--agent", "--skip-git-repo-check", "--json"}
+    parsers = make_parser(), eval_flags.make_parser(), service.own_parser()
     known = of_other_programs.union(*(parser._option_string_actions for parser in parsers))
     unknown = [
         (page.name, flag)
