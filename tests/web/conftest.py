@@ -1,6 +1,7 @@
 """Starts the real service, on a free port of loopback, against the scripted model."""
 
 import pytest
+from web_browser import tab as tab
 from web_service import Service
 
 

@@ -42,6 +42,10 @@ def add_routes(app: FastAPI, guard: Callable[..., Any]) -> None:
     async def page() -> FileResponse:
         return _file(STATIC / "index.html", "text/html")
 
+    @app.get("/jobs", include_in_schema=False)
+    async def jobs_page() -> FileResponse:
+        return _file(STATIC / "jobs.html", "text/html")
+
     @app.get("/report", include_in_schema=False)
     async def report_viewer() -> FileResponse:
         return _file(STATIC / "report.html", "text/html", REPORT_POLICY)

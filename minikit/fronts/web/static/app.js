@@ -5,6 +5,7 @@ import { Composer } from "./composer.js";
 import { drawControls } from "./controls.js";
 import { Conversation } from "./conversation.js";
 import { byId, h, soon } from "./dom.js";
+import { complain, guarded, showConnection } from "./notices.js";
 import * as panels from "./panels.js";
 import { Place } from "./place.js";
 import { Sidebar } from "./sidebar.js";
@@ -34,16 +35,6 @@ const conversationHost = {
     complain(new Error("That conversation is not here. Choose one from the list, or start a new one."));
   },
 };
-
-function complain(error) {
-  byId("problem").hidden = !error;
-  byId("problem").firstElementChild.textContent = error?.message ?? "";
-}
-
-function showConnection(words) {
-  byId("connection").hidden = !words;
-  byId("connection").textContent = words;
-}
 
 // --- Which conversation is shown ---
 
@@ -167,16 +158,6 @@ async function undo() {
   if (shown === current) composer.offer(undone.prompt);
 }
 
-/** The action, with any failure shown to the user. */
-const guarded = (action) => async () => {
-  complain(null);
-  try {
-    await action();
-  } catch (error) {
-    complain(error);
-  }
-};
-
 const clicks = {
   new: startAfresh,
   stop: () => post(`${current.base}/interrupt`),
@@ -188,7 +169,6 @@ const clicks = {
 };
 for (const [id, action] of Object.entries(clicks)) byId(id).addEventListener("click", guarded(action));
 byId("mode").addEventListener("change", guarded(() => configure({ permission_mode: byId("mode").value })));
-byId("problem").lastElementChild.addEventListener("click", () => complain(null));
 for (const starter of byId("starters").children) {
   starter.addEventListener("click", () => composer.offer(starter.dataset.text));
 }

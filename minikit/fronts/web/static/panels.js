@@ -7,7 +7,7 @@ const dialog = byId("panel");
 dialog.querySelector("header button").addEventListener("click", () => dialog.close());
 dialog.addEventListener("click", ({ target }) => target === dialog && dialog.close());
 
-function show(title, content, { wide = false } = {}) {
+export function show(title, content, { wide = false } = {}) {
   byId("panel-title").textContent = title;
   byId("panel-body").replaceChildren(...content);
   dialog.classList.toggle("wide", wide);

@@ -1,21 +1,28 @@
-// The list of conversations, and its search.
+// The list of conversations or jobs, and its search.
 
 import { get } from "./api.js";
 import { byId, h } from "./dom.js";
 
 const POLL = 4000; // milliseconds; a tab's one stream is for the conversation that it shows
 const MAX_SHOWN = 200;
-const STATES = { running: "Running", waiting: "Needs you", elsewhere: "Open elsewhere" };
+const CONVERSATIONS = {
+  load: async () => (await get("api/conversations")).conversations,
+  link: "#c=",
+  states: { running: "Running", waiting: "Needs you", elsewhere: "Open elsewhere" },
+  empty: "Conversations appear here, the terminal's too.",
+};
 const UNITS = [["d", 86400], ["h", 3600], ["min", 60]];
 
 export class Sidebar {
-  #conversations = [];
+  #kind;
+  #entries = [];
   #current = "";
   #drawn = "";
-  #list = byId("conversations");
+  #list = byId("sidebar").querySelector("ul");
   #search = byId("search");
 
-  constructor() {
+  constructor(kind = CONVERSATIONS) {
+    this.#kind = kind;
     this.#search.addEventListener("input", () => this.#draw());
     byId("menu").addEventListener("click", () => this.#slide(!document.body.classList.contains("listing")));
     byId("scroller").addEventListener("click", () => this.#slide(false));
@@ -36,8 +43,7 @@ export class Sidebar {
   }
 
   async refresh() {
-    const answer = await get("api/conversations").catch(() => null); // the old list stays meanwhile
-    if (answer) this.#conversations = answer.conversations;
+    this.#entries = await this.#kind.load().catch(() => this.#entries); // the old list stays meanwhile
     this.#draw();
   }
 
@@ -58,23 +64,23 @@ export class Sidebar {
 
   #draw() {
     const words = this.#search.value.toLowerCase().split(/\s+/);
-    const rows = this.#conversations
+    const rows = this.#entries
       .filter(({ title }) => title && words.every((word) => title.toLowerCase().includes(word)))
       .slice(0, MAX_SHOWN)
       .map((found) => ({ ...found, modified: age(found.modified), isCurrent: found.id === this.#current }));
-    const empty = this.#search.value ? "No title has those words." : "Conversations appear here, the terminal's too.";
+    const empty = this.#search.value ? "No title has those words." : this.#kind.empty;
     const picture = JSON.stringify([rows, empty]);
     if (picture === this.#drawn) return;
     this.#drawn = picture;
     const focused = this.#list.querySelector(":focus")?.hash;
-    this.#list.replaceChildren(...(rows.length ? rows.map(row) : [h("li.quiet", empty)]));
+    this.#list.replaceChildren(...(rows.length ? rows.map((entry) => row(entry, this.#kind)) : [h("li.quiet", empty)]));
     [...this.#list.querySelectorAll("a")].find((link) => link.hash === focused)?.focus();
   }
 }
 
-function row({ id, title, modified, status, isCurrent }) {
-  const facts = h("span.facts", h("span", modified), STATES[status] && h(`span.state.${status}`, STATES[status]));
-  const attributes = { href: `#c=${id}`, title, "aria-current": isCurrent && "page" };
+function row({ id, title, modified, status, isCurrent }, { link, states }) {
+  const facts = h("span.facts", h("span", modified), states[status] && h(`span.state.${status}`, states[status]));
+  const attributes = { href: link + id, title, "aria-current": isCurrent && "page" };
   return h("li", h("a", attributes, h("span.name", title), facts));
 }
 

@@ -39,7 +39,7 @@ export class Timeline {
   add(event) {
     switch (event.type) {
       case "Reset":
-        this.#endRun();
+        this.endRun();
         return this.#root.replaceChildren();
       case "Prompted":
         return this.append(prompt(event));
@@ -73,7 +73,7 @@ export class Timeline {
       case "Compacted":
         return this.append(compaction(event));
       case "Finished":
-        this.#endRun();
+        this.endRun();
         return this.#conclude(event.outcome);
     }
   }
@@ -111,7 +111,7 @@ export class Timeline {
   #finishCall({ call, result, html }) {
     const card = this.#calls.get(call.id) ?? this.#start({ call, subject: "" });
     card.finish(result, html);
-    this.#subagents.get(call.id)?.#endRun();
+    this.#subagents.get(call.id)?.endRun();
     this.#subagents.delete(call.id);
     this.#calls.delete(call.id);
   }
@@ -123,10 +123,10 @@ export class Timeline {
     return this.#subagents.get(id);
   }
 
-  #endRun() {
+  endRun() {
     this.#endReply();
     for (const card of this.#calls.values()) card.abandon();
-    for (const timeline of this.#subagents.values()) timeline.#endRun();
+    for (const timeline of this.#subagents.values()) timeline.endRun();
     this.#calls.clear();
     this.#subagents.clear();
   }

@@ -1,0 +1,137 @@
+// One open job: it joins the stream to the timeline, and draws the job's state and questions.
+
+import { get } from "./api.js";
+import { byId, counted, h, soon } from "./dom.js";
+import { showConnection } from "./notices.js";
+import { Questions } from "./questions.js";
+import { EventStream } from "./stream.js";
+import { Timeline } from "./timeline.js";
+
+export const STATES = {
+  queued: "Queued",
+  running: "Running",
+  waiting: "Needs you",
+  done: "Done",
+  failed: "Failed",
+  cancelled: "Cancelled",
+};
+const ENDED = ["done", "failed", "cancelled"];
+const CHANGE_STATE = ["RunStarted", "Asked", "Answered", "Finished", "Reset"];
+const POLL = 1500; // milliseconds; a job can change its state with no event, as when its worker dies
+
+export class Job {
+  #state = null;
+  #host;
+  #timeline = new Timeline(byId("timeline"));
+  #questions;
+  #stream;
+  #requests = 0;
+  #drawnRequest = 0;
+  #isClosed = false;
+  #refreshSoon = soon(() => this.refresh(), 100);
+  #poll = soon(() => this.refresh(), POLL);
+
+  /** The host has `listChanged()`, `redrawing()` and `gone()`. */
+  constructor(id, host) {
+    this.id = id;
+    this.base = `api/jobs/${encodeURIComponent(id)}`;
+    this.#host = host;
+    this.#questions = new Questions(byId("questions"), this.base, () => byId("standing").focus());
+    this.#stream = new EventStream(this.base, {
+      events: (events) => this.#take(events),
+      connected: () => showConnection(""),
+      dropped: (error) => this.#dropped(error),
+      gone: host.gone,
+    });
+    this.refresh();
+  }
+
+  close() {
+    this.#isClosed = true;
+    this.#stream.close();
+  }
+
+  get #hasEnded() {
+    return ENDED.includes(this.#state?.status);
+  }
+
+  async refresh() {
+    if (this.#isClosed) return;
+    const request = ++this.#requests;
+    const state = await get(this.base).catch(() => null); // the stream reports a lost connection
+    if (this.#isClosed) return;
+    if (state && request > this.#drawnRequest) {
+      this.#drawnRequest = request;
+      this.#adopt(state);
+    }
+    if (!this.#hasEnded) this.#poll();
+  }
+
+  #adopt(state) {
+    if (JSON.stringify(state) === JSON.stringify(this.#state)) return;
+    this.#showQuestions(state.questions);
+    this.#state = state;
+    if (state.status === "cancelled") this.#timeline.endRun();
+    drawJob(state, this.#hasEnded);
+    this.#host.listChanged();
+  }
+
+  // From the state and not from events, since a job's question outlasts the run that asked it.
+  #showQuestions(open) {
+    const closed = (this.#state?.questions ?? []).filter(({ id }) => !open.some((question) => question.id === id));
+    for (const { id } of closed) this.#questions.add({ type: "Answered", question_id: id });
+    for (const question of open) this.#questions.show(question);
+  }
+
+  #take(events) {
+    for (const event of events) {
+      if (event.type === "Reset") this.#host.redrawing();
+      // The end of a run need not be the end of the job, whose outcome is drawn from its state.
+      if (event.type !== "Finished") this.#timeline.add(event);
+      else if (event.outcome.status !== "paused") this.#timeline.endRun();
+    }
+    if (events.some((event) => CHANGE_STATE.includes(event.type))) this.#refreshSoon();
+  }
+
+  async #dropped(error) {
+    if (error) return showConnection(`Reconnecting… ${error.status ? error.message : "Your place is kept."}`);
+    await this.refresh();
+    if (this.#hasEnded) this.#stream.close();
+  }
+}
+
+/** Clears what was drawn of a job. */
+export function drawNoJob(title) {
+  for (const id of ["timeline", "questions"]) byId(id).replaceChildren();
+  for (const id of ["actions", "standing"]) byId(id).hidden = true;
+  byId("title").textContent = title;
+  document.title = "Jobs · mini-agent";
+}
+
+function drawJob(state, hasEnded) {
+  const { id, title, status, attempts, outcome } = state;
+  byId("title").textContent = title;
+  document.title = `${STATES[status]} · ${title.slice(0, 60)} · mini-agent`;
+  byId("report").href = `report#jobs/${id}`;
+  for (const part of ["actions", "standing"]) byId(part).hidden = false;
+  for (const part of ["changes", "download"]) byId(part).hidden = !hasEnded;
+  byId("report").hidden = !attempts;
+  if (hasEnded && document.activeElement === byId("cancel")) byId("standing").focus();
+  byId("cancel").hidden = hasEnded;
+  byId("standing-words").replaceChildren(
+    h("p", h(`span.state.${status}`, STATES[status]), " ", h("span.quiet", remarks(state).join(" "))),
+    h("p.prose", status === "failed" && outcome?.text),
+  );
+}
+
+function remarks({ status, attempts, outcome }) {
+  const { added = [], modified = [], deleted = [] } = outcome?.changes ?? {};
+  const changed = added.length + modified.length + deleted.length;
+  return [
+    status === "queued" && "It starts when a worker is free.",
+    status === "running" && "It goes on if you close this page.",
+    status === "failed" && "Put the cause right, and submit a new job.",
+    changed > 0 && `Changed ${counted(changed, "file")} in its copy. Download the patch to apply it.`,
+    attempts > 1 && `Attempt ${attempts}.`,
+  ].filter(Boolean);
+}

@@ -1,0 +1,105 @@
+// Starts the jobs' page, follows the address, and joins each control to its request.
+
+import { get, post, send, setToken } from "./api.js";
+import { button, byId, counted, h, soon } from "./dom.js";
+import { JobForm } from "./job-form.js";
+import { Job, STATES, drawNoJob } from "./job.js";
+import { complain, guarded, showConnection } from "./notices.js";
+import * as panels from "./panels.js";
+import { Place } from "./place.js";
+import { Sidebar } from "./sidebar.js";
+
+let current = null; // the job that is shown; null while the form is
+
+const sidebar = new Sidebar({
+  load: async () => (await get("api/jobs")).jobs.map((job) => ({ ...job, modified: job.created })),
+  link: "#j=",
+  states: STATES,
+  empty: "Jobs appear here.",
+});
+const place = new Place(byId("scroller"), byId("timeline"), byId("latest"));
+const form = new JobForm((id) => (location.hash = `j=${id}`));
+
+const jobHost = {
+  listChanged: soon(() => sidebar.refresh(), 200),
+  redrawing: () => place.open(`job:${current.id}`),
+  gone() {
+    history.replaceState(null, "", location.pathname);
+    followAddress();
+    complain(new Error("That job is not here; old ones are cleared. Choose one from the list, or submit a new one."));
+  },
+};
+
+function followAddress() {
+  const id = new URLSearchParams(location.hash.slice(1)).get("j") ?? "";
+  current?.close();
+  place.open(`job:${id}`);
+  drawNoJob(id ? "Job" : "New job");
+  complain(null);
+  showConnection("");
+  current = id ? new Job(id, jobHost) : null;
+  form.setShown(!id);
+  if (id) byId("scroller").focus({ focusVisible: false });
+  sidebar.select(id);
+}
+
+/** As bytes, since a patch need not be UTF-8. */
+const patchOf = async (job) => (await send(`${job.base}/patch`)).blob();
+
+const showNoChanges = () => panels.show("Changes", [h("p", "This job changed no files.")]);
+
+async function showPatch(job) {
+  const patch = await patchOf(job);
+  if (!patch.size) return showNoChanges();
+  const cards = await panels.diffCards(await patch.text());
+  const advice = h("p.quiet", "Download the patch, then run ", h("code", `git apply ${patchName(job)}`), " in your folder.");
+  panels.show(`Changes to ${counted(cards.length, "file")}`, [advice, ...cards], { wide: true });
+}
+
+const patchName = (job) => `job-${job.id}.patch`;
+
+async function downloadPatch(job) {
+  const patch = await patchOf(job);
+  if (!patch.size) return showNoChanges();
+  const url = URL.createObjectURL(patch);
+  h("a", { href: url, download: patchName(job) }).click();
+  URL.revokeObjectURL(url);
+}
+
+function confirmCancel(job) {
+  const close = () => byId("panel").close();
+  const cancel = guarded(async () => {
+    close();
+    await post(`${job.base}/cancel`);
+    await job.refresh();
+  });
+  panels.show("Cancel this job?", [
+    h("p", "It stops, and cannot be started again."),
+    h("div.answers", button("button.primary", "Cancel it", cancel), button("button", "Keep it", close)),
+  ]);
+}
+
+function startAfresh() {
+  location.hash = "";
+  form.setShown(true);
+}
+
+const clicks = { new: startAfresh, changes: showPatch, download: downloadPatch, cancel: confirmCancel };
+for (const [id, action] of Object.entries(clicks)) byId(id).addEventListener("click", guarded(() => action(current)));
+
+addEventListener("keydown", (event) => {
+  if (event.key !== "k" || !(event.ctrlKey || event.metaKey) || byId("panel").open) return;
+  event.preventDefault();
+  sidebar.focusSearch();
+});
+
+addEventListener("unauthorized", () =>
+  panels.askForToken(async (token) => {
+    setToken(token);
+    await get("api/info");
+    location.reload();
+  }),
+);
+addEventListener("hashchange", followAddress);
+followAddress();
+sidebar.refresh();
