@@ -41,7 +41,7 @@ from minikit.host.gate.proposal import Proposal, Toolset
 from minikit.host.hooks.dispatch import Hooks
 from minikit.host.limits import Budget, Repeats
 from minikit.host.mcp.servers import BARE_BASH, Route
-from minikit.host.options import Options, Task, blocks_of
+from minikit.host.options import Functions, Options, Task, blocks_of
 from minikit.host.runs import ENCLOSING_AGENTS, INTERRUPTED, Work
 from minikit.host.session import Session
 from minikit.host.transcript import pending
@@ -633,9 +633,12 @@ class Agent:
 
     # Running and directing
 
-    async def run(self, task: Task = None, *, execute_tools: bool | None = None) -> Outcome:
-        """With no task, carry on from where the transcript ends."""
-        return await self._runs.perform(self._turn(task, execute_tools))
+    async def run(
+        self, task: Task = None, *, execute_tools: bool | None = None, tools: Functions = ()
+    ) -> Outcome:
+        """With no task, carry on from where the transcript ends. `tools` are for this run alone."""
+        turn = self._turn(task, execute_tools)
+        return await self._runs.perform(partial(self._session.with_tools, tools, turn))
 
     def stream(
         self, task: Task = None, *, execute_tools: bool | None = None
@@ -663,6 +666,16 @@ class Agent:
     async def interrupt(self) -> Outcome | None:
         """Stop the run, and give its outcome. None if there was no run."""
         return await self._runs.stop()
+
+    @property
+    def can_ask(self) -> bool:
+        """Whether it was made with `ask` or `attended`."""
+        return self._session.ask is not None
+
+    async def ask(self, question: Question) -> Answer:
+        """Put the caller's own question to whoever answers the agent's. With nobody, it is no."""
+        ask = self._session.ask
+        return await self._runs.stoppable(ask(question)) if ask else Answer(False)
 
     def answer(self, question_id: str, answer: Answer | bool) -> bool:
         """Whether it counted: only the first answer to an open question does."""

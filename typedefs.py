@@ -446,7 +446,7 @@ class Choice:
 class Question(Serialisable):
     """A "choice" is answered by approving, with the labels chosen, or other words, as feedback."""
 
-    kind: Literal["permission", "plan", "trust", "download", "retry", "choice"]
+    kind: Literal["permission", "plan", "trust", "download", "retry", "choice", "approval"]
     text: str
     detail: str = ""  # the exact command, diff, plan or set-up that the question is about
     call: ToolCall | None = None

@@ -17,13 +17,14 @@ from typedefs import (
 )
 
 Task = str | list[Block] | None
+Functions = Sequence[Callable[..., Any]]
 Asker = Callable[[Question], Answer | bool | Awaitable[Answer | bool]]
 
 
 class Options(TypedDict, total=False):
     cwd: str | Path
     environ: Mapping[str, str]
-    tools: Sequence[Callable[..., Any]]
+    tools: Functions
     ask: Asker | None
     attended: bool
     on_event: Emit | None

@@ -28,7 +28,7 @@ from minikit.host.mcp.handles import Route, User
 from minikit.host.mcp.offer import Offer
 from minikit.host.mcp.servers import Servers
 from minikit.host.model_choice import Models
-from minikit.host.options import Options
+from minikit.host.options import Functions, Options
 from minikit.host.runs import Questions, Runs
 from minikit.host.shell.network import Network
 from minikit.host.shell.shell import Shell
@@ -289,6 +289,15 @@ class Session:
         for wrapper in self._wrappers:
             work = partial(wrapper, operation, work)
         return await work()
+
+    async def with_tools(self, functions: Functions, work: Callable[[], Awaitable[T]]) -> T:
+        """The model is offered these functions too, for as long as the work lasts."""
+        if not functions:
+            return await work()
+        extra = FunctionServer(functions)
+        await self.ready()
+        async with self.servers.including("run", extra):
+            return await work()
 
     async def begin_run(self) -> None:
         """Forget what held for the last run alone."""

@@ -210,7 +210,8 @@ async def test_run_agent_checks_its_destination_first(cli, model):
 def test_the_keywords_are_typed_and_the_public_names_documented():
     own = {"cwd", "environ", "tools", "ask", "attended", "on_event", "wrap"}
     assert set(Options.__annotations__) == own | set(LASTING | PER_RUN)
-    quoted = " ".join(re.findall("`(.*?)`", (ROOT / "docs/python.md").read_text()))
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("python.md", "workflows.md"))
+    quoted = " ".join(re.findall("`(.*?)`", pages))
     names = [*mini_agent.__all__, *minikit.team.__all__, *own]
     assert [name for name in names if not re.search(rf"\b{name}\b", quoted)] == []
 

@@ -64,3 +64,24 @@ def test_skill(cli, model, example):
     model.script(Call("Skill", skill="haiku"), "red in the winter")
     assert example("skill") == "red in the winter\n"
     assert "Name a season" in cli.results[0]
+
+
+@pytest.mark.slow
+def test_triage(model, example):
+    model.script("An index is off by one.", Call("Route", step="fix"), "Fixed.")
+    assert example("triage", "It crashes") == "triage -> fix\nFixed.\n"
+
+
+@pytest.mark.slow
+def test_repair(cli, model, example):
+    write = Call("Write", file_path="hi.txt", content="hi")
+    model.script("Done, I think.", write, "Now it is there.")
+    assert example("repair", "Write hi.txt", "cat hi.txt") == "Now it is there.\n"
+    assert "No such file" in cli.last.words[-1]
+
+
+@pytest.mark.slow
+def test_handoff(cli, model, example):
+    model.script(Call("Handoff", agent="engineer", brief="Find main."), "In app.py.")
+    assert example("handoff", "Where does it start?") == "In app.py.\n"
+    assert cli.last.words == ["Find main."]

@@ -75,7 +75,8 @@ class _FunctionTool:
             raise SetupError(f"The tool {self.name} takes *args or **kwargs. Name each parameter.")
         for part in (schema, *schema["properties"].values()):
             part.pop("title", None)
-        self.description = Tool(self.name, inspect.getdoc(function) or self.name, schema)
+        read_only = getattr(function, "read_only", False) is True
+        self.description = Tool(self.name, inspect.getdoc(function) or self.name, schema, read_only)
 
     async def call(self, arguments: Json) -> ToolResult:
         from pydantic import ValidationError

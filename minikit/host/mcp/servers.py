@@ -4,7 +4,8 @@ import asyncio
 import hashlib
 import importlib
 import re
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -78,6 +79,22 @@ class Servers:
         for name, route in self.routes.items():
             if route.handle not in self.named and name != route.name_on_server:
                 raise SetupError(f"Two tools are named {route.name_on_server}. Rename one of them.")
+
+    @asynccontextmanager
+    async def including(self, name: str, server: Server) -> AsyncIterator[None]:
+        """One more of the host's own servers, for a while."""
+        handle = ServerHandle(ServerSpec(name, "builtin"), server)
+        await handle.connect()
+        for tool in handle.tools:
+            if tool.name in self.routes:
+                raise SetupError(f"Two tools are named {tool.name}. Rename one of them.")
+        self.handles.append(handle)
+        self._route()
+        try:
+            yield
+        finally:
+            self.handles.remove(handle)
+            self._route()
 
     @property
     def failed(self) -> list[ServerHandle]:

@@ -1,0 +1,17 @@
+"""Several agents: side by side under a manager, or step by step in a workflow."""
+
+from minikit.team.definition import check_definition, workflow_from_json
+from minikit.team.manager import AgentManager
+from minikit.team.steps import END, WorkflowError, WorkflowResult, WorkflowStep
+from minikit.team.workflow import AgentWorkflow
+
+__all__ = [
+    "END",
+    "AgentManager",
+    "AgentWorkflow",
+    "WorkflowError",
+    "WorkflowResult",
+    "WorkflowStep",
+    "check_definition",
+    "workflow_from_json",
+]

@@ -1,0 +1,146 @@
+"""One prompt's way to its answer: through handoffs, and on from a transcript after a crash."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from mini_agent import Agent
+from minikit.prompts import prompt
+from typedefs import (
+    Changes,
+    EndRun,
+    Event,
+    Outcome,
+    Prompted,
+    Replied,
+    SetupError,
+    ToolCall,
+    ToolFinished,
+)
+
+
+@dataclass
+class Turn:
+    """Saved before the prompt is sent. The transcript then tells how far the turn has come."""
+
+    agent_id: str  # who owns it now
+    prompt: str
+    transcript: Path | None = None  # None until it has a conversation
+    prompts_before: int = 0  # if the transcript has more prompts than this, it has this one
+    handoffs: int = 0
+    outcome: Outcome | None = None  # of its latest run, with what all of them spent and changed
+
+    def record(self, outcome: Outcome) -> Outcome:
+        self.outcome = with_totals(outcome, self.outcome) if self.outcome else outcome
+        return self.outcome
+
+    def hand_to(self, agent_id: str, brief: str) -> None:
+        self.agent_id, self.prompt = agent_id, as_data(brief)
+        self.transcript, self.prompts_before = None, 0
+        self.handoffs += 1
+
+
+def as_data(text: str) -> str:
+    """A model's words are never a /command."""
+    return f" {text}" if text.startswith("/") else text
+
+
+def with_totals(outcome: Outcome, other: Outcome) -> Outcome:
+    """The outcome, counting also what the other run spent and changed."""
+    ours, theirs = outcome.changes, other.changes
+    added = {*theirs.added, *ours.added}
+    came_back = set(theirs.deleted) & set(ours.added)
+    changes = Changes(
+        ours.available or theirs.available,
+        sorted(added - came_back - set(ours.deleted)),
+        sorted({*theirs.modified, *ours.modified} - added - set(ours.deleted) | came_back),
+        sorted({*theirs.deleted, *ours.deleted} - added),
+    )
+    cost = None
+    if outcome.cost_usd is not None and other.cost_usd is not None:
+        cost = outcome.cost_usd + other.cost_usd
+    return replace(outcome, usage=outcome.usage + other.usage, cost_usd=cost, changes=changes)
+
+
+# --- Tools ---
+
+
+def handoff_tool(targets: Sequence[str]) -> Callable[..., Any]:
+    async def handoff(agent: str, brief: str) -> EndRun:
+        if not brief.strip():
+            raise ValueError(prompt("team/empty_brief"))
+        return EndRun(prompt("team/handed_off", agent=agent))
+
+    return _as_tool(handoff, "Handoff", "agent", targets)
+
+
+def route_tool(names: Sequence[str]) -> Callable[..., Any]:
+    """It is only ever offered to a run that executes no tools."""
+
+    async def route(step: str) -> str:
+        return step
+
+    return _as_tool(route, "Route", "step", names)
+
+
+def _as_tool(function: Any, name: str, parameter: str, values: Sequence[str]) -> Callable[..., Any]:
+    function.__name__, function.__doc__ = name, prompt(f"team/{name}")
+    function.__annotations__[parameter] = Literal[tuple(values)]
+    function.read_only = True  # so that an agent in plan mode may call it
+    tool: Callable[..., Any] = function
+    return tool
+
+
+# --- Reading the transcript ---
+
+
+async def history_of(agent: Agent) -> list[Event]:
+    return await asyncio.to_thread(agent.history)
+
+
+def count_prompts(history: list[Event]) -> int:
+    return sum(isinstance(event, Prompted) and not event.steered for event in history)
+
+
+def handoff_in(history: list[Event]) -> ToolCall | None:
+    """The handoff that the conversation ends in, if it does."""
+    found = None
+    for event in reversed(history):
+        if isinstance(event, Prompted | Replied):
+            break
+        if isinstance(event, ToolFinished) and event.call.name == "Handoff":
+            found = found if event.result.is_error else event.call
+    return found
+
+
+async def return_to(agent: Agent, turn: Turn) -> None:
+    """The agent may have been elsewhere since, or may be a new one in another process."""
+    if not (turn.transcript and await asyncio.to_thread(turn.transcript.exists)):
+        raise SetupError(f"The transcript {turn.transcript} is gone, so its step cannot go on.")
+    await agent.switch(turn.transcript)
+
+
+async def carry_on(agent: Agent, turn: Turn, tools: Sequence[Callable[..., Any]]) -> Outcome:
+    """Do whatever is left of a turn that has a conversation, and nothing twice."""
+    await return_to(agent, turn)
+    history = await history_of(agent)
+    if count_prompts(history) <= turn.prompts_before:
+        return await agent.run(turn.prompt, tools=tools)
+    if tools and handoff_in(history):
+        return Outcome("done", transcript_path=turn.transcript)
+    if agent.state.has_work:
+        return await agent.run(tools=tools)
+    return replace(_answer_in(history), transcript_path=turn.transcript)
+
+
+def _answer_in(history: list[Event]) -> Outcome:
+    """Of a run that ended just before a crash."""
+    *earlier, last = (event.message for event in history if isinstance(event, Replied))
+    if last.stop_reason == "refusal":
+        return Outcome("failed", f"The model refused to go on. {last.text}", reason="refusal")
+    text = last.text
+    while earlier and earlier[-1].stop_reason == "max_tokens" and not earlier[-1].calls:
+        text = earlier.pop().text + text
+    return Outcome("done", text)

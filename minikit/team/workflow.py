@@ -1,0 +1,262 @@
+"""Runs a workflow. Each step goes: run, check (and repair), approval, choice of the next."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from mini_agent import Agent
+from minikit.prompts import prompt
+from minikit.team.checkpoint import Checkpoint, FinishedStep, Visit, load_checkpoint
+from minikit.team.manager import AgentManager
+from minikit.team.steps import (
+    END,
+    Decider,
+    Target,
+    WorkflowError,
+    WorkflowResult,
+    WorkflowStep,
+    check_steps,
+    checked_target,
+    filled_prompt,
+    following,
+)
+from minikit.team.turns import Turn, count_prompts, history_of, return_to, route_tool, with_totals
+from typedefs import (
+    Answer,
+    Changes,
+    CommandStarted,
+    Event,
+    Json,
+    Outcome,
+    Question,
+    SetupError,
+    ToolResult,
+)
+
+DEFAULT_MAX_STEPS = 50
+CHECK_SECONDS = 600
+MAX_ROUTE_TRIES = 3
+
+Approve = Callable[[Question], Answer | bool | Awaitable[Answer | bool]]
+OnCheckpoint = Callable[[Json], Awaitable[object]]
+
+
+class AgentWorkflow:
+    """Each step starts with no history, and sees only what its prompt names."""
+
+    def __init__(
+        self,
+        manager: AgentManager,
+        steps: Iterable[WorkflowStep],
+        *,
+        max_steps: int | None = None,
+        approve: Approve | None = None,
+    ) -> None:
+        self.manager, self.steps, self.approve = manager, tuple(steps), approve
+        check_steps(self.steps)
+        if max_steps is not None and max_steps < 1:
+            raise SetupError(f"max_steps must be 1 or more, not {max_steps}.")
+        self.max_steps = max_steps or max(DEFAULT_MAX_STEPS, len(self.steps))
+        for step in self.steps:
+            agent = manager.agent(step.agent_id)
+            if step.approval and not (approve or agent.can_ask):
+                raise SetupError(
+                    f"The step {step.name!r} needs approval, and there is nobody to ask. "
+                    "Give the workflow approve=, or give the step's agent ask= or attended=True."
+                )
+
+    async def run(
+        self,
+        task: str,
+        *,
+        checkpoint: Json | None = None,
+        on_checkpoint: OnCheckpoint | None = None,
+    ) -> WorkflowResult:
+        """Raises WorkflowError at the first step that does not finish."""
+        if checkpoint is None:
+            state = Checkpoint(task)
+            state.current = _visit_to(self.steps[0], state)
+        else:
+            state = load_checkpoint(checkpoint, [step.name for step in self.steps])
+        return await _Run(self, state, on_checkpoint).to_end()
+
+
+class _StepFailedError(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class _Run:
+    """No agent is reserved between stages, so a wait for a person holds up no other run."""
+
+    def __init__(
+        self, workflow: AgentWorkflow, state: Checkpoint, on_checkpoint: OnCheckpoint | None
+    ) -> None:
+        self._workflow, self._manager = workflow, workflow.manager
+        self._steps = {step.name: step for step in workflow.steps}
+        self._state = state
+        self._on_checkpoint = on_checkpoint
+        self._callers_error: Exception | None = None  # from `approve` or `on_checkpoint`
+
+    async def to_end(self) -> WorkflowResult:
+        state = self._state
+        while visit := state.current:
+            step = self._steps[visit.step]
+            try:
+                await self._advance(step, visit)
+            except _StepFailedError as failed:
+                raise WorkflowError(step, failed.outcome, state.outcomes, state.path) from None
+            except Exception as error:
+                if error is self._callers_error:
+                    raise
+                raise WorkflowError(step, error, state.outcomes, state.path) from error
+        deciders = [each.decided_by for each in state.finished]
+        return WorkflowResult(state.texts["input"], state.outcomes, state.path, deciders)
+
+    async def _advance(self, step: WorkflowStep, visit: Visit) -> None:
+        """Do one stage, and save."""
+        if visit.failure:
+            raise _StepFailedError(visit.failure)
+        if len(self._state.finished) >= self._workflow.max_steps:
+            text = f"The workflow reached its max_steps of {self._workflow.max_steps}."
+            raise _StepFailedError(Outcome("limit", text, reason="max_steps"))
+        if visit.stage == "run":
+            await self._run_agent(visit)
+        elif visit.stage == "check" and step.check is not None:
+            await self._check(step, visit)
+        elif visit.stage != "next" and step.approval:
+            await self._get_approval(step, visit)
+        else:
+            await self._move_on(step, visit)
+        await self._save()
+
+    async def _save(self) -> None:
+        if self._on_checkpoint:
+            await self._call_back(self._on_checkpoint, self._state.to_json())
+
+    async def _call_back(self, function: Callable[[Any], Any], argument: object) -> Any:
+        """What these raise is the caller's signal to itself, as to park a job."""
+        try:
+            return await _call(function, argument)
+        except Exception as error:
+            self._callers_error = error
+            raise
+
+    async def _run_agent(self, visit: Visit) -> None:
+        save = self._save if self._on_checkpoint else None
+        outcome = await self._manager.take_turn(visit.turn, isolated=True, save=save)
+        if outcome.status != "done":
+            raise _StepFailedError(outcome)
+        visit.stage = "check"
+
+    async def _check(self, step: WorkflowStep, visit: Visit) -> None:
+        complaint = await self._complaint(step, visit.outcome)
+        if complaint is None:
+            visit.stage = "approval"
+        elif visit.repairs >= step.max_repairs:
+            text = f"Its check failed, with {visit.repairs} repairs tried: {complaint}"
+            visit.failure = replace(visit.outcome, status="failed", text=text, reason="check")
+        else:
+            turn = visit.turn
+            async with self._manager.reserved(turn.agent_id) as agent:
+                await return_to(agent, turn)
+                turn.prompts_before = count_prompts(await history_of(agent))
+            turn.prompt = prompt("team/repair", output=complaint)
+            visit.stage, visit.repairs = "run", visit.repairs + 1
+
+    async def _complaint(self, step: WorkflowStep, outcome: Outcome) -> str | None:
+        """None if the check passes."""
+        if callable(step.check):
+            verdict = await _call(step.check, outcome)
+            if verdict and not isinstance(verdict, str):
+                return None
+            return verdict or prompt("team/check_said_no")
+        assert step.check
+        async with self._manager.reserved(step.agent_id) as agent:
+            result, has_run = await _run_command(agent, step.check)
+        if not has_run:  # no repair could mend that
+            text = f"Its check was not run: {result.text}"
+            raise _StepFailedError(replace(outcome, status="blocked", text=text, reason="check"))
+        return f"$ {step.check}\n{result.text}" if result.is_error else None
+
+    async def _get_approval(self, step: WorkflowStep, visit: Visit) -> None:
+        text = f"Approve the output of the step {step.name!r}?"
+        question = Question("approval", text, visit.outcome.text, detail_kind="markdown")
+        if self._workflow.approve:
+            given = await self._call_back(self._workflow.approve, question)
+            answer = given if isinstance(given, Answer) else Answer(given is True)
+        else:
+            answer = await self._manager.agent(step.agent_id).ask(question)
+        if not answer.approved:
+            text = f"Its output was rejected. {answer.feedback}".strip()
+            visit.failure = replace(visit.outcome, status="blocked", text=text, reason="rejected")
+            return
+        if answer.feedback:
+            edited = replace(visit.outcome, text=answer.feedback, structured_output=None)
+            visit.turn.outcome, visit.is_edited = edited, True
+        visit.stage = "next"
+
+    async def _move_on(self, step: WorkflowStep, visit: Visit) -> None:
+        target, decider = await self._decide(step, visit)
+        state = self._state
+        state.finished.append(FinishedStep(step.name, visit.outcome, decider))
+        state.current = None if target is END else _visit_to(self._steps[target], state)
+
+    async def _decide(self, step: WorkflowStep, visit: Visit) -> tuple[Target, Decider]:
+        if callable(step.next):
+            target = await _call(step.next, visit.outcome)
+            if target is not None or not step.routes:
+                return checked_target(step, target, self._workflow.steps), "function"
+        elif step.next is not None:
+            return step.next, "next"
+        if not step.routes:
+            return following(step, self._workflow.steps), "order"
+        async with self._manager.reserved(visit.turn.agent_id) as agent:
+            await return_to(agent, visit.turn)
+            return await _choose_route(agent, step, visit), "model"
+
+
+def _visit_to(step: WorkflowStep, state: Checkpoint) -> Visit:
+    return Visit(step.name, Turn(step.agent_id, filled_prompt(step, state.texts)))
+
+
+async def _call(function: Callable[[Any], Any], argument: object) -> Any:
+    """A plain function gets a thread, so that it may block."""
+    if inspect.iscoroutinefunction(function):
+        return await function(argument)
+    value = await asyncio.to_thread(function, argument)
+    return await value if inspect.isawaitable(value) else value
+
+
+async def _run_command(agent: Agent, command: str) -> tuple[ToolResult, bool]:
+    """Its result, and whether it got past the hooks and the gate."""
+    events: list[Event] = []
+    unsubscribe = agent.subscribe(events.append)
+    try:
+        result = await agent.run_command(command, gated=True, timeout=CHECK_SECONDS)
+    finally:
+        unsubscribe()
+    return result, any(isinstance(event, CommandStarted) for event in events)
+
+
+async def _choose_route(agent: Agent, step: WorkflowStep, visit: Visit) -> Target:
+    """No tool runs here, so the work stays as it was checked and approved."""
+    routes = step.routes or {}
+    targets: dict[str, Target] = {str(target): target for target in routes}
+    listed = "\n".join(f"- {target}: {description}" for target, description in routes.items())
+    task = prompt("team/choose", routes=listed)
+    if visit.is_edited:
+        task = f"{prompt('team/edited', text=visit.outcome.text)}\n\n{task}"
+    for _ in range(MAX_ROUTE_TRIES):
+        outcome = await agent.run(task, execute_tools=False, tools=[route_tool(list(targets))])
+        visit.turn.outcome = with_totals(visit.outcome, replace(outcome, changes=Changes()))
+        if outcome.status not in ("paused", "done"):
+            raise _StepFailedError(outcome)
+        calls = [call for call in outcome.pending_calls if call.name == "Route"]
+        if len(calls) == 1 and (name := str(calls[0].input.get("step"))) in targets:
+            return targets[name]
+        task = prompt("team/choose_again", names=", ".join(targets))
+    text = f"In {MAX_ROUTE_TRIES} tries the model chose none of {list(targets)}."
+    raise _StepFailedError(replace(visit.outcome, status="failed", text=text, reason="no_route"))
