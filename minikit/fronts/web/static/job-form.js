@@ -57,6 +57,7 @@ export class JobForm {
 
   #refuse(words) {
     byId("refusal").textContent = words;
+    if (words) byId("refusal").scrollIntoView({ block: "center" });
   }
 
   async #submit() {
