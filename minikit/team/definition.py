@@ -40,13 +40,13 @@ class StepDefinition(_Part):
     def as_step(self) -> WorkflowStep:
         # A null ends the workflow, which a missing key does not. Beside routes it says nothing.
         has_next = self.next is not None or ("next" in self.model_fields_set and not self.routes)
-        routes = self.routes and {_target(name): text for name, text in self.routes.items()}
+        routes = {_target(name): text for name, text in (self.routes or {}).items()}
         return WorkflowStep(
             self.name,
             self.agent_id,
             self.prompt,
             next=_target(self.next) if has_next else None,
-            routes=routes,
+            routes=None if self.routes is None else routes,
             check=self.check,
             max_repairs=self.max_repairs,
             approval=self.approval,

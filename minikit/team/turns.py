@@ -117,7 +117,7 @@ def handoff_in(history: list[Event]) -> ToolCall | None:
 
 async def return_to(agent: Agent, turn: Turn) -> None:
     """The agent may have been elsewhere since, or may be a new one in another process."""
-    if not (turn.transcript and await asyncio.to_thread(turn.transcript.exists)):
+    if turn.transcript is None or not await asyncio.to_thread(turn.transcript.exists):
         raise SetupError(f"The transcript {turn.transcript} is gone, so its step cannot go on.")
     await agent.switch(turn.transcript)
 

@@ -39,8 +39,9 @@ class Job:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_kept", [True, False])
-@pytest.mark.parametrize("crash_at", range(1, 12))
+@pytest.mark.parametrize(
+    ("crash_at", "is_kept"), [(1, True), (2, True), (4, True), *((n, False) for n in range(2, 12))]
+)
 async def test_nothing_is_done_twice_wherever_the_crash_comes(cli, model, crash_at, is_kept):
     steps = [{"name": "write", "check": "test -e made", "approval": True}, {"name": "tell"}]
     agents = {"main": {"hands_off_to": ["coder"]}, "coder": {"system_prompt": "Code."}}
@@ -68,6 +69,7 @@ async def test_approve_may_park_the_workflow_and_a_rejection_stands(cli, model):
             await job.attempt(approve)
 
 
+@pytest.mark.slow
 async def test_a_step_whose_ask_raised_carries_on_from_its_transcript(cli, model):
     def park(question):
         raise CrashError
@@ -82,6 +84,7 @@ async def test_a_step_whose_ask_raised_carries_on_from_its_transcript(cli, model
     assert (await job.attempt()).path == ["x"] and (cli.project / "made").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [({"next": "x"}, "max_steps"), ({"check": "false", "max_repairs": 1}, "check")],

@@ -115,6 +115,7 @@ async def test_runs_that_share_an_agent_repair_their_own_conversations(manager, 
     assert [result.final_output for result in results] == ["p2", "q2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"permission_mode": "plan"}, {"json_schema": {"type": "object"}}]
 )
