@@ -701,6 +701,10 @@ class Agent:
     def is_confined(self) -> bool:
         return self._session.settings.confine
 
+    @property
+    def has_live_commands(self) -> bool:
+        return self._session.shell.has_live_commands
+
     async def look(self, work: Callable[[], T]) -> T:
         """Do a front's own work on files in a thread, kept to the project if the agent is."""
         return await self._session.fence.to_thread(work)
@@ -709,8 +713,10 @@ class Agent:
         """The conversation so far, as the events that a front would have been shown."""
         return self._session.history(core_tools.outlines())
 
-    async def diff(self) -> str:
-        """What this conversation has changed."""
+    async def diff(self, *, peek: bool = False) -> str:
+        """What this conversation has changed. A peek takes no lock, and shows only ended runs."""
+        if peek:
+            return await self._session.tracker.peek(self._session.transcript)
         await self._session.ready()
         return await self._session.tracker.diff(self._session.transcript)
 

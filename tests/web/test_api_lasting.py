@@ -1,6 +1,7 @@
 """What outlasts a connection, an agent and the service's process."""
 
 import asyncio
+import os
 import signal
 import threading
 
@@ -88,3 +89,33 @@ def test_a_conversation_goes_from_the_terminal_to_the_service_and_back(serve, cl
         assert cli.last.words[0] == "First"
         wait_until(lambda: not is_in_use(cli.transcripts[0]), pause=0.1)
         asyncio.run(in_the_terminal(events))
+
+
+@pytest.mark.slow
+def test_a_background_command_keeps_the_conversation_from_the_terminal(service, cli, model):
+    wait = "until [ -e go ]; do sleep 0.1; done"
+    model.script(Call("Bash", command=wait, run_in_background=True), "Started.")
+    id = service.create(permission_mode="bypassPermissions")
+    service.send(id, "Go")
+    service.events(id)
+    assert "in use" in cli.run("--resume", id, "-p", "Mine", code=1).stderr
+    cli.write("go", "")
+    wait_until(lambda: not is_in_use(cli.transcripts[0]), pause=0.1)
+
+
+@pytest.mark.slow
+def test_an_old_log_is_made_again_and_the_mode_after_a_plan_is_kept(service, model, home):
+    model.script("One.")
+    id = service.create(permission_mode="manual")
+    service.http.patch(f"/api/conversations/{id}", json={"permission_mode": "plan"})
+    service.send(id, "Go")
+    service.events(id)
+    service.stop()
+    [log] = home.rglob("*.events")
+    os.utime(log, (0, 0))
+    service.start()
+    assert not log.exists()
+    assert prompts(service.events(id, until="Replied")) == ["Go"]
+    assert service.get(id).json()["permission_mode"] == "plan"
+    state = service.http.patch(f"/api/conversations/{id}", json={}).json()
+    assert state["mode_after_plan"] == "manual"

@@ -25,6 +25,7 @@ from mini_agent import (
     is_in_use,
 )
 from minikit.common.files import write_text
+from minikit.common.handover import Offer
 from minikit.common.secrets import Secrets
 from minikit.config.settings import load_settings
 from minikit.fronts.web.catch_up import RESET, missing_events, state_after
@@ -47,6 +48,7 @@ class Record:
 
     transcript: str
     choices: dict[str, str] = field(default_factory=dict)
+    mode_after_plan: str | None = None
 
     def save(self, path: Path) -> None:
         write_text(path, json.dumps(asdict(self)))
@@ -70,6 +72,7 @@ class Conversation:
         self._secrets = secrets
         self._idle_seconds = idle_seconds
         self._agent: Agent | None = None
+        self._offer = Offer(self.transcript)
         self._last_state: State | None = None  # for when no agent is open
         self._defaults: Json = {}  # the choices as they were when the agent was opened
         self._keep_until = 0.0
@@ -120,7 +123,17 @@ class Conversation:
     def _new_agent(self) -> Agent:
         """Until it is started it takes no lock and runs nothing."""
         options: Json = {**self._options, **self._record.choices, "resume": self.transcript}
+        if self._record.choices.get("permission_mode") == "plan":
+            after = self._record.mode_after_plan or _starting_mode(self._options)
+            if after != "plan":  # or approving the plan could widen the mode
+                options["default_permission_mode"] = after
         return Agent(**options)
+
+    async def diff(self) -> str:
+        if await self.is_elsewhere():
+            return await (await asyncio.to_thread(self._new_agent)).diff(peek=True)
+        async with self.agent(only_looking=True) as agent:
+            return await agent.diff()
 
     # --- The log ---
 
@@ -186,6 +199,8 @@ class Conversation:
             await self._remember_choices(agent)
         finally:
             self._requests -= 1
+            if self.is_open:
+                self._offer.make()
             stay = GLANCE_SECONDS if only_looking else self._idle_seconds
             self._keep_until = max(self._keep_until, time.monotonic() + stay)
 
@@ -208,16 +223,23 @@ class Conversation:
         if changed := {key: value for key, value in chosen.items() if value != self._defaults[key]}:
             self._defaults = chosen
             record.choices |= changed
+            record.mode_after_plan = agent.state.mode_after_plan
             await asyncio.to_thread(record.save, self.log.path.with_suffix(".json"))
 
     async def tend(self) -> None:
         """Close the agent if it is idle, and pass on to readers what the terminal has done."""
         async with self._changing:
-            if not (self.is_running or self._requests or time.monotonic() < self._keep_until):
+            if self._should_close():
                 await self._close_held_agent()
             if self.log.readers:
                 with suppress(SetupError):  # the next request is refused with the reason
                     await self._catch_up()
+
+    def _should_close(self) -> bool:
+        if not self._agent or self.is_running or self._requests:
+            return False
+        is_wanted = self._offer.is_taken and not self._agent.has_live_commands
+        return is_wanted or time.monotonic() >= self._keep_until
 
     async def release(self) -> None:
         """Close the agent now, so that the terminal can have the conversation."""
@@ -240,11 +262,13 @@ class Conversation:
 
     async def _close_held_agent(self) -> None:
         if agent := self._agent:
+            stamp = self._transcript_stamp()  # now, as the terminal may write once the lock is free
             try:
                 await agent.close()
             finally:
                 self._agent, self._last_state, self._keep_until = None, agent.state, 0
-                self._stamp = self._transcript_stamp()
+                self._stamp = stamp
+                self._offer.withdraw()
 
     # --- Running ---
 
@@ -320,10 +344,13 @@ class Conversation:
 
 def expected_state(agent: Agent, options: Json) -> State:
     """Of one that is not started, and so has yet to settle its mode. A settings file may differ."""
+    return replace(agent.state, permission_mode=_starting_mode(options))
+
+
+def _starting_mode(options: Json) -> str:
     flags = {"permission_mode": options.get("permission_mode")}
     settings = load_settings(options["cwd"], options["environ"], flags)
-    mode = settings.permission_mode or options["default_permission_mode"]
-    return replace(agent.state, permission_mode=mode)
+    return str(settings.permission_mode or options["default_permission_mode"])
 
 
 def open_elsewhere() -> Refusal:

@@ -134,8 +134,7 @@ async def events(
 @router.get("/conversations/{id}/diff", responses=described(shapes.Diff))
 async def diff(conversation: Named) -> Response:
     """All that it has changed, as a unified diff."""
-    async with conversation.agent(only_looking=True) as agent:
-        return AsciiJson({"diff": await agent.diff()})
+    return AsciiJson({"diff": await conversation.diff()})
 
 
 @router.get("/conversations/{id}/context", responses=described(ContextUse))

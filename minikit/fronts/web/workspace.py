@@ -26,6 +26,7 @@ from typedefs import Block, Json, SetupError
 TITLE_CHARACTERS = 200
 FILES_FOUND = 30
 FILE_INDEX_SECONDS = 10
+LOG_DAYS = 30
 TENDING_SECONDS = 0.5
 FORGET_SECONDS = 600  # longer than any request goes between finding a conversation and using it
 
@@ -55,6 +56,7 @@ class Workspace:
         try:
             self._store.mkdir(0o700, parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
+            self._prune_logs()
         except Timeout:
             raise SetupError(
                 f"Another service is serving {self.user.folder}. End it, or give another --data."
@@ -63,6 +65,13 @@ class Workspace:
             raise SetupError(
                 f"Cannot write in {self._store}: {error.strerror}. Give another --data."
             ) from error
+
+    def _prune_logs(self) -> None:
+        """A log is made again from its transcript when it is next wanted."""
+        oldest = time.time() - LOG_DAYS * 24 * 3600
+        for path in self._store.glob("*.events"):
+            if path.stat().st_mtime < oldest:
+                path.unlink()
 
     def check_store(self) -> None:
         """It blocks, and raises OSError."""

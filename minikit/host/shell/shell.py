@@ -210,6 +210,11 @@ class Shell:
         status = "Stopped" if stop else "Running" if code is None else _exit_status(code)
         return self._report(job, status, is_waiting=code is None)
 
+    @property
+    def has_live_commands(self) -> bool:
+        """A child that a command left behind counts for as long as it holds the command's pipe."""
+        return any(job.process.returncode is None or job.pipe is not None for job in self._jobs)
+
     def news_of_jobs(self) -> list[str]:
         """For the model: each background job that has ended since it last heard."""
         news = []

@@ -4,12 +4,14 @@ import fcntl
 import os
 import re
 import struct
+import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from minikit.common.handover import Offer
 from minikit.common.paths import claude_home
 from minikit.common.text import without_surrogates
 from minikit.config.settings import Settings
@@ -19,6 +21,7 @@ from minikit.host.transcript.writer import Transcript, is_uuid
 from typedefs import Serialisable, SetupError, text_of
 
 MAX_FOLDER_NAME = 200
+HANDOVER_SECONDS = 5
 MAX_NEWS = 10
 LISTING_BYTES = 1024**2  # how far into a file to look for its first prompt
 LONGEST_LISTED_LINE = 64 * 1024**2
@@ -99,9 +102,19 @@ def load(transcript: Transcript, source: Path) -> list[str]:
     is_stored_by_id = is_uuid(source.stem) and source.parent.parent.name == "projects"
     if source == transcript.path and is_stored_by_id and not source.exists():
         return []  # --session-id named it, so there is nothing to load
+    if source == transcript.path:
+        _ask_holder_for(source)
     news = transcript.resume() if source == transcript.path else transcript.fork(source)
     more = [f"... and {len(news) - MAX_NEWS} more repairs."] if len(news) > MAX_NEWS else []
     return news[:MAX_NEWS] + more
+
+
+def _ask_holder_for(transcript: Path) -> None:
+    """The service keeps an idle agent open, and closes it when asked."""
+    if Offer(transcript).take():
+        deadline = time.monotonic() + HANDOVER_SECONDS
+        while is_in_use(transcript) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 def find_transcript(name: str, settings: Settings) -> Path:

@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -220,6 +220,22 @@ class Tracker:
         turns = await self._turns(transcript)
         try:
             return await self._fence.to_thread(self._diff, turns, self._snapshotter(transcript))
+        except OSError as error:
+            raise SetupError(f"Cannot show the changes: {error}") from error
+
+    async def peek(self, transcript: Transcript) -> str:
+        """Leaves out a run that has not ended, whose record another agent may still be making."""
+
+        def has_ended(run_id: str) -> bool:
+            return (self._store.folder / f"{run_id}.run").exists()
+
+        def diff(turns: list[Turn]) -> str:
+            ended = [replace(t, recordings=list(filter(has_ended, t.recordings))) for t in turns]
+            return self._diff(ended, self._snapshotter(transcript))
+
+        try:
+            turns = await asyncio.to_thread(turns_in, transcript.path)
+            return await self._fence.to_thread(diff, turns)
         except OSError as error:
             raise SetupError(f"Cannot show the changes: {error}") from error
 

@@ -90,7 +90,7 @@ async function loadInfo() {
   byId("project").textContent = name;
   byId("folder").textContent = name;
   byId("folder").title = info.folder;
-  byId("setup").textContent = info.problem ?? "";
+  byId("setup").textContent = info.problem ? `${info.problem} Then start the service again.` : "";
   byId("setup").hidden = !info.problem;
   sidebar.refresh();
   return true;

@@ -37,7 +37,7 @@ export function drawControls(info, conversation, task) {
   setText("model", state?.model ?? info.model ?? "Choose a model");
   setText("usage", state && !isEmpty ? usage(conversation) : "");
   byId("waiting").replaceChildren(...(state?.waiting ?? []).map((text) => h("li", `Goes with the next request: ${text}`)));
-  drawModes(info.modes, state?.permission_mode ?? info.permission_mode);
+  drawModes(info.modes, state?.permission_mode ?? info.permission_mode ?? "");
   drawTodos(conversation?.todos ?? NO_TODOS);
 }
 
@@ -58,7 +58,7 @@ function usage({ state, cost }) {
   return `${share}% of context · ${cost}`;
 }
 
-function drawModes(modes, current = "") {
+function drawModes(modes, current) {
   const select = byId("mode");
   const offered = [...new Set([...modes, current])];
   if (offered.join() !== [...select.options].map((option) => option.value).join()) {

@@ -58,9 +58,13 @@ export class Timeline {
         return this.#calls.get(event.call_id)?.progress(event.text);
       case "ToolFinished":
         return this.#finishCall(event);
-      case "Asked":
-        this.#asking.set(event.question.id, event.question.call?.id);
-        return this.#calls.get(event.question.call?.id)?.setWaiting(true);
+      case "Asked": {
+        const { id, kind, call } = event.question;
+        // A plan or a choice names no call, and holds up the latest.
+        const held = call?.id ?? (["plan", "choice"].includes(kind) ? [...this.#calls.keys()].at(-1) : null);
+        this.#asking.set(id, held);
+        return this.#calls.get(held)?.setWaiting(true);
+      }
       case "Answered":
         return this.#calls.get(this.#asking.get(event.question_id))?.setWaiting(false);
       case "FromSubagent":
