@@ -437,7 +437,10 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
 
     if not route.tool.read_only:
         await session.tracker.before_change(call, permit.edited)  # so that it can be undone
-    transcript.mark_started(call)
+    if not callbacks.only_shows_plan(route.tool):  # that can safely be asked again after a crash
+        transcript.mark_started(call)
+    if session.before_call:
+        await session.before_call(call)
     result = await route.call(call.input, transcript.state)  # the state is the servers' memory
 
     try:

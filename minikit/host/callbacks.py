@@ -119,6 +119,10 @@ class BareBash(ToolsOnly):
         return ToolResult.of(json.dumps(fields))
 
 
+def only_shows_plan(tool: Tool) -> bool:
+    return tool.read_only and tool.callbacks == ("plan_callback",)
+
+
 def parallel_group(tool: Tool) -> str | None:
     """Which calls one to this tool may overlap with. A sub-agent may write, so not with reads."""
     asks = {"plan_callback", "question_callback"} & set(tool.callbacks)

@@ -11,6 +11,7 @@ from typedefs import (
     Json,
     Question,
     SetupError,
+    ToolCall,
     Wrapper,
     is_block,
     text_block,
@@ -29,6 +30,7 @@ class Options(TypedDict, total=False):
     attended: bool
     on_event: Emit | None
     wrap: Wrapper | None
+    before_call: Callable[[ToolCall], Awaitable[None]] | None
     default_permission_mode: str | None
     deny_read: str | Path | Sequence[str | Path] | None
     confine: bool

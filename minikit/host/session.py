@@ -94,6 +94,7 @@ class Session:
         self._warms_sandbox = options.pop("warm_sandbox", True)
         self.ask = ask = self.questions.ask if asker or is_attended else None
         self._wrappers = list(filter(None, [options.pop("wrap", None)]))
+        self.before_call = options.pop("before_call", None)
         self._functions = FunctionServer(options.pop("tools", ()))
         self.settings = settings = load_settings(cwd, environ, options)
 

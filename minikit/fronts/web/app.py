@@ -1,22 +1,24 @@
 """Puts the service together: access, the routers and the page."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 
 from fastapi import APIRouter, FastAPI, Request
 
 from minikit import __version__
-from minikit.fronts.web import page, routes
+from minikit.fronts.web import job_routes, page, routes
 from minikit.fronts.web.access import Access
 from minikit.fronts.web.errors import Refusal, documented, handle_errors
 from minikit.fronts.web.limits import Limits
 from minikit.fronts.web.workspace import Workspace
+from minikit.jobs.worker import Worker
 
 health = APIRouter(responses=documented({403: routes.REFUSALS[403]}))
 
 # A new part of the API is a router here. Its routes take `routes.Own`, the token's workspace.
-ROUTERS = [health, routes.router]
+ROUTERS = [health, routes.router, job_routes.router]
 
 
 @health.get("/healthz")
@@ -26,8 +28,9 @@ async def healthz() -> dict[str, str]:
 
 
 @health.get("/readyz", responses=documented({503: "The store cannot be written."}))
-async def readyz(request: Request) -> dict[str, str]:
-    """The store can be written."""
+async def readyz(request: Request, jobs: job_routes.Queue) -> dict[str, str]:
+    """The store can be written, and the database of jobs answers."""
+    await jobs.store.now()
     try:
         for workspace in request.app.state.workspaces.values():
             await asyncio.to_thread(workspace.check_store)
@@ -37,11 +40,14 @@ async def readyz(request: Request) -> dict[str, str]:
     return {"status": "ok"}
 
 
-def create_app(workspaces: Sequence[Workspace], hosts: Collection[str], limits: Limits) -> FastAPI:
+def create_app(
+    workspaces: Sequence[Workspace], worker: Worker, hosts: Collection[str], limits: Limits
+) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         tending = [asyncio.create_task(workspace.keep_tending()) for workspace in workspaces]
-        yield
+        async with worker.running():
+            yield
         await end_runs(workspaces)
         for task in tending:
             task.cancel()
@@ -51,6 +57,7 @@ def create_app(workspaces: Sequence[Workspace], hosts: Collection[str], limits: 
         title="mini-agent", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None
     )
     app.state.workspaces = {workspace.user.name: workspace for workspace in workspaces}
+    app.state.jobs, app.state.job_readers = worker.jobs, Counter()
     users = [workspace.user for workspace in workspaces]
     app.add_middleware(Access, users=users, hosts=hosts, body_bytes=limits.body_bytes)
     handle_errors(app)

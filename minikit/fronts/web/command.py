@@ -5,6 +5,7 @@ import secrets
 import sys
 from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from minikit import __version__
@@ -13,9 +14,13 @@ from minikit.common.paths import state_folder
 from minikit.config.settings import load_settings
 from minikit.fronts.base import agent_flags, current_folder
 from minikit.fronts.flags import Parser, make_parser
+from minikit.fronts.web.job_flags import DATABASE_VARIABLE, add_job_flags, open_jobs
 from minikit.fronts.web.limits import Limits
-from minikit.fronts.web.users import TOKEN_VARIABLE, only_user, read_users
+from minikit.fronts.web.users import TOKEN_VARIABLE, User, only_user, read_users, without_tokens
 from typedefs import Json, SetupError
+
+if TYPE_CHECKING:
+    from minikit.jobs.worker import Worker
 
 # The agent's flags that pick a conversation or pause a run, which requests do here.
 NOT_FOR_A_SERVICE = ("resume", "continue_", "fork_session", "session_id", "execute_tools")
@@ -23,7 +28,7 @@ NOT_FOR_A_SERVICE = ("resume", "continue_", "fork_session", "session_id", "execu
 
 def main() -> None:
     try:
-        own, options = parse(sys.argv[1:])
+        own, options = parse(own_parser(), sys.argv[1:])
         require_extra("serve", os.environ)
         start(own, options)
     except SetupError as error:
@@ -59,6 +64,7 @@ def own_parser() -> Parser:
         add(
             flag, metavar="N", type=_positive, default=default, help=f"{about} (default: {default})"
         )
+    add_job_flags(parser, submits=True)
     return parser
 
 
@@ -68,9 +74,9 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def parse(arguments: list[str]) -> tuple[Namespace, Json]:
-    """The service's own flags, and the keywords for its agents."""
-    own, rest = own_parser().parse_known_args(arguments)
+def parse(of_command: Parser, arguments: list[str]) -> tuple[Namespace, Json]:
+    """The command's own flags, and the keywords for its agents."""
+    own, rest = of_command.parse_known_args(arguments)
     parser = make_parser()
     flags, defaults = parser.parse_args(rest), parser.parse_args([])
     options = {k: v for k, v in agent_flags(flags).items() if k not in NOT_FOR_A_SERVICE}
@@ -85,12 +91,25 @@ def start(own: Namespace, options: Json) -> None:
     from minikit.fronts.web.server import serve
     from minikit.fronts.web.workspace import Workspace
 
+    users, worker = set_up(own, options)
+    fragment = "" if own.users else f"#token={quote(users[0].token, '')}"
+    limits = Limits(running=own.max_running, streams=own.max_streams, idle_seconds=own.idle_seconds)
+    workspaces = [Workspace(user, limits) for user in users]
+    serve(workspaces, worker, limits, own.host, own.port, own.public_host, fragment)
+
+
+def set_up(own: Namespace, options: Json) -> tuple[list[User], "Worker"]:
+    """The users, and this process's worker for jobs."""
+    from minikit.jobs.worker import Worker
+
     folder = current_folder().resolve()
     # This finds faults in the flags now, and reads --env-file once for all users.
-    environ = load_settings(folder, os.environ, options).environ
+    environ = dict(load_settings(folder, os.environ, options).environ)
     token = environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(24)
-    os.environ.pop(TOKEN_VARIABLE, None)  # so that no child inherits it by default
-    env_file = options.get("env_file")
+    database = environ.pop(DATABASE_VARIABLE, None)
+    for name in (TOKEN_VARIABLE, DATABASE_VARIABLE):
+        os.environ.pop(name, None)  # so that no child inherits it by default
+    private = [_path(name) for name in (options.get("env_file"), own.users) if name]
     options = options | {
         "environ": environ,
         "env_file": None,
@@ -100,13 +119,13 @@ def start(own: Namespace, options: Json) -> None:
     }
     data = _path(own.data) if own.data else (state_folder(environ) / "service").resolve()
     if own.users:
-        options["deny_read"] = [_path(env_file)] if env_file else []
-        users, fragment = read_users(_path(own.users), data, options), ""
+        options["deny_read"] = private
+        users = read_users(_path(own.users), data, options)
     else:
-        users, fragment = [only_user(token, folder, data, options)], f"#token={quote(token, '')}"
-    limits = Limits(running=own.max_running, streams=own.max_streams, idle_seconds=own.idle_seconds)
-    workspaces = [Workspace(user, limits) for user in users]
-    serve(workspaces, limits, own.host, own.port, own.public_host, fragment)
+        users = [only_user(token, folder, data, options)]
+    jobs = open_jobs(own, own.database or database, folder, data, environ)
+    of_jobs = {"environ": without_tokens(environ, [user.token for user in users])}
+    return users, Worker(jobs, options | of_jobs | {"deny_read": private})
 
 
 def _path(text: str) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, Protocol, Self
 
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
@@ -114,7 +114,11 @@ def _read(file: BinaryIO, most: int) -> list[bytes]:
     return lines
 
 
-def stream_of(log: EventLog, after: int, transform: Transform | None = None) -> EventSourceResponse:
+class Followed(Protocol):
+    def follow(self, after: int) -> AsyncGenerator[list[tuple[int, bytes]], None]: ...
+
+
+def stream_of(log: Followed, after: int, transform: Transform | None = None) -> EventSourceResponse:
     """Server-sent events from just after that id, which the log must have reached.
 
     `transform` changes each event on its way out, in a thread.

@@ -13,6 +13,7 @@ from minikit.fronts.web.access import EVERY_ADDRESS
 from minikit.fronts.web.app import create_app, end_runs
 from minikit.fronts.web.limits import Limits
 from minikit.fronts.web.workspace import Workspace
+from minikit.jobs.worker import Worker
 from typedefs import SetupError
 
 OPEN_FILES = 10_000  # a running conversation and its reader hold about ten
@@ -34,6 +35,7 @@ class Server(uvicorn.Server):
 
 def serve(
     workspaces: Sequence[Workspace],
+    worker: Worker,
     limits: Limits,
     host: str,
     port: int,
@@ -46,7 +48,7 @@ def serve(
     for workspace in workspaces:
         workspace.claim_store()
     config = uvicorn.Config(
-        create_app(workspaces, [name.lower() for name in (host, *public_hosts)], limits),
+        create_app(workspaces, worker, [name.lower() for name in (host, *public_hosts)], limits),
         loop="asyncio",
         ws="none",
         log_level="warning",

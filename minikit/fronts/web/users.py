@@ -42,7 +42,7 @@ def only_user(token: str, folder: Path, data: Path, options: Json) -> User:
     """Whoever started the service, with the conversations and settings that the terminal has."""
     if not re.fullmatch(TOKEN_FORM, token):
         raise SetupError(f"{TOKEN_VARIABLE} takes ASCII letters, digits and signs, with no spaces.")
-    own = {"cwd": folder, "environ": _without_tokens(options["environ"], [token])}
+    own = {"cwd": folder, "environ": without_tokens(options["environ"], [token])}
     return User("local", token, folder, data / "local", options | own)
 
 
@@ -63,7 +63,7 @@ def read_users(path: Path, data: Path, options: Json) -> list[User]:
     users = []
     for name, folder in folders.items():
         own_data = data / "users" / name
-        environ = _without_tokens(options["environ"], tokens) | {
+        environ = without_tokens(options["environ"], tokens) | {
             "CLAUDE_CONFIG_DIR": str(own_data / "claude"),
             "XDG_STATE_HOME": str(own_data / "state"),
         }
@@ -77,7 +77,7 @@ def read_users(path: Path, data: Path, options: Json) -> list[User]:
     return users
 
 
-def _without_tokens(environ: Mapping[str, str], tokens: Sequence[str]) -> dict[str, str]:
+def without_tokens(environ: Mapping[str, str], tokens: Sequence[str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environ.items()

@@ -1,0 +1,229 @@
+"""One worker's go at one job: from its transcript's end to an outcome, a question or a stop."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from mini_agent import (
+    Agent,
+    Answered,
+    Asked,
+    Event,
+    Finished,
+    Operation,
+    Outcome,
+    Replied,
+    SetupError,
+    StateChanged,
+    ToolCall,
+)
+from minikit.common.paths import claude_home, state_folder
+from minikit.jobs.folder import JobFolder
+from minikit.jobs.lease import Lease
+from minikit.jobs.questions import IN_SUBAGENT, Parked, Questions
+from minikit.jobs.queue import CANCELLED
+from minikit.jobs.spending import reached, tightest
+from minikit.jobs.store import Job, LeaseLost, encode, ended, requeued
+from typedefs import Json
+
+logger = logging.getLogger(__name__)
+
+
+class HandedBack(Exception):
+    """The worker is stopping, and another will carry on."""
+
+
+class Attempt:
+    def __init__(self, lease: Lease, folder: JobFolder, options: Json, limits: Json) -> None:
+        """`options` and `limits` are the worker's own."""
+        self.is_winding_down = False  # it stops before its next request or call
+        self._lease = lease
+        self._job = lease.job
+        self._folder = folder
+        self._options = options
+        self._limits = tightest(limits, lease.job.options)
+        self._questions = Questions(lease)
+        self._stop: asyncio.Future[Outcome | Exception] = asyncio.Future()
+
+    def stop(self, why: Outcome | Exception) -> None:
+        """End the work now, commands and all. The first reason counts."""
+        if not self._stop.done():
+            self._stop.set_result(why)
+
+    async def run(self) -> None:
+        heartbeat = asyncio.create_task(self._keep_lease())
+        try:
+            with suppress(LeaseLost):
+                await self._settle(await self._work_until_stopped())
+        finally:
+            heartbeat.cancel()
+
+    async def _keep_lease(self) -> None:
+        try:
+            await self._lease.until_cancelled()
+            self.stop(CANCELLED)
+            await self._lease.keep()
+        except LeaseLost as loss:
+            self.stop(loss)
+
+    async def _work_until_stopped(self) -> Outcome | Exception:
+        try:
+            await self._take_folder()
+        except OSError as error:
+            cure = "Give the service and every worker the same --data."
+            return Outcome.of_failure(SetupError(f"Cannot use the job's folder: {error}. {cure}"))
+        work = asyncio.create_task(self._work())
+        limit = self._limits.get("max_seconds")
+        left = max(0, limit - self._lease.tally.seconds) if limit else None
+        await asyncio.wait([work, self._stop], timeout=left, return_when=asyncio.FIRST_COMPLETED)
+        if not work.done() and not self._stop.done():
+            self.stop(reached("max_seconds", self._limits))
+        if not self._stop.done():
+            return work.result()
+        why = self._stop.result()
+        if not isinstance(why, Outcome):
+            # Cancelling would tell the model that the user interrupted, and give up waiting calls.
+            with suppress(OSError):
+                await asyncio.to_thread(self._folder.detach_transcripts, self._job.attempts)
+        work.cancel()
+        await asyncio.wait([work])
+        return why
+
+    async def _take_folder(self) -> None:
+        job, progress = self._job, self._lease.progress
+        await asyncio.to_thread(self._folder.begin, job.attempts)
+        await self._lease.confirm()
+        if job.losses > progress.get("losses_mended", 0):
+            await asyncio.to_thread(self._folder.take_over, job.attempts)
+            progress["losses_mended"] = job.losses
+
+    async def _settle(self, result: Outcome | Exception) -> None:
+        lease = self._lease
+        lease.tally.count()
+        await lease.confirm()
+        if lease.job.is_cancelled and not isinstance(result, Outcome):
+            result = CANCELLED
+        if isinstance(result, Outcome):
+            total = lease.tally.added_to(result)
+            outcome, patch = await asyncio.to_thread(self._folder.conclude, total)
+            stored = self._without_secrets(outcome.to_json())
+            await lease.write(lambda job, now: ended(job, now, stored, patch))
+        elif isinstance(result, Parked):
+            question = self._without_secrets(result.question.to_json())
+            await lease.write(lambda job, _: _parked(job, question))
+        else:
+            await lease.write(lambda job, _: requeued(job, "The job's worker was stopped."))
+
+    def _without_secrets(self, data: Json) -> Json:
+        hidden: Json = json.loads(self._lease.secrets.hide(encode(data)))
+        return hidden
+
+    # --- The work ---
+
+    async def _work(self) -> Outcome | Exception:
+        try:
+            await self._check()
+            return await self._run_prompt()
+        except (Parked, HandedBack, LeaseLost) as pause:
+            return pause
+        except SetupError as error:
+            return Outcome.of_failure(error)
+        except Exception as error:
+            logger.exception("Job %s failed.", self._job.id)
+            return Outcome("failed", str(error) or type(error).__name__, reason="error")
+
+    async def _run_prompt(self) -> Outcome:
+        transcript = self._folder.transcripts / f"{self._job.id}.jsonl"
+        await asyncio.to_thread(transcript.touch, 0o600)
+        async with await asyncio.to_thread(self._agent, "main", {"resume": transcript}) as agent:
+            if agent.state.has_work:
+                return await agent.run()
+            history = await asyncio.to_thread(agent.history)
+            replies = [event.message for event in history if isinstance(event, Replied)]
+            if not replies:
+                return await agent.run(self._job.request["prompt"])
+        # The last worker got the answer, and did not live to store it.
+        if replies[-1].stop_reason == "refusal":
+            return Outcome("failed", replies[-1].text, transcript_path=transcript, reason="refusal")
+        return Outcome("done", replies[-1].text, transcript_path=transcript)
+
+    def _agent(self, id: str, own: Json) -> Agent:
+        options = self._options | own | self._confinement()
+        options |= {
+            "cwd": self._folder.files,
+            "attended": False,
+            "ask": self._questions.ask if self._job.request.get("attended") else None,
+            "on_event": self._on_event,
+            "wrap": self._wrap,
+            "before_call": self._before_call,
+        }
+        agent = Agent(id, **options)
+        self._lease.tally.agents.append(agent)
+        return agent
+
+    def _confinement(self) -> Json:
+        """It comes with the job, so a worker that was told of no users keeps them apart too."""
+        stored, environ = self._job.options, self._options["environ"]
+        if not stored.get("confine"):
+            return {}
+        data = self._folder.path.parent
+        own = [data.parent, claude_home(environ), state_folder(environ)]
+        private = {
+            "CLAUDE_CONFIG_DIR": str(self._folder.path / "claude"),
+            "XDG_STATE_HOME": str(self._folder.path / "state"),
+        }
+        denied = [*stored["deny_read"], *own, *(self._options.get("deny_read") or ())]
+        return {"confine": True, "deny_read": denied, "environ": {**environ, **private}}
+
+    def _on_event(self, event: Event) -> None:
+        """Questions and the end are told when they are stored, and with the job's own ids."""
+        is_own = isinstance(event, Asked | Answered | Finished)
+        if not is_own and not (isinstance(event, StateChanged) and event.state.questions):
+            self._lease.tell(event.to_json())
+
+    async def _wrap(self, operation: Operation, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        tally = self._lease.tally
+        if operation.kind == "subagent":
+            mark = IN_SUBAGENT.set(True)
+            try:
+                return await proceed()
+            finally:
+                IN_SUBAGENT.reset(mark)
+        if self.is_winding_down and not IN_SUBAGENT.get():
+            self.stop(HandedBack())
+        if operation.kind == "request":
+            self._questions.forget_used()
+            tally.count()
+            if limit := tally.limit_on_request(self._limits):
+                self.stop(limit)
+        await self._check()
+        result = await proceed()
+        asyncio.get_running_loop().call_soon(tally.count)  # a reply is charged after this returns
+        return result
+
+    async def _before_call(self, _: ToolCall) -> None:
+        """The call is marked as started. If the lease holds now, the next attempt sees that."""
+        await self._check()
+
+    async def _check(self) -> None:
+        """Returns only if the work may go on. While the database is away, it waits."""
+        if not self._stop.done():
+            try:
+                await self._lease.confirm()
+            except LeaseLost as loss:
+                self.stop(loss)
+        if self._lease.job.is_cancelled:
+            self.stop(CANCELLED)
+        if self._stop.done():
+            await asyncio.Future()  # until the work is cancelled
+
+
+def _parked(job: Job, question: Json) -> tuple[Job, list[str]]:
+    if job.is_cancelled:  # just now, so the next worker is to end it
+        return replace(job, status="queued", holder=None), []
+    waiting = replace(job, status="waiting", holder=None, questions=[question])
+    return waiting, [encode({"type": "Asked", "question": question})]

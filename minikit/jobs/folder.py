@@ -1,0 +1,99 @@
+"""A job's folder in the shared data, and how one attempt takes it from another. All of it blocks.
+
+An attempt whose worker is frozen or cut off still has files open, and its commands still run. So
+the next one puts fresh copies in their places, under the same names. What the old one then writes
+goes to files that nobody reads.
+"""
+
+import shutil
+import uuid
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from minikit.common.git import GitError
+from minikit.common.paths import repository_root
+from minikit.jobs.copies import Copy, copy_tree
+from typedefs import Outcome, SetupError
+
+
+class JobFolder:
+    def __init__(self, path: Path, environ: Mapping[str, str]) -> None:
+        self.path = path
+        self.files = path / "project"
+        self.transcripts = path / "transcripts"
+        self._environ = environ
+
+    @property
+    def _copy(self) -> Copy:
+        return Copy(self.files, self.path / "start.git", self._environ)
+
+    def make(self, source: Path, leaving: Collection[Path]) -> None:
+        try:
+            self.transcripts.mkdir(0o700, parents=True)
+            self._copy.make(source, leaving)
+            inner = source.relative_to(repository_root(source) or source)
+            (self.path / "prefix").write_text("".join(f"{part}/" for part in inner.parts))
+        except (OSError, GitError) as error:
+            self.remove()
+            raise SetupError(f"Cannot copy {source} for the job: {error}.") from error
+
+    def remove(self) -> None:
+        remove_tree(self.path)
+
+    def conclude(self, outcome: Outcome) -> tuple[Outcome, str]:
+        """Write a patch under a new name. Gives the outcome with its changes, and that name."""
+        patch = self.path / f"{uuid.uuid4().hex}.patch"
+        try:
+            changes = self._copy.write_patch(patch, (self.path / "prefix").read_text())
+        except (OSError, GitError, SetupError) as error:
+            text = f"{outcome.text}\n\nNo patch could be made of {self.files}: {error}".strip()
+            return replace(outcome, status="failed", text=text, reason="no_patch"), ""
+        return replace(outcome, changes=changes), patch.name
+
+    def latest_transcript(self) -> Path | None:
+        return max(self.transcripts.glob("*.jsonl"), key=lambda p: p.stat().st_mtime, default=None)
+
+    # --- From one attempt to the next ---
+
+    def _desk(self, attempt: int) -> Path:
+        """Whatever an attempt puts in place passes through here, so moving this stops it."""
+        return self.path / f"attempt-{attempt}"
+
+    def begin(self, attempt: int) -> None:
+        """Check the lease after this, and before any of the rest."""
+        self._desk(attempt).mkdir()
+        for earlier in range(1, attempt):
+            with suppress(FileNotFoundError):
+                self._desk(earlier).rename(self.path / f"ended-{earlier}")
+
+    def take_over(self, attempt: int) -> None:
+        desk = self._desk(attempt)
+        self.detach_transcripts(attempt)
+        if self.files.exists():
+            copy_tree(self.files, desk / "fresh")
+            self.files.rename(desk / "stale")
+        else:  # an attempt died between the two renames
+            stale = max(self.path.glob("ended-*/stale"), key=lambda path: path.lstat().st_ctime)
+            copy_tree(stale, desk / "fresh")
+        (desk / "fresh").rename(self.files)
+        for leftover in (desk / "stale", *self.path.glob("ended-*")):
+            remove_tree(leftover)
+
+    def detach_transcripts(self, attempt: int) -> None:
+        """They stay as they are now, and unlocked, whatever their writers go on to do."""
+        draft = self._desk(attempt) / "transcript"
+        for path in self.transcripts.glob("*.jsonl"):
+            shutil.copy2(path, draft)
+            draft.replace(path)
+
+
+def remove_tree(path: Path) -> None:
+    """Tools such as Go leave folders that are read-only."""
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        for inner in path.rglob("*"):
+            if inner.is_dir() and not inner.is_symlink():
+                inner.chmod(0o700)
+    shutil.rmtree(path, ignore_errors=True)

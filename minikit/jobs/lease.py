@@ -1,0 +1,92 @@
+"""An attempt's hold on its job. Every write checks the hold and renews it, in one transaction."""
+
+import asyncio
+import copy
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from minikit.common.secrets import Secrets
+from minikit.jobs.database import Unavailable
+from minikit.jobs.spending import Tally
+from minikit.jobs.store import Change, Declined, Job, LeaseLost, Store, encode
+from typedefs import Json
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 0.25
+BATCH_SECONDS = 0.1  # events wait this long for company
+HEARTBEAT_SECONDS = 0.5  # at most. A cancellation is seen at a heartbeat.
+
+
+async def patiently(work: Callable[[], Awaitable[T]]) -> T:
+    """Wait out an outage. The work must do no harm if it is done twice."""
+    while True:
+        try:
+            return await work()
+        except Unavailable:
+            await asyncio.sleep(RETRY_SECONDS)
+
+
+class Lease:
+    def __init__(self, store: Store, job: Job, seconds: float, secrets: Secrets) -> None:
+        self.job = job  # as last stored
+        self.progress = copy.deepcopy(job.progress)  # it goes with each write
+        self.tally = Tally(job.progress)
+        self.secrets = secrets
+        self._store = store
+        self._holder = job.holder
+        self._seconds = seconds
+        self._unsent: list[str] = []  # the events that follow those of `job`
+        self._writing = asyncio.Lock()
+        self._written = 0.0
+
+    def tell(self, event: Json) -> None:
+        self._unsent.append(self.secrets.hide(encode(event)))
+
+    async def confirm(self) -> None:
+        """Store what is new. It returns only with most of the lease to run, or raises LeaseLost."""
+        while True:
+            await self.write(lambda job, _: (job, []))
+            if time.monotonic() - self._written < self._seconds / 2:  # or it was frozen meanwhile
+                return
+
+    async def until_cancelled(self) -> None:
+        """Keep the lease, and return if the user cancels the job."""
+        while not self.job.is_cancelled:
+            await self._beat()
+
+    async def keep(self) -> None:
+        while True:
+            await self._beat()
+
+    async def _beat(self) -> None:
+        await asyncio.sleep(BATCH_SECONDS)
+        quiet = time.monotonic() - self._written
+        if self._unsent or quiet >= min(HEARTBEAT_SECONDS, self._seconds / 4):
+            await self.confirm()
+
+    async def write(self, change: Change) -> None:
+        async with self._writing:
+            await patiently(lambda: self._write(change))
+
+    async def _write(self, change: Change) -> None:
+        began, lines, known = time.monotonic(), list(self._unsent), self.job.events
+        progress = copy.deepcopy(self.progress) | {"spent": self.tally.to_json()}
+
+        def fenced(job: Job, now: float) -> tuple[Job, list[str]]:
+            if job.holder != self._holder:
+                raise LeaseLost
+            if job.events > known + len(lines):  # it was overtaken, after its caller had left
+                return job, []
+            job, more = change(replace(job, progress=progress, lease_ends=now + self._seconds), now)
+            # A write whose answer never came may have stored some of these.
+            return job, [*lines[job.events - known :], *more]
+
+        try:
+            self.job = await self._store.change(self.job.id, fenced)
+        except Declined:
+            raise LeaseLost from None
+        del self._unsent[: len(lines)]
+        self._written = began
