@@ -1,6 +1,6 @@
 // One open job: it joins the stream to the timeline, and draws the job's state and questions.
 
-import { get } from "./api.js";
+import { get, post } from "./api.js";
 import { byId, counted, h, soon } from "./dom.js";
 import { showConnection } from "./notices.js";
 import { Questions } from "./questions.js";
@@ -49,6 +49,12 @@ export class Job {
   close() {
     this.#isClosed = true;
     this.#stream.close();
+  }
+
+  async cancel() {
+    await post(`${this.base}/cancel`);
+    await this.refresh();
+    if (!this.#isClosed && !this.#hasEnded) this.#timeline.append(h("p.note", "Cancelling. Its worker has been told to stop."));
   }
 
   get #hasEnded() {
@@ -124,7 +130,7 @@ function drawJob(state, hasEnded) {
   );
 }
 
-function remarks({ status, attempts, outcome }) {
+function remarks({ status, outcome }) {
   const { added = [], modified = [], deleted = [] } = outcome?.changes ?? {};
   const changed = added.length + modified.length + deleted.length;
   return [
@@ -132,6 +138,5 @@ function remarks({ status, attempts, outcome }) {
     status === "running" && "It goes on if you close this page.",
     status === "failed" && "Put the cause right, and submit a new job.",
     changed > 0 && `Changed ${counted(changed, "file")} in its copy. Download the patch to apply it.`,
-    attempts > 1 && `Attempt ${attempts}.`,
   ].filter(Boolean);
 }

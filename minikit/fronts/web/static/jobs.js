@@ -1,6 +1,6 @@
 // Starts the jobs' page, follows the address, and joins each control to its request.
 
-import { get, post, send, setToken } from "./api.js";
+import { get, send, setToken } from "./api.js";
 import { button, byId, counted, h, soon } from "./dom.js";
 import { JobForm } from "./job-form.js";
 import { Job, STATES, drawNoJob } from "./job.js";
@@ -70,8 +70,7 @@ function confirmCancel(job) {
   const close = () => byId("panel").close();
   const cancel = guarded(async () => {
     close();
-    await post(`${job.base}/cancel`);
-    await job.refresh();
+    await job.cancel();
   });
   panels.show("Cancel this job?", [
     h("p", "It stops, and cannot be started again."),

@@ -3,7 +3,8 @@
 import { post, render } from "./api.js";
 import { button, h, showRendered } from "./dom.js";
 
-const HEADINGS = { permission: "Permission", plan: "Plan", choice: "Question", trust: "Trust" };
+const HEADINGS = { permission: "Permission", plan: "Plan", choice: "Question", trust: "Trust", approval: "Approval" };
+const FORMS = { choice: choiceForm, approval: outputForm };
 
 export class Questions {
   #root;
@@ -61,7 +62,7 @@ function questionCard(question, html, answer) {
     h("p.eyebrow", HEADINGS[question.kind] ?? "Question"),
     h("h2.prose", question.text),
     question.detail && detail(question, html),
-    question.kind === "choice" ? choiceForm(question, give) : approvalForm(question, give),
+    (FORMS[question.kind] ?? approvalForm)(question, give),
     problem,
   );
 }
@@ -93,6 +94,16 @@ function approvalForm({ rules }, give) {
       h("button", "No"),
     ),
     rules.length > 0 && h("p.quiet", "Always saves ", h("code", rules.join(", "))),
+  );
+}
+
+/** For the output of a workflow's step. Words that go with a yes replace that output. */
+function outputForm({ detail: output }, give) {
+  const words = h("textarea", { rows: 5, "aria-label": "The step's output" }, output);
+  return form(
+    () => give({ approved: true, feedback: words.value === words.defaultValue ? "" : words.value }),
+    h("details", h("summary.quiet", "Edit it first"), h("div.field", words)),
+    h("div.answers", h("button.primary", "Approve"), button("button", "Reject", () => give({ approved: false }))),
   );
 }
 
