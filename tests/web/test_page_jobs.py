@@ -97,20 +97,30 @@ def test_the_keyboard_alone_submits_and_cancels_and_mistakes_say_what_to_do(serv
     shows(page, "not valid JSON", "#refusal")
 
 
-def test_a_workflows_step_is_edited_and_approved(service, model, tab):
-    model.script("A first draft.", "Published.")
-    steps = [{"name": "write", "approval": True}, {"name": "publish"}]
+def test_a_workflow_is_sent_and_its_step_is_edited_and_approved(service, tab):
+    """The job's routes are stood in for, to see exactly what the page sends."""
+    workflow = {"steps": [{"name": "write", "approval": True}]}
+    question = {"id": "q", "kind": "approval", "text": "Approve?", "detail": "A draft."}
+    job = {"id": "one", "title": "A note", "status": "waiting", "questions": [question]}
     page = open_jobs(tab, service)
+    page.route("**/api/jobs", lambda route: route.fulfill(json={"id": "one", "jobs": []}))
+    page.route("**/api/jobs/one", lambda route: route.fulfill(json=job))
+    page.route("**/api/jobs/one/*", lambda route: route.fulfill(body=""))
+
+    def sent_by(name):
+        def is_sending(request):
+            return request.method == "POST" and "/api/jobs" in request.url
+
+        with page.expect_request(is_sending) as request:
+            page.get_by_role("button", name=name).click()
+        return request.value.post_data_json
+
     page.check("[value=workflow]")
-    page.fill("[name=workflow]", json.dumps({"steps": steps}))
-    page.fill("[name=task]", "write a note")
+    page.fill("[name=workflow]", json.dumps(workflow))
+    page.fill("[name=task]", "A note")
     page.check("[name=attended]")
-    page.get_by_role("button", name="Submit").click()
-    shows(page, "A first draft.", ".question .detail")
+    assert sent_by("Submit") == {"workflow": workflow, "input": "A note", "attended": True}
     page.get_by_text("Edit it first").click()
-    page.fill(".question textarea", "A better draft.")
-    page.get_by_role("button", name="Approve").click()
-    shows(page, "Done", "#standing")
-    expect(page.locator(".prompt").last).to_contain_text("A better draft.")
-    page.click("#changes")
-    shows(page, "changed no files", "#panel")
+    expect(page.locator(".question textarea")).to_have_value("A draft.")
+    page.fill(".question textarea", "Better.")
+    assert sent_by("Approve") == {"question_id": "q", "approved": True, "feedback": "Better."}

@@ -106,6 +106,7 @@ export class Timeline {
   }
 
   #start(started) {
+    this.#calls.get(started.call.id)?.element.remove(); // a job announces a call again once it is answered
     const card = new CallCard(started, this.#folder);
     this.#calls.set(started.call.id, card);
     this.append(card.element);
