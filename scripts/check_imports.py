@@ -13,7 +13,9 @@ LAYERS = [
     ["minikit.prompts", "minikit.common"],
     ["minikit.models"],
     ["minikit.config"],
-    ["minikit.host", "minikit.tools"],
+    ["minikit.tools"],
+    ["minikit.servers"],
+    ["minikit.host"],
     ["minikit.report"],
     ["adapter", "core_tools"],
     ["mini_agent"],
@@ -23,6 +25,8 @@ LAYERS = [
 ]
 # These stand on the public `Agent`, so the host is closed to them. Ruff guards private names.
 ABOVE_THE_AGENT = [part for layer in LAYERS[-3:] for part in layer]
+# The host reaches the built-in tools only through `Server`.
+CLOSED = [(part, "minikit.host") for part in ABOVE_THE_AGENT] + [("minikit.host", "minikit.tools")]
 LATE_IMPORTS = [("mini_agent", "minikit.fronts.cli")]  # by which `main` reaches its front
 RANKS = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 
@@ -53,8 +57,7 @@ def faults(root: Path) -> Iterator[str]:
         for line, module in imports_in(path):
             other = part_of(module)
             points_up = other != own and RANKS.get(other, -1) >= RANKS[own]
-            reaches_in = own in ABOVE_THE_AGENT and other == "minikit.host"
-            if (points_up and (own, module) not in LATE_IMPORTS) or reaches_in:
+            if (points_up and (own, module) not in LATE_IMPORTS) or (own, other) in CLOSED:
                 yield f"{name}:{line}: {own} may not import {other}"
 
 

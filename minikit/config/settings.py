@@ -40,6 +40,7 @@ class LastingSettings:
     effort: Effort | None = None
     mcp: Names = ("builtin",)
     mcp_config: Names = ()
+    with_: Names = ()  # the bundled servers; only the keyword has the underscore
     allow_callbacks: Switch = False
     tool_search: Switch = True  # whether many outside tools are offered by name alone
     permission_mode: Mode | None = None
@@ -141,14 +142,14 @@ def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any
         if key not in kinds:
             raise SetupError(f"There is no setting named {key}.{did_you_mean(key, kinds)}")
         if value is not None:
-            given[key] = _checked(kinds[key], value, "--" + key.replace("_", "-"))
+            given[key] = _checked(kinds[key], value, "--" + key.rstrip("_").replace("_", "-"))
     environ = dict(environ)
     if "env_file" in given:
         environ = read_env_file(cwd / os.path.expanduser(given["env_file"])) | environ
     variables = {
         key: _checked(kind, environ[variable], variable)
         for key, kind in LASTING.items()
-        if environ.get(variable := f"MINI_AGENT_{key.upper()}")
+        if environ.get(variable := f"MINI_AGENT_{key.rstrip('_').upper()}")
     }
     config = _read_config(config_folder(environ) / "config.toml")
     chosen = config | variables | given
@@ -196,11 +197,12 @@ def _read_config(path: Path) -> Json:
 
 def _checked_table(table: Json, path: Path, text: str, *model: str) -> Json:
     kinds = PER_MODEL if model else LASTING
+    keys = {key.rstrip("_"): key for key in kinds}  # by their names in the file
     checked = {}
     for written, value in table.items():
-        key, place = written.replace("-", "_"), schema.place_of([*model, written], path, text)
-        if key not in kinds:
-            hint = did_you_mean(key, kinds) or f" Known here: {', '.join(kinds)}."
+        name, place = written.replace("-", "_"), schema.place_of([*model, written], path, text)
+        if not (key := keys.get(name)):
+            hint = did_you_mean(name, keys) or f" Known here: {', '.join(keys)}."
             if isinstance(value, dict):
                 hint = ' A model\'s table is written [models."NAME"], with the quotes.'
             raise SetupError(f"{place}: there is no setting named {written}.{hint}")

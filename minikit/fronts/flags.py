@@ -136,6 +136,13 @@ def make_parser() -> Parser:
         help="let the servers of --mcp hand commands, plans and sub-agents to the host",
     )
     add("--mcp-config", metavar="FILE", action="append", help="more servers, as in .mcp.json")
+    add(
+        "--with",
+        dest="with_",
+        metavar="NAME",
+        action="append",
+        help="add a bundled server: memory or search; repeatable",
+    )
     add("--system-prompt", metavar="TEXT", help="replace the servers' system prompt")
     add("--append-system-prompt", metavar="TEXT", help="extend the system prompt")
 

@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     context_window: int | None
     mcp: str | Sequence[str] | None
     mcp_config: str | Path | Sequence[str | Path] | None
+    with_: str | Sequence[str] | None
     allow_callbacks: bool | None
     tool_search: bool | None
     system_prompt: str | None

@@ -38,6 +38,7 @@ class Servers:
         self.routes: dict[str, Route] = {}
         self.settings = settings
         self._builtin = builtin
+        self._bundled = _bundled_servers(settings)
         self._emit = emit
         self._user = user
         self.remotes: list[RemoteHandle] = []
@@ -58,12 +59,13 @@ class Servers:
         for notice in notices:
             self._emit(Notice(notice))
         self.named = [await self._handle_for(spec, hidden) for spec in specs]
+        self._add_bundled(hidden)
         self.handles = self.named + [
             ServerHandle(ServerSpec(name, "builtin"), own[name]) for name in own
         ]
         await asyncio.gather(*(handle.connect() for handle in self.handles))
         failures = [f"MCP server {handle.name} failed: {handle.failure}" for handle in self.failed]
-        if failures and len(failures) == len(specs):
+        if failures and len(failures) == len(self.named):
             cure = "Check the command or address yourself, or add --mcp builtin."
             raise SetupError(f"{'; '.join(failures)}. {cure}")
         if self.settings.mcp and not {"builtin", "none"} & set(self.settings.mcp):
@@ -112,7 +114,10 @@ class Servers:
         return tuple(map(state_of, self.named))
 
     async def close(self) -> None:
-        await asyncio.gather(*(remote.close() for remote in self.remotes))
+        await asyncio.gather(
+            *(remote.close() for remote in self.remotes),
+            *(server.aclose() for server in self._bundled.values() if hasattr(server, "aclose")),
+        )
 
     async def refresh(self) -> None:
         """Before each request: take in any change to the servers' lists."""
@@ -149,7 +154,7 @@ class Servers:
     async def renew_builtin(self) -> None:
         """For another model, whose window may call for other tools."""
         for handle in self.named:
-            if handle.spec.transport == "builtin":
+            if handle.name == "builtin" and handle.spec.transport == "builtin":
                 handle.server = self._builtin()
                 await handle.connect()
         self._route()
@@ -194,6 +199,14 @@ class Servers:
         self.remotes.append(RemoteHandle(spec, self.settings, hidden, self._emit, self._user))
         return self.remotes[-1]
 
+    def _add_bundled(self, hidden: list[str]) -> None:
+        """Just after the built-in server, so that no later one takes their tools' names."""
+        taken = [handle.name for handle in self.named]
+        place = taken.index("builtin") + 1 if "builtin" in taken else 0
+        for name, server in reversed(self._bundled.items()):
+            spec = ServerSpec(f"bundled-{name}" if name in taken else name, "builtin")
+            self.named.insert(place, ServerHandle(spec, server, hidden=hidden))
+
     def _route(self) -> None:
         lists = [handle.tools for handle in self.handles]
         if lists == self._routed:
@@ -211,6 +224,22 @@ class Servers:
                 )
         self.routes = {name: routes[name] for name in self._names.values() if name in routes}
         self._routed = lists
+
+
+def _bundled_servers(settings: Settings) -> dict[str, Server]:
+    """Those of --with. Making one starts nothing."""
+    if not settings.with_:
+        return {}
+    from minikit.servers import BUNDLED, make_bundled
+
+    for name in settings.with_:
+        if name not in BUNDLED:
+            raise SetupError(f"--with takes one of {', '.join(BUNDLED)}, not {name[:30]!r}.")
+    environ = settings.without_keys(settings.environ)
+    return {
+        name: make_bundled(name, settings.cwd, environ, settings.confine)
+        for name in dict.fromkeys(settings.with_)
+    }
 
 
 def _offered_name(name: str, spec: ServerSpec, taken: Collection[str]) -> str:

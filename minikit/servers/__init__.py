@@ -1,0 +1,21 @@
+"""The bundled servers, which `--with NAME` adds. Each is imported only when it is asked for.
+
+A module offers `make_server(cwd, environ, confined)`. If its server has `aclose()`, the host
+awaits that at the end.
+"""
+
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from typedefs import Server
+
+BUNDLED = {
+    "memory": "minikit.servers.memory",
+    "search": "minikit.servers.search",
+}
+
+
+def make_bundled(name: str, cwd: Path, environ: Mapping[str, str], confined: bool) -> Server:
+    server: Server = importlib.import_module(BUNDLED[name]).make_server(cwd, environ, confined)
+    return server
