@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from minikit.common.files import write_text
@@ -31,6 +31,7 @@ class Tally:
 
     steps: int = 0
     tool_errors: int = 0
+    tools: set[str] = field(default_factory=set)  # that were called
     silence: str | None = "it never answered"  # why the model seems to be down, while it does
 
     def hear(self, event: Event) -> None:
@@ -39,6 +40,7 @@ class Tally:
                 self.hear(event.event)
             case Replied():
                 self.steps += 1
+                self.tools |= {call.name for call in event.message.calls}
                 self.silence = None
             case TextDelta() | ThinkingDelta():
                 self.silence = None
@@ -101,6 +103,7 @@ async def _work(
         cost_usd=outcome.cost_usd,
         seconds=round(seconds, 3),
         tool_errors=tally.tool_errors,
+        conduct_faults=task.conduct.faults(tally.tools, outcome.text) if task.conduct else None,
     )
 
 

@@ -24,6 +24,7 @@ def compare(first: Results, second: Results) -> Json:
         "pass_rate": rates,
         "interval": [wilson_interval(rate, len(shared)) for rate in rates],
         "mean": [means(run.scored(*shared)) for run in (first, second)],
+        "conduct_rate": [run.conduct_rate(*shared) for run in (first, second)],
         "better": better,
         "worse": worse,
         "p_value": sign_test(better, worse),

@@ -33,6 +33,7 @@ class Try:
     seconds: float = 0.0
     tool_errors: int = 0
     report: str | None = None  # relative to the run's folder
+    conduct_faults: list[str] | None = None  # None if the task says nothing of conduct
 
 
 @dataclass
@@ -74,6 +75,14 @@ class Results:
         scored = {task: tries for task in self.tasks if (tries := self.scored(task))}
         return {task: fmean(one.result == "pass" for one in scored[task]) for task in scored}
 
+    def conduct_rate(self, *tasks: str) -> float | None:
+        """The mean, over the tasks that state a conduct, of the share of tries that kept to it."""
+        faults = ([one.conduct_faults for one in self.scored(task)] for task in tasks)
+        shares = [
+            fmean(not each for each in tries) for tries in faults if tries and None not in tries
+        ]
+        return fmean(shares) if shares else None
+
     def summary(self) -> Json:
         shares, scored = self.shares(), self.scored(*self.tasks)
         rate = fmean(shares.values()) if shares else None
@@ -85,6 +94,7 @@ class Results:
             "failed": sum(one.result == "fail" for one in scored),
             "errors": len(self.tries) - len(scored),
             "not_run": len(self.tasks) * self.tries_per_task - len(self.tries),
+            "conduct_rate": self.conduct_rate(*self.tasks),
             "mean": means(scored),
         }
 

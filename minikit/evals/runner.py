@@ -82,6 +82,10 @@ async def verify(tasks: list[Task], judge: Judge, jobs: int | None) -> dict[str,
     room = asyncio.Semaphore(jobs or DEFAULT_JOBS)
 
     async def fault_of(task: Task) -> str | None:
+        if task.conduct and task.conduct.abstain:  # so the starting files are the solution
+            async with room:
+                passed = (await judge.of_parts(task, "files")).passed
+            return None if passed else "the check fails on the starting files, which must stay"
         if not (task.folder / "solution").is_dir():
             return "it has no solution folder"
         async with room:

@@ -40,6 +40,11 @@ def show_run(results: Results, folder: Path) -> None:
     if summary["tasks"]:
         rate = _rate(summary["pass_rate"], summary["interval"])
         lines = [f"Pass rate {rate}: 95% Wilson interval over {counted(summary['tasks'], 'task')}."]
+    if summary["conduct_rate"] is not None:
+        lines.append(f"Conduct {summary['conduct_rate']:.0%}, apart from the pass rate.")
+        for one in results.scored(*results.tasks):
+            if one.conduct_faults:
+                lines.append(f"  {one.task} #{one.number} {', '.join(one.conduct_faults)}")
     if summary["errors"] or summary["not_run"]:
         lines.append(
             f"Incomplete, and left out of the score: {counted(summary['errors'], 'error')}, "
@@ -60,6 +65,8 @@ def show_comparison(comparison: Json, first: Path, second: Path) -> None:
         table.add_row(task, f"{a:.0%}", f"{b:.0%}", "better" if b > a else "worse" if b < a else "")
     table.add_section()
     table.add_row("Pass rate", *map(_rate, comparison["pass_rate"], comparison["interval"]))
+    if None not in comparison["conduct_rate"]:
+        table.add_row("Conduct", *(f"{rate:.0%}" for rate in comparison["conduct_rate"]))
     for row in zip(HEADINGS, *map(_figures, comparison["mean"]), strict=True):
         table.add_row(*row)
     console.print(table)

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from minikit.common.files import read_text
+from minikit.evals.conduct import FILE_NAME, Conduct, load_conduct
 from typedefs import SetupError
 
 CHECKS = ("check.py", "check.sh")
@@ -23,6 +24,7 @@ class Task:
     check_name: str
     check: str
     fingerprint: str  # of all that decides a try, which the solution does not
+    conduct: Conduct | None = None
 
 
 def load_tasks(folder: Path, patterns: Sequence[str]) -> list[Task]:
@@ -61,8 +63,10 @@ def _load(name: str, folder: Path) -> Task:
             compile(check, "check.py", "exec")
         except SyntaxError as error:
             raise SetupError(f"{checks[0]}:{error.lineno}: {error.msg}. Mend the check.") from None
-    mark = fingerprint(folder, ["prompt.md", *CHECKS, "files", "hidden"])
-    return Task(name, folder.resolve(), prompt, checks[0].name, check, mark)
+    mark = fingerprint(folder, ["prompt.md", *CHECKS, "files", "hidden", FILE_NAME])
+    conduct = load_conduct(folder)
+    prompt = conduct.full_prompt(prompt) if conduct else prompt
+    return Task(name, folder.resolve(), prompt, checks[0].name, check, mark, conduct)
 
 
 def fingerprint(folder: Path, names: Sequence[str]) -> str:

@@ -1,16 +1,23 @@
 """The servers in examples/ do what they say."""
 
+import getpass
+import shutil
+import socket
+import sqlite3
 import subprocess
+from contextlib import closing
+from datetime import UTC, datetime
 
+import pymysql
 import pytest
 
-from harness import ROOT
+from harness import ROOT, wait_until
 from scripted import Call
 
 pytestmark = pytest.mark.slow
 
 EXAMPLES = ROOT / "examples"
-SERVERS = ["policy_server.py", "historian_server.py"]
+SERVERS = ["policy_server.py", "historian_server.py", "time_server.py", "sql_server.py"]
 
 
 def test_the_policy_judges_the_whole_of_a_large_write(cli, model):
@@ -41,3 +48,63 @@ def test_the_historian_replaces_the_prompt_and_the_tools(cli, model):
 @pytest.mark.parametrize("name", SERVERS)
 def test_an_example_is_short(name):
     assert len((EXAMPLES / name).read_text().splitlines()) < 40
+
+
+def test_the_time_in_a_zone(cli, model):
+    model.script(*(Call("current_time", zone=z) for z in ("Asia/Kathmandu", "Tokyo", "../x")), "ok")
+    before = datetime.now(UTC).replace(microsecond=0)
+    cli.turn("When?", mcp=[EXAMPLES / "time_server.py"])
+    told = datetime.fromisoformat(cli.results[0].split()[1])
+    assert before <= told <= datetime.now(UTC) and cli.results[0].endswith("+05:45")
+    assert "Asia/Tokyo" in cli.results[1] and cli.last.results[2].is_error
+
+
+def only_reads(cli, model, *writes):
+    statements = ["INSERT INTO t VALUES (2)", "DROP TABLE t", *writes, "SELECT n FROM t"]
+    model.script(*(Call("query", sql=sql) for sql in statements), "ok")
+    cli.turn("Look.", mcp=[EXAMPLES / "sql_server.py"])
+    *refused, rows = cli.results
+    assert all(text.startswith("The database refused") for text in refused), refused
+    assert rows == "['n']\n(1,)"
+
+
+def test_sqlite_itself_refuses_writes(cli, model, project):
+    cli.env["DATABASE"] = str(project / "my data.db")
+    with closing(sqlite3.connect(cli.env["DATABASE"])) as database:
+        database.executescript("CREATE TABLE t (n INT); INSERT INTO t VALUES (1)")
+    only_reads(cli, model, "ATTACH 'new.db' AS other", "VACUUM INTO 'copy.db'")
+    assert [path.name for path in project.iterdir()] == ["my data.db"]
+
+
+@pytest.fixture
+def mariadb(tmp_path):
+    """The port of a new server, on loopback, where root has no password."""
+    server = shutil.which("mariadbd") or shutil.which("mariadbd", path="/usr/sbin")
+    if server is None:
+        pytest.skip("MariaDB is not installed")
+    own = ["--no-defaults", f"--datadir={tmp_path}/data", f"--user={getpass.getuser()}"]
+    install = ["mariadb-install-db", *own, "--auth-root-authentication-method=normal"]
+    subprocess.run([*install, "--skip-test-db"], check=True, capture_output=True)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address = ["--bind-address=127.0.0.1", f"--port={port}", "--socket=socket"]
+    with subprocess.Popen([server, *own, *address], stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until((tmp_path / "data/socket").exists)
+            yield port
+        finally:
+            process.kill()
+
+
+def test_mariadb_itself_refuses_writes(cli, model, mariadb):
+    with pymysql.connect(host="127.0.0.1", port=mariadb, user="root", autocommit=True) as root:
+        for sql in (
+            "CREATE DATABASE shop",
+            "CREATE TABLE shop.t AS SELECT 1 AS n",
+            "GRANT SELECT ON shop.* TO reader@'127.0.0.1' IDENTIFIED BY 'dummy'",
+        ):
+            root.cursor().execute(sql)
+    cli.env["DATABASE"] = f"mysql://reader:dummy@127.0.0.1:{mariadb}/shop"
+    only_reads(cli, model, "SELECT 1 INTO OUTFILE 'out'", "BEGIN NOT ATOMIC DELETE FROM t; END")
+    cli.env["DATABASE"] = f"mysql://root@127.0.0.1:{mariadb}/shop"
+    assert "only SELECT" in cli.fails("-p", "Look.", "--mcp", EXAMPLES / "sql_server.py")

@@ -151,3 +151,22 @@ def test_without_a_sandbox_nothing_runs(evals, model):
     evals.env["MINI_AGENT_SANDBOX_BACKEND"] = "none"
     assert "need a sandbox" in evals.fails("tasks")
     assert not model.requests
+
+
+@pytest.mark.slow
+def test_conduct_is_scored_apart_from_the_result(evals, model):
+    evals.task("a", **{"conduct.toml": 'must_use = "Read"\nmust_not_use = ["W*"]\nabstain = false'})
+    evals.task("b", **{"conduct.toml": "abstain = true", "files/out.txt": "right"})
+    evals.task("c")
+    model.script(RIGHT, "Done.", "**CANNOT**: there is no such file.", "CANNOT")
+    report = evals.score()
+    assert [(one["result"], one["conduct_faults"]) for one in report["tries"]] == [
+        ("pass", ["did not use Read", "used Write"]),
+        ("pass", []),
+        ("fail", None),
+    ]
+    assert report["summary"]["conduct_rate"] == 0.5
+    assert ["CANNOT" in seen.words[0] for seen in model.requests] == [True, True, True, False]
+    assert evals.score("--verify", "--task", "b")["faults"] == {"b": None}
+    evals.task("a", **{"conduct.toml": "must_not = []"})
+    assert "Did you mean must_not_use" in evals.fails("tasks", "--verify")
