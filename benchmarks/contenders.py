@@ -1,4 +1,4 @@
-"""How each agent is started: default settings, apart from skipping approval."""
+"""How each agent is started. Ours keeps its gate and sandbox; the peers skip approval."""
 
 import json
 import sys
@@ -15,10 +15,9 @@ def anthropic(url):
     return {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": url}
 
 
-def mini_agent(*flags, mode="bypassPermissions", **variables):
+def mini_agent(*flags, **variables):
     def set_up(home, url):
-        command = [BIN / "mini-agent", "-p", "go", "--permission-mode", mode, *flags]
-        return command, anthropic(url) | variables
+        return [BIN / "mini-agent", "-p", "go", *flags], anthropic(url) | variables
 
     return Contender("mini-agent", set_up)
 

@@ -59,7 +59,7 @@ def peers(scratch, rounds):
 
     table(
         ["Figure", "Best peer", "Ours", "Target", ""],
-        against_best("Time per step", "step", 0.4),
+        against_best("Time per step", "step", 0.5),
         against_best("Whole job, 20 steps", "whole", 0.85),
         against_best("Whole job, 200 steps", "long", 0.45),
         against_best("Peak memory", "peak_mb", 0.45),
@@ -71,9 +71,9 @@ def peers(scratch, rounds):
 def variants(scratch, rounds):
     project = make_repository(scratch / "project", 20)
     forms = {
-        "Approval skipped": mini_agent(),
+        "As it comes": mini_agent(),
+        "No gate and no sandbox": mini_agent("--permission-mode", "bypassPermissions"),
         "The litellm route": mini_agent(MINI_AGENT_ROUTE="litellm"),
-        "The gate and the sandbox": mini_agent(mode="acceptEdits"),
         "The tools in a stdio server": mini_agent("--mcp", str(BIN / "mini-agent-tools")),
     }
     jobs = {name: partial(run_job, form, 20, project) for name, form in forms.items()}
