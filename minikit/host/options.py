@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     default_permission_mode: str | None
     deny_read: str | Path | Sequence[str | Path] | None
     confine: bool
+    transcript_folder: str | Path | None
     warm_sandbox: bool
 
     # The rest mirror the flags.

@@ -16,7 +16,6 @@ from mini_agent import (
     Finished,
     Operation,
     Outcome,
-    Replied,
     SetupError,
     StateChanged,
     ToolCall,
@@ -28,6 +27,7 @@ from minikit.jobs.questions import IN_SUBAGENT, Parked, Questions
 from minikit.jobs.queue import CANCELLED
 from minikit.jobs.spending import reached, tightest
 from minikit.jobs.store import Job, LeaseLost, encode, ended, requeued
+from minikit.jobs.work import run_prompt, run_workflow
 from typedefs import Json
 
 logger = logging.getLogger(__name__)
@@ -127,7 +127,9 @@ class Attempt:
     async def _work(self) -> Outcome | Exception:
         try:
             await self._check()
-            return await self._run_prompt()
+            if "workflow" in self._job.request:
+                return await run_workflow(self._lease, self._agent, self._questions, self._check)
+            return await run_prompt(self._job, self._folder, self._agent)
         except (Parked, HandedBack, LeaseLost) as pause:
             return pause
         except SetupError as error:
@@ -136,31 +138,19 @@ class Attempt:
             logger.exception("Job %s failed.", self._job.id)
             return Outcome("failed", str(error) or type(error).__name__, reason="error")
 
-    async def _run_prompt(self) -> Outcome:
-        transcript = self._folder.transcripts / f"{self._job.id}.jsonl"
-        await asyncio.to_thread(transcript.touch, 0o600)
-        async with await asyncio.to_thread(self._agent, "main", {"resume": transcript}) as agent:
-            if agent.state.has_work:
-                return await agent.run()
-            history = await asyncio.to_thread(agent.history)
-            replies = [event.message for event in history if isinstance(event, Replied)]
-            if not replies:
-                return await agent.run(self._job.request["prompt"])
-        # The last worker got the answer, and did not live to store it.
-        if replies[-1].stop_reason == "refusal":
-            return Outcome("failed", replies[-1].text, transcript_path=transcript, reason="refusal")
-        return Outcome("done", replies[-1].text, transcript_path=transcript)
-
     def _agent(self, id: str, own: Json) -> Agent:
         options = self._options | own | self._confinement()
         options |= {
             "cwd": self._folder.files,
+            "transcript_folder": self._folder.transcripts,
             "attended": False,
             "ask": self._questions.ask if self._job.request.get("attended") else None,
             "on_event": self._on_event,
             "wrap": self._wrap,
             "before_call": self._before_call,
         }
+        if options.get("permission_mode") == "plan" and self._lease.progress.get("has_plan"):
+            options["permission_mode"] = None  # or each attempt would begin by planning again
         agent = Agent(id, **options)
         self._lease.tally.agents.append(agent)
         return agent

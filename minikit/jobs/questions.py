@@ -41,6 +41,8 @@ class Questions:
         if answer := self._answers.get(self._asked.get(digest)):
             if question.kind != "trust":  # which every attempt asks again
                 self._used.append(digest)
+            if question.kind == "plan" and answer["approved"]:
+                self._lease.progress["has_plan"] = True
             return Answer(**answer)
         id = self._asked[digest] = f"{digest[:24]}-{self._lease.job.attempts}"
         raise Parked(replace(question, id=id))

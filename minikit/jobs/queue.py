@@ -56,7 +56,7 @@ class Jobs:
         self, owner: str, source: Path, request: Json, options: Json, key: str | None
     ) -> Job:
         """The copy is made now, so that a worker needs only the database and the data folder."""
-        words = request.get("prompt") or request.get("input") or "A workflow"
+        words = request.get("prompt") or request["input"]
         title = " ".join(words[:TITLE_CHARACTERS].split())
         digest = hashlib.sha256(key.encode()).hexdigest() if key else None
         job = Job(str(uuid.uuid4()), owner, digest, title, request, options)

@@ -87,6 +87,10 @@ class Process:
     def send(self, number):
         self.process.send_signal(number)
 
+    def freeze(self):
+        self.send(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
     def stop(self, how=signal.SIGTERM):
         """Gives the exit code."""
         self.send(how)

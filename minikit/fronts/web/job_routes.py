@@ -25,6 +25,7 @@ from minikit.jobs.queue import Jobs
 from minikit.jobs.spending import LIMITS, tightest
 from minikit.jobs.store import Declined, Job, Status
 from minikit.report.page import write_report
+from minikit.team import check_definition
 from typedefs import Json
 
 POLL_SECONDS = 0.1
@@ -45,6 +46,11 @@ class Terms(shapes.Body):
 
 class PromptJob(Terms):
     prompt: shapes.Words
+
+
+class WorkflowJob(Terms):
+    workflow: list[Any] | dict[str, Any] = Field(description="As docs/workflows.md has it.")
+    input: shapes.Words
 
 
 class Submitted(shapes.Created):
@@ -100,11 +106,16 @@ router = APIRouter(
 async def submit_job(
     workspace: Own,
     jobs: Queue,
-    body: PromptJob,
+    body: PromptJob | WorkflowJob,
     idempotency_key: Annotated[str | None, Header(max_length=1000)] = None,
 ) -> Submitted:
     """It works in a copy of the folder as it is now. The same key and body give the same job."""
     user, request = workspace.user, body.model_dump(exclude_defaults=True)
+    if isinstance(body, WorkflowJob):
+        try:
+            await asyncio.to_thread(check_definition, body.workflow)
+        except SetupError as error:
+            raise Refusal(422, "invalid_workflow", str(error)) from error
     options = await asyncio.to_thread(_binding_options, user, request)
     job = await jobs.submit(user.name, user.folder, request, options, idempotency_key)
     return Submitted(id=job.id, status=job.status)

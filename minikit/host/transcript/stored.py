@@ -39,6 +39,12 @@ def sessions_folder(cwd: Path, environ: Mapping[str, str]) -> Path:
     return claude_home(environ) / "projects" / folder_name(str(cwd))
 
 
+def _folder_of(settings: Settings) -> Path:
+    if settings.transcript_folder:
+        return settings.cwd / settings.transcript_folder
+    return sessions_folder(settings.cwd, settings.environ)
+
+
 def folder_name(cwd: str) -> str:
     """Claude Code's name for a project. It is JavaScript, so it counts in UTF-16 units."""
     units = [unit for (unit,) in struct.iter_unpack("<H", cwd.encode("utf-16-le", "replace"))]
@@ -85,13 +91,13 @@ def path_to_write(source: Path | None, settings: Settings) -> Path:
         return source
     if source and settings.session_id:
         return _path_of_new_id(settings.session_id, settings)
-    return new_path(sessions_folder(settings.cwd, settings.environ))
+    return new_path(_folder_of(settings))
 
 
 def _path_of_new_id(id: str, settings: Settings) -> Path:
     if not is_uuid(id.lower()):
         raise SetupError(f"--session-id takes a UUID, such as {uuid.uuid4()}, not {id[:80]!r}.")
-    path = sessions_folder(settings.cwd, settings.environ) / f"{id.lower()}.jsonl"
+    path = _folder_of(settings) / f"{id.lower()}.jsonl"
     if any(path.parent.parent.glob(f"*/{path.name}")):
         raise SetupError(f"The id {id} is already in use. To continue it, give it to --resume.")
     return path
@@ -119,7 +125,7 @@ def _ask_holder_for(transcript: Path) -> None:
 
 def find_transcript(name: str, settings: Settings) -> Path:
     """The transcript that a path or an id names. Only a .jsonl path may be missing."""
-    folder = sessions_folder(settings.cwd, settings.environ)
+    folder = _folder_of(settings)
     if settings.confine:
         return _own_transcript(name, folder, settings.cwd)
     path = settings.cwd / os.path.expanduser(name)
