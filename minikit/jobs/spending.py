@@ -30,7 +30,7 @@ class Tally:
         costs = [self._earlier.get("cost_usd", 0.0), *(spent.cost_usd for spent in each)]
         self.turns: int = self._earlier.get("turns", 0) + sum(spent.turns for spent in each)
         self.usage = sum((spent.usage for spent in each), Usage(**self._earlier.get("usage", {})))
-        self.cost_usd: float | None = None if None in costs else sum(costs)
+        self.cost_usd: float | None = None if None in costs else sum(filter(None, costs), 0.0)
 
     @property
     def seconds(self) -> float:

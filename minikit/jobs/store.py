@@ -85,8 +85,8 @@ class Store:
         return next(iter(await self.select(jobs.c.id == id)), None)
 
     async def listing(self, owner: str) -> list[Json]:
-        columns = jobs.c["id", "title", "status", "created", "attempts"]
-        query = sa.select(columns).where(jobs.c.owner == owner).order_by(jobs.c.created.desc())
+        columns = [jobs.c[name] for name in ("id", "title", "status", "created", "attempts")]
+        query = sa.select(*columns).where(jobs.c.owner == owner).order_by(jobs.c.created.desc())
         return await self.database.read(lambda c: list(map(dict, c.execute(query).mappings())))
 
     async def events_after(self, id: str, after: int) -> list[tuple[int, str]]:

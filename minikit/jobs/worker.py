@@ -42,7 +42,8 @@ class Worker:
 
     def check(self) -> None:
         """Raises SetupError if it would fail every job, as for want of a key. It blocks."""
-        Agent(**self._options | {"cwd": self.jobs.root, "attended": False})
+        options: Json = {**self._options, "cwd": self.jobs.root, "attended": False}
+        Agent(**options)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
