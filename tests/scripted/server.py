@@ -37,7 +37,10 @@ class ScriptedModel:
     or too long uses up no step. An exception in a step is raised again when the `with` ends.
     """
 
-    def __init__(self, window: int | None = None, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(
+        self, window: int | None = None, tls: ssl.SSLContext | None = None, host: str = "127.0.0.1"
+    ) -> None:
+        self.host = host
         self.tls = tls
         self.window = window
         self.tokens_per_minute: int | None = None  # counts the prompt and the output asked for
@@ -52,7 +55,7 @@ class ScriptedModel:
 
     def __enter__(self) -> Self:
         self._server = _Server(self)
-        self.url = f"http{'s' if self.tls else ''}://127.0.0.1:{self._server.server_address[1]}"
+        self.url = f"http{'s' if self.tls else ''}://{self.host}:{self._server.server_address[1]}"
         self._thread = threading.Thread(target=self._server.serve, daemon=True)
         self._thread.start()
         return self
@@ -133,7 +136,7 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = 128
 
     def __init__(self, model: ScriptedModel) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__((model.host, 0), _Handler)
         if model.tls:
             self.socket = model.tls.wrap_socket(self.socket, server_side=True)
         self.model = model
