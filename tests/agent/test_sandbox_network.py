@@ -161,7 +161,7 @@ def test_what_a_pattern_matches(pattern, host, matches):
     assert check_pattern(pattern).matches(Address(host, 443)) == matches
 
 
-async def test_parallel_connections_and_one_registry_share_a_question():
+async def test_parallel_connections_to_one_host_share_a_question():
     questions, answered = [], asyncio.Event()
 
     async def ask(host):
@@ -169,16 +169,16 @@ async def test_parallel_connections_and_one_registry_share_a_question():
         return await answered.wait()
 
     access = Access([], ask)
-    hosts = ["pypi.org", "pypi.org", "files.pythonhosted.org"]
-    first, *others = [asyncio.create_task(access.permits(Address(host, 443))) for host in hosts]
+    addresses = [Address("example.com", port) for port in (443, 443, 80)]
+    first, *others = [asyncio.create_task(access.permits(address)) for address in addresses]
     await until(lambda: questions)
     first.cancel()
     assert access.is_asking
     answered.set()
     assert await asyncio.gather(*others) == [True, True]
-    assert (questions, access.is_asking) == (["pypi.org:443"], False)
-    await access.permits(Address("pypi.org", 22))
-    assert questions == ["pypi.org:443", "pypi.org:22"]
+    assert (questions, access.is_asking) == (["example.com:443"], False)
+    await access.permits(Address("example.com", 22))
+    assert questions == ["example.com:443", "example.com:22"]
 
 
 async def test_a_question_that_could_not_be_put_is_not_a_lasting_no():

@@ -14,15 +14,6 @@ AskHost = Callable[[str], Awaitable[bool | None]]  # None if it could not be ask
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 WEB_PORTS = (80, 443)
-# One install needs every host of a row, so one answer covers the row.
-REGISTRIES = (
-    ("pypi.org", "files.pythonhosted.org"),
-    ("registry.npmjs.org", "registry.yarnpkg.com"),
-    ("crates.io", "index.crates.io", "static.crates.io"),
-    ("repo.maven.apache.org", "repo1.maven.org"),
-    ("proxy.golang.org", "sum.golang.org"),
-    ("rubygems.org", "index.rubygems.org"),
-)
 AUTHORITY = r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[\w-]+(?:\.[\w-]+)*)\.?)(?::(?P<port>\d{1,5}))?"
 
 
@@ -158,6 +149,4 @@ def _subject(address: Address) -> Address:
     """The same for all addresses that one answer covers."""
     if address.host in LOOPBACK:
         return Address(LOOPBACK[0], address.port)
-    if address.port not in WEB_PORTS:
-        return address
-    return Address(next((row[0] for row in REGISTRIES if address.host in row), address.host), 443)
+    return Address(address.host, 443) if address.port in WEB_PORTS else address
