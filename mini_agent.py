@@ -739,6 +739,11 @@ class Agent:
         """A task made of the text and of each file or folder that it names with @."""
         return await commands.with_attachments(self._session, text)
 
+    async def read_resource(self, uri: str) -> list[str]:
+        """Its texts, from each server that lists it. The host's own schemes give none."""
+        await self._session.ready()
+        return await self._session.servers.read(uri, self._session.transcript.state)
+
     async def reconnect(self) -> None:
         """Try again each server that is not connected."""
         await self._session.ready()

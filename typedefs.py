@@ -148,6 +148,9 @@ HIDDEN_KEY = "mini-agent/hidden"
 KIND_KEY, SUBJECT_KEY = "mini-agent/kind", "mini-agent/subject"
 ToolKind = Literal["read", "edit", "execute", "search", "fetch", "think", "other"]
 
+# In a tool's `_meta`: true if a call needs the user's approval, unless a rule allows it.
+ASKS_KEY = "mini-agent/asks"
+
 # In the `_meta` of a tool's result: the change that it made to a file, as a unified diff.
 DIFF_KEY = "mini-agent/diff"
 
@@ -161,6 +164,7 @@ class Tool:
     callbacks: tuple[str, ...] = ()
     kind: ToolKind = "other"
     subject: str = ""  # the argument that holds its path, command, address or query
+    asks: bool = False  # whether a call needs the user's approval, unless a rule allows it
 
 
 @dataclass(frozen=True)

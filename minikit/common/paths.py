@@ -1,8 +1,12 @@
 """Places that the host, the tools and the models must all agree on."""
 
 import os
+import re
+import struct
 from collections.abc import Mapping
 from pathlib import Path
+
+MAX_FOLDER_NAME = 200
 
 
 def home(environ: Mapping[str, str]) -> Path:
@@ -16,6 +20,22 @@ def repository_root(folder: Path) -> Path | None:
 def claude_home(environ: Mapping[str, str]) -> Path:
     folder = environ.get("CLAUDE_CONFIG_DIR")
     return Path(os.path.expanduser(folder)).absolute() if folder else home(environ) / ".claude"
+
+
+def folder_name(cwd: str) -> str:
+    """Claude Code's name for a project. It is JavaScript, so it counts in UTF-16 units."""
+    units = [unit for (unit,) in struct.iter_unpack("<H", cwd.encode("utf-16-le", "replace"))]
+    name = re.sub("[^A-Za-z0-9]", "-", "".join(map(chr, units)))
+    if len(name) <= MAX_FOLDER_NAME:
+        return name
+    digest = 0
+    for unit in units:
+        digest = (digest * 31 + unit) % 2**32
+    magnitude, suffix = min(digest, 2**32 - digest), ""
+    while magnitude or not suffix:
+        magnitude, digit = divmod(magnitude, 36)
+        suffix = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + suffix
+    return f"{name[:MAX_FOLDER_NAME]}-{suffix}"
 
 
 def config_folder(environ: Mapping[str, str]) -> Path:

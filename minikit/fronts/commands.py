@@ -1,5 +1,6 @@
 """What an entry means, for every front: a /command, a !command, or a prompt with @paths."""
 
+import json
 import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -19,7 +20,7 @@ from typedefs import EFFORTS, Block, SetupError
 SWITCHES = {"true": True, "on": True, "false": False, "off": False}
 SYNONYMS = {"quit": "exit", "": "help"}
 # A command or skill of the project's or the user's with one of these names takes its place.
-REPLACEABLE = ("review", "effort")
+REPLACEABLE = ("review", "effort", "memory")
 CHOICES = {
     "effort": EFFORTS,
     "permissions": PERMISSION_MODES,
@@ -75,6 +76,7 @@ class Commands:
             "context": SlashCommand(self._context, "", "Show what fills the window"),
             "cost": SlashCommand(self._cost, "", "Show tokens and money spent"),
             "mcp": SlashCommand(self._mcp, "[action]", "Show servers; reconnect, login or logout"),
+            "memory": SlashCommand(self._memory, "", "List what is remembered of this project"),
             "permissions": SlashCommand(self._rules, "[mode]", "Show the rules, or change mode"),
             "init": SlashCommand(self._init, "[wishes]", "Draft an AGENTS.md for this project"),
         }
@@ -241,6 +243,19 @@ class Commands:
         self._output.rows(rows)
         if any(server.status == "failed" for server in servers):
             self._output.say("/mcp reconnect tries again.", "dim")
+
+    async def _memory(self, _: str) -> None:
+        texts = await self._agent.read_resource("memory://list")
+        try:
+            listing = json.loads(texts[0])
+            folder, memories = listing["folder"], dict(listing["memories"])
+        except (LookupError, TypeError, ValueError):  # another server may use the address
+            self._output.say("Memory is off. Start with --with memory to turn it on.")
+            return
+        self._output.rows(list(memories.items()))
+        if not memories:
+            self._output.say("Nothing is remembered yet.")
+        self._output.verbatim(f"Folder: {folder}", "dim")
 
     async def _rules(self, mode: str) -> None:
         # Choosing auto or plan again finds out whether a sandbox works.

@@ -133,7 +133,7 @@ def _by_source(session: Session, *, counts: bool) -> Iterator[tuple[str, str]]:
 async def _project_files(session: Session) -> tuple[list[str], list[str]]:
     loaded, ignored = [], []
     for handle in session.servers.named:
-        if handle.spec.transport == "builtin":
+        if handle.spec.transport == "builtin" and handle.lists(SETUP_REPORT):
             [text] = await handle.read(SETUP_REPORT, handle.meta({}))
             report = json.loads(text)
             for each in report["loaded"]:

@@ -121,6 +121,7 @@ class Session:
         self.shell = Shell(cwd, keyless, emit=emit, network=self._network, fence=fence)
         self.project = Project(settings, Trust(settings, ask, emit), emit, fence)
         self.permissions = Permissions(self.project, emit, is_attended=ask is not None)
+        self.permissions.also_readable = self.servers.readable
         self.gate = Gate(self.permissions, self.shell, ask, fence)
         self.ending = Ending(settings)
         self.ledger = Ledger()

@@ -1,7 +1,7 @@
 """The bundled servers, which `--with NAME` adds. Each is imported only when it is asked for.
 
 A module offers `make_server(cwd, environ, confined)`. If its server has `aclose()`, the host
-awaits that at the end.
+awaits that at the end. If it has `readable`, the model may read in those folders unasked.
 """
 
 import importlib

@@ -11,6 +11,7 @@ from mcp.server.stdio import stdio_server
 from minikit import __version__
 from minikit.tools.replies import QUESTION_CALLBACK
 from typedefs import (
+    ASKS_KEY,
     CALLBACKS_KEY,
     DIFF_KEY,
     KIND_KEY,
@@ -129,7 +130,12 @@ def _tool(tool: Tool) -> types.Tool:
         input_schema=tool.input_schema,
         annotations=types.ToolAnnotations(read_only_hint=tool.read_only),
         _meta=_filled(
-            {CALLBACKS_KEY: list(tool.callbacks), KIND_KEY: tool.kind, SUBJECT_KEY: tool.subject}
+            {
+                CALLBACKS_KEY: list(tool.callbacks),
+                KIND_KEY: tool.kind,
+                SUBJECT_KEY: tool.subject,
+                ASKS_KEY: tool.asks,
+            }
         ),
     )
 

@@ -11,7 +11,7 @@ import uuid
 import pytest
 
 from harness import KEY, lines_of, wait_until
-from minikit.host.transcript.stored import folder_name
+from minikit.common.paths import folder_name
 from scripted import Call, Say
 
 TOUCH_A = Call("Bash", command="echo a >> ran; echo A").with_id("call_a")

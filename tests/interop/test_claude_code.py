@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from harness import KEY, MODELS, Puppet, specific, task
-from minikit.host.transcript.stored import folder_name
+from minikit.common.paths import folder_name
 from scripted import Call, Say
 
 pytestmark = pytest.mark.peers
@@ -217,3 +217,36 @@ def test_ccusage_counts_each_token_once(cli, model, modules):
     totals = json.loads(report.stdout)["totals"]
     names = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheCreationTokens")
     assert [totals[name] for name in names] == [500, 50, 35, 15]
+
+
+@pytest.mark.parametrize("place", ["plain", "subfolder", "worktree"])
+def test_each_knows_what_the_other_remembered(cli, model, claude, place):
+    def git(*arguments):
+        author = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
+        subprocess.run(["git", *author, *arguments], cwd=cli.project, env=cli.env, check=True)
+
+    if place != "plain":
+        git("init", "-q")
+        git("commit", "-q", "--allow-empty", "-m", "First")
+        (cli.project / "inner").mkdir()
+        if place == "worktree":
+            git("worktree", "add", "-q", "inner")
+        cli.project /= "inner"
+    model.script(Call("Remember", name="ours", text="OUR_FACT"), "ok", "ok")
+    cli.run("--with", "memory", "--allowedTools", "Remember", "-p", "go")
+    claude("-p", "go")
+    assert_sent(cli, "OUR_FACT")
+
+    folder = re.search(r"memory at `(.*?)/`", json.dumps(cli.last.body))[1]
+    note = "---\nname: theirs\ndescription: d\nmetadata:\n  type: user\n---\n\nTHEIR_DETAIL\n"
+    index, line = f"{folder}/MEMORY.md", "- [Theirs](theirs.md) — THEIR_FACT\n- [ours]"
+    model.script(
+        Call("Write", file_path=f"{folder}/theirs.md", content=note),
+        Call("Read", file_path=index),
+        Call("Edit", file_path=index, old_string="- [ours]", new_string=line),
+        "ok",
+    )
+    claude("-p", "go")
+    model.script(Call("Read", file_path=f"{folder}/theirs.md"), "ok")
+    cli.run("--with", "memory", "--permission-mode", "manual", "-p", "go")
+    assert_sent(cli, "OUR_FACT", "THEIR_FACT", "THEIR_DETAIL")

@@ -39,6 +39,7 @@ class Permissions:
         self.turn_rules: list[Rule] = []  # allowed by the slash command that is running
         self.folders = [settings.cwd, *map(self._added_folder, settings.add_dir)]
         self.excluded: list[Rule] = []  # commands that are kept out of the sandbox
+        self.also_readable: list[Path] = []  # the bundled servers' own folders
         self.also_writable: list[Path] = []  # for confined commands, besides the folders
         # A confined agent's shell masks these instead, which lets its project show through.
         self._unreadable = [] if settings.confine else [*map(self._folder, settings.deny_read)]

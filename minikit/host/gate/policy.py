@@ -44,7 +44,7 @@ class Policy:
         if route.tool.kind == "execute" and not proposal.is_command:  # Bash's rules hold for it too
             as_bash = ToolCall("", "Bash", {"command": proposal.subject})
             self._views.append(describe_call(as_bash, ("Bash",), cwd, home))
-        readable = [*permissions.skill_folders, scratch]
+        readable = [*permissions.skill_folders, *permissions.also_readable, scratch]
         self._places = Places(permissions.folders, readable, permissions.accepts_edits)
         self._allow = permissions.allow + permissions.turn_rules
         self._is_excluded = any(rule.touches(self._action) for rule in permissions.excluded)
@@ -196,6 +196,8 @@ class Policy:
             return f"The path is in {name}, which controls what may run."
         if action.writes and self._permissions.mode == "manual":
             return "Edits need approval in manual mode."
+        if self._proposal.route.tool.asks:
+            return "This tool needs approval."
         return "It reaches the web." if action.fetches else None
 
     def _path_outside(self) -> Path | None:

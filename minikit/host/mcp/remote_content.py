@@ -12,6 +12,7 @@ from minikit.common.text import clip
 from minikit.host.mcp.handles import HOOKS_KEY, HookTool
 from minikit.host.mcp.prompts import Prompt
 from typedefs import (
+    ASKS_KEY,
     CALLBACKS_KEY,
     DIFF_KEY,
     KIND_KEY,
@@ -54,6 +55,7 @@ def tool(listed: types.Tool) -> Tool:
         callbacks=_names(meta.get(CALLBACKS_KEY)),
         kind=cast(ToolKind, kind) if kind in get_args(ToolKind) else "other",
         subject=str(meta.get(SUBJECT_KEY) or ""),
+        asks=meta.get(ASKS_KEY) is True,
     )
 
 

@@ -7,13 +7,14 @@ import re
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from minikit.common.text import clip
 from minikit.config.servers import ServerSpec, configured_specs, flag_specs
 from minikit.config.settings import Settings
 from minikit.host.callbacks import KINDS, BareBash
-from minikit.host.mcp.handles import HOST, Absent, Route, ServerHandle, User
+from minikit.host.mcp.handles import HOST, Absent, Route, ServerHandle, User, is_ordinary
 from minikit.prompts import prompt
 from typedefs import Ask, Emit, Json, Notice, Server, ServerState, SetupError, Tool
 
@@ -101,6 +102,15 @@ class Servers:
     @property
     def failed(self) -> list[ServerHandle]:
         return [handle for handle in self.handles if handle.failure]
+
+    @property
+    def readable(self) -> list[Path]:
+        """The folders that bundled servers open to the model."""
+        servers = self._bundled.values()
+        return [path.resolve() for server in servers for path in getattr(server, "readable", ())]
+
+    async def read(self, uri: str, state: Json) -> list[str]:
+        return await self._read_all(uri, state) if is_ordinary(uri) else []
 
     def states(self) -> tuple[ServerState, ...]:
         def state_of(handle: ServerHandle) -> ServerState:

@@ -2,8 +2,6 @@
 
 import fcntl
 import os
-import re
-import struct
 import time
 import uuid
 from collections.abc import Mapping
@@ -12,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from minikit.common.handover import Offer
-from minikit.common.paths import claude_home
+from minikit.common.paths import claude_home, folder_name
 from minikit.common.text import without_surrogates
 from minikit.config.settings import Settings
 from minikit.host.transcript.branches import parse_line
@@ -20,7 +18,6 @@ from minikit.host.transcript.conversation import blocks_in, is_prompt
 from minikit.host.transcript.writer import Transcript, is_uuid
 from typedefs import Serialisable, SetupError, text_of
 
-MAX_FOLDER_NAME = 200
 HANDOVER_SECONDS = 5
 MAX_NEWS = 10
 LISTING_BYTES = 1024**2  # how far into a file to look for its first prompt
@@ -43,22 +40,6 @@ def _folder_of(settings: Settings) -> Path:
     if settings.transcript_folder:
         return settings.cwd / settings.transcript_folder
     return sessions_folder(settings.cwd, settings.environ)
-
-
-def folder_name(cwd: str) -> str:
-    """Claude Code's name for a project. It is JavaScript, so it counts in UTF-16 units."""
-    units = [unit for (unit,) in struct.iter_unpack("<H", cwd.encode("utf-16-le", "replace"))]
-    name = re.sub("[^A-Za-z0-9]", "-", "".join(map(chr, units)))
-    if len(name) <= MAX_FOLDER_NAME:
-        return name
-    digest = 0
-    for unit in units:
-        digest = (digest * 31 + unit) % 2**32
-    magnitude, suffix = min(digest, 2**32 - digest), ""
-    while magnitude or not suffix:
-        magnitude, digit = divmod(magnitude, 36)
-        suffix = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + suffix
-    return f"{name[:MAX_FOLDER_NAME]}-{suffix}"
 
 
 def new_path(folder: Path) -> Path:

@@ -1,0 +1,179 @@
+"""The memory server: Remember, Forget, and a hook that brings the index into a conversation.
+
+`python -m minikit.servers.memory` serves it for the current folder, over stdio.
+"""
+
+import asyncio
+import hashlib
+import json
+import os
+import re
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import unquote
+
+from minikit.common.secrets import SHORTEST_KEY, secrets_in_variables
+from minikit.common.text import valid_unicode
+from minikit.prompts import prompt
+from minikit.servers.memory_files import Memories, checked_name, loaded_part, memory_folder, summary
+from minikit.tools.entry import STRING, check, parameters
+from minikit.tools.workspace import Hidden, ToolError
+from typedefs import HIDDEN_KEY, STATE_KEY, Json, SetupError, Tool, ToolResult
+
+MAX_CHARACTERS = 10_000
+SCHEMAS = {
+    "Remember": parameters({"name": STRING, "text": STRING}),
+    "Forget": parameters({"name": STRING}),
+}
+LISTING = "memory://list"
+SESSION_START = "hook://SessionStart/"
+PRE_TOOL_USE = "hook://PreToolUse/"
+
+CREDENTIAL = r"""(?x)
+    -----BEGIN [A-Z ]* PRIVATE [ ] KEY
+  | \b (?: sk | [sr]k_live | gh[pousr] | github_pat | glpat | xox[a-z] | hf | npm | pypi | gsk )
+    [-_] (?= [\w-]* [\dA-Z] ) [\w-]{16}
+  | \b (?: AKIA | ASIA ) [A-Z\d]{16} | \b AIza [\w-]{30}
+  | \b eyJ [\w-]{8,} \. [\w-]{8,} \.                          # a JSON Web Token
+  | :// [^\s/:@]* : (?! [$<{*] ) [^\s/@]+ @                    # a password in an address
+  | (?i: \b bearer [ ]+ (?= \S* \d ) [\w.~+/=-]{16} | authorization: [ ]* basic [ ]+ \S{8} )
+  | (?i: password | passwd | passphrase | secret | token | (?: api | access | secret ) [-_ ]? key )
+    ["'`]? (?: [ ]* [:=] | [ ] is :? ) [ ]* ["'`]?
+    (?! [$<{~/.] | \w+ :// | [A-Z\d]+ _ [A-Z\d_]+ \b )         # not a variable, a path or a link
+    (?= \S* [A-Za-z] ) (?= \S* [\d!@#%^&+] ) \S{7}
+"""
+
+
+class MemoryServer:
+    """It implements `typedefs.Server`."""
+
+    def __init__(self, cwd: Path, environ: Mapping[str, str], confined: bool) -> None:
+        self._folder = memory_folder(cwd, environ, confined)
+        self._is_confined = confined
+        self._secrets = [
+            value
+            for value in secrets_in_variables(environ)
+            if len(value) >= SHORTEST_KEY and not os.path.isabs(value)
+        ]
+        self.readable = [] if confined else [self._folder]
+
+    async def list_tools(self) -> list[Tool]:
+        return [
+            Tool(name, prompt(f"memory/{name}"), schema, subject="name", asks=True)
+            for name, schema in SCHEMAS.items()
+        ]
+
+    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
+        try:
+            return ToolResult.of(await asyncio.to_thread(self._call, name, arguments, meta))
+        except (ToolError, SetupError, OSError) as error:
+            return ToolResult.error(valid_unicode(str(error)))
+
+    async def list_resources(self) -> list[str]:
+        return [
+            LISTING,
+            f"{SESSION_START}{{input}}",
+            f"{PRE_TOOL_USE}{{input}}#Remember",
+            *(f"preview://{tool}/{{input}}" for tool in SCHEMAS),
+        ]
+
+    async def read_resource(self, uri: str, meta: Json) -> list[str]:
+        return [valid_unicode(await asyncio.to_thread(self._read, uri, meta))]
+
+    def _memories(self, meta: Json) -> Memories:
+        return Memories(self._folder, Hidden(meta.get(HIDDEN_KEY) or ()))
+
+    def _checked(self, tool: str, arguments: Json) -> tuple[str, str]:
+        """The memory's name, and its text if the tool takes one."""
+        if tool not in SCHEMAS:
+            raise ToolError(f"Unknown tool {tool}. The tools are: {', '.join(SCHEMAS)}.")
+        arguments = check(arguments, SCHEMAS[tool])
+        name = checked_name(arguments["name"])
+        if tool == "Forget":
+            return name, ""
+        text = valid_unicode(arguments["text"]).strip()
+        if not 0 < len(text) <= MAX_CHARACTERS:
+            raise ToolError(prompt("memory/bad_text", limit=MAX_CHARACTERS))
+        whole = f"{name}: {text}"
+        if re.search(CREDENTIAL, whole) or any(secret in whole for secret in self._secrets):
+            raise ToolError(prompt("memory/credential"))
+        return name, text
+
+    def _call(self, tool: str, arguments: Json, meta: Json) -> str:
+        name, text = self._checked(tool, arguments)
+        memories = self._memories(meta)
+        if tool == "Forget":
+            memories.delete(name)
+            return prompt("memory/forgotten", name=name)
+        memories.store(name, text)
+        reply, index = prompt("memory/remembered", name=name), memories.index()
+        return reply if loaded_part(index) == index else f"{reply} {prompt('memory/index_full')}"
+
+    def _read(self, uri: str, meta: Json) -> str:
+        memories = self._memories(meta)
+        if uri == LISTING:
+            summaries = {name: summary(memories.text(name)) for name in memories.names()}
+            return json.dumps({"folder": str(self._folder), "memories": summaries})
+        prefix, _, quoted = uri.rpartition("/")
+        if f"{prefix}/" == SESSION_START:
+            source = json.loads(unquote(quoted)).get("source")
+            return json.dumps(self._session_start(memories, source, meta.get(STATE_KEY) or {}))
+        if f"{prefix}/" == PRE_TOOL_USE:
+            return json.dumps(self._pre_tool_use(json.loads(unquote(quoted))))
+        if (tool := prefix.removeprefix("preview://")) in SCHEMAS:
+            return self._preview(memories, tool, json.loads(unquote(quoted)))
+        raise ValueError(f"Unknown resource: {uri[:100]}")
+
+    def _session_start(self, memories: Memories, source: str, state: Json) -> Json:
+        """A resumed conversation gets the index again only if it has changed."""
+        if not (index := loaded_part(memories.index())):
+            return {}
+        where = prompt("memory/in_files", folder=self._folder)
+        if self._is_confined:
+            texts = "\n\n".join(f"{name}.md:\n{memories.text(name)}" for name in memories.names())
+            where, index = prompt("memory/in_full"), f"{index}\n\n{loaded_part(texts, None)}"
+        index = index.replace("</system-reminder", "<\\/system-reminder")
+        note = valid_unicode(prompt("memory/index", where=where, index=index))
+        digest = hashlib.sha256(note.encode()).hexdigest()[:16]
+        if source != "compact" and state.get("shown") == digest:
+            return {}
+        output = {"hookEventName": "SessionStart", "additionalContext": note}
+        return {"hookSpecificOutput": output, STATE_KEY: {"shown": digest}}
+
+    def _pre_tool_use(self, event: Json) -> Json:
+        """Spares the user a question about a call that would be refused anyway."""
+        try:
+            if event.get("tool_name") == "Remember":
+                self._checked("Remember", event.get("tool_input") or {})
+        except ToolError as error:
+            denial = {"permissionDecision": "deny", "permissionDecisionReason": str(error)}
+            return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **denial}}
+        return {}
+
+    def _preview(self, memories: Memories, tool: str, arguments: Json) -> str:
+        try:
+            name, text = self._checked(tool, arguments)
+        except ToolError:
+            return ""
+        earlier = memories.text(name)
+        if tool == "Forget":
+            return f"Forget {name}:\n{earlier}"
+        replaced = f"\n\nIt replaces:\n{earlier}" if earlier else ""
+        return f"Remember for later conversations, as {name}:\n{text}{replaced}"
+
+
+def make_server(cwd: Path, environ: Mapping[str, str], confined: bool) -> MemoryServer:
+    return MemoryServer(cwd, environ, confined)
+
+
+def main() -> None:
+    from minikit.tools.stdio import serve
+
+    # The SDK reads stdin in a thread, which KeyboardInterrupt would wait for. Writes are atomic.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    asyncio.run(serve(make_server(Path.cwd(), os.environ, confined=False), "memory"))
+
+
+if __name__ == "__main__":
+    main()
