@@ -23,7 +23,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar, Unpack
 
 import adapter
 import core_tools
@@ -97,6 +97,9 @@ from typedefs import (
     text_block,
     text_of,
 )  # fmt: skip
+
+if TYPE_CHECKING:
+    from minikit.tracing import Tracing
 
 __all__ = [  # noqa: RUF022
     "Agent", "run_agent", "doctor", "list_conversations", "enclosing_agents", "Options",
@@ -379,7 +382,7 @@ async def side_request(env: Env, purpose: str, model: Model, system: str, user: 
 async def complete(env: Env, model: Model, request: Request, emit: Emit) -> Message:
     began = time.monotonic()
     send = partial(adapter.acompletion, model, request, emit, env.session.connections)
-    reply = await env.session.wrapped("request", model.name, request, send)
+    reply = await env.session.wrapped("request", model.name, request, send, model)
     env.run.budget.charge(model, reply, time.monotonic() - began)
     return reply
 
@@ -699,6 +702,11 @@ class Agent:
     @property
     def state(self) -> State:
         return self._session.state()
+
+    @property
+    def tracing(self) -> "Tracing | None":
+        """With `otel`, what makes its spans."""
+        return self._session.tracing
 
     @property
     def is_confined(self) -> bool:

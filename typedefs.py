@@ -581,6 +581,8 @@ class Operation:
     name: str  # of the agent, the sub-agent's type, the model or the tool
     conversation: str
     input: list[Block] | Request | ToolCall
+    provider: str = ""  # of a request's model
+    cost_of: Callable[[Message], float | None] | None = None  # a request's reply, in dollars
 
 
 # It must await the second argument's result, and return it: an Outcome, a Message or a ToolResult.

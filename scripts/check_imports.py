@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parent.parent
 LAYERS = [
     ["typedefs", "minikit"],
     ["minikit.prompts", "minikit.common"],
-    ["minikit.models"],
+    ["minikit.models", "minikit.tracing"],
     ["minikit.config"],
     ["minikit.tools"],
     ["minikit.servers"],

@@ -85,3 +85,13 @@ def sandbox_works(project):
         return name
 
     return require
+
+
+@pytest.fixture
+def receiver(cli):
+    """Where the traces of `cli`'s agents go."""
+    from receiver import Receiver
+
+    with Receiver() as receiver:
+        cli.env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url, "OTEL_BSP_SCHEDULE_DELAY": "20"}
+        yield receiver

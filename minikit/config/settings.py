@@ -8,16 +8,21 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
+from minikit.common.checkout import require_extra
 from minikit.common.files import read_text
 from minikit.common.paths import config_folder
+from minikit.common.secrets import Secrets
 from minikit.common.text import did_you_mean
 from minikit.config import schema
 from minikit.config.schema import Amount, Count, Name, Names, PositiveAmount, PositiveCount, Switch
 from minikit.models.catalogue import provider_key_names
 from minikit.models.headers import headers_in, secrets_in_headers
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
+
+if TYPE_CHECKING:
+    from minikit.tracing import Tracing
 
 PERMISSION_MODES = ("manual", "default", "acceptEdits", "auto", "plan", "bypassPermissions")
 # Marks a restriction: one that was set for good must not vanish because a run adds another.
@@ -53,6 +58,7 @@ class LastingSettings:
     system_prompt: schema.Text | None = None
     append_system_prompt: schema.Text | None = None
     verbose: Switch = False
+    otel: Switch = False  # whether to export traces
     context_window: PositiveCount | None = None
     max_turns: PositiveCount | None = None
     max_budget_usd: PositiveAmount | None = None
@@ -159,6 +165,15 @@ def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any
             chosen[key] = sum((layer.get(key, ()) for layer in (config, variables, given)), ())
     flagged, overridden = frozenset(given), frozenset(variables | given)
     return Settings(cwd, environ, **chosen, flagged=flagged, overridden=overridden)
+
+
+def tracing_for(settings: Settings, secrets: Secrets | None = None) -> "Tracing | None":
+    if not settings.otel:
+        return None
+    require_extra("otel", settings.environ)
+    from minikit.tracing import Tracing
+
+    return Tracing(settings.environ, secrets)
 
 
 def read_env_file(path: Path) -> dict[str, str]:

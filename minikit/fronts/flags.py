@@ -66,6 +66,7 @@ def make_parser() -> Parser:
     add("--verbose", action="store_true", default=None, help="show reminders and results whole")
     add("--doctor", action="store_true", help="print what is loaded, and what is ignored; exit")
     add("--acp", action="store_true", help="serve an editor, over the Agent Client Protocol")
+    add("--otel", action="store_true", default=None, help="export traces, as OTEL_* variables say")
     add("--env-file", metavar="FILE", help="read variables, such as keys, from this file")
     add("--settings", metavar="FILE_OR_JSON", help="Claude Code's settings, above its other files")
     add(

@@ -71,6 +71,7 @@ class Options(TypedDict, total=False):
     max_seconds: float | None
     env_file: str | Path | None
     verbose: bool | None
+    otel: bool | None
 
 
 def blocks_of(task: Task) -> list[Block]:

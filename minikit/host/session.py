@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from minikit.common.fence import OPEN, Fence
 from minikit.common.secrets import Secrets
 from minikit.config.project import Project
-from minikit.config.settings import PERMISSION_MODES, Settings, load_settings
+from minikit.config.settings import PERMISSION_MODES, Settings, load_settings, tracing_for
 from minikit.config.trust import Trust
 from minikit.host.context.compaction import SizeEstimate
 from minikit.host.ending import Ending
@@ -36,6 +36,7 @@ from minikit.host.transcript import stored
 from minikit.host.transcript.writer import Transcript
 from minikit.host.undo.tracker import Tracker, Undone
 from minikit.models.client import Connections
+from minikit.models.model import Model
 from minikit.prompts import prompt
 from typedefs import (
     Answer,
@@ -132,6 +133,9 @@ class Session:
             for variables in (settings.environ, *self.project.variables_named)
             for key in settings.secrets_in(variables)
         )
+        self.tracing = tracing_for(settings, self._secrets)
+        if self.tracing:
+            self._wrappers.append(partial(self.tracing.wrap, lambda: self.transcript.session_id))
         self._source = stored.named_transcript(settings)
         path = stored.path_to_write(self._source, settings)
         self.transcript = Transcript(path, cwd, self._secrets)
@@ -284,10 +288,17 @@ class Session:
         return Request(system, list(transcript.messages), tools, cache_key)
 
     async def wrapped(
-        self, kind: OperationKind, name: str, input: Any, work: Callable[[], Awaitable[T]]
+        self,
+        kind: OperationKind,
+        name: str,
+        input: Any,
+        work: Callable[[], Awaitable[T]],
+        model: Model | None = None,
     ) -> T:
         """Every run, sub-agent, request and call passes through here, and so can be wrapped."""
         operation = Operation(kind, name, self.transcript.session_id, input)
+        if model:
+            operation = replace(operation, provider=model.provider, cost_of=model.cost_of)
         for wrapper in self._wrappers:
             work = partial(wrapper, operation, work)
         return await work()

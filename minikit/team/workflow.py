@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -59,8 +60,9 @@ class AgentWorkflow:
         if max_steps is not None and max_steps < 1:
             raise SetupError(f"max_steps must be 1 or more, not {max_steps}.")
         self.max_steps = max_steps or max(DEFAULT_MAX_STEPS, len(self.steps))
-        for step in self.steps:
-            agent = manager.agent(step.agent_id)
+        agents = [manager.agent(step.agent_id) for step in self.steps]
+        self.tracing = next((agent.tracing for agent in agents if agent.tracing), None)
+        for step, agent in zip(self.steps, agents, strict=True):
             if step.approval and not (approve or agent.can_ask):
                 raise SetupError(
                     f"The step {step.name!r} needs approval, and there is nobody to ask. "
@@ -101,9 +103,23 @@ class _Run:
         self._callers_error: Exception | None = None  # from `approve` or `on_checkpoint`
 
     async def to_end(self) -> WorkflowResult:
+        state, first = self._state, self._workflow.steps[0].name
+        workflow = {"gen_ai.operation.name": "invoke_workflow", "gen_ai.workflow.name": first}
+        with self._span(f"invoke_workflow {first}", workflow):
+            while visit := state.current:
+                with self._span(f"workflow_step {visit.step}", {"mini_agent.step": visit.step}):
+                    await self._finish(self._steps[visit.step], visit)
+        deciders = [each.decided_by for each in state.finished]
+        return WorkflowResult(state.texts["input"], state.outcomes, state.path, deciders)
+
+    def _span(self, name: str, attributes: Json) -> AbstractContextManager[object]:
+        """A workflow is traced if any of its agents is."""
+        tracing = self._workflow.tracing
+        return tracing.spending(name, attributes) if tracing else nullcontext()
+
+    async def _finish(self, step: WorkflowStep, visit: Visit) -> None:
         state = self._state
-        while visit := state.current:
-            step = self._steps[visit.step]
+        while state.current is visit:
             try:
                 await self._advance(step, visit)
             except _StepFailedError as failed:
@@ -112,8 +128,6 @@ class _Run:
                 if error is self._callers_error:
                     raise
                 raise WorkflowError(step, error, state.outcomes, state.path) from error
-        deciders = [each.decided_by for each in state.finished]
-        return WorkflowResult(state.texts["input"], state.outcomes, state.path, deciders)
 
     async def _advance(self, step: WorkflowStep, visit: Visit) -> None:
         """Do one stage, and save."""

@@ -1,0 +1,394 @@
+"""OpenTelemetry's GenAI spans, as a wrapper around operations. Only `--otel` imports this."""
+
+import asyncio
+import atexit
+import json
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http import Compression
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, sampling
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.util.re import parse_env_headers
+
+from minikit import __version__
+from minikit.common.secrets import Secrets
+from typedefs import (
+    Block,
+    Json,
+    Message,
+    Operation,
+    Outcome,
+    Request,
+    SetupError,
+    ToolCall,
+    ToolResult,
+    Usage,
+    text_of,
+)
+
+logger = logging.getLogger(__name__)
+
+EXIT_SECONDS = 1.5
+CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+# The conventions' names for providers, where they differ from ours.
+PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "vertex_ai": "gcp.vertex_ai",
+    "xai": "x_ai",
+}
+W3C = TraceContextTextMapPropagator()
+
+
+# --- Spans ---
+
+
+@dataclass
+class _Totals:
+    """What the requests inside one span have spent."""
+
+    usage: Usage = field(default_factory=Usage)
+    cost_usd: float | None = 0.0  # None once a price is unknown
+
+    def add(self, usage: Usage, cost_usd: float | None) -> None:
+        self.usage += usage
+        if self.cost_usd is not None:
+            self.cost_usd = None if cost_usd is None else self.cost_usd + cost_usd
+
+    def attributes(self) -> Json:
+        usage = self.usage
+        tokens: Json = {
+            "gen_ai.usage.input_tokens": usage.total_input,
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cache_read_input_tokens,
+            "gen_ai.usage.cache_creation.input_tokens": usage.cache_creation_input_tokens,
+        }
+        return tokens if self.cost_usd is None else tokens | {"mini_agent.cost_usd": self.cost_usd}
+
+
+_OPEN_TOTALS: ContextVar[tuple[_Totals, ...]] = ContextVar("open_totals", default=())
+
+
+class Tracing:
+    """Making one checks the OTEL_ variables. Without `secrets`, no content is ever exported."""
+
+    def __init__(self, environ: Mapping[str, str], secrets: Secrets | None = None) -> None:
+        self._tracer = _provider_for(environ).get_tracer("mini-agent", __version__)
+        self._inherited = {name: environ.get(name.upper(), "") for name in W3C.fields}
+        choice = environ.get(CAPTURE_VARIABLE, "").strip().lower()
+        self._captures = secrets is not None and choice in ("true", "span_only", "span_and_event")
+        self._secrets = secrets or Secrets([])
+
+    @contextmanager
+    def span(
+        self,
+        name: str,
+        attributes: Json,
+        kind: SpanKind = SpanKind.INTERNAL,
+        parent: Mapping[str, str] | None = None,
+    ) -> Iterator[Span]:
+        """`parent` holds W3C headers. It beats the current span, which beats TRACEPARENT."""
+        with self._tracer.start_as_current_span(
+            name,
+            self._context_under(parent or {}),
+            kind,
+            attributes,
+            record_exception=False,  # its text may quote a prompt or a file
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield span
+            except asyncio.CancelledError:
+                self._fail(span, "interrupted", "")
+                raise
+            except Exception as error:
+                self._fail(span, type(error).__name__, str(error))
+                raise
+
+    @contextmanager
+    def spending(self, name: str, attributes: Json, **options: Any) -> Iterator[Span]:
+        """A span that ends with the tokens and the cost of all the requests inside it."""
+        totals = _Totals()
+        with self.span(name, attributes, **options) as span:
+            mark = _OPEN_TOTALS.set((*_OPEN_TOTALS.get(), totals))
+            try:
+                yield span
+            finally:
+                _OPEN_TOTALS.reset(mark)
+                span.set_attributes(totals.attributes())
+
+    def current_headers(self) -> dict[str, str]:
+        """With these as its `parent`, a span of another process goes under the current one."""
+        headers: dict[str, str] = {}
+        W3C.inject(headers)
+        return headers
+
+    def note_outcome(self, span: Span, outcome: Outcome) -> None:
+        span.set_attribute("mini_agent.status", outcome.status)
+        if outcome.status not in ("done", "paused"):
+            self._fail(span, outcome.reason or outcome.status, outcome.text)
+
+    async def wrap(
+        self,
+        conversation: Callable[[], str],
+        operation: Operation,
+        proceed: Callable[[], Awaitable[Any]],
+    ) -> Any:
+        """A run that follows a reset changes the conversation, so that is asked for at the end."""
+        if isinstance(operation.input, Request):
+            return await self._chat(operation, operation.input, proceed)
+        if isinstance(operation.input, ToolCall):
+            return await self._execute_tool(operation, operation.input, proceed)
+        attributes = _attributes("invoke_agent", operation, {"gen_ai.agent.name": operation.name})
+        with self.spending(f"invoke_agent {operation.name}", attributes) as span:
+            self._capture_messages(span, "input", [Message("user", operation.input)])
+            try:
+                outcome: Outcome = await proceed()
+            finally:
+                span.set_attribute("gen_ai.conversation.id", conversation())
+            self.note_outcome(span, outcome)
+            if outcome.status == "done":
+                answer = Message("assistant", [{"type": "text", "text": outcome.text}])
+                self._capture_messages(span, "output", [answer])
+            return outcome
+
+    async def _chat(
+        self, operation: Operation, request: Request, proceed: Callable[[], Awaitable[Message]]
+    ) -> Message:
+        own = {
+            "gen_ai.request.model": operation.name,
+            "gen_ai.provider.name": PROVIDERS.get(operation.provider, operation.provider),
+        }
+        attributes = _attributes("chat", operation, own)
+        with self.spending(f"chat {operation.name}", attributes, kind=SpanKind.CLIENT) as span:
+            system = [{"type": "text", "content": request.system}]
+            self._capture(span, "gen_ai.system_instructions", system)
+            self._capture_messages(span, "input", request.messages)
+            reply = await proceed()
+            cost_usd = operation.cost_of(reply) if operation.cost_of else None
+            for totals in _OPEN_TOTALS.get():
+                totals.add(reply.usage, cost_usd)
+            span.set_attribute("gen_ai.response.model", reply.model)
+            span.set_attribute("gen_ai.response.finish_reasons", [reply.stop_reason])
+            self._capture_messages(span, "output", [reply])
+            return reply
+
+    async def _execute_tool(
+        self, operation: Operation, call: ToolCall, proceed: Callable[[], Awaitable[ToolResult]]
+    ) -> ToolResult:
+        own = {"gen_ai.tool.name": call.name, "gen_ai.tool.call.id": call.id}
+        attributes = _attributes("execute_tool", operation, own)
+        with self.span(f"execute_tool {call.name}", attributes) as span:
+            self._capture(span, "gen_ai.tool.call.arguments", call.input)
+            result = await proceed()
+            self._capture(span, "gen_ai.tool.call.result", result.text)
+            if result.is_error:
+                self._fail(span, "tool_error", result.text)
+            return result
+
+    def _context_under(self, parent: Mapping[str, str]) -> Context | None:
+        given = W3C.extract(parent)
+        if trace.get_current_span(given).get_span_context().is_valid:
+            return given
+        if trace.get_current_span().get_span_context().is_valid:
+            return None
+        return W3C.extract(self._inherited)
+
+    def _fail(self, span: Span, kind: str, text: str) -> None:
+        span.set_attribute("error.type", kind)
+        span.set_status(StatusCode.ERROR, self._exportable(text) if self._captures else None)
+
+    def _capture_messages(self, span: Span, direction: str, messages: Sequence[Message]) -> None:
+        if self._captures:
+            self._capture(span, f"gen_ai.{direction}.messages", list(map(_message, messages)))
+
+    def _capture(self, span: Span, name: str, value: object) -> None:
+        if self._captures:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            span.set_attribute(name, self._exportable(text))
+
+    def _exportable(self, text: str) -> str:
+        """One lone surrogate would cost the whole batch."""
+        return self._secrets.hide(text).encode(errors="replace").decode()
+
+
+def _attributes(name: str, operation: Operation, own: Json) -> Json:
+    return {"gen_ai.operation.name": name, "gen_ai.conversation.id": operation.conversation} | own
+
+
+def _message(message: Message) -> Json:
+    entry: Json = {"role": message.role, "parts": list(map(_part, message.content))}
+    return entry | {"finish_reason": message.stop_reason} if message.stop_reason else entry
+
+
+def _part(block: Block) -> Json:
+    match block["type"]:
+        case "text":
+            return {"type": "text", "content": block["text"]}
+        case "tool_use":
+            call = {"id": block["id"], "name": block["name"], "arguments": block["input"]}
+            return {"type": "tool_call"} | call
+        case "tool_result":
+            response = text_of(block.get("content") or "")
+            return {"type": "tool_call_response", "id": block["tool_use_id"], "response": response}
+    return {"type": block["type"]}  # an image or thinking, whose content stays here
+
+
+# --- Exporting ---
+
+
+class _Exporter(OTLPSpanExporter):
+    has_failed = False
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        result = super().export(spans)
+        self.has_failed |= result is not SpanExportResult.SUCCESS
+        return result
+
+
+class _Pipeline:
+    """A provider, and the thread that flushes it at exit, since the SDK's flush has no deadline."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self.exporter = _exporter(variables)
+        self.provider = TracerProvider(
+            _sampler(variables), _resource(variables), shutdown_on_exit=False
+        )
+        delay = _number(variables, "OTEL_BSP_SCHEDULE_DELAY", 1000)
+        batches = BatchSpanProcessor(self.exporter, schedule_delay_millis=delay)
+        self.provider.add_span_processor(batches)
+        self.is_exiting = threading.Event()
+        # Started now, because some versions of Python start no thread during the exit.
+        self.flusher = threading.Thread(target=self._flush_at_exit, daemon=True)
+        self.flusher.start()
+
+    def _flush_at_exit(self) -> None:
+        self.is_exiting.wait()
+        self.provider.shutdown()
+
+
+# Agents with the same OTEL_ variables share one, for as long as the process lives.
+_PIPELINES: dict[frozenset[tuple[str, str]], _Pipeline] = {}
+_PIPELINES_LOCK = threading.Lock()
+
+
+def _provider_for(environ: Mapping[str, str]) -> trace.TracerProvider:
+    callers = trace.get_tracer_provider()
+    if not isinstance(callers, trace.ProxyTracerProvider):
+        return callers
+    variables = {k: v.strip() for k, v in environ.items() if k.startswith("OTEL_") and v.strip()}
+    exporter = _choice(variables, "OTEL_TRACES_EXPORTER", ["otlp", "none"])
+    if exporter == "none" or variables.get("OTEL_SDK_DISABLED", "").lower() == "true":
+        return trace.NoOpTracerProvider()
+    key = frozenset(variables.items())
+    with _PIPELINES_LOCK:
+        if key not in _PIPELINES:
+            # Otherwise each retry would be printed, in the middle of the user's screen.
+            logging.getLogger("opentelemetry").addHandler(logging.NullHandler())
+            _PIPELINES[key] = _Pipeline(variables)
+            if len(_PIPELINES) == 1:
+                atexit.register(_flush_all)
+        return _PIPELINES[key].provider
+
+
+def _flush_all() -> None:
+    deadline, pipelines = time.monotonic() + EXIT_SECONDS, list(_PIPELINES.values())
+    for pipeline in pipelines:
+        pipeline.is_exiting.set()
+    try:
+        for pipeline in pipelines:
+            pipeline.flusher.join(max(0, deadline - time.monotonic()))
+    except KeyboardInterrupt:
+        return
+    if any(each.flusher.is_alive() or each.exporter.has_failed for each in pipelines):
+        logger.warning("Some traces were not delivered. Check OTEL_EXPORTER_OTLP_ENDPOINT.")
+
+
+# --- The standard variables, which the SDK itself would read only from the process ---
+
+
+def _exporter(variables: Mapping[str, str]) -> _Exporter:
+    def named(suffix: str) -> str:
+        """The variable for traces alone, if that is set."""
+        own = f"OTEL_EXPORTER_OTLP_TRACES_{suffix}"
+        return own if own in variables else f"OTEL_EXPORTER_OTLP_{suffix}"
+
+    _choice(variables, named("PROTOCOL"), ["http/protobuf"])
+    compression = _choice(variables, named("COMPRESSION"), ["none", "gzip", "deflate"])
+    endpoint = variables.get(named("ENDPOINT"), "http://localhost:4318")
+    if not _is_http(endpoint):
+        raise SetupError(f"{named('ENDPOINT')} takes an address such as http://localhost:4318.")
+    if "TRACES" not in named("ENDPOINT"):
+        endpoint = f"{endpoint.removesuffix('/')}/v1/traces"
+    return _Exporter(
+        endpoint,
+        certificate_file=variables.get(named("CERTIFICATE")),
+        client_key_file=variables.get(named("CLIENT_KEY")),
+        client_certificate_file=variables.get(named("CLIENT_CERTIFICATE")),
+        headers=parse_env_headers(variables.get(named("HEADERS"), ""), liberal=True),
+        timeout=_number(variables, named("TIMEOUT"), 10),
+        compression=Compression(compression),
+    )
+
+
+def _is_http(address: str) -> bool:
+    try:
+        parts = urlsplit(address)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _resource(variables: Mapping[str, str]) -> Resource:
+    attributes = {"service.name": "mini-agent", "service.version": __version__}
+    for pair in variables.get("OTEL_RESOURCE_ATTRIBUTES", "").split(","):
+        name, equals, value = pair.partition("=")
+        if equals:
+            attributes[name.strip()] = unquote(value.strip())
+    attributes["service.name"] = variables.get("OTEL_SERVICE_NAME", attributes["service.name"])
+    return Resource.create(attributes)
+
+
+def _sampler(variables: Mapping[str, str]) -> sampling.Sampler:
+    plain = ["always_on", "always_off", "traceidratio"]
+    choices = [*(f"parentbased_{name}" for name in plain), *plain]
+    name = _choice(variables, "OTEL_TRACES_SAMPLER", choices)
+    share = 1.0 if name.endswith("always_on") else 0.0
+    if name.endswith("traceidratio"):
+        share = min(1, _number(variables, "OTEL_TRACES_SAMPLER_ARG", 1, may_be_zero=True))
+    root = sampling.TraceIdRatioBased(share)
+    return root if name in plain else sampling.ParentBased(root)
+
+
+def _choice(variables: Mapping[str, str], name: str, choices: Sequence[str]) -> str:
+    """The first choice is the default."""
+    value = variables.get(name, choices[0]).lower()
+    if value not in choices:
+        raise SetupError(f"--otel cannot honour {name}={value}. Use {' or '.join(choices)}.")
+    return value
+
+
+def _number(
+    variables: Mapping[str, str], name: str, default: float, may_be_zero: bool = False
+) -> float:
+    text = variables.get(name, str(default))
+    if not text.replace(".", "", 1).isdecimal() or not (float(text) or may_be_zero):
+        wanted = "0 or more" if may_be_zero else "above 0"
+        raise SetupError(f"{name} takes a number {wanted}, not {text!r}.")
+    return float(text)
