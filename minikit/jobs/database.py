@@ -174,6 +174,8 @@ def _checked(text: str) -> sa.URL:
     except (ArgumentError, ValueError):
         url = sa.URL.create("unknown")
     if url.get_backend_name() in ("postgres", "postgresql"):
+        # In a database with the encoding SQL_ASCII, text would otherwise come back as bytes.
+        url = url.update_query_dict({"client_encoding": "utf8"})
         return url.set(drivername="postgresql+psycopg")
     if url.drivername == "sqlite" and url.database and url.database != ":memory:":
         return url

@@ -59,11 +59,11 @@ class Postgres:
         self.stop(check=False)
         shutil.rmtree(self.folder)
 
-    def new_database(self):
+    def new_database(self, encoding="UTF8"):
         """Gives its URL."""
         name, server = f"jobs_{uuid.uuid4().hex}", f"postgresql://jobs@127.0.0.1:{self.port}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE template0 ENCODING {encoding}")
         return f"{server}/{name}"
 
 

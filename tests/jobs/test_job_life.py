@@ -36,6 +36,18 @@ def test_an_outage_pauses_work_and_loses_none(system, postgres, model):
     system.wait(system.submit("More"), "done")
 
 
+def test_a_database_in_any_encoding_works_and_commands_do_not_get_its_password(
+    cli, postgres, model
+):
+    cli.env["PGPASSWORD"] = "dummy"
+    model.script(Call("Bash", command='echo "<$PGPASSWORD>" > seen'), "Done.")
+    with closing(JobSystem(cli, postgres.new_database("SQL_ASCII"))) as system:
+        system.serve()
+        id = system.submit("Café")
+        system.wait(id, "done")
+        assert (system.copy_of(id) / "seen").read_text() == "<>\n"
+
+
 @on_sqlite
 def test_a_stopped_worker_hands_back_and_old_jobs_are_cleared(system, model):
     service = system.serve()

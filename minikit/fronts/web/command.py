@@ -107,6 +107,8 @@ def set_up(own: Namespace, options: Json) -> tuple[list[User], "Worker"]:
     environ = dict(load_settings(folder, os.environ, options).environ)
     token = environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(24)
     database = environ.pop(DATABASE_VARIABLE, None)
+    if database := own.database or database:
+        environ.pop("PGPASSWORD", None)  # it is for the jobs' database, and not for commands
     for name in (TOKEN_VARIABLE, DATABASE_VARIABLE):
         os.environ.pop(name, None)  # so that no child inherits it by default
     private = [_path(name) for name in (options.get("env_file"), own.users) if name]
@@ -123,7 +125,7 @@ def set_up(own: Namespace, options: Json) -> tuple[list[User], "Worker"]:
         users = read_users(_path(own.users), data, options)
     else:
         users = [only_user(token, folder, data, options)]
-    jobs = open_jobs(own, own.database or database, folder, data, environ)
+    jobs = open_jobs(own, database, folder, data, environ)
     of_jobs = {"environ": without_tokens(environ, [user.token for user in users])}
     return users, Worker(jobs, options | of_jobs | {"deny_read": private})
 
