@@ -42,7 +42,7 @@ from typedefs import (
 
 logger = logging.getLogger(__name__)
 
-EXIT_SECONDS = 1.5
+EXIT_SECONDS = 1
 CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 # The conventions' names for providers, where they differ from ours.
 PROVIDERS = {
@@ -139,10 +139,10 @@ class Tracing:
         W3C.inject(headers)
         return headers
 
-    def note_outcome(self, span: Span, outcome: Outcome) -> None:
-        span.set_attribute("mini_agent.status", outcome.status)
-        if outcome.status not in ("done", "paused"):
-            self._fail(span, outcome.reason or outcome.status, outcome.text)
+    def note_ending(self, span: Span, status: str, reason: str | None, text: str = "") -> None:
+        span.set_attribute("mini_agent.status", status)
+        if status not in ("done", "paused"):
+            self._fail(span, reason or status, text)
 
     async def wrap(
         self,
@@ -162,7 +162,7 @@ class Tracing:
                 outcome: Outcome = await proceed()
             finally:
                 span.set_attribute("gen_ai.conversation.id", conversation())
-            self.note_outcome(span, outcome)
+            self.note_ending(span, outcome.status, outcome.reason, outcome.text)
             if outcome.status == "done":
                 answer = Message("assistant", [{"type": "text", "text": outcome.text}])
                 self._capture_messages(span, "output", [answer])

@@ -42,7 +42,7 @@ class Job:
     key: str | None  # a digest of the Idempotency-Key
     title: str
     request: Json  # the body that was submitted
-    options: Json  # keywords of `Agent` that hold on any worker: limits and confinement
+    options: Json  # what holds on any worker: limits, confinement and the trace's context
     status: Status = "queued"
     created: float = 0
     ended: float | None = None

@@ -19,6 +19,7 @@ from minikit.jobs.lease import Lease, patiently
 from minikit.jobs.queue import Jobs
 from minikit.jobs.spending import LIMITS
 from minikit.jobs.store import Declined
+from minikit.jobs.traces import traced, tracing_of
 from typedefs import Json
 
 POLL_SECONDS = 0.1
@@ -37,6 +38,7 @@ class Worker:
         self._options = options
         self._limits = {name: getattr(settings, name) for name in LIMITS}
         self._secrets = Secrets(settings.secrets_in(settings.environ))
+        self._tracing = tracing_of(jobs.root, options)
         self._attempts: dict[asyncio.Task[None], Attempt] = {}
         self._is_stopping = False
 
@@ -99,7 +101,7 @@ class Worker:
                 lease = Lease(store, job, policy.lease_seconds, self._secrets)
                 attempt = Attempt(lease, self.jobs.folder(id), self._options, self._limits)
                 attempt.is_winding_down = self._is_stopping
-                task = asyncio.create_task(attempt.run())
+                task = asyncio.create_task(traced(self._tracing, lease, attempt.run))
                 self._attempts[task] = attempt
                 task.add_done_callback(self._attempts.pop)
         while len(self._attempts) >= policy.workers:

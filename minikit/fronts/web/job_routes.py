@@ -24,6 +24,7 @@ from minikit.jobs.database import Unavailable
 from minikit.jobs.queue import Jobs
 from minikit.jobs.spending import LIMITS, tightest
 from minikit.jobs.store import Declined, Job, Status
+from minikit.jobs.traces import submission, tracing_of
 from minikit.report.page import write_report
 from minikit.team import check_definition
 from typedefs import Json
@@ -108,6 +109,7 @@ async def submit_job(
     jobs: Queue,
     body: PromptJob | WorkflowJob,
     idempotency_key: Annotated[str | None, Header(max_length=1000)] = None,
+    traceparent: Annotated[str, Header()] = "",
 ) -> Submitted:
     """It works in a copy of the folder as it is now. The same key and body give the same job."""
     user, request = workspace.user, body.model_dump(exclude_defaults=True)
@@ -117,7 +119,9 @@ async def submit_job(
         except SetupError as error:
             raise Refusal(422, "invalid_workflow", str(error)) from error
     options = await asyncio.to_thread(_binding_options, user, request)
-    job = await jobs.submit(user.name, user.folder, request, options, idempotency_key)
+    tracing = await asyncio.to_thread(tracing_of, user.folder, user.options)
+    with submission(tracing, traceparent) as trace:
+        job = await jobs.submit(user.name, user.folder, request, options | trace, idempotency_key)
     return Submitted(id=job.id, status=job.status)
 
 
