@@ -1,0 +1,122 @@
+"""The index: a SQLite file of passages, kept in step with the project's files."""
+
+import hashlib
+import os
+import sqlite3
+import threading
+from pathlib import Path
+
+from minikit.servers.search.files import EVERYTHING, Files
+from minikit.servers.search.passages import Passage, indexed_words, passages, path_words
+from minikit.tools.workspace import ToolError
+from typedefs import Emit, Progress
+
+FORMAT = 1  # part of the file's name. Raise it when the tables, the passages or the model change.
+FILES_PER_COMMIT = 200
+LOCK_SECONDS = 30
+
+SCHEMA = """
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+CREATE TABLE IF NOT EXISTS files (path TEXT PRIMARY KEY, stamp TEXT) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS passages (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, path TEXT, first INT, last INT, title TEXT,
+    digest BLOB, text TEXT
+);
+CREATE INDEX IF NOT EXISTS passages_by_path ON passages (path);
+CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5(title, path, body, tokenize = porter);
+CREATE TABLE IF NOT EXISTS vectors (digest BLOB PRIMARY KEY, vector BLOB);
+"""
+# The path :top, and all that is in it. "0" is the character after "/".
+_UNDER = "path = :top OR (path > :top || '/' AND path < :top || '0')"
+
+
+def connect(file: Path) -> sqlite3.Connection:
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not file.exists():  # closing a file that SQLite has open would drop its locks
+        os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
+    database = sqlite3.connect(file, timeout=LOCK_SECONDS, check_same_thread=False)
+    try:
+        database.executescript(SCHEMA)
+    except sqlite3.Error:
+        database.close()
+        raise
+    return database
+
+
+def discard(file: Path) -> None:
+    for suffix in ("", "-wal", "-shm"):
+        Path(f"{file}{suffix}").unlink(missing_ok=True)
+
+
+class Index:
+    """For one thread at a time. Other processes may use the same file."""
+
+    def __init__(self, database: sqlite3.Connection, files: Files, emit: Emit) -> None:
+        self.database = database
+        self._files = files
+        self._emit = emit
+
+    def refresh(self, stop: threading.Event) -> None:
+        """If this fails, close the index: it has forgotten which files changed."""
+        found: dict[str, str] = {}
+        known: dict[str, str] = {}
+        for top in self._files.changed():
+            for path, stamp in self._files.stamps(top):
+                _check(stop)
+                found[path] = stamp
+            where = "1" if top == EVERYTHING else _UNDER
+            known.update(self.database.execute(f"SELECT * FROM files WHERE {where}", {"top": top}))
+        stale = [path for path, stamp in found.items() if not stamp or stamp != known.get(path)]
+        stale += known.keys() - found.keys()
+        shows_progress = len(stale) > FILES_PER_COMMIT
+        for done in range(0, len(stale), FILES_PER_COMMIT):
+            if shows_progress:
+                self._emit(Progress("Indexing files", done, len(stale)))
+            with self.database:
+                self.database.execute("BEGIN IMMEDIATE")
+                for path in stale[done : done + FILES_PER_COMMIT]:
+                    _check(stop)
+                    self._remove(path)
+                    if path in found:
+                        self._add(path, found[path])
+        if shows_progress:
+            self._emit(Progress("Indexing files", len(stale), len(stale)))
+
+    def _remove(self, path: str) -> None:
+        run = self.database.execute
+        for row in run("SELECT id FROM passages WHERE path = ?", (path,)).fetchall():
+            run("DELETE FROM words WHERE rowid = ?", row)
+            run("DELETE FROM passages WHERE id = ?", row)
+        run("DELETE FROM files WHERE path = ?", (path,))
+
+    def _add(self, path: str, stamp: str) -> None:
+        run = self.database.execute
+        run("INSERT INTO files VALUES (?, ?)", (path, stamp))
+        for passage in passages(path, self._files.text(path)):
+            digest = hashlib.sha256(passage.text.strip().encode()).digest()[:16]
+            row = (path, passage.first, passage.last, passage.title, digest, passage.text)
+            number = run("INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?)", row).lastrowid
+            words = indexed_words(passage.title), path_words(path), indexed_words(passage.text)
+            run("INSERT INTO words (rowid, title, path, body) VALUES (?, ?, ?, ?)", (number, *words))
+
+    def ids_under(self, top: str) -> set[int] | None:
+        """None stands for all."""
+        if top == EVERYTHING:
+            return None
+        rows = self.database.execute(f"SELECT id FROM passages WHERE {_UNDER}", {"top": top})
+        return {number for (number,) in rows}
+
+    def passage(self, number: int) -> Passage | None:
+        query = "SELECT path, first, last, title, text FROM passages WHERE id = ?"
+        row = self.database.execute(query, (number,)).fetchone()
+        return Passage(*row) if row else None
+
+    def close(self) -> None:
+        self._files.close()
+        self.database.close()
+
+
+def _check(stop: threading.Event) -> None:
+    if stop.is_set():
+        raise ToolError("The search server is closing.")
