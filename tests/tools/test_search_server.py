@@ -16,6 +16,7 @@ from minikit.servers.search.passages import passages
 from scripted import Call
 from typedefs import HIDDEN_KEY, Progress, SetupError
 
+pytestmark = pytest.mark.anyio
 slow = pytest.mark.slow
 LEAVE = "# Leave\n\nStaff have 25 days of holiday.\n\n# Travel\n\nBook trains early.\n"
 
@@ -29,7 +30,9 @@ def cli(cli):
 @pytest.fixture
 async def search(cli):
     async def headings(query, hidden=(), **arguments):
-        result = await server.call_tool("Search", {"query": query, **arguments}, {HIDDEN_KEY: hidden})
+        result = await server.call_tool(
+            "Search", {"query": query, **arguments}, {HIDDEN_KEY: hidden}
+        )
         return result.text if result.is_error else re.findall(r"(?m)^\S+:\d+-\d+$", result.text)
 
     headings.events = []
@@ -64,7 +67,9 @@ async def test_it_finds_the_words_of_identifiers_or_nothing(cli, search):
 
 
 @slow
-@pytest.mark.parametrize("query", ['"', "x AND (", "title:* NEAR(", "'; DROP TABLE files", "\0\ud800"])
+@pytest.mark.parametrize(
+    "query", ['"', "x AND (", "title:* NEAR(", "'; DROP TABLE files", "\0\ud800"]
+)
 async def test_a_query_is_only_text(cli, search, query):
     cli.write("a.md", "walrus")
     assert await search(query) == []
@@ -178,7 +183,7 @@ def ask_documents(cli):
 
 
 def reply(answer, *citations):
-    return Call("Finish", answer=answer, citations=list(citations), next_query="holiday")
+    return Call("StructuredOutput", answer=answer, citations=list(citations), next_query="holiday")
 
 
 @slow

@@ -19,5 +19,7 @@ async def main() -> None:
 if __name__ == "__main__":
     # The SDK reads stdin in a thread, which KeyboardInterrupt would wait for.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    argparse.ArgumentParser(prog="python -m minikit.servers.search", description=__doc__).parse_args()
+    argparse.ArgumentParser(
+        prog="python -m minikit.servers.search", description=__doc__
+    ).parse_args()
     asyncio.run(main())

@@ -90,7 +90,9 @@ class Embeddings:
         self._thread = threading.Thread(target=self._run, args=(file, models, environ), daemon=True)
         self._thread.start()
 
-    def similarities(self, query: str, among: set[int] | None, also: Iterable[int]) -> dict[int, float]:
+    def similarities(
+        self, query: str, among: set[int] | None, also: Iterable[int]
+    ) -> dict[int, float]:
         """The cosine of the nearest passages, and of those in `also` that have a vector."""
         self._wake.set()
         if self._model is None or not self.settled.is_set():
@@ -125,7 +127,9 @@ class Embeddings:
 
     def _follow(self, database: sqlite3.Connection, model: Model) -> None:
         with database:
-            database.execute("DELETE FROM vectors WHERE digest NOT IN (SELECT digest FROM passages)")
+            database.execute(
+                "DELETE FROM vectors WHERE digest NOT IN (SELECT digest FROM passages)"
+            )
         while not self._is_closed:
             if not self._take_batch(database, model):
                 self.settled.set()

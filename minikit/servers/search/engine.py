@@ -64,7 +64,11 @@ class Engine:
             index = self._current_index(hidden)
             among = index.ids_under(top)
             matches = match_words(index.database, query, among)
-            near = self.embeddings.similarities(query, among, matches.scores) if self.embeddings else {}
+            near = (
+                self.embeddings.similarities(query, among, matches.scores)
+                if self.embeddings
+                else {}
+            )
             found = {number: index.passage(number) for number in {*near, *matches.scores}}
         except BaseException:
             self._close_index()

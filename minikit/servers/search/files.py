@@ -117,7 +117,9 @@ class Files:
             inside = os.path.join(top, "")
             kept = (path for path in self._rules if path != top and not path.startswith(inside))
             self._rules = {path: self._rules[path] for path in kept}
-        outer = self._rules.get(os.path.dirname(top)) if top else Rules.above(self._root, self._root)
+        outer = (
+            self._rules.get(os.path.dirname(top)) if top else Rules.above(self._root, self._root)
+        )
         pending = [(top, outer)] if outer else []
         while pending:
             path, rules = pending.pop()

@@ -98,7 +98,9 @@ class Index:
             row = (path, passage.first, passage.last, passage.title, digest, passage.text)
             number = run("INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?)", row).lastrowid
             words = indexed_words(passage.title), path_words(path), indexed_words(passage.text)
-            run("INSERT INTO words (rowid, title, path, body) VALUES (?, ?, ?, ?)", (number, *words))
+            run(
+                "INSERT INTO words (rowid, title, path, body) VALUES (?, ?, ?, ?)", (number, *words)
+            )
 
     def ids_under(self, top: str) -> set[int] | None:
         """None stands for all."""

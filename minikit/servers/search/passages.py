@@ -39,7 +39,9 @@ _UNDERLINE = re.compile(r"(={3,}|-{3,}|~{4,})\s*")
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # in Chinese and Japanese, each character is a word
 _IDENTIFIER = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
-_JOINT = re.compile(r"_+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=\D)(?=\d)|(?<=\d)(?=\D)")
+_JOINT = re.compile(
+    r"_+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=\D)(?=\d)|(?<=\d)(?=\D)"
+)
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def _sections(lines: list[str]) -> Iterator[tuple[int, int, str]]:
     starts = [_Start(0, 0, ""), *_headings(lines), _Start(len(lines), 0, "")]
     for start, following in pairwise(starts):
         trail = [*(outer for outer in trail if outer.depth < start.depth), start]
-        yield start.line, following.line, " ".join(heading.name for heading in trail)
+        yield start.line, following.line, " ".join(heading.name for heading in trail).strip()
 
 
 def _headings(lines: list[str]) -> Iterator[_Start]:

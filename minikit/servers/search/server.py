@@ -79,7 +79,9 @@ class SearchServer:
         if Hidden(hidden).covers(target):
             raise ToolError("A permission rule hides that path.")
         if not target.exists():
-            raise ToolError(f"There is no {printable(path)}. Leave `path` out to search everything.")
+            raise ToolError(
+                f"There is no {printable(path)}. Leave `path` out to search everything."
+            )
         top = printable("/".join(target.relative_to(root).parts))
         return self._engine.search(valid_unicode(query), top, min(limit, MAX_LIMIT), hidden)
 
