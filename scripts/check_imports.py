@@ -32,7 +32,7 @@ RANKS = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 
 
 def part_of(module: str) -> str:
-    names = module.removesuffix(".__init__").split(".")
+    names = module.removesuffix(".__init__").removesuffix(".__main__").split(".")
     is_inside = names[0] == "minikit" and not names[-1].startswith("__")
     return ".".join(names[: 2 if is_inside else 1])
 

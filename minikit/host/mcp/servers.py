@@ -39,7 +39,7 @@ class Servers:
         self.routes: dict[str, Route] = {}
         self.settings = settings
         self._builtin = builtin
-        self._bundled = _bundled_servers(settings)
+        self._bundled = _bundled_servers(settings, emit)
         self._emit = emit
         self._user = user
         self.remotes: list[RemoteHandle] = []
@@ -236,7 +236,7 @@ class Servers:
         self._routed = lists
 
 
-def _bundled_servers(settings: Settings) -> dict[str, Server]:
+def _bundled_servers(settings: Settings, emit: Emit) -> dict[str, Server]:
     """Those of --with. Making one starts nothing."""
     if not settings.with_:
         return {}
@@ -247,7 +247,7 @@ def _bundled_servers(settings: Settings) -> dict[str, Server]:
             raise SetupError(f"--with takes one of {', '.join(BUNDLED)}, not {name[:30]!r}.")
     environ = settings.without_keys(settings.environ)
     return {
-        name: make_bundled(name, settings.cwd, environ, settings.confine)
+        name: make_bundled(name, settings.cwd, environ, settings.confine, emit)
         for name in dict.fromkeys(settings.with_)
     }
 

@@ -12,7 +12,7 @@ MAX_TERMS = 32
 # Scoring takes time for each passage that matches, and a word in this many says little.
 COMMON = 5000
 TITLE_WEIGHT, PATH_WEIGHT = 4.0, 1.0  # where the body's is 1
-WORDS_WEIGHT = 0.2  # of the best match by words, beside a cosine
+WORDS_WEIGHT = 0.1  # of the best match by words, beside a cosine
 # A query has an answer if some passage has this share of its words, or is this near in meaning.
 MIN_COVERAGE = 0.34
 MIN_SIMILARITY = 0.35

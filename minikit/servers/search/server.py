@@ -44,7 +44,7 @@ class SearchServer:
     """It does no work until the first query, which brings the rules on what is hidden."""
 
     def __init__(self, cwd: Path, environ: Mapping[str, str], emit: Emit) -> None:
-        self._emit = emit
+        self.emit = emit
         self._loop: asyncio.AbstractEventLoop | None = None
         self._engine = Engine(cwd, environ, self._emit_from_thread)
 
@@ -88,7 +88,7 @@ class SearchServer:
     def _emit_from_thread(self, event: Event) -> None:
         if self._loop:
             with suppress(RuntimeError):  # a download can outlast the loop
-                self._loop.call_soon_threadsafe(self._emit, event)
+                self._loop.call_soon_threadsafe(self.emit, event)
 
     async def list_resources(self) -> list[str]:
         return []
