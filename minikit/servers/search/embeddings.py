@@ -99,7 +99,8 @@ class Embeddings:
             return {}
         with self._lock:
             ids, vectors = np.array(self._ids), self._vectors[: len(self._ids)]
-        cosines = vectors @ self._model.embed(query)
+        # `@` would use threads, which are slow when the cores are busy.
+        cosines = np.einsum("ij,j->i", vectors, self._model.embed(query))
         if among is not None:
             inside = np.isin(ids, list(among))
             ids, cosines = ids[inside], cosines[inside]
