@@ -4,7 +4,7 @@ import os
 import re
 import sqlite3
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from mcp.server.mcpserver import MCPServer
 from mcp.types import ToolAnnotations
@@ -13,13 +13,14 @@ server, url = MCPServer("sql"), urlsplit(os.environ["DATABASE"])
 if url.scheme == "mysql":
     from pymysql import connect
 
-    login: Any = {"host": url.hostname, "user": url.username, "password": url.password or ""}
+    user, password = unquote(url.username or ""), unquote(url.password or "")
+    login: Any = {"host": url.hostname, "user": user, "password": password}
     database: Any = connect(port=url.port or 3306, database=url.path[1:], autocommit=True, **login)
     (grants := database.cursor()).execute("SHOW GRANTS")
     if not all(re.match("GRANT (USAGE|SELECT) ON", grant) for (grant,) in grants):
         raise SystemExit("This account may write. Use one that has only SELECT.")
 else:
-    database = sqlite3.connect(f"file:{quote(url.path)}?mode=ro", uri=True)
+    database = sqlite3.connect(f"file:{quote(os.environ['DATABASE'])}?mode=ro", uri=True)
     database.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # or ATTACH and VACUUM could make files
 
 

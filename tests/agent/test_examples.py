@@ -69,11 +69,11 @@ def only_reads(cli, model, *writes):
 
 
 def test_sqlite_itself_refuses_writes(cli, model, project):
-    cli.env["DATABASE"] = str(project / "my data.db")
+    cli.env["DATABASE"] = str(project / "my data #1?.db")
     with closing(sqlite3.connect(cli.env["DATABASE"])) as database:
         database.executescript("CREATE TABLE t (n INT); INSERT INTO t VALUES (1)")
     only_reads(cli, model, "ATTACH 'new.db' AS other", "VACUUM INTO 'copy.db'")
-    assert [path.name for path in project.iterdir()] == ["my data.db"]
+    assert [path.name for path in project.iterdir()] == ["my data #1?.db"]
 
 
 @pytest.fixture
@@ -101,10 +101,10 @@ def test_mariadb_itself_refuses_writes(cli, model, mariadb):
         for sql in (
             "CREATE DATABASE shop",
             "CREATE TABLE shop.t AS SELECT 1 AS n",
-            "GRANT SELECT ON shop.* TO reader@'127.0.0.1' IDENTIFIED BY 'dummy'",
+            "GRANT SELECT ON shop.* TO reader@'127.0.0.1' IDENTIFIED BY 'dum/my'",
         ):
             root.cursor().execute(sql)
-    cli.env["DATABASE"] = f"mysql://reader:dummy@127.0.0.1:{mariadb}/shop"
+    cli.env["DATABASE"] = f"mysql://reader:dum%2Fmy@127.0.0.1:{mariadb}/shop"
     only_reads(cli, model, "SELECT 1 INTO OUTFILE 'out'", "BEGIN NOT ATOMIC DELETE FROM t; END")
     cli.env["DATABASE"] = f"mysql://root@127.0.0.1:{mariadb}/shop"
     assert "only SELECT" in cli.fails("-p", "Look.", "--mcp", EXAMPLES / "sql_server.py")
