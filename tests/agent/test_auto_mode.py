@@ -297,3 +297,17 @@ def test_git_stumbling_on_a_denied_file_is_explained(cli, model):
     flags = ["--permission-mode", "auto", "--disallowedTools", "Read(secrets/key)"]
     out = cli.run("--interactive", *flags, stdin="go\n").stdout
     assert "secrets/key, which a deny rule covers" in out
+
+
+@pytest.mark.parametrize("variable", ["CLAUDE_CONFIG_DIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME"])
+def test_the_users_own_folders_are_protected_inside_the_project(cli, model, variable):
+    cli.env[variable] = str(cli.project / "mine")
+    own = cli.project / "mine/mini-agent"
+    own.mkdir(parents=True)
+    write = Call("Write", file_path=str(own / "written"), content="text")
+    command = Call("Bash", command="python3 -c \"open('mine/mini-agent/made', 'w')\"; touch free")
+    model.script(write, command, "Done.")
+    cli.run("-p", "go")
+    assert (cli.project / "free").exists()
+    assert not (own / "written").exists()
+    assert not (own / "made").exists()

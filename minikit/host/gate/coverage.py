@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from minikit.common import git
@@ -19,6 +19,7 @@ class Places:
     project: list[Path]  # its folder first, then the added ones; all are real paths
     readable: list[Path]  # more that may be read: skills, and the agent's saved output
     may_create: bool = False  # whether making empty files and folders in the project is harmless
+    own: list[Path] = field(default_factory=list)  # the user's settings, if they are in the project
 
     def holds(self, path: Path) -> bool:
         return _under(path, self.project)
@@ -34,7 +35,8 @@ class Places:
             for name in map(str.lower, inside.parts):
                 if name in PROTECTED:
                     return name
-        return next((name for name in PROTECTED if _under(path, [(cwd / name).resolve()])), None)
+        folders = [*(cwd / name for name in PROTECTED), *self.own]
+        return next((folder.name for folder in folders if _under(path, [folder.resolve()])), None)
 
 
 def _under(path: Path, folders: list[Path]) -> bool:

@@ -11,6 +11,7 @@ from minikit.host.gate.coverage import Places
 from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.proposal import Proposal
 from minikit.host.gate.rules import Rule
+from minikit.host.shell.sandbox.folders import own_folders_in
 from minikit.prompts import prompt
 from typedefs import ToolCall
 
@@ -45,7 +46,8 @@ class Policy:
             as_bash = ToolCall("", "Bash", {"command": proposal.subject})
             self._views.append(describe_call(as_bash, ("Bash",), cwd, home))
         readable = [*permissions.skill_folders, *permissions.also_readable, scratch]
-        self._places = Places(permissions.folders, readable, permissions.accepts_edits)
+        own = own_folders_in(permissions.folders, permissions.settings.environ)
+        self._places = Places(permissions.folders, readable, permissions.accepts_edits, own)
         self._allow = permissions.allow + permissions.turn_rules
         self._is_excluded = any(rule.touches(self._action) for rule in permissions.excluded)
         self._can_confine = has_sandbox and proposal.is_command and not self._is_excluded

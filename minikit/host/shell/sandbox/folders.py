@@ -1,11 +1,11 @@
 """The paths that the sandbox treats specially: set-up files, credential stores and caches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from minikit.common.paths import claude_home, home, state_folder, tokens_folder
+from minikit.common.paths import claude_home, config_folder, home, state_folder, tokens_folder
 
 # Whoever can write these can grant permissions, or have commands run outside the sandbox.
 PROTECTED = (".git", ".claude", ".mcp.json")
@@ -45,6 +45,12 @@ CACHES = {  # the variable that moves it, and where it is under the home otherwi
     "PIP_CACHE_DIR": None,
     "NPM_CONFIG_CACHE": None,
 }
+
+
+def own_folders_in(folders: Sequence[Path], environ: Mapping[str, str]) -> list[Path]:
+    """The user's settings, memories and trust, where they lie inside one of these real paths."""
+    own = (claude_home(environ), config_folder(environ), state_folder(environ))
+    return [path for path in map(Path.resolve, own) if not set(folders).isdisjoint(path.parents)]
 
 
 def credential_stores(environ: Mapping[str, str]) -> list[Path]:

@@ -12,7 +12,7 @@ from minikit.common.fence import OPEN, Fence
 from minikit.common.paths import common_folder, git_folder, repository_root
 from minikit.host.shell.git_guard import Mounts, always_unwritable
 from minikit.host.shell.sandbox.confinement import Confinement
-from minikit.host.shell.sandbox.folders import PROTECTED, credential_stores
+from minikit.host.shell.sandbox.folders import PROTECTED, credential_stores, own_folders_in
 from minikit.host.shell.sandbox.matches import SETTLED_NANOSECONDS, Denials
 
 FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which is never ahead of the times that files get
@@ -82,7 +82,8 @@ class Surveyor:
         named = [f"{folder}/{name}" for folder in folders for name in PROTECTED]
         present = [path for path in named if os.path.lexists(path)]
         of_git = [*git.unwritable, *self._fence.call(self._git_folders, confinement.writable)]
-        real = {os.path.realpath(path) for path in (*present, *map(str, of_git))}
+        own = own_folders_in(list(map(Path, folders)), self._environ)
+        real = {os.path.realpath(path) for path in (*present, *map(str, [*of_git, *own]))}
         protected = {*present, *filter(os.path.exists, real)}
         if self._fence.is_closed:
             protected = {path for path in protected if is_within(path, folders)}
