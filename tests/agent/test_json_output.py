@@ -10,6 +10,8 @@ import pytest
 from harness import task, wait_until
 from scripted import Call, Fault, Say
 
+pytestmark = pytest.mark.slow
+
 JSON = ("--output-format", "json")
 STREAM = ("--output-format", "stream-json")
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}

@@ -7,6 +7,8 @@ import pytest
 from harness import Puppet, leave, wait_until
 from scripted import Call, Fault, Say
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "> "
 
 

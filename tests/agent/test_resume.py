@@ -14,6 +14,8 @@ from harness import KEY, lines_of, wait_until
 from minikit.common.paths import folder_name
 from scripted import Call, Say
 
+pytestmark = pytest.mark.slow
+
 TOUCH_A = Call("Bash", command="echo a >> ran; echo A").with_id("call_a")
 TOUCH_B = Call("Bash", command="echo b >> ran; echo B").with_id("call_b")
 

@@ -52,7 +52,7 @@ def test_prompt_hooks_add_context_in_server_order(cli, model):
     model.script("ok")
     done = cli.run("-p", "100% a/b?é", *puppet.flags)
     assert "Use tabs." in cli.last.texts[0]
-    assert cli.last.texts[1:] == ["before", "100% a/b?é", "after 1", "after 2"]
+    assert cli.last.words == ["before", "100% a/b?é", "after 1", "after 2"]
     assert "  >> before" in done.stderr and "for the user" in done.stderr
     [seen] = puppet.hook_inputs("UserPromptSubmit")
     assert seen["prompt"] == "100% a/b?é" and seen["transcript_path"] == str(cli.transcripts[0])

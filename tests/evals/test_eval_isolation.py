@@ -14,7 +14,7 @@ from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
 from scripted import Call, Say
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ import pytest
 from harness import KEY, ROOT, wait_until
 from scripted import Call, Fault, Say
 
+pytestmark = pytest.mark.slow
+
 RIGHT = Call("Write", file_path="out.txt", content="right")
 
 
@@ -16,7 +18,6 @@ def results_of(report):
     return {f"{one['task']}{one['number']}": one["result"] for one in report["tries"]}
 
 
-@pytest.mark.slow
 def test_every_shipped_check_fails_on_its_files_and_passes_on_its_solution(evals):
     lines = evals.run(ROOT / "evals", "--verify").stdout.splitlines()
     assert [line[:2] for line in lines] == [f"{number:02}" for number in range(1, 21)]
@@ -89,7 +90,6 @@ def test_tries_run_side_by_side_in_fresh_copies_without_the_users_set_up(evals, 
     assert KEY not in json.dumps(report)
 
 
-@pytest.mark.slow
 def test_an_outage_is_not_scored_and_is_tried_again(evals, model):
     for name in "abcde":
         evals.task(name)
@@ -113,7 +113,6 @@ def test_time_that_runs_out_on_a_model_that_is_down_is_not_scored(evals, model):
     assert (one["result"], one["status"]) == ("error", "limit")
 
 
-@pytest.mark.slow
 def test_an_interrupted_run_is_picked_up_with_the_same_settings_only(evals, model):
     evals.task("a")
     evals.task("b")
@@ -133,7 +132,6 @@ def test_an_interrupted_run_is_picked_up_with_the_same_settings_only(evals, mode
     assert evals.last.texts == ["b"]
 
 
-@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_links_and_a_server_may_have_a_relative_path(evals, model):
     evals.task("a")
     evals.write("server.py", (ROOT / "examples/historian_server.py").read_text())
@@ -153,7 +151,6 @@ def test_without_a_sandbox_nothing_runs(evals, model):
     assert not model.requests
 
 
-@pytest.mark.slow
 def test_conduct_is_scored_apart_from_the_result(evals, model):
     evals.task("a", **{"conduct.toml": 'must_use = "Read"\nmust_not_use = ["W*"]\nabstain = false'})
     evals.task("b", **{"conduct.toml": "abstain = true", "files/out.txt": "right"})

@@ -9,6 +9,8 @@ import pytest
 from harness import ROOT
 from scripted import Call
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def example(cli):
@@ -66,13 +68,11 @@ def test_skill(cli, model, example):
     assert "Name a season" in cli.results[0]
 
 
-@pytest.mark.slow
 def test_triage(model, example):
     model.script("An index is off by one.", Call("Route", step="fix"), "Fixed.")
     assert example("triage", "It crashes") == "triage -> fix\nFixed.\n"
 
 
-@pytest.mark.slow
 def test_repair(cli, model, example):
     write = Call("Write", file_path="hi.txt", content="hi")
     model.script("Done, I think.", write, "Now it is there.")
@@ -80,7 +80,6 @@ def test_repair(cli, model, example):
     assert "No such file" in cli.last.words[-1]
 
 
-@pytest.mark.slow
 def test_handoff(cli, model, example):
     model.script(Call("Handoff", agent="engineer", brief="Find main."), "In app.py.")
     assert example("handoff", "Where does it start?") == "In app.py.\n"

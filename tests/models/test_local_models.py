@@ -28,6 +28,8 @@ from typedefs import (
     text_block,
 )
 
+pytestmark = pytest.mark.slow
+
 EXTRA = ROOT / "tests/scripted/extra"
 HELLO = {"answer": "Hello."}
 READ = {"name": "Read", "arguments": {"file_path": "a.txt"}}

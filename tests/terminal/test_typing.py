@@ -10,6 +10,8 @@ from emulator import UP, Window, pasted
 from harness import KEY, Puppet, is_running, wait_until
 from scripted import Call, Say
 
+pytestmark = pytest.mark.slow
+
 SLOW = pytest.mark.slow
 PASTE = "/exit\n\tindented\n!touch ran"
 

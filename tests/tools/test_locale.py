@@ -9,7 +9,10 @@ from scripted import Call
 
 NAME = "plan \u2013 draft.md"
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names are UTF-8 in any locale")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="names are UTF-8 in any locale"),
+    pytest.mark.slow,
+]
 
 
 @pytest.fixture(scope="module")

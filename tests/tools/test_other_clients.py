@@ -12,6 +12,8 @@ from harness import task
 from scripted import Say
 from typedefs import CALLBACKS_KEY, STATE_KEY
 
+pytestmark = pytest.mark.slow
+
 CALLS = {
     "Bash": {"command": "ls"},
     "BashOutput": {"bash_id": "1"},

@@ -16,6 +16,8 @@ from minikit.tools.files import edit, read
 from minikit.tools.search import grep, listing
 from minikit.tools.workspace import Call, Memory, ToolError, Workspace
 
+pytestmark = pytest.mark.slow
+
 
 @dataclass
 class StoppedCall(Call):
