@@ -138,7 +138,7 @@ class Session:
             self._wrappers.append(partial(self.tracing.wrap, lambda: self.transcript.session_id))
         self._source = stored.named_transcript(settings)
         path = stored.path_to_write(self._source, settings)
-        self.transcript = Transcript(path, cwd, self._secrets)
+        self.transcript: Transcript = Transcript(path, cwd, self._secrets)
         self.size_estimate = SizeEstimate()
         self.system = ""  # the system prompt of the latest turn
         self.must_reset = False  # whether the conversation is to be left before its next use
