@@ -20,6 +20,7 @@ def test_it_plans_runs_a_subagent_and_fixes_a_failing_test(cli, model, project, 
     subprocess.run(["git", "init", "-q", project], check=True)
     cli.write("calc.py", "def add(a, b):\n    return a - b\n")
     cli.write("test_calc.py", "from calc import add\ndef test(): assert add(2, 3) == 5\n")
+    cli.env["TESTS_PYTHON"] = sys.prefix  # under /tmp, the sandbox shows what a variable names
     test = f"{sys.executable} -B -m pytest -q -p no:cacheprovider"
     model.script(
         Call("Task", prompt="Find the bug."),
