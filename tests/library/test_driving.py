@@ -293,7 +293,7 @@ async def test_a_listener_can_interrupt_and_a_thread_can_answer(cli, model):
         agent.subscribe(listener)
         assert await agent.run("go") == await stops[0]
         [finished] = [e for e in agent.history() if isinstance(e, ToolFinished)]
-    assert finished.result.is_error and finished.result.text.endswith("begun")
+    assert finished.result.is_error and "begun" in finished.result.text.splitlines()
 
 
 async def test_steered_words_stay_behind_in_their_conversation(cli, model):
