@@ -84,9 +84,9 @@ async def test_a_hook_loses_no_commit_and_plants_nothing(repository, run):
 
 def test_what_the_config_names_is_always_unwritable(repository):
     assert always_unwritable(repository, os.environ) == ()
-    sh(repository, "git config core.hooksPath .husky/_; git config include.path ../shared")
+    sh(repository, "git config core.hooksPath .husky/_; git config include.path ../included")
     sh(repository, "git config filter.a.clean 'sh ./a'")
-    names = (".husky", ".husky/_", "a", "shared")
+    names = (".husky", ".husky/_", "a", "included")
     assert always_unwritable(repository, os.environ) == tuple(repository / name for name in names)
 
 
