@@ -76,6 +76,12 @@ def test_sqlite_itself_refuses_writes(cli, model, project):
     assert [path.name for path in project.iterdir()] == ["my data #1?.db"]
 
 
+@pytest.mark.parametrize("variables", [{}, {"DATABASE": "absent.db"}])
+def test_the_sql_server_says_what_it_lacks(cli, variables):
+    cli.env |= variables
+    assert "Set DATABASE" in cli.fails("-p", "Look.", "--mcp", EXAMPLES / "sql_server.py")
+
+
 @pytest.fixture
 def mariadb(tmp_path):
     """The port of a new server, on loopback, where root has no password."""
