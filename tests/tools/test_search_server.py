@@ -127,6 +127,19 @@ async def test_progress_is_shown_and_damage_is_mended(cli, search):
     assert any("damaged" in str(event) for event in search.events)
 
 
+async def test_the_index_of_a_folder_that_is_gone_is_cleared(cli, search):
+    cache = cli.home / ".cache/mini-agent/search"
+    for name in ("staying", "leaving"):
+        server = make_server(cli.write(f"~/{name}/a.md", name).parent, cli.env, False)
+        await server.call_tool("Search", {"query": name}, {})
+        await server.aclose()
+    shutil.rmtree(cli.home / "leaving")
+    (cache / "damaged.sqlite").write_text("junk" * 100)
+    assert await search("anything") == []
+    stored = b"".join(file.read_bytes() for file in cache.iterdir())
+    assert b"staying" in stored and b"leaving" not in stored
+
+
 def test_a_confined_agent_is_refused(cli):
     with pytest.raises(SetupError, match="confined"):
         make_server(cli.project, cli.env, True)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from minikit.common.checkout import has_extra
 from minikit.common.paths import home
 from minikit.servers.search.files import EVERYTHING, Files
-from minikit.servers.search.index import FORMAT, Index, connect, discard
+from minikit.servers.search.index import FORMAT, Index, connect, discard, discard_orphans
 from minikit.servers.search.passages import Passage
 from minikit.servers.search.ranking import match_words, ranked
 from minikit.tools.workspace import Hidden, ToolError
@@ -86,8 +86,10 @@ class Engine:
         if hidden != self._hidden or not file.exists():
             self._close_index()
         if self._index is None:
+            discard_orphans(self._folder)
             own = re.escape(str(self._folder))  # the project may be the home folder
             self._index = Index(connect(file), Files(self.root, Hidden([*hidden, own])), self._emit)
+            self._index.record_root(self.root)
             self._hidden = hidden
         self._index.refresh(self._stop)
         if self._wants_embeddings and self.embeddings is None:

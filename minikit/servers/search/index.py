@@ -4,6 +4,7 @@ import hashlib
 import os
 import sqlite3
 import threading
+from contextlib import closing, suppress
 from pathlib import Path
 
 from minikit.servers.search.files import EVERYTHING, Files
@@ -11,13 +12,14 @@ from minikit.servers.search.passages import Passage, indexed_words, passages, pa
 from minikit.tools.workspace import ToolError
 from typedefs import Emit, Progress
 
-FORMAT = 1  # part of the file's name. Raise it when the tables, the passages or the model change.
+FORMAT = 1  # part of the file's name. Raise it when columns, passages or the model change.
 FILES_PER_COMMIT = 200
 LOCK_SECONDS = 30
 
 SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
+CREATE TABLE IF NOT EXISTS project (root BLOB PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS files (path TEXT PRIMARY KEY, stamp TEXT) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS passages (
     id INTEGER PRIMARY KEY AUTOINCREMENT, path TEXT, first INT, last INT, title TEXT,
@@ -49,6 +51,22 @@ def discard(file: Path) -> None:
         Path(f"{file}{suffix}").unlink(missing_ok=True)
 
 
+def discard_orphans(folder: Path) -> None:
+    """Delete the indexes of projects that no longer exist. One that cannot be read is left."""
+    for file in folder.glob("*.sqlite"):
+        with suppress(sqlite3.Error, OSError):
+            # With `mode`, a file that another process has just deleted is not made again.
+            with closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", timeout=0, uri=True)) as other:
+                root = _root_in(other)
+            if root and not os.path.isdir(root):
+                discard(file)
+
+
+def _root_in(database: sqlite3.Connection) -> bytes | None:
+    row = database.execute("SELECT root FROM project").fetchone()
+    return row[0] if row else None
+
+
 class Index:
     """For one thread at a time. Other processes may use the same file."""
 
@@ -56,6 +74,12 @@ class Index:
         self.database = database
         self._files = files
         self._emit = emit
+
+    def record_root(self, root: Path) -> None:
+        """For `discard_orphans`, since the file's name is only a digest."""
+        if _root_in(self.database) is None:
+            with self.database:
+                self.database.execute("INSERT OR IGNORE INTO project VALUES (?)", (bytes(root),))
 
     def refresh(self, stop: threading.Event) -> None:
         """If this fails, close the index: it has forgotten which files changed."""
