@@ -240,7 +240,14 @@ async def _call(function: Callable[[Any], Any], argument: object) -> Any:
     """A plain function gets a thread, so that it may block."""
     if inspect.iscoroutinefunction(function):
         return await function(argument)
-    value = await asyncio.to_thread(function, argument)
+
+    def call() -> Any:
+        try:
+            return function(argument)
+        except StopIteration as error:  # a future cannot carry it, and would never finish
+            raise RuntimeError("StopIteration") from error
+
+    value = await asyncio.to_thread(call)
     return await value if inspect.isawaitable(value) else value
 
 

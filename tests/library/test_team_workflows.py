@@ -43,6 +43,13 @@ async def test_a_loop_sees_its_last_round_and_is_bounded(manager, model):
     assert (error.cause.reason, error.path) == ("max_steps", ["write", "judge", "write"])
 
 
+async def test_a_function_that_raises_stop_iteration_fails_its_step(manager, model):
+    model.script("v1")
+    workflow = AgentWorkflow(manager, [step("write", next=lambda _: next(iter([])))])
+    error = await asyncio.wait_for(failure(workflow), 20)
+    assert "StopIteration" in str(error)
+
+
 async def test_the_model_chooses_a_route_unless_a_function_does(cli, manager, model):
     model.script("unsure", Call("Route", step="up"), Call("Route", step="left"), "L", "sure")
     fork = step("fork", routes=ROUTES, next=lambda outcome: END if outcome.text == "sure" else None)
