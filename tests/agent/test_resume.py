@@ -99,6 +99,13 @@ def test_a_resumed_request_extends_the_last_and_files_stay_read(cli, model):
     assert (cli.project / "a.txt").read_text() == "two"
 
 
+def test_continue_looks_where_the_agent_writes(cli, model):
+    model.script("one", "two", "three")
+    own = cli.turn("Mine.", transcript_folder="talks").transcript_path
+    cli.turn("The terminal's.")
+    assert cli.turn("More.", transcript_folder="talks", continue_=True).transcript_path == own
+
+
 def test_continue_takes_the_newest_conversation(cli, model):
     model.fallback = lambda seen: "ok"
     cli.run("-p", "older")

@@ -42,10 +42,6 @@ def _folder_of(settings: Settings) -> Path:
     return sessions_folder(settings.cwd, settings.environ)
 
 
-def new_path(folder: Path) -> Path:
-    return folder / f"{uuid.uuid4()}.jsonl"
-
-
 def named_transcript(settings: Settings) -> Path | None:
     """The one that --resume or -c stands for, or that --session-id is to begin."""
     if (
@@ -59,7 +55,7 @@ def named_transcript(settings: Settings) -> Path | None:
     if settings.resume:
         return find_transcript(settings.resume, settings)
     if settings.continue_:
-        for newest in list_conversations(settings.cwd, limit=1, environ=settings.environ):
+        for newest in _conversations_in(_folder_of(settings), settings.cwd, limit=1):
             return newest.path
         raise SetupError("This folder has no conversation to continue. Start one first.")
     if settings.fork_session:
@@ -72,7 +68,7 @@ def path_to_write(source: Path | None, settings: Settings) -> Path:
         return source
     if source and settings.session_id:
         return _path_of_new_id(settings.session_id, settings)
-    return new_path(_folder_of(settings))
+    return _folder_of(settings) / f"{uuid.uuid4()}.jsonl"
 
 
 def _path_of_new_id(id: str, settings: Settings) -> Path:
@@ -139,7 +135,10 @@ def list_conversations(
 ) -> list[ConversationInfo]:
     """A project's conversations, the newest first. It reads only the head of each."""
     project = Path(cwd).resolve()
-    folder = sessions_folder(project, environ)
+    return _conversations_in(sessions_folder(project, environ), project, limit)
+
+
+def _conversations_in(folder: Path, project: Path, limit: int | None) -> list[ConversationInfo]:
     paths = [path for path in folder.glob("*.jsonl") if is_uuid(path.stem) and path.is_file()]
     found: list[ConversationInfo] = []
     for modified, path in sorted(((path.stat().st_mtime, path) for path in paths), reverse=True):
