@@ -22,8 +22,10 @@ def step(*command: object, cure: str) -> None:
         sys.exit(f"mini-agent: could not set up {VENV}. {cure}")
 
 
-def install(*arguments: str) -> None:
-    pip = (PYTHON, "-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check")
+def install(*arguments: str, compiles: bool = False) -> None:
+    # Only when verbose does pip pass on a build's steps.
+    volume = "--verbose" if compiles else "--quiet"
+    pip = (PYTHON, "-I", "-m", "pip", "install", volume, "--disable-pip-version-check")
     step(*pip, *arguments, cure="Mend what pip reports above, then run this again.")
 
 
@@ -45,7 +47,9 @@ def main(purpose: str) -> None:
             shutil.rmtree(VENV, ignore_errors=True)
             cure = "On Debian and Ubuntu, install the package python3-venv."
             step(sys.executable, "-I", "-m", "venv", VENV, cure=cure)
-        install("--require-hashes", "--no-deps", *(f"--requirement={lock}" for lock in locks))
+        for lock in locks:
+            compiles = lock == "locks/local.txt"
+            install("--require-hashes", "--no-deps", f"--requirement={lock}", compiles=compiles)
         if purpose == "dev":
             install("--no-deps", "--no-build-isolation", "--editable", ".")
         stamp.write_text(wanted)

@@ -12,7 +12,14 @@ from typedefs import SetupError
 
 INSTALLER = Path(__file__).resolve().parents[2] / "scripts" / "environment.py"
 # A module by which each extra is known.
-EXTRAS = {"serve": "dbos", "acp": "acp", "otel": "opentelemetry.sdk", "embeddings": "onnxruntime"}
+EXTRAS = {
+    "acp": "acp",
+    "convert": "gguf",
+    "embeddings": "onnxruntime",
+    "local": "llama_cpp",
+    "otel": "opentelemetry.sdk",
+    "serve": "dbos",
+}
 
 
 def ensure_environment(script: str) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TextIO
@@ -21,6 +22,8 @@ from typedefs import (
     ToolStarted,
 )
 
+PROGRESS_SECONDS = 15  # between lines of progress, where one line cannot be redrawn
+
 
 class Display:
     """Every method takes text as it came, and sees to it that no escape code gets through."""
@@ -32,6 +35,7 @@ class Display:
         self._out = out
         self._streams = streams
         self._mid_line = False
+        self._progress_due = time.monotonic() + PROGRESS_SECONDS
 
     @property
     def width(self) -> int:
@@ -114,6 +118,9 @@ class Display:
             self._mid_line = not is_done
         elif is_done:
             self.say(f"{progress.label}: done.")
+        elif time.monotonic() >= self._progress_due:
+            self._progress_due = time.monotonic() + PROGRESS_SECONDS
+            self.say(wording.progress_bar(progress, self.width))
 
     def _describe(self, event: Event) -> str:
         match event:

@@ -145,12 +145,13 @@ async def _offer(model: Model, settings: Settings, ask: Ask) -> None:
     """Comes before any use of the network, which is why the sizes are not looked up."""
     from minikit.models.local import setup
 
-    if not setup.has_extra() and not may_install(settings.environ):
-        raise SetupError(f"{NO_MODEL} {setup.GET_EXTRA}")
-    if model.weights and setup.has_extra():
+    has_engine = setup.has_engine(settings.environ)
+    if not has_engine and not may_install(settings.environ):
+        raise SetupError(f"{NO_MODEL} {setup.GET_ENGINE}")
+    if model.weights and has_engine:
         return
     text = "No API key is set. Use the local model?" if model.weights else OFFER
-    detail = "" if setup.has_extra() else f"This will also {setup.BUILD}."
+    detail = "" if has_engine else f"This will also {setup.BUILD}."
     if not (await ask(Question("download", text, detail))).approved:
         raise SetupError(NO_MODEL)
 

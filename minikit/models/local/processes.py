@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -20,14 +21,26 @@ from typedefs import Json
 
 MAX_LINE_BYTES = 1 << 20
 WORKER = Path(__file__).with_name("worker.py")
+ENDING_SECONDS = 2
+MAX_COMPLAINT = 230  # characters, so that the cure still fits in the message
+FAILURE_LINES = 8  # llama.cpp gives the cause, and then each of its callers reports a failure
+
+
+def find_server(environ: Mapping[str, str]) -> str | None:
+    """llama-server, if it is on the PATH. It is preferred, since it needs no compiling."""
+    found = shutil.which("llama-server", path=environ.get("PATH", ""))
+    return found and os.path.abspath(found)
 
 
 class Program:
     """What it writes to stderr is kept from the terminal, and read only to explain a failure."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, merges_stderr: bool = False) -> None:
+        """With `merges_stderr`, `receive` gives those lines too."""
+        self._merges_stderr = merges_stderr
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (`stop` closes it)
         self._process: asyncio.subprocess.Process | None = None
+        self._ended: asyncio.Task[None] | None = None
 
     async def start(self, script: Path, *arguments: object, environ: Mapping[str, str]) -> None:
         self._process = await asyncio.create_subprocess_exec(
@@ -37,11 +50,12 @@ class Program:
             *map(str, arguments),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            stderr=self._log,
+            stderr=asyncio.subprocess.STDOUT if self._merges_stderr else self._log,
             env={name: environ[name] for name in environ.keys() - provider_key_names(environ)},
             limit=MAX_LINE_BYTES,
             start_new_session=True,  # Ctrl-C is for the agent to act on
         )
+        self._ended = asyncio.create_task(_end_of_group(self._process))
 
     @property
     def running(self) -> bool:
@@ -57,8 +71,8 @@ class Program:
         assert self._process and self._process.stdout
         return await self._process.stdout.readline()
 
-    async def complaint(self, lines: int = 2) -> str | None:
-        """Waits for it to end. Its last words, if it failed."""
+    async def complaint(self, lines: int = 1) -> str | None:
+        """Waits for it to end. If it failed, the first and the last of its last `lines` lines."""
         assert self._process
         code = await self._process.wait()
         if code == 0:
@@ -68,14 +82,32 @@ class Program:
         # Indented lines are those of a traceback.
         said = [line for line in said if line[:1].strip() and not line.startswith("Traceback")]
         ending = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
-        return "; ".join([*(line[:300] for line in said[-lines:]), ending])
+        chosen = dict.fromkeys(said[-lines:][:1] + said[-1:])
+        return "; ".join([*(line[: MAX_COMPLAINT // len(chosen)] for line in chosen), ending])
 
-    async def stop(self) -> None:
+    async def stop(self, grace: float = 0) -> None:
+        """It has `grace` seconds in which to end by itself, once its input is closed."""
         self._log.close()
-        if self._process and self.running:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            await self._process.wait()
+        if not (self._process and self._process.stdin and self._ended):
+            return
+        self._process.stdin.close()
+        try:
+            await asyncio.wait([self._ended], timeout=grace)
+        finally:
+            if not self._ended.done():
+                _kill_group(self._process)
+        await self._process.wait()
+
+
+async def _end_of_group(process: asyncio.subprocess.Process) -> None:
+    """A program that is killed cannot end its own children."""
+    await process.wait()
+    _kill_group(process)
+
+
+def _kill_group(process: asyncio.subprocess.Process) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS, if only zombies remain
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 class Engine:
@@ -104,13 +136,14 @@ class Engine:
     async def aclose(self) -> None:
         worker, self._worker = self._worker, None
         if worker:
-            await worker.stop()
+            await worker.stop(ENDING_SECONDS)
 
     async def _started(self) -> Program:
         if self._worker is None or not self._worker.running:
             await self.aclose()
             self._worker = Program()
-            await self._worker.start(WORKER, *self._arguments, environ=self._environ)
+            server = find_server(self._environ) or ""
+            await self._worker.start(WORKER, *self._arguments, server, environ=self._environ)
         return self._worker
 
     async def _next_chunk(self, worker: Program, timeout: float) -> Json | None:
@@ -123,7 +156,7 @@ class Engine:
                 message = f"llama.cpp sent nothing for {timeout:g} seconds"
                 raise Failure(message, permanent=True) from None
             if not line.endswith(b"\n"):
-                raise EngineFailure(await worker.complaint() or "no reason given")
+                raise EngineFailure(await worker.complaint(FAILURE_LINES) or "no reason given")
             number, chunk = json.loads(line)
             if number == self._requests:  # others are the last of a reply that was interrupted
                 return dict(chunk) if chunk else None

@@ -1,22 +1,21 @@
 """Gets a local model ready: installs llama.cpp, downloads the weights, and converts them."""
 
 import asyncio
-import importlib
 import json
 import os
 import re
 import shutil
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from minikit.common.checkout import INSTALLER, may_install
+from minikit.common.checkout import has_extra, may_install
 from minikit.models.local import weights
-from minikit.models.local.processes import Program
+from minikit.models.local.install import install
+from minikit.models.local.processes import Program, find_server
 from minikit.models.local.weights import Source
 from typedefs import Ask, Emit, Json, Notice, Progress, Question, SetupError
 
@@ -25,11 +24,16 @@ CONVERTER = Path(__file__).with_name("convert.py")
 CONVERTIBLE = r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct"
 CHECKPOINT_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 CONVERTED_SHARE = 0.54  # of a checkpoint's size: 8.5 bits a weight, from 16
-GET_EXTRA = (
-    "Local models need the `local` extra. Install mini-agent again with it, as in "
-    "pip install '.[local]' in its source folder, or start it with scripts/run there."
+GET_SERVER = "`brew install llama.cpp` or `conda install -c conda-forge llama.cpp`"
+GET_ENGINE = (
+    f"Local models need llama.cpp. Put its llama-server on the PATH, as with {GET_SERVER}. "
+    "Or compile it, with pip install '.[local]' in mini-agent's source folder."
 )
-BUILD = "install llama.cpp, which takes some minutes to compile"
+BUILD = "compile llama.cpp, which takes some minutes (a llama-server on the PATH would avoid that)"
+COMPILING = (
+    "Compiling llama.cpp, which takes some minutes. To avoid that, put its llama-server on the "
+    f"PATH, as with {GET_SERVER}."
+)
 
 
 class Unavailable(SetupError):
@@ -42,8 +46,8 @@ class RemoteFile(NamedTuple):
     sha256: str  # empty for a small file, for which the hub gives none
 
 
-def has_extra() -> bool:
-    return all(find_spec(name) for name in ("llama_cpp", "gguf"))
+def has_engine(environ: Mapping[str, str]) -> bool:
+    return bool(find_server(environ)) or has_extra("local")
 
 
 class Setup:
@@ -55,14 +59,14 @@ class Setup:
         self._ask = ask
 
     async def ready(self, name: str) -> None:
-        if not has_extra() and not may_install(self._environ):
-            raise SetupError(GET_EXTRA)
+        if not has_engine(self._environ) and not may_install(self._environ):
+            raise SetupError(GET_ENGINE)
         if weights.find_weights(name, self._environ) is None:
             await self._obtain_any(weights.sources(name))
             return
-        if not has_extra():
+        if not has_engine(self._environ):
             await self._consent(f"To run {name}, {BUILD}?")
-        await self._install()
+        await self._install_engine()
 
     async def _obtain_any(self, sources: list[Source]) -> None:
         try:
@@ -85,8 +89,17 @@ class Setup:
         folder, size = source.folder(self._environ), sum(file.size for file in files)
         needs_converting = len(files) > 1
         what = f"{source.repo} ({_in_words(size)}) to {folder}"
-        await self._consent(f"Download {what}{'' if has_extra() else f', and {BUILD}'}?")
-        await self._install()
+        if needs_converting and not has_extra("convert") and not may_install(self._environ):
+            raise SetupError(
+                f"{source.repo} must be converted to GGUF, which needs the `convert` extra. In "
+                "mini-agent's source folder, run: pip install '.[convert]' (it compiles nothing)."
+            )
+        also = "" if has_engine(self._environ) else f", and {BUILD}"
+        await self._consent(f"Download {what}{also}?")
+        await self._install_engine()
+        if needs_converting and not has_extra("convert"):
+            self._emit(Notice("Installing gguf and numpy, to convert the model."))
+            await install("convert", self._environ, self._emit)
         async with self._locked(folder):
             if source.on_disk(self._environ):  # another run got it while this one waited
                 return
@@ -115,7 +128,7 @@ class Setup:
                 if file and "done" in report:
                     title = f"Downloading {os.path.basename(file.path)}"
                     self._emit(Progress(title, min(report["done"], file.size), file.size))
-            if complaint := await hub.complaint(lines=1):
+            if complaint := await hub.complaint():
                 raise SetupError(f"The download failed ({complaint}). Mend that, and run again.")
         finally:
             await hub.stop()
@@ -127,23 +140,13 @@ class Setup:
         if self._ask and not (await self._ask(Question("download", text))).approved:
             raise SetupError("Nothing was downloaded. Choose another model with --model.")
 
-    async def _install(self) -> None:
-        """Also when it is there already, since the lock may have changed."""
-        if not may_install(self._environ):
+    async def _install_engine(self) -> None:
+        if find_server(self._environ) or not may_install(self._environ):
             return
-        if not has_extra():
-            self._emit(Notice("Installing llama.cpp. It is compiled, which takes some minutes."))
-        installer = Program()
-        try:
-            await installer.start(INSTALLER, "local", environ=self._environ)
-            if await installer.complaint():
-                raise SetupError(
-                    "Could not install llama.cpp, which needs a C++ compiler and the network. "
-                    f"To see why, run: {INSTALLER.with_name('python')} local -V"
-                )
-        finally:
-            await installer.stop()
-        importlib.invalidate_caches()
+        if not has_extra("local"):
+            self._emit(Notice(COMPILING))
+        # Also when it is there already, since the lock may have changed.
+        await install("local", self._environ, self._emit)
 
     async def _convert(self, checkpoint: Path, target: Path) -> None:
         part = target.with_suffix(".part")
@@ -152,7 +155,7 @@ class Setup:
             await converter.start(CONVERTER, checkpoint, part, environ=self._environ)
             while line := await converter.receive():
                 self._emit(Progress("Converting to GGUF", *map(int, line.split())))
-            if complaint := await converter.complaint(lines=1):
+            if complaint := await converter.complaint():
                 raise SetupError(
                     f"Could not convert the model ({complaint}). Delete {checkpoint} and run again."
                 )
