@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -35,6 +36,17 @@ def keyless(cli):
     cli.env = {name: cli.env[name] for name in ("HOME", "PATH", "LANG")}
     cli.write("notes.txt", "Team notes\nThe door code is 4817.\nLunch is at noon.\n")
     return cli
+
+
+@pytest.fixture(params=["llama-server", "embedded"])
+def engine(request, keyless):
+    """The embedded engine is tested only where the `local` extra has been compiled."""
+    if request.param == "embedded":
+        pytest.importorskip("llama_cpp")
+        folders = keyless.env["PATH"].split(os.pathsep)
+        kept = [folder for folder in folders if not shutil.which("llama-server", path=folder)]
+        keyless.env["PATH"] = os.pathsep.join(kept)
+    keyless.env["LLAMA_API_KEY"] = "dummy"
 
 
 @pytest.fixture
@@ -80,16 +92,16 @@ def check_that_it_reads_and_answers(cli, name, **flags):
     assert outcome.cost_usd == 0
 
 
-def test_embedded(keyless, weights, capfd):
+def test_the_engine(keyless, engine, weights, capfd):
     check_that_it_reads_and_answers(keyless, f"local/{weights}")
     assert capfd.readouterr().err == ""
 
 
-def test_through_llama_server(keyless, llama_server):
+def test_a_llama_server_of_the_users_own(keyless, llama_server):
     check_that_it_reads_and_answers(keyless, "smollm2", base_url=llama_server)
 
 
-def test_the_engine_carries_on_after_an_interruption(keyless, weights):
+def test_the_engine_carries_on_after_an_interruption(keyless, engine, weights):
     async def run():
         flags = {"model": f"local/{weights}", "mcp": [], "system_prompt": "Be helpful."}
         async with keyless.agent(**flags) as agent:
@@ -105,6 +117,7 @@ def test_the_engine_carries_on_after_an_interruption(keyless, weights):
     assert "Paris" in outcome.text and outcome.usage.cache_read_input_tokens
 
 
-def test_a_prompt_larger_than_the_window_is_refused_whole(keyless, weights):
+def test_a_prompt_larger_than_the_window_is_refused_whole(keyless, engine, weights):
     outcome = keyless.turn("1234 " * 2000, model=f"local/{weights}")
-    assert outcome.status == "failed" and "in a window of 8192" in outcome.text
+    assert outcome.status == "failed" and "8192" in outcome.text
+    assert "fill the window alone" in outcome.text

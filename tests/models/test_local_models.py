@@ -9,11 +9,23 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub.constants import DOWNLOAD_CHUNK_SIZE as CHUNK
+from local_harness import (
+    HELLO,
+    READ,
+    add_llama_server,
+    emitted,
+    engine_pid,
+    go_keyless,
+    interrupt_reply,
+    on_disk,
+    weights,
+)
 
 import adapter
 from harness import ROOT, is_running, wait_until
 from minikit.config.settings import load_settings
 from minikit.host.model_choice import choose_models, prepare_models
+from minikit.models.local.setup import CHECKPOINT_FILES
 from minikit.models.local.weights import DEFAULT, FALLBACK
 from scripted.hub import ScriptedHub
 from typedefs import (
@@ -31,14 +43,7 @@ from typedefs import (
 pytestmark = pytest.mark.slow
 
 EXTRA = ROOT / "tests/scripted/extra"
-HELLO = {"answer": "Hello."}
-READ = {"name": "Read", "arguments": {"file_path": "a.txt"}}
 REPO, NAME = "someone/Tiny-GGUF", "local/someone/Tiny-GGUF"
-
-
-def weights(*replies, window=8192):
-    header = b"GGUF llama.context_length\x04\0\0\0" + window.to_bytes(4, "little")
-    return header + b" " * 5000 + b"\n" + json.dumps(replies).encode()
 
 
 @pytest.fixture(autouse=True)
@@ -46,29 +51,15 @@ def hub(cli, monkeypatch):
     monkeypatch.syspath_prepend(EXTRA)
     monkeypatch.setenv("PYTHONPATH", str(EXTRA))
     with ScriptedHub() as server:
-        kept = {name: cli.env[name] for name in ("HOME", "PATH", "LANG")}
-        cli.env = {**kept, "HF_ENDPOINT": server.url, "PYTHONPATH": str(EXTRA)}
+        go_keyless(cli)
+        cli.env |= {"HF_ENDPOINT": server.url, "PYTHONPATH": str(EXTRA)}
         server.repos[REPO] = {"tiny-Q4_K_M.gguf": weights(HELLO)}
         yield server
-
-
-def on_disk(cli, *replies, **options):
-    path = cli.home / "model.gguf"
-    path.write_bytes(weights(*replies, **options))
-    return f"local/{path}"
-
-
-def worker_of(cli):
-    return int((cli.home / "model.gguf.pid").read_text())
 
 
 def stored(cli):
     files = (cli.home / ".cache").rglob("[!.]*")
     return sorted(path.name for path in files if path.is_file() and path.suffix != ".pid")
-
-
-def emitted(cli, kind):
-    return [event for event in cli.events if isinstance(event, kind)]
 
 
 async def preparing(cli, model=None, ask=None):
@@ -206,9 +197,25 @@ def test_a_wrong_name_is_explained(cli, hub, name, complaint):
 def test_without_the_extra_it_says_how_to_get_it(cli, hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)  # how Python marks a module as absent
     for flags in ({"model": "local"}, {"ask": cli.asking()}):
-        with pytest.raises(SetupError, match=r"pip install '\.\[local\]'"):
+        with pytest.raises(
+            SetupError, match=r"llama-server.*pip install '\.\[local\]'"
+        ):
             prepared(cli, **flags)
     assert hub.requests == []
+
+
+def test_with_llama_server_no_extra_is_needed_except_to_convert(cli, hub, monkeypatch):
+    for module in ("llama_cpp", "gguf"):
+        monkeypatch.setitem(sys.modules, module, None)
+    add_llama_server(cli)
+    hub.repos[FALLBACK.repo] = dict.fromkeys(CHECKPOINT_FILES, b"{}")
+    with pytest.raises(SetupError, match=r"pip install '\.\[convert\]'"):
+        prepared(cli, model="local")
+    assert hub.starts == []
+
+    hub.repos[DEFAULT.repo] = {DEFAULT.file: weights()}
+    assert prepared(cli, ask=cli.asking(Answer(True))).weights.name == DEFAULT.file
+    assert "compile" not in str(cli.questions)
 
 
 def test_the_engine_streams_keeps_its_cache_costs_nothing_and_ends_with_the_agent(cli):
@@ -218,17 +225,13 @@ def test_the_engine_streams_keeps_its_cache_costs_nothing_and_ends_with_the_agen
     assert [event.text for event in emitted(cli, TextDelta)] == list("Hello.")
     first, second = (event.message.usage for event in emitted(cli, Replied))
     assert second.cache_read_input_tokens == first.total_input + len(json.dumps(READ))
-    assert not is_running(worker_of(cli))
+    assert not is_running(engine_pid(cli))
 
 
 def test_an_interrupted_reply_does_not_leak_into_the_next(cli):
     async def run():
         async with cli.agent(model=on_disk(cli, "endless", HELLO)) as agent:
-            turn = asyncio.create_task(agent.run("go"))
-            while not (emitted(cli, TextDelta) or turn.done()):
-                await asyncio.sleep(0.005)
-            turn.cancel()
-            await asyncio.wait([turn])
+            await interrupt_reply(cli, agent)
             return await agent.run("again")
 
     assert asyncio.run(run()).text == "Hello."
@@ -262,4 +265,4 @@ def test_the_engine_does_not_outlive_an_agent_that_is_killed(cli):
         pid_file = cli.home / "model.gguf.pid"
         wait_until(lambda: pid_file.exists() and pid_file.read_text())
         agent.kill()
-    wait_until(lambda: not is_running(worker_of(cli)))
+    wait_until(lambda: not is_running(engine_pid(cli)))

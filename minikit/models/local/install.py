@@ -15,6 +15,7 @@ LABEL = "Compiling llama.cpp"
 BEGINNING = "Collecting llama"  # pip's words, for a package that it does not have
 STEP = r"\s*\[ *(\d+)(?:/(\d+)|%)\]"  # Ninja's [12/345], or Make's [ 12%]
 LAST_LINES = 25  # pip's own account of a failure takes about half
+REFRESH_SECONDS = 1.0
 CURES = {
     "convert": "Check the network, and run again.",
     "local": "It needs a C++ compiler and the network. A llama-server on the PATH needs neither.",
@@ -69,4 +70,4 @@ class Build:
         while True:
             if self.has_begun:
                 emit(Progress(self.label, self._done, self._total + 1))
-            await asyncio.sleep(1)
+            await asyncio.sleep(REFRESH_SECONDS)
