@@ -1,4 +1,4 @@
-# Any base with apt, whose python3 is 3.11 or later. See docs/deploy.md.
+# Any base with apt, whose python3 is 3.11 or later. See docs/jobs.md.
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS system

@@ -1,4 +1,4 @@
-# PostgreSQL, the service and its workers. See docs/deploy.md.
+# PostgreSQL, the service and its workers. See docs/jobs.md.
 name: mini-agent
 
 x-environment: &environment

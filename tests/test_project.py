@@ -10,6 +10,8 @@ from minikit.evals import flags as eval_flags
 from minikit.fronts.flags import make_parser
 from minikit.fronts.web import command as service
 
+MANUAL = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
 
 def test_the_table_of_flags_matches_the_parser():
     table = (ROOT / "docs/use.md").read_text().partition("## Flags")[2]
@@ -25,12 +27,37 @@ def test_every_flag_in_the_manual_exists():
     known = of_other_programs.union(*(parser._option_string_actions for parser in parsers))
     unknown = [
         (page.name, flag)
-        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
-        if page.name != "sandbox-git.md"  # its flags are git's
+        for page in MANUAL
         for flag in re.findall(r"(?<![\w-])--[a-zA-Z][\w-]*", page.read_text())
         if flag not in known
     ]
     assert unknown == []
+
+
+def prose_of(page):
+    return re.sub(r"(?ms)^```.*?^```$", "", page.read_text())
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_relative_link_and_anchor_in_the_manual_resolves():
+    broken = []
+    for page in MANUAL:
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose_of(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append((page.name, link))
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
 
 
 def test_every_setting_is_documented():

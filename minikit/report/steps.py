@@ -1,4 +1,4 @@
-"""A transcript as a list of steps, ready for JSON. The shape is public: see docs/report.md."""
+"""A transcript as a list of steps, ready for JSON. The shape is public: see docs/transcripts.md."""
 
 from dataclasses import asdict
 from pathlib import Path
