@@ -98,6 +98,12 @@ HOOKED_TOOLS = {"hook://PostToolUse/": "#Read,Write,Edit,MultiEdit"}  # other ca
 SETUP_REPORT = "setup://report"
 SYSTEM_PROMPT = "system-prompt://main"
 PLAN_MODE = "plan-mode://set/"
+# The next three are private. Inputs are percent-encoded, and each reply is one JSON content:
+#   command://list           a list of {name, description, argument_hint}
+#   command://expand/{line}  {parts, model, allowed_tools, source}, or no content for an unknown
+#                            name; a part is a text, or a {command} for the host to run
+#   attachment://{path}      {content, is_error}, with blocks as Read or LS gives them
+# The last two may also hold mini-agent/state, so that an attached file counts as read.
 COMMAND_LIST = "command://list"
 COMMAND_EXPAND = "command://expand/"
 ATTACHMENT = "attachment://"

@@ -1,4 +1,17 @@
-"""What a tool works with: the project, one conversation's memory, and the paths it may see."""
+"""What a tool works with: the project, one conversation's memory, and the paths it may see.
+
+The memory travels in `_meta["mini-agent/state"]`. For requests without that key, the server keeps
+one memory of its own. Besides the entries in files/seen.py, it holds:
+
+    todos, todos_age      the list, and the prompts since it was last written or shown
+    instructions          fingerprints of the instruction files given
+    instruction_problems  the warnings given about those
+    warnings              the other warnings given about project files
+    git                   a fingerprint of the last Git reminder
+    plan_mode             whether the model was last told that it is on
+    began                 the date, and whether the folder was a repository, so that the system
+                          prompt never changes
+"""
 
 import os
 import re

@@ -1,4 +1,9 @@
-"""Serves the page. Its files are public; everything that it shows comes from the guarded API."""
+"""Serves the page. Its files are public; everything that it shows comes from the guarded API.
+
+The files in static/ are plain ES modules, with no build step. Only render.py makes HTML; all else
+is added as text. stream.js, timeline.js and questions.js work for anything that has `/events` and
+`/answers` routes. The tests in tests/web/test_page*.py need Chromium on PATH.
+"""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,23 @@
-"""What a transcript's lines add up to. Live runs and resumes both build it here, line by line."""
+"""What a transcript's lines add up to. Live runs and resumes both build it here, line by line.
+
+Stored content holds only blocks that Anthropic's API accepts, because Claude Code sends them on
+unchanged. The rest is in a line's `miniAgent` field, which is a stored format:
+
+    format                the version of this list, 1; a later one is refused
+    reasoning, native     a reply's unsigned thinking, and its provider's signatures and call ids
+    brokenCalls           calls whose arguments were malformed or cut off, which never run
+    started               the id of a call that is about to run; one that only puts a plan to the
+                          user has none, so a resume asks again
+    opensRun              the first line of a run; if a prompt follows, undo goes back to before it
+    recording             the id under which the run's changes to files are stored
+    rewound               undo started a new branch here, which a `last-prompt` line also names
+    state                 changes to what a server remembers, such as files read and the to-do list
+    keepOutputOf          old tool output was dropped here, in all but this many last messages
+    request, awaitsReply  on a `compact_boundary`: the user's latest words, and whether work was
+                          under way
+    addToRequest          an approved plan, or the user's words on one, which a summary carries
+                          with the request
+"""
 
 from dataclasses import fields, replace
 from sys import intern

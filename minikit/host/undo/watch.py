@@ -1,6 +1,11 @@
 """Notices when a run destroys a file of which there is no copy.
 
 Such a file's contents may live on in any file that the run wrote, which undo must then leave.
+
+These count as destroyed, if they have no copy: a file that git sees, an ignored file, or a file
+that a call names, when it is changed or gone; a file that is gone from a folder that a call names;
+and an entry of the stash. Caches are no loss. Nor is a path that did not exist when a call of the
+run first named it, or anything under it.
 """
 
 import glob

@@ -1,4 +1,8 @@
-"""Searches in Python, giving ripgrep's results where it is absent or rejects the pattern."""
+"""Searches in Python, giving ripgrep's results where it is absent or rejects the pattern.
+
+The results differ in three ways. This gives up on a pattern that backtracks too long, its `.`
+matches a byte that is not valid UTF-8, and with `multiline` it counts empty matches differently.
+"""
 
 from collections import deque
 from collections.abc import Iterator
