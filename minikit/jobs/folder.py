@@ -53,7 +53,10 @@ class JobFolder:
         return replace(outcome, changes=changes), patch.name
 
     def latest_transcript(self) -> Path | None:
-        return max(self.transcripts.glob("*.jsonl"), key=lambda p: p.stat().st_mtime, default=None)
+        """None until it has a line."""
+        paths = self.transcripts.glob("*.jsonl")
+        latest = max(paths, key=lambda path: path.stat().st_mtime, default=None)
+        return latest if latest and latest.stat().st_size else None
 
     # --- From one attempt to the next ---
 

@@ -29,11 +29,15 @@ def export(target: Path, settings: Settings) -> None:
     write_report(source, target, settings)
 
 
-def write_report(transcript: Path, target: Path, settings: Settings) -> None:
-    _check_target(transcript, target)
+def report_html(transcript: Path, settings: Settings) -> str:
     page = _render(load_run(transcript, settings), transcript.name)
     # Once more, since Markdown's escapes can spell a key that the transcript does not hold.
-    page = Keys(settings).clean_text(page)
+    return Keys(settings).clean_text(page)
+
+
+def write_report(transcript: Path, target: Path, settings: Settings) -> None:
+    _check_target(transcript, target)
+    page = report_html(transcript, settings)
     try:
         write_text(target, page)
     except SetupError as error:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from itertools import islice
 from pathlib import Path
@@ -11,14 +11,14 @@ from typing import BinaryIO, Protocol, Self
 
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
+from minikit.fronts.web import render
+from minikit.fronts.web.errors import Refusal
 from typedefs import Json
 
 BATCH_BYTES = 64 * 1024
 HEARTBEAT_SECONDS = 10
 STALLED_SECONDS = 60  # a reader that takes nothing for this long is dropped, and may reconnect
 DRAIN_SECONDS = 5  # at shutdown, for readers to get the last events
-
-Transform = Callable[[Json], Json]
 
 
 def encode(event: Json) -> bytes:
@@ -118,17 +118,17 @@ class Followed(Protocol):
     def follow(self, after: int) -> AsyncGenerator[list[tuple[int, bytes]], None]: ...
 
 
-def stream_of(log: Followed, after: int, transform: Transform | None = None) -> EventSourceResponse:
-    """Server-sent events from just after that id, which the log must have reached.
-
-    `transform` changes each event on its way out, in a thread.
-    """
+def stream_of(log: Followed, after: int, count: int, html: bool) -> EventSourceResponse:
+    """Server-sent events from just after that id, of a log that has `count` so far."""
+    if after > count:
+        message = "No event has this Last-Event-ID. Leave it out, to start from the beginning."
+        raise Refusal(409, "unknown_event", message)
 
     async def chunks() -> AsyncGenerator[bytes, None]:
         async with aclosing(log.follow(after)) as batches:
             async for batch in batches:
-                if transform:
-                    batch = await asyncio.to_thread(_transformed, batch, transform)
+                if html:
+                    batch = await asyncio.to_thread(_with_html, batch)
                 yield b"".join(b"id: %d\ndata: %s\n" % entry for entry in batch)
 
     return EventSourceResponse(
@@ -141,8 +141,8 @@ def stream_of(log: Followed, after: int, transform: Transform | None = None) -> 
     )
 
 
-def _transformed(batch: list[tuple[int, bytes]], transform: Transform) -> list[tuple[int, bytes]]:
-    return [(id, encode(transform(json.loads(line)))) for id, line in batch]
+def _with_html(batch: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    return [(id, encode(render.with_html(json.loads(line)))) for id, line in batch]
 
 
 def _heartbeat() -> ServerSentEvent:

@@ -2,30 +2,26 @@
 
 import asyncio
 import re
-import tempfile
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Request, Response
-from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, Field
 
-from mini_agent import Answer, SetupError
+from mini_agent import SetupError
 from minikit.config.settings import load_settings
-from minikit.fronts.web import render, shapes
+from minikit.fronts.web import shapes
 from minikit.fronts.web.errors import AsciiJson, Refusal, documented, too_many
 from minikit.fronts.web.event_log import stream_of
-from minikit.fronts.web.routes import REFUSALS, REPORT_POLICY, Own
-from minikit.fronts.web.shapes import described
+from minikit.fronts.web.routes import REFUSALS, Own, report_of
+from minikit.fronts.web.shapes import described, served_as
 from minikit.fronts.web.users import User
 from minikit.jobs.database import Unavailable
 from minikit.jobs.queue import Jobs
 from minikit.jobs.spending import LIMITS, tightest
 from minikit.jobs.store import Declined, Job, Status
 from minikit.jobs.traces import submission, tracing_of
-from minikit.report.page import write_report
 from minikit.team import check_definition
 from typedefs import Json
 
@@ -178,11 +174,7 @@ class JobEvents:
             self._state.job_readers[job.owner] -= 1
 
 
-@router.get(
-    "/{id}/events",
-    response_class=Response,
-    responses={200: {"content": {"text/event-stream": {}}}},
-)
+@router.get("/{id}/events", **served_as("text/event-stream"))
 async def job_events(
     request: Request,
     workspace: Own,
@@ -194,18 +186,13 @@ async def job_events(
     """Every event from the beginning, or from just after Last-Event-ID, up to `Finished`."""
     if request.app.state.job_readers[job.owner] >= workspace.limits.streams:
         raise too_many("open streams", workspace.limits.streams, "Close one", "--max-streams")
-    if last_event_id > job.events:
-        message = "No event has this Last-Event-ID. Leave it out, to start from the beginning."
-        raise Refusal(409, "unknown_event", message)
-    log = JobEvents(request, jobs, job)
-    return stream_of(log, last_event_id, render.with_html if html else None)
+    return stream_of(JobEvents(request, jobs, job), last_event_id, job.events, html)
 
 
 @router.post("/{id}/answers")
 async def answer_job(jobs: Queue, job: Named, body: shapes.AnswerBody) -> dict[str, bool]:
     """Only the first answer to an open question counts. The job is then queued again."""
-    answer = Answer(body.approved, body.feedback or "", body.always)
-    await jobs.store.answer(job.id, body.question_id, answer)
+    await jobs.store.answer(job.id, body.question_id, body.answer())
     return {"counted": True}
 
 
@@ -215,9 +202,7 @@ async def cancel_job(jobs: Queue, job: Named) -> Response:
     return await job_state(await jobs.cancel(job.id))
 
 
-@router.get(
-    "/{id}/patch", response_class=Response, responses={200: {"content": {"text/x-diff": {}}}}
-)
+@router.get("/{id}/patch", **served_as("text/x-diff"))
 async def job_patch(jobs: Queue, job: Named) -> Response:
     """What it changed, for `git apply`. It is empty if nothing was changed."""
     if job.patch is None:
@@ -228,21 +213,10 @@ async def job_patch(jobs: Queue, job: Named) -> Response:
     return Response(patch, media_type="text/x-diff")
 
 
-@router.get(
-    "/{id}/report", response_class=Response, responses={200: {"content": {"text/html": {}}}}
-)
+@router.get("/{id}/report", **served_as("text/html"))
 async def job_report(workspace: Own, jobs: Queue, job: Named) -> Response:
     """The run report, as one page. A workflow's is that of its latest step."""
-    folder = jobs.folder(job.id)
-
-    def page() -> bytes:
-        transcript = folder.latest_transcript()
-        if transcript is None or not transcript.stat().st_size:
-            raise SetupError("There is nothing to report yet. Wait for the job to start.")
-        with tempfile.TemporaryDirectory(dir=folder.path) as scratch:
-            target = Path(scratch, "report.html")
-            write_report(transcript, target, workspace.settings)
-            return target.read_bytes()
-
-    headers = {"Content-Security-Policy": REPORT_POLICY}
-    return HTMLResponse(await asyncio.to_thread(page), headers=headers)
+    transcript = await asyncio.to_thread(jobs.folder(job.id).latest_transcript)
+    if transcript is None:
+        raise SetupError("There is nothing to report yet. Wait for the job to start.")
+    return await report_of(transcript, workspace)

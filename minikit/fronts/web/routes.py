@@ -1,7 +1,6 @@
 """The routes under /api. Each is a few lines over a workspace or a conversation."""
 
 import asyncio
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,18 +9,18 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
 
-from mini_agent import Answer, ContextUse, SetupError, State, Undone
+from mini_agent import ContextUse, SetupError, State, Undone
 from minikit import __version__
 from minikit.config.settings import PERMISSION_MODES
-from minikit.fronts.web import render, shapes, slash
+from minikit.fronts.web import shapes, slash
 from minikit.fronts.web.access import authenticate
 from minikit.fronts.web.conversation import Conversation, expected_state
 from minikit.fronts.web.errors import AsciiJson, Refusal, documented
 from minikit.fronts.web.event_log import stream_of
-from minikit.fronts.web.shapes import described
+from minikit.fronts.web.shapes import described, served_as
 from minikit.fronts.web.workspace import Workspace
-from minikit.report.page import write_report
-from typedefs import Block, Json
+from minikit.report.page import report_html
+from typedefs import Block, Json, text_block
 
 REFUSALS = {
     400: "The body cannot be read.",
@@ -52,6 +51,11 @@ Own = Annotated[Workspace, Depends(guard)]
 
 async def named_conversation(id: str, workspace: Own) -> Conversation:
     return await workspace.find(id)
+
+
+async def report_of(transcript: Path, workspace: Workspace) -> Response:
+    page = await asyncio.to_thread(report_html, transcript, workspace.settings)
+    return HTMLResponse(page, headers={"Content-Security-Policy": REPORT_POLICY})
 
 
 Named = Annotated[Conversation, Depends(named_conversation)]
@@ -111,11 +115,7 @@ async def state(conversation: Named) -> Response:
     return AsciiJson(facts | {"is_running": conversation.is_running, "read_only": read_only})
 
 
-@router.get(
-    "/conversations/{id}/events",
-    response_class=Response,
-    responses={200: {"content": {"text/event-stream": {}}}},
-)
+@router.get("/conversations/{id}/events", **served_as("text/event-stream"))
 async def events(
     workspace: Own,
     conversation: Named,
@@ -125,10 +125,7 @@ async def events(
     """Every event from the beginning, or from just after Last-Event-ID. The stream stays open."""
     await conversation.catch_up()
     workspace.admit_reader()
-    if last_event_id > conversation.log.count:
-        message = "No event has this Last-Event-ID. Leave it out, to start from the beginning."
-        raise Refusal(409, "unknown_event", message)
-    return stream_of(conversation.log, last_event_id, render.with_html if html else None)
+    return stream_of(conversation.log, last_event_id, conversation.log.count, html)
 
 
 @router.get("/conversations/{id}/diff", responses=described(shapes.Diff))
@@ -144,24 +141,12 @@ async def context(conversation: Named) -> Response:
         return AsciiJson((await agent.context()).to_json())
 
 
-@router.get(
-    "/conversations/{id}/report",
-    response_class=Response,
-    responses={200: {"content": {"text/html": {}}}},
-)
+@router.get("/conversations/{id}/report", **served_as("text/html"))
 async def report(workspace: Own, conversation: Named) -> Response:
     """The run report, as one page."""
-
-    def page() -> bytes:
-        if not conversation.transcript.exists():
-            raise SetupError("There is nothing to report yet. Send a message first.")
-        with tempfile.TemporaryDirectory(dir=workspace.user.data) as folder:
-            target = Path(folder, "report.html")
-            write_report(conversation.transcript, target, workspace.settings)
-            return target.read_bytes()
-
-    headers = {"Content-Security-Policy": REPORT_POLICY}
-    return HTMLResponse(await asyncio.to_thread(page), headers=headers)
+    if not await asyncio.to_thread(conversation.transcript.exists):
+        raise SetupError("There is nothing to report yet. Send a message first.")
+    return await report_of(conversation.transcript, workspace)
 
 
 @router.get("/conversations/{id}/commands", responses=described(shapes.Menu))
@@ -180,7 +165,7 @@ async def send(
     """Start a run, or steer the one under way. Files that the text names with @ are attached."""
     blocks: list[Block]
     if isinstance(message, shapes.Text):
-        blocks = [{"type": "text", "text": message.text}]
+        blocks = [text_block(message.text)]
     else:
         given = message if isinstance(message, list) else message.content
         blocks = [block.model_dump() for block in given]
@@ -202,8 +187,7 @@ async def command(workspace: Own, conversation: Named, entry: shapes.Text) -> Re
 @router.post("/conversations/{id}/answers")
 async def answer(conversation: Named, body: shapes.AnswerBody) -> dict[str, bool]:
     """Only the first answer to an open question counts."""
-    given = Answer(body.approved, body.feedback or "", body.always)
-    if not conversation.answer(body.question_id, given):
+    if not conversation.answer(body.question_id, body.answer()):
         message = "This question is not open. It has been answered or withdrawn."
         raise Refusal(409, "question_closed", message)
     return {"counted": True}

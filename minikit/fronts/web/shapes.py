@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
+from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from minikit.config.settings import PERMISSION_MODES
 from minikit.fronts.web.conversation import Status
 from minikit.fronts.web.limits import Limits
-from typedefs import EFFORTS, Json
+from typedefs import EFFORTS, Answer, Json
 
 Words = Annotated[str, Field(pattern=r"\S")]
 Mode = Literal[*PERMISSION_MODES]  # type: ignore[valid-type]
@@ -61,6 +62,9 @@ class AnswerBody(Body):
     approved: bool
     feedback: str | None = None
     always: bool = False
+
+    def answer(self) -> Answer:
+        return Answer(self.approved, self.feedback or "", self.always)
 
 
 class Focus(Body):
@@ -128,6 +132,11 @@ class Info(BaseModel):
     limits: Limits
 
 
-def described(shape: Any, status: int = 200) -> dict[int | str, Json]:
+def described(shape: Any) -> dict[int | str, Json]:
     """For a route's `responses`. It describes the body, and does not convert it."""
-    return {status: {"model": shape}}
+    return {200: {"model": shape}}
+
+
+def served_as(media_type: str) -> Json:
+    """The keywords of a route whose body is not JSON."""
+    return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}
