@@ -18,7 +18,7 @@ from minikit.jobs.worker import Worker
 health = APIRouter(responses=documented({403: routes.REFUSALS[403]}))
 
 # A new part of the API is a router here. Its routes take `routes.Own`, the token's workspace.
-ROUTERS = [health, routes.router, job_routes.router]
+ROUTERS = [health, routes.router, job_routes.router, page.router]
 
 
 @health.get("/healthz")
@@ -63,7 +63,6 @@ def create_app(
     handle_errors(app)
     for router in ROUTERS:
         app.include_router(router)
-    page.add_routes(app, routes.guard)
     return app
 
 

@@ -5,16 +5,17 @@ is added as text. stream.js, timeline.js and questions.js work for anything that
 `/answers` routes. The tests in tests/web/test_page*.py need Chromium on PATH.
 """
 
-from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from fastapi import Depends, FastAPI, HTTPException
+from fastapi import APIRouter, Depends, HTTPException
 from fastapi.responses import FileResponse
 from pydantic import BaseModel
 
 from minikit import report
 from minikit.fronts.web import render
+from minikit.fronts.web.routes import guard
 
 STATIC = Path(__file__).parent / "static"
 REPORT_STYLE = Path(report.__file__).parent / "templates" / "style.css"
@@ -26,7 +27,9 @@ COMMON_POLICY = (
 )
 PAGE_POLICY = f"{COMMON_POLICY}; style-src 'self'"
 # A report carries its own styles. It is shown in a frame that can run no script.
-REPORT_POLICY = f"{COMMON_POLICY}; style-src 'self' 'unsafe-inline'; frame-src blob:"
+VIEWER_POLICY = f"{COMMON_POLICY}; style-src 'self' 'unsafe-inline'; frame-src blob:"
+
+router = APIRouter()
 
 
 class Source(BaseModel):
@@ -38,34 +41,39 @@ class Rendered(BaseModel):
     html: str
 
 
-def add_routes(app: FastAPI, guard: Callable[..., Any]) -> None:
-    """`guard` is the dependency that refuses a request with no good token."""
-    files = {path.name: path for path in STATIC.iterdir() if path.suffix in MEDIA_TYPES}
-    files["report.css"] = REPORT_STYLE
+@router.get("/", include_in_schema=False)
+async def page() -> FileResponse:
+    return _file(STATIC / "index.html", "text/html")
 
-    @app.get("/", include_in_schema=False)
-    async def page() -> FileResponse:
-        return _file(STATIC / "index.html", "text/html")
 
-    @app.get("/jobs", include_in_schema=False)
-    async def jobs_page() -> FileResponse:
-        return _file(STATIC / "jobs.html", "text/html")
+@router.get("/jobs", include_in_schema=False)
+async def jobs_page() -> FileResponse:
+    return _file(STATIC / "jobs.html", "text/html")
 
-    @app.get("/report", include_in_schema=False)
-    async def report_viewer() -> FileResponse:
-        return _file(STATIC / "report.html", "text/html", REPORT_POLICY)
 
-    @app.get("/static/{name}", include_in_schema=False)
-    async def static(name: str) -> FileResponse:
-        if name not in files:
-            raise HTTPException(404, "The page has no such file. Reload it.")
-        return _file(files[name], MEDIA_TYPES[files[name].suffix])
+@router.get("/report", include_in_schema=False)
+async def report_viewer() -> FileResponse:
+    return _file(STATIC / "report.html", "text/html", VIEWER_POLICY)
 
-    @app.post("/api/render", dependencies=[Depends(guard)])
-    def render_text(source: Source) -> Rendered:
-        """Markdown, a diff or a command as HTML that is safe to show."""
-        text = source.text.encode(errors="replace").decode()  # a stream can split a surrogate pair
-        return Rendered(html=render.rendered(text, source.kind))
+
+@router.get("/static/{name}", include_in_schema=False)
+async def static(name: str) -> FileResponse:
+    if not (path := _static_files().get(name)):
+        raise HTTPException(404, "The page has no such file. Reload it.")
+    return _file(path, MEDIA_TYPES[path.suffix])
+
+
+@router.post("/api/render", dependencies=[Depends(guard)])
+def render_text(source: Source) -> Rendered:
+    """Markdown, a diff or a command as HTML that is safe to show."""
+    text = source.text.encode(errors="replace").decode()  # a stream can split a surrogate pair
+    return Rendered(html=render.rendered(text, source.kind))
+
+
+@cache
+def _static_files() -> dict[str, Path]:
+    own = {path.name: path for path in STATIC.iterdir() if path.suffix in MEDIA_TYPES}
+    return own | {"report.css": REPORT_STYLE}
 
 
 def _file(path: Path, media_type: str, policy: str = PAGE_POLICY) -> FileResponse:
