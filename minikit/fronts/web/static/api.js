@@ -3,7 +3,7 @@
 const TOKEN_KEY = "mini-agent-token";
 const UNREACHABLE = "The service cannot be reached. Check that it is running, and try again.";
 
-export class ApiError extends Error {
+class ApiError extends Error {
   /** `status` is 0 if no answer came. */
   constructor(message, status) {
     super(message);

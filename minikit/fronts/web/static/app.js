@@ -176,16 +176,10 @@ for (const starter of byId("starters").children) {
 addEventListener("keydown", (event) => {
   if (event.defaultPrevented || event.isComposing || byId("panel").open) return;
   if (event.key === "Escape" && !byId("stop").hidden) byId("stop").click();
-  if (event.key === "k" && (event.ctrlKey || event.metaKey)) {
-    event.preventDefault();
-    sidebar.focusSearch();
-  }
 });
 
 addEventListener("unauthorized", () =>
-  panels.askForToken(async (token) => {
-    setToken(token);
-    await get("api/info");
+  panels.askForToken(() => {
     info = null;
     followAddress();
   }),

@@ -1,6 +1,6 @@
 // Starts the jobs' page, follows the address, and joins each control to its request.
 
-import { get, send, setToken } from "./api.js";
+import { get, send } from "./api.js";
 import { button, byId, counted, h, soon } from "./dom.js";
 import { JobForm } from "./job-form.js";
 import { Job, STATES, drawNoJob } from "./job.js";
@@ -86,19 +86,7 @@ function startAfresh() {
 const clicks = { new: startAfresh, changes: showPatch, download: downloadPatch, cancel: confirmCancel };
 for (const [id, action] of Object.entries(clicks)) byId(id).addEventListener("click", guarded(() => action(current)));
 
-addEventListener("keydown", (event) => {
-  if (event.key !== "k" || !(event.ctrlKey || event.metaKey) || byId("panel").open) return;
-  event.preventDefault();
-  sidebar.focusSearch();
-});
-
-addEventListener("unauthorized", () =>
-  panels.askForToken(async (token) => {
-    setToken(token);
-    await get("api/info");
-    location.reload();
-  }),
-);
+addEventListener("unauthorized", () => panels.askForToken(() => location.reload()));
 addEventListener("hashchange", followAddress);
 followAddress();
 sidebar.refresh();

@@ -1,6 +1,6 @@
 // What opens over the conversation: its changes, its context and cost, the model, and signing in.
 
-import { get, render } from "./api.js";
+import { get, render, setToken } from "./api.js";
 import { button, byId, counted, h, showRendered, table } from "./dom.js";
 
 const dialog = byId("panel");
@@ -76,11 +76,16 @@ export function askForModel(current, names, accept) {
   ask("Model", "Choose a model, or type any name. The conversation is kept.", field, "Use", accept, options);
 }
 
-export function askForToken(accept) {
+/** `onSignedIn` is called once the service has accepted the token. */
+export function askForToken(onSignedIn) {
   if (dialog.open && dialog.querySelector("[type=password]")) return;
   const field = h("input", { type: "password", "aria-label": "Token", required: true });
   const advice = "This page needs the service's token. Open the address that it printed when it started, or paste the token here.";
-  ask("Sign in", advice, field, "Sign in", accept);
+  ask("Sign in", advice, field, "Sign in", async (token) => {
+    setToken(token);
+    await get("api/info");
+    onSignedIn();
+  });
 }
 
 export function confirmUndo(lastPrompt, undo) {
@@ -108,6 +113,6 @@ export function undoneNote({ restored, removed, skipped, kept, note }) {
 /** One part of what a /command or !command had to say. */
 export async function commandOutput(part) {
   if (part.kind === "rows") return table(part.rows);
-  if (part.kind === "diff") return h("div", await diffCards(part.diff ?? part.text));
+  if (part.kind === "diff") return h("div", await diffCards(part.diff));
   return h(part.kind === "verbatim" ? "div.code" : "p", part.text);
 }

@@ -28,13 +28,8 @@ export class Sidebar {
     byId("scroller").addEventListener("click", () => this.#slide(false));
     byId("sidebar").addEventListener("click", ({ target }) => target.closest("a, button") && this.#slide(false));
     byId("sidebar").addEventListener("keydown", (event) => this.#onKey(event));
+    addEventListener("keydown", (event) => this.#onShortcut(event));
     setInterval(() => document.hidden || this.refresh(), POLL);
-  }
-
-  focusSearch() {
-    this.#slide(true);
-    this.#search.select();
-    this.#search.focus();
   }
 
   select(id) {
@@ -50,6 +45,15 @@ export class Sidebar {
   #slide(isOpen) {
     document.body.classList.toggle("listing", isOpen);
     byId("menu").setAttribute("aria-expanded", isOpen);
+  }
+
+  #onShortcut(event) {
+    if (event.defaultPrevented || event.isComposing || byId("panel").open) return;
+    if (event.key !== "k" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    this.#slide(true);
+    this.#search.select();
+    this.#search.focus();
   }
 
   #onKey(event) {
@@ -85,7 +89,7 @@ function row({ id, title, modified, status, isCurrent }, { link, states }) {
 }
 
 function age(modified) {
-  const seconds = (Date.now() - new Date(typeof modified === "number" ? modified * 1000 : modified)) / 1000;
+  const seconds = Date.now() / 1000 - modified;
   const [unit, size] = UNITS.find(([, length]) => seconds >= length) ?? [];
   return unit ? `${Math.floor(seconds / size)} ${unit} ago` : "just now";
 }
