@@ -3,7 +3,7 @@
 import os
 import secrets
 import sys
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -11,10 +11,16 @@ from urllib.parse import quote
 from minikit import __version__
 from minikit.common.checkout import require_extra
 from minikit.common.paths import state_folder
+from minikit.config.schema import PositiveCount
 from minikit.config.settings import load_settings
 from minikit.fronts.base import agent_flags, current_folder
 from minikit.fronts.flags import Parser, make_parser
-from minikit.fronts.web.job_flags import DATABASE_VARIABLE, add_job_flags, open_jobs
+from minikit.fronts.web.job_flags import (
+    DATABASE_VARIABLE,
+    add_job_flags,
+    add_number_flag,
+    open_jobs,
+)
 from minikit.fronts.web.limits import Limits
 from minikit.fronts.web.users import TOKEN_VARIABLE, User, only_user, read_users, without_tokens
 from typedefs import Json, SetupError
@@ -61,17 +67,9 @@ def own_parser() -> Parser:
         ("--max-streams", Limits.streams, "open event streams, for each user"),
         ("--idle-seconds", Limits.idle_seconds, "until an idle agent is closed"),
     ]:
-        add(
-            flag, metavar="N", type=_positive, default=default, help=f"{about} (default: {default})"
-        )
+        add_number_flag(parser, flag, PositiveCount, default, about)
     add_job_flags(parser, submits=True)
     return parser
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise ArgumentTypeError(f"give a whole number above 0, not {text!r}")
-    return int(text)
 
 
 def parse(of_command: Parser, arguments: list[str]) -> tuple[Namespace, Json]:

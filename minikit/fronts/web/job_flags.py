@@ -1,12 +1,13 @@
 """The flags for jobs, which mini-agent-serve and mini-agent-worker share."""
 
 import hashlib
-import math
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from minikit.config.schema import Count, Fault, PositiveAmount, checked
 from typedefs import Json
 
 if TYPE_CHECKING:
@@ -21,31 +22,25 @@ def add_job_flags(parser: ArgumentParser, *, submits: bool) -> None:
         metavar="URL",
         help=f"for jobs: postgresql://... (default: {DATABASE_VARIABLE}, or SQLite in --data)",
     )
-    flags = [
-        ("--workers", _count, 4, "jobs at a time in this process; 0 for none"),
-        ("--lease-seconds", _amount, 30, "until a silent worker's job goes to another"),
-        ("--keep-days", _amount, 7, "until a finished job and its copy are cleared"),
-    ]
+    add = partial(add_number_flag, parser)
+    add("--workers", Count, 4, "jobs at a time in this process; 0 for none")
+    add("--lease-seconds", PositiveAmount, 30, "until a silent worker's job goes to another")
+    add("--keep-days", PositiveAmount, 7, "until a finished job and its copy are cleared")
     if submits:
-        flags.append(("--max-queued", _count, 1000, "queued jobs, for each user"))
-    for flag, kind, default, about in flags:
-        about = f"{about} (default: {default})"
-        parser.add_argument(flag, metavar="N", type=kind, default=default, help=about)
+        add("--max-queued", Count, 1000, "queued jobs, for each user")
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise ArgumentTypeError(f"give a whole number, not {text!r}")
-    return int(text)
+def add_number_flag(
+    parser: ArgumentParser, flag: str, kind: object, default: float, about: str
+) -> None:
+    def convert(text: str) -> object:
+        try:
+            return checked(kind, text)
+        except Fault as fault:
+            raise ArgumentTypeError(f"give {fault.wanted}, not {text!r}") from None
 
-
-def _amount(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"give a number above 0, not {text!r}")
+    about = f"{about} (default: {default})"
+    parser.add_argument(flag, metavar="N", type=convert, default=default, help=about)
 
 
 def open_jobs(own: Namespace, url: str | None, folder: Path, data: Path, environ: Json) -> "Jobs":
