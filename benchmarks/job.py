@@ -19,9 +19,17 @@ KEY = "sk-dummy-key-0123456789"
 @dataclass(frozen=True)
 class Contender:
     name: str
-    set_up: Callable[[Path, str], tuple[list, dict]]  # (home, URL) to a command and its variables
+    # From the home, the project and the model's URL, the command and its variables.
+    set_up: Callable[[Path, Path, str], tuple[list, dict]]
     tool: str = "Bash"
     parameter: str = "command"
+    unattended: tuple[str, ...] = ("-p", "go")  # the words that make it run one prompt and exit
+
+    def command(self, home, project, url):
+        """The words that open its prompt, and its whole environment."""
+        words, variables = self.set_up(home, project, url)
+        common = {"HOME": str(home), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
+        return list(map(str, words)), common | variables
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,7 @@ class Run:
 
     first_request: float
     steps: list[float]  # each from a reply to the next request
+    exit: float  # from the last reply
     whole: float
     peak_mb: float
     sizes: list[int]  # of the requests, in bytes
@@ -58,11 +67,12 @@ def peak_mb(pid):
 
 
 class Stopwatch(ScriptedModel):
-    """Replies at once. It reads no request but the first, so that its own time stays flat."""
+    """It reads no request but the first, so that its own time stays flat."""
 
-    def __init__(self, contender, steps):
+    def __init__(self, contender, steps, thinks):
         super().__init__()
         self.contender, self.steps = contender, steps
+        self.thinks = thinks  # the seconds before its first reply; the others come at once
         self.arrivals, self.replies, self.sizes = [], [], []
         self.last_body = b""
         self.pid, self.peak_mb = None, None
@@ -72,6 +82,7 @@ class Stopwatch(ScriptedModel):
         self.sizes.append(len(raw))
         if len(self.sizes) == 1:
             self.first_body = json.loads(raw)
+            time.sleep(self.thinks)
         seen.body, seen.model, self.last_body = self.first_body, self.first_body["model"], raw
         number = len(self.sizes)
         arguments = {self.contender.parameter: f"echo step-$(({number}+0))"}
@@ -82,15 +93,14 @@ class Stopwatch(ScriptedModel):
         return reply
 
 
-def run_job(contender, steps, project, home=None):
-    with tempfile.TemporaryDirectory() as scratch, Stopwatch(contender, steps) as model:
+def run_job(contender, steps, project, home=None, thinks=0):
+    with tempfile.TemporaryDirectory() as scratch, Stopwatch(contender, steps, thinks) as model:
         home = home or Path(scratch)
-        command, variables = contender.set_up(home, model.url)
-        env = {"HOME": str(home), "PATH": os.environ["PATH"], "LANG": "C.UTF-8", **variables}
+        command, env = contender.command(home, project, model.url)
         with Path(scratch, "output").open("w+") as output:
             began = time.perf_counter()
             process = subprocess.Popen(
-                command,
+                [*command, *contender.unattended],
                 cwd=project,
                 env=env,
                 stdin=subprocess.DEVNULL,
@@ -108,6 +118,7 @@ def run_job(contender, steps, project, home=None):
     return Run(
         first_request=1000 * (model.arrivals[0] - began),
         steps=[1000 * (arrival - reply) for reply, arrival in waits],
+        exit=1000 * (ended - model.replies[-1]),
         whole=1000 * (ended - began),
         peak_mb=model.peak_mb,
         sizes=model.sizes,

@@ -1,6 +1,7 @@
 """Prints the benchmarks as Markdown tables. Started by benchmarks/run."""
 
 import argparse
+import json
 import statistics
 import subprocess
 import sys
@@ -8,7 +9,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from contenders import BIN, PEERS, mini_agent
+from contenders import ALLOWED, BIN, PEERS, mini_agent
+from first_key import first_key
 from job import in_turn, median, run_job, table, verdict
 
 HERE = Path(__file__).parent
@@ -20,8 +22,16 @@ FIGURES = {
     "first_kb": "First request, kB",
 }
 
+SETTINGS = {"permissions": {"allow": [ALLOWED], "deny": ["Read(./.env)"]}}
+INSTRUCTIONS = "# The project\n\n" + "- Run the tests before you say that a change is done.\n" * 10
+
 
 def make_repository(folder, files):
+    (folder / ".claude").mkdir(parents=True)
+    (folder / ".claude/settings.json").write_text(json.dumps(SETTINGS))
+    (folder / "CLAUDE.md").write_text(INSTRUCTIONS)
+    (folder / ".gitignore").write_text(".env\n")
+    (folder / ".env").write_text("DEBUG=1\n")
     for number in range(files):
         path = folder / f"pkg{number % 50}" / f"mod{number // 50 % 20}" / f"file{number}.py"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,20 +46,22 @@ def peers(scratch, rounds):
     project = make_repository(scratch / "project", 20)
     everyone = [mini_agent(), *PEERS]
 
-    def runs_of(steps, rounds):
+    def runs_of(job, rounds):
         # Each keeps its home from run to run, as a user's would, with whatever it caches there.
         homes = {c.name: Path(tempfile.mkdtemp(dir=scratch)) for c in everyone}
-        jobs = {c.name: partial(run_job, c, steps, project, homes[c.name]) for c in everyone}
+        jobs = {c.name: partial(job, c, project=project, home=homes[c.name]) for c in everyone}
         return in_turn(jobs, rounds)
 
-    short, long = runs_of(20, rounds), runs_of(200, max(rounds // 2, 1))
+    keys = runs_of(first_key, rounds)
+    short = runs_of(partial(run_job, steps=20), rounds)
+    long = runs_of(partial(run_job, steps=200), max(rounds // 2, 1))
     figures = {
         name: {figure: median(short[name], figure) for figure in FIGURES}
-        | {"long": median(long[name], "whole")}
+        | {"long": median(long[name], "whole"), "key": statistics.median(keys[name])}
         for name in short
     }
     rows = ([name, *own.values()] for name, own in figures.items())
-    table(["Agent", *FIGURES.values(), "200 steps, ms"], *rows)
+    table(["Agent", *FIGURES.values(), "200 steps, ms", "First key, ms"], *rows)
 
     ours = figures.pop("mini-agent")
 
@@ -64,6 +76,7 @@ def peers(scratch, rounds):
         against_best("Whole job, 200 steps", "long", 0.45),
         against_best("Peak memory", "peak_mb", 0.45),
         against_best("Time to the first request", "first_request", 2.5),
+        against_best("Time until the prompt takes a key", "key", 1),
         ["Size of the first request", "", *verdict(ours["first_kb"], 12, " kB")],
     )
 
@@ -98,20 +111,22 @@ def long(scratch, rounds):
 def large(scratch, rounds):
     sizes = {"20": 20, "50,000": 50_000}
     projects = {name: make_repository(scratch / str(files), files) for name, files in sizes.items()}
-    jobs = {name: partial(run_job, mini_agent(), 20, path) for name, path in projects.items()}
+    jobs = {
+        name: partial(run_job, mini_agent(), 20, path, thinks=2) for name, path in projects.items()
+    }
     runs = in_turn(jobs, rounds)
 
     def row(name):
         first = statistics.median(run.steps[0] for run in runs[name])
         own = partial(median, runs[name])
-        return [name, own("first_request"), first, own("step"), own("whole"), own("peak_mb")]
+        return [name, own("first_request"), first, own("step"), own("exit"), own("peak_mb")]
 
     heading = [
         "Files",
         "First request, ms",
         "First step, ms",
         "Step, ms",
-        "20 steps, ms",
+        "Exit, ms",
         "Peak MB",
     ]
     table(heading, *map(row, runs))
