@@ -49,15 +49,13 @@ from typedefs import (
     OperationKind,
     Outcome,
     Question,
-    Replied,
     Request,
+    RequestStarted,
     Rules,
     Server,
     SetupError,
     State,
     StateChanged,
-    TextDelta,
-    ThinkingDelta,
     Tool,
     text_block,
     text_of,
@@ -247,12 +245,20 @@ class Session:
     # --- For the loop ---
 
     def emit(self, event: Event) -> None:
-        # A reply has begun, so starting the sandbox can no longer hold up the first request.
-        is_reply = isinstance(event, TextDelta | ThinkingDelta | Replied)
-        is_due = is_reply and self._warms_sandbox and self._sandboxing is None
-        if is_due and self.permissions.mode in ("auto", "plan"):
-            self._sandboxing = asyncio.create_task(self._start_sandbox())
+        if isinstance(event, RequestStarted):
+            self._get_ahead()
         self.runs.emit(event)
+
+    def _get_ahead(self) -> None:
+        """While the model thinks, get ready what the first command or edit will need."""
+        if (
+            self._warms_sandbox
+            and not self._sandboxing
+            and self.permissions.mode in ("auto", "plan")
+        ):
+            self._sandboxing = asyncio.create_task(self._start_sandbox())
+        if self._warming:  # after that, so that the snapshot does not hold up the first request
+            self._warming.add_done_callback(lambda _: self.tracker.get_ahead())
 
     def sandbox_note(self, toolset: Toolset, messages: list[Message]) -> list[Block]:
         route = self.routes(toolset).get("Bash")

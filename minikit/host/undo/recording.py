@@ -85,6 +85,10 @@ class Recording:
                 recording._new_folders.update(folders)
         return recording
 
+    def discard(self) -> None:
+        """Remove what `save` wrote."""
+        (self.snapshotter.store.folder / f"{self.id}.open").unlink(missing_ok=True)
+
     def beat(self) -> None:
         self.snapshotter.store.touch(f"{self.id}.open")
 
@@ -225,7 +229,7 @@ class Recording:
             ],
         )
         self.snapshotter.store.write(f"{self.id}.run", record.encode())
-        (self.snapshotter.store.folder / f"{self.id}.open").unlink(missing_ok=True)
+        self.discard()
         self.latest = after.files
         return record
 

@@ -9,7 +9,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -140,6 +140,7 @@ class Snapshotter:
     store: Store
     excluded: tuple[str, ...]  # how the paths of the agent's own files begin
     abandoned: threading.Event = field(default_factory=threading.Event)
+    on_folder: Callable[[str], None] = lambda folder: None  # before its files are looked at
 
     def first(self, cwd: Path, known: Mapping[str, Version]) -> Snapshot:
         """Files that have not changed since they were `known` are not read again."""
@@ -147,7 +148,8 @@ class Snapshotter:
         root = repository_root(cwd)
         if root and (git := Git.at(root, self.environ)):
             self._add(snapshot, git, known, None)
-            _add_surroundings(snapshot)
+            if not self.abandoned.is_set():
+                _add_surroundings(snapshot)
         return snapshot
 
     def second(self, first: Snapshot) -> Snapshot:
@@ -194,7 +196,10 @@ class Snapshotter:
         self, snapshot: Snapshot, git: Git, known: Mapping[str, Version], enter: set[str] | None
     ) -> None:
         """One repository, and those inside it: all of them, or the ones in `enter`."""
+        self.on_folder(str(git.folder))
         listing = list_files(git)
+        if self.abandoned.is_set():
+            return
         if not snapshot.repositories:
             snapshot.reflog_size = git.reflog_size()
             snapshot.stashes = git.stashes()
@@ -225,6 +230,9 @@ class Snapshotter:
         for path in paths:
             folder = path.rpartition("/")[0]
             if folder not in is_linked:
+                if self.abandoned.is_set():
+                    return
+                self.on_folder(folder)
                 is_linked[folder] = is_behind_link(path)
             if is_linked[folder] or path.startswith(self.excluded):
                 continue

@@ -15,6 +15,7 @@ from minikit.common.paths import claude_home, repository_root, state_folder
 from minikit.config.settings import Settings
 from minikit.host.transcript.stored import sessions_folder
 from minikit.host.transcript.writer import Transcript
+from minikit.host.undo.head_start import HeadStart, is_worthwhile
 from minikit.host.undo.history import Turn, is_recording_id, net_changes, render_diff, turns_in
 from minikit.host.undo.plan import Plan, plan_undo
 from minikit.host.undo.recording import Recording, record_of
@@ -50,9 +51,11 @@ class Undone(Serialisable):
 @dataclass
 class Run:
     transcript: Transcript
-    # These two are set by its first call that may change something.
-    snapshotter: Snapshotter | None = None
-    start: asyncio.Task[Recording | None] | None = None
+    snapshotter: Snapshotter
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    trouble: str = ""  # with its first snapshot, for the user
+    head_start: asyncio.Task[HeadStart] | None = None
+    start: asyncio.Task[Recording | None] | None = None  # by its first call that may change things
 
 
 def _private_store(settings: Settings) -> Store:
@@ -85,18 +88,20 @@ class Tracker:
             self._recover()  # it blocks only after a kill, when the run must not see half an undo
         except SetupError as error:
             self._emit(Notice(str(error)))
-        self._run = Run(transcript)
+        self._run = Run(transcript, self._snapshotter(transcript))
         transcript.opens_run = True
+
+    def get_ahead(self) -> None:
+        """For when the run waits for the model."""
+        run = self._run
+        if run and not (run.head_start or run.start) and is_worthwhile(self._settings.cwd):
+            run.head_start = asyncio.create_task(self._take_early(run, self._ending))
 
     async def before_change(self, call: ToolCall, edited: Sequence[Path] = ()) -> None:
         """`edited` are the absolute paths that an edit tool will change; other tools give none."""
         if (run := self._run) is None:
             return
-        if run.start is None:
-            run.snapshotter = self._snapshotter(run.transcript)
-            run.start = asyncio.create_task(
-                self._start(run.transcript, run.snapshotter, self._ending)
-            )
+        run.start = run.start or asyncio.create_task(self._start(run, self._ending))
         recording = await asyncio.shield(run.start)
         if recording:
             try:
@@ -114,13 +119,11 @@ class Tracker:
         run, self._run = self._run, None
         if run:
             run.transcript.opens_run, run.transcript.on_write = False, None
-        if run is None or run.start is None or run.snapshotter is None:
+        if run is None or not (run.start or run.head_start):
             return self._no_changes()
-        has_begun = run.start.done()
-        if not has_begun:
+        self._ending = asyncio.create_task(self._end(run))
+        if not (run.start and run.start.done()):  # so no call got past `before_change`
             run.snapshotter.abandoned.set()
-        self._ending = asyncio.create_task(self._end(run.start))
-        if not has_begun:  # so no call got past `before_change`
             return self._no_changes()
         task = asyncio.current_task()
         patience = PATIENCE_SECONDS if task and task.cancelling() else None
@@ -131,51 +134,58 @@ class Tracker:
         if self._ending:
             await asyncio.wait([self._ending])
 
-    async def _start(
-        self,
-        transcript: Transcript,
-        snapshotter: Snapshotter,
-        earlier: asyncio.Task[Changes] | None,
-    ) -> Recording | None:
+    async def _take_early(self, run: Run, earlier: asyncio.Task[Changes] | None) -> HeadStart:
         if earlier:
             await asyncio.wait([earlier])
-        run_id = os.urandom(16).hex()
+        early = HeadStart(self._settings.cwd)
+        await self._fence.to_thread(early.take, partial(self._begin, run), run.snapshotter)
+        if early.recording:
+            self._known = early.recording.before.files
+        return early
+
+    async def _start(self, run: Run, earlier: asyncio.Task[Changes] | None) -> Recording | None:
+        if earlier:
+            await asyncio.wait([earlier])
         try:
-            recording, trouble = await self._fence.to_thread(
-                self._first_snapshot, run_id, snapshotter, transcript.recording
-            )
+            recording = None
+            if run.head_start:
+                recording = await self._fence.to_thread((await run.head_start).claim)
+            recording = recording or await self._fence.to_thread(self._begin, run, run.snapshotter)
         except Exception as error:  # whatever it is, the run's work matters more
-            recording, trouble = None, f"/undo will not cover this turn's files: {error}"
-        if snapshotter.abandoned.is_set():
+            recording, run.trouble = None, f"/undo will not cover this turn's files: {error}"
+        if run.snapshotter.abandoned.is_set():
             return None
-        if trouble:
-            self._emit(Notice(trouble))
-        transcript.add_recording(run_id)
-        transcript.on_write = recording.beat if recording else None
+        if run.trouble:
+            self._emit(Notice(run.trouble))
+        run.transcript.add_recording(run.id)
+        run.transcript.on_write = recording.beat if recording else None
         return recording
 
-    def _first_snapshot(
-        self, run_id: str, snapshotter: Snapshotter, last_id: str
-    ) -> tuple[Recording | None, str]:
+    def _begin(self, run: Run, snapshotter: Snapshotter) -> Recording | None:
+        """Takes the first snapshot. None if the run has ended meanwhile."""
+        last_id = run.transcript.recording
         if is_recording_id(last_id) and (self._store.folder / f"{last_id}.open").exists():
-            record_of(last_id, snapshotter)  # it was killed, and this run would blur what it left
+            # It was killed, and this run would blur what it left. That work is never abandoned.
+            record_of(last_id, self._snapshotter(run.transcript))
         try:
-            before, trouble = snapshotter.first(self._settings.cwd, self._known), ""
+            before, run.trouble = snapshotter.first(self._settings.cwd, self._known), ""
         except GitError as error:
-            before, trouble = Snapshot(0), f"/undo will not cover this turn's commands: {error}"
+            before, run.trouble = Snapshot(0), f"/undo will not cover this turn's commands: {error}"
         if snapshotter.abandoned.is_set():
-            return None, ""
-        recording = Recording(run_id, snapshotter, before)
+            return None
+        recording = Recording(run.id, snapshotter, before)
         recording.save()
-        return recording, trouble
+        return recording
 
-    async def _end(self, start: asyncio.Task[Recording | None]) -> Changes:
+    async def _end(self, run: Run) -> Changes:
         try:
-            recording = await start
-            return await self._fence.to_thread(self._finish, recording) if recording else Changes()
+            if run.start and (recording := await run.start):
+                return await self._fence.to_thread(self._finish, recording)
+            if run.head_start:
+                await self._fence.to_thread((await run.head_start).discard)
         except Exception as error:  # it must not take the place of the run's own outcome
             self._emit(Notice(f"Could not record what this turn changed: {error}"))
-            return Changes()
+        return Changes()
 
     def _finish(self, recording: Recording) -> Changes:
         record = recording.finish()
