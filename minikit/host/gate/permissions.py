@@ -15,6 +15,7 @@ from minikit.host.gate.actions import EDIT_TOOLS
 from minikit.host.gate.git import GitUse
 from minikit.host.gate.rules import Anchors, Rule
 from minikit.host.shell.sandbox.confinement import Confinement
+from minikit.host.shell.sandbox.folders import own_folders_in
 from typedefs import Emit, Notice, SetupError
 
 
@@ -38,6 +39,7 @@ class Permissions:
         self.ask: list[Rule] = []
         self.turn_rules: list[Rule] = []  # allowed by the slash command that is running
         self.folders = [settings.cwd, *map(self._added_folder, settings.add_dir)]
+        self.own_folders: list[Path] = []  # the user's settings, where those hold them
         self.excluded: list[Rule] = []  # commands that are kept out of the sandbox
         self.also_readable: list[Path] = []  # the bundled servers' own folders
         self.also_writable: list[Path] = []  # for confined commands, besides the folders
@@ -114,6 +116,7 @@ class Permissions:
         for entry in project.entries("deny", "ask", "allow"):
             self._add_rule(entry)
         self.folders += [self._folder(entry.value) for entry in project.entries("folder")]
+        self.own_folders = own_folders_in(self.folders, self.settings.environ)
         tokens = tokens_folder(self.settings.environ).resolve()
         if tokens.exists() and any(map(tokens.is_relative_to, self.folders)):
             self.deny += self.rules([f"Read(/{tokens}/**)"], restricts=True)  # searches skip them

@@ -11,7 +11,6 @@ from minikit.host.gate.coverage import Places
 from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.proposal import Proposal
 from minikit.host.gate.rules import Rule
-from minikit.host.shell.sandbox.folders import own_folders_in
 from minikit.prompts import prompt
 from typedefs import ToolCall
 
@@ -46,8 +45,9 @@ class Policy:
             as_bash = ToolCall("", "Bash", {"command": proposal.subject})
             self._views.append(describe_call(as_bash, ("Bash",), cwd, home))
         readable = [*permissions.skill_folders, *permissions.also_readable, scratch]
-        own = own_folders_in(permissions.folders, permissions.settings.environ)
-        self._places = Places(permissions.folders, readable, permissions.accepts_edits, own)
+        self._places = Places(
+            permissions.folders, readable, permissions.accepts_edits, permissions.own_folders
+        )
         self._allow = permissions.allow + permissions.turn_rules
         self._is_excluded = any(rule.touches(self._action) for rule in permissions.excluded)
         self._can_confine = has_sandbox and proposal.is_command and not self._is_excluded
@@ -130,8 +130,7 @@ class Policy:
         permissions, hooks = self._permissions, self._proposal.hooks
         if rule := self._first_touched(permissions.ask):
             return Ruling("ask", f"The rule {rule.text} asks for approval.")
-        tokens = Places([tokens_folder(permissions.settings.environ).resolve()], [])
-        if any(map(tokens.holds, self._action.reads)):
+        if any(map(self._holds_tokens, self._action.reads)):
             return Ruling("ask", "The path holds the tokens of your MCP servers.")
         rules = permissions.deny + permissions.ask
         if is_confined or self._confines_by_default:
@@ -139,6 +138,9 @@ class Policy:
         if rule := self._first_in_doubt(rules):
             return Ruling("ask", f"The command cannot be checked against the rule {rule.text}.")
         return Ruling("ask", hooks.reason) if hooks.decision == "ask" else None
+
+    def _holds_tokens(self, path: Path) -> bool:
+        return Places([tokens_folder(self._permissions.settings.environ).resolve()], []).holds(path)
 
     @property
     def _confines_by_default(self) -> bool:

@@ -12,7 +12,7 @@ import glob
 import os
 import re
 import shlex
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice, product
@@ -43,13 +43,14 @@ class PathFinder:
 
     def __init__(self, cwd: Path, environ: Mapping[str, str]) -> None:
         self._cwd = cwd
-        self._environ = environ
+        self._environ = dict(environ)
         self._visited: list[Path] = []
 
     def paths_named(self, arguments: Json) -> list[str]:
         """Every word, read as a path from each folder where it may be used. Most name nothing."""
         texts = list(_strings(arguments))
-        folders = dict.fromkeys([self._cwd, *self._visited, *self._follow(texts)])
+        visited = [self._cwd, *self._visited, *self._follow(texts)]
+        folders = dict.fromkeys(Path(os.path.realpath(folder)) for folder in visited)
         words = dict.fromkeys(word for text in texts for word in _words(text))
         paths: list[str] = []
         room = MAX_MATCHES
@@ -58,9 +59,10 @@ class PathFinder:
                 continue
             word = self._expanded(word, folder)
             with suppress(OSError, ValueError):
-                matches = list(islice(glob.iglob(word, root_dir=folder), room))
+                found = glob.iglob(word, root_dir=folder) if glob.has_magic(word) else ()
+                matches = list(islice(found, room))
                 room -= len(matches)
-                paths += [os.path.realpath(folder / name) for name in (word, *matches)]
+                paths += [_real_path(folder, name) for name in (word, *matches)]
         return [path for path in dict.fromkeys(paths) if ".git" not in path.split("/")]
 
     def _follow(self, texts: Sequence[str]) -> list[Path]:
@@ -78,9 +80,16 @@ class PathFinder:
         return entered
 
     def _expanded(self, word: str, folder: Path) -> str:
-        variables = {**self._environ, "PWD": str(folder)}
+        variables = ChainMap({"PWD": str(folder)}, self._environ)
         word = VARIABLE.sub(lambda match: variables.get(match[1] or match[2], match[0]), word)
         return re.sub("^~(?=/|$)", lambda _: str(home(self._environ)), word)
+
+
+def _real_path(real_folder: Path, name: str) -> str:
+    """Most words are plain names, for which one look is enough."""
+    path = os.path.join(real_folder, name)
+    is_plain = "/" not in name and name.strip(".") and not os.path.islink(path)
+    return path if is_plain else os.path.realpath(path)
 
 
 def _strings(value: object) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The paths that the sandbox treats specially: set-up files, credential stores and caches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,10 +47,11 @@ CACHES = {  # the variable that moves it, and where it is under the home otherwi
 }
 
 
-def own_folders_in(folders: Sequence[Path], environ: Mapping[str, str]) -> list[Path]:
+def own_folders_in(folders: Iterable[Path], environ: Mapping[str, str]) -> list[Path]:
     """The user's settings, memories and trust, where they lie inside one of these real paths."""
     own = (claude_home(environ), config_folder(environ), state_folder(environ))
-    return [path for path in map(Path.resolve, own) if not set(folders).isdisjoint(path.parents)]
+    outer = set(folders)
+    return [path for path in map(Path.resolve, own) if not outer.isdisjoint(path.parents)]
 
 
 def credential_stores(environ: Mapping[str, str]) -> list[Path]:

@@ -65,6 +65,7 @@ class Surveyor:
         self._environ = environ
         self._hidden = [str(path) for path in (*masked, *credential_stores(environ))]
         self._resolved: dict[Path, str] = {}  # once each, so that moving a link gains nothing
+        self._own: dict[tuple[str, ...], list[str]] = {}  # likewise
         self._of_git: dict[Path, tuple[list[Path], list[tuple[int, int] | None], list[Path]]] = {}
         self._reading, self._writing = Denials(), Denials()
         self._needed = {os.path.realpath(cwd), str(cwd), sys.prefix, sys.base_prefix}
@@ -82,9 +83,8 @@ class Surveyor:
         named = [f"{folder}/{name}" for folder in folders for name in PROTECTED]
         present = [path for path in named if os.path.lexists(path)]
         of_git = [*git.unwritable, *self._fence.call(self._git_folders, confinement.writable)]
-        own = own_folders_in(list(map(Path, folders)), self._environ)
-        real = {os.path.realpath(path) for path in (*present, *map(str, [*of_git, *own]))}
-        protected = {*present, *filter(os.path.exists, real)}
+        real = map(os.path.realpath, {*present, *map(str, of_git)})
+        protected = {*present, *filter(os.path.exists, {*real, *self._own_in(tuple(folders))})}
         if self._fence.is_closed:
             protected = {path for path in protected if is_within(path, folders)}
         no_edits = (
@@ -113,6 +113,11 @@ class Surveyor:
         if path not in self._resolved:
             self._resolved[path] = os.path.realpath(path, strict=True)
         return self._resolved[path]
+
+    def _own_in(self, folders: tuple[str, ...]) -> list[str]:
+        if folders not in self._own:
+            self._own[folders] = list(map(str, own_folders_in(map(Path, folders), self._environ)))
+        return self._own[folders]
 
     def _git_folders(self, writable: Sequence[Path]) -> list[Path]:
         found: list[Path] = []

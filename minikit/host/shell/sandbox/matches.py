@@ -37,7 +37,9 @@ def outline(pattern: str) -> str:
 @dataclass
 class Listing:
     version: tuple[int, int] | None  # None if it is to be read again
-    folders: list[str] = field(default_factory=list)  # those that do not match
+    folders: list[str] = field(
+        default_factory=list
+    )  # those that do not match, and may hold a match
     matches: list[str] = field(default_factory=list)
 
 
@@ -50,6 +52,7 @@ class Matcher:
             (text.rstrip(WILD + "/").rpartition(WILD)[2], re.compile(pattern))
             for text, pattern in zip(self._outlines, patterns, strict=True)
         ]
+        self._beginnings = {text.partition(WILD)[0] for text in self._outlines}
         self._listings: dict[str, Listing] = {}
 
     def find(self, writable: Sequence[str]) -> set[str]:
@@ -76,6 +79,10 @@ class Matcher:
             if hint in path and (pattern.fullmatch(path) or pattern.fullmatch(path + "/")):
                 return True
         return False
+
+    def _may_hold_match(self, folder: str) -> bool:
+        inside = f"{folder}/"
+        return any(inside.startswith(text) or text.startswith(inside) for text in self._beginnings)
 
     def search(self, top: str, limit: int | None) -> Iterator[str]:
         if self._covers(top):
@@ -104,7 +111,7 @@ class Matcher:
                 if self._covers(entry.path):
                     listing.matches.append(entry.path)
                 elif entry.is_dir(follow_symlinks=False) and not folder.endswith("/.git"):
-                    listing.folders.append(entry.path)
+                    listing.folders += filter(self._may_hold_match, [entry.path])
         self._listings[folder] = listing
         return listing
 

@@ -115,6 +115,8 @@ def _source(layer: Layer, spare_folder: bytes) -> int | None:
 
 def _overlay(lower: bytes, folder: bytes) -> bool:
     """Shows `lower` at `folder`/merged, and keeps what is written there in `folder`."""
+    if not os.path.isdir(lower):
+        return False
     try:
         for name in (b"/upper", b"/work", b"/merged"):
             os.makedirs(folder + name, exist_ok=True)
