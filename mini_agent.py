@@ -863,8 +863,11 @@ async def interaction_loop(agent: Agent, front: Front) -> None:
 def main() -> None:
     from minikit.fronts.cli import start
 
-    gc.freeze()  # or each collection, and the exit, would look through every module again
-    sys.exit(start(sys.argv[1:]))
+    gc.freeze()  # or each collection would look through every module again
+    gc.set_threshold(10_000)  # at the usual 700, collecting is a tenth of each import
+    code = start(sys.argv[1:])
+    gc.freeze()  # as would the exit
+    sys.exit(code)
 
 
 if __name__ == "__main__":

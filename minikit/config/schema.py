@@ -51,6 +51,11 @@ def checked(kind: Any, value: object) -> Any:
         raise Fault(error["loc"], wanted, error["input"]) from None
 
 
+def load() -> None:
+    """Do now the imports that the first check would do."""
+    checked(Text, "")
+
+
 @cache
 def _adapter(kind: Any) -> "TypeAdapter[Any]":
     from pydantic import TypeAdapter
@@ -75,7 +80,8 @@ class Model:
     """A subclass is a dataclass for a JSON object. Unknown keys and nulls are passed over."""
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, kw_only=True)(cls)
+        # Each further method would be compiled at start-up, for some thirty classes.
+        dataclass(kw_only=True, eq=False, repr=False)(cls)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: "GetCoreSchemaHandler") -> Any:

@@ -35,7 +35,7 @@ JsonText = Annotated[
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)  # Settings gets those
 class LastingSettings:
     """Each field is a keyword, a MINI_AGENT_ variable and a key of config.toml."""
 
@@ -66,7 +66,7 @@ class LastingSettings:
     max_seconds: PositiveAmount | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)  # Settings gets those
 class RunSettings:
     """Each field is a keyword only."""
 
@@ -109,6 +109,8 @@ PER_MODEL: Json = {
 
 @dataclass(frozen=True)
 class Settings(LastingSettings, RunSettings):
+    """All that was chosen for one agent, checked."""
+
     cwd: Path
     environ: Mapping[str, str] = field(repr=False)  # with the variables of env_file
     model_tables: dict[str, Json] = field(default_factory=dict, repr=False)

@@ -24,6 +24,7 @@ class Parser(ArgumentParser):
 
 
 def make_parser() -> Parser:
+    """A setting's flag that is not given is None, so that nothing is loaded to check it."""
     parser = Parser(
         prog="mini-agent",
         usage="%(prog)s [PROMPT] [-p] [options]",
@@ -93,18 +94,29 @@ def make_parser() -> Parser:
         "--continue",
         dest="continue_",
         action="store_true",
+        default=None,
         help="continue this folder's newest",
     )
 
     add = conversations.add_argument
-    add("--fork-session", action="store_true", help="with --resume or -c, continue in a copy")
+    add(
+        "--fork-session",
+        action="store_true",
+        default=None,
+        help="with --resume or -c, continue in a copy",
+    )
     add("--session-id", metavar="UUID", help="the id of the new conversation, or of the copy")
     add("--export", metavar="FILE.html", help="with --resume or -c, write the report and exit")
 
     add = parser.add_argument_group("results").add_argument
     add("--output-format", choices=["text", "json", "stream-json"], help="in Claude Code's shapes")
     add("--json-schema", metavar="SCHEMA", help="the answer must fit this schema, or file of one")
-    add("--require-finish", action="store_true", help="only a call to Finish ends the run")
+    add(
+        "--require-finish",
+        action="store_true",
+        default=None,
+        help="only a call to Finish ends the run",
+    )
 
     add = parser.add_argument_group("limits for a run, sub-agents included").add_argument
     add("--max-turns", metavar="N", help="replies of the model")
@@ -169,7 +181,12 @@ def make_parser() -> Parser:
         action="append",
         help="let commands in the sandbox reach it; *.example.com works; repeatable",
     )
-    add("--trust", action="store_true", help="use the project's own set-up, for this run")
+    add(
+        "--trust",
+        action="store_true",
+        default=None,
+        help="use the project's own set-up, for this run",
+    )
     return parser
 
 

@@ -3,6 +3,7 @@
 import json
 import mmap
 import re
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -106,9 +107,10 @@ def find_entry(name: str, path: Path | None = None) -> Json:
     """The entry of exactly this name, with an alias followed. Empty if there is none."""
     path = path or litellm_folder() / CATALOGUE_FILE
     entry = {} if name == "sample_spec" else _read_entry(name, path)
-    return _read_entry(entry["alias_of"], path) if "alias_of" in entry else entry
+    return dict(_read_entry(entry["alias_of"], path) if "alias_of" in entry else entry)
 
 
+@lru_cache(maxsize=64)  # start-up asks about the same few names many times
 def _read_entry(name: str, path: Path) -> Json:
     # Parsing all 5 MB would take longer than the rest of start-up, so search for the one entry.
     # The search cannot go by indentation, which is uneven in the file as shipped.

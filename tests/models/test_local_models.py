@@ -197,9 +197,7 @@ def test_a_wrong_name_is_explained(cli, hub, name, complaint):
 def test_without_the_extra_it_says_how_to_get_it(cli, hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)  # how Python marks a module as absent
     for flags in ({"model": "local"}, {"ask": cli.asking()}):
-        with pytest.raises(
-            SetupError, match=r"llama-server.*pip install '\.\[local\]'"
-        ):
+        with pytest.raises(SetupError, match=r"llama-server.*pip install '\.\[local\]'"):
             prepared(cli, **flags)
     assert hub.requests == []
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from mini_agent import ConversationInfo, Replied
 from minikit.common import figures
 from minikit.common.paths import repository_root, state_folder
+from minikit.config import schema
 from minikit.config.model_names import suggested_names
 from minikit.fronts import piped, wording
 from minikit.fronts.base import EXIT_CODES, CommandLineFront
@@ -78,6 +79,8 @@ class InteractiveFront(CommandLineFront):
 
     async def serve(self) -> int:
         async with self._reader.running():
+            if self._line_editor:  # it is slow, and in a thread the line takes keys meanwhile
+                await in_thread(schema.load)
             return await super().serve()
 
     async def agent_options(self) -> Json:
