@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from minikit.common.checkout import has_extra
 from minikit.common.paths import home
-from minikit.servers.search.files import EVERYTHING, Files
+from minikit.common.watcher import EVERYTHING
+from minikit.servers.search.files import Files
 from minikit.servers.search.index import FORMAT, Index, connect, discard, discard_orphans
 from minikit.servers.search.passages import Passage
 from minikit.servers.search.ranking import match_words, ranked

@@ -7,7 +7,8 @@ import threading
 from contextlib import closing, suppress
 from pathlib import Path
 
-from minikit.servers.search.files import EVERYTHING, Files
+from minikit.common.watcher import EVERYTHING
+from minikit.servers.search.files import Files
 from minikit.servers.search.passages import Passage, indexed_words, passages, path_words
 from minikit.tools.workspace import ToolError
 from typedefs import Emit, Progress
