@@ -239,7 +239,10 @@ async def test_a_script_attaches_files_and_runs_commands_as_the_prompt_does(cli,
     model.script("ok")
     cli.run("-p", "read @notes.txt", stdin="and @other.txt")
     assert "buy milk" in str(cli.last.texts) and "not asked for" not in str(cli.last.texts)
-    assert cli.run("-c", "-p", "/undo").stdout.startswith("Took back: read @notes.txt")
+    assert (
+        cli.run("-c", "-p", "/undo").stdout.splitlines()[0]
+        == "Took back: read @notes.txt and @other.txt"
+    )
 
 
 async def test_the_example_front(cli, model, project):

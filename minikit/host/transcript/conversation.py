@@ -195,6 +195,12 @@ def is_prompt(line: Json) -> bool:
     return EXTRA_FIELD in line or not text_of(blocks).startswith(LOCAL_COMMAND_TAGS)
 
 
+def typed_text(line: Json) -> str:
+    """A prompt as the user typed it: with no attachments, and no command expanded."""
+    typed = as_object(line.get(EXTRA_FIELD)).get("typed")
+    return str(typed or text_of(blocks_in(line["message"]["content"])[:1]))
+
+
 def is_steering(line: Json) -> bool:
     """Whether a prompt joined a run that was under way."""
     return bool(as_object(line.get(EXTRA_FIELD)).get("steered"))

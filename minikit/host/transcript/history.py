@@ -16,6 +16,7 @@ from minikit.host.transcript.conversation import (
     is_steering,
     is_synthetic,
     reply_in,
+    typed_text,
 )
 from minikit.host.transcript.writer import is_uuid
 from typedefs import (
@@ -38,7 +39,6 @@ from typedefs import (
     ToolResult,
     ToolStarted,
     as_object,
-    text_of,
 )
 
 Price = Callable[[Message], float | None]
@@ -76,8 +76,7 @@ class _Teller:
             yield from self._reply(reply)
         elif is_prompt(line):
             content = blocks_in(line["message"]["content"])
-            text = str(extra.get("typed") or text_of(content[:1]))
-            yield Prompted(text, content, is_steering(line))
+            yield Prompted(typed_text(line), content, is_steering(line))
         elif line.get("subtype") == "compact_boundary":
             facts = as_object(line.get("compactMetadata"))
             sizes = [facts.get(name) for name in ("preTokens", "postTokens")]

@@ -8,9 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from minikit.host.transcript.branches import current_branch, parse_line
-from minikit.host.transcript.conversation import EXTRA_FIELD, blocks_in, is_prompt
+from minikit.host.transcript.conversation import (
+    EXTRA_FIELD,
+    blocks_in,
+    is_prompt,
+    is_steering,
+    typed_text,
+)
 from minikit.host.undo.records import Change, Record, Store, Version, blob_id, same
-from typedefs import Block, Json, text_of
+from typedefs import Block, Json
 
 MAX_LINES = 20_000  # of a changed file; difflib's time can grow with the square of this
 
@@ -45,9 +51,9 @@ def turns_in(path: Path) -> list[Turn]:
             if ours.get("opensRun") or line["type"] == "assistant" or not ours:
                 join_opening_to_last_turn()
                 opening = Turn(previous) if ours.get("opensRun") else None
-            if is_prompt(line) and not ours.get("steered"):  # steering adds to a run under way
+            if is_prompt(line) and not is_steering(line):  # steering adds to a run under way
                 turn, opening = opening or Turn(previous), None
-                turn.prompt = text_of(blocks_in(line["message"]["content"]))
+                turn.prompt = typed_text(line)
                 turn.plan_mode = line.get("permissionMode") == "plan"
                 turns.append(turn)
             if current := opening or (turns[-1] if turns else None):
