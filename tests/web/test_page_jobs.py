@@ -21,6 +21,18 @@ def open_jobs(tab, service):
     return page
 
 
+def test_both_pages_sign_in_and_have_the_search_shortcut(service, tab):
+    page = tab(f"{service.url}/jobs")
+    page.get_by_label("Token").fill(service.token)
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    for address in (f"{service.url}/jobs", service.url):
+        page.goto(address)
+        expect(page.locator("textarea:focus")).to_be_visible()
+        page.keyboard.press("Control+k")
+        expect(page.locator("#search")).to_be_focused()
+
+
 def lose_the_answer(route):
     route.fetch()
     route.abort()
