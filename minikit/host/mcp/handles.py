@@ -12,6 +12,7 @@ from typing import TypeVar
 from urllib.parse import quote
 
 from minikit.config.servers import ServerSpec
+from minikit.host.mcp.functions import ToolsOnly
 from minikit.prompts import prompt
 from typedefs import HIDDEN_KEY, STATE_KEY, Ask, Json, Server, Tool, ToolResult
 
@@ -239,7 +240,7 @@ class Route:
         return "\n".join(texts)
 
 
-class ToolsOnly(ABC):
+class HostTools(ToolsOnly, ABC):
     """A small server of the host's own. It is made for one agent's tools as they stand."""
 
     def __init__(self, tools: list[Tool]) -> None:
@@ -255,12 +256,6 @@ class ToolsOnly(ABC):
 
     @abstractmethod
     async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult: ...
-
-    async def list_resources(self) -> list[str]:
-        return []
-
-    async def read_resource(self, uri: str, meta: Json) -> list[str]:
-        return []
 
 
 @dataclass(frozen=True)

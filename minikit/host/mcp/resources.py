@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from minikit.host.mcp.handles import ToolsOnly, is_ordinary
+from minikit.host.mcp.handles import HostTools, is_ordinary
 from minikit.prompts import prompt
 from typedefs import Json, Tool, ToolResult
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 LIST, READ = "ListMcpResourcesTool", "ReadMcpResourceTool"  # as Claude Code's rules name them
 
 
-class Resources(ToolsOnly):
+class Resources(HostTools):
     """Two tools, over the servers that have ordinary resources."""
 
     def __init__(self, servers: Sequence["RemoteHandle"]) -> None:

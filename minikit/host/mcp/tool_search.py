@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from minikit.host.mcp.handles import HOST, Route, ToolsOnly
+from minikit.host.mcp.handles import HOST, HostTools, Route
 from minikit.prompts import prompt
 from typedefs import Json, Tool, ToolResult
 
@@ -43,7 +43,7 @@ def _fit(routes: Sequence[Route], max_bytes: int) -> bool:
     return len(routes) <= MAX_TOOLS and len(json.dumps(definitions)) <= max_bytes
 
 
-class ToolSearch(ToolsOnly):
+class ToolSearch(HostTools):
     """Searches one agent's deferred tools. Its state has the names found, in the order found."""
 
     def __init__(self, deferred: Mapping[str, Route]) -> None:
