@@ -9,6 +9,7 @@ from minikit.host.transcript.conversation import (
     attached_blocks,
     blocks_in,
     is_prompt,
+    is_synthetic,
     reply_in,
 )
 from minikit.report.run import Action, Passage, Run, Step
@@ -48,7 +49,7 @@ class _Reader:
 
     def _add_reply(self, line: Json, time: float | None) -> None:
         reply = reply_in(line)
-        if reply.model == "<synthetic>":  # Claude Code's own words: an error, or a filler
+        if is_synthetic(line):  # Claude Code's own words: an error, or a filler
             if line.get("isApiErrorMessage"):
                 self.run.entries.append(Passage("error", "The request failed", reply.content))
             return

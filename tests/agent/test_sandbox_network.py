@@ -14,8 +14,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from minikit.host.shell.network import Network, check_pattern, listeners, loopback
-from minikit.host.shell.network.access import Access, Address
+from minikit.host.shell.network import Network, listeners, loopback
+from minikit.host.shell.network.access import Access, Address, check_pattern
 from typedefs import SetupError
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]

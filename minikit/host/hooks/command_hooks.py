@@ -215,7 +215,7 @@ def _matches(matcher: str, subject: str) -> bool:
         return True
     if re.fullmatch(r"[\w\s|,-]+", matcher):
         return any(name.strip() in subjects for name in re.split("[|,]", matcher))
-    return _is_valid(matcher) and any(re.search(matcher, name) for name in subjects)
+    return any(re.search(matcher, name) for name in subjects)
 
 
 def _is_valid(matcher: str) -> bool:

@@ -11,6 +11,7 @@ from minikit.tools.workspace import ToolError
 
 # Larger files can be read in parts, but are never held in memory whole.
 MAX_FILE_BYTES = 50_000_000
+OVER_THE_LIMIT = f"over the limit of {MAX_FILE_BYTES // 1_000_000} MB"
 
 
 def require_regular(path: Path) -> os.stat_result:

@@ -193,8 +193,7 @@ def _diff(before: str, after: str) -> str:
 
 
 def _too_large(call: Call, path: Path) -> ToolError:
-    limit = f"{disk.MAX_FILE_BYTES // 1_000_000} MB"
-    return ToolError(f"{call.workspace.show(path)} is over the limit of {limit}. Use Bash.")
+    return ToolError(f"{call.workspace.show(path)} is {disk.OVER_THE_LIMIT}. Use Bash.")
 
 
 def _require_encodable(text: str, encoding: Encoding) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from minikit.common.encoding import line_separator, with_lf
-from minikit.tools.files.disk import MAX_FILE_BYTES
+from minikit.tools.files.disk import MAX_FILE_BYTES, OVER_THE_LIMIT
 from minikit.tools.workspace import Call, ToolError
 
 # Characters that a model cannot tell apart, or cannot type back.
@@ -94,8 +94,7 @@ def _replace(search: _Search, old: str, new: str) -> tuple[str, int]:
         edited.write(text[position : match.start()])
         edited.write(_respell(match[0], old, new, ending))
         if edited.tell() > MAX_FILE_BYTES:
-            limit = f"{MAX_FILE_BYTES // 1_000_000} MB"
-            raise ToolError(f"The edit would take the file over the limit of {limit}. Use Bash.")
+            raise ToolError(f"The edit would take the file {OVER_THE_LIMIT}. Use Bash.")
         position, count = match.end(), count + 1
     return edited.getvalue() + text[position:], count
 

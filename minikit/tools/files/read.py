@@ -80,8 +80,7 @@ def _is_pdf(path: Path) -> bool:
 
 def _pdf_text(call: Call, data: bytes | None, pages: str) -> str:
     if data is None:
-        limit = f"{disk.MAX_FILE_BYTES // 1_000_000} MB"
-        raise ToolError(f"The PDF is over the limit of {limit}. Use Bash, with pdftotext or qpdf.")
+        raise ToolError(f"The PDF is {disk.OVER_THE_LIMIT}. Use Bash, with pdftotext or qpdf.")
     from minikit.tools.files import pdf
 
     return pdf.text_of(call, data, pages)

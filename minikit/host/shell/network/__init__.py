@@ -1,6 +1,5 @@
 """The sandbox's only way out: a proxy to allowed hosts, and ports forwarded over loopback."""
 
-from minikit.host.shell.network.access import check_pattern
 from minikit.host.shell.network.network import Network
 
-__all__ = ["Network", "check_pattern"]
+__all__ = ["Network"]
