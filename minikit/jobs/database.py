@@ -187,8 +187,8 @@ def _engine_options(is_sqlite: bool, lease_seconds: float) -> Json:
         return {"connect_args": {"timeout": 30}}
     # A frozen process must not keep its locks, and a cut cable must not hang a thread for long.
     idle = f"-c idle_in_transaction_session_timeout={int(lease_seconds * 1000)}"
-    patience = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
-    return {"pool_pre_ping": True, "connect_args": {"options": idle, **patience}}
+    timeouts = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
+    return {"pool_pre_ping": True, "connect_args": {"options": idle, **timeouts}}
 
 
 def _cause(error: Exception) -> str:

@@ -60,33 +60,33 @@ class JobFolder:
 
     # --- From one attempt to the next ---
 
-    def _desk(self, attempt: int) -> Path:
+    def _staging(self, attempt: int) -> Path:
         """Whatever an attempt puts in place passes through here, so moving this stops it."""
         return self.path / f"attempt-{attempt}"
 
     def begin(self, attempt: int) -> None:
         """Check the lease after this, and before any of the rest."""
-        self._desk(attempt).mkdir()
+        self._staging(attempt).mkdir()
         for earlier in range(1, attempt):
             with suppress(FileNotFoundError):
-                self._desk(earlier).rename(self.path / f"ended-{earlier}")
+                self._staging(earlier).rename(self.path / f"ended-{earlier}")
 
     def take_over(self, attempt: int) -> None:
-        desk = self._desk(attempt)
+        staging = self._staging(attempt)
         self.detach_transcripts(attempt)
         if self.files.exists():
-            copy_tree(self.files, desk / "fresh")
-            self.files.rename(desk / "stale")
+            copy_tree(self.files, staging / "fresh")
+            self.files.rename(staging / "stale")
         else:  # an attempt died between the two renames
             stale = max(self.path.glob("ended-*/stale"), key=lambda path: path.lstat().st_ctime)
-            copy_tree(stale, desk / "fresh")
-        (desk / "fresh").rename(self.files)
-        for leftover in (desk / "stale", *self.path.glob("ended-*")):
+            copy_tree(stale, staging / "fresh")
+        (staging / "fresh").rename(self.files)
+        for leftover in (staging / "stale", *self.path.glob("ended-*")):
             remove_tree(leftover)
 
     def detach_transcripts(self, attempt: int) -> None:
         """They stay as they are now, and unlocked, whatever their writers go on to do."""
-        draft = self._desk(attempt) / "transcript"
+        draft = self._staging(attempt) / "transcript"
         for path in self.transcripts.glob("*.jsonl"):
             shutil.copy2(path, draft)
             draft.replace(path)

@@ -16,7 +16,7 @@ from typedefs import Json
 T = TypeVar("T")
 
 RETRY_SECONDS = 0.25
-BATCH_SECONDS = 0.1  # events wait this long for company
+BATCH_SECONDS = 0.1  # events within this long are written together
 HEARTBEAT_SECONDS = 0.5  # at most. A cancellation is seen at a heartbeat.
 
 

@@ -49,14 +49,14 @@ class Worker:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        chores = [asyncio.create_task(self._watch_leases()), asyncio.create_task(self._clear())]
+        upkeep = [asyncio.create_task(self._watch_leases()), asyncio.create_task(self._clear())]
         if self.jobs.policy.workers:
             await asyncio.to_thread(self._launch, asyncio.get_running_loop())
         try:
             yield
         finally:
-            for chore in chores:
-                chore.cancel()
+            for task in upkeep:
+                task.cancel()
             await self._wind_down()
 
     # --- Taking jobs ---
@@ -125,21 +125,21 @@ class Worker:
         """After an outage every lease has lapsed, so their holders get time to renew them."""
         lease_seconds = self.jobs.policy.lease_seconds
         in_touch_since = last_seen = time.monotonic()
-        is_away = False
+        is_down = False
         while True:
             await asyncio.sleep(min(1, lease_seconds / 8))
             try:
                 await self.jobs.store.now()
-                if is_away or time.monotonic() - last_seen > lease_seconds / 2:
+                if is_down or time.monotonic() - last_seen > lease_seconds / 2:
                     in_touch_since = time.monotonic()
-                is_away, last_seen = False, time.monotonic()
+                is_down, last_seen = False, time.monotonic()
                 if last_seen - in_touch_since > lease_seconds / 2:
                     await self.jobs.take_back_lapsed()
                     await self.jobs.store.redeliver(lease_seconds)
             except Unavailable as error:
-                if not is_away:
+                if not is_down:
                     logger.warning("Jobs are paused until the database answers: %s", error)
-                is_away = True
+                is_down = True
             except Exception:
                 logger.exception("The jobs' leases could not be checked.")
 

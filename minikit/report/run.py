@@ -15,7 +15,7 @@ class Action:
     began: float | None = None
     ended: float | None = None
     result: ToolResult | None = None  # None if the run stopped first
-    patch: str = ""  # the change as it was made, which only Claude Code records
+    patch: str = ""  # the change as it was made, if the transcript has it
     agent_id: str = ""  # Claude Code's other way to name a call's sub-agent
     subagent: "Run | None" = None
 

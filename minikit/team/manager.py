@@ -92,7 +92,7 @@ class AgentManager:
         """The agent, with no other run of the manager's in between."""
         agent = self.agent(id)
         _refuse_own_tool(agent)
-        # A run that a tool starts borrows its caller's slot, or a full house would wait for ever.
+        # A run that a tool starts borrows its caller's slot, to avoid deadlock when all are taken.
         slot = nullcontext() if enclosing_agents() else self._slots
         async with self._find(id).lock, slot:  # in this order, so that a queue holds no slot
             yield agent

@@ -1,1 +1,1 @@
-"""Below the built-in server: its tools and reminders."""
+"""The tools and reminders that the built-in MCP server, core_tools.py, offers."""

@@ -15,7 +15,7 @@ EXCERPT_CHARACTERS = 1000
 
 
 @dataclass
-class Told:
+class ReaderState:
     """What a reader who has followed the log knows."""
 
     steps: Counter[bytes] = field(default_factory=Counter)
@@ -57,22 +57,22 @@ def state_after(history: list[Event], state: State) -> State:
 
 def missing_events(logged: Iterable[Json], history: list[Json], state: Json) -> list[Json]:
     """With no agent open, these make the log agree with the transcript's history."""
-    told = Told()
+    reader = ReaderState()
     for event in logged:
-        told.absorb(event)
-    missing = [Answered(id, None).to_json() for id in told.questions]
-    if told.is_running:
+        reader.absorb(event)
+    missing = [Answered(id, None).to_json() for id in reader.questions]
+    if reader.is_running:
         missing.append(Finished(CUT_SHORT).to_json())
     if missing:
         missing.insert(0, {"type": "StateChanged", "state": state})
-    return missing + _news(told.steps, history)
+    return missing + _unlogged(reader.steps, history)
 
 
-def _news(told: Counter[bytes], history: list[Json]) -> list[Json]:
+def _unlogged(logged: Counter[bytes], history: list[Json]) -> list[Json]:
     steps = [(at, step) for at, event in enumerate(history) if (step := _step_of(event))]
-    known = steps[: told.total()]
+    known = steps[: logged.total()]
     # Counted, not compared in order, since calls that run side by side finish in any order.
-    if Counter(step for _, step in known) != told:
+    if Counter(step for _, step in known) != logged:
         return [RESET, *history]
     if not known:
         return history

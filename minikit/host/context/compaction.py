@@ -72,9 +72,8 @@ class Compactor:
     def room(self) -> int:
         room = self.model.window - min(self.model.max_output_tokens, self.model.window // 2)
         room = min(room, self.model.cheap_input)
-        return (
-            min(room, int(0.8 * self.size_estimate.refused)) if self.size_estimate.refused else room
-        )
+        refused = self.size_estimate.refused
+        return min(room, int(0.8 * refused)) if refused else room
 
     def fitted(self, result: ToolResult) -> ToolResult:
         """A fresh result, cut down so that it does not force a summary on its own."""

@@ -173,7 +173,7 @@ class Hooks:
             return verdict
         payload = without_surrogates(self._input(event) | fields)
         reads = (
-            handle.read_hook(event, payload, self.transcript.state, _patience(handle, event))
+            handle.read_hook(event, payload, self.transcript.state, _timeout(handle, event))
             for handle in handles
         )
         replies = await asyncio.gather(*reads, return_exceptions=True)
@@ -226,7 +226,7 @@ class Hooks:
             self.emit(Reminder(note["text"]))
 
 
-def _patience(handle: ServerHandle, event: str) -> float:
+def _timeout(handle: ServerHandle, event: str) -> float:
     if handle.name == "settings":
         return 86_400  # each command hook has a time limit of its own
     return 2 if event == "SessionEnd" else 60

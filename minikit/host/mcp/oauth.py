@@ -95,7 +95,7 @@ class Credentials(httpx2.Auth):
                 self.refusal = None
         except oauth.AuthorizationRequiredError as error:
             if request.method != "POST" and self.spec.transport != "sse":
-                raise  # only the optional stream of news, or the goodbye
+                raise  # only the optional stream of notifications, or the closing DELETE
             await self._note_refusal(error)
             raise LoginNeededError(self.refusal) from None
         except oauth.OAuthError as error:

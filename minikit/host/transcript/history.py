@@ -46,11 +46,11 @@ Price = Callable[[Message], float | None]
 
 def history_of(path: Path, tools: Mapping[str, Tool], price: Price) -> list[Event]:
     """From the beginning, through any compactions. It blocks, and takes no lock."""
-    return list(_Teller(tools, price, {}).events_in(path)) if os.path.isfile(path) else []
+    return list(_Replay(tools, price, {}).events_in(path)) if os.path.isfile(path) else []
 
 
 @dataclass
-class _Teller:
+class _Replay:
     tools: Mapping[str, Tool]
     price: Price
     subagents: dict[str, tuple[str, Path]]  # by the call that began each: its name and its file

@@ -19,7 +19,7 @@ from minikit.host.transcript.writer import Transcript, is_uuid
 from typedefs import Serialisable, SetupError, text_of
 
 HANDOVER_SECONDS = 5
-MAX_NEWS = 10
+MAX_REPAIRS_SHOWN = 10
 LISTING_BYTES = 1024**2  # how far into a file to look for its first prompt
 LONGEST_LISTED_LINE = 64 * 1024**2
 
@@ -87,9 +87,9 @@ def load(transcript: Transcript, source: Path) -> list[str]:
         return []  # --session-id named it, so there is nothing to load
     if source == transcript.path:
         _ask_holder_for(source)
-    news = transcript.resume() if source == transcript.path else transcript.fork(source)
-    more = [f"... and {len(news) - MAX_NEWS} more repairs."] if len(news) > MAX_NEWS else []
-    return news[:MAX_NEWS] + more
+    repairs = transcript.resume() if source == transcript.path else transcript.fork(source)
+    shown, rest = repairs[:MAX_REPAIRS_SHOWN], repairs[MAX_REPAIRS_SHOWN:]
+    return [*shown, f"... and {len(rest)} more repairs."] if rest else shown
 
 
 def _ask_holder_for(transcript: Path) -> None:

@@ -135,9 +135,8 @@ class Transcript(Conversation):
         self._must_name_leaf = True
         mode = self._mode_name(plan_mode)
         # Claude Code ignores a branch that has no message, so an empty one gets a filler.
-        empty = _notes([text_block(prompt("loop/no_content"))])[0] | {
-            EXTRA_FIELD: {"rewound": True}
-        }
+        [empty] = _notes([text_block(prompt("loop/no_content"))])
+        empty[EXTRA_FIELD] = {"rewound": True}
         line = _system_line({"rewound": True}) if earlier.messages else empty
         self._write(line | {"parentUuid": tip, "permissionMode": mode})
         vars(self).update(vars(earlier))
@@ -148,15 +147,15 @@ class Transcript(Conversation):
 
     def add_prompt(
         self,
-        prompt: Prompted,
+        prompted: Prompted,
         before: Sequence[Block] = (),
         after: Sequence[Block] = (),
         state: Json | None = None,
     ) -> None:
         """The user's words, between the reminders that hooks put around them."""
-        line = _user_line(prompt.content) | {"permissionMode": self._mode_name(self.plan_mode)}
-        typed = "" if prompt.text == text_of(prompt.content[:1]) else prompt.text
-        extra = {"state": state, "steered": prompt.steered, "typed": typed}
+        line = _user_line(prompted.content) | {"permissionMode": self._mode_name(self.plan_mode)}
+        typed = "" if prompted.text == text_of(prompted.content[:1]) else prompted.text
+        extra = {"state": state, "steered": prompted.steered, "typed": typed}
         self.write_held_notes()
         self._write(*_notes(list(before)), line | {EXTRA_FIELD: extra}, *_notes(list(after)))
 
@@ -273,14 +272,13 @@ class Transcript(Conversation):
 
     def _stamped(self, record: Json, parent: str | None) -> Json:
         ours = {key: value for key, value in record.get(EXTRA_FIELD, {}).items() if value}
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
         line = {
             "parentUuid": parent,
             "isSidechain": self.agent_id is not None,
             **record,
             "uuid": str(uuid.uuid4()),
-            "timestamp": datetime.now(UTC)
-            .isoformat(timespec="milliseconds")
-            .replace("+00:00", "Z"),
+            "timestamp": now.replace("+00:00", "Z"),
             "sessionId": self.session_id,
             "cwd": str(self.cwd),
             "version": __version__,

@@ -128,9 +128,8 @@ def _respell(found: str, old: str, new: str, ending: str) -> str:
     actual = _split(found, "\r" if ending == "\r" else "\n")
     before, after = _split(old, "\n"), _split(new, "\n")
     lines: list[str] = []
-    for action, start, end, new_start, new_end in SequenceMatcher(
-        None, before, after
-    ).get_opcodes():
+    changes = SequenceMatcher(None, before, after).get_opcodes()
+    for action, start, end, new_start, new_end in changes:
         if action == "equal":
             lines += actual[start:end]
             continue

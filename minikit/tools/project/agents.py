@@ -62,9 +62,8 @@ def task(
     disallowed = ["Finish"] if call.workspace.finish else []  # only the main agent ends the run
     preloaded = []
     if agent := agents.get(subagent_type):
-        sources.checked_path(
-            call, agent.path, agent.boundary
-        )  # it was listed before the rules were known
+        # It was listed before the rules were known.
+        sources.checked_path(call, agent.path, agent.boundary)
         role, tools = agent.body or prompts.prompt(f"agents/{GENERAL}"), _allowed(agent)
         disallowed += _disallowed(agent)
         model = model or agent.fields.word("model")
