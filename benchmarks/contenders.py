@@ -18,11 +18,11 @@ def anthropic(url):
     return {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": url}
 
 
-def mini_agent(*flags, **variables):
+def mini_agent(*flags, command=(BIN / "mini-agent",), **variables):
     def set_up(home, project, url):
         settings = load_settings(project, {"HOME": str(home)}, {})
         Trust(settings, None, print).remember([item("allow", ALLOWED)])  # as a first start's yes
-        return [BIN / "mini-agent", *flags], anthropic(url) | variables
+        return [*command, *flags], anthropic(url) | variables
 
     return Contender("mini-agent", set_up)
 

@@ -95,6 +95,23 @@ def variants(scratch, rounds):
     table(["mini-agent", *FIGURES.values()], *rows)
 
 
+def profile(scratch, rounds):
+    project, notes = make_repository(scratch / "project", 20), scratch / "phases.jsonl"
+    timed = mini_agent(command=[sys.executable, HERE / "phases.py"], PHASES=str(notes))
+    runs = in_turn({"timed": partial(run_job, timed, 100, project)}, rounds)["timed"]
+    found = [json.loads(line) for line in notes.read_text().splitlines()[1:]]
+
+    def loading(part):
+        columns = zip(*(run["imports"][part] for run in found), strict=True)
+        return [part, *map(statistics.median, columns)]
+
+    def phase(name):
+        return [name, statistics.median(time for run in found for time in run["steps"][name])]
+
+    table(["Loading", "ms", "MB"], *map(loading, found[0]["imports"]))
+    table(["In a step", "ms"], *map(phase, found[0]["steps"]), ["All of it", median(runs, "step")])
+
+
 def long(scratch, rounds):
     project = make_repository(scratch / "project", 20)
     runs = in_turn({"long": partial(run_job, mini_agent(), 1010, project)}, 3)["long"]
@@ -137,7 +154,7 @@ def agents(scratch, rounds):
     subprocess.run([sys.executable, HERE / "many_agents.py", scratch], check=True)
 
 
-PARTS = {part.__name__: part for part in (peers, variants, long, large, agents)}
+PARTS = {part.__name__: part for part in (peers, profile, variants, long, large, agents)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="benchmarks/run")

@@ -64,7 +64,7 @@ class Connections:
 
     async def warm_up(self, *models: Model) -> None:
         """Loads what a request to these models needs. A failure is left for that request."""
-        await asyncio.to_thread(_import_httpx)
+        await asyncio.to_thread(import_httpx)
         for model in models:
             if model.direct and not model.is_embedded:
                 with suppress(Failure):
@@ -215,7 +215,7 @@ def _is_exempt(url: str, entry: str) -> bool:
 
 
 @cache
-def _import_httpx() -> None:
+def import_httpx() -> None:
     """With the parts that it would otherwise import on the event loop, at the first request."""
     import anyio
 
@@ -225,7 +225,7 @@ def _import_httpx() -> None:
 
 
 def _new_client(options: ClientOptions) -> "httpx2.AsyncClient":
-    _import_httpx()
+    import_httpx()
     import httpx2
 
     try:

@@ -201,6 +201,8 @@ def _states(paths: list[Path]) -> list[object]:
 
 def _gitlinks(git: Git) -> list[Path]:
     listing = _ask(git, ("ls-files", "--stage", "-t", "-z"), [git.folder / "index"])
+    if " 160000 " not in listing:  # much quicker than the search, in a large index
+        return []
     names = re.findall(r"\0[^S] 160000 \w+ \d\t([^\0]+)", f"\0{listing}")
     real = git.root.resolve()
     links = [real / name for name in names]
