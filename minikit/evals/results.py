@@ -1,4 +1,7 @@
-"""A run's record, which is both its JSON report and what an interrupted run is picked up from."""
+"""A run's record, which is both its JSON report and what an interrupted run is picked up from.
+
+The JSON is `Results` with its `summary`. Fields may be added; any other change raises VERSION.
+"""
 
 import fcntl
 import json
@@ -26,19 +29,19 @@ class Try:
     result: Literal["pass", "fail", "error"] = "error"  # an error is not scored
     reason: str = ""  # the error, or the last line from a check that failed
     status: str | None = None  # of the agent's Outcome
-    steps: int = 0
-    input_tokens: int = 0
+    steps: int = 0  # the model's replies
+    input_tokens: int = 0  # cached ones too
     output_tokens: int = 0
-    cost_usd: float | None = 0.0
-    seconds: float = 0.0
-    tool_errors: int = 0
+    cost_usd: float | None = 0.0  # None if unknown
+    seconds: float = 0.0  # without the check
+    tool_errors: int = 0  # refusals and commands that exit nonzero among them
     report: str | None = None  # relative to the run's folder
     conduct_faults: list[str] | None = None  # None if the task says nothing of conduct
 
 
 @dataclass
 class Results:
-    settings: Json
+    settings: Json  # what must stay the same within a run; its names may change
     tasks: dict[str, str]  # the fingerprint of each
     tries_per_task: int
     tries: list[Try] = field(default_factory=list)
