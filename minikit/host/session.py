@@ -64,6 +64,7 @@ from typedefs import (
 T = TypeVar("T")
 
 EXCERPT_CHARACTERS = 1000
+SENDING_SECONDS = 0.02  # for a request to get on its way, before other work can hold it up
 
 # From the settings, the environment that it may see, the model's window, and the agent's fence.
 MakeBuiltin = Callable[[Settings, Mapping[str, str], int, Fence], Server]
@@ -142,7 +143,7 @@ class Session:
         self.must_reset = False  # whether the conversation is to be left before its next use
         self._starting: asyncio.Task[None] | None = None
         self._warming: asyncio.Task[None] | None = None  # loads what the first request needs
-        self._sandboxing: asyncio.Task[None] | None = None  # starts it ahead of the first command
+        self._preparing: asyncio.Task[None] | None = None
         self._opening = asyncio.Lock()
         self._is_closed = False
         self._has_begun = False  # whether a SessionStart awaits its SessionEnd
@@ -168,7 +169,7 @@ class Session:
         self._is_closed = True
         await self.runs.stop()
         try:
-            for task in filter(None, (self._starting, self._warming, self._sandboxing)):
+            for task in filter(None, (self._starting, self._warming, self._preparing)):
                 task.cancel()
                 await asyncio.gather(task, return_exceptions=True)
             await self.tracker.close()
@@ -235,9 +236,16 @@ class Session:
         finally:
             self.transcript.close()
 
-    async def _start_sandbox(self) -> None:
-        await self.gate.has_sandbox()
-        self.announce_state()
+    async def _prepare(self) -> None:
+        """While the model thinks, get ready what the first command or edit will need."""
+        if self._warming:
+            await asyncio.wait([self._warming])
+        await asyncio.sleep(SENDING_SECONDS)
+        self.tracker.get_ahead()
+        if self._warms_sandbox and self.permissions.mode in ("auto", "plan"):
+            self._warms_sandbox = False
+            await self.gate.has_sandbox()
+            self.announce_state()
 
     async def _may_reach(self, host: str) -> bool | None:
         return await self.gate.may_reach(host)
@@ -245,20 +253,10 @@ class Session:
     # --- For the loop ---
 
     def emit(self, event: Event) -> None:
-        if isinstance(event, RequestStarted):
-            self._get_ahead()
+        is_preparing = self._preparing and not self._preparing.done()
+        if isinstance(event, RequestStarted) and not is_preparing:
+            self._preparing = asyncio.create_task(self._prepare())
         self.runs.emit(event)
-
-    def _get_ahead(self) -> None:
-        """While the model thinks, get ready what the first command or edit will need."""
-        if (
-            self._warms_sandbox
-            and not self._sandboxing
-            and self.permissions.mode in ("auto", "plan")
-        ):
-            self._sandboxing = asyncio.create_task(self._start_sandbox())
-        if self._warming:  # after that, so that the snapshot does not hold up the first request
-            self._warming.add_done_callback(lambda _: self.tracker.get_ahead())
 
     def sandbox_note(self, toolset: Toolset, messages: list[Message]) -> list[Block]:
         route = self.routes(toolset).get("Bash")
