@@ -4,9 +4,7 @@ import asyncio
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -79,21 +77,6 @@ class Console:
         if leftovers:
             self._loop.run_until_complete(asyncio.wait(leftovers, timeout=5))
         self._loop.run_until_complete(self._loop.shutdown_asyncgens())
-
-
-def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """For work that may block for ever. Unlike with `asyncio.to_thread`, the exit does not wait."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)
 
 
 def _watch_children_without_threads(loop: asyncio.AbstractEventLoop) -> None:

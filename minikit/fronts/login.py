@@ -1,14 +1,12 @@
 """--mcp-login and --mcp-logout."""
 
-import asyncio
 import os
 import sys
-import threading
 from argparse import Namespace
-from concurrent.futures import Future
 from contextlib import suppress
 
 from mini_agent import login_to_server, logout_of_server
+from minikit.common.tasks import in_daemon_thread
 from minikit.fronts.base import settings_of
 from minikit.fronts.console import Console
 from minikit.fronts.text import visible
@@ -22,7 +20,7 @@ def change_login(flags: Namespace) -> int:
 
     async def ask(question: Question) -> Answer:
         print(question.text, file=sys.stderr)
-        line = await _next_line()
+        line = await in_daemon_thread(_read_line)
         return Answer(bool(line), line)
 
     async def work() -> int:
@@ -35,20 +33,13 @@ def change_login(flags: Namespace) -> int:
     return console.serve(work())
 
 
-async def _next_line() -> str:
-    """Empty at the end of input. The thread is a daemon, since the line may never come."""
-    result: Future[str] = Future()
-    result.set_running_or_notify_cancel()
-
-    def read() -> None:
-        line = b""
-        with suppress(OSError):
-            while not line.endswith(b"\n") and (byte := os.read(0, 1)):
-                line += byte
-        result.set_result(line.decode(errors="replace"))
-
-    threading.Thread(target=read, daemon=True).start()
-    return await asyncio.wrap_future(result)
+def _read_line() -> str:
+    """Empty at the end of input."""
+    line = b""
+    with suppress(OSError):
+        while not line.endswith(b"\n") and (byte := os.read(0, 1)):
+            line += byte
+    return line.decode(errors="replace")
 
 
 def _show(event: Event) -> None:

@@ -11,7 +11,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from minikit.host.mcp.functions import call_either
+from minikit.common.tasks import call_either
 from minikit.host.options import Asker, Task, blocks_of
 from typedefs import (
     Answer,

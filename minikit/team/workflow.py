@@ -1,13 +1,12 @@
 """Runs a workflow. Each step goes: run, check (and repair), approval, choice of the next."""
 
-import asyncio
-import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from mini_agent import Agent
+from minikit.common.tasks import call_either
 from minikit.prompts import prompt
 from minikit.team.checkpoint import Checkpoint, FinishedStep, Visit, load_checkpoint
 from minikit.team.manager import AgentManager
@@ -153,7 +152,7 @@ class _Run:
     async def _call_back(self, function: Callable[[Any], Any], argument: object) -> Any:
         """What these raise is the caller's signal to itself, as to park a job."""
         try:
-            return await _call(function, argument)
+            return await call_either(function, argument)
         except Exception as error:
             self._callers_error = error
             raise
@@ -183,7 +182,7 @@ class _Run:
     async def _complaint(self, step: WorkflowStep, outcome: Outcome) -> str | None:
         """None if the check passes."""
         if callable(step.check):
-            verdict = await _call(step.check, outcome)
+            verdict = await call_either(step.check, outcome)
             if verdict and not isinstance(verdict, str):
                 return None
             return verdict or prompt("team/check_said_no")
@@ -220,7 +219,7 @@ class _Run:
 
     async def _decide(self, step: WorkflowStep, visit: Visit) -> tuple[Target, Decider]:
         if callable(step.next):
-            target = await _call(step.next, visit.outcome)
+            target = await call_either(step.next, visit.outcome)
             if target is not None or not step.routes:
                 return checked_target(step, target, self._workflow.steps), "function"
         elif step.next is not None:
@@ -234,21 +233,6 @@ class _Run:
 
 def _visit_to(step: WorkflowStep, state: Checkpoint) -> Visit:
     return Visit(step.name, Turn(step.agent_id, filled_prompt(step, state.texts)))
-
-
-async def _call(function: Callable[[Any], Any], argument: object) -> Any:
-    """A plain function gets a thread, so that it may block."""
-    if inspect.iscoroutinefunction(function):
-        return await function(argument)
-
-    def call() -> Any:
-        try:
-            return function(argument)
-        except StopIteration as error:  # a future cannot carry it, and would never finish
-            raise RuntimeError("StopIteration") from error
-
-    value = await asyncio.to_thread(call)
-    return await value if inspect.isawaitable(value) else value
 
 
 async def _run_command(agent: Agent, command: str) -> tuple[ToolResult, bool]:

@@ -5,13 +5,14 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 
 from mini_agent import ConversationInfo
+from minikit.common.tasks import in_daemon_thread
 from minikit.fronts import piped
 from minikit.fronts.base import EXIT_CODES, CommandLineFront, write_stdout
 from minikit.fronts.commands import Commands, model_line, split_command, transcript_line
-from minikit.fronts.console import in_thread
 from minikit.fronts.display import Display
 from minikit.fronts.script.json_output import JsonOutput
 from typedefs import Block, Blocked, Event, Json, Notice, Outcome, SetupError, text_block
@@ -31,7 +32,8 @@ class ScriptFront(CommandLineFront):
         argument = self.flags.prompt or ""
         has_other_input = argument or options["resume"] or options["continue_"]
         optional = bool(has_other_input) and not self.flags.wait_for_stdin
-        self._piped = await in_thread(lambda: piped.read_stdin(optional=optional, emit=self.show))
+        read = partial(piped.read_stdin, optional=optional, emit=self.show)
+        self._piped = await in_daemon_thread(read)
         self._prompt = piped.prompt_blocks(argument, self._piped)
         return options
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from minikit.fronts.console import in_thread
+from minikit.common.tasks import in_daemon_thread
 from minikit.fronts.files import FileIndex
 from minikit.fronts.text import cut, cut_start, one_line, paint
 
@@ -49,7 +49,7 @@ class Menu:
 
     def index_files(self) -> None:
         if self._indexing is None or self._indexing.done():
-            self._indexing = in_thread(self._files.build)
+            self._indexing = in_daemon_thread(self._files.build)
             self._indexing.add_done_callback(lambda _: self.refresh())
 
     def follow(self, line: str, is_asked: bool = False) -> None:

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING
 from mini_agent import ConversationInfo, Replied
 from minikit.common import figures
 from minikit.common.paths import repository_root, state_folder
+from minikit.common.tasks import in_daemon_thread
 from minikit.config import schema
 from minikit.config.model_names import suggested_names
 from minikit.fronts import piped, wording
 from minikit.fronts.base import EXIT_CODES, CommandLineFront
 from minikit.fronts.commands import Commands, SlashCommand, model_line, transcript_line
-from minikit.fronts.console import in_thread
 from minikit.fronts.display import Display
 from minikit.fronts.files import FileIndex
 from minikit.fronts.terminal import conversations
@@ -80,7 +80,7 @@ class InteractiveFront(CommandLineFront):
     async def serve(self) -> int:
         async with self._reader.running():
             if self._line_editor:  # it is slow, and in a thread the line takes keys meanwhile
-                await in_thread(schema.load)
+                await in_daemon_thread(schema.load)
             return await super().serve()
 
     async def agent_options(self) -> Json:
@@ -153,8 +153,8 @@ class InteractiveFront(CommandLineFront):
             editor.menu.commands = {n: (c.hint, c.about) for n, c in commands.built_in.items()}
             editor.menu.arguments = commands.completions
             display.say(HINT, "dim")
-            in_thread(_import_ahead)
-            in_thread(suggested_names)
+            in_daemon_thread(_import_ahead)
+            in_daemon_thread(suggested_names)
             editor.menu.index_files()
         conversations.recap(state, display)
 

@@ -12,8 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TextIO
 
+from minikit.common.tasks import in_daemon_thread
 from minikit.fronts.base import write_stdout
-from minikit.fronts.console import in_thread
 from minikit.fronts.terminal.history import History
 from typedefs import SetupError
 
@@ -91,7 +91,7 @@ class LineReader(Reader):
         if self._reading:
             write_stdout(prompt + self._typed_so_far())
         else:
-            self._reading = in_thread(lambda: self._read(prompt))
+            self._reading = in_daemon_thread(lambda: self._read(prompt))
         line = None
         try:
             line = await asyncio.shield(self._reading)

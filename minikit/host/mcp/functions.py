@@ -4,14 +4,12 @@ import asyncio
 import inspect
 import os
 import re
-import threading
-from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import Future
-from contextvars import copy_context
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Annotated, Any, get_type_hints
 
 from minikit.common.secrets import safe_message, secrets_in_variables, without_url_details
+from minikit.common.tasks import call_either, in_daemon_thread
 from minikit.prompts import prompt
 from typedefs import EndRun, Json, SetupError, Tool, ToolResult, text_block
 
@@ -110,41 +108,7 @@ class _FunctionTool:
         positional = [value for p, value in pairs if p.kind == p.POSITIONAL_ONLY]
         named = {p.name: value for p, value in pairs if p.kind != p.POSITIONAL_ONLY}
         bound = partial(self._function, *positional, **named)
-        return await call_either(bound, in_thread=_in_daemon_thread)
-
-
-async def call_either(
-    function: Function,
-    *arguments: Any,
-    in_thread: Callable[[Function], Awaitable[Any]] = asyncio.to_thread,
-) -> Any:
-    """Awaits an async function, and gives any other a thread, so that it may block."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*arguments)
-
-    def call() -> Any:
-        try:
-            return function(*arguments)
-        except StopIteration as error:  # a future cannot carry it, and would never finish
-            raise RuntimeError("StopIteration") from error
-
-    value = await in_thread(call)
-    return await value if inspect.isawaitable(value) else value
-
-
-async def _in_daemon_thread(function: Function) -> Any:
-    """asyncio's own threads are few, and the program cannot exit while one is busy."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
-    return await asyncio.wrap_future(future)
+        return await call_either(bound, in_thread=in_daemon_thread)
 
 
 def _as_text(value: Any) -> str:
