@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,6 +35,30 @@ class GitError(Exception):
     pass
 
 
+def find_git(environ: Mapping[str, str]) -> str | None:
+    return shutil.which("git", path=os.pathsep.join(_absolute_places(environ)))
+
+
+def with_trusted_path(environ: Mapping[str, str], writable: Iterable[Path]) -> dict[str, str]:
+    """Its PATH leads to no git that a command could have written, as in the project's .venv."""
+    tops = [os.path.realpath(folder) for folder in writable]
+
+    def is_writable(path: str) -> bool:
+        return any(map(Path(os.path.realpath(path)).is_relative_to, tops))
+
+    places = [
+        place
+        for place in _absolute_places(environ)
+        if not is_writable(place) and not is_writable(f"{place}/git")
+    ]
+    return {**environ, "PATH": os.pathsep.join(places)}
+
+
+def _absolute_places(environ: Mapping[str, str]) -> Iterator[str]:
+    """A relative entry of PATH would find a program in the project."""
+    return filter(os.path.isabs, environ.get("PATH", os.defpath).split(os.pathsep))
+
+
 @dataclass(frozen=True)
 class Git:
     """Runs git in one repository, which no variable or setting can point elsewhere.
@@ -51,9 +75,7 @@ class Git:
     @classmethod
     def at(cls, root: Path, environ: Mapping[str, str]) -> Self | None:
         """None if there is no git, or `root` is not the top of a working tree."""
-        # A relative entry would find a program of that name in the project.
-        places = filter(os.path.isabs, environ.get("PATH", os.defpath).split(os.pathsep))
-        program = shutil.which("git", path=os.pathsep.join(places))
+        program = find_git(environ)
         with suppress(OSError, ValueError):
             folder = git_folder(root)
             if program and (folder / "HEAD").exists():
@@ -61,7 +83,7 @@ class Git:
                 return cls(program, root, folder, inherited | GUARDS)
         return None
 
-    def run(self, *arguments: str, feed: bytes = b"") -> bytes:
+    def run(self, *arguments: str, feed: bytes = b"", timeout: float = TIMEOUT_SECONDS) -> bytes:
         """It blocks."""
         where = [f"--git-dir={self.folder}", f"--work-tree={self.root}"]
         try:
@@ -71,11 +93,11 @@ class Git:
                 env=self.environ,
                 input=feed,
                 capture_output=True,
-                timeout=TIMEOUT_SECONDS,
+                timeout=timeout,
                 start_new_session=True,  # out of the reach of Ctrl-C
             )
         except subprocess.TimeoutExpired:
-            raise GitError(f"git {arguments[0]} took over {TIMEOUT_SECONDS} seconds") from None
+            raise GitError(f"git {arguments[0]} took over {timeout} seconds") from None
         except OSError as error:
             raise GitError(f"git did not start: {error.strerror}") from error
         if done.returncode:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from minikit.common.git import GUARDS, Git, GitError
+from minikit.common.git import GUARDS, Git, GitError, find_git
 from typedefs import Changes, SetupError
 
 START = "refs/start"  # the tree of the copy as it was made
@@ -71,8 +71,7 @@ def _ties_to_original(path: Path, source: Path) -> bool:
 class Copy:
     def __init__(self, files: Path, store: Path, environ: Mapping[str, str]) -> None:
         self.files = files
-        places = filter(os.path.isabs, environ.get("PATH", os.defpath).split(os.pathsep))
-        program = shutil.which("git", path=os.pathsep.join(places))
+        program = find_git(environ)
         if program is None:
             raise SetupError("Jobs need git, to make their patches. Install it.")
         kept = {name: environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in environ}

@@ -10,13 +10,19 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from minikit.common.fence import OPEN, Fence
-from minikit.common.git import MAX_SUBMODULE_DEPTH, Git, GitError, config_names_programs
+from minikit.common.git import (
+    MAX_SUBMODULE_DEPTH,
+    Git,
+    GitError,
+    config_names_programs,
+    with_trusted_path,
+)
 from minikit.common.paths import common_folder, home, repository_root
 
 PROGRAM_SETTING = re.compile(
@@ -57,7 +63,7 @@ class _Guard:
         from minikit.host.shell.git_store import Store
 
         self.root = repository_root(project) or project
-        self.environ = _with_trusted_path(environ, [self.root, *writable])
+        self.environ = with_trusted_path(environ, [self.root, *writable])
         self.git = _git_at(self.root, self.environ)
         self.mounts = Mounts(variables=_variables(environ, self.git))
         self.stores: list[Store] = []
@@ -87,20 +93,6 @@ class _Guard:
             if root not in self.repositories and (config_names_programs(root) or _has_hooks(root)):
                 moved = (root / ".git").rename(root / f".git-disabled-{secrets.token_hex(4)}")
                 yield f"The repository in {root} names programs to run. Its .git is now {moved}."
-
-
-def _with_trusted_path(environ: Mapping[str, str], writable: Iterable[Path]) -> dict[str, str]:
-    tops = [folder.resolve() for folder in writable]
-    places = [
-        place
-        for place in environ.get("PATH", os.defpath).split(os.pathsep)
-        if not any(
-            Path(os.path.realpath(path)).is_relative_to(top)
-            for path in (place, f"{place}/git")
-            for top in tops
-        )
-    ]
-    return {**environ, "PATH": os.pathsep.join(filter(os.path.isabs, places))}
 
 
 def _git_at(root: Path, environ: Mapping[str, str]) -> Git | None:
@@ -140,7 +132,7 @@ def always_unwritable(
     """
     watched = [] if watched is None else watched
     top = repository_root(project_folder)
-    environ = _with_trusted_path(environ, [top]) if top else environ
+    environ = with_trusted_path(environ, [top]) if top else environ
     outer = _git_at(top, environ) if top else None
     if top is None or outer is None:
         return ()

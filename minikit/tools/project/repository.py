@@ -1,11 +1,10 @@
 """The reminder of the branch, the state of the tree and the last commits."""
 
 import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from minikit.common.git import Git, config_names_programs
+from minikit.common.git import Git, GitError, config_names_programs, with_trusted_path
 from minikit.common.paths import repository_root
 from minikit.tools.files.seen import fingerprint
 from minikit.tools.replies import reminder
@@ -57,33 +56,17 @@ def _describe(call: Call) -> str:
 
 
 def _git(call: Call, root: Path) -> Git | None:
-    """Never a git that a sandboxed command could have written, as in the project's .venv."""
     environ = call.workspace.environ
-    places = environ.get("PATH", os.defpath).split(os.pathsep)
-    writable = [os.path.realpath(top) for top in (root, environ.get("TMPDIR") or "/tmp", "/tmp")]
-    outside = [
-        place
-        for place in places
-        if not any(map(Path(os.path.realpath(f"{place}/git")).is_relative_to, writable))
-    ]
-    return Git.at(root, {**environ, "PATH": os.pathsep.join(outside)})
+    writable = [root, Path(environ.get("TMPDIR") or "/tmp"), Path("/tmp")]  # in the sandbox
+    return Git.at(root, with_trusted_path(environ, writable))
 
 
 def _ask(git: Git, arguments: tuple[str, ...]) -> str | None:
     """None if git fails, or misses the deadline."""
-    where = [f"--git-dir={git.folder}", f"--work-tree={git.root}"]
     try:
-        output = subprocess.check_output(
-            [git.program, "--no-pager", *where, "-c", "core.fsmonitor=", *arguments],
-            cwd=git.root,
-            env=git.environ,
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            timeout=DEADLINE_SECONDS,
-        )
-    except (OSError, subprocess.SubprocessError):
+        return os.fsdecode(git.run(*arguments, timeout=DEADLINE_SECONDS))
+    except GitError:
         return None
-    return os.fsdecode(output)
 
 
 def _changes(call: Call, root: Path, status: str | None) -> str:
