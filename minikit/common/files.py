@@ -1,8 +1,9 @@
-"""Reads the small text files that people write by hand, however their editor saved them."""
+"""Reads hand-written text and JSON however it was saved, writes files, and removes folders."""
 
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -84,3 +85,14 @@ def decode(data: bytes, errors: str = "strict") -> str:
     """Never guesses at a legacy encoding: a misread deny rule would match nothing."""
     text = data.decode(unicode_encoding(data).codec, errors)
     return text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def remove_tree(top: str | Path) -> None:
+    """Overlays and Go's cache leave folders that their owner may not even list or change."""
+    shutil.rmtree(top, ignore_errors=True)
+    for folder, names, _ in os.walk(top):
+        for path in (os.path.join(folder, name) for name in names):
+            if not os.path.islink(path):
+                with suppress(OSError):
+                    os.chmod(path, 0o700)
+    shutil.rmtree(top, ignore_errors=True)

@@ -8,6 +8,8 @@ import zlib
 
 from typedefs import Block, text_block
 
+# The report embeds these too, so SVG, which can hold scripts, must stay out.
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 MAX_SIDE = 2_000
 MAX_BYTES = 3_750_000  # 5 MB once in base64
 MAX_PIXELS = 120_000_000

@@ -28,6 +28,11 @@ def clip(text: str, limit: int) -> str:
     return f"{text[:keep]}\n[... {cut:,} characters left out ...]\n{text[keep + cut :]}"
 
 
+def escape_reminder_end(text: str) -> str:
+    """What a reminder quotes must not be able to end it and go on in the user's voice."""
+    return text.replace("</system-reminder", "<\\/system-reminder")
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 

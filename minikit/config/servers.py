@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from minikit.common import files
+from minikit.common.addresses import is_loopback
 from minikit.common.secrets import (
     safe_message,
     secrets_in_command,
@@ -77,7 +78,7 @@ class ServerSpec:
 
     @property
     def is_local(self) -> bool:
-        return not self.url or urlsplit(self.url).hostname in ("localhost", "127.0.0.1", "::1")
+        return not self.url or is_loopback(self.url)
 
     def without_secrets(self, message: str) -> str:
         """Errors quote addresses, and servers quote the credentials that they refuse."""

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from mini_agent import Agent, ConversationInfo, interaction_loop, list_conversations
+from minikit.common.paths import repository_root
 from minikit.config.settings import Settings, load_settings
 from minikit.fronts.console import Console
 from typedefs import Ask, Block, Event, Json, Outcome, SetupError
@@ -110,3 +111,8 @@ def write_stdout(text: str) -> bool:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
         return False
     return True
+
+
+def default_mode(folder: Path) -> str:
+    """The permission mode when somebody is there. Auto relies on undo, and so on a repository."""
+    return "auto" if repository_root(folder) else "acceptEdits"

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from mini_agent import doctor
-from minikit.common.paths import repository_root
 from minikit.fronts.base import (
     CommandLineFront,
     agent_flags,
     current_folder,
+    default_mode,
     settings_of,
     write_stdout,
 )
@@ -92,7 +92,6 @@ def _export(flags: Namespace) -> int:
 
 
 def _doctor(flags: Namespace) -> int:
-    # As at the prompt, where auto is the default in a repository.
-    mode = "auto" if repository_root(current_folder()) else "acceptEdits"
+    mode = default_mode(current_folder())  # as at the prompt
     report = asyncio.run(doctor(**agent_flags(flags), default_permission_mode=mode))
     return 0 if write_stdout(f"{clean(report)}\n") else 1

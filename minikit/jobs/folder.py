@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from minikit.common.files import remove_tree
 from minikit.common.git import GitError
 from minikit.common.paths import repository_root
 from minikit.jobs.copies import Copy, copy_tree
@@ -90,13 +91,3 @@ class JobFolder:
         for path in self.transcripts.glob("*.jsonl"):
             shutil.copy2(path, draft)
             draft.replace(path)
-
-
-def remove_tree(path: Path) -> None:
-    """Tools such as Go leave folders that are read-only."""
-    shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError):
-        for inner in path.rglob("*"):
-            if inner.is_dir() and not inner.is_symlink():
-                inner.chmod(0o700)
-    shutil.rmtree(path, ignore_errors=True)

@@ -14,15 +14,15 @@ from contextlib import aclosing, suppress
 from contextvars import Context
 from functools import cache
 from importlib import import_module
-from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
+from minikit.common.proxies import proxy_for
 from minikit.models.encoding import encode_body
 from minikit.models.failures import Failure, from_event, from_response
 from minikit.models.litellm_route import import_litellm
-from minikit.models.model import Model, first_set
+from minikit.models.model import Model
 from minikit.models.rate_limit import RateLimits
 from minikit.models.repair import History
 from typedefs import Json
@@ -178,40 +178,6 @@ class Connections:
             if options not in self._clients:
                 self._clients[options] = await asyncio.to_thread(_new_client, options)
         return self._clients[options]
-
-
-def is_loopback(url: str) -> bool:
-    return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
-
-
-def proxy_for(url: str, environ: Mapping[str, str]) -> str | None:
-    """By the agent's own variables, where httpx2 would go by those of the process."""
-
-    def setting(kind: str) -> str:
-        name = first_set((f"{kind}_proxy", f"{kind.upper()}_PROXY"), environ)
-        return environ[name].strip() if name else ""
-
-    proxy = setting(urlsplit(url).scheme) or setting("all")
-    # A proxy cannot reach this machine's own servers.
-    if not proxy or is_loopback(url):
-        return None
-    if any(_is_exempt(url, entry.strip().lower()) for entry in setting("no").split(",")):
-        return None
-    if proxy.lower().startswith("socks://"):  # as desktops set it; httpx2 knows only socks5
-        return f"socks5://{proxy.partition('://')[2]}"
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def _is_exempt(url: str, entry: str) -> bool:
-    """An entry of NO_PROXY is `*`, a network, or a domain with or without a port."""
-    parts = urlsplit(url)
-    host = parts.hostname or ""
-    with suppress(ValueError):
-        return ip_address(host) in ip_network(entry.strip("[]"), strict=False)
-    domain = "." + entry.removeprefix(f"{parts.scheme}://").lstrip("*.")
-    return entry == "*" or any(
-        name.endswith(domain) for name in (f".{host}", f".{host}:{parts.port}")
-    )
 
 
 @cache

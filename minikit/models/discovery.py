@@ -9,8 +9,9 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from minikit.common.addresses import is_loopback
 from minikit.models.catalogue import UNKNOWN_WINDOW, with_window
-from minikit.models.client import Connections, is_loopback
+from minikit.models.client import Connections
 from minikit.models.formats import chat
 from minikit.models.model import Model
 from typedefs import Json

@@ -23,6 +23,7 @@ import re
 import zlib
 from collections.abc import Callable
 
+from minikit.common.images import IMAGE_TYPES
 from minikit.models.encoding import CachedJson, is_blank, to_json
 from minikit.models.failures import Failure
 from minikit.models.model import Model
@@ -30,7 +31,6 @@ from minikit.models.schemas import normalise
 from minikit.prompts import prompt
 from typedefs import Block, Json, Message, Request, Tool, text_block
 
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 BAD_THINKING = (
     r"signature|reasoning.details|encrypted.content"
     r"|`(redacted_)?thinking`.*block|of type .reasoning"

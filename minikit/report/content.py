@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 
 from minikit.common import figures
 from minikit.common.diffs import unified
+from minikit.common.images import IMAGE_TYPES
 from minikit.report.run import Action, Totals
 from typedefs import Block, as_object
 
@@ -17,7 +18,6 @@ SHOWN_CHARACTERS = 1000
 SHOWN_DIFF_LINES = 24
 SHOWN_DIFF_CHARACTERS = 2400
 HEADLINE_CHARACTERS = 160
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # SVG can hold scripts
 # The argument that says most about a call, best first.
 SUBJECTS = ("command", "pattern", "file_path", "url", "query", "description", "path", "skill")
 IN_A_DIFF = ("old_string", "new_string", "content", "edits")

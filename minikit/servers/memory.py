@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from minikit.common.secrets import SHORTEST_KEY, secrets_in_variables
-from minikit.common.text import valid_unicode
+from minikit.common.text import escape_reminder_end, valid_unicode
 from minikit.prompts import prompt
 from minikit.servers.memory_files import Memories, checked_name, loaded_part, memory_folder, summary
 from minikit.tools.entry import STRING, check, parameters
@@ -133,8 +133,7 @@ class MemoryServer:
         if self._is_confined:
             texts = "\n\n".join(f"{name}.md:\n{memories.text(name)}" for name in memories.names())
             where, index = prompt("memory/in_full"), f"{index}\n\n{loaded_part(texts, None)}"
-        index = index.replace("</system-reminder", "<\\/system-reminder")
-        note = valid_unicode(prompt("memory/index", where=where, index=index))
+        note = valid_unicode(prompt("memory/index", where=where, index=escape_reminder_end(index)))
         digest = hashlib.sha256(note.encode()).hexdigest()[:16]
         if source != "compact" and state.get("shown") == digest:
             return {}

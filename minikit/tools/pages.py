@@ -1,7 +1,6 @@
 """Downloads one web page as Markdown, within bounds on size, time and redirects."""
 
 import asyncio
-import socket
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from bs4 import BeautifulSoup
 from markdownify import MarkdownConverter
 
 from minikit import __version__
-from minikit.common.addresses import is_public
+from minikit.common.addresses import public_addresses
 from minikit.common.encoding import decode
-from minikit.models.client import proxy_for
+from minikit.common.proxies import proxy_for
 from minikit.tools.charsets import labelled_text
 from minikit.tools.workspace import Call, ToolError
 
@@ -184,18 +183,13 @@ def _markdown(call: Call, base: str, markup: str | bytes) -> str:
         return soup.get_text("\n", strip=True)
 
 
-async def public_addresses(host: str, exempt: str | None) -> list[str]:
-    """Keeps a download that nobody approved away from this machine and its private networks.
-
-    Connect to these addresses: a second look-up could give another answer.
-    """
+async def resolve_public(host: str, exempt: str | None) -> list[str]:
+    """Keeps a download that nobody approved away from this machine and its private networks."""
     if host == exempt:
         return [host]
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        return await public_addresses(host)
     except (OSError, UnicodeError) as error:
         raise ToolError(f"Could not look up {host}: {error}") from error
-    addresses = list(dict.fromkeys(str(address[0]) for *_, address in found))
-    if not all(map(is_public, addresses)):
-        raise ToolError(f"{host} is not a public address.")
-    return addresses
+    except ValueError:
+        raise ToolError(f"{host} is not a public address.") from None

@@ -2,6 +2,7 @@
 
 import json
 
+from minikit.common.text import escape_reminder_end
 from minikit.prompts import prompt
 from typedefs import Json
 
@@ -36,6 +37,5 @@ def agent_callback(
 
 def reminder(name: str, /, **values: object) -> str:
     """Its first line is a title, which the user is shown too."""
-    # A quoted file must not be able to end the reminder and go on in the user's voice.
-    text = prompt(f"reminders/{name}", **values).replace("</system-reminder", "<\\/system-reminder")
+    text = escape_reminder_end(prompt(f"reminders/{name}", **values))
     return f"<system-reminder>\n{text}\n</system-reminder>"

@@ -28,7 +28,7 @@ async def web_fetch(call: Call, url: str, prompt: str, offset: int = 0) -> str:
     from minikit.tools import pages
 
     is_confined = call.workspace.fence.is_closed
-    resolver = partial(pages.public_addresses, exempt=None) if is_confined else None
+    resolver = partial(pages.resolve_public, exempt=None) if is_confined else None
     try:
         page = await pages.fetch(call, url, FETCH_SECONDS, resolver)
     except pages.OtherHost as moved:
@@ -98,7 +98,7 @@ async def _read(call: Call, url: str, query: str, own_host: str | None) -> str |
     """The user approved the search and not this address, so it must be a public one."""
     from minikit.tools import pages
 
-    resolver = partial(pages.public_addresses, exempt=own_host)
+    resolver = partial(pages.resolve_public, exempt=own_host)
     try:
         page = await pages.fetch(call, url, SEARCH_SECONDS, resolver)
     except pages.OtherHost as moved:

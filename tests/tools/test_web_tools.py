@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from tools_site import Site
 
+from minikit.common.addresses import is_public
 from minikit.tools import pages, web
 from minikit.tools.workspace import Call, Memory, ToolError, Workspace
 
@@ -178,4 +179,4 @@ def test_which_addresses_are_public():
     private = "127.0.0.9 10.0.0.1 172.16.0.1 192.168.0.1 169.254.0.1 100.64.0.1 0.0.0.0 224.0.0.1"
     private += " :: ::1 fe80::1%1 fd00::1 fec0::1 ::ffff:10.0.0.1 64:ff9b::a00:1 2002:a00:1::"
     public = ["93.184.216.34", "2606:2800::1", "64:ff9b::5db8:d822"]
-    assert list(filter(pages.is_public, private.split() + public)) == public
+    assert list(filter(is_public, private.split() + public)) == public

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 
 from mini_agent import ConversationInfo, Replied
 from minikit.common import figures
-from minikit.common.paths import repository_root, state_folder
+from minikit.common.paths import state_folder
 from minikit.common.tasks import in_daemon_thread
 from minikit.config import schema
 from minikit.config.model_names import suggested_names
 from minikit.fronts import piped, wording
-from minikit.fronts.base import EXIT_CODES, CommandLineFront
+from minikit.fronts.base import EXIT_CODES, CommandLineFront, default_mode
 from minikit.fronts.commands import Commands, SlashCommand, model_line, transcript_line
 from minikit.fronts.display import Display
 from minikit.fronts.files import FileIndex
@@ -85,8 +85,8 @@ class InteractiveFront(CommandLineFront):
 
     async def agent_options(self) -> Json:
         options = await super().agent_options() | {"attended": os.isatty(0)}
-        if os.isatty(0) and repository_root(self.settings.cwd):  # so somebody is there, with undo
-            options["default_permission_mode"] = "auto"
+        if os.isatty(0):
+            options["default_permission_mode"] = default_mode(self.settings.cwd)
         return options
 
     async def pick_conversation(self, found: list[ConversationInfo]) -> Path:

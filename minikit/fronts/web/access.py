@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from minikit.common.addresses import LOOPBACK
 from minikit.fronts.web.errors import Refusal
 from minikit.fronts.web.users import User, user_with
 
-LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
@@ -49,7 +49,7 @@ class Access:
     def _is_own(self, host: str) -> bool:
         try:
             name = urlsplit(f"//{host}").hostname or ""
-            if name in LOOPBACK_NAMES or name in self.hosts:
+            if name in LOOPBACK or name in self.hosts:
                 return True
             ipaddress.ip_address(name)  # unlike a name, another site cannot point one at us
         except ValueError:

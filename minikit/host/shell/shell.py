@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from minikit.common.fence import OPEN, Fence
+from minikit.common.text import escape_reminder_end
 from minikit.host.shell import git_guard
 from minikit.host.shell.jobs import Feed, Job, Output
 from minikit.host.shell.processes import Lifeline, end_sessions
@@ -222,14 +223,9 @@ class Shell:
             if (code := job.process.returncode) is not None and not job.is_end_known:
                 job.is_end_known = True
                 job.drain()
-                # What it printed must not be able to end the reminder.
-                output = job.output.tail(NEWS_BYTES).replace(
-                    "</system-reminder", "<\\/system-reminder"
-                )
+                output = escape_reminder_end(job.output.tail(NEWS_BYTES)).strip()
                 status = _exit_status(code)
-                news.append(
-                    prompt("shell/job_ended", id=job_id, status=status, output=output.strip())
-                )
+                news.append(prompt("shell/job_ended", id=job_id, status=status, output=output))
         return news
 
     async def end_commands(self) -> None:

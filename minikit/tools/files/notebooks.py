@@ -16,7 +16,6 @@ from typedefs import Block, Json, text_block
 
 MAX_OUTPUT_CHARS = 4_000
 MAX_IMAGES = 8
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 HEADING = (
     "[A notebook. Edit matches the cells' source. For the raw JSON, Read with encoding=utf-8.]"
 )
@@ -70,7 +69,7 @@ def _joined(text: Any) -> str:
 
 def _output(output: Json, pictures: dict[str, str]) -> str:
     data = output.get("data", {})
-    if kind := next((kind for kind in IMAGE_TYPES if kind in data), None):
+    if kind := next((kind for kind in images.IMAGE_TYPES if kind in data), None):
         label = f"[Image {len(pictures) + 1}]"
         pictures[label] = _joined(data[kind])
         return label

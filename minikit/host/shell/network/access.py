@@ -7,12 +7,11 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
 
-from minikit.common.addresses import is_public
+from minikit.common.addresses import LOOPBACK, is_public
 from typedefs import SetupError
 
 AskHost = Callable[[str], Awaitable[bool | None]]  # None if it could not be asked just now
 
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 WEB_PORTS = (80, 443)
 AUTHORITY = r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[\w-]+(?:\.[\w-]+)*)\.?)(?::(?P<port>\d{1,5}))?"
 

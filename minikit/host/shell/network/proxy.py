@@ -14,8 +14,9 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 import h11
 
-from minikit.common.addresses import is_public
-from minikit.host.shell.network.access import LOOPBACK, Access, Address, split_authority
+from minikit.common.addresses import LOOPBACK, public_addresses
+from minikit.common.proxies import proxy_for
+from minikit.host.shell.network.access import Access, Address, split_authority
 from minikit.host.shell.network.streams import (
     CHUNK,
     MakeSocket,
@@ -25,7 +26,6 @@ from minikit.host.shell.network.streams import (
     refuse,
     relay,
 )
-from minikit.models.client import proxy_for
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -116,9 +116,9 @@ class Proxy:
     async def _connect_outside(self, address: Address, upstream: SplitResult | None) -> Stream:
         if self._access.must_be_public(address):
             if upstream is None:
-                return await _connect_to_any(await _public_addresses(address), address.port)
+                return await _connect_to_any(await public_addresses(address.host), address.port)
             with suppress(socket.gaierror):  # perhaps only the user's proxy can look names up
-                await _public_addresses(address)
+                await public_addresses(address.host)
         tls = None
         if upstream is not None:
             if upstream.scheme not in ("http", "https") or not upstream.hostname:
@@ -135,15 +135,6 @@ class Proxy:
                 address.host, address.port, ssl=tls, happy_eyeballs_delay=NEXT_ADDRESS_SECONDS
             )
         return Stream(reader, writer)
-
-
-async def _public_addresses(address: Address) -> list[str]:
-    """Connect to these: a second look-up could give another answer."""
-    found = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
-    hosts = [str(place[0]) for *_, place in found]
-    if not all(map(is_public, hosts)):
-        raise ValueError("it is not a public address")
-    return hosts
 
 
 async def _connect_to_any(hosts: list[str], port: int) -> Stream:

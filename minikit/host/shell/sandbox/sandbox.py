@@ -5,11 +5,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from minikit.common.fence import OPEN, Fence
+from minikit.common.files import remove_tree
 from minikit.host.shell.git_guard import Mounts
 from minikit.host.shell.sandbox import plans
 from minikit.host.shell.sandbox.aftermath import Aftermath
@@ -183,13 +183,3 @@ class Sandbox:
             "cwd": bytes(self._cwd),
             "environ": [os.fsencode(f"{name}={text}") for name, text in environ.items()],
         }
-
-
-def remove_tree(top: str) -> None:
-    """Overlays and Go's cache leave folders that their owner may not even list or change."""
-    for folder, names, _ in os.walk(top):
-        for path in (os.path.join(folder, name) for name in names):
-            if not os.path.islink(path):
-                with suppress(OSError):
-                    os.chmod(path, 0o700)
-    shutil.rmtree(top, ignore_errors=True)
