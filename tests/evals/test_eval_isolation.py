@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from harness import ROOT
+from minikit.common.fence import Fence
 from minikit.evals.isolation import open_workplace
 from minikit.evals.judge import Judge
 from minikit.evals.tasks import load_tasks
@@ -74,7 +75,9 @@ async def test_landlock_masks_a_folder_but_not_the_project_in_it(
     own = lay_out(tmp_path, files) / "masked/own"
     (tmp_path / "link").symlink_to("masked")
     backend = replace(candidates(landlock, "", own)[0], own_namespaces=own_namespaces)
-    shell = Shell(own, os.environ, [backend], masked=[tmp_path / "masked"])
+    fence = Fence()
+    fence.denied = (tmp_path / "masked",)
+    shell = Shell(own, os.environ, [backend], fence=fence)
     command = "ln ../secret hard; cat hard ../secret ../../link/secret file ../../beside"
     try:
         result = await shell.run(command, 60, confinement=Confinement((own,)))

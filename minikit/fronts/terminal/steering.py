@@ -88,7 +88,7 @@ class Steering:
 
     async def _next_mode(self) -> None:
         async with self._one_change:
-            current = self._agent.state.permission_mode.replace("default", "manual")
+            current = self._agent.state.permission_mode
             later = MODES[MODES.index(current) + 1 :] if current in MODES else ()
             try:
                 for mode in later or MODES:

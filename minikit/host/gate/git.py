@@ -12,8 +12,8 @@ from pathlib import Path
 
 from minikit.common.paths import common_folder, git_folder, repository_root
 from minikit.host.gate import programs
-from minikit.host.gate.actions import MAX_FOLDERS, Action, plain_words
-from minikit.host.gate.script import Command, Script, Word, parse
+from minikit.host.gate.actions import Action, plain_words
+from minikit.host.gate.script import Command, Script, Word
 from minikit.prompts import prompt
 
 # The options that each subcommand may have. One that ends in `=` takes a value.
@@ -105,9 +105,6 @@ def judge(action: Action, hides_files: bool = False) -> GitUse:
     script = action.script
     if script is None or "git" not in script.source:
         return GitUse()
-    if " -F - <<" in script.source and len(action.folders) < MAX_FOLDERS:
-        # The parser loses a lone dash before a here-document.
-        script = parse(script.source.replace(" -F - <<", " -F- <<"), home="/~")
     launched = (words for command in script.commands for words in command.launched())
     calls = [call for words in launched if (call := _call(words, action))]
     if question := next(filter(None, map(_question, calls)), None):

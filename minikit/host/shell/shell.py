@@ -58,23 +58,20 @@ class Shell:
         cwd: Path,
         environ: Mapping[str, str],
         backends: Sequence[Backend] | None = None,
-        masked: Sequence[Path] = (),
         emit: Emit = lambda event: None,
         network: "Network | None" = None,
         fence: Fence = OPEN,
     ) -> None:
         """`backends` are the sandboxes to try, if not those that this machine seems to have.
 
-        Confined commands cannot read the `masked` folders. `network` is closed with the shell,
-        and may also be set later, until the sandbox starts. Behind a closed `fence`, no command
-        runs outside the sandbox.
+        `network` is closed with the shell, and may also be set later, until the sandbox starts.
+        Behind a closed `fence`, no command runs outside the sandbox.
         """
         self.environ = {**fence.variables(environ), **UNATTENDED, "PWD": str(cwd)}  # for commands
         self.network = network
         self._cwd = cwd
         self._users_environ = dict(environ)
         self._backends = backends
-        self._masked = [*masked, *fence.denied]
         self._fence = fence
         self._emit = emit
         self._choice = forced_choice(environ)
@@ -125,7 +122,7 @@ class Shell:
                 self._cwd,
                 self._users_environ,
                 self.scratch,
-                self._masked,
+                self._fence.denied,
                 self._emit,
                 self.network,
                 self._fence,
