@@ -41,7 +41,7 @@ from minikit.host.gate.proposal import Proposal, Toolset
 from minikit.host.hooks.dispatch import Hooks
 from minikit.host.limits import Budget, Repeats
 from minikit.host.mcp.servers import BARE_BASH, Route
-from minikit.host.options import Functions, Options, Task, blocks_of
+from minikit.host.options import Functions, Options
 from minikit.host.runs import ENCLOSING_AGENTS, INTERRUPTED, Work
 from minikit.host.session import Session
 from minikit.host.transcript import pending
@@ -86,6 +86,7 @@ from typedefs import (
     SetupError,
     State,
     StateChanged,
+    Task,
     TextDelta,
     ThinkingDelta,
     ToolCall,
@@ -94,6 +95,7 @@ from typedefs import (
     ToolResult,
     ToolStarted,
     Usage,
+    blocks_of,
     text_block,
     text_of,
 )  # fmt: skip

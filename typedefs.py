@@ -36,6 +36,7 @@ class ContextFullError(ModelError):
 
 # A content block in Anthropic's shape: text, image, thinking, tool_use, tool_result and so on.
 Block = Json
+Task = str | list[Block] | None
 
 REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "text": {"text": str},
@@ -61,6 +62,17 @@ def is_block(block: Any) -> bool:
 
 def text_block(text: str) -> Block:
     return {"type": "text", "text": text}
+
+
+def blocks_of(task: Task) -> list[Block]:
+    blocks = [text_block(task)] if isinstance(task, str) else task or []
+    for block in blocks:
+        if not is_block(block) or block["type"] not in ("text", "image", "tool_result"):
+            raise SetupError(
+                f"{str(block)[:80]} is not a content block. A task is text, or a list of text, "
+                "image and tool_result blocks in Anthropic's shape."
+            )
+    return blocks
 
 
 def text_of(content: str | list[Block]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 MAX_FOLDER_NAME = 200
+WORKTREES = Path(".claude/worktrees")  # where --worktree puts them, in the main tree
 
 
 def home(environ: Mapping[str, str]) -> Path:
@@ -15,6 +16,11 @@ def home(environ: Mapping[str, str]) -> Path:
 
 def repository_root(folder: Path) -> Path | None:
     return next((top for top in (folder, *folder.parents) if os.path.exists(top / ".git")), None)
+
+
+def main_tree_of(root: Path) -> Path:
+    """The tree that --worktree made this one from, or else this one."""
+    return root.parents[2] if root.parent.parts[-2:] == WORKTREES.parts else root
 
 
 def claude_home(environ: Mapping[str, str]) -> Path:

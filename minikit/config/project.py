@@ -11,18 +11,17 @@ from typing import Annotated, Any, TypeVar
 
 from minikit.common.fence import OPEN, Fence
 from minikit.common.files import parse_json, read_json, read_text
-from minikit.common.paths import claude_home, repository_root
+from minikit.common.paths import claude_home, main_tree_of, repository_root
 from minikit.config import schema
 from minikit.config.schema import AnyText, Model, Name, OnlyTrue, Rule
 from minikit.config.settings import Settings
-from minikit.config.trust import Trust, item, write_local_settings
+from minikit.config.trust import Trust, item
 from typedefs import Emit, Json, Notice, SetupError
 
 MODES = {"default": "manual", "dontAsk": "manual"} | {
     mode: mode for mode in ("manual", "acceptEdits", "auto", "plan", "bypassPermissions")
 }
 FILE_NAMES = ("settings", "settings.local")
-WORKTREES = Path(".claude/worktrees")  # where --worktree puts them, in the main tree
 # Each key that only restricts, and the kind of its entries.
 RESTRICTIONS = {
     "permissions.deny": "deny",
@@ -184,6 +183,8 @@ class Project:
 
     def _save(self, kind: str, texts: tuple[str, ...], *keys: str) -> None:
         """Add to a list in the local file, and trust what was added."""
+        from minikit.config.local_settings import write_local_settings
+
         if self.settings.confine:
             raise SetupError("A confined agent saves none.")
         path = self.local_path
@@ -243,11 +244,6 @@ class Project:
                 # The user's own file may be among these, and that one counts in full.
                 if folder.is_relative_to(root):
                     self._ignored.setdefault(path, _ignored_keys(document, frozenset(RESTRICTIONS)))
-
-
-def main_tree_of(root: Path) -> Path:
-    """The tree that --worktree made this one from, or else this one."""
-    return root.parents[2] if root.parent.parts[-2:] == WORKTREES.parts else root
 
 
 def _given_settings(given: str, cwd: Path) -> tuple[Path, Json]:

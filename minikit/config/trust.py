@@ -2,19 +2,13 @@
 
 import hashlib
 import json
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
-from minikit.common import own_files
-from minikit.common.files import read_json, read_text, write_text
-from minikit.common.git import Git, GitError
-from minikit.common.paths import repository_root, state_folder
+from minikit.common.files import read_json, write_text
+from minikit.common.paths import state_folder
 from minikit.config.settings import Settings
-from typedefs import Ask, Emit, Json, Notice, Question, SetupError
-
-LOCAL_FILES = ("settings.local.json", "settings.local.json.bak")
+from typedefs import Ask, Emit, Notice, Question, SetupError
 
 
 class Trust:
@@ -71,75 +65,3 @@ def item(kind: str, value: object) -> str:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
-
-
-def write_local_settings(path: Path, document: Json, environ: Mapping[str, str]) -> None:
-    """Keeps the file out of the user's commits, without changing a tracked file. It blocks."""
-    text = own_files.texts[str(path)] = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
-    _keep_out_of_git(path, environ)
-    if path.exists() and not _is_plain_json(read_text(path)):
-        backup = path.with_suffix(".json.bak")
-        _keep_out_of_git(backup, environ)
-        write_text(backup, read_text(path))  # it may hold comments
-    write_text(path, text)
-
-
-def _is_plain_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except ValueError:
-        return not text.strip()
-    return True
-
-
-def _keep_out_of_git(path: Path, environ: Mapping[str, str]) -> None:
-    """Make git ignore one of LOCAL_FILES, which need not exist yet."""
-    root = repository_root(path.parent)
-    git = Git.at(root, environ) if root else None
-    try:
-        if git:
-            _ignore(git, path)
-        else:
-            _create_gitignore(path.parent)  # for a repository that is made later
-    except (OSError, GitError) as error:
-        raise SetupError(f"Cannot make git ignore {path}: {error}.") from error
-
-
-def _ignore(git: Git, path: Path) -> None:
-    name = path.relative_to(git.root)
-    if git.run("ls-files", "--", f":(literal){name}"):
-        raise SetupError(f"Git tracks {path}. To save rules there, run git rm --cached on it.")
-    if not _is_ignored(git, path):
-        _exclude(git, f"**/{path.parent.name}/{path.name}")
-    if not _is_ignored(git, path):  # a `!` pattern in a .gitignore outranks the exclude file
-        _create_gitignore(path.parent)
-    if not _is_ignored(git, path):
-        raise SetupError(f"Git would commit {path}. Add it to {path.with_name('.gitignore')}.")
-
-
-def _is_ignored(git: Git, path: Path) -> bool:
-    try:
-        git.run("check-ignore", "--quiet", "--", f"./{path.relative_to(git.root)}")
-    except GitError:
-        return False
-    return True
-
-
-def _exclude(git: Git, pattern: str) -> None:
-    """Add to the repository's own ignore file, which its worktrees share."""
-    answer = git.run("rev-parse", "--git-path", "info/exclude")
-    path = git.root / os.fsdecode(answer.removesuffix(b"\n"))
-    path.parent.mkdir(exist_ok=True)
-    old = path.read_bytes() if path.exists() else b""
-    if pattern.encode() not in old.splitlines():
-        gap = "\n" if old and not old.endswith(b"\n") else ""
-        with path.open("ab") as file:
-            file.write(f"{gap}{pattern}\n".encode())
-
-
-def _create_gitignore(folder: Path) -> None:
-    """One that is there already is the user's, and is left alone."""
-    path = folder / ".gitignore"
-    if not os.path.lexists(path):
-        folder.mkdir(exist_ok=True)
-        path.write_text("".join(f"/{name}\n" for name in (path.name, *LOCAL_FILES)))

@@ -12,8 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from minikit.common.git import Git, GitError
-from minikit.common.paths import repository_root
-from minikit.config.project import WORKTREES, main_tree_of
+from minikit.common.paths import WORKTREES, main_tree_of, repository_root
 from typedefs import SetupError
 
 NAME = re.compile(r"[A-Za-z0-9][\w-]*(\.[\w-]+)*", re.ASCII)

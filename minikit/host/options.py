@@ -1,4 +1,4 @@
-"""The keywords of `Agent` and `run_agent`, and their tasks. The settings check the values."""
+"""The keywords of `Agent` and `run_agent`. The settings check the values."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
@@ -6,18 +6,13 @@ from typing import Any, TypedDict
 
 from typedefs import (
     Answer,
-    Block,
     Emit,
     Json,
     Question,
-    SetupError,
     ToolCall,
     Wrapper,
-    is_block,
-    text_block,
 )
 
-Task = str | list[Block] | None
 Functions = Sequence[Callable[..., Any]]
 Asker = Callable[[Question], Answer | bool | Awaitable[Answer | bool]]
 
@@ -72,14 +67,3 @@ class Options(TypedDict, total=False):
     env_file: str | Path | None
     verbose: bool | None
     otel: bool | None
-
-
-def blocks_of(task: Task) -> list[Block]:
-    blocks = [text_block(task)] if isinstance(task, str) else task or []
-    for block in blocks:
-        if not is_block(block) or block["type"] not in ("text", "image", "tool_result"):
-            raise SetupError(
-                f"{str(block)[:80]} is not a content block. A task is text, or a list of text, "
-                "image and tool_result blocks in Anthropic's shape."
-            )
-    return blocks

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from minikit.common.tasks import call_either
-from minikit.host.options import Asker, Task, blocks_of
+from minikit.host.options import Asker
 from typedefs import (
     Answer,
     Answered,
@@ -25,6 +25,8 @@ from typedefs import (
     Outcome,
     Question,
     SetupError,
+    Task,
+    blocks_of,
     text_of,
 )
 

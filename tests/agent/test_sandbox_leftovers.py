@@ -8,7 +8,7 @@ import pytest
 from test_sandbox import box, is_held, only, until  # noqa: F401
 from test_sandbox_life import FULL, patterns, shell  # noqa: F401
 
-from minikit.config.trust import write_local_settings
+from minikit.config.local_settings import write_local_settings
 
 pytestmark = pytest.mark.anyio
 
