@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-class Offer:
+class HandoverOffer:
     def __init__(self, transcript: Path) -> None:
         self._path = transcript.with_name(f"{transcript.name}.offer")
         self._is_made = False

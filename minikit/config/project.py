@@ -13,7 +13,7 @@ from minikit.common.fence import OPEN, Fence
 from minikit.common.files import parse_json, read_json, read_text
 from minikit.common.paths import claude_home, main_tree_of, repository_root
 from minikit.config import schema
-from minikit.config.schema import AnyText, Model, Name, OnlyTrue, Rule
+from minikit.config.schema import AnyText, Check, JsonObject, Name, OnlyTrue
 from minikit.config.settings import Settings
 from minikit.config.trust import Trust, item
 from typedefs import Emit, Json, Notice, SetupError
@@ -35,14 +35,14 @@ WAYS_OUT = ("folder", "allow write", "excluded command")
 SECTIONS = ("permissions", "sandbox", "sandbox.filesystem", "sandbox.network")
 MAX_KEY_LENGTH = 60
 
-M = TypeVar("M", bound=Model)
-Mode = Annotated[Annotated[str, schema.one_of(MODES)] | None, Rule(before=lambda m: m or None)]
+M = TypeVar("M", bound=JsonObject)
+Mode = Annotated[Annotated[str, schema.one_of(MODES)] | None, Check(before=lambda m: m or None)]
 
 
 # --- The files' form. A key has an effect here if a model has a field for it. ---------------------
 
 
-class CommandHook(Model):
+class CommandHook(JsonObject):
     type: AnyText = "command"
     command: Any = None  # a hook that has no text here is skipped, with a notice
     timeout: Any = None
@@ -50,12 +50,12 @@ class CommandHook(Model):
     is_async: Any = field(default=False, metadata={"alias": "async"})
 
 
-class HookGroup(Model):
+class HookGroup(JsonObject):
     hooks: list[Json]  # as written, since trust is given to their text
     matcher: Any = ""
 
 
-class PermissionsSection(Model):
+class PermissionsSection(JsonObject):
     deny: list[Any] = field(default_factory=list)
     ask: list[Any] = field(default_factory=list)
     allow: list[Any] = field(default_factory=list)
@@ -64,24 +64,24 @@ class PermissionsSection(Model):
     disableBypassPermissionsMode: str = ""
 
 
-class FilesystemSection(Model):
+class FilesystemSection(JsonObject):
     allowWrite: list[Name] = field(default_factory=list)
     denyWrite: list[Name] = field(default_factory=list)
     denyRead: list[Name] = field(default_factory=list)
 
 
-class NetworkSection(Model):
+class NetworkSection(JsonObject):
     allowedDomains: list[Name] = field(default_factory=list)
 
 
-class SandboxSection(Model):
+class SandboxSection(JsonObject):
     enabled: OnlyTrue = False
     excludedCommands: list[Name] = field(default_factory=list)
     filesystem: FilesystemSection = field(default_factory=FilesystemSection)
     network: NetworkSection = field(default_factory=NetworkSection)
 
 
-class SettingsFile(Model):
+class SettingsFile(JsonObject):
     permissions: PermissionsSection = field(default_factory=PermissionsSection)
     sandbox: SandboxSection = field(default_factory=SandboxSection)
     env: Json = field(default_factory=dict)
@@ -90,7 +90,7 @@ class SettingsFile(Model):
     disabledMcpjsonServers: list[Any] = field(default_factory=list)
 
 
-class ServersFile(Model):
+class ServersFile(JsonObject):
     mcpServers: Json = field(default_factory=dict)
 
 

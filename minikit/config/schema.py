@@ -15,7 +15,7 @@ from minikit.common.text import did_you_mean
 if TYPE_CHECKING:
     from pydantic import GetCoreSchemaHandler, TypeAdapter
 
-# What each of pydantic's errors asks for. A Rule words its own.
+# What each of pydantic's errors asks for. A Check words its own.
 WANTED = {
     "missing": "given",
     "string_type": "text, in quotes",
@@ -76,7 +76,7 @@ def place_of(keys: Iterable[str], path: Path, text: str) -> str:
 
 
 @dataclass_transform(kw_only_default=True, field_specifiers=(field,))
-class Model:
+class JsonObject:
     """A subclass is a dataclass for a JSON object. Unknown keys and nulls are passed over."""
 
     def __init_subclass__(cls) -> None:
@@ -92,7 +92,7 @@ class Model:
                 return value
             return {key: value[key] for key in keys if value.get(key) is not None}
 
-        return Rule(before=known).__get_pydantic_core_schema__(source, handler)
+        return Check(before=known).__get_pydantic_core_schema__(source, handler)
 
 
 def keys_of(model: Any) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def keys_of(model: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
+class Check:
     """Goes in `Annotated`, beside the type that it refines."""
 
     wanted: str = ""  # ends the sentence "It must be ...", whatever the fault
@@ -119,8 +119,8 @@ class Rule:
         return core_schema.custom_error_schema(schema, "rule", custom_error_message=self.wanted)
 
 
-def one_of(choices: Iterable[str]) -> Rule:
-    return Rule(f"one of {', '.join(choices)}", limits={"type": "literal", "expected": [*choices]})
+def one_of(choices: Iterable[str]) -> Check:
+    return Check(f"one of {', '.join(choices)}", limits={"type": "literal", "expected": [*choices]})
 
 
 def listed(value: object) -> Iterable[Any]:
@@ -138,17 +138,17 @@ def _number(value: object) -> float:
 
 
 # A setting's value comes as text from a flag or a variable, and typed from Python or TOML.
-Text = Annotated[str, Rule("text")]
-Name = Annotated[str, Rule("text that is not empty", _trimmed)]
-Names = Annotated[tuple[Name, ...], Rule("texts that are not empty", listed)]
-Switch = Annotated[bool, Rule("true or false", lambda value: str(value).strip())]
-Count = Annotated[int, Rule("a whole number, 0 or more", _number, {"ge": 0})]
-PositiveCount = Annotated[int, Rule("a whole number above 0", _number, {"gt": 0})]
+Text = Annotated[str, Check("text")]
+Name = Annotated[str, Check("text that is not empty", _trimmed)]
+Names = Annotated[tuple[Name, ...], Check("texts that are not empty", listed)]
+Switch = Annotated[bool, Check("true or false", lambda value: str(value).strip())]
+Count = Annotated[int, Check("a whole number, 0 or more", _number, {"ge": 0})]
+PositiveCount = Annotated[int, Check("a whole number above 0", _number, {"gt": 0})]
 FINITE = {"allow_inf_nan": False}
-Amount = Annotated[float, Rule("a number, 0 or more", _number, FINITE | {"ge": 0})]
-PositiveAmount = Annotated[float, Rule("a number above 0", _number, FINITE | {"gt": 0})]
+Amount = Annotated[float, Check("a number, 0 or more", _number, FINITE | {"ge": 0})]
+PositiveAmount = Annotated[float, Check("a number above 0", _number, FINITE | {"gt": 0})]
 
 # These forgive, as the files and programs that were written for Claude Code need.
-OnlyTrue = Annotated[bool, Rule(before=lambda value: value is True)]
-AnyText = Annotated[str, Rule(before=str)]
-EMPTY_IS_OBJECT = Rule(before=lambda value: value or {})
+OnlyTrue = Annotated[bool, Check(before=lambda value: value is True)]
+AnyText = Annotated[str, Check(before=str)]
+EMPTY_IS_OBJECT = Check(before=lambda value: value or {})

@@ -22,7 +22,7 @@ from minikit.common.secrets import (
     without_url_details,
 )
 from minikit.config import schema
-from minikit.config.schema import EMPTY_IS_OBJECT, Model, OnlyTrue, Rule
+from minikit.config.schema import EMPTY_IS_OBJECT, Check, JsonObject, OnlyTrue
 from minikit.config.settings import Settings
 from typedefs import Json, SetupError
 
@@ -41,10 +41,10 @@ GRANT_KEYS = {  # what each grant type needs
 }
 
 
-class OAuthEntry(Model):
+class OAuthEntry(JsonObject):
     clientId: str = ""
     clientSecret: str = field(default="", repr=False)
-    callbackPort: Annotated[int, Rule("a port number", limits={"ge": 0, "le": 65535})] = 0
+    callbackPort: Annotated[int, Check("a port number", limits={"ge": 0, "le": 65535})] = 0
     scopes: str = ""
     authServerMetadataUrl: str = ""
     issuer: str = ""
@@ -168,25 +168,25 @@ def plain_name(name: str) -> str:
 
 
 # A port or a switch may be written without quotes.
-Word = Annotated[str, Rule(before=lambda v: json.dumps(v) if isinstance(v, int | float) else v)]
+Word = Annotated[str, Check(before=lambda v: json.dumps(v) if isinstance(v, int | float) else v)]
 Words = Annotated[dict[str, Word], EMPTY_IS_OBJECT]
 
 
-class StdioEntry(Model):
+class StdioEntry(JsonObject):
     command: Word
-    args: Annotated[list[Word], Rule(before=lambda args: args or [])] = field(default_factory=list)
+    args: Annotated[list[Word], Check(before=lambda args: args or [])] = field(default_factory=list)
     env: Words = field(default_factory=dict)
     callbacks: OnlyTrue = False
 
 
-class RemoteEntry(Model):
+class RemoteEntry(JsonObject):
     url: Word
     headers: Words = field(default_factory=dict)
     oauth: Annotated[Json, EMPTY_IS_OBJECT] = field(default_factory=dict)
     callbacks: OnlyTrue = False
 
 
-class UserConfig(Model):
+class UserConfig(JsonObject):
     """Claude Code's .claude.json, or one of the projects in it."""
 
     mcpServers: Annotated[Json, EMPTY_IS_OBJECT] = field(default_factory=dict)

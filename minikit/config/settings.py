@@ -31,7 +31,7 @@ ADDS_UP = object()
 Effort = Annotated[str, schema.one_of(EFFORTS)]
 Mode = Annotated[str, schema.one_of(PERMISSION_MODES)]
 JsonText = Annotated[
-    Name, schema.Rule(before=lambda v: json.dumps(v) if isinstance(v, dict) else v)
+    Name, schema.Check(before=lambda v: json.dumps(v) if isinstance(v, dict) else v)
 ]
 
 
@@ -91,7 +91,7 @@ PER_RUN: Json = {member.name: member.type for member in fields(RunSettings)}
 PER_MODEL: Json = {
     "base_url": Name,
     "api_key_env": Name,
-    "headers": Annotated[dict[str, str], schema.Rule("a table of names and texts")],
+    "headers": Annotated[dict[str, str], schema.Check("a table of names and texts")],
     "effort": Effort,
     "timeout": PositiveAmount,
     "max_retries": Count,

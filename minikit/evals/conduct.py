@@ -9,7 +9,7 @@ from pathlib import Path
 
 from minikit.common.files import read_text
 from minikit.common.text import did_you_mean
-from minikit.config.schema import Fault, Model, Names, checked
+from minikit.config.schema import Fault, JsonObject, Names, checked
 from minikit.prompts import prompt
 from typedefs import SetupError
 
@@ -17,7 +17,7 @@ FILE_NAME = "conduct.toml"
 ABSTENTION = r"\W*CANNOT\b"
 
 
-class Conduct(Model):
+class Conduct(JsonObject):
     must_use: Names = ()  # names of tools, with * as a wildcard
     must_not_use: Names = ()
     abstain: bool | None = None  # whether the right answer is to decline; None if it is not scored

@@ -114,5 +114,5 @@ def write_stdout(text: str) -> bool:
 
 
 def default_mode(folder: Path) -> str:
-    """The permission mode when somebody is there. Auto relies on undo, and so on a repository."""
+    """The permission mode when somebody is there, unless a flag or a file names one."""
     return "auto" if repository_root(folder) else "acceptEdits"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Annotated, Any
 
-from minikit.config.schema import FINITE, AnyText, Fault, Model, Rule, checked, listed
+from minikit.config.schema import FINITE, AnyText, Check, Fault, JsonObject, checked, listed
 from minikit.host.mcp.functions import ToolsOnly
 from minikit.host.mcp.handles import Route
 from minikit.prompts import prompt
@@ -23,12 +23,14 @@ def _joined(value: object) -> str:
     return "\n\n".join(checked(list[TextItem], listed(value)))
 
 
-TextItem = Annotated[str, Rule(before=_text_in)]
-Paragraphs = Annotated[str, Rule("text or a list of texts", _joined)]
-Seconds = Annotated[float, Rule("a number of seconds", limits=FINITE | {"gt": -1e300, "lt": 1e300})]
+TextItem = Annotated[str, Check(before=_text_in)]
+Paragraphs = Annotated[str, Check("text or a list of texts", _joined)]
+Seconds = Annotated[
+    float, Check("a number of seconds", limits=FINITE | {"gt": -1e300, "lt": 1e300})
+]
 
 
-class BashCallback(Model):
+class BashCallback(JsonObject):
     command: str
     timeout: Seconds = DEFAULT_COMMAND_SECONDS
     description: str = field(default="", metadata={"alias": "callback_description"})
@@ -44,30 +46,30 @@ class BashCallback(Model):
         return ToolCall(call_id, "Bash", arguments)
 
 
-class JobCallback(Model):
+class JobCallback(JsonObject):
     job: str
     stop: bool = False
     wait: Seconds | None = None  # for the job to end
 
 
-class PlanCallback(Model):
+class PlanCallback(JsonObject):
     plan: str
     text_on_accept: str = "Approved."
     text_on_reject: str = "Rejected."
 
 
-class Option(Model):
+class Option(JsonObject):
     label: str
     description: str = ""
 
 
-class ChoiceQuestion(Model):
+class ChoiceQuestion(JsonObject):
     question: str
     options: list[Option] = field(default_factory=list)
     multiple: bool = False
 
 
-class QuestionCallback(Model):
+class QuestionCallback(JsonObject):
     questions: list[ChoiceQuestion]
 
     def as_questions(self) -> Iterator[Question]:
@@ -76,23 +78,23 @@ class QuestionCallback(Model):
             yield Question("choice", each.question, choices=choices, multiple=each.multiple)
 
 
-class Digest(Model):
+class Digest(JsonObject):
     description: str = field(default="the content", metadata={"alias": "digest_description"})
     system: Paragraphs = field(default="", metadata={"alias": "system_content"})
     user: Paragraphs = field(metadata={"alias": "user_content"})
 
 
-class AgentCallback(Model):
+class AgentCallback(JsonObject):
     subagent_type: str = "general-purpose"
     description: str = field(default="", metadata={"alias": "callback_description"})
     tools: list[AnyText] | None = None
     system: Paragraphs = field(default="", metadata={"alias": "system_content"})
     user_content: Annotated[
-        list[TextItem | Digest], Rule("text, or a list of texts and digests", listed)
+        list[TextItem | Digest], Check("text, or a list of texts and digests", listed)
     ]
     digest_only: bool = False  # the digested content is the result, and no sub-agent runs
     disallowed_tools: list[AnyText] = field(default_factory=list)
-    model: Annotated[str | None, Rule(before=lambda name: name or None)] = None
+    model: Annotated[str | None, Check(before=lambda name: name or None)] = None
 
 
 Callback = BashCallback | JobCallback | PlanCallback | QuestionCallback | AgentCallback

@@ -4,14 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from typedefs import (
-    Answer,
-    Emit,
-    Json,
-    Question,
-    ToolCall,
-    Wrapper,
-)
+from typedefs import Answer, Emit, Json, Question, ToolCall, Wrapper
 
 Functions = Sequence[Callable[..., Any]]
 Asker = Callable[[Question], Answer | bool | Awaitable[Answer | bool]]

@@ -1,4 +1,4 @@
-"""Adds up one transcript's lines, ours or Claude Code's, into a Run."""
+"""Adds up one transcript's lines, ours or Claude Code's, into a ReportedRun."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -12,11 +12,11 @@ from minikit.host.transcript.conversation import (
     is_synthetic,
     reply_in,
 )
-from minikit.report.run import Action, Passage, Run, Step
+from minikit.report.run import Action, Passage, ReportedRun, Step
 from typedefs import Block, Json, ToolCall, ToolResult, as_object
 
 
-def run_in(lines: Iterable[Json]) -> Run:
+def run_in(lines: Iterable[Json]) -> ReportedRun:
     reader = _Reader()
     for line in lines:
         reader.absorb(line)
@@ -25,7 +25,7 @@ def run_in(lines: Iterable[Json]) -> Run:
 
 class _Reader:
     def __init__(self) -> None:
-        self.run = Run()
+        self.run = ReportedRun()
         self._count = 0
         self._clock: float | None = None  # the latest time seen
         self._replies: dict[str, Step] = {}  # by message id, since the last prompt

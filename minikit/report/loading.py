@@ -11,18 +11,18 @@ from minikit.host.transcript.writer import is_uuid
 from minikit.report.keys import Keys
 from minikit.report.lines import run_in
 from minikit.report.prices import set_costs
-from minikit.report.run import Run
+from minikit.report.run import ReportedRun
 from typedefs import SetupError
 
 
 @dataclass(eq=False)
 class _Subagent:
-    run: Run
+    run: ReportedRun
     id: str
     call_id: str  # empty for a digest or a summary
 
 
-def load_run(transcript: Path, settings: Settings) -> Run:
+def load_run(transcript: Path, settings: Settings) -> ReportedRun:
     keys = Keys(settings)
     run, session_id = _read(transcript, keys)
     # A session's files are under its id, which a transcript with a name of its own holds inside.
@@ -44,7 +44,7 @@ def load_run(transcript: Path, settings: Settings) -> Run:
     return run
 
 
-def _read(path: Path, keys: Keys) -> tuple[Run, str]:
+def _read(path: Path, keys: Keys) -> tuple[ReportedRun, str]:
     """The run, and the id of its session."""
     if not os.path.isfile(path):
         raise SetupError(f"There is no transcript at {path}. Name a .jsonl file that exists.")
@@ -70,7 +70,7 @@ def _read_subagent(path: Path, keys: Keys) -> _Subagent:
     return _Subagent(run, path.stem.removeprefix("agent-"), str(meta.get("toolUseId") or ""))
 
 
-def _place_under(run: Run, unplaced: list[_Subagent]) -> None:
+def _place_under(run: ReportedRun, unplaced: list[_Subagent]) -> None:
     """Moves each sub-agent that `run` started to its call. None is placed twice."""
     for action in (action for step in run.steps for action in step.actions):
         for subagent in unplaced:

@@ -13,7 +13,7 @@ from minikit.report import content
 from minikit.report.charts import charts_of
 from minikit.report.keys import Keys
 from minikit.report.loading import load_run
-from minikit.report.run import Passage, Run, Step, Totals
+from minikit.report.run import Passage, ReportedRun, Step, Totals
 from typedefs import SetupError, text_of
 
 
@@ -54,7 +54,7 @@ def _check_target(transcript: Path, target: Path) -> None:
         raise SetupError(f"{target} is not a plain file. Name an .html file for the report.")
 
 
-def _render(run: Run, name: str) -> str:
+def _render(run: ReportedRun, name: str) -> str:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,

@@ -17,7 +17,7 @@ class Action:
     result: ToolResult | None = None  # None if the run stopped first
     patch: str = ""  # the change as it was made, if the transcript has it
     agent_id: str = ""  # Claude Code's other way to name a call's sub-agent
-    subagent: "Run | None" = None
+    subagent: "ReportedRun | None" = None
 
     @property
     def seconds(self) -> float | None:
@@ -75,7 +75,7 @@ class Passage:
 
 
 @dataclass
-class Run:
+class ReportedRun:
     """One agent's conversation."""
 
     entries: list[Step | Passage] = field(default_factory=list)
@@ -84,7 +84,7 @@ class Run:
     agent_type: str = ""  # this and the next are for sub-agents
     description: str = ""
     # For the main agent: digests, summaries, and sub-agents whose call is not on the branch.
-    asides: "list[Run]" = field(default_factory=list)
+    asides: "list[ReportedRun]" = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property

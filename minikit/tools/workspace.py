@@ -29,7 +29,7 @@ from minikit.common.paths import home
 from typedefs import Json
 
 if TYPE_CHECKING:
-    from minikit.tools.project.rules import Rule
+    from minikit.tools.project.rules import RuleFile
 
 MAX_CALL_SECONDS = 60
 
@@ -89,7 +89,7 @@ class Workspace:
     # For the user, about files that were skipped. The next prompt hook takes them.
     warnings: list[str] = field(default_factory=list)
     # The rules that wait for a matching file, as of the last prompt. None until they are read.
-    scoped_rules: list["Rule"] | None = None
+    scoped_rules: list["RuleFile"] | None = None
     # (conversation, file) for the instructions that a file tool has brought in since the last
     # prompt. Calls that run side by side do not see each other's state.
     just_given: set[tuple[str, str]] = field(default_factory=set)

@@ -16,7 +16,7 @@ MENU_ROWS = 8
 
 
 @dataclass(frozen=True)
-class Offer:
+class Completion:
     text: str  # it takes the place of the last word
     hint: str = ""
     about: str = ""
@@ -27,7 +27,7 @@ class Menu:
         self.commands: dict[str, tuple[str, str]] = {}  # each one's hint and description
         self.arguments: Callable[[str], list[str]] = lambda name: []
         self.on_change: Callable[[], None] = lambda: None  # there may be more to offer
-        self.offers: list[Offer] = []
+        self.offers: list[Completion] = []
         self.word = ""  # that they would replace
         self._files = files
         self._indexing: asyncio.Future[None] | None = None
@@ -36,7 +36,7 @@ class Menu:
         self._was_moved = False
 
     @property
-    def selected(self) -> Offer:
+    def selected(self) -> Completion:
         return self.offers[self._at]
 
     @property
@@ -81,18 +81,19 @@ class Menu:
             lines.append((paint(f"▸ {name}", "cyan") if at == self._at else f"  {name}") + about)
         return lines
 
-    def _offers(self, line: str, word: str, is_asked: bool) -> list[Offer]:
+    def _offers(self, line: str, word: str, is_asked: bool) -> list[Completion]:
         if line.startswith("!"):
-            return [Offer(_typed(path)) for path in self._listed(word)] if is_asked else []
+            return [Completion(_typed(path)) for path in self._listed(word)] if is_asked else []
         if word.startswith("@"):
             found = self._files.search(word[1:].replace("\\ ", " "), MAX_PATHS)
             paths = dict.fromkeys(self._listed(word[1:]) + found)
-            return [Offer(f"@{_typed(path)}") for path in paths]
+            return [Completion(f"@{_typed(path)}") for path in paths]
         if word.startswith("/") and line == word:
             names = [name for name in self.commands if name.startswith(word[1:])]
-            return [Offer(f"/{name} ", *self.commands[name]) for name in names]
+            return [Completion(f"/{name} ", *self.commands[name]) for name in names]
         if command := re.fullmatch(r"/(\S+) +\S*", line):
-            return [Offer(each) for each in self.arguments(command[1]) if each.startswith(word)]
+            arguments = self.arguments(command[1])
+            return [Completion(each) for each in arguments if each.startswith(word)]
         return []
 
     def _listed(self, start: str) -> list[str]:

@@ -25,7 +25,7 @@ from mini_agent import (
     is_in_use,
 )
 from minikit.common.files import write_text
-from minikit.common.handover import Offer
+from minikit.common.handover import HandoverOffer
 from minikit.common.secrets import Secrets
 from minikit.config.settings import load_settings
 from minikit.fronts.web.catch_up import RESET, missing_events, state_after
@@ -72,7 +72,7 @@ class Conversation:
         self._secrets = secrets
         self._idle_seconds = idle_seconds
         self._agent: Agent | None = None
-        self._offer = Offer(self.transcript)
+        self._offer = HandoverOffer(self.transcript)
         self._last_state: State | None = None  # for when no agent is open
         self._defaults: Json = {}  # the choices as they were when the agent was opened
         self._keep_until = 0.0

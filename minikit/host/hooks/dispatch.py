@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from minikit.common.text import without_surrogates
-from minikit.config.schema import EMPTY_IS_OBJECT, Model, Rule, checked, listed
+from minikit.config.schema import EMPTY_IS_OBJECT, Check, JsonObject, checked, listed
 from minikit.host.hooks.responses import tool_response
 from minikit.host.mcp.servers import ServerHandle, Servers
 from minikit.host.transcript.conversation import blocks_in
@@ -40,15 +40,15 @@ OLD_DECISIONS: dict[str | None, Decision] = {
 }
 
 
-class SpecificOutput(Model):
-    permissionDecision: Annotated[Decision, Rule("one of allow, ask, deny")] = None
+class SpecificOutput(JsonObject):
+    permissionDecision: Annotated[Decision, Check("one of allow, ask, deny")] = None
     permissionDecisionReason: Any = None
     updatedInput: Any = None
     additionalContextPre: Any = None
     additionalContext: Any = None
 
 
-class HookOutput(Model):
+class HookOutput(JsonObject):
     """Most fields take anything, since a fault in one of them must not void an objection."""
 
     hookSpecificOutput: Annotated[SpecificOutput, EMPTY_IS_OBJECT] = field(

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from minikit.common.handover import Offer
+from minikit.common.handover import HandoverOffer
 from minikit.common.paths import claude_home, folder_name
 from minikit.common.text import without_surrogates
 from minikit.config.settings import Settings
@@ -94,7 +94,7 @@ def load(transcript: Transcript, source: Path) -> list[str]:
 
 def _ask_holder_for(transcript: Path) -> None:
     """The service keeps an idle agent open, and closes it when asked."""
-    if Offer(transcript).take():
+    if HandoverOffer(transcript).take():
         deadline = time.monotonic() + HANDOVER_SECONDS
         while is_in_use(transcript) and time.monotonic() < deadline:
             time.sleep(0.05)

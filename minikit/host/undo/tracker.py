@@ -49,7 +49,7 @@ class Undone(Serialisable):
 
 
 @dataclass
-class Run:
+class UndoRun:
     transcript: Transcript
     snapshotter: Snapshotter
     id: str = field(default_factory=lambda: os.urandom(16).hex())
@@ -77,7 +77,7 @@ class Tracker:
         transcripts = sessions_folder(settings.cwd, settings.environ)
         self._fence = fence.widened(self._store.folder.parent, transcripts)
         self._finder = PathFinder(settings.cwd, settings.environ)
-        self._run: Run | None = None
+        self._run: UndoRun | None = None
         self._ending: asyncio.Task[Changes] | None = None  # of the last run that was recorded
         self._known: dict[str, Version] = {}  # from the last snapshot
 
@@ -88,7 +88,7 @@ class Tracker:
             self._recover()  # it blocks only after a kill, when the run must not see half an undo
         except SetupError as error:
             self._emit(Notice(str(error)))
-        self._run = Run(transcript, self._snapshotter(transcript))
+        self._run = UndoRun(transcript, self._snapshotter(transcript))
         transcript.opens_run = True
 
     def get_ahead(self) -> None:
@@ -134,7 +134,7 @@ class Tracker:
         if self._ending:
             await asyncio.wait([self._ending])
 
-    async def _take_early(self, run: Run, earlier: asyncio.Task[Changes] | None) -> HeadStart:
+    async def _take_early(self, run: UndoRun, earlier: asyncio.Task[Changes] | None) -> HeadStart:
         if earlier:
             await asyncio.wait([earlier])
         early = HeadStart(self._settings.cwd)
@@ -143,7 +143,7 @@ class Tracker:
             self._known = early.recording.before.files
         return early
 
-    async def _start(self, run: Run, earlier: asyncio.Task[Changes] | None) -> Recording | None:
+    async def _start(self, run: UndoRun, earlier: asyncio.Task[Changes] | None) -> Recording | None:
         if earlier:
             await asyncio.wait([earlier])
         try:
@@ -161,7 +161,7 @@ class Tracker:
         run.transcript.on_write = recording.beat if recording else None
         return recording
 
-    def _begin(self, run: Run, snapshotter: Snapshotter) -> Recording | None:
+    def _begin(self, run: UndoRun, snapshotter: Snapshotter) -> Recording | None:
         """Takes the first snapshot. None if the run has ended meanwhile."""
         last_id = run.transcript.recording
         if is_recording_id(last_id) and (self._store.folder / f"{last_id}.open").exists():
@@ -177,7 +177,7 @@ class Tracker:
         recording.save()
         return recording
 
-    async def _end(self, run: Run) -> Changes:
+    async def _end(self, run: UndoRun) -> Changes:
         try:
             if run.start and (recording := await run.start):
                 return await self._fence.to_thread(self._finish, recording)

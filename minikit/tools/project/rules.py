@@ -11,7 +11,7 @@ from minikit.tools.workspace import Call, ToolError
 
 
 @dataclass(frozen=True)
-class Rule:
+class RuleFile:
     path: Path
     boundary: Path | None
     base: Path  # the folder that the patterns start from
@@ -23,7 +23,7 @@ class Rule:
         return _matches(str(file.relative_to(self.base)), self.patterns)
 
 
-def standing(call: Call) -> list[Rule]:
+def standing(call: Call) -> list[RuleFile]:
     """The user's, and those from the repository's root down to the project folder."""
     cwd = call.workspace.cwd
     return [
@@ -33,12 +33,12 @@ def standing(call: Call) -> list[Rule]:
     ]
 
 
-def of_folder(call: Call, folder: Path, boundary: Path) -> list[Rule]:
+def of_folder(call: Call, folder: Path, boundary: Path) -> list[RuleFile]:
     top = folder / ".claude/rules"
     return list(_read(call, top, boundary, folder)) if os.path.lexists(top) else []
 
 
-def _read(call: Call, top: Path, boundary: Path | None, base: Path) -> Iterator[Rule]:
+def _read(call: Call, top: Path, boundary: Path | None, base: Path) -> Iterator[RuleFile]:
     for name, path in definitions.markdown_files(call, top, boundary):
         try:
             patterns = tuple(definitions.read(call, name, path, boundary).fields.patterns("paths"))
@@ -47,7 +47,7 @@ def _read(call: Call, top: Path, boundary: Path | None, base: Path) -> Iterator[
         except (OSError, ToolError) as error:
             sources.skip(call, path, error)
         else:
-            yield Rule(path, boundary, base, () if patterns == ("**",) else patterns)
+            yield RuleFile(path, boundary, base, () if patterns == ("**",) else patterns)
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
