@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Fence:
-    """This one stops nothing. A confined agent has an `Enclosure` in its place."""
+    """This one stops nothing. A confined agent has a `LandlockFence` in its place."""
 
     is_closed = False
     denied: tuple[Path, ...] = ()  # what commands may not read

@@ -73,9 +73,10 @@ MakeBuiltin = Callable[[Settings, Mapping[str, str], int, Fence], Server]
 def _fence_for(settings: Settings) -> Fence:
     if not settings.confine:
         return OPEN
-    from minikit.host.shell.sandbox.enclosure import Enclosure  # ctypes stays off the usual path
+    # Here, so that ctypes stays off the usual path.
+    from minikit.host.shell.sandbox.landlock_fence import LandlockFence
 
-    return Enclosure.of(settings)
+    return LandlockFence.of(settings)
 
 
 class Session:

@@ -7,34 +7,34 @@ from asyncio.subprocess import Process
 from contextlib import suppress
 
 from minikit.host.shell.helpers import Helper
-from minikit.host.shell.lifeline import GRACE_SECONDS, POLL_SECONDS, SIGTERM, Family
+from minikit.host.shell.watchdog import GRACE_SECONDS, POLL_SECONDS, SIGTERM, ProcessTree
 
 
 async def end_sessions(leaders: list[Process]) -> None:
     """TERM, then KILL, each process in the sessions that these processes were started to lead."""
-    family = Family({leader.pid: leader.returncode is not None for leader in leaders})
+    tree = ProcessTree({leader.pid: leader.returncode is not None for leader in leaders})
     try:
-        if family.send(SIGTERM):
+        if tree.send(SIGTERM):
             with suppress(TimeoutError):
                 async with asyncio.timeout(GRACE_SECONDS):
-                    while family.members():
+                    while tree.members():
                         await asyncio.sleep(POLL_SECONDS)
     finally:
-        family.kill()
+        tree.kill()
     with suppress(TimeoutError):  # a setuid leader may be beyond our signals
         async with asyncio.timeout(GRACE_SECONDS):
             for leader in leaders:
                 await leader.wait()
 
 
-class Lifeline:
+class Watchdog:
     """A process that waits for our end of a pipe to close, as it does even at `kill -9`."""
 
     def __init__(self) -> None:
         # The name is unique, so that the commands of an agent that a command starts carry both.
         self._marker = f"MINI_AGENT_COMMAND_{os.urandom(8).hex()}"
         self.variables = {self._marker: "1"}  # for commands, so that their daemons can be found
-        argv, code = Helper("minikit.host.shell.lifeline").prepare()
+        argv, code = Helper("minikit.host.shell.watchdog").prepare()
         try:
             self._process = subprocess.Popen(
                 argv,
@@ -61,7 +61,7 @@ class Lifeline:
 
     def close(self) -> None:
         """For when the commands have been ended already. It ends the daemons that they left."""
-        Family({}, self._marker.encode()).end()
+        ProcessTree({}, self._marker.encode()).end()
         for watch in self._watches:
             watch.cancel()
         with self._process:

@@ -15,7 +15,7 @@ from minikit.common.fence import OPEN, Fence
 from minikit.common.text import escape_reminder_end
 from minikit.host.shell import git_guard
 from minikit.host.shell.jobs import Feed, Job, Output
-from minikit.host.shell.processes import Lifeline, end_sessions
+from minikit.host.shell.processes import Watchdog, end_sessions
 from minikit.host.shell.sandbox.backends import (
     NO_FULL_SANDBOX,
     Backend,
@@ -79,7 +79,7 @@ class Shell:
         self._background: dict[str, Job] = {}
         self._scratch: Path | None = None
         self._sandbox: Sandbox | None = None
-        self._lifeline: Lifeline | None = None
+        self._watchdog: Watchdog | None = None
         self._stops: deque[tuple[ToolResult, str]] = deque(maxlen=REMEMBERED_STOPS)
 
     @property
@@ -236,8 +236,8 @@ class Shell:
 
     async def close(self) -> None:
         await self.end_commands()
-        if self._lifeline:
-            self._lifeline.close()
+        if self._watchdog:
+            self._watchdog.close()
         if self._sandbox:
             await self._sandbox.close()
         if self.network:
@@ -283,7 +283,7 @@ class Shell:
         return job
 
     async def _spawn(self, argv: list[str], output: int) -> asyncio.subprocess.Process:
-        self._lifeline = self._lifeline or Lifeline()
+        self._watchdog = self._watchdog or Watchdog()
         # A new session has no controlling terminal, so nothing can prompt on /dev/tty.
         process = await asyncio.create_subprocess_exec(
             *argv,
@@ -291,10 +291,10 @@ class Shell:
             stdout=output,
             stderr=output,
             cwd=self._cwd,
-            env=self.environ | self._lifeline.variables,
+            env=self.environ | self._watchdog.variables,
             start_new_session=True,
         )
-        self._lifeline.watch(process)
+        self._watchdog.watch(process)
         return process
 
     async def _watch(
@@ -317,7 +317,7 @@ class Shell:
                 await self._end(job)
             job.end_feed()
             if self._sandbox and job.layout and not job.layout.is_trial:
-                job.notes += self._fence.call(self._sandbox.aftermath.review, job.layout)
+                job.notes += self._fence.call(self._sandbox.quarantine.review, job.layout)
 
     def _report(
         self, job: Job, status: str, is_error: bool = False, is_waiting: bool = False

@@ -35,7 +35,7 @@ class SandboxError(Exception):
 
 def _supervisor() -> Helper:
     own = ("kernel", "mounts", "spawner", "supervisor")
-    modules = ["lifeline", *(f"sandbox.{name}" for name in own)]
+    modules = ["watchdog", *(f"sandbox.{name}" for name in own)]
     return Helper(*(f"minikit.host.shell.{name}" for name in modules))
 
 

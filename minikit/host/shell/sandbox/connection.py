@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from minikit.host.shell.helpers import nameless_file
-from minikit.host.shell.lifeline import SIGKILL, Family
 from minikit.host.shell.sandbox.backends import Backend, SandboxError
+from minikit.host.shell.watchdog import SIGKILL, ProcessTree
 
 ANSWER_SECONDS = 20  # an answer takes milliseconds, unless the supervisor is stuck
 EXIT_SECONDS = 2
@@ -180,7 +180,7 @@ class Connection:
     def _lose(self) -> None:
         if self.is_alive and not self._backend.has_namespaces:  # no kernel ends them for us
             commands = self._commands.values()
-            Family({c.pid: c.returncode is not None for c in commands if c.pid}).kill()
+            ProcessTree({c.pid: c.returncode is not None for c in commands if c.pid}).kill()
         self._disconnect()
 
     def _disconnect(self) -> None:

@@ -54,7 +54,7 @@ class Layout:
         return is_within(path, self.writable) and not is_within(path, kept)
 
 
-class Surveyor:
+class LayoutBuilder:
     """Makes layouts, and remembers what is slow to find out. Paths are strings, for speed."""
 
     def __init__(
@@ -73,7 +73,7 @@ class Surveyor:
             named = [part for part in value.split(os.pathsep) if part.startswith("/")]
             self._needed.update(named, map(os.path.realpath, named))
 
-    def survey(self, confinement: Confinement, scratch: Path, git: Mounts) -> Layout:
+    def build(self, confinement: Confinement, scratch: Path, git: Mounts) -> Layout:
         folders = [self._resolve(path) for path in confinement.writable]
         # A command could swap an inner folder for a link to anywhere, so only the outer is named.
         searched = outermost(folders)

@@ -12,12 +12,12 @@ from minikit.common.fence import OPEN, Fence
 from minikit.common.files import remove_tree
 from minikit.host.shell.git_guard import Mounts
 from minikit.host.shell.sandbox import plans
-from minikit.host.shell.sandbox.aftermath import Aftermath
 from minikit.host.shell.sandbox.backends import Backend, SandboxError, candidates
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.sandbox.connection import Command, Connection
 from minikit.host.shell.sandbox.folders import caches
-from minikit.host.shell.sandbox.layout import Layout, Surveyor, is_within
+from minikit.host.shell.sandbox.layout import Layout, LayoutBuilder, is_within
+from minikit.host.shell.sandbox.quarantine import Quarantine
 from typedefs import Emit, Notice
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Sandbox:
     ) -> None:
         """`environ` is the user's own, so that a project's variables cannot move what is hidden."""
         self.backend: Backend | None = None
-        self.aftermath = Aftermath()
+        self.quarantine = Quarantine()
         self._cwd = cwd
         self._environ = environ
         self._scratch = scratch
@@ -48,7 +48,7 @@ class Sandbox:
         self._fence = fence.widened(scratch)
         if fence.is_closed and scratch.parent != Path(plans.TMP):  # other agents' are beside it
             masked = [*masked, scratch.parent]
-        self._surveyor = Surveyor(cwd, environ, masked, fence)
+        self._layouts = LayoutBuilder(cwd, environ, masked, fence)
         self._caches = caches(environ)
         self._lock = asyncio.Lock()
         self._untried: list[Backend] | None = None
@@ -87,7 +87,7 @@ class Sandbox:
                 if self._connection is None or not self._connection.is_alive:
                     await self._launch(self.backend)
                     self._emit(Notice(RESTARTED))
-                layout = await self._survey(confinement, git)
+                layout = await self._layout(confinement, git)
             except OSError as error:
                 raise SandboxError(str(error)) from None
             assert self._connection
@@ -133,17 +133,17 @@ class Sandbox:
 
     async def _prove(self, backend: Backend, connection: Connection) -> None:
         """Some machines allow namespaces and then refuse the mounts, so one command is tried."""
-        layout = self._surveyor.survey(Confinement(()), self._scratch, Mounts())
+        layout = self._layouts.build(Confinement(()), self._scratch, Mounts())
         plan = self._plan(backend, layout, ["/bin/sh", "-c", ""], {}) | {"cwd": b"/"}
         with open(os.devnull, "wb") as nowhere:
             await connection.run(plan, False, nowhere.fileno())
 
-    async def _survey(self, confinement: Confinement, git: Mounts) -> Layout:
+    async def _layout(self, confinement: Confinement, git: Mounts) -> Layout:
         arguments = (confinement, self._scratch, git)
         rules = confinement.unreadable_patterns + confinement.unwritable_patterns
         if rules or confinement.unreadable or confinement.unwritable:  # it searches the project
-            return await asyncio.to_thread(self._surveyor.survey, *arguments)
-        return self._surveyor.survey(*arguments)
+            return await asyncio.to_thread(self._layouts.build, *arguments)
+        return self._layouts.build(*arguments)
 
     def _cache_variables(self, layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
         # uv would try to link across mounts, and warn.

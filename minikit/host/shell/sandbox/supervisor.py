@@ -16,9 +16,9 @@ import select
 import struct
 import sys
 
-from minikit.host.shell.lifeline import Family
 from minikit.host.shell.sandbox import kernel, mounts
 from minikit.host.shell.sandbox.spawner import Spawner
+from minikit.host.shell.watchdog import ProcessTree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -77,10 +77,10 @@ class Supervisor:
     def end(self, numbers: list[int] | None) -> None:
         """Ends these commands, or with None all our descendants, which orphans also are."""
         if numbers is None:
-            Family({os.getpid(): False}).end()
+            ProcessTree({os.getpid(): False}).end()
         else:
             pids = [self._pids[number] for number in numbers if number in self._pids]
-            Family({pid: pid not in self._running for pid in pids}).end()
+            ProcessTree({pid: pid not in self._running for pid in pids}).end()
         self._reap()
 
     def _reap(self) -> None:
@@ -185,5 +185,5 @@ def main() -> None:
     try:
         supervisor.serve()
     finally:
-        Family({os.getpid(): False}).end()
+        ProcessTree({os.getpid(): False}).end()
     os._exit(0)

@@ -27,7 +27,7 @@ HARMLESS = re.compile(
 )
 
 
-class Aftermath:
+class Quarantine:
     def __init__(self) -> None:
         self._repositories = Matcher([r"(?s:.*/\.git)\Z"])
 

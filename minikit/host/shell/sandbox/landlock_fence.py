@@ -27,7 +27,7 @@ URL_WITH_PASSWORD = re.compile(r"://[^/\s]*@")
 
 
 @dataclass(frozen=True)
-class Enclosure(Fence):
+class LandlockFence(Fence):
     writable: tuple[Path, ...]  # the project first
     programs: tuple[Path, ...]  # what Python, git and ripgrep need in order to run
     denied: tuple[Path, ...] = ()

@@ -12,7 +12,7 @@ GRACE_SECONDS = 0.25  # between TERM and KILL; Ctrl-C waits this long at most
 POLL_SECONDS = 0.01
 
 
-class Family:
+class ProcessTree:
     """The processes in some sessions, and their descendants, even those that have left them.
 
     Sessions and not groups, because `timeout` and job control make groups of their own.
@@ -107,4 +107,4 @@ def main() -> None:
     leaders = {}
     for line in sys.stdin.buffer:
         leaders[abs(int(line))] = int(line) < 0
-    Family(leaders, marker).end()
+    ProcessTree(leaders, marker).end()
