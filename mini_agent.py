@@ -519,9 +519,8 @@ async def plan_callback(env: Env, callback: callbacks.PlanCallback) -> ToolResul
     if session.ask is None:
         if not session.permissions.plan_mode:
             return ToolResult.of(callback.text_on_accept)
-        env.run.end_with(
-            Outcome("done", callback.plan)
-        )  # nobody can approve it, so it is the answer
+        # Nobody can approve the plan, so it is the answer.
+        env.run.end_with(Outcome("done", callback.plan))
         return ToolResult.of(prompt("permissions/plan_unattended"))
     question = Question("plan", "Go ahead with this plan?", callback.plan, detail_kind="markdown")
     answer = await session.ask(question)

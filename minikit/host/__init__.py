@@ -1,1 +1,1 @@
-"""Below the agent: settings, transcripts, servers, hooks, the gate and the shell."""
+"""Below the agent: a session's transcript, context, servers, hooks, gate, shell and undo."""

@@ -68,9 +68,7 @@ class Script:
     commands: list[Command] = field(default_factory=list)
     reads: list[Word] = field(default_factory=list)  # by redirection
     writes: list[Word] = field(default_factory=list)
-    has_control_flow: bool = (
-        False  # it has loops, functions or assignments, which no prefix rule covers
-    )
+    has_control_flow: bool = False  # loops, functions or assignments, which no prefix rule covers
     is_opaque: bool = False  # it may run commands that are not in `commands`
 
 
