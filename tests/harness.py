@@ -27,6 +27,13 @@ MODELS = {
 }
 
 
+def git(folder, *arguments, env=None, feed=b""):
+    command = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", *arguments]
+    done = subprocess.run(command, cwd=folder, env=env, input=feed, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return os.fsdecode(done.stdout)
+
+
 class Cli:
     def __init__(self, model, project, home, installed):
         self.model = model
@@ -140,6 +147,9 @@ class Cli:
             return queue.pop(0) if queue else Answer(False)
 
         return ask
+
+    def git(self, *arguments):
+        return git(self.project, *arguments, env=self.env)
 
     def set_up(self, where=".claude/settings.json", **settings):
         return self.write(where, settings)

@@ -6,7 +6,6 @@ import importlib.metadata
 import io
 import json
 import socket
-import subprocess
 import sys
 import tarfile
 import threading
@@ -125,10 +124,6 @@ def backend(request, cli, sandbox_works):
     cli.env["MINI_AGENT_SANDBOX_BACKEND"] = sandbox_works(request.param)
 
 
-def git(cli, *args):
-    return subprocess.check_output(["git", *args], cwd=cli.project, env=cli.env, text=True).strip()
-
-
 def bash(command, **options):
     return Call("Bash", command=command, **options)
 
@@ -153,9 +148,9 @@ def prepare_job(cli, tool, index):
     cli.write("~/.gitconfig", "[user]\nname = Tester\nemail = tester@example.com\n")
     for name, text in {**files, ".gitignore": ".venv\nnode_modules\n__pycache__\n"}.items():
         cli.write(name, text)
-    git(cli, "init", "-qb", "main")
-    git(cli, "add", ".")
-    git(cli, "commit", "-qm", "Start")
+    cli.git("init", "-qb", "main")
+    cli.git("add", ".")
+    cli.git("commit", "-qm", "Start")
 
     cli.model.script(
         *map(bash, install),
@@ -175,9 +170,9 @@ def check_job(cli):
     tested, _, fetched, _, _ = cli.results[-5:]
     assert "1 passed" in tested
     assert fetched.startswith("Hello, world")
-    assert git(cli, "branch", "--show-current") == "greet"
-    assert git(cli, "log", "--format=%s").splitlines() == ["Greet the world", "Start"]
-    assert git(cli, "status", "--porcelain") == ""
+    assert cli.git("branch", "--show-current") == "greet\n"
+    assert cli.git("log", "--format=%s").splitlines() == ["Greet the world", "Start"]
+    assert cli.git("status", "--porcelain") == ""
 
 
 @pytest.mark.parametrize("tool", ["pip", "npm"])

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import subprocess
 
 import pytest
 
@@ -78,11 +77,6 @@ git branch other
 """.splitlines()
 
 
-def git(cli, *arguments):
-    command = ["git", "-C", cli.project, *arguments]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
 @pytest.fixture(autouse=True)
 def repository(cli, sandbox_works):
     cli.env["MINI_AGENT_SANDBOX_BACKEND"] = sandbox_works("bubblewrap")
@@ -92,9 +86,9 @@ def repository(cli, sandbox_works):
         cli.write(name, "text = 1\n")
     cli.write(".env", "KEY=hunter2\n")
     cli.write("secrets/key", "old\n")
-    git(cli, "init", "-q")
-    git(cli, "add", "-A")
-    git(cli, "commit", "-qm", "Start")
+    cli.git("init", "-q")
+    cli.git("add", "-A")
+    cli.git("commit", "-qm", "Start")
 
 
 def asked(cli, commands, *answers, **flags):
@@ -109,7 +103,7 @@ def asked(cli, commands, *answers, **flags):
 def test_everyday_commands_ask_nothing(cli):
     assert len(EVERYDAY) >= 60
     assert asked(cli, EVERYDAY) == []
-    assert "Change things" in git(cli, "log", "topic")
+    assert "Change things" in cli.git("log", "topic")
 
 
 def test_what_is_still_worth_a_question(cli):
@@ -260,7 +254,7 @@ def test_the_model_is_told_how_to_add_all_but_a_denied_file(cli, model):
     cli.write("new.txt", "new\n")
     asked(cli, ["git add -A", "git add -A -- . ':!*token.txt'"], disallowed_tools="Read(token.txt)")
     assert "':!*NAME'" in cli.results[0]
-    assert git(cli, "diff", "--cached", "--name-only") == "new.txt\n"
+    assert cli.git("diff", "--cached", "--name-only") == "new.txt\n"
 
 
 @pytest.mark.slow

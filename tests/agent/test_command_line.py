@@ -1,7 +1,5 @@
 """A prompt as an argument, ids, --settings, aliases, worktrees, /review and /effort."""
 
-import subprocess
-
 import pytest
 
 from harness import leave, task
@@ -12,17 +10,12 @@ from typedefs import SetupError
 ID = "0a1b2c3d-0000-4000-8000-00000000000a"
 
 
-def git(cli, *arguments):
-    command = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", *arguments]
-    return subprocess.check_output(command, cwd=cli.project, env=cli.env, text=True)
-
-
 @pytest.fixture
 def repo(cli):
     cli.write("a.txt", "one\n")
-    git(cli, "init", "-qb", "main")
-    git(cli, "add", ".")
-    git(cli, "commit", "-qm", "First")
+    cli.git("init", "-qb", "main")
+    cli.git("add", ".")
+    cli.git("commit", "-qm", "First")
     return cli
 
 
@@ -95,7 +88,7 @@ def test_an_unchanged_worktree_is_removed(repo, model):
     model.script("Nothing to do.")
     repo.write("own.json", {})
     assert "was removed" in repo.run("-p", "look", "--settings", "own.json", "-w").stderr
-    assert git(repo, "branch") == "* main\n"
+    assert repo.git("branch") == "* main\n"
     assert "cannot name a worktree" in repo.fails("-p", "go", "-w", "../out")
 
 
@@ -103,32 +96,32 @@ def test_an_unchanged_worktree_is_removed(repo, model):
 def test_work_in_a_worktree_is_kept_and_resumed(repo, model, sandbox_works):
     sandbox_works("bubblewrap")
     commit = "git add . && git commit -qm Second"
-    git(repo, "config", "user.name", "A")
-    git(repo, "config", "user.email", "a@example.com")
+    repo.git("config", "user.name", "A")
+    repo.git("config", "user.email", "a@example.com")
     write = Call("Write", file_path="b.txt", content="b")
     model.script(write, Call("Bash", command="echo c > c.txt"), "Written.")
     assert "uncommitted changes" in repo.run("-p", "write", "-w", "fix").stderr
-    assert git(repo, "status", "--porcelain") == ""
+    assert repo.git("status", "--porcelain") == ""
     model.script(Call("Bash", command=commit), "Committed.")
     assert "new commits" in repo.run("-p", "commit", "-w", "fix", "-c").stderr
-    assert git(repo, "diff", "--name-only", "main", "worktree-fix").split() == ["b.txt", "c.txt"]
+    assert repo.git("diff", "--name-only", "main", "worktree-fix").split() == ["b.txt", "c.txt"]
 
 
 @pytest.mark.slow
 def test_review_finds_its_scope(repo, model):
     assert "Nothing to review" in repo.run("-p", "/review").stdout
     assert "Did you mean main?" in repo.fails("-p", "/review mian")
-    git(repo, "switch", "-qc", "topic")
+    repo.git("switch", "-qc", "topic")
     repo.write("new.txt", "new\n")
     model.script(task("Look.", "Review"), "new.txt:1 is wrong.", "One finding.")
     assert repo.run("-p", "/review").stdout == "One finding.\n"
     assert "uncommitted change" in "".join(model.requests[0].texts)
     assert "new.txt:1 is wrong." in repo.results[0]
-    git(repo, "add", ".")
-    git(repo, "commit", "-qm", "Second")
+    repo.git("add", ".")
+    repo.git("commit", "-qm", "Second")
     model.script("Fine.")
     repo.run("-p", "/review topic")
-    assert " ".join(["git diff", *git(repo, "rev-parse", "main", "topic").split()]) in "".join(
+    assert " ".join(["git diff", *repo.git("rev-parse", "main", "topic").split()]) in "".join(
         repo.last.texts
     )
 

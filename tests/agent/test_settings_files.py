@@ -1,7 +1,5 @@
 """Claude Code's settings files: keys that have no effect, and keeping saved rules out of git."""
 
-import subprocess
-
 import pytest
 
 from scripted import Call
@@ -16,16 +14,10 @@ def agreeable_model(model):
     model.fallback = lambda seen: "ok"
 
 
-def git(cli, *arguments):
-    command = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com", *arguments]
-    done = subprocess.run(command, cwd=cli.project, env=cli.env, capture_output=True, check=True)
-    return done.stdout.decode()
-
-
 def commit(cli):
-    git(cli, "init")
-    git(cli, "add", "-A")
-    git(cli, "commit", "--allow-empty", "-m", "start")
+    cli.git("init")
+    cli.git("add", "-A")
+    cli.git("commit", "--allow-empty", "-m", "start")
 
 
 def answer_always(cli, command="chmod +x ."):
@@ -36,8 +28,8 @@ def answer_always(cli, command="chmod +x ."):
 
 
 def picked_up(cli):
-    git(cli, "add", "-A")
-    return git(cli, "status", "--porcelain")
+    cli.git("add", "-A")
+    return cli.git("status", "--porcelain")
 
 
 def test_keys_without_effect_are_named_in_one_notice(cli):
@@ -95,12 +87,12 @@ def test_what_a_subfolder_does_not_inherit_is_named(cli):
 )
 @pytest.mark.parametrize("subfolder", [".", "app/[lang] x"])
 def test_git_picks_up_neither_saved_rules_nor_their_backup(cli, files, subfolder):
-    git(cli, "init")
+    cli.git("init")
     cli.project = cli.write(f"{subfolder}/a.txt", "").parent
     for name, text in files.items():
         cli.write(name, text)
-    git(cli, "add", "-A")
-    git(cli, "commit", "-m", "start")
+    cli.git("add", "-A")
+    cli.git("commit", "-m", "start")
     local = cli.write(LOCAL, "{} // mine")
     answer_always(cli)
     assert "chmod" in local.read_text() and local.with_suffix(".json.bak").exists()
@@ -117,7 +109,7 @@ def test_the_exclude_file_keeps_its_lines_and_gains_one(cli):
 
 def test_a_linked_worktree_ignores_saved_rules(cli):
     commit(cli)
-    git(cli, "worktree", "add", "../linked")
+    cli.git("worktree", "add", "../linked")
     cli.project = cli.project.with_name("linked")
     answer_always(cli)
     assert (cli.project / LOCAL).exists() and picked_up(cli) == ""
@@ -125,7 +117,7 @@ def test_a_linked_worktree_ignores_saved_rules(cli):
 
 def test_a_repository_that_is_made_later_ignores_saved_rules(cli):
     answer_always(cli)
-    git(cli, "init")
+    cli.git("init")
     assert (cli.project / LOCAL).exists() and picked_up(cli) == ""
 
 

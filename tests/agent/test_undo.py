@@ -8,9 +8,9 @@ import stat
 import time
 
 import pytest
-from undoing import bash, commit, edit, git, picture, repository, talk_fixture, write  # noqa: F401
+from undoing import bash, commit, edit, picture, repository, talk_fixture, write  # noqa: F401
 
-from harness import task, todos, wait_until
+from harness import git, task, todos, wait_until
 from minikit.host.undo import plan, recording, records, tracker
 from scripted import Call, Say
 from typedefs import SetupError

@@ -5,8 +5,9 @@ import shutil
 import time
 
 import pytest
-from undoing import bash, commit, git, picture, repository, talk_fixture  # noqa: F401
+from undoing import bash, commit, picture, repository, talk_fixture  # noqa: F401
 
+from harness import git
 from minikit.common.git import Git
 from minikit.host.undo import plan, recording, records, snapshot, tracker
 from scripted import Call
@@ -67,7 +68,7 @@ async def test_a_commit_hides_nothing_and_stays(cli, talk, hashes):
     undone = await talk.undo()
     assert undone == tracker.Undone("go", ["a", "b"], removed=["c"], note=tracker.MOVED_HEAD)
     assert picture(cli.project) == start
-    assert b"MADE" in git(cli.project, "log")
+    assert "MADE" in git(cli.project, "log")
 
 
 async def test_undo_outlives_the_repository(cli, talk):
@@ -201,7 +202,7 @@ async def test_no_program_that_a_repository_names_is_run(cli, talk, padding):
         [extensions]\npartialClone = origin\n[remote "origin"]\npromisor = true\nurl = ext::{trap}
     """
     for folder in (cli.project, cli.project / "module"):
-        blob = git(folder, "rev-parse", ":lost").decode().strip()
+        blob = git(folder, "rev-parse", ":lost").strip()
         (folder / ".git/objects" / blob[:2] / blob[2:]).unlink()  # which invites a lazy fetch
         (folder / ".git/config").write_text(config)
 

@@ -5,8 +5,9 @@ import os
 from pathlib import Path
 
 import pytest
-from undoing import bash, commit, edit, git, picture, repository, talk_fixture, write  # noqa: F401
+from undoing import bash, commit, edit, picture, repository, talk_fixture, write  # noqa: F401
 
+from harness import git
 from minikit.host.undo import plan, recording, records, tracker, watch
 from typedefs import Answer
 
@@ -153,7 +154,7 @@ async def test_a_removed_submodule_comes_back(cli, talk):
     start = picture(cli.project)
     await talk.turn(bash("rm -rf lib"))
     assert await talk.undo() == tracker.Undone("go", ["lib/module/.git", "lib/module/in/file"])
-    assert picture(cli.project) == start and git(cli.project, "status", "--short") == b""
+    assert picture(cli.project) == start and git(cli.project, "status", "--short") == ""
 
 
 @pytest.mark.parametrize("expire", ["never", "now"])

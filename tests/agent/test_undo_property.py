@@ -9,8 +9,9 @@ import re
 from pathlib import Path
 
 import pytest
-from undoing import bash, commit, git, picture, repository, talk_fixture, write  # noqa: F401
+from undoing import bash, commit, picture, repository, talk_fixture, write  # noqa: F401
 
+from harness import git
 from minikit.host.undo.records import MAX_FILE_BYTES
 from scripted import Call, Say
 

@@ -1,11 +1,11 @@
 """What the tests of undo share: repositories, and an agent that can be restarted."""
 
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from harness import git
 from scripted import Call, Say
 
 
@@ -58,10 +58,6 @@ def write(name, content):
 def edit(name, old, new):
     change = Call("Edit", file_path=name, old_string=old, new_string=new)
     return Say(Call("Read", file_path=name), change)
-
-
-def git(folder, *arguments):
-    return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=True).stdout
 
 
 def commit(folder):

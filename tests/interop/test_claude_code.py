@@ -221,16 +221,12 @@ def test_ccusage_counts_each_token_once(cli, model, modules):
 
 @pytest.mark.parametrize("place", ["plain", "subfolder", "worktree"])
 def test_each_knows_what_the_other_remembered(cli, model, claude, place):
-    def git(*arguments):
-        author = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
-        subprocess.run(["git", *author, *arguments], cwd=cli.project, env=cli.env, check=True)
-
     if place != "plain":
-        git("init", "-q")
-        git("commit", "-q", "--allow-empty", "-m", "First")
+        cli.git("init", "-q")
+        cli.git("commit", "-q", "--allow-empty", "-m", "First")
         (cli.project / "inner").mkdir()
         if place == "worktree":
-            git("worktree", "add", "-q", "inner")
+            cli.git("worktree", "add", "-q", "inner")
         cli.project /= "inner"
     model.script(Call("Remember", name="ours", text="OUR_FACT"), "ok", "ok")
     cli.run("--with", "memory", "--allowedTools", "Remember", "-p", "go")

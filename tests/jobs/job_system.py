@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import httpx2
 import psycopg
 
-from harness import wait_until
+from harness import git, wait_until
 
 TOKEN = "dummy-token-0123456789"
 ENDED = ("done", "failed", "cancelled")
@@ -186,10 +186,3 @@ class JobSystem:
         patch = self.get(id, "patch")
         assert patch.status_code == 200, patch.text
         git(self.cli.project, "apply", feed=patch.content)
-
-
-def git(folder, *arguments, feed=b""):
-    author = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
-    done = subprocess.run(["git", *author, *arguments], cwd=folder, input=feed, capture_output=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.decode()

@@ -3,8 +3,8 @@
 import os
 
 import pytest
-from job_system import git
 
+from harness import git
 from minikit.jobs.folder import JobFolder
 from typedefs import Outcome
 

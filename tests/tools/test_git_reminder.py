@@ -1,10 +1,11 @@
 """What the model is told of the repository, and what a reviewer may run in it."""
 
 import os
-import subprocess
+from functools import partial
 
 import pytest
 
+import harness
 from harness import task
 from minikit.tools.project import repository
 from scripted import Call
@@ -12,11 +13,8 @@ from scripted import Call
 
 @pytest.fixture
 def git(local, monkeypatch):
-    def run(*arguments):
-        command = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", *arguments]
-        environ = {"HOME": str(local.home), "PATH": os.environ["PATH"]}
-        subprocess.run(command, cwd=local.folder, env=environ, check=True, capture_output=True)
-
+    environ = {"HOME": str(local.home), "PATH": os.environ["PATH"]}
+    run = partial(harness.git, local.folder, env=environ)
     monkeypatch.setattr(repository, "DEADLINE_SECONDS", 60)
     local.put("a.txt", "one")
     run("init", "-b", "work")
