@@ -245,6 +245,14 @@ async def test_a_script_attaches_files_and_runs_commands_as_the_prompt_does(cli,
     )
 
 
+async def test_a_conversation_is_listed_by_what_was_typed(cli, model, project):
+    cli.write("notes.txt", "buy milk")
+    model.script("ok")
+    cli.run("-p", "read @notes.txt")
+    [listed] = list_conversations(project, environ=cli.env)
+    assert listed.first_prompt == "read @notes.txt"
+
+
 async def test_the_example_front(cli, model, project):
     example = ROOT / "examples/library/front.py"
     assert len(example.read_text().splitlines()) < 40

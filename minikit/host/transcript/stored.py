@@ -14,9 +14,9 @@ from minikit.common.paths import claude_home, folder_name
 from minikit.common.text import without_surrogates
 from minikit.config.settings import Settings
 from minikit.host.transcript.branches import parse_line
-from minikit.host.transcript.conversation import blocks_in, is_prompt
+from minikit.host.transcript.conversation import is_prompt, typed_text
 from minikit.host.transcript.writer import Transcript, is_uuid
-from typedefs import Serialisable, SetupError, text_of
+from typedefs import Serialisable, SetupError
 
 HANDOVER_SECONDS = 5
 MAX_REPAIRS_SHOWN = 10
@@ -174,7 +174,7 @@ def _first_prompt(path: Path, cwd: Path) -> str | None:
             if _is_other_project(line.get("cwd"), cwd):
                 return None
             if is_prompt(line):
-                return text_of(blocks_in(line["message"]["content"]))
+                return typed_text(line)
             has_messages = True
     return "" if has_messages else None
 
