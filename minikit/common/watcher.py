@@ -10,8 +10,9 @@ from contextlib import suppress
 
 EVERYTHING = ""  # the path of the top folder, which must be among those watched
 
-# From <sys/inotify.h>: modify, attrib, moved from, moved to, create and delete.
-_CHANGES = 0x2 | 0x4 | 0x40 | 0x80 | 0x100 | 0x200
+# From <sys/inotify.h>: modify, attrib, close after writing, moved from, moved to, create and
+# delete. The close is the only sign of a write through a memory map.
+_CHANGES = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
 _FOLDER_AND_NO_LINK = 0x1000000 | 0x2000000
 _OVERFLOW, _WATCH_ENDED = 0x4000, 0x8000
 _EVENT = struct.Struct("iIII")

@@ -4,6 +4,7 @@ The user may save a file before the run's first change, and undo must not take t
 folders are watched, and the snapshot counts only if nothing has happened in any of them.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from minikit.common.paths import git_folder, repository_root
 from minikit.host.undo.recording import Recording
+from minikit.host.undo.records import CLOCK_TICK_NS
 from minikit.host.undo.snapshot import Snapshotter
 
 LARGE_INDEX_BYTES = 200_000  # some 2,000 files, whose snapshot takes 50 ms
@@ -21,6 +23,12 @@ def is_worthwhile(cwd: Path) -> bool:
         if root := repository_root(cwd):
             return (git_folder(root) / "index").stat().st_size > LARGE_INDEX_BYTES
     return False
+
+
+def _has_changed(folder: str, since: int) -> bool:
+    with suppress(OSError):
+        return os.lstat(folder).st_ctime_ns >= since - CLOCK_TICK_NS
+    return True
 
 
 class HeadStart:
@@ -39,8 +47,11 @@ class HeadStart:
             self.recording = begin(replace(taker, on_folder=self._watch))
         if self.recording:
             self.recording.snapshotter = taker
-            for folder in self.recording.before.folders:
+            before = self.recording.before
+            for folder in set(before.folders) - self._watched:  # these were listed unwatched
                 self._watch(folder)
+                if _has_changed(folder, since=before.taken_at):
+                    self._watcher.close()  # so that `claim` cannot tell
 
     def claim(self) -> Recording | None:
         """The recording, if its snapshot is still true."""

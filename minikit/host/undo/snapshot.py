@@ -16,7 +16,7 @@ from itertools import chain
 from pathlib import Path
 
 from minikit.common.git import Git, GitError
-from minikit.common.paths import repository_root
+from minikit.common.paths import common_folder, repository_root
 from minikit.host.undo import watch
 from minikit.host.undo.records import (
     MAX_FILE_BYTES,
@@ -197,6 +197,7 @@ class Snapshotter:
     ) -> None:
         """One repository, and those inside it: all of them, or the ones in `enter`."""
         self.on_folder(str(git.folder))
+        self.on_folder(str(common_folder(git.folder) / "logs/refs"))  # where the stash is listed
         listing = list_files(git)
         if self.abandoned.is_set():
             return
