@@ -253,6 +253,16 @@ async def test_a_conversation_is_listed_by_what_was_typed(cli, model, project):
     assert listed.first_prompt == "read @notes.txt"
 
 
+async def test_a_conversation_that_begins_with_an_image_is_listed_by_its_words(cli, model, project):
+    source = {"type": "base64", "media_type": "image/png", "data": "iVBORw0KGgo="}
+    blocks = [{"type": "image", "source": source}, {"type": "text", "text": "what is this"}]
+    model.script("ok")
+    async with cli.agent() as agent:
+        await agent.run(blocks)
+    [listed] = list_conversations(project, environ=cli.env)
+    assert listed.first_prompt == "what is this"
+
+
 async def test_the_example_front(cli, model, project):
     example = ROOT / "examples/library/front.py"
     assert len(example.read_text().splitlines()) < 40

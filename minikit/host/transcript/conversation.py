@@ -197,8 +197,11 @@ def is_prompt(line: Json) -> bool:
 
 def typed_text(line: Json) -> str:
     """A prompt as the user typed it: with no attachments, and no command expanded."""
-    typed = as_object(line.get(EXTRA_FIELD)).get("typed")
-    return str(typed or text_of(blocks_in(line["message"]["content"])[:1]))
+    blocks = blocks_in(line["message"]["content"])
+    if EXTRA_FIELD not in line:  # Claude Code may put an editor's note before the user's words
+        return text_of(blocks)
+    texts = [block for block in blocks if block.get("type") == "text"]
+    return str(as_object(line[EXTRA_FIELD]).get("typed") or text_of(texts[:1]))
 
 
 def is_steering(line: Json) -> bool:
