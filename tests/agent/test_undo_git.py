@@ -229,3 +229,11 @@ async def test_variables_do_not_redirect_git(cli, talk):
     assert (await talk.turn(bash("echo 1 > a"))).changes == Changes(True, modified=["a"])
     assert (await talk.undo()).restored == ["a"]
     assert not (cli.home / "trace").exists()
+
+
+async def test_a_broken_inner_repository_costs_the_outer_one_nothing(cli, talk):
+    repository(cli.project, {"a": "1"})
+    repository(cli.project / "inner", {"in": "0"})
+    (cli.project / "inner/.git/commondir").write_bytes(b"\xff")
+    await talk.turn(bash("echo 2 > a"))
+    assert (await talk.undo()).restored == ["a"]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from minikit.common.paths import git_folder, repository_root
 from minikit.host.undo.recording import Recording
-from minikit.host.undo.records import CLOCK_TICK_NS
+from minikit.host.undo.records import changed_before
 from minikit.host.undo.snapshot import Snapshotter
 
 LARGE_INDEX_BYTES = 200_000  # some 2,000 files, whose snapshot takes 50 ms
@@ -27,7 +27,7 @@ def is_worthwhile(cwd: Path) -> bool:
 
 def _has_changed(folder: str, since: int) -> bool:
     with suppress(OSError):
-        return os.lstat(folder).st_ctime_ns >= since - CLOCK_TICK_NS
+        return not changed_before(os.lstat(folder), since)
     return True
 
 

@@ -72,11 +72,16 @@ def stamp_of(status: os.stat_result) -> int:
     return stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
+def changed_before(status: os.stat_result, moment: int) -> bool:
+    """Whether that is certain, though the file system's clock may count only whole seconds."""
+    tick = CLOCK_TICK_NS if status.st_ctime_ns % SECOND_NS else 2 * SECOND_NS
+    return status.st_ctime_ns + tick < moment
+
+
 def version_of(status: os.stat_result, blob: str | None, seen_at: int) -> Version:
     """`seen_at` is a time from before `status` was taken."""
     # A second change within one tick of the file system's clock would leave the same times.
-    tick = CLOCK_TICK_NS if status.st_ctime_ns % SECOND_NS else 2 * SECOND_NS
-    is_settled = status.st_ctime_ns + tick < seen_at
+    is_settled = changed_before(status, seen_at)
     name = blob or f"?{status.st_size}@{status.st_mtime_ns}"
     return Version(name, status.st_mode, status.st_ino, stamp_of(status) if is_settled else 0)
 

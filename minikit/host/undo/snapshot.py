@@ -197,11 +197,12 @@ class Snapshotter:
     ) -> None:
         """One repository, and those inside it: all of them, or the ones in `enter`."""
         self.on_folder(str(git.folder))
-        self.on_folder(str(common_folder(git.folder) / "logs/refs"))  # where the stash is listed
         listing = list_files(git)
         if self.abandoned.is_set():
             return
         if not snapshot.repositories:
+            with suppress(OSError, ValueError):
+                self.on_folder(str(common_folder(git.folder) / "logs/refs"))  # has the stash's list
             snapshot.reflog_size = git.reflog_size()
             snapshot.stashes = git.stashes()
         snapshot.repositories.append(str(git.root))
