@@ -77,7 +77,7 @@ def place_of(keys: Iterable[str], path: Path, text: str) -> str:
 
 @dataclass_transform(kw_only_default=True, field_specifiers=(field,))
 class JsonObject:
-    """A subclass is a dataclass for a JSON object. Unknown keys and nulls are passed over."""
+    """A subclass is a dataclass for a JSON object or TOML table, less unknown keys and nulls."""
 
     def __init_subclass__(cls) -> None:
         # Each further method would be compiled at start-up, for some thirty classes.

@@ -77,7 +77,7 @@ class RunSettings:
     json_schema: JsonText | None = None
     fork_session: Switch = False
     session_id: Name | None = None
-    transcript_folder: Name | None = None  # for new conversations, in place of Claude Code's
+    transcript_folder: Name | None = None  # in place of Claude Code's
     settings: JsonText | None = None  # in the form of Claude Code's files, or the path of one
     trust: Switch = False
     confine: Switch = False  # whether the agent is kept to its project, whatever anybody answers

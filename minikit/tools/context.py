@@ -27,13 +27,13 @@ def system_prompt(call: Call) -> str:
     ending = "ending-finish" if call.workspace.finish else "ending"
     if call.workspace.compact:
         return prompt("compact/system", ending=prompt(f"compact/{ending}"))
-    return f"{prompt('system/main', ending=prompt(f'agents/{ending}'))}\n\n{environment(call)}"
+    return f"{prompt('system/main', ending=prompt(f'system/{ending}'))}\n\n{environment(call)}"
 
 
 def environment(call: Call) -> str:
     began = beginning(call)
     return prompt(
-        "agents/environment",
+        "system/environment",
         folder=printable(str(call.workspace.cwd)),
         platform=sys.platform,
         git="yes" if began["git"] else "no",
