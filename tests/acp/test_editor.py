@@ -124,7 +124,7 @@ async def test_work_is_shown_asked_about_and_loaded_again(cli, model):
 
 async def test_conversations_run_side_by_side_and_can_be_cancelled(cli, model, tmp_path):
     other = tmp_path / "other"
-    subprocess.run(["git", "init", "-q", other], check=True)
+    cli.git("init", "-q", other)
     async with editing(cli) as editor:
         first, second = await editor.new(cli.project), await editor.new(other)
         assert [s.modes.current_mode_id for s in (first, second)] == ["acceptEdits", "auto"]

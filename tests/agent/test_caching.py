@@ -1,7 +1,6 @@
 """Each request begins with the whole of the one before, which is what keeps a bill low."""
 
 import json
-import subprocess
 from itertools import pairwise
 
 import pytest
@@ -23,7 +22,7 @@ def parts(seen):
 @pytest.mark.parametrize("api", ["anthropic", "responses", "chat"])
 async def test_over_50_steps_with_reminders_and_a_resume(cli, model, api):
     cli.use(api)
-    subprocess.run(["git", "init", "-q", cli.project], check=True)
+    cli.git("init", "-q")
     note = json.dumps({"hookSpecificOutput": {"additionalContext": "Mind the gap."}})
     hook = {"matcher": "Bash", "hooks": [{"type": "command", "command": f"echo '{note}'"}]}
     cli.set_up("~/.claude/settings.json", hooks={"PostToolUse": [hook]})

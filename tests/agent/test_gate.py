@@ -17,7 +17,7 @@ YES, ALWAYS = Answer(True), Answer(True, always=True)
 
 @pytest.fixture(autouse=True)
 def project_with_files(cli):
-    subprocess.run(["git", "init", "-q", cli.project], check=True)
+    cli.git("init", "-q")
     for name in ("a.txt", "src/b.py", ".env", "src/.env", "../outside.txt", "~/private.txt"):
         cli.write(name, f"text of {name}\n")
     (cli.project / "link").symlink_to(cli.project.parent)
@@ -130,7 +130,7 @@ def test_commands_that_plainly_only_read_the_project_run(cli):
 
 
 def test_git_is_not_harmless_where_the_repository_names_a_program(cli):
-    subprocess.run(["git", "-C", cli.project, "config", "core.fsmonitor", "touch x"], check=True)
+    cli.git("config", "core.fsmonitor", "touch x")
     check(cli, {"asks": ["git status"], "runs": ["ls"]})
 
 
@@ -436,10 +436,10 @@ def test_bash_never_runs_a_denied_command_that_the_gate_saw_no_sign_of(tmp_path,
 
 def test_a_submodules_config_counts_too(cli):
     cli.env["MINI_AGENT_SANDBOX_BACKEND"] = "none"
-    subprocess.run(["git", "init", "-q", cli.project / "sub"], check=True)
+    cli.git("init", "-q", "sub")
     cli.write(".gitmodules", '[submodule "s"]\n\tpath = sub\n')
     check(cli, {"runs": ["git status"]}, permission_mode="plan")
-    subprocess.run(["git", "-C", cli.project / "sub", "config", "core.fsmonitor", "x"], check=True)
+    cli.git("-C", "sub", "config", "core.fsmonitor", "x")
     check(cli, {"denied": ["git status"]}, permission_mode="plan")
 
 

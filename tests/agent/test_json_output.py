@@ -2,7 +2,6 @@
 
 import json
 import signal
-import subprocess
 import threading
 
 import pytest
@@ -18,7 +17,7 @@ SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required"
 
 
 def test_one_result_object(cli, model):
-    subprocess.run(["git", "init", "-q", cli.project], check=True)
+    cli.git("init", "-q")
     usage = {"input_tokens": 1000, "output_tokens": 100}
     calls = [Call("Bash", command="touch made"), Call("Bash", command="rm made")]
     model.script(Say(*calls, usage=usage), Say("Done.", usage=usage))

@@ -20,7 +20,7 @@ def test_fixes_a_failing_test_and_prints_only_the_answer(cli, model, project, ap
     cli.use(api)
     cli.env["MINI_AGENT_ROUTE"] = route
     cli.env["TESTS_PYTHON"] = sys.prefix  # under /tmp, the sandbox shows what a variable names
-    subprocess.run(["git", "init", "-q", project], check=True)
+    cli.git("init", "-q")
     cli.write("calc.py", "def add(a, b):\n    return a - b\n\nNAME = 'x'\n")
     cli.write("check.py", "from calc import add\nassert add(2, 3) == 5\nprint('passed')\n")
     test = Call("Bash", command=f"{sys.executable} -B check.py")

@@ -1,6 +1,5 @@
 """A server that knows nothing of our `_meta` keys, in its own environment, is the whole agent."""
 
-import subprocess
 import sys
 
 import pytest
@@ -17,7 +16,7 @@ def outsider(modules):
 
 
 def test_it_plans_runs_a_subagent_and_fixes_a_failing_test(cli, model, project, outsider):
-    subprocess.run(["git", "init", "-q", project], check=True)
+    cli.git("init", "-q")
     cli.write("calc.py", "def add(a, b):\n    return a - b\n")
     cli.write("test_calc.py", "from calc import add\ndef test(): assert add(2, 3) == 5\n")
     cli.env["TESTS_PYTHON"] = sys.prefix  # under /tmp, the sandbox shows what a variable names

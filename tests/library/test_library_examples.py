@@ -1,7 +1,6 @@
 """The examples run as they are written."""
 
 import json
-import subprocess
 import sys
 
 import pytest
@@ -52,7 +51,7 @@ def test_mcp_tools(cli, model, example):
 
 
 def test_workflow(cli, model, example):
-    subprocess.run(["git", "init", "-q", cli.project], check=True)
+    cli.git("init", "-q")
     write = Call("Write", file_path="hi.txt", content="hi")
     model.script(
         Call("ExitPlanMode", plan="Write it."), write, Call("Finish", summary="Wrote."), "Good."

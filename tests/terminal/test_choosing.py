@@ -2,11 +2,11 @@
 
 import io
 import os
-import subprocess
 
 import pytest
 from emulator import Window
 
+from harness import git
 from minikit.fronts.display import Display
 from minikit.fronts.files import FileIndex
 from minikit.fronts.terminal.lines import LineReader
@@ -21,7 +21,7 @@ def test_a_file_is_found_by_a_few_letters(project, has_git):
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).touch()
     if has_git:
-        subprocess.run(["git", "init", "-q", project], check=True)
+        git(project, "init", "-q")
         (project / ".gitignore").write_text("node_modules")
     index = FileIndex(project, os.environ)
     index.build()
@@ -80,7 +80,7 @@ def test_enter_takes_an_argument_from_the_menu_and_a_match_from_the_history(cli)
 
 @pytest.mark.slow
 def test_the_branch_is_shown_once_though_the_tree_changes(cli, model):
-    subprocess.run(["git", "init", "-q", cli.project], check=True, env=cli.env)
+    cli.git("init", "-q")
     model.fallback = lambda seen: "Done."
     window = Window(cli)
     window.enter("one")

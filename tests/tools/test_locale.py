@@ -31,7 +31,7 @@ def run(cli, locales):
 
 @pytest.mark.parametrize("mode", ["bypassPermissions", "acceptEdits"])
 def test_a_name_that_cannot_be_encoded_is_an_error_result(cli, model, run, mode):
-    subprocess.run(["git", "init", "-q"], cwd=cli.project, check=True)
+    cli.git("init", "-q")
     calls = [
         Call("Write", file_path=NAME, content="a"),
         Call("Edit", file_path=NAME, old_string="a", new_string="b"),

@@ -2,11 +2,11 @@
 
 import os
 import shutil
-import subprocess
 import sys
 
 import pytest
 
+from harness import git
 from minikit.tools.search import pygrep
 
 IGNORED_TREE = {
@@ -58,9 +58,9 @@ def test_a_repository_has_its_own_rules(searcher):
 
 
 def test_a_worktree_shares_its_repository_s_exclusions(searcher):
-    git = searcher.folder / "main/.git"
-    plant(searcher, {git / "info/exclude": "private\n", git / "worktrees/w/commondir": "../..\n"})
-    plant(searcher, {"w/.git": f"gitdir: {git}/worktrees/w\n", "w/private": "hit", "w/a": "hit"})
+    main = searcher.folder / "main/.git"
+    plant(searcher, {main / "info/exclude": "private\n", main / "worktrees/w/commondir": "../..\n"})
+    plant(searcher, {"w/.git": f"gitdir: {main}/worktrees/w\n", "w/private": "hit", "w/a": "hit"})
     assert grep(searcher, "hit", path="w") == ["w/a"]
 
 
@@ -226,9 +226,8 @@ def test_escapes_reach_no_plain_name_and_no_link(tools):
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 def test_what_is_ignored_is_what_git_ignores(searcher):
     plant(searcher, IGNORED_TREE)
-    subprocess.run(["git", "init", "--quiet"], cwd=searcher.folder, check=True)
-    command = ["git", "ls-files", "--others", "--exclude-standard"]
-    listed = subprocess.check_output(command, cwd=searcher.folder, text=True)
+    git(searcher.folder, "init", "-q")
+    listed = git(searcher.folder, "ls-files", "--others", "--exclude-standard")
     assert glob(searcher, "**/*") == sorted(listed.split())
 
 

@@ -1,7 +1,6 @@
 """Conversations through the service's routes."""
 
 import json
-import subprocess
 import threading
 
 import pytest
@@ -66,7 +65,7 @@ def test_messages_steer_in_order_and_a_run_can_be_stopped(service, model, cli):
 
 
 def test_diff_report_undo_and_commands(service, model, project):
-    subprocess.run(["git", "init", "-q"], cwd=project, check=True)
+    service.cli.git("init", "-q")
     model.script("Hello.", Call("Write", file_path="a.txt", content="one\n"), "Written.")
     id = service.create()
     service.send(id, "Hi")

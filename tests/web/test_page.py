@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import threading
 import uuid
 
@@ -89,7 +88,7 @@ def test_the_keyboard_alone_attaches_answers_steers_and_stops(serve, model, tab,
 
 
 def test_changes_commands_images_the_report_and_undo(serve, model, tab, cli, project):
-    subprocess.run(["git", "init", "-q"], cwd=project, check=True)
+    cli.git("init", "-q")
     write = Call("Write", file_path=str(project / "new.py"), content="x = 1\n")
     model.script(task("look around"), "Nothing here.", write, "Written.")
     page = tab(serve("--permission-mode", "acceptEdits").address)

@@ -1,6 +1,5 @@
 """Plans, rules, compacting, the model, the terminal and the set-up, in real Chromium."""
 
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -71,7 +70,7 @@ def test_with_no_model_the_first_screen_says_what_to_do(serve, cli, tab):
 
 
 def test_from_the_terminal_to_the_page_and_back(serve, model, tab, cli, project):
-    subprocess.run(["git", "init", "-q"], cwd=project, check=True)
+    cli.git("init", "-q")
     held = threading.Event()
     write = Call("Write", file_path=str(project / "new.py"), content="x = 1\n")
     model.script(write, "One.", Say("Two.", pause=held), "Three.", "Four.")

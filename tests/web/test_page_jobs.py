@@ -1,7 +1,6 @@
 """The jobs' page in real Chromium, against the real service and the scripted model."""
 
 import json
-import subprocess
 import threading
 
 import pytest
@@ -71,10 +70,7 @@ def test_a_job_is_submitted_once_answered_and_gives_its_patch(serve, model, tab,
     with page.expect_download() as download:
         page.click("#download")
     assert not (project / "made.txt").exists()
-    environment = service.cli.env
-    subprocess.run(
-        ["git", "apply", download.value.path()], cwd=project, env=environment, check=True
-    )
+    service.cli.git("apply", download.value.path())
     assert (project / "made.txt").read_text() == f"{HOSTILE}\n"
 
     with page.context.expect_page() as report:
