@@ -1,7 +1,6 @@
 """A confined command does ordinary work, and nothing outside its folders."""
 
 import asyncio
-import fcntl
 import os
 import shlex
 import shutil
@@ -10,71 +9,20 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from sandboxing import KINDS, MAIN, box_fixture, is_held, only, until  # noqa: F401
 
-from minikit.host.shell.sandbox.backends import UNIX_SOCKET_ABI, VARIABLE, Backend, candidates
+from minikit.host.shell.sandbox.backends import UNIX_SOCKET_ABI, VARIABLE, Backend
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
 from typedefs import SetupError, text_of
 
 pytestmark = pytest.mark.anyio
 
-IN_CI = os.environ.get("CI") == "true"  # read now: the tests' own environment is cleared
 NOTE = "dangerouslyDisableSandbox"
-
-# Each has a back end, and what to change in it. An older ABI stands in for an older kernel.
-KINDS = {
-    "bubblewrap": ("bubblewrap", {}),
-    "bubblewrap-alone": ("bubblewrap", {"abi": 0}),
-    "landlock": ("landlock", {}),
-    "landlock-abi-1": ("landlock", {"abi": 1}),
-    "bare": ("landlock", {"own_namespaces": False}),
-    "bare-abi-3": ("landlock", {"own_namespaces": False, "abi": 3}),
-}
-MAIN = ["bubblewrap", "landlock", "bare"]
 WITH_NAMESPACES = [kind for kind in KINDS if not kind.startswith("bare")]
-
-
-def only(kinds):
-    return pytest.mark.parametrize("box", kinds, indirect=True)
-
-
-def unavailable(name):
-    (pytest.fail if IN_CI else pytest.skip)(f"{name} does not work on this machine")
-
-
-class Box:
-    def __init__(self, kind, backend, project):
-        self.kind, self.backend, self.project = kind, backend, project
-        self.shell = Shell(project, os.environ, [backend])
-        self.writable = [project]
-
-    async def run(self, command, timeout=60, **options):
-        result = await self.shell.run(
-            command, timeout, confinement=Confinement(tuple(self.writable)), **options
-        )
-        return text_of(result.content)
-
-    async def python(self, code):
-        return await self.run(f"{sys.executable} -S -c {shlex.quote(code)}")
-
-
-@pytest.fixture(params=KINDS)
-async def box(request, project):
-    name, changes = KINDS[request.param]
-    found = candidates(name, os.environ["PATH"], project)
-    if not found or changes.get("abi", 0) > found[0].abi:
-        unavailable(request.param)
-    box = Box(request.param, replace(found[0], **changes), project)
-    try:
-        if await box.shell.sandbox() != name:
-            unavailable(request.param)
-        yield box
-    finally:
-        await box.shell.close()
 
 
 @pytest.fixture
@@ -83,20 +31,6 @@ def outside(project):
     folder.mkdir()
     (folder / "file").write_text("kept")
     return folder
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)
-
-
-def is_held(lock):
-    """Process ids mean nothing outside a sandbox, so a lock shows whether its holder lives."""
-    with lock.open("a") as file, suppress(BlockingIOError):
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return False
-    return True
 
 
 # --- What is confined -----------------------------------------------------------------------------

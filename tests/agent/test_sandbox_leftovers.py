@@ -5,8 +5,7 @@ import os
 import sys
 
 import pytest
-from test_sandbox import box, is_held, only, until  # noqa: F401
-from test_sandbox_life import FULL, patterns, shell  # noqa: F401
+from sandboxing import FULL, box_fixture, is_held, only, patterns, shell_fixture, until  # noqa: F401
 
 from minikit.config.local_settings import write_local_settings
 
@@ -34,7 +33,7 @@ async def test_an_unconfined_daemon_ends_with_a_killed_agent(project):
 
 
 @only(FULL)
-async def test_a_denied_file_stays_denied_when_the_user_replaces_it(shell, project):  # noqa: F811
+async def test_a_denied_file_stays_denied_when_the_user_replaces_it(shell, project):
     secret = project / ".env"
     secret.write_text("SECRET")
     for _ in range(3):
@@ -45,7 +44,7 @@ async def test_a_denied_file_stays_denied_when_the_user_replaces_it(shell, proje
 
 
 @only(FULL)
-async def test_the_thread_that_starts_commands_is_out_of_their_reach(shell):  # noqa: F811
+async def test_the_thread_that_starts_commands_is_out_of_their_reach(shell):
     trial = (
         "for t in /proc/1/task/*; do (: < $t/mem || ls $t/root/) &> /dev/null && echo OPEN; done"
     )
@@ -54,7 +53,7 @@ async def test_the_thread_that_starts_commands_is_out_of_their_reach(shell):  # 
 
 @only(FULL)
 @pytest.mark.parametrize("folder", [".", "a/b"])
-async def test_a_new_repository_works_but_runs_no_program(shell, project, folder):  # noqa: F811
+async def test_a_new_repository_works_but_runs_no_program(shell, project, folder):
     result = await shell.confined(f"""git init -q {folder}; cd {folder}
         git config user.name a; git config user.email a@b; git config core.fsmonitor 'touch ran'
         echo 'touch ran' > .git/hooks/pre-commit; chmod +x .git/hooks/pre-commit""")
@@ -65,14 +64,14 @@ async def test_a_new_repository_works_but_runs_no_program(shell, project, folder
 
 
 @only(FULL)
-async def test_a_new_denied_path_is_put_aside(shell, project):  # noqa: F811
+async def test_a_new_denied_path_is_put_aside(shell, project):
     rules = patterns(f"{project}/secrets/**", "/**/.env")
     await shell.confined("mkdir secrets; touch secrets/a .env", unwritable_patterns=rules)
     assert not (project / "secrets").exists() and not (project / ".env").exists()
 
 
 @only(FULL)
-async def test_settings_that_the_agent_saves_during_a_command_stay(shell, project):  # noqa: F811
+async def test_settings_that_the_agent_saves_during_a_command_stay(shell, project):
     command = "touch up; until [ -e go ]; do sleep 0.01; done; touch .claude/settings.json"
     running = asyncio.create_task(shell.confined(command))
     await until((project / "up").exists)

@@ -9,44 +9,21 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from test_sandbox import MAIN, box, only  # noqa: F401
-from wcmatch import glob
+from sandboxing import FULL, MAIN, box_fixture, only, patterns, shell_fixture  # noqa: F401
 
 from minikit.host.shell.sandbox.backends import VARIABLE
-from minikit.host.shell.sandbox.confinement import Confinement
-from minikit.host.shell.shell import Shell
 from typedefs import Notice
 
 pytestmark = pytest.mark.anyio
 
-FULL = ["bubblewrap", "landlock"]
 SERVE = f"{sys.executable} -m http.server -b 127.0.0.1 8123 &> /dev/null & echo $! > /tmp/pid"
 CONNECT = ": 2> /dev/null > /dev/tcp/127.0.0.1/8123"
-
-
-@pytest.fixture
-async def shell(box, home):  # noqa: F811
-    """One that has not started yet, and keeps its events."""
-    events = []
-    shell = Shell(box.project, os.environ, [box.backend], emit=events.append)
-    shell.events = events
-
-    async def confined(command, **limits):
-        return await shell.run(command, 60, confinement=Confinement((box.project,), **limits))
-
-    shell.confined = confined
-    yield shell
-    await shell.close()
 
 
 def lay_out(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-
-
-def patterns(*globs):
-    return tuple(glob.translate(globs, flags=glob.GLOBSTAR | glob.DOTGLOB)[0])
 
 
 @only(FULL)
@@ -80,7 +57,7 @@ async def test_deny_rules_hold_for_any_program(shell, project):
 
 
 @only(MAIN)
-async def test_credentials_cannot_be_read(box, home):  # noqa: F811
+async def test_credentials_cannot_be_read(box, home):
     names = [".ssh/id", ".netrc", ".claude.json", ".claude/.credentials.json"]
     names += [".local/state/mini-agent/tokens/a", ".cargo/credentials.toml"]
     lay_out(home, dict.fromkeys(names, "SECRET") | {"notes": "OPEN"})

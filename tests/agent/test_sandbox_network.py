@@ -13,6 +13,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from sandboxing import until
 
 from minikit.host.shell.network import Network, listeners, loopback
 from minikit.host.shell.network.access import Access, Address, check_pattern
@@ -112,12 +113,6 @@ async def run(*command, **variables):
         *command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
     return (await process.communicate())[0].decode()
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 def free_port():

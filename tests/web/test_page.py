@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 from playwright.sync_api import expect
-from web_browser import HOSTILE, shows
+from web_browser import HOSTILE, say, shows
 
 from harness import task
 from scripted import Call, Say
@@ -21,12 +21,6 @@ PASTE_AN_IMAGE = """async (entry) => {
     clipboardData.items.add(new File([await canvas.convertToBlob()], "a.png", {type: "image/png"}));
     entry.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
 }"""
-
-
-def say(page, text):
-    expect(page.locator("#folder")).not_to_be_empty()
-    page.fill("#entry", text)
-    page.press("#entry", "Enter")
 
 
 def test_hostile_text_stays_text_and_two_tabs_agree(serve, model, tab, project):

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
-from test_page import say
-from web_browser import shows
+from web_browser import say, shows
 
 from harness import wait_until
 from scripted import Call, Say

@@ -44,5 +44,11 @@ def tab(home):
     assert not faults
 
 
+def say(page, text):
+    expect(page.locator("#folder")).not_to_be_empty()
+    page.fill("#entry", text)
+    page.press("#entry", "Enter")
+
+
 def shows(page, text, where="#timeline"):
     expect(page.locator(where)).to_contain_text(text)
