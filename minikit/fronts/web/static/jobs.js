@@ -1,7 +1,7 @@
 // Starts the jobs' page, follows the address, and joins each control to its request.
 
 import { get, send } from "./api.js";
-import { button, byId, counted, h, soon } from "./dom.js";
+import { byId, counted, h, soon } from "./dom.js";
 import { JobForm } from "./job-form.js";
 import { Job, STATES, drawNoJob } from "./job.js";
 import { complain, guarded, showConnection } from "./notices.js";
@@ -67,15 +67,8 @@ async function downloadPatch(job) {
 }
 
 function confirmCancel(job) {
-  const close = () => byId("panel").close();
-  const cancel = guarded(async () => {
-    close();
-    await job.cancel();
-  });
-  panels.show("Cancel this job?", [
-    h("p", "It stops, and cannot be started again."),
-    h("div.answers", button("button.primary", "Cancel it", cancel), button("button", "Keep it", close)),
-  ]);
+  const advice = h("p", "It stops, and cannot be started again.");
+  panels.confirm("Cancel this job?", [advice], "Cancel it", guarded(() => job.cancel()));
 }
 
 function startAfresh() {

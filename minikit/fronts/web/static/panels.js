@@ -88,16 +88,19 @@ export function askForToken(onSignedIn) {
   });
 }
 
-export function confirmUndo(lastPrompt, undo) {
+/** Closes, then calls `action`, if the button with `label` is pressed. */
+export function confirm(title, content, label, action) {
+  const close = () => dialog.close();
   const accept = () => {
-    dialog.close();
-    undo();
+    close();
+    action();
   };
-  show("Undo the last turn?", [
-    h("div.prompt.prose", lastPrompt),
-    h("p", "The files go back to how they were before this message, and it leaves the conversation."),
-    h("div.answers", button("button.primary", "Undo it", accept), button("button", "Keep it", () => dialog.close())),
-  ]);
+  show(title, [...content, h("div.answers", button("button.primary", label, accept), button("button", "Keep it", close))]);
+}
+
+export function confirmUndo(lastPrompt, undo) {
+  const advice = h("p", "The files go back to how they were before this message, and it leaves the conversation.");
+  confirm("Undo the last turn?", [h("div.prompt.prose", lastPrompt), advice], "Undo it", undo);
 }
 
 export function undoneNote({ restored, removed, skipped, kept, note }) {
