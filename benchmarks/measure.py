@@ -159,7 +159,7 @@ PARTS = {part.__name__: part for part in (peers, profile, variants, long, large,
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="benchmarks/run")
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     flags = parser.parse_args()
     if unknown := set(flags.parts) - set(PARTS):
         parser.error(f"no part is named {unknown.pop()}")
