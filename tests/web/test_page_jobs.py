@@ -130,5 +130,9 @@ def test_a_workflow_is_sent_and_its_step_is_edited_and_approved(service, tab):
     assert sent_by("Submit") == {"workflow": workflow, "input": "A note", "attended": True}
     page.get_by_text("Edit it first").click()
     expect(page.locator(".question textarea")).to_have_value("A draft.")
+    page.fill(".question textarea", "")
+    page.get_by_text("Edit it first").click()
+    page.get_by_role("button", name="Approve").click()
+    expect(page.locator(".question textarea:invalid")).to_be_focused()
     page.fill(".question textarea", "Better.")
     assert sent_by("Approve") == {"question_id": "q", "approved": True, "feedback": "Better."}

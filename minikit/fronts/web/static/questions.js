@@ -100,9 +100,13 @@ function approvalForm({ rules }, give) {
 /** For the output of a workflow's step. Words that go with a yes replace that output. */
 function outputForm({ detail: output }, give) {
   const words = h("textarea", { rows: 5, "aria-label": "The step's output" }, output);
+  const editor = h("details", h("summary.quiet", "Edit it first"), h("div.field", words));
+  // Empty feedback approves the original, so an emptied box cannot be sent.
+  words.required = output !== "";
+  words.oninvalid = () => (editor.open = true);
   return form(
     () => give({ approved: true, feedback: words.value === words.defaultValue ? "" : words.value }),
-    h("details", h("summary.quiet", "Edit it first"), h("div.field", words)),
+    editor,
     h("div.answers", h("button.primary", "Approve"), button("button", "Reject", () => give({ approved: false }))),
   );
 }
