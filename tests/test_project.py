@@ -22,7 +22,7 @@ def test_the_table_of_flags_matches_the_parser():
 
 def test_every_flag_in_the_manual_exists():
     of_other_programs = {"--ctx-size", "--oneline", "--sortr", "--strict", "--upgrade"}
-    of_other_programs |= {"--agent", "--skip-git-repo-check", "--json"}
+    of_other_programs |= {"--agent", "--skip-git-repo-check", "--json", "--force"}
     parsers = make_parser(), eval_flags.make_parser(), service.own_parser()
     known = of_other_programs.union(*(parser._option_string_actions for parser in parsers))
     unknown = [

@@ -1,6 +1,7 @@
 """Gets what a run lacks: a checkout's own environment, or an extra."""
 
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -46,10 +47,16 @@ def has_extra(name: str) -> bool:
         return False
 
 
+def how_to_install(name: str) -> str:
+    """Names this interpreter, since under pipx the `pip` on the PATH belongs to another one."""
+    python = shlex.quote(sys.executable)
+    return f"In your clone of mini-agent, run: {python} -m pip install '.[{name}]'"
+
+
 def require_extra(name: str, environ: Mapping[str, str]) -> None:
     """Under scripts/run it is installed if need be, which blocks."""
     if not has_extra(name) and may_install(environ):
         subprocess.run([sys.executable, "-I", INSTALLER, name], stdin=subprocess.DEVNULL)
         invalidate_caches()
     if not has_extra(name):
-        raise SetupError(f"This needs the {name} extra. In the clone, run: pip install '.[{name}]'")
+        raise SetupError(f"This needs the {name} extra. {how_to_install(name)}")

@@ -219,4 +219,6 @@ def test_a_bad_start_is_one_line_on_stderr(cli):
     assert "needs pipes" in cli.fails("--acp")
     without_sdk = "import sys, mini_agent; sys.modules['acp'] = None; mini_agent.main()"
     cli.command = [sys.executable, "-c", without_sdk]
-    assert "needs the acp extra" in cli.fails("--acp", stdin="")
+    error = cli.fails("--acp", stdin="")
+    assert "needs the acp extra" in error
+    assert f"{sys.executable} -m pip install '.[acp]'" in error

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from minikit.common.checkout import has_extra, may_install
+from minikit.common.checkout import has_extra, how_to_install, may_install
 from minikit.models.local import weights
 from minikit.models.local.install import install
 from minikit.models.local.processes import Program, find_server
@@ -27,7 +27,7 @@ CONVERTED_SHARE = 0.54  # of a checkpoint's size: 8.5 bits a weight, from 16
 GET_SERVER = "`brew install llama.cpp` or `conda install -c conda-forge llama.cpp`"
 GET_ENGINE = (
     f"Local models need llama.cpp. Put its llama-server on the PATH, as with {GET_SERVER}. "
-    "Or compile it, with pip install '.[local]' in mini-agent's source folder."
+    f"Or compile it. {how_to_install('local')}"
 )
 BUILD = "compile llama.cpp, which takes some minutes (a llama-server on the PATH would avoid that)"
 COMPILING = (
@@ -91,8 +91,8 @@ class Setup:
         what = f"{source.repo} ({_in_words(size)}) to {folder}"
         if needs_converting and not has_extra("convert") and not may_install(self._environ):
             raise SetupError(
-                f"{source.repo} must be converted to GGUF, which needs the `convert` extra. In "
-                "mini-agent's source folder, run: pip install '.[convert]' (it compiles nothing)."
+                f"{source.repo} must be converted to GGUF, which needs the `convert` extra. "
+                f"It compiles nothing. {how_to_install('convert')}"
             )
         also = "" if has_engine(self._environ) else f", and {BUILD}"
         await self._consent(f"Download {what}{also}?")
