@@ -40,6 +40,7 @@ class Cli:
         self.project = project
         self.home = home
         self.prompt_changes = False
+        self.installed = installed
         self.command = [f"{installed}/mini-agent"]
         self.env = {
             "HOME": str(home),

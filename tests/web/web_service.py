@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-import sys
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
@@ -25,10 +24,10 @@ class Service:
 
     def start(self):
         """After `stop`, it starts again on the same port."""
-        command = [sys.executable, "-P", "-m", "minikit.fronts.web.command"]
+        command = f"{self.cli.installed}/mini-agent-serve"
         with self.errors.open("a") as errors:
             self.process = subprocess.Popen(
-                [*command, "--port", str(self.port), *self.flags],
+                [command, "--port", str(self.port), *self.flags],
                 cwd=self.cli.project,
                 env={"MINI_AGENT_TOKEN": self.token} | self.cli.env,
                 stdin=subprocess.DEVNULL,
