@@ -254,8 +254,7 @@ class Session:
     # --- For the loop ---
 
     def emit(self, event: Event) -> None:
-        is_preparing = self._preparing and not self._preparing.done()
-        if isinstance(event, RequestStarted) and not is_preparing:
+        if isinstance(event, RequestStarted) and (not self._preparing or self._preparing.done()):
             self._preparing = asyncio.create_task(self._prepare())
         self.runs.emit(event)
 

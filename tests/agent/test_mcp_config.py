@@ -67,6 +67,14 @@ def test_a_bad_mcp_config_stops_the_start(cli, value, words):
         cli.turn("go", mcp_config=value)
 
 
+@pytest.mark.parametrize("flags", [("-p", "go"), ("--doctor",)])
+def test_conflict_markers_in_the_projects_file_are_named_and_the_run_goes_on(cli, model, flags):
+    cli.write(".mcp.json", "<<<<<<< HEAD\n{}\n=======\n{}\n>>>>>>> topic\n")
+    model.script("ok")
+    done = cli.run(*flags)
+    assert ".mcp.json:1: this is not valid JSON" in done.stdout + done.stderr
+
+
 def test_each_bad_entry_is_named_and_costs_only_itself(cli, model):
     bad = {
         "unset": (entry("${NO_SUCH}"), "NO_SUCH is not set"),
