@@ -11,6 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from minikit.tools.files import disk
+from minikit.tools.workspace import ToolError
+
 
 def edit(tools, content, old, new, **options):
     path = tools.known("file", content)
@@ -280,3 +283,27 @@ def test_bytes_outside_the_span_never_change(local, data, codec, before, after):
     assert result.startswith(head)
     assert result.endswith(tail)
     assert result[len(head) : -len(tail)].decode(codec).replace("\r\n", "\n") == new
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_an_edit_that_races_with_another_servers_is_made_or_refused(local, linked):
+    path = local.put("shared", "".join(f"old {number}.\n" for number in range(64)))
+    if linked:
+        os.link(path, path.with_name("twin"))
+
+    def work(number):
+        change = {"old_string": f"old {number}.", "new_string": f"new {number}."}
+        return not local.restarted().call("Edit", file_path="shared", **change).is_error
+
+    with ThreadPoolExecutor(8) as pool:
+        reported = list(pool.map(work, range(64)))
+    assert any(reported)
+    assert reported == [line.startswith("new") for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("old", [None, b"old"])
+def test_a_save_between_the_check_and_the_write_is_not_overwritten(project, old):
+    (path := project / "file").write_text("the user's")
+    with pytest.raises(ToolError, match="Somebody else"):
+        disk.replace(path, old, b"new") if old else disk.create(path, b"new")
+    assert [each.read_text() for each in project.iterdir()] == ["the user's"]

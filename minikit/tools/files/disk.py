@@ -1,9 +1,12 @@
 """Reads and replaces files without hanging on odd ones or harming links, modes and owners."""
 
 import errno
+import fcntl
 import os
 import shutil
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -39,7 +42,7 @@ def read_whole(path: Path, limit: int = MAX_FILE_BYTES) -> bytes | None:
 
 def create(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    _swap_in(path, data, None)
+    _swap_in(path, None, data, None)
 
 
 def require_writable(path: Path) -> os.stat_result:
@@ -57,7 +60,7 @@ def replace(path: Path, old: bytes, new: bytes) -> None:
         _overwrite(path, old, new)  # a rename would part it from its other names
         return
     try:
-        _swap_in(path, new, status)
+        _swap_in(path, old, new, status)
     except OSError as error:
         # The folder is closed to us, the file has another owner, or it is a mount point.
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY, errno.EINVAL):
@@ -65,7 +68,27 @@ def replace(path: Path, old: bytes, new: bytes) -> None:
         _overwrite(path, old, new)
 
 
-def _swap_in(path: Path, data: bytes, status: os.stat_result | None) -> None:
+@contextmanager
+def _unchanged(path: Path, old: bytes | None) -> Iterator[None]:
+    """The last look before a write. Other agents take the same lock for theirs."""
+    busy = ToolError(f"Somebody else is changing {path}, so nothing was written. Read it again.")
+    try:
+        with open(path, "xb") if old is None else open_regular(path) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise busy from None
+            except OSError:
+                pass  # some network file systems have no locks
+            is_same = old is None or file.read() == old
+            if not is_same or not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                raise busy
+            yield
+    except (FileExistsError, FileNotFoundError):
+        raise busy from None
+
+
+def _swap_in(path: Path, old: bytes | None, data: bytes, status: os.stat_result | None) -> None:
     """Write beside the file and rename, so that no crash or full disk leaves half of it."""
     draft = path.with_name(f".mini-agent-{os.urandom(6).hex()}.tmp")
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if status else 0o666)
@@ -78,7 +101,8 @@ def _swap_in(path: Path, data: bytes, status: os.stat_result | None) -> None:
                 shutil.copystat(path, draft)  # the mode, ACLs and other extended attributes
                 os.utime(draft)
             os.fsync(descriptor)
-        os.replace(draft, path)
+        with _unchanged(path, old):
+            os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -90,8 +114,9 @@ def _overwrite(path: Path, old: bytes, new: bytes) -> None:
             file.write(data)
             file.truncate()
 
-    try:
-        write(new)
-    except OSError:
-        write(old)
-        raise
+    with _unchanged(path, old):
+        try:
+            write(new)
+        except OSError:
+            write(old)
+            raise
