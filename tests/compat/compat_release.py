@@ -1,182 +1,115 @@
-"""Runs a copy of the release, taken from git.
+"""Runs a copy of a release, taken from git.
 
-.venv/bin/python tests/compat/compat_release.py record [NAME...]   has it write the fixtures
-.venv/bin/python tests/compat/compat_release.py test [ARGUMENT...]  runs this suite against it
+compat_release.py RELEASE record [NAME...]     has it write the fixtures of scenes_RELEASE.py
+compat_release.py RELEASE test [ARGUMENT...]   runs this suite against it, less later releases' part
 
-Record only to add a fixture. A new test must pass against the release before it is committed.
+Run it with .venv/bin/python. Record only to add a fixture. A new test must pass against its release
+before it is committed. A new release needs an entry in RELEASES, its scenes, and
+test_compat_RELEASE.py.
 """
 
+import base64
+import importlib
+import json
 import os
 import shlex
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
-import threading
 import tomllib
+from contextlib import closing
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
-from compat_support import (  # noqa: E402
-    BYPASS,
-    FIXTURES,
-    MANUAL,
-    RELEASE,
-    files_of,
-    make_repository,
-    placeholders,
-    use_command,
-    wait_for_keys,
-)
+from compat_support import RELEASES, placeholders  # noqa: E402
 
-from harness import Cli, leave, task, todos, wait_until  # noqa: E402
-from scripted import Call, Say, ScriptedModel  # noqa: E402
+from harness import Cli  # noqa: E402
+from scripted import ScriptedModel  # noqa: E402
 
 
-def conversation(cli):
-    cli.write("notes.txt", "The flock has 12 sheep.\n")
-    cli.model.script(
-        Say("I will ask.", todos("Shear the sheep"), task("Count the flock"), thinking="Delegate."),
-        Call("Read", file_path="notes.txt"),
-        "The sub-agent counted 12.",
-        "The answer before the summary.",
-        "The summary of the count.",
-        Call("Read", file_path="notes.txt"),
-        "The answer after the summary.",
-        Call("Bash", command="echo ran >> ran.txt").with_id("toolu_paused"),
-    )
-    cli.run("--interactive", *BYPASS, stdin="How many sheep?\n/compact\nAnd the café's?\n")
-    cli.run("-c", "-p", "Leave a mark", "--no-execute-tools", *BYPASS, code=2)
+def as_text(path):
+    """A suffix that tells `lay_out` the form, and the text."""
+    data = os.fsencode(os.readlink(path)) if path.is_symlink() else path.read_bytes()
+    if data.startswith(b"SQLite format 3"):
+        with closing(sqlite3.connect(path)) as database:
+            dump = "".join(f"{line}\n" for line in database.iterdump())
+        return ".sql", dump.replace(",Inf)", ",9e999)")  # SQLite cannot read its own infinity
+    if b"\0" in data or data.decode(errors="ignore").encode() != data:
+        return ".base64", base64.encodebytes(data).decode()
+    return "", data.decode()
 
 
-def undo(cli):
-    make_repository(cli)
-    cli.write("untracked.txt", "only here\r\n")
-    cli.model.script(
-        Call("Read", file_path="edited.txt"),
-        Call("Edit", file_path="edited.txt", old_string="one", new_string="two"),
-        Call("Write", file_path="new/added.txt", content="added\n"),
-        "The first answer.",
-        Call("Bash", command="echo more >> appended.txt; rm deleted.sh untracked.txt"),
-        "The second answer.",
-    )
-    cli.run("--interactive", *BYPASS, stdin="The first turn\nThe second turn\n")
-
-
-def undo_killed(cli):
-    make_repository(cli)
-    cli.model.script(
-        Call("Read", file_path="edited.txt"),
-        Call("Edit", file_path="edited.txt", old_string="one", new_string="two"),
-        Say("Never finished.", pause=threading.Event()),
-    )
-    with cli.start("-p", "The killed turn", *BYPASS) as process:
-        wait_until(lambda: len(cli.model.requests) == 3)
-        process.kill()
-
-
-def trust(cli):
-    hook = {"type": "command", "command": "echo $GREETING > hook-ran.txt"}
-    cli.set_up(
-        hooks={"UserPromptSubmit": [{"hooks": [hook]}]},
-        env={"GREETING": "hello"},
-        permissions={"allow": ["Bash(touch allowed.txt)"]},
-    )
-    server = {"command": "touch", "args": ["server-ran.txt"]}
-    cli.write(".mcp.json", {"mcpServers": {"marker": server}})
-    cli.model.script("Trusted.")
-    cli.run("--interactive", *MANUAL, stdin="y\nHello\n")
-    for name in ("hook-ran.txt", "server-ran.txt"):
-        (cli.project / name).unlink()
-    shutil.rmtree(cli.home / ".claude")
-
-
-def rules(cli):
-    cli.model.script(Call("Bash", command="touch allowed.txt"), "Done.")
-    cli.run("--interactive", *MANUAL, stdin="Touch it\na\n")
-    (cli.project / "allowed.txt").unlink()
-    shutil.rmtree(cli.home / ".claude")
-    shutil.rmtree(cli.home / ".local/state/mini-agent/undo")
-
-
-def history(cli):
-    cli.model.script("One.", "Two.")
-    child = cli.terminal(*MANUAL)
-    for keys in ("The café's first line\\\r", 'and its "second"\r', "The latest prompt\r"):
-        wait_for_keys(child)
-        child.send(keys)
-    child.expect("Two.")
-    wait_for_keys(child)
-    assert leave(child) == 0
-    shutil.rmtree(cli.home / ".claude")
-
-
-def eval_run(cli):
-    use_command(cli, "mini-agent-eval")
-    cli.write("tasks/greet/prompt.md", "Say hello")
-    cli.write("tasks/greet/check.sh", "true")
-    cli.model.script("Hello.")
-    cli.run("tasks", "--out", "run")
-    shutil.rmtree(cli.project / "tasks")
-    shutil.rmtree(cli.project / "run/tries")
-
-
-# c35fcc6/config is not here: the release reads config.toml and never writes it.
-SCENES = {f.__name__: f for f in (conversation, undo, undo_killed, trust, rules, history, eval_run)}
-
-
-def record(name, work):
-    project, home = work / name / "project", work / name / "home"
+def record(scene, fixture, work):
+    """A scene may return placeholders of its own."""
+    top = work / scene.__name__
+    project, home = top / "project", top / "home"
     project.mkdir(parents=True)
     home.mkdir()
     with ScriptedModel() as model:
         cli = Cli(model, project, home, work / "bin")
-        SCENES[name](cli)
+        values = placeholders(cli) | (scene(cli) or {})
+    shutil.rmtree(project / ".git", ignore_errors=True)  # the tests make it again
 
     def general(text):
-        for placeholder, value in placeholders(cli).items():
+        for placeholder, value in values.items():
             text = text.replace(value, placeholder)
         assert work.name not in text and sys.prefix not in text, text
         return text
 
-    shutil.rmtree(FIXTURES / name, ignore_errors=True)
-    for path, text in files_of(work / name).items():
-        stored = FIXTURES / name / general(path).replace("/.", "/dot.")
-        stored.parent.mkdir(parents=True, exist_ok=True)
-        stored.write_bytes(general(text).encode())
+    shutil.rmtree(fixture, ignore_errors=True)
+    modes = {}
+    for path in sorted(top.glob("*/**/*")):
+        if path.name.endswith(("-wal", "-shm")):  # the database's dump has what they hold
+            continue
+        name = general(str(path.relative_to(top))).replace("/.", "/dot.")
+        modes[name] = f"{path.lstat().st_mode:o}"
+        if path.is_symlink() or path.is_file():
+            suffix, text = as_text(path)
+            stored = fixture / f"{name}{suffix}"
+            stored.parent.mkdir(parents=True, exist_ok=True)
+            stored.write_bytes(general(text).encode())
+    (fixture / "modes.json").write_text(json.dumps(modes, indent=0) + "\n")
 
 
-def install(work):
+def install(commit, work):
     """The release's files go in `release`, and commands that run them in `bin`."""
     release = work / "release"
     release.mkdir()
     (work / "bin").mkdir()
-    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=HERE.parent.parent)
+    archive = subprocess.check_output(["git", "archive", commit], cwd=HERE.parent.parent)
     subprocess.run(["tar", "-x"], input=archive, cwd=release, check=True)
     scripts = tomllib.loads((release / "pyproject.toml").read_text())["project"]["scripts"]
-    for name, entry in scripts.items():
-        code = f"from {entry.partition(':')[0]} import main; main()"
-        words = ["env", f"PYTHONPATH={release}", sys.executable, "-P", "-c", code]
+    commands = {"python": []} | {
+        name: ["-c", f"from {entry.partition(':')[0]} import main; main()"]
+        for name, entry in scripts.items()
+    }
+    for name, arguments in commands.items():
+        words = ["env", f"PYTHONPATH={release}", sys.executable, "-P", *arguments]
         (work / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
         (work / "bin" / name).chmod(0o755)
     return release
 
 
 def main():
-    if sys.argv[1:2] not in (["record"], ["test"]):
-        return __doc__
-    action, *rest = sys.argv[1:]
+    if len(sys.argv) < 3 or sys.argv[1] not in RELEASES or sys.argv[2] not in ("record", "test"):
+        return f"{__doc__}\nThe releases are {', '.join(RELEASES)}."
+    commit, action, *rest = sys.argv[1:]
     os.umask(0o022)  # undo data holds the files' modes
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder).resolve()
-        release = install(work)
+        release = install(commit, work)
         if action == "record":
-            for name in rest or SCENES:
-                record(name, work)
+            scenes = {f.__name__: f for f in importlib.import_module(f"scenes_{commit}").SCENES}
+            for name in rest or scenes:
+                record(scenes[name], HERE / commit / name, work)
             return 0
-        shutil.copytree(HERE, release / "tests/compat")
+        shutil.rmtree(release / "tests/compat", ignore_errors=True)
+        later = [f"test_compat_{each}.py" for each in RELEASES[RELEASES.index(commit) + 1 :]]
+        shutil.copytree(HERE, release / "tests/compat", ignore=shutil.ignore_patterns(*later))
         options = ["-q", "-m", "", f"--installed={work / 'bin'}", *rest]
         command = [sys.executable, "-m", "pytest", "tests/compat", *options]
         return subprocess.run(command, cwd=release).returncode

@@ -1,20 +1,23 @@
 """What the compatibility suite shares.
 
-The suite pins release c35fcc6. It uses only the installed commands and the public Python names,
-and names the permission mode in every run. Later versions may add fields, events and flags. If a
-test here fails, mend the product: the tests and the files in c35fcc6/ stay as they are.
+The suite pins each of RELEASES. It uses only the installed commands, HTTP and the public Python
+names, and names the permission mode in every run. Later versions may add fields, events and flags.
+If a test here fails, mend the product: the tests and the releases' folders stay as they are.
 """
 
+import base64
 import hashlib
 import json
 import re
+import sqlite3
+import stat
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pexpect
 
-RELEASE = "c35fcc6"
-FIXTURES = Path(__file__).parent / RELEASE
+RELEASES = ["c35fcc6", "7f6a136"]  # the oldest first
 BYPASS = ("--permission-mode", "bypassPermissions")
 MANUAL = ("--permission-mode", "manual")
 NUMBER = int | float
@@ -37,25 +40,50 @@ def placeholders(cli):
         "@URL@": cli.model.url,
         "@PROJECT_AS_NAME@": re.sub("[^A-Za-z0-9]", "-", project),
         "@PROJECT_HASH@": hashlib.sha256(project.encode()).hexdigest()[:32],
+        "@PROJECT_SHORT_HASH@": hashlib.sha256(project.encode()).hexdigest()[:16],
     }
 
 
-def lay_out(cli, fixture):
-    """Copy a fixture into the project and then the home. In a name, `dot.` stands for a dot."""
+def lay_out(cli, fixture, release=RELEASES[0], own_placeholders=None):
+    """Copy a fixture into the project and then the home.
+
+    In a name, `dot.` stands for a dot, `.sql` marks a database's dump and `.base64` other binary
+    data. modes.json, if there is one, has what git would lose: modes, links and empty folders.
+    """
+    source = Path(__file__).parent / release / fixture
+    assert source.is_dir()
+    listing = source / "modes.json"
+    modes = json.loads(listing.read_text()) if listing.exists() else {}
 
     def filled(text):
-        for placeholder, value in placeholders(cli).items():
+        for placeholder, value in (placeholders(cli) | (own_placeholders or {})).items():
             text = text.replace(placeholder, value)
         return text
 
-    assert (FIXTURES / fixture).is_dir()
-    for part, target in (("project", cli.project), ("home", cli.home)):
-        source = FIXTURES / fixture / part
-        for file in filter(Path.is_file, source.rglob("*")):
-            path = target / filled(str(file.relative_to(source)).replace("dot.", "."))
+    def place_of(name):
+        part, _, rest = name.partition("/")
+        return getattr(cli, part) / filled(rest.replace("dot.", "."))
+
+    for name, mode in modes.items():
+        if stat.S_ISDIR(int(mode, 8)):
+            place_of(name).mkdir(stat.S_IMODE(int(mode, 8)), exist_ok=True)
+    for part, usual_mode in (("project", "644"), ("home", "600")):
+        for file in filter(Path.is_file, (source / part).rglob("*")):
+            name = re.sub(r"\.(sql|base64)$", "", str(file.relative_to(source)))
+            path, mode = place_of(name), int(modes.get(name, usual_mode), 8)
+            text = filled(file.read_bytes().decode())
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(filled(file.read_bytes().decode()).encode())
-            path.chmod(0o644 if part == "project" else 0o600)
+            if stat.S_ISLNK(mode):
+                path.symlink_to(text)
+                continue
+            if file.suffix == ".sql":
+                with closing(sqlite3.connect(path)) as database:
+                    database.executescript(text)
+            else:
+                path.write_bytes(
+                    base64.b64decode(text) if file.suffix == ".base64" else text.encode()
+                )
+            path.chmod(stat.S_IMODE(mode))
 
 
 def files_of(folder):

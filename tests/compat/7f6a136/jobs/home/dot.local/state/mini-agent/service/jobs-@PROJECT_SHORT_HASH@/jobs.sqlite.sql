@@ -1,0 +1,235 @@
+BEGIN TRANSACTION;
+CREATE TABLE application_versions (
+    version_id TEXT NOT NULL PRIMARY KEY,
+    version_name TEXT NOT NULL UNIQUE,
+    version_timestamp INTEGER NOT NULL DEFAULT (strftime('%s','now') * 1000),
+    created_at INTEGER NOT NULL DEFAULT (strftime('%s','now') * 1000)
+, "application_name" TEXT DEFAULT NULL);
+INSERT INTO "application_versions" VALUES('817e09bc-d1e6-4a3a-bf95-6063334a096f','jobs-1',1798525486000,1798525486000,'mini-agent');
+CREATE TABLE dbos_migrations (version INTEGER NOT NULL PRIMARY KEY);
+INSERT INTO "dbos_migrations" VALUES(142);
+CREATE TABLE "durable_object_state" (
+    "application_name" TEXT NOT NULL,
+    "object_name" TEXT NOT NULL,
+    "object_id" TEXT NOT NULL,
+    "key" TEXT NOT NULL,
+    "value" TEXT NOT NULL,
+    "serialization" TEXT,
+    "updated_at" INTEGER NOT NULL DEFAULT (strftime('%s','now') * 1000),
+    PRIMARY KEY ("application_name", "object_name", "object_id", "key")
+);
+CREATE TABLE "external_objects" (
+    "object_key" TEXT NOT NULL,
+    "store_id" TEXT NOT NULL,
+    "workflow_uuid" TEXT NOT NULL,
+    "created_at" INTEGER NOT NULL,
+    PRIMARY KEY ("store_id", "object_key")
+);
+CREATE TABLE mini_agent_format (
+	version INTEGER
+);
+INSERT INTO "mini_agent_format" VALUES(1);
+CREATE TABLE mini_agent_job_events (
+	job TEXT NOT NULL, 
+	number INTEGER NOT NULL, 
+	data TEXT, 
+	PRIMARY KEY (job, number)
+);
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',1,'{"type":"StateChanged","state":{"type":"State","conversation":"91d754cc-59b8-4978-bf82-90cc6983f150","transcript_path":"@HOME@/.local/state/mini-agent/service/jobs-@PROJECT_SHORT_HASH@/91d754cc-59b8-4978-bf82-90cc6983f150/transcripts/91d754cc-59b8-4978-bf82-90cc6983f150.jsonl","folders":["@HOME@/.local/state/mini-agent/service/jobs-@PROJECT_SHORT_HASH@/91d754cc-59b8-4978-bf82-90cc6983f150/project"],"model":"claude-sonnet-5-5","digest_model":"claude-haiku-5-5","effort":null,"permission_mode":"manual","mode_after_plan":"manual","sandbox":null,"rules":{"deny":[],"ask":[],"allow":["Edit"]},"servers":[{"name":"builtin","status":"connected","tools":["Read","Write","Edit","MultiEdit","Glob","Grep","LS","Bash","BashOutput","KillShell","TodoWrite","ExitPlanMode","AskUserQuestion","WebFetch","WebSearch","Task"],"failure":null}],"tools":["Read","Write","Edit","MultiEdit","Glob","Grep","LS","Bash","BashOutput","KillShell","TodoWrite","ExitPlanMode","WebFetch","WebSearch","Task"],"spending":{"usage":{"input_tokens":0,"output_tokens":0,"cache_creation_input_tokens":0,"cache_read_input_tokens":0},"cost_usd":0.0,"turns":0,"seconds":0.0,"by_model":[]},"context_tokens":2338,"context_window":1000000,"is_running":false,"has_work":false,"is_paused":false,"questions":[],"waiting":[],"last_prompt":"","last_answer":""}}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',2,'{"type":"StateChanged","state":{"type":"State","conversation":"91d754cc-59b8-4978-bf82-90cc6983f150","transcript_path":"@HOME@/.local/state/mini-agent/service/jobs-@PROJECT_SHORT_HASH@/91d754cc-59b8-4978-bf82-90cc6983f150/transcripts/91d754cc-59b8-4978-bf82-90cc6983f150.jsonl","folders":["@HOME@/.local/state/mini-agent/service/jobs-@PROJECT_SHORT_HASH@/91d754cc-59b8-4978-bf82-90cc6983f150/project"],"model":"claude-sonnet-5-5","digest_model":"claude-haiku-5-5","effort":null,"permission_mode":"manual","mode_after_plan":"manual","sandbox":null,"rules":{"deny":[],"ask":[],"allow":["Edit"]},"servers":[{"name":"builtin","status":"connected","tools":["Read","Write","Edit","MultiEdit","Glob","Grep","LS","Bash","BashOutput","KillShell","TodoWrite","ExitPlanMode","AskUserQuestion","WebFetch","WebSearch","Task"],"failure":null}],"tools":["Read","Write","Edit","MultiEdit","Glob","Grep","LS","Bash","BashOutput","KillShell","TodoWrite","ExitPlanMode","WebFetch","WebSearch","Task"],"spending":{"usage":{"input_tokens":0,"output_tokens":0,"cache_creation_input_tokens":0,"cache_read_input_tokens":0},"cost_usd":0.0,"turns":0,"seconds":0.0,"by_model":[]},"context_tokens":2338,"context_window":1000000,"is_running":false,"has_work":false,"is_paused":false,"questions":[],"waiting":[],"last_prompt":"","last_answer":""}}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',3,'{"type":"RunStarted","conversation":"91d754cc-59b8-4978-bf82-90cc6983f150"}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',4,'{"type":"StateChanged","state":{"type":"State","conversation":"91d754cc-59b8-4978-bf82-90cc6983f150","transcript_path":"@HOME@/.local/state/mini-agent/service/jobs-@PROJECT_SHORT_HASH@/91d754cc-59b8-4978-bf82-90cc6983f150/transcripts/91d754cc-59b8-4978-bf82-90cc6983f150.jsonl","folders":["@HOME@/.local/state/mini-agent/service/jobs-@PROJECT_SHORT_HASH@/91d754cc-59b8-4978-bf82-90cc6983f150/project"],"model":"claude-sonnet-5-5","digest_model":"claude-haiku-5-5","effort":null,"permission_mode":"manual","mode_after_plan":"manual","sandbox":null,"rules":{"deny":[],"ask":[],"allow":["Edit"]},"servers":[{"name":"builtin","status":"connected","tools":["Read","Write","Edit","MultiEdit","Glob","Grep","LS","Bash","BashOutput","KillShell","TodoWrite","ExitPlanMode","AskUserQuestion","WebFetch","WebSearch","Task"],"failure":null}],"tools":["Read","Write","Edit","MultiEdit","Glob","Grep","LS","Bash","BashOutput","KillShell","TodoWrite","ExitPlanMode","WebFetch","WebSearch","Task"],"spending":{"usage":{"input_tokens":0,"output_tokens":0,"cache_creation_input_tokens":0,"cache_read_input_tokens":0},"cost_usd":0.0,"turns":0,"seconds":0.0,"by_model":[]},"context_tokens":2338,"context_window":1000000,"is_running":true,"has_work":false,"is_paused":false,"questions":[],"waiting":[],"last_prompt":"","last_answer":""}}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',5,'{"type":"Prompted","text":"The waiting job","content":[{"type":"text","text":"The waiting job"}],"steered":false}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',6,'{"type":"Reminder","text":"<system-reminder>\nGit: on branch main\nUncommitted changes:\n?? untracked.txt\nLast commits:\n9ef3306 Begin\n</system-reminder>"}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',7,'{"type":"RequestStarted","model":"claude-sonnet-5-5"}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',8,'{"type":"Replied","message":{"role":"assistant","content":[{"type":"tool_use","id":"toolu_5223e3abd818d06f1c4be731","name":"Read","input":{"file_path":"edited.txt"}}],"model":"claude-sonnet-5-5","usage":{"input_tokens":2385,"output_tokens":7,"cache_creation_input_tokens":0,"cache_read_input_tokens":0},"stop_reason":"tool_use","reasoning":""},"cost_usd":0.00484}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',9,'{"type":"ToolStarted","call":{"id":"toolu_5223e3abd818d06f1c4be731","name":"Read","input":{"file_path":"edited.txt"}},"kind":"read","subject":"edited.txt"}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',10,'{"type":"ToolFinished","call":{"id":"toolu_5223e3abd818d06f1c4be731","name":"Read","input":{"file_path":"edited.txt"}},"result":{"content":[{"type":"text","text":"1\tone"}],"is_error":false,"ends_run":false,"diff":""}}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',11,'{"type":"RequestStarted","model":"claude-sonnet-5-5"}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',12,'{"type":"Replied","message":{"role":"assistant","content":[{"type":"tool_use","id":"toolu_41865be9ee4674559bf0f0b9","name":"Edit","input":{"file_path":"edited.txt","old_string":"one","new_string":"two"}}],"model":"claude-sonnet-5-5","usage":{"input_tokens":2465,"output_tokens":18,"cache_creation_input_tokens":0,"cache_read_input_tokens":0},"stop_reason":"tool_use","reasoning":""},"cost_usd":0.005109999999999999}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',13,'{"type":"ToolStarted","call":{"id":"toolu_41865be9ee4674559bf0f0b9","name":"Edit","input":{"file_path":"edited.txt","old_string":"one","new_string":"two"}},"kind":"edit","subject":"edited.txt"}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',14,'{"type":"ToolFinished","call":{"id":"toolu_41865be9ee4674559bf0f0b9","name":"Edit","input":{"file_path":"edited.txt","old_string":"one","new_string":"two"}},"result":{"content":[{"type":"text","text":"Edited edited.txt at line 1."}],"is_error":false,"ends_run":false,"diff":"@@ -1 +1 @@\n-one\n+two"}}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',15,'{"type":"RequestStarted","model":"claude-sonnet-5-5"}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',16,'{"type":"Replied","message":{"role":"assistant","content":[{"type":"tool_use","id":"toolu_7ebb661fc6dc352974250c63","name":"Bash","input":{"command":"touch approved.txt"}}],"model":"claude-sonnet-5-5","usage":{"input_tokens":2551,"output_tokens":9,"cache_creation_input_tokens":0,"cache_read_input_tokens":0},"stop_reason":"tool_use","reasoning":""},"cost_usd":0.005192}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',17,'{"type":"ToolStarted","call":{"id":"toolu_7ebb661fc6dc352974250c63","name":"Bash","input":{"command":"touch approved.txt"}},"kind":"execute","subject":"touch approved.txt"}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',18,'{"type":"StateChanged","state":{"type":"State","conversation":"91d754cc-59b8-4978-bf82-90cc6983f150","transcript_path":"@HOME@/.local/state/mini-agent/service/jobs-@PROJECT_SHORT_HASH@/91d754cc-59b8-4978-bf82-90cc6983f150/transcripts/91d754cc-59b8-4978-bf82-90cc6983f150.jsonl","folders":["@HOME@/.local/state/mini-agent/service/jobs-@PROJECT_SHORT_HASH@/91d754cc-59b8-4978-bf82-90cc6983f150/project"],"model":"claude-sonnet-5-5","digest_model":"claude-haiku-5-5","effort":null,"permission_mode":"manual","mode_after_plan":"manual","sandbox":null,"rules":{"deny":[],"ask":[],"allow":["Edit"]},"servers":[{"name":"builtin","status":"connected","tools":["Read","Write","Edit","MultiEdit","Glob","Grep","LS","Bash","BashOutput","KillShell","TodoWrite","ExitPlanMode","AskUserQuestion","WebFetch","WebSearch","Task"],"failure":null}],"tools":["Read","Write","Edit","MultiEdit","Glob","Grep","LS","Bash","BashOutput","KillShell","TodoWrite","ExitPlanMode","WebFetch","WebSearch","Task"],"spending":{"usage":{"input_tokens":7401,"output_tokens":34,"cache_creation_input_tokens":0,"cache_read_input_tokens":0},"cost_usd":0.015142,"turns":3,"seconds":0.10517440299997816,"by_model":[{"usage":{"input_tokens":7401,"output_tokens":34,"cache_creation_input_tokens":0,"cache_read_input_tokens":0},"cost_usd":0.015142,"model":"claude-sonnet-5-5","window":1000000}]},"context_tokens":3390,"context_window":1000000,"is_running":true,"has_work":true,"is_paused":false,"questions":[],"waiting":[],"last_prompt":"The waiting job","last_answer":""}}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',19,'{"type":"StateChanged","state":{"type":"State","conversation":"91d754cc-59b8-4978-bf82-90cc6983f150","transcript_path":"@HOME@/.local/state/mini-agent/service/jobs-@PROJECT_SHORT_HASH@/91d754cc-59b8-4978-bf82-90cc6983f150/transcripts/91d754cc-59b8-4978-bf82-90cc6983f150.jsonl","folders":["@HOME@/.local/state/mini-agent/service/jobs-@PROJECT_SHORT_HASH@/91d754cc-59b8-4978-bf82-90cc6983f150/project"],"model":"claude-sonnet-5-5","digest_model":"claude-haiku-5-5","effort":null,"permission_mode":"manual","mode_after_plan":"manual","sandbox":null,"rules":{"deny":[],"ask":[],"allow":["Edit"]},"servers":[{"name":"builtin","status":"connected","tools":["Read","Write","Edit","MultiEdit","Glob","Grep","LS","Bash","BashOutput","KillShell","TodoWrite","ExitPlanMode","AskUserQuestion","WebFetch","WebSearch","Task"],"failure":null}],"tools":["Read","Write","Edit","MultiEdit","Glob","Grep","LS","Bash","BashOutput","KillShell","TodoWrite","ExitPlanMode","WebFetch","WebSearch","Task"],"spending":{"usage":{"input_tokens":7401,"output_tokens":34,"cache_creation_input_tokens":0,"cache_read_input_tokens":0},"cost_usd":0.015142,"turns":3,"seconds":0.10517440299997816,"by_model":[{"usage":{"input_tokens":7401,"output_tokens":34,"cache_creation_input_tokens":0,"cache_read_input_tokens":0},"cost_usd":0.015142,"model":"claude-sonnet-5-5","window":1000000}]},"context_tokens":3390,"context_window":1000000,"is_running":false,"has_work":true,"is_paused":true,"questions":[],"waiting":[],"last_prompt":"The waiting job","last_answer":""}}');
+INSERT INTO "mini_agent_job_events" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150',20,'{"type":"Asked","question":{"type":"Question","kind":"permission","text":"No rule allows the command. Run this command?","detail":"touch approved.txt","call":{"id":"toolu_7ebb661fc6dc352974250c63","name":"Bash","input":{"command":"touch approved.txt"}},"rules":["Bash(touch approved.txt)"],"detail_kind":"command","choices":[],"multiple":false,"id":"efff7c2fc9f469ff1aab6216-1"}}');
+CREATE TABLE mini_agent_jobs (
+	id TEXT NOT NULL, 
+	owner TEXT NOT NULL, 
+	"key" TEXT, 
+	title TEXT, 
+	request TEXT, 
+	options TEXT, 
+	status TEXT NOT NULL, 
+	created DOUBLE, 
+	ended DOUBLE, 
+	deliveries INTEGER, 
+	attempts INTEGER, 
+	losses INTEGER, 
+	holder TEXT, 
+	lease_ends DOUBLE, 
+	is_cancelled BOOLEAN, 
+	events INTEGER, 
+	progress TEXT, 
+	questions TEXT, 
+	outcome TEXT, 
+	patch TEXT, 
+	PRIMARY KEY (id), 
+	UNIQUE (owner, "key")
+);
+INSERT INTO "mini_agent_jobs" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150','local',NULL,'"The waiting job"','{"attended": true, "prompt": "The waiting job"}','{}','waiting',1.79852548656918597219e+09,NULL,1,1,0,NULL,1.79852551683346080784e+09,0,20,'{"asked": {"efff7c2fc9f469ff1aab621622138dcb207f3f6bff42075bae90a968b6982d00": "efff7c2fc9f469ff1aab6216-1"}, "answers": {}, "spent": {"turns": 3, "cost_usd": 0.015142, "seconds": 0.18290585400006876, "usage": {"input_tokens": 7401, "output_tokens": 34, "cache_creation_input_tokens": 0, "cache_read_input_tokens": 0}}}','[{"type": "Question", "kind": "permission", "text": "No rule allows the command. Run this command?", "detail": "touch approved.txt", "call": {"id": "toolu_7ebb661fc6dc352974250c63", "name": "Bash", "input": {"command": "touch approved.txt"}}, "rules": ["Bash(touch approved.txt)"], "detail_kind": "command", "choices": [], "multiple": false, "id": "efff7c2fc9f469ff1aab6216-1"}]','null',NULL);
+INSERT INTO "mini_agent_jobs" VALUES('a1df6d61-68af-4ac9-a068-634ff212cc92','local','ad44dc8e51cfbfa55e81ddbb626b466241069045066846e7e4cd096131505290','"The queued job"','{"max_turns": 5, "prompt": "The queued job"}','{"max_turns": 5}','queued',1.79852548895158791545e+09,NULL,1,0,0,NULL,NULL,0,0,'{}','[]','null',NULL);
+CREATE TABLE notifications (
+    message_uuid TEXT NOT NULL DEFAULT (hex(randomblob(16))) PRIMARY KEY,
+    destination_uuid TEXT NOT NULL,
+    topic TEXT,
+    message TEXT NOT NULL,
+    created_at_epoch_ms INTEGER NOT NULL DEFAULT (strftime('%s','now') * 1000), "serialization" TEXT DEFAULT NULL, "consumed" BOOLEAN NOT NULL DEFAULT FALSE, consumed_by_function_id INTEGER,
+    FOREIGN KEY (destination_uuid) REFERENCES workflow_status(workflow_uuid) 
+        ON UPDATE CASCADE ON DELETE CASCADE
+);
+CREATE TABLE "operation_outputs" (
+    workflow_uuid TEXT NOT NULL,
+    function_id INTEGER NOT NULL,
+    function_name TEXT NOT NULL DEFAULT '',
+    output TEXT,
+    error TEXT,
+    child_workflow_id TEXT,
+    started_at_epoch_ms INTEGER,
+    completed_at_epoch_ms INTEGER,
+    serialization TEXT,
+    application_name TEXT DEFAULT NULL,
+    retention_timestamp INTEGER NOT NULL DEFAULT (strftime('%s','now') * 1000),
+    PRIMARY KEY (workflow_uuid, function_id)
+);
+CREATE TABLE queues (
+    queue_id TEXT PRIMARY KEY DEFAULT (hex(randomblob(16))),
+    name TEXT NOT NULL UNIQUE,
+    concurrency INTEGER,
+    worker_concurrency INTEGER,
+    rate_limit_max INTEGER,
+    rate_limit_period_sec REAL,
+    priority_enabled BOOLEAN NOT NULL DEFAULT FALSE,
+    partition_queue BOOLEAN NOT NULL DEFAULT FALSE,
+    polling_interval_sec REAL NOT NULL DEFAULT 1.0,
+    created_at INTEGER NOT NULL DEFAULT (strftime('%s','now') * 1000),
+    updated_at INTEGER NOT NULL DEFAULT (strftime('%s','now') * 1000)
+, "application_name" TEXT DEFAULT NULL, "partition_concurrency" INTEGER DEFAULT NULL, "partition_worker_concurrency" INTEGER DEFAULT NULL, "partition_rate_limit_max" INTEGER DEFAULT NULL, "partition_rate_limit_period_sec" REAL DEFAULT NULL);
+INSERT INTO "queues" VALUES('63B38C1B4B6491314A7CA0DF5492009F','jobs',NULL,1,NULL,NULL,1,0,0.1,1798525486000,1798525486379,'mini-agent',NULL,NULL,NULL,NULL);
+CREATE TABLE streams (
+    workflow_uuid TEXT NOT NULL,
+    key TEXT NOT NULL,
+    value TEXT NOT NULL,
+    "offset" INTEGER NOT NULL, function_id INTEGER NOT NULL DEFAULT 0, "serialization" TEXT DEFAULT NULL,
+    PRIMARY KEY (workflow_uuid, key, "offset"),
+    FOREIGN KEY (workflow_uuid) REFERENCES workflow_status(workflow_uuid) 
+        ON UPDATE CASCADE ON DELETE CASCADE
+);
+CREATE TABLE workflow_events (
+    workflow_uuid TEXT NOT NULL,
+    key TEXT NOT NULL,
+    value TEXT NOT NULL, "serialization" TEXT DEFAULT NULL,
+    PRIMARY KEY (workflow_uuid, key),
+    FOREIGN KEY (workflow_uuid) REFERENCES workflow_status(workflow_uuid) 
+        ON UPDATE CASCADE ON DELETE CASCADE
+);
+CREATE TABLE workflow_events_history (
+    workflow_uuid TEXT NOT NULL,
+    function_id INTEGER NOT NULL,
+    key TEXT NOT NULL,
+    value TEXT NOT NULL, "serialization" TEXT DEFAULT NULL,
+    PRIMARY KEY (workflow_uuid, function_id, key),
+    FOREIGN KEY (workflow_uuid) REFERENCES workflow_status(workflow_uuid)
+        ON UPDATE CASCADE ON DELETE CASCADE
+);
+CREATE TABLE workflow_input (
+    workflow_uuid TEXT NOT NULL PRIMARY KEY,
+    inputs TEXT,
+    retention_timestamp INTEGER NOT NULL DEFAULT (strftime('%s','now') * 1000)
+);
+INSERT INTO "workflow_input" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150:1','{"namedArgs":{},"positionalArgs":["91d754cc-59b8-4978-bf82-90cc6983f150"]}',1798525486000);
+INSERT INTO "workflow_input" VALUES('a1df6d61-68af-4ac9-a068-634ff212cc92:1','{"namedArgs":{},"positionalArgs":["a1df6d61-68af-4ac9-a068-634ff212cc92"]}',1798525488000);
+CREATE TABLE workflow_output (
+    workflow_uuid TEXT NOT NULL PRIMARY KEY,
+    output TEXT,
+    error TEXT,
+    retention_timestamp INTEGER NOT NULL DEFAULT (strftime('%s','now') * 1000)
+);
+INSERT INTO "workflow_output" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150:1','null',NULL,1798525486000);
+CREATE TABLE workflow_schedules (
+    schedule_id TEXT PRIMARY KEY,
+    schedule_name TEXT NOT NULL UNIQUE,
+    workflow_name TEXT NOT NULL,
+    workflow_class_name TEXT,
+    schedule TEXT NOT NULL,
+    status TEXT NOT NULL DEFAULT 'ACTIVE',
+    context TEXT NOT NULL
+, "last_fired_at" TEXT DEFAULT NULL, "automatic_backfill" BOOLEAN NOT NULL DEFAULT FALSE, "cron_timezone" TEXT DEFAULT NULL, "queue_name" TEXT DEFAULT NULL, "application_name" TEXT DEFAULT NULL, "object_name" TEXT DEFAULT NULL, "object_id" TEXT DEFAULT NULL, "queue_partition_key" TEXT DEFAULT NULL);
+CREATE TABLE workflow_status (
+    workflow_uuid TEXT PRIMARY KEY,
+    status TEXT,
+    name TEXT,
+    authenticated_user TEXT,
+    assumed_role TEXT,
+    authenticated_roles TEXT,
+    request TEXT,
+    output TEXT,
+    error TEXT,
+    executor_id TEXT,
+    created_at INTEGER NOT NULL DEFAULT (strftime('%s','now') * 1000),
+    updated_at INTEGER NOT NULL DEFAULT (strftime('%s','now') * 1000),
+    application_version TEXT,
+    application_id TEXT,
+    class_name TEXT DEFAULT NULL,
+    config_name TEXT DEFAULT NULL,
+    recovery_attempts INTEGER DEFAULT 0,
+    queue_name TEXT,
+    workflow_timeout_ms INTEGER,
+    workflow_deadline_epoch_ms INTEGER,
+    inputs TEXT,
+    started_at_epoch_ms INTEGER,
+    deduplication_id TEXT,
+    priority INTEGER NOT NULL DEFAULT 0
+, queue_partition_key TEXT, forked_from TEXT, "owner_xid" TEXT DEFAULT NULL, "parent_workflow_id" TEXT DEFAULT NULL, "serialization" TEXT DEFAULT NULL, "delay_until_epoch_ms" BIGINT DEFAULT NULL, "was_forked_from" BOOLEAN NOT NULL DEFAULT FALSE, "rate_limited" BOOLEAN NOT NULL DEFAULT FALSE, "completed_at" BIGINT, "attributes" TEXT, "schedule_name" TEXT, "debounce_deadline_epoch_ms" BIGINT DEFAULT NULL, "is_debounced" BOOLEAN NOT NULL DEFAULT FALSE, "application_name" TEXT DEFAULT NULL, "creator_xid" TEXT DEFAULT NULL, "suspend_key" TEXT DEFAULT NULL, "archive_pending" BOOLEAN DEFAULT NULL, "result_waiter_ids" TEXT DEFAULT NULL, "object_name" TEXT DEFAULT NULL, "object_id" TEXT DEFAULT NULL);
+INSERT INTO "workflow_status" VALUES('91d754cc-59b8-4978-bf82-90cc6983f150:1','SUCCESS','deliver_job',NULL,NULL,NULL,NULL,NULL,NULL,'83c34bae97864e49a6aaab12eab3afcf',1798525486000,1798525486000,'jobs-1',NULL,NULL,NULL,1,'jobs',NULL,NULL,NULL,1798525486000,NULL,0,NULL,NULL,NULL,NULL,'portable_json',NULL,0,0,1798525486000,'null',NULL,NULL,0,'mini-agent','fdf38b0c-439b-491e-bdc9-24f503f64bde',NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "workflow_status" VALUES('a1df6d61-68af-4ac9-a068-634ff212cc92:1','ENQUEUED','deliver_job',NULL,NULL,NULL,NULL,NULL,NULL,NULL,1798525488000,1798525488000,'jobs-1',NULL,NULL,NULL,0,'jobs',NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,'portable_json',NULL,0,0,NULL,'null',NULL,NULL,0,'mini-agent','2983b7a3-c8fc-4d7e-bcd6-df51491b65e4',NULL,NULL,NULL,NULL,NULL);
+CREATE INDEX ix_mini_agent_jobs_status ON mini_agent_jobs (status);
+CREATE INDEX ix_mini_agent_jobs_ended ON mini_agent_jobs (ended);
+CREATE INDEX workflow_status_created_at_index ON workflow_status (created_at);
+CREATE INDEX idx_workflow_topic ON notifications (destination_uuid, topic);
+CREATE INDEX "idx_workflow_status_delayed" ON "workflow_status" ("delay_until_epoch_ms") WHERE status = 'DELAYED';
+CREATE INDEX "idx_workflow_status_forked_from" ON "workflow_status" ("forked_from") WHERE "forked_from" IS NOT NULL;
+CREATE INDEX "idx_workflow_status_parent_workflow_id" ON "workflow_status" ("parent_workflow_id") WHERE "parent_workflow_id" IS NOT NULL;
+CREATE UNIQUE INDEX "uq_workflow_status_dedup_id" ON "workflow_status" ("queue_name", "deduplication_id") WHERE "deduplication_id" IS NOT NULL;
+CREATE INDEX "idx_workflow_status_pending" ON "workflow_status" ("created_at") WHERE "status" = 'PENDING';
+CREATE INDEX "idx_workflow_status_failed" ON "workflow_status" ("status", "created_at") WHERE "status" IN ('ERROR', 'CANCELLED', 'MAX_RECOVERY_ATTEMPTS_EXCEEDED');
+CREATE INDEX "idx_workflow_status_rate_limited" ON "workflow_status" ("queue_name", "started_at_epoch_ms") WHERE "rate_limited" = TRUE;
+CREATE INDEX "idx_workflow_status_completed_at" ON "workflow_status" ("completed_at") WHERE "completed_at" IS NOT NULL;
+CREATE INDEX "idx_workflow_status_started_at" ON "workflow_status" ("started_at_epoch_ms") WHERE "started_at_epoch_ms" IS NOT NULL;
+CREATE INDEX "idx_workflow_status_schedule_name" ON "workflow_status" ("schedule_name") WHERE "schedule_name" IS NOT NULL;
+CREATE UNIQUE INDEX "uq_application_versions_owner_version"
+    ON application_versions ("application_name", "version_name")
+    WHERE "application_name" IS NOT NULL;
+CREATE UNIQUE INDEX "uq_application_versions_unclaimed_version"
+    ON application_versions ("version_name")
+    WHERE "application_name" IS NULL;
+CREATE INDEX idx_workflow_input_retention
+    ON workflow_input (retention_timestamp);
+CREATE INDEX idx_workflow_output_retention
+    ON workflow_output (retention_timestamp);
+CREATE INDEX idx_operation_outputs_retention
+    ON operation_outputs (retention_timestamp);
+CREATE INDEX "idx_workflow_status_in_flight_v2" ON "workflow_status" ("queue_name", "status", "priority", "created_at", "application_name") WHERE "status" IN ('ENQUEUED', 'PENDING');
+CREATE INDEX "idx_workflow_status_partition_dequeue_v3" ON "workflow_status" ("queue_name", "status", "queue_partition_key", "priority", "created_at", "workflow_uuid", "application_name") WHERE "status" IN ('ENQUEUED', 'PENDING') AND "queue_partition_key" IS NOT NULL;
+CREATE INDEX "idx_operation_outputs_completed_at_function_name_v2" ON "operation_outputs" ("completed_at_epoch_ms", "function_name", "application_name");
+CREATE INDEX "idx_application_versions_timestamp" ON "application_versions" ("version_timestamp" DESC);
+CREATE INDEX "idx_application_versions_owner_timestamp" ON "application_versions" ("application_name", "version_timestamp" DESC);
+CREATE INDEX "idx_workflow_status_suspended" ON "workflow_status" ("delay_until_epoch_ms") WHERE "status" = 'SUSPENDED';
+CREATE INDEX "idx_workflow_status_deadline_v2" ON "workflow_status" ("workflow_deadline_epoch_ms") WHERE "status" IN ('ENQUEUED', 'PENDING', 'DELAYED', 'SUSPENDED') AND "workflow_deadline_epoch_ms" IS NOT NULL;
+CREATE INDEX "idx_external_objects_store_created_at" ON "external_objects" ("store_id", "created_at");
+CREATE INDEX "idx_workflow_status_archive_pending" ON "workflow_status" ("application_name", "completed_at", "workflow_uuid") WHERE "archive_pending" IS TRUE;
+CREATE INDEX "idx_workflow_status_object" ON "workflow_status" ("object_name", "created_at", "application_name") WHERE "object_name" IS NOT NULL;
+CREATE INDEX "idx_workflow_status_object_id" ON "workflow_status" ("object_id", "created_at", "application_name") WHERE "object_id" IS NOT NULL;
+COMMIT;

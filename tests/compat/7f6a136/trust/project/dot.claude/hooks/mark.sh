@@ -1,0 +1,2 @@
+#!/bin/sh
+echo "$1" >> hook-ran.txt
