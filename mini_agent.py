@@ -48,9 +48,9 @@ from minikit.host.transcript import pending
 from minikit.host.transcript.journal import WriteError
 from minikit.host.transcript.stored import ConversationInfo, is_in_use, list_conversations
 from minikit.host.transcript.writer import Transcript
-from minikit.host.undo.tracker import Undone
 from minikit.models.catalogue import Model
 from minikit.prompts import prompt
+from minikit.workspace.undo.history import Undone
 from typedefs import (
     Answer,
     Answered,
@@ -440,29 +440,34 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
         env.is_batch_stopped |= permit.stops_batch
         return ToolResult.error(permit.refusal)
 
-    if not route.tool.read_only:
-        await session.tracker.before_change(call, permit.edited)  # so that it can be undone
-    if not callbacks.only_shows_plan(route.tool):  # that can safely be asked again after a crash
-        transcript.mark_started(call)
-    if session.before_call:
-        await session.before_call(call)
-    result = await route.call(call.input, transcript.state)  # the state is the servers' memory
-
-    try:
-        callback = callbacks.callback_in(result, route.tool)
-    except ValueError as error:
-        callback, result = None, ToolResult.error(prompt("callbacks/bad_callback", reason=error))
-    if callback:
-        result = replace(await follow_callback(env, call, permit, callback), state=result.state)
-    else:
-        result = callbacks.with_refusal(result, route, env.emit)  # of one that it may not make
-
-    after = await env.hooks.after_tool(call, result)
+    # Undo keeps what the call changes. A hook after it may format the file, so that counts too.
+    async with session.tracker.covering(route.tool, permit) as cover:
+        if cover.refusal:
+            env.emit(Blocked(cover.refusal, call))
+            return ToolResult.error(cover.refusal)
+        result = await call_tool(env, call, route, permit)
+        cover.has_failed = result.is_error
+        after = await env.hooks.after_tool(call, result)
     if after.halt:
         env.run.end_with(Outcome("blocked", after.halt, reason="hook"))
     elif result.ends_run:
         env.run.end_with(Outcome("done", result.text))
     return result
+
+
+async def call_tool(env: Env, call: ToolCall, route: Route, permit: Permit) -> ToolResult:
+    if not callbacks.only_shows_plan(route.tool):  # that can safely be asked again after a crash
+        env.transcript.mark_started(call)
+    if env.session.before_call:
+        await env.session.before_call(call)
+    result = await route.call(call.input, env.transcript.state)  # the state is the servers' memory
+    try:
+        callback = callbacks.callback_in(result, route.tool)
+    except ValueError as error:
+        callback, result = None, ToolResult.error(prompt("callbacks/bad_callback", reason=error))
+    if callback:
+        return replace(await follow_callback(env, call, permit, callback), state=result.state)
+    return callbacks.with_refusal(result, route, env.emit)  # of one that it may not make
 
 
 # --- Callbacks: work that a tool hands to the host ------------------------------------------------
@@ -727,10 +732,9 @@ class Agent:
 
     async def diff(self, *, peek: bool = False) -> str:
         """What this conversation has changed. A peek takes no lock, and shows only ended runs."""
-        if peek:
-            return await self._session.tracker.peek(self._session.transcript)
-        await self._session.ready()
-        return await self._session.tracker.diff(self._session.transcript)
+        if not peek:
+            await self._session.ready()
+        return await self._session.tracker.diff(self._session.transcript, peek)
 
     async def context(self) -> ContextUse:
         """What fills the model's window."""
@@ -776,6 +780,10 @@ class Agent:
     async def undo(self) -> Undone:
         """Take back the last turn, and what it did to files."""
         return await self._session.between_runs(self._session.undo)
+
+    async def undo_storage(self, *, clear: bool = False) -> int:
+        """The bytes that undo keeps for all projects. After `clear`, no earlier file comes back."""
+        return await self._session.between_runs(lambda: self._session.tracker.store_size(clear))
 
     async def compact(self, focus: str = "") -> None:
         """Replace the history with a summary."""

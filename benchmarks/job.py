@@ -23,6 +23,7 @@ class Contender:
     set_up: Callable[[Path, Path, str], tuple[list, dict]]
     tool: str = "Bash"
     parameter: str = "command"
+    step: str = "echo step-$(({}+0))"  # the command, from its number
     unattended: tuple[str, ...] = ("-p", "go")  # the words that make it run one prompt and exit
 
     def command(self, home, project, url):
@@ -85,7 +86,7 @@ class Stopwatch(ScriptedModel):
             time.sleep(self.thinks)
         seen.body, seen.model, self.last_body = self.first_body, self.first_body["model"], raw
         number = len(self.sizes)
-        arguments = {self.contender.parameter: f"echo step-$(({number}+0))"}
+        arguments = {self.contender.parameter: self.contender.step.format(number)}
         reply = Say(Call(self.contender.tool, **arguments) if number <= self.steps else "Done.")
         if number > self.steps:
             self.peak_mb = peak_mb(self.pid)

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -128,9 +129,8 @@ def long(scratch, rounds):
 def large(scratch, rounds):
     sizes = {"20": 20, "50,000": 50_000}
     projects = {name: make_repository(scratch / str(files), files) for name, files in sizes.items()}
-    jobs = {
-        name: partial(run_job, mini_agent(), 20, path, thinks=2) for name, path in projects.items()
-    }
+    writer = replace(mini_agent(), step="echo step-$(({}+0)) | tee out.txt")
+    jobs = {name: partial(run_job, writer, 20, path, thinks=2) for name, path in projects.items()}
     runs = in_turn(jobs, rounds)
 
     def row(name):
@@ -150,11 +150,16 @@ def large(scratch, rounds):
     subprocess.run([sys.executable, HERE / "search.py", projects["50,000"]], check=True)
 
 
+def journal(scratch, rounds):
+    command = [sys.executable, HERE / "journal.py", scratch, str(max(rounds // 2, 1))]
+    subprocess.run(command, check=True)
+
+
 def agents(scratch, rounds):
     subprocess.run([sys.executable, HERE / "many_agents.py", scratch], check=True)
 
 
-PARTS = {part.__name__: part for part in (peers, profile, variants, long, large, agents)}
+PARTS = {part.__name__: part for part in (peers, profile, variants, long, large, journal, agents)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="benchmarks/run")

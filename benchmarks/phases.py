@@ -42,14 +42,14 @@ def main():
     from minikit.config import schema
     from minikit.host.gate.gate import Gate
     from minikit.host.shell.shell import Shell
-    from minikit.host.undo.tracker import Tracker
+    from minikit.host.tracker import Tracker
     from minikit.models.client import import_httpx
 
     load("pydantic", schema.load)
     load("httpx2", import_httpx)
     time_calls("The request and its reply", mini_agent, "call_model")
     time_calls("The gate", Gate, "decide")
-    time_calls("Undo", Tracker, "before_change")
+    time_calls("Undo", Tracker, "_record")
     time_calls("The command, in the sandbox", Shell, "run")
     try:
         mini_agent.main()

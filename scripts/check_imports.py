@@ -14,7 +14,7 @@ LAYERS = [
     ["minikit.models", "minikit.tracing"],
     ["minikit.config"],
     ["minikit.tools"],
-    ["minikit.servers"],
+    ["minikit.servers", "minikit.workspace"],
     ["minikit.host"],
     ["minikit.report"],
     ["adapter", "core_tools"],

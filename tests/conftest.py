@@ -95,3 +95,8 @@ def receiver(cli):
     with Receiver() as receiver:
         cli.env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url, "OTEL_BSP_SCHEDULE_DELAY": "20"}
         yield receiver
+
+
+@pytest.fixture
+def sandbox(sandbox_works):
+    sandbox_works("bubblewrap")

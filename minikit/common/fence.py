@@ -3,10 +3,14 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, Protocol, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Caller(Protocol):
+    def __call__(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 
 
 class Fence:
@@ -21,6 +25,10 @@ class Fence:
 
     async def to_thread(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.to_thread(lambda: self.call(work, *args, **kwargs))
+
+    def worker(self) -> Caller:
+        """As `call`, for many small pieces of work, one at a time."""
+        return self.call
 
     def widened(self, *paths: Path) -> "Fence":
         """One in which these can be read and written too."""

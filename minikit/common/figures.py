@@ -47,3 +47,7 @@ def whole_seconds(seconds: float) -> str:
     """For a clock that is watched as it runs."""
     minutes, rest = divmod(int(seconds), 60)
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"

@@ -75,16 +75,23 @@ class Git:
     @classmethod
     def at(cls, root: Path, environ: Mapping[str, str]) -> Self | None:
         """None if there is no git, or `root` is not the top of a working tree."""
-        program = find_git(environ)
         with suppress(OSError, ValueError):
             folder = git_folder(root)
-            if program and (folder / "HEAD").exists():
-                inherited = {name: environ[name] for name in INHERITED if name in environ}
-                return cls(program, root, folder, inherited | GUARDS)
+            if (folder / "HEAD").exists() and (git := cls.of_folder(folder, environ)):
+                return replace(git, root=root)
         return None
 
-    def run(self, *arguments: str, feed: bytes = b"", timeout: float = TIMEOUT_SECONDS) -> bytes:
-        """It blocks."""
+    @classmethod
+    def of_folder(cls, folder: Path, environ: Mapping[str, str]) -> Self | None:
+        """For commands that need no working tree."""
+        program = find_git(environ)
+        inherited = {name: environ[name] for name in INHERITED if name in environ}
+        return cls(program, folder, folder, inherited | GUARDS) if program else None
+
+    def run(
+        self, *arguments: str, feed: bytes = b"", timeout: float = TIMEOUT_SECONDS, ok: int = 0
+    ) -> bytes:
+        """It blocks. `ok` is an exit code besides 0 that is no failure."""
         where = [f"--git-dir={self.folder}", f"--work-tree={self.root}"]
         try:
             done = subprocess.run(
@@ -100,7 +107,7 @@ class Git:
             raise GitError(f"git {arguments[0]} took over {timeout} seconds") from None
         except OSError as error:
             raise GitError(f"git did not start: {error.strerror}") from error
-        if done.returncode:
+        if done.returncode not in (0, ok):
             reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise GitError(f"git {arguments[0]} failed: {reason}")
         return done.stdout
@@ -111,13 +118,6 @@ class Git:
             if "HEAD" in files and "objects" in inner:
                 inner[:] = {"modules"}.intersection(inner)
                 yield replace(self, folder=Path(folder))
-
-    def stashes(self) -> list[str]:
-        """The commit of each."""
-        with suppress(OSError):
-            log = (common_folder(self.folder) / "logs/refs/stash").read_text(errors="replace")
-            return re.findall(r"(?m)^\w+ (\w+)", log)
-        return []
 
     def reflog_size(self) -> int:
         """It grows whenever HEAD moves."""

@@ -3,11 +3,13 @@
 import os
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 MAX_FOLDER_NAME = 200
 WORKTREES = Path(".claude/worktrees")  # where --worktree puts them, in the main tree
+CACHE_NAME = re.compile(r"__pycache__|node_modules|\.[\w-]*cache")
+CACHE_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
 
 
 def home(environ: Mapping[str, str]) -> Path:
@@ -66,3 +68,30 @@ def common_folder(own: Path) -> Path:
     """What a linked worktree shares with the others."""
     link = own / "commondir"
     return own / link.read_text().strip() if link.exists() else own
+
+
+def is_git_folder(path: str) -> bool:
+    """By what it holds, as git decides it, so that a bare repository is one too."""
+    has_store = os.path.lexists(f"{path}/objects") or os.path.lexists(f"{path}/commondir")
+    return has_store and os.path.lexists(f"{path}/HEAD")
+
+
+def is_cache(path: str) -> bool:
+    """Whether it is a folder that a program makes again when it is missing."""
+    is_named = CACHE_NAME.fullmatch(os.path.basename(path))
+    return bool(is_named) or any(os.path.exists(f"{path}/{name}") for name in CACHE_MARKERS)
+
+
+def folders_of(path: str) -> list[str]:
+    """Those that an absolute path is in, the nearest first."""
+    folders = []
+    while path := path.rpartition("/")[0]:
+        folders.append(path)
+    return [*folders, "/"]
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    for folder in folders:
+        if path.startswith(folder) and (folder == "/" or path[len(folder) :][:1] in ("", "/")):
+            return True
+    return False

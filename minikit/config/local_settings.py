@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from minikit.common import own_files
 from minikit.common.files import read_text, write_text
 from minikit.common.git import Git, GitError
 from minikit.common.paths import repository_root
@@ -16,7 +15,7 @@ LOCAL_FILES = ("settings.local.json", "settings.local.json.bak")
 
 def write_local_settings(path: Path, document: Json, environ: Mapping[str, str]) -> None:
     """It changes no tracked file. It blocks."""
-    text = own_files.texts[str(path)] = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+    text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
     _keep_out_of_git(path, environ)
     if path.exists() and not _is_plain_json(read_text(path)):
         backup = path.with_suffix(".json.bak")

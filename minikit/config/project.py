@@ -1,11 +1,12 @@
 """The set-up in Claude Code's settings files, the user's and the project's, and in our flags."""
 
+import asyncio
 import json
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, is_dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -15,7 +16,7 @@ from minikit.common.paths import claude_home, main_tree_of, repository_root
 from minikit.config import schema
 from minikit.config.schema import AnyText, Check, JsonObject, Name, OnlyTrue
 from minikit.config.settings import Settings
-from minikit.config.trust import Trust, item
+from minikit.config.trust import Trust, item, scripts_of
 from typedefs import Emit, Json, Notice, SetupError
 
 MODES = {"default": "manual", "dontAsk": "manual"} | {
@@ -129,16 +130,49 @@ class Project:
         self._ignored: dict[Path, list[str]] = {}  # the keys in each file that have no effect
         self._read = list(self._read_files())
         self._counted: list[Entry] = []
+        self._scripts: dict[str, bool] = {}  # whether each that has been seen is trusted
+        self._one_question = asyncio.Lock()
 
     async def ask_for_trust(self) -> None:
         """Until this is done, no entry counts."""
         parts = [f"{', '.join(keys)} in {path}" for path, keys in self._ignored.items() if keys]
         if parts:
             self._emit(Notice(f"These settings have no effect here: {'; '.join(parts)}."))
-        trusted = await self.trust.accepted([e.item for e in self._read if e.needs_trust])
-        self._counted = [e for e in self._read if not e.needs_trust or e.item in trusted]
+        untrusted = [entry for entry in self._read if entry.needs_trust]
+        scripts = {entry.item: self._scripts_of(entry) for entry in untrusted}
+        self.trust.upgrade(scripts)
+        trusted = await self.trust.accepted([*scripts, *chain(*scripts.values())])
+        self._scripts = dict.fromkeys(trusted, True)
+        self._read += await self._removed_restrictions()
+        self._counted = [
+            entry
+            for entry in self._read
+            if not entry.needs_trust or trusted.issuperset([entry.item, *scripts[entry.item]])
+        ]
         if self.settings.confine:
             self._counted = [e for e in self._counted if e.kind not in WAYS_OUT]
+
+    async def may_run(self, command: str) -> bool:
+        """Whether a hook's scripts are as the user trusted them. A checkout can change them."""
+        hooks = [e for e in self.entries("hook") if e.value.get("command") == command]
+        scripts = [script for entry in hooks for script in self._scripts_of(entry)]
+        async with self._one_question:
+            if new := [script for script in scripts if script not in self._scripts]:
+                self._scripts |= dict.fromkeys(new, await self.trust.confirm(new))
+        return all(self._scripts[script] for script in scripts)
+
+    def _scripts_of(self, entry: Entry) -> list[str]:
+        runs = entry.kind in ("hook", "server") and entry.needs_trust and not self.settings.confine
+        return scripts_of(entry.value, self.settings.cwd) if runs else []
+
+    async def _removed_restrictions(self) -> list[Entry]:
+        kinds = (*RESTRICTIONS.values(), "no bypass")
+        now = {e.item: str(e.source) for e in self._read if e.kind in kinds and not e.is_users}
+        removed = []
+        for text, source in (await self.trust.still_binding(now)).items():
+            kind, _, value = text.partition(": ")
+            removed.append(Entry(kind, json.loads(value), Path(source), is_users=False))
+        return removed
 
     def entries(self, *kinds: str) -> list[Entry]:
         """Those that count, the user's first and the most local last."""

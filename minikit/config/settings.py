@@ -55,6 +55,7 @@ class LastingSettings:
     sandbox: Switch = False
     allow_host: Names = ()  # that sandboxed commands may reach
     deny_read: Annotated[Names, ADDS_UP] = ()  # folders that sandboxed commands may not read
+    max_undo_copy_mb: PositiveAmount = 500  # of one file, without asking
     system_prompt: schema.Text | None = None
     append_system_prompt: schema.Text | None = None
     verbose: Switch = False

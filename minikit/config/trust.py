@@ -2,13 +2,20 @@
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from minikit.common.files import read_json, write_text
-from minikit.common.paths import state_folder
+from minikit.common.paths import is_cache, state_folder
 from minikit.config.settings import Settings
-from typedefs import Ask, Emit, Notice, Question, SetupError
+from typedefs import Ask, Emit, Json, Notice, Question, SetupError
+
+FORMAT = 2  # 1 had neither scripts nor restrictions
+SCRIPT_SUFFIX = re.compile(r"(\.((ba|z)?sh|py|[cm]?[jt]s|rb|pl|php|lua|go))?")
 
 
 class Trust:
@@ -32,30 +39,85 @@ class Trust:
             return set()
         if self._settings.trust or not items:
             return set(items)
-        known = self._known()
+        known = set(self._stored("trusted"))
         new = [item for item in dict.fromkeys(items) if _digest(item) not in known]
-        if new and self._ask:
-            text = "This project sets up the above, which can run commands as you. Trust it?"
-            if (await self._ask(Question("trust", text, "\n".join(new)))).approved:
-                try:
-                    self.remember(new)
-                except SetupError as error:
-                    self._emit(Notice(f"Trusted for this session only. {error}"))
-                return set(items)
-        elif new:
+        if not new or await self.confirm(new):
+            return set(items)
+        if not self._ask:
             kinds = ", ".join(dict.fromkeys(item.partition(":")[0] for item in new))
             self._emit(Notice(f"Ignoring this project's untrusted set-up ({kinds}). Add --trust."))
         return set(items) - set(new)
 
+    async def confirm(self, items: list[str]) -> bool:
+        text = "This project sets up the above, which can run commands as you. Trust it?"
+        if not await self._is_approved(text, items):
+            return False
+        try:
+            self.remember(items)
+        except SetupError as error:
+            self._emit(Notice(f"Trusted for this session only. {error}"))
+        return True
+
+    async def still_binding(self, restrictions: dict[str, str]) -> dict[str, str]:
+        """Those that the files have lost without the user's consent. Each item has its file."""
+        stored = dict(self._stored("restrictions"))
+        gone = {text: source for text, source in stored.items() if text not in restrictions}
+        text = "This project's settings no longer have the above. Stop enforcing it?"
+        if gone and not self._settings.trust and await self._is_approved(text, list(gone)):
+            gone = {}
+        if stored != restrictions | gone:
+            with suppress(SetupError):  # they hold for as long as the files have them
+                self._store(restrictions=list((restrictions | gone).items()))
+        if gone and not self._settings.trust:
+            cure = "To drop it, say yes at the prompt, or add --trust for one run."
+            self._emit(Notice(f"Still in force, though removed: {', '.join(gone)}. {cure}"))
+        return {} if self._settings.trust else gone
+
+    def upgrade(self, scripts: dict[str, list[str]]) -> None:
+        """Format 1 trusted an item with whatever scripts it had, so those of today are taken."""
+        with suppress(SetupError):
+            if read_json(self._path).get("format") == 1:
+                known = self._stored("trusted")
+                self.remember(
+                    s for text in scripts if _digest(text) in known for s in scripts[text]
+                )
+
     def remember(self, items: Iterable[str]) -> None:
-        hashes = sorted(self._known() | set(map(_digest, items)))
-        record = {"format": 1, "project": str(self._settings.cwd), "trusted": hashes}
+        self._store(trusted=sorted({*self._stored("trusted"), *map(_digest, items)}))
+
+    async def _is_approved(self, text: str, items: list[str]) -> bool:
+        question = Question("trust", text, "\n".join(items))
+        return self._ask is not None and (await self._ask(question)).approved
+
+    def _store(self, **lists: list[Any]) -> None:
+        record: Json = {"format": FORMAT, "project": str(self._settings.cwd)}
+        record |= {key: self._stored(key) for key in ("trusted", "restrictions")} | lists
         write_text(self._path, json.dumps(record, indent=2) + "\n")
 
-    def _known(self) -> set[str]:
+    def _stored(self, key: str) -> list[Any]:
         with suppress(SetupError, TypeError):  # a damaged record costs only a question
-            return set(read_json(self._path).get("trusted", []))
-        return set()
+            return list(read_json(self._path).get(key, []))
+        return []
+
+
+def scripts_of(value: object, cwd: Path) -> list[str]:
+    """An item for each script in .claude that a hook or a server names, and for those beside it."""
+    found: set[Path] = set()
+    for name in re.findall(r"\.claude/[^\s\"'\\;|&)]+", json.dumps(value, ensure_ascii=False)):
+        top = cwd / name if os.path.isdir(cwd / name) else (cwd / name).parent
+        for folder, inner, files in os.walk(top):
+            is_top = top == cwd / ".claude"
+            inner[:] = (
+                [] if is_top else [each for each in inner if not is_cache(f"{folder}/{each}")]
+            )
+            found.update(Path(folder, file) for file in files)
+    items = []
+    for path in sorted(filter(os.path.isfile, found)):
+        if SCRIPT_SUFFIX.fullmatch(path.suffix) or os.access(path, os.X_OK):
+            with suppress(OSError):
+                digest = hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+                items.append(item("script", {os.path.relpath(path, cwd): digest}))
+    return items
 
 
 def item(kind: str, value: object) -> str:

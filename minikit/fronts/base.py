@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from mini_agent import Agent, ConversationInfo, interaction_loop, list_conversations
-from minikit.common.paths import repository_root
 from minikit.config.settings import Settings, load_settings
 from minikit.fronts.console import Console
 from typedefs import Ask, Block, Event, Json, Outcome, SetupError
@@ -111,8 +110,3 @@ def write_stdout(text: str) -> bool:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
         return False
     return True
-
-
-def default_mode(folder: Path) -> str:
-    """The permission mode when somebody is there, unless a flag or a file names one."""
-    return "auto" if repository_root(folder) else "acceptEdits"

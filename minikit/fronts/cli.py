@@ -12,7 +12,6 @@ from minikit.fronts.base import (
     CommandLineFront,
     agent_flags,
     current_folder,
-    default_mode,
     settings_of,
     write_stdout,
 )
@@ -92,6 +91,5 @@ def _export(flags: Namespace) -> int:
 
 
 def _doctor(flags: Namespace) -> int:
-    mode = default_mode(current_folder())  # as at the prompt
-    report = asyncio.run(doctor(**agent_flags(flags), default_permission_mode=mode))
+    report = asyncio.run(doctor(**agent_flags(flags), default_permission_mode="auto"))
     return 0 if write_stdout(f"{clean(report)}\n") else 1

@@ -3,12 +3,13 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from mini_agent import Agent, State
-from minikit.common.figures import count, counted, dollars, whole_seconds
+from mini_agent import Agent, Question, State
+from minikit.common.figures import count, counted, dollars, megabytes, whole_seconds
 from minikit.common.text import did_you_mean
 from minikit.config.model_names import suggested_names
 from minikit.config.settings import PERMISSION_MODES
@@ -25,10 +26,12 @@ CHOICES = {
     "effort": EFFORTS,
     "permissions": PERMISSION_MODES,
     "plan": ("on", "off"),
+    "undo": ("size", "clear"),
     "mcp": ("reconnect", "login", "logout"),
 }
 BAR_WIDTH = 20
 MAX_TOOLS_NAMED = 20
+MAX_PATHS_LISTED = 20
 
 
 class Output(Protocol):
@@ -70,7 +73,7 @@ class Commands:
             "effort": SlashCommand(self._effort, "[level]", "Show or change how much it thinks"),
             "review": SlashCommand(self._review, "[branch] [base]", "Have a change reviewed"),
             "diff": SlashCommand(self._diff, "", "Show what this conversation changed"),
-            "undo": SlashCommand(self._undo, "", "Take back the last turn, files and all"),
+            "undo": SlashCommand(self._undo, "[size|clear]", "Take back the last turn, and files"),
             "clear": SlashCommand(self._clear, "", "Start a new conversation"),
             "compact": SlashCommand(self._compact, "[focus]", "Replace the history with a summary"),
             "context": SlashCommand(self._context, "", "Show what fills the window"),
@@ -169,17 +172,33 @@ class Commands:
         else:
             self._output.say("This conversation has changed no files.")
 
-    async def _undo(self, _: str) -> None:
+    async def _undo(self, argument: str) -> None:
+        if argument:
+            await self._undo_storage(argument)
+            return
         undone, output = await self._agent.undo(), self._output
         output.say(f"Took back: {one_line(undone.prompt, output.width - 11)}")
-        rows = [("restored", path) for path in undone.restored]
-        rows += [("removed", path) for path in undone.removed]
+        rows = [("restored", path) for path in _by_folder(undone.restored)]
+        rows += [("removed", path) for path in _by_folder(undone.removed)]
         rows += [("left alone", f"{path}: {reason}") for path, reason in undone.skipped.items()]
         output.rows(rows)
         if undone.kept:
             output.verbatim(f"What was removed or overwritten is kept in {undone.kept}")
         if undone.note:
             output.say(undone.note, "yellow")
+
+    async def _undo_storage(self, action: str) -> None:
+        if action not in CHOICES["undo"]:
+            raise SetupError("Use /undo alone, or /undo size or /undo clear.")
+        size = await self._agent.undo_storage()
+        text = f"Undo keeps {megabytes(size)}, for all your projects."
+        if action == "size":
+            self._output.say(f"{text} /undo clear deletes it.")
+            return
+        question = Question("permission", f"{text} Delete it, with the files that it set aside?")
+        if not self._agent.can_ask or (await self._agent.ask(question)).approved:
+            left = await self._agent.undo_storage(clear=True)
+            self._output.say(f"Deleted {megabytes(max(size - left, 0))}.")
 
     async def _clear(self, _: str) -> None:
         await self._agent.switch(None)
@@ -289,3 +308,11 @@ def model_line(state: State) -> str:
 
 def transcript_line(state: State) -> str:
     return f"[TRANSCRIPT: {state.transcript_path}]"
+
+
+def _by_folder(paths: list[str]) -> list[str]:
+    """A long list has one line for each folder at the top."""
+    if len(paths) <= MAX_PATHS_LISTED:
+        return paths
+    tops = Counter(re.sub(r"^((\.\./)*[^/]+/).*", r"\1", path, flags=re.DOTALL) for path in paths)
+    return [f"{top} ({counted(n, 'file')})" if top[-1] == "/" else top for top, n in tops.items()]

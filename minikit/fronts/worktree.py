@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from minikit.common.git import Git, GitError
-from minikit.common.paths import WORKTREES, main_tree_of, repository_root
+from minikit.common.paths import WORKTREES, is_cache, main_tree_of, repository_root
 from typedefs import SetupError
 
 NAME = re.compile(r"[A-Za-z0-9][\w-]*(\.[\w-]+)*", re.ASCII)
@@ -126,6 +126,11 @@ class Worktree:
             return "another run is using it"
         if self._own.run("status", "--porcelain", "-unormal", "--ignore-submodules=dirty"):
             return "it has uncommitted changes"
+        ignored = self._own.run("ls-files", "-zoi", "--exclude-standard", "--directory")
+        for name in filter(None, os.fsdecode(ignored).split("\0")):
+            has_work = not name.endswith("/") or any((self.path / name).iterdir())
+            if has_work and not is_cache(str(self.path / name)):
+                return f"it has files that git ignores, such as {name}"
         tips = ["HEAD", *filter(None, [self._commit(f"refs/heads/{self.branch}")])]
         old = filter(None, [*self._start, self._commit("HEAD")])
         if self._own.run("rev-list", "-n1", *tips, "--not", *old, "--"):

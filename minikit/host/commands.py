@@ -156,7 +156,7 @@ async def run_own(session: Session, command: str, seconds: float | None) -> Tool
     result = await session.shell.run(
         command,
         seconds or OWN_COMMAND_SECONDS,
-        confinement=await session.gate.confinement_of_own(command),
+        confinement=session.gate.confinement_of_own(),
         on_output=lambda text: session.emit(ToolProgress("", text)),
         on_interrupt=tell_model,
     )

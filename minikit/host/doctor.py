@@ -60,7 +60,7 @@ async def _connect(session: Session, notices: list[str]) -> None:
     project, permissions = session.project, session.permissions
     await project.ask_for_trust()
     permissions.take_effect()
-    CommandHooks(project.hooks, permissions, {}, session.emit)  # it names those that it would skip
+    CommandHooks(project, permissions, {}, session.tracker, session.emit)  # it names any it skips
     try:
         await session.servers.connect(project.servers, {}, permissions.hidden)
     except SetupError as error:
@@ -98,6 +98,8 @@ async def _sandbox(session: Session) -> str:
         return "None works here. On Linux, install bubblewrap."
     if not session.shell.has_namespaces:
         return f"{backend} works, but without namespaces, which the auto mode needs."
+    if not session.shell.has_listener:
+        return f"{backend} works, but cannot watch what commands change, which undo and git need."
     return f"{backend} works."
 
 

@@ -21,6 +21,7 @@ class Options(TypedDict, total=False):
     before_call: Callable[[ToolCall], Awaitable[None]] | None
     default_permission_mode: str | None
     deny_read: str | Path | Sequence[str | Path] | None
+    max_undo_copy_mb: float | None
     confine: bool
     transcript_folder: str | Path | None
     warm_sandbox: bool

@@ -32,12 +32,13 @@ from minikit.host.options import Functions, Options
 from minikit.host.runs import Questions, Runs
 from minikit.host.shell.network import Network
 from minikit.host.shell.shell import Shell
+from minikit.host.tracker import Tracker
 from minikit.host.transcript import stored
 from minikit.host.transcript.writer import Transcript
-from minikit.host.undo.tracker import Tracker, Undone
 from minikit.models.client import Connections
 from minikit.models.model import Model
 from minikit.prompts import prompt
+from minikit.workspace.undo.history import Undone
 from typedefs import (
     Answer,
     Block,
@@ -119,14 +120,22 @@ class Session:
         )
         ask_host = self._may_reach if ask else None
         self._network = Network(settings.allow_host, keyless, ask_host, emit, settings.confine)
-        self.shell = Shell(cwd, keyless, emit=emit, network=self._network, fence=fence)
+        self.tracker = Tracker(settings, emit, fence)
+        self.shell = Shell(
+            cwd,
+            keyless,
+            emit=emit,
+            network=self._network,
+            fence=fence,
+            journal=self.tracker.journal,
+            ask=lambda reason, command: self.gate.may_go_on(reason, command),
+        )
         self.project = Project(settings, Trust(settings, ask, emit), emit, fence)
         self.permissions = Permissions(self.project, emit, is_attended=ask is not None)
         self.permissions.also_readable = self.servers.readable
         self.gate = Gate(self.permissions, self.shell, ask, fence)
         self.ending = Ending(settings)
         self.ledger = Ledger()
-        self.tracker = Tracker(settings, emit, fence)
 
         self._secrets = Secrets(
             key
@@ -173,13 +182,13 @@ class Session:
             for task in filter(None, (self._starting, self._warming, self._preparing)):
                 task.cancel()
                 await asyncio.gather(task, return_exceptions=True)
-            await self.tracker.close()
-            await self.gate.settle_hosts()
+            await self.gate.withdraw_questions()
             await self._end("prompt_input_exit" if self.ask else "other")
         finally:
             await asyncio.gather(
                 self.shell.close(), self.servers.close(), self.connections.aclose()
             )
+            await self.tracker.close()
 
     async def _settle(self) -> None:
         await self.project.ask_for_trust()
@@ -202,7 +211,9 @@ class Session:
 
     async def _start(self) -> None:
         settings, permissions, transcript = self.settings, self.permissions, self.transcript
-        command_hooks = CommandHooks(self.project.hooks, permissions, self.shell.environ, self.emit)
+        command_hooks = CommandHooks(
+            self.project, permissions, self.shell.environ, self.tracker, self.emit
+        )
         own: dict[str, Server] = {
             "ending": self.ending,
             "functions": self._functions,
@@ -225,6 +236,7 @@ class Session:
                 self.emit(Notice(news))
 
     async def _begin(self, source: str, plan_mode: bool) -> None:
+        await self.tracker.follow(self.transcript)
         await self.set_plan_mode(plan_mode)
         self._has_begun = True
         await self.hooks.on_session_start(source)
@@ -238,11 +250,10 @@ class Session:
             self.transcript.close()
 
     async def _prepare(self) -> None:
-        """While the model thinks, get ready what the first command or edit will need."""
+        """While the model thinks, get ready what the first command will need."""
         if self._warming:
             await asyncio.wait([self._warming])
         await asyncio.sleep(SENDING_SECONDS)
-        self.tracker.get_ahead()
         if self._warms_sandbox and self.permissions.mode in ("auto", "plan"):
             self._warms_sandbox = False
             await self.gate.has_sandbox()
@@ -322,14 +333,14 @@ class Session:
         self.permissions.turn_rules = []
         self.ending.misses = 0
         self.servers.retry_failed()
-        self.tracker.begin_run(self.transcript)
+        self.tracker.begin_run()
 
     async def end_run(self, outcome: Outcome, budget: Budget) -> Outcome:
         """The outcome, with what the run spent and changed."""
         changes, spent = Changes(), budget.ledger.spending
         with suppress(asyncio.CancelledError):  # the run is over, so there is nothing left to stop
             changes = await self.tracker.end_run()
-            await self.gate.settle_hosts()
+            await self.gate.withdraw_questions()
         return replace(
             outcome,
             usage=spent.usage,

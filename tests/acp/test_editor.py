@@ -127,7 +127,7 @@ async def test_conversations_run_side_by_side_and_can_be_cancelled(cli, model, t
     cli.git("init", "-q", other)
     async with editing(cli) as editor:
         first, second = await editor.new(cli.project), await editor.new(other)
-        assert [s.modes.current_mode_id for s in (first, second)] == ["acceptEdits", "auto"]
+        assert [s.modes.current_mode_id for s in (first, second)] == ["auto", "auto"]
         await editor.agent.set_session_mode(session_id=first.session_id, mode_id="manual")
         model.script(Call("Bash", command="echo begun; touch x; sleep 100"))
         editor.answers = ["yes"]

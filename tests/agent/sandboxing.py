@@ -11,9 +11,12 @@ from dataclasses import replace
 import pytest
 from wcmatch import glob
 
+from minikit.common.fence import OPEN
 from minikit.host.shell.sandbox.backends import candidates
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
+from minikit.workspace.undo.journal import Journal
+from minikit.workspace.undo.store import Store
 from typedefs import text_of
 
 IN_CI = os.environ.get("CI") == "true"  # read now: the tests' own environment is cleared
@@ -39,10 +42,14 @@ def unavailable(name):
     (pytest.fail if IN_CI else pytest.skip)(f"{name} does not work on this machine")
 
 
+def journal(project):
+    return Journal(project, Store(project.with_name("undo")), OPEN, 10**9)
+
+
 class Box:
     def __init__(self, kind, backend, project):
         self.kind, self.backend, self.project = kind, backend, project
-        self.shell = Shell(project, os.environ, [backend])
+        self.shell = Shell(project, os.environ, [backend], journal=journal(project))
         self.writable = [project]
 
     async def run(self, command, timeout=60, **options):
@@ -74,7 +81,9 @@ async def box_fixture(request, project):
 async def shell_fixture(box, home):
     """One that has not started yet, and keeps its events."""
     events = []
-    shell = Shell(box.project, os.environ, [box.backend], emit=events.append)
+    shell = Shell(
+        box.project, os.environ, [box.backend], emit=events.append, journal=journal(box.project)
+    )
     shell.events = events
 
     async def confined(command, **limits):

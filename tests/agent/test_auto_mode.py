@@ -74,6 +74,8 @@ git mv list listing
 git stash
 git stash pop
 git branch other
+git reset --hard
+rm -rf data
 """.splitlines()
 
 
@@ -108,15 +110,12 @@ def test_everyday_commands_ask_nothing(cli):
 
 def test_what_is_still_worth_a_question(cli):
     commands = [
-        "rm -rf data",
-        "rm data/*.db",
-        "find . -name '*.db' -delete",
         "cat ~/mine",
         "ls ..",
         "echo x > ../beside",
         "cp a.txt .git/hooks/pre-commit",
-        "git reset --hard",
         "git push",
+        "make && env git -C src push",
     ]
     leaving = Call("Bash", command="true", dangerouslyDisableSandbox=True)
     assert asked(cli, [*commands, leaving]) == [*commands, "true"]
@@ -191,7 +190,7 @@ def test_the_model_is_told_once_and_the_system_prompt_is_left_alone(cli, model):
 
 
 def test_what_the_sandbox_stopped_is_reported_with_its_call(cli, model):
-    model.script(Call("Bash", command="touch .git/x"), "ok")
+    model.script(Call("Bash", command="touch ~/x"), "ok")
     cli.turn("go")
     [blocked] = [event for event in cli.events if isinstance(event, Blocked)]
     assert blocked.call.name == "Bash" and "--" in blocked.reason

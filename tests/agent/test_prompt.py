@@ -31,7 +31,7 @@ def test_a_conversation_with_history_that_outlives_the_process(cli, model):
     child.expect("Second answer")
     child.expect(PROMPT)
     assert leave(child) == 0
-    assert cli.last.texts == ["say hi"] and len(model.requests) == 3
+    assert cli.last.words == ["say hi"] and len(model.requests) == 3
 
 
 def test_a_plan_is_rejected_with_words_and_then_approved(cli, model):
@@ -65,7 +65,7 @@ def test_a_model_error_offers_a_retry(cli, model):
     child.expect("Second time lucky")
     child.expect(PROMPT)
     assert leave(child) == 0
-    assert cli.last.texts == ["hi"]
+    assert cli.last.words == ["hi"]
 
 
 def test_ctrl_c_stops_the_turn_and_keeps_the_conversation(cli, model):
@@ -84,7 +84,7 @@ def test_ctrl_c_stops_the_turn_and_keeps_the_conversation(cli, model):
     child.expect("Fine")
     child.expect(PROMPT)
     assert leave(child) == 0
-    first, note, second = cli.last.texts
+    first, note, second = cli.last.texts[1:]
     assert (first, second) == ("first", "second") and "interrupted" in note
 
 
@@ -102,11 +102,11 @@ def test_resume_with_no_value_offers_a_list(cli, model):
     child.expect("Noted")
     child.expect(PROMPT)
     assert leave(child) == 0
-    assert cli.last.texts == ["about cats", "more"]
+    assert cli.last.words == ["about cats", "more"]
 
 
 def test_interactive_with_piped_stdin_takes_a_prompt_a_line(cli, model):
     model.script("One.", "Two.")
     done = cli.run("--interactive", stdin="first\n/etc/hosts is what?\n")
     assert "\n< Two.\n" in done.stdout
-    assert cli.last.texts == ["first", "/etc/hosts is what?"]
+    assert cli.last.words == ["first", "/etc/hosts is what?"]

@@ -59,7 +59,7 @@ async def test_modes_outside_and_the_project_s_set_up_are_read_only(box, outside
         touch .git/new .claude/new; mv .git moved; echo x > .mcp.json; rm .mcp.json
         chmod 777 ../outside/file; touch ../outside/file
     """)
-    assert NOTE in output
+    assert "Only git may change" in output
     assert os.listdir(box.project / ".git") == os.listdir(box.project / "shared") == []
     assert (box.project / ".mcp.json").read_text() == "{}"
     assert (outside / "file").stat().st_ctime_ns == before.st_ctime_ns

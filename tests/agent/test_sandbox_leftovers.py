@@ -57,14 +57,14 @@ async def test_a_new_repository_works_but_runs_no_program(shell, project, folder
     result = await shell.confined(f"""git init -q {folder}; cd {folder}
         git config user.name a; git config user.email a@b; git config core.fsmonitor 'touch ran'
         echo 'touch ran' > .git/hooks/pre-commit; chmod +x .git/hooks/pre-commit""")
-    assert result.text.count("renamed") == 2
+    assert "core.fsmonitor" in result.text and "hooks" in result.text
     used = await shell.run(f"cd {folder}; git status; git commit --allow-empty -m one", 60)
     assert not used.is_error and not (project / folder / "ran").exists()
-    assert "renamed" not in (await shell.confined(f"git clone -q {folder} copy")).text
+    assert "refused" not in (await shell.confined(f"git clone -q {folder} copy")).text
 
 
 @only(FULL)
-async def test_a_new_denied_path_is_put_aside(shell, project):
+async def test_a_new_denied_path_is_refused(shell, project):
     rules = patterns(f"{project}/secrets/**", "/**/.env")
     await shell.confined("mkdir secrets; touch secrets/a .env", unwritable_patterns=rules)
     assert not (project / "secrets").exists() and not (project / ".env").exists()

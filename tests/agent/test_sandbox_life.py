@@ -93,20 +93,11 @@ async def test_a_dead_sandbox_is_started_again(shell):
 
 
 @only(FULL)
-async def test_what_was_stopped_is_named_and_new_set_up_is_set_aside(shell, project, home):
+async def test_what_was_stopped_is_named_and_new_set_up_is_refused(shell, project, home):
     assert f"--add-dir {home} " in shell.stopped(await shell.confined("touch ~/new"))
     assert shell.stopped(await shell.confined("false")) is None
-    assert "renamed" in (await shell.confined("echo {} > .mcp.json")).text
+    assert "refused" in (await shell.confined("echo {} > .mcp.json")).text
     assert not (project / ".mcp.json").exists()
-
-
-@only(FULL)
-async def test_only_everyday_git_writes_history(shell):
-    commit = "git -c user.name=a -c user.email=a@b commit -q --allow-empty -m one"
-    await shell.run("git init -q", 60)
-    assert (await shell.confined(commit)).is_error
-    assert not (await shell.confined(commit, writes_git=True)).is_error
-    assert (await shell.run("git log --format=%s", 60)).text == "one"
 
 
 TOOLCHAINS = {

@@ -9,9 +9,9 @@ from undoing import bash, commit, picture, repository, talk_fixture  # noqa: F40
 
 from harness import git
 from minikit.common.git import Git
-from minikit.host.undo import plan, recording, records, snapshot, tracker
+from minikit.workspace.undo import history, plan, repositories, snapshot
 from scripted import Call
-from typedefs import Changes
+from typedefs import Changes, ToolFinished
 
 pytestmark = pytest.mark.anyio
 
@@ -26,6 +26,11 @@ def settle(folder):
     os.utime(folder / ".git/index")
 
 
+@pytest.fixture(params=["auto", "bypassPermissions"], ids=["journal", "snapshot"])
+def either_way(cli, request):
+    cli.env["MINI_AGENT_PERMISSION_MODE"] = request.param
+
+
 @pytest.fixture
 def git_calls(cli):
     """Puts a git first on PATH that logs its arguments."""
@@ -36,6 +41,7 @@ def git_calls(cli):
     return lambda: [line for line in log.read_text().splitlines() if "--work-tree" in line]
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_changes_hold_what_this_run_did_and_git_is_left_alone(cli, talk):
     names = ["clean", "gone", "dirty", "again", "reverted", "touched", "tool", "private"]
     repository(cli.project, dict.fromkeys(names, "0\n") | {".gitignore": "*.log\n"})
@@ -53,12 +59,11 @@ async def test_changes_hold_what_this_run_did_and_git_is_left_alone(cli, talk):
     assert (await talk.turn(bash("true"))).changes == Changes(True)
     await talk.undo()
     await talk.undo()
-    (cli.project / "x.log").unlink()
     assert (picture(cli.project), picture(cli.project / ".git")) == (start, gits_own)
 
 
 @pytest.mark.parametrize("hashes", ["sha1", "sha256"])
-@pytest.mark.bypass
+@pytest.mark.usefixtures("either_way")
 async def test_a_commit_hides_nothing_and_stays(cli, talk, hashes):
     repository(cli.project, {"a": "0", "b": "0"}, f"--object-format={hashes}")
     cli.write("dirty", "0")
@@ -66,11 +71,12 @@ async def test_a_commit_hides_nothing_and_stays(cli, talk, hashes):
     outcome = await talk.turn(bash("echo 1 | tee a c; rm b; git add -A; git commit -m MADE"))
     assert outcome.changes == Changes(True, ["c"], ["a"], ["b"])
     undone = await talk.undo()
-    assert undone == tracker.Undone("go", ["a", "b"], removed=["c"], note=tracker.MOVED_HEAD)
+    assert undone == history.Undone("go", ["a", "b"], removed=["c"], note=repositories.MOVED_HEAD)
     assert picture(cli.project) == start
     assert "MADE" in git(cli.project, "log")
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_undo_outlives_the_repository(cli, talk):
     repository(cli.project, {"a": "old"})
     await talk.turn(bash("echo new > a"))
@@ -79,6 +85,7 @@ async def test_undo_outlives_the_repository(cli, talk):
     assert (cli.project / "a").read_text() == "old"
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_odd_names_in_a_repository_with_no_commit(cli, talk):
     git(cli.project, "init")
     names = sorted(["a b", "new\nline", "tab\t", '"q"', "-rf", "é😀", ":(glob)*", "? x", "\udcff"])
@@ -110,17 +117,19 @@ async def test_submodules_are_entered_and_new_repositories_are_left(cli, talk):
     repository(cli.project, {})
     repository(cli.project / "untracked", {"in": "0"})
     outcome = await talk.turn(bash("echo 1 | tee */in; git clone module copy"))
-    assert outcome.changes == Changes(True, ["copy"], ["module/in", "untracked/in"])
-    assert (await talk.undo()).skipped == {"copy": recording.IS_REPOSITORY}
+    assert outcome.changes == Changes(True, ["copy/in"], ["module/in", "untracked/in"])
+    assert (await talk.undo()).skipped == {"copy": repositories.IS_REPOSITORY}
     assert [path.read_text() for path in cli.project.glob("*/in")] == ["0"] * 3
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_a_file_that_becomes_ignored_is_not_deleted(cli, talk):
     repository(cli.project, {})
     cli.write("notes", "mine")
     assert (await talk.turn(bash("echo notes > .gitignore"))).changes.deleted == []
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_the_agents_own_files_are_no_changes(cli, talk):
     cli.project = cli.home
     repository(cli.home, {})
@@ -137,13 +146,13 @@ async def test_without_a_working_git_the_edit_tools_are_still_covered(cli, talk,
     else:
         cli.write(".git/index", "junk")
     outcome = await talk.turn(Call("Write", file_path="new", content="x"))
-    assert outcome.changes == Changes(available=False)
-    assert len(cli.notices) == (fault == "broken index")
+    assert outcome.changes == (Changes() if fault == "no git" else Changes(True, ["new"]))
     assert (await talk.undo()).removed == ["new"]
     assert not (cli.project / "ran").exists()
 
 
 @SIZES
+@pytest.mark.usefixtures("either_way")
 async def test_bytes_are_exact_whatever_git_would_convert(cli, talk, padding):
     repository(cli.project, padding)
     git(cli.project, "config", "core.autocrlf", "true")
@@ -169,20 +178,35 @@ async def test_in_a_large_repository_only_dirty_files_are_read(cli):
     ours = Git.at(cli.project, cli.env)
     listing = snapshot.list_files(ours)
     stamps = snapshot.stamps(ours, listing)
-    read = [path for path in listing.files if stamps.get(path) != records.stamp_of(os.lstat(path))]
+    read = [path for path in listing.files if stamps.get(path) != snapshot.stamp_of(os.lstat(path))]
     assert read == [str(cli.project / "many/0")]
 
 
-@pytest.mark.bypass
-async def test_git_runs_twice_however_many_steps_and_never_for_reading(cli, talk, git_calls):
+async def test_in_the_sandbox_more_steps_do_not_run_git_more_often(cli, talk, git_calls):
     repository(cli.project, {"a": ""})
-    assert (await talk.turn(Call("Read", file_path="a"))).changes == Changes(available=True)
-    assert git_calls() == []
-    await talk.turn(*(bash(f"touch {number}") for number in range(5)))
-    assert len(git_calls()) == 2
+    await talk.turn(bash("touch first"))
+    counts = []
+    for steps in (1, 5):
+        cli.write("~/git.log", "")
+        await talk.turn(*(bash(f"touch {steps}-{number}") for number in range(steps)))
+        counts.append(len(git_calls()))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.bypass
+async def test_a_snapshot_covers_its_command_and_not_the_time_around_it(cli, model, talk):
+    repository(cli.project, {".gitignore": ".env\nout/\n", ".env": "A=1", "out/x": "x", "a": "a"})
+    start = picture(cli.project)
+    await talk.restart()
+    talk.agent.subscribe(lambda e: isinstance(e, ToolFinished) and cli.write("mine", "mine"))
+    await talk.turn(bash("rm .env .gitignore; mkdir -p d/e; touch d/e/f"), bash("echo 2 > a"))
+    assert await talk.undo() == history.Undone("go", [".env", ".gitignore", "a"], removed=["d/e/f"])
+    (cli.project / "mine").unlink()
+    assert picture(cli.project) == start
 
 
 @SIZES
+@pytest.mark.bypass
 async def test_no_program_that_a_repository_names_is_run(cli, talk, padding):
     ran = cli.home / "ran"
     trap = cli.write("~/trap", f'#!/bin/sh\necho "$0 $@" >> {ran}\nexit 1')
@@ -215,6 +239,7 @@ async def test_no_program_that_a_repository_names_is_run(cli, talk, padding):
     assert ran.exists(), "the trap would not have gone off"
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_variables_do_not_redirect_git(cli, talk):
     repository(cli.project, {"a": "0"})
     repository(other := cli.home / "other", {"b": "0"})
@@ -231,6 +256,7 @@ async def test_variables_do_not_redirect_git(cli, talk):
     assert not (cli.home / "trace").exists()
 
 
+@pytest.mark.usefixtures("either_way")
 async def test_a_broken_inner_repository_costs_the_outer_one_nothing(cli, talk):
     repository(cli.project, {"a": "1"})
     repository(cli.project / "inner", {"in": "0"})

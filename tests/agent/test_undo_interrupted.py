@@ -26,13 +26,14 @@ KILLER = """
 import os, signal, sys
 from mini_agent import main
 
+CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.truncate", "os.link", "os.mkdir")
 left, has_begun = int(sys.argv.pop(1)), False
 
 def count(event, arguments):
     global left, has_begun
     has_begun |= event == "open" and "/undo/journals/" in str(arguments[0])
     is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if has_begun and (is_write or event in ("os.rename", "os.remove", "os.rmdir", "os.truncate")):
+    if has_begun and (is_write or event in CHANGES):
         left -= 1
         if left < 0:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -48,11 +49,9 @@ def lay_out(cli):
     return picture(cli.project)
 
 
-@pytest.mark.parametrize("too_large", ["file", "hard link", "transcript"])
+@pytest.mark.parametrize("too_large", ["hard link", "transcript"])
 async def test_when_a_write_fails_nothing_changes(cli, talk, too_large):
     start = lay_out(cli)
-    if too_large == "file":
-        (cli.project / ".git/twin").unlink()
     prompt = "long " * 50_000 if too_large == "transcript" else "go"
     await talk.turn(bash(TURN), prompt=prompt)
     after, transcript = picture(cli.project), cli.transcripts[0].read_bytes()

@@ -219,14 +219,13 @@ async def test_an_outside_edit_tool_gets_path_checks_a_preview_and_undo(cli, mod
     puppet = Puppet(cli, tools={"patch": tool}, resources={"preview://patch/{input}": ["+new"]})
     notes = cli.write("notes", "old")
 
-    def patch_on_its_behalf(event):
-        if isinstance(event, ToolFinished) and not event.result.is_error:
-            notes.write_text("new")
+    async def patch_on_its_behalf(call):
+        notes.write_text("new")
 
     model.script(Call("patch", where="secrets/a"), Call("patch", where="notes"), "ok")
     options = {"permission_mode": "manual", "disallowed_tools": "Edit(secrets/**)"}
+    options["before_call"] = patch_on_its_behalf
     async with cli.agent(mcp=puppet.spec, ask=cli.asking(True), **options) as agent:
-        agent.subscribe(patch_on_its_behalf)
         await agent.run("go")
         assert (await agent.undo()).restored == ["notes"] and notes.read_text() == "old"
     assert [result.is_error for result in cli.last.results] == [True, False]

@@ -15,9 +15,9 @@ def enter(cli, *lines, flags=()):
 def test_commands_call_no_model_and_paths_are_prompts(cli, model):
     model.fallback = lambda seen: "Noted."
     prompts = ["/tmp is full, why?", "/no/such/file is gone", "ask @alice"]
-    out = enter(cli, "", " /help", "/hepl", "/undo it", "/compact", "!", *prompts, "/exit", "more")
+    out = enter(cli, "", " /help", "/hepl", "/diff it", "/compact", "!", *prompts, "/exit", "more")
     assert cli.last.texts == prompts and len(model.requests) == 3
-    assert "Did you mean /help?" in out and "/undo takes no argument" in out
+    assert "Did you mean /help?" in out and "/diff takes no argument" in out
     listed = set(re.findall(r"(?m)^  (/\w+)", out))
     manual = (ROOT / "docs/terminal.md").read_text()
     assert listed == set(re.findall(r"(?m)^\| `(/\w+)", manual)) and "/undo" in listed

@@ -30,7 +30,7 @@ def test_a_paste_is_one_prompt_and_keys_edit_whole_characters(cli, model):
     window.leave()
     lines = "one\ntwo\nthree\nfour\nfive\nsix"
     around = f"see {long} there"
-    assert cli.last.texts == [PASTE, PASTE, around, around, "日", lines]
+    assert cli.last.words == [PASTE, PASTE, around, around, "日", lines]
     assert "3,000 lines" in window.text and "line 2999" not in window.text
 
 
@@ -136,7 +136,7 @@ def test_ctrl_z_gives_the_terminal_back_and_fg_restores_the_line(cli, model):
     window.type("\x04")
     window.at_prompt("shell:")
     window.type("exit\r")
-    assert window.ended() == 0 and cli.last.texts == ["half and half"]
+    assert window.ended() == 0 and cli.last.words == ["half and half"]
 
 
 def test_a_signal_in_a_turn_leaves_the_terminal_as_it_was(cli, model):
@@ -167,7 +167,7 @@ def test_a_question_before_the_first_prompt_takes_nothing_typed_earlier(cli, mod
     window.type("n\r")
     window.see("Noted.")
     window.leave()
-    assert cli.last.texts == ["y"] and not (cli.project / "trusted").exists()
+    assert cli.last.words == ["y"] and not (cli.project / "trusted").exists()
 
 
 @SLOW
@@ -177,7 +177,7 @@ def test_readline_edits_the_line_and_keeps_the_history(cli, model):
     window.enter("orld\x01w")
     window.enter(UP)
     window.leave()
-    assert cli.last.texts == ["world", "world"]
+    assert cli.last.words == ["world", "world"]
 
 
 def test_a_start_that_fails_behind_the_prompt_ends_it_at_once(cli):
@@ -217,7 +217,7 @@ def test_the_editor_gets_the_terminal_and_history_keeps_no_key(cli, model):
     window.see("Noted.")
     window.enter(f"my key is {KEY}")
     window.leave()
-    assert cli.last.texts[0] == "begun and ended"
+    assert cli.last.words[0] == "begun and ended"
     history = cli.home / ".local/state/mini-agent/history.jsonl"
     assert "and ended" in history.read_text() and KEY not in history.read_text()
     assert history.stat().st_mode & 0o777 == 0o600

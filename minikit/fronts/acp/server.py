@@ -19,7 +19,7 @@ from minikit import __version__
 from minikit.config.settings import Settings, load_settings
 from minikit.fronts.acp.content import PromptBlock
 from minikit.fronts.acp.conversation import Conversation
-from minikit.fronts.base import agent_flags, current_folder, default_mode
+from minikit.fronts.base import agent_flags, current_folder
 from minikit.fronts.text import one_line
 from typedefs import Json, SetupError
 
@@ -143,7 +143,7 @@ class EditorServer:
         self, folder: Path, servers: Sequence[McpServer], resume: Path | None
     ) -> Conversation:
         options: Json = self._flags | {"cwd": folder, "resume": resume}
-        options["default_permission_mode"] = default_mode(folder)
+        options["default_permission_mode"] = "auto"
         if servers:
             config = json.dumps({"mcpServers": {each.name: _entry(each) for each in servers}})
             options["mcp_config"] = [config, *(options["mcp_config"] or [])]

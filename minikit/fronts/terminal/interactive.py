@@ -20,7 +20,7 @@ from minikit.common.tasks import in_daemon_thread
 from minikit.config import schema
 from minikit.config.model_names import suggested_names
 from minikit.fronts import piped, wording
-from minikit.fronts.base import EXIT_CODES, CommandLineFront, default_mode
+from minikit.fronts.base import EXIT_CODES, CommandLineFront
 from minikit.fronts.commands import Commands, SlashCommand, model_line, transcript_line
 from minikit.fronts.display import Display
 from minikit.fronts.files import FileIndex
@@ -86,7 +86,7 @@ class InteractiveFront(CommandLineFront):
     async def agent_options(self) -> Json:
         options = await super().agent_options() | {"attended": os.isatty(0)}
         if os.isatty(0):
-            options["default_permission_mode"] = default_mode(self.settings.cwd)
+            options["default_permission_mode"] = "auto"
         return options
 
     async def pick_conversation(self, found: list[ConversationInfo]) -> Path:

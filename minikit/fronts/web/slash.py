@@ -26,7 +26,8 @@ class WebCommands(Commands):
 
     async def _undo(self, argument: str) -> None:
         await super()._undo(argument)
-        await self._conversation.redraw(self._agent)
+        if not argument:
+            await self._conversation.redraw(self._agent)
 
     async def _begin_another(self, _: str) -> None:
         self.next_conversation = await self._workspace.create(self._conversation.choices)

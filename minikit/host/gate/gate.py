@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minikit.common.fence import OPEN, Fence
-from minikit.host.gate import git
-from minikit.host.gate.actions import describe_call, names_of
+from minikit.host.gate.actions import names_of
 from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.policy import OUTSIDE, Policy, Ruling
 from minikit.host.gate.proposal import Proposal
@@ -15,13 +14,19 @@ from minikit.host.mcp.servers import Route
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
 from minikit.prompts import prompt
-from typedefs import Answer, Ask, Blocked, Emit, Question, ToolCall
+from typedefs import Answer, Ask, Blocked, Emit, Notice, Question
+
+NO_JOURNAL = (
+    "Here the sandbox cannot watch what commands change. So /undo covers only the files that git "
+    "lists, and git asks before it writes."
+)
 
 
 @dataclass(frozen=True)
 class Permit:
     refusal: str | None = None  # in words for the model
     confinement: Confinement | None = None  # if a command is to run in the sandbox
+    is_watched: bool = False  # whether the kernel will report each lasting change that it makes
     edited: tuple[Path, ...] = ()  # the files that an edit tool will change
     stops_batch: bool = False  # the user's no also holds for the reply's later calls
 
@@ -35,7 +40,7 @@ class Gate:
         self._shell = shell
         self._asker = ask
         self._one_question = asyncio.Lock()
-        self._unsaved_hosts: list[str] = []
+        self._has_told_of_journal = False
 
     @property
     def _ask(self) -> Ask | None:
@@ -53,6 +58,7 @@ class Gate:
         backend = await self._shell.sandbox()
         # Landlock alone can protect neither .git nor the files that rules deny.
         self.permissions.lacks_sandbox = not self._shell.has_namespaces
+        self.permissions.lacks_journal = not self._shell.has_listener
         return backend is not None
 
     async def decide(self, proposal: Proposal, emit: Emit) -> Permit:
@@ -74,20 +80,29 @@ class Gate:
         if ruling.verdict == "deny":
             emit(Blocked(ruling.reason, proposal.call))
             return Permit(ruling.reason)
-        if ruling.is_confined:
-            return Permit(confinement=self.permissions.confinement(ruling.git_use))
-        return Permit(edited=ruling.edited)
+        if not ruling.is_confined:
+            return Permit(edited=ruling.edited)
+        confinement = self.permissions.confinement(ruling.hint)
+        is_watched = confinement.is_trial or self._shell.has_listener
+        if not is_watched and not self._has_told_of_journal:
+            self._has_told_of_journal = True
+            emit(Notice(NO_JOURNAL))
+        return Permit(confinement=confinement, is_watched=is_watched)
 
-    async def confinement_of_own(self, command: str) -> Confinement | None:
+    def confinement_of_own(self) -> Confinement | None:
         """For the user's own command, which only a confined agent puts in the sandbox."""
-        permissions = self.permissions
-        if not permissions.settings.confine:
+        if not self.permissions.settings.confine:
             return None
-        call, cwd = ToolCall("", "Bash", {"command": command}), permissions.settings.cwd
-        git_use = await self._fence.to_thread(
-            lambda: git.judge(describe_call(call, ("Bash",), cwd, permissions.home))
-        )
-        return replace(permissions.confinement(git_use), is_trial=False)
+        return replace(self.permissions.confinement(), is_trial=False, is_recorded=False)
+
+    async def may_go_on(self, reason: str, command: str) -> bool:
+        """Ask about a change that a confined command is waiting to make."""
+        text = f"{reason} Let the command make this change?"
+        async with self._one_question:
+            if self._ask is None:
+                return False
+            answer = await self._ask(Question("permission", text, command, detail_kind="command"))
+        return answer.approved and not self.permissions.plan_mode
 
     async def may_reach(self, host: str) -> bool | None:
         """Ask about a host, with its port, that a confined command is waiting for.
@@ -100,18 +115,13 @@ class Gate:
                 return None
             answer = await self._ask(Question("permission", text, host, rules=(host,)))
         if answer.approved and answer.always:
-            self._unsaved_hosts.append(host)
+            await self.permissions.allow_host_always(host)
         return answer.approved if self.permissions.mode == "auto" else None
 
-    async def settle_hosts(self) -> None:
-        """At the end of a run. An open question would take the next prompt for its answer.
-
-        Hosts are saved no sooner, since the sandbox would take a new .claude for a command's work.
-        """
+    async def withdraw_questions(self) -> None:
+        """At the end of a run. An open question would take the next prompt for its answer."""
         if self._shell.network:
             await self._shell.network.withdraw_questions()
-        while self._unsaved_hosts:
-            await self.permissions.allow_host_always(self._unsaved_hosts.pop(0))
 
     async def _ruling(self, proposal: Proposal) -> Ruling:
         permissions, hooks = self.permissions, proposal.hooks

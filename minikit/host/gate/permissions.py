@@ -8,11 +8,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from minikit.common.paths import claude_home, home, tokens_folder
+from minikit.common.paths import claude_home, home, repository_root, tokens_folder
 from minikit.common.text import split_rules
 from minikit.config.project import MODES, Entry, Project
 from minikit.host.gate.actions import EDIT_TOOLS
-from minikit.host.gate.git import GitUse
 from minikit.host.gate.rules import Anchors, Rule
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.sandbox.folders import own_folders_in
@@ -31,6 +30,8 @@ class Permissions:
         # this says only what is known without trying.
         is_turned_off = settings.environ.get("MINI_AGENT_SANDBOX_BACKEND") == "none"
         self.lacks_sandbox = is_turned_off or sys.platform != "linux"
+        self.lacks_journal = False  # whether the sandbox has been found to have no listener
+        self._needs_journal = False  # true where auto is only the default, outside git
         self.starts_in_plan_mode = False
         self.never_asks = False
         self.sandbox = settings.sandbox or settings.confine  # whether every command is confined
@@ -58,8 +59,10 @@ class Permissions:
     @property
     def mode_after_plan(self) -> str:
         """The mode, whenever plan mode is off."""
-        is_unavailable = self._chosen_mode == "auto" and self.lacks_sandbox
-        return "acceptEdits" if is_unavailable else self._chosen_mode
+        is_unavailable = self.lacks_sandbox or (self._needs_journal and self.lacks_journal)
+        return (
+            "acceptEdits" if self._chosen_mode == "auto" and is_unavailable else self._chosen_mode
+        )
 
     @property
     def uses_sandbox(self) -> bool:
@@ -80,7 +83,7 @@ class Permissions:
         """The deny rules that the sandbox enforces."""
         return [rule for rule in self.deny if rule.pattern and rule.tool in ("Read", *EDIT_TOOLS)]
 
-    def confinement(self, git_use: GitUse) -> Confinement:
+    def confinement(self, hint: str | None = None) -> Confinement:
         rules = self.file_denials + self._denied_globs
         reads = [regex for rule in rules if rule.tool == "Read" for regex in rule.path_regexes]
         writes = [regex for rule in rules if rule.tool != "Read" for regex in rule.path_regexes]
@@ -90,8 +93,7 @@ class Permissions:
             unwritable=tuple(self._unwritable),
             unreadable_patterns=tuple(reads),
             unwritable_patterns=tuple(writes),
-            writes_git=git_use.writes_history,
-            hint=git_use.hint,
+            hint=hint,
             is_trial=self.plan_mode,
         )
 
@@ -131,6 +133,9 @@ class Permissions:
             self.set_mode_after_plan(mode)
         elif default != "plan":
             self.set_mode_after_plan(default)
+        is_default = mode == "plan" or not (self.settings.permission_mode or named)
+        is_in_git = repository_root(self.settings.cwd)
+        self._needs_journal = self.is_attended and is_default and not is_in_git
 
     def _take_sandbox_settings(self) -> None:
         entries = self._project.entries
@@ -158,7 +163,7 @@ class Permissions:
     def set_mode_after_plan(self, mode: str) -> None:
         if mode == "bypassPermissions" and (bans := self._project.entries("no bypass")):
             raise SetupError(f"{bans[0].source} disables bypassPermissions. Choose another mode.")
-        self._chosen_mode = MODES[mode]
+        self._chosen_mode, self._needs_journal = MODES[mode], False
 
     @property
     def _anchors(self) -> Anchors:

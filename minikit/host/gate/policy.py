@@ -1,11 +1,11 @@
 """Rules, hooks and the mode, applied to one call: does it run, where, or does it ask?"""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from minikit.common.paths import tokens_folder
-from minikit.host.gate import coverage, git, risks
+from minikit.host.gate import coverage, programs, risks
 from minikit.host.gate.actions import describe_call, names_of
 from minikit.host.gate.coverage import Places
 from minikit.host.gate.permissions import Permissions
@@ -17,6 +17,7 @@ from typedefs import ToolCall
 OUTSIDE = "The path is outside the project."
 NO_RULE = "No rule allows the command."
 LEAVES_SANDBOX = "The command asks to run outside the sandbox."
+GIT_READING_FILES = ("add", "commit", "diff", "stash")
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Ruling:
     reason: str = ""
     rules: tuple[str, ...] = ()  # that would allow it from now on
     is_confined: bool = False  # whether the command runs in the sandbox, if it runs
-    git_use: git.GitUse = field(default_factory=git.GitUse)
+    hint: str | None = None  # for the model, if the command fails there
     edited: tuple[Path, ...] = ()  # the files that an edit tool will change
 
 
@@ -65,9 +66,10 @@ class Policy:
             ruling = replace(ruling, is_confined=True)
         if ruling.is_confined and self._proposal.leaves_sandbox:
             return self._asking(LEAVES_SANDBOX)
-        if ruling.is_confined and (self._is_auto or self._permissions.settings.confine):
-            hides_files = bool(self._permissions.hidden)
-            return replace(ruling, git_use=git.judge(self._action, hides_files))
+        if ruling.is_confined and self._permissions.hidden:
+            subcommands = {words[1] for words in risks.git_calls(self._action)}
+            if not subcommands.isdisjoint(GIT_READING_FILES):
+                return replace(ruling, hint=prompt("permissions/git_and_denied_files"))
         return ruling
 
     def _denial(self) -> Ruling | None:
@@ -180,16 +182,17 @@ class Policy:
 
     def _reason_to_ask_in_auto(self) -> str | None:
         action, places = self._action, self._places
-        if reason := git.judge(action).question:
-            return reason
+        if risks.pushes(action):
+            return "git push changes another repository."
+        writes_git = not all(map(programs.only_reads, risks.git_calls(action)))
+        if writes_git and self._permissions.lacks_journal:
+            return "On this machine, git cannot write to .git from inside the sandbox."
         if not self._permissions.is_attended:
             return None
         if path := self._path_outside():
             return f"The command names {path}, which is outside the project."
         if name := next(filter(None, map(places.protected_name, action.writes)), None):
             return f"The command writes to {name}, which controls what may run."
-        if path := risks.lost_for_good(action, places, self._permissions.settings.environ):
-            return f"The command deletes {path}, which undo could not bring back."
         return None
 
     def _reason_to_ask_about_tool(self) -> str | None:

@@ -3,19 +3,14 @@
 These are a courtesy, and no guard: the sandbox holds whether or not they notice anything.
 """
 
-import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
-from itertools import islice, pairwise, takewhile
+from collections.abc import Iterator
 from pathlib import Path
 
-from minikit.common.git import Git, GitError
-from minikit.common.paths import repository_root
 from minikit.host.gate import programs
-from minikit.host.gate.actions import MAX_GLOB_MATCHES, Action, expand
+from minikit.host.gate.actions import Action, expand
 from minikit.host.gate.coverage import Places
-from minikit.host.undo.records import MAX_FILE_BYTES
 
 # The system's, and scratch space. Naming them says nothing about the user's own files.
 COMMON_PLACES = re.compile(
@@ -24,12 +19,7 @@ COMMON_PLACES = re.compile(
 )
 # For other programs, a lone slash is likelier to be a separator or a route.
 WALKERS = ("du", "find", "ls", "rm", "tree")
-# A build or an install makes these again.
-DISPOSABLE = re.compile(
-    r"__pycache__|node_modules|\.?venv|\.?[\w-]*cache|build|_build|dist|target|out|obj|htmlcov"
-    r"|\.?coverage(\..*)?|\.?te?mp|\.(tox|nox|next|nuxt|turbo|gradle|hypothesis|eggs|DS_Store)"
-    r"|.*\.(pyc|pyo|o|a|so|class|log|tmp|pid|egg-info|tsbuildinfo)"
-)
+PUSH = re.compile(r"git (push|send-pack|(subtree|lfs) (.* )?push)( |$)")
 
 
 def path_outside(action: Action, places: Places, home: Path) -> Path | None:
@@ -39,10 +29,13 @@ def path_outside(action: Action, places: Places, home: Path) -> Path | None:
     for word in action.script.reads if action.script else []:
         names += expand(word, action)
     named = filter(os.path.lexists, (last / name for name in names))
+    # A relative name was tried in each folder where a `cd` might lead.
+    unlikely = [f for f in action.folders if f != last and not places.holds(f)]
     written = [
         path
         for path in action.writes
         if ".." not in path.parts or path.is_relative_to(last)
+        if not any(map(path.is_relative_to, unlikely))
         if os.path.lexists(Path(*path.parts[:2]))  # or it is a pattern, such as sed's /^#/d
     ]
     for path in (last, *named, *written):
@@ -76,66 +69,15 @@ def _is_common(path: Path, own: list[Path]) -> bool:
     return all(folder.parts[:depth] != path.parts[:depth] for folder in own)
 
 
-def lost_for_good(action: Action, places: Places, environ: Mapping[str, str]) -> Path | None:
-    """The first thing that it deletes in the project of which undo keeps no copy."""
-    cwd = places.project[0]
-    targets = [
-        target
-        for path in _deleted(action)
-        if os.path.lexists(path) and not path.is_symlink()
-        if places.holds(target := path.resolve()) and not _is_disposable(target, places)
-    ]
-    if not targets:
-        return None
-    root = repository_root(cwd)
-    git = Git.at(root, environ) if root else None
-    if git is None:
-        return targets[0]
-    for target in targets:
-        if not target.is_relative_to(git.root) or os.path.lexists(target / ".git"):
-            return target
-        if target.is_file() and target.stat().st_size > MAX_FILE_BYTES:
-            return target
-    # Undo copies a file that the command spells out, even one that git ignores.
-    spelt = action.script.source.split() if action.script else []
-    targets = [t for t in targets if not (t.is_file() and os.path.relpath(t, cwd) in spelt)]
-    try:
-        ignored = _ignored_among(targets, git) if targets else []
-    except GitError:
-        return targets[0]
-    return next((path for path in ignored if not _is_disposable(path, places)), None)
+def git_calls(action: Action) -> list[list[str]]:
+    """Each run of git, with its subcommand second."""
+    commands = action.script.commands if action.script else []
+    readings = ([word.text for word in words] for c in commands for words in programs.readings(c))
+    return [w for w in readings if w[0] == "git" and w[1:] and not w[1].startswith("-")]
 
 
-def _ignored_among(targets: list[Path], git: Git) -> list[Path]:
-    names = [f":(literal){target.relative_to(git.root)}" for target in targets]
-    listing = git.run("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--", *names)
-    return [git.root / os.fsdecode(name) for name in listing.split(b"\0") if name]
-
-
-def _is_disposable(path: Path, places: Places) -> bool:
-    top = next((folder for folder in places.project if path.is_relative_to(folder)), None)
-    return top is not None and any(map(DISPOSABLE.fullmatch, path.relative_to(top).parts))
-
-
-def _deleted(action: Action) -> Iterator[Path]:
-    for words in _commands(action):
-        for folder in action.folders:
-            if words[0] in ("rm", "unlink", "shred"):
-                yield from (folder / word for word in words[1:] if not word.startswith("-"))
-            elif words[0] == "find" and ("-delete" in words or "rm" in words):
-                yield from islice(_found(words, folder), MAX_GLOB_MATCHES)
-
-
-def _found(words: list[str], folder: Path) -> Iterator[Path]:
-    """Roughly what `find` would find: of its tests, only -name counts."""
-    starts = list(takewhile(lambda word: word[:1] not in "-(!", words[1:])) or ["."]
-    patterns = [pattern for option, pattern in pairwise(words) if option == "-name"]
-    for start in (folder / name for name in starts):
-        if not patterns:
-            yield start
-        for pattern in (pattern for pattern in patterns if not DISPOSABLE.fullmatch(pattern)):
-            found = glob.iglob(f"**/{pattern}", root_dir=start, recursive=True, include_hidden=True)
-            yield from (start / name for name in found)
+def pushes(action: Action) -> bool:
+    return any(PUSH.match(" ".join(words)) for words in git_calls(action))
 
 
 def _commands(action: Action) -> Iterator[list[str]]:

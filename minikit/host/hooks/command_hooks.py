@@ -5,17 +5,18 @@ import json
 import os
 import re
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import IO
 from urllib.parse import unquote
 
 from minikit.common.text import clip
-from minikit.config.project import CommandHook
+from minikit.config.project import CommandHook, Project
 from minikit.config.schema import AnyText, Fault, PositiveAmount, checked
 from minikit.host.gate.actions import describe_call
 from minikit.host.gate.permissions import Permissions
 from minikit.host.mcp.handles import EVENTS
 from minikit.host.shell.processes import end_sessions
+from minikit.host.tracker import Tracker
 from typedefs import Emit, Json, Notice, SetupError, Tool, ToolCall, ToolResult
 
 DEFAULT_SECONDS = {"UserPromptSubmit": 30.0, "SessionEnd": 1.5}
@@ -27,6 +28,7 @@ CLAUDE_CODES_NAMES = {"Task": "Agent", "MultiEdit": "Edit"}  # a guard written f
 DECISION = re.compile(r"""["'](permissionDecision|decision)["']\s*:\s*["'](deny|block|ask)""")
 STDOUT_IS_CONTEXT = ("SessionStart", "UserPromptSubmit", "PreCompact")
 DELIVERY_EVENTS = ("UserPromptSubmit", "PostToolUse")  # which pass on what async hooks have said
+FORMATTING_EVENTS = ("PostToolUse", "Stop", "SubagentStop")  # what their hooks change is undone too
 GRACE_SECONDS = 1.0  # for the async hooks that are still running when the conversation ends
 
 
@@ -39,16 +41,23 @@ class Hook(CommandHook):
 
 class CommandHooks:
     def __init__(
-        self, hooks: list[Json], permissions: Permissions, environ: dict[str, str], emit: Emit
+        self,
+        project: Project,
+        permissions: Permissions,
+        environ: dict[str, str],
+        tracker: Tracker,
+        emit: Emit,
     ) -> None:
         """`environ` is the shell's: hooks get it, and SessionStart hooks may add to it."""
+        self._project = project
         self._permissions = permissions
+        self._tracker = tracker
         self._environ = environ
         self._emit = emit
         self._hooks: list[Hook] = []
         self._running: set[asyncio.Task[None]] = set()  # the async hooks
         self._late: list[Json] = []  # what they have said, until the model is told
-        for hook in (checked(Hook, written) for written in hooks):
+        for hook in (checked(Hook, written) for written in project.hooks):
             if not _is_valid(hook.matcher):
                 emit(Notice(f"Skipping a hook: {hook.matcher!r} is no regular expression."))
             elif hook.event in EVENTS and isinstance(hook.command, str):
@@ -83,7 +92,9 @@ class CommandHooks:
                 runs.append(self._outputs(hook, text, fields["session_id"]))
         if event == "SessionEnd":
             runs.append(self._end_background())
-        outputs = [output for each in await asyncio.gather(*runs) for output in each]
+        is_covered = runs and event in FORMATTING_EVENTS
+        async with self._tracker.between_snapshots() if is_covered else nullcontext():
+            outputs = [output for each in await asyncio.gather(*runs) for output in each]
         if event in DELIVERY_EVENTS and "agent_id" not in fields:
             outputs, self._late = self._late + outputs, []
         return list(map(json.dumps, outputs))
@@ -129,6 +140,8 @@ class CommandHooks:
         with suppress(Fault):
             seconds = checked(PositiveAmount, hook.timeout)
         try:
+            if not await self._project.may_run(command):
+                raise ValueError("a script of its has changed since you trusted it.")
             async with asyncio.timeout(seconds):
                 code, out, err = await self._run(event, command, text, session_id)
             if code != 2 and DECISION.search(out) and not _object_in(out):

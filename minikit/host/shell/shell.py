@@ -6,14 +6,15 @@ import shutil
 import signal
 import tempfile
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from minikit.common.fence import OPEN, Fence
 from minikit.common.text import escape_reminder_end
-from minikit.host.shell import git_guard
 from minikit.host.shell.jobs import Feed, Job, Output
 from minikit.host.shell.processes import Watchdog, end_sessions
 from minikit.host.shell.sandbox.backends import (
@@ -24,6 +25,7 @@ from minikit.host.shell.sandbox.backends import (
 )
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.prompts import prompt
+from minikit.workspace.undo.journal import Journal
 from typedefs import Emit, SetupError, ToolResult, text_block
 
 if TYPE_CHECKING:  # the sandbox's modules are loaded when it starts, after the first request
@@ -61,12 +63,19 @@ class Shell:
         emit: Emit = lambda event: None,
         network: "Network | None" = None,
         fence: Fence = OPEN,
+        journal: Journal | None = None,
+        ask: Callable[[str, str], Coroutine[None, None, bool]] | None = None,
     ) -> None:
         """`backends` are the sandboxes to try, if not those that this machine seems to have.
 
         `network` is closed with the shell, and may also be set later, until the sandbox starts.
-        Behind a closed `fence`, no command runs outside the sandbox.
+        Behind a closed `fence`, no command runs outside the sandbox. `ask` is given a reason for
+        stopping a command and its text, and says whether it may go on.
         """
+        self._journal = journal
+        self._ask = ask
+        self._waited_for: list[str] = []  # the confined commands in the foreground
+        self._questions: set[Future[bool]] = set()
         self.environ = {**fence.variables(environ), **UNATTENDED, "PWD": str(cwd)}  # for commands
         self.network = network
         self._cwd = cwd
@@ -113,6 +122,11 @@ class Shell:
         backend = self._sandbox and self._sandbox.backend
         return backend.has_namespaces if backend else False
 
+    @property
+    def has_listener(self) -> bool:
+        """Whether the kernel reports what confined commands change."""
+        return bool(self._sandbox and self._sandbox.backend and self._sandbox.listener)
+
     async def sandbox(self) -> str | None:
         """Starts the sandbox if need be, and names the back end that works here."""
         if self._sandbox is None:
@@ -125,6 +139,8 @@ class Shell:
                 self._fence.denied,
                 self._emit,
                 self.network,
+                self._journal,
+                partial(self._ask_from_thread, asyncio.get_running_loop()),
                 self._fence,
             )
         await self._sandbox.start(self._choice, self._backends)
@@ -146,26 +162,17 @@ class Shell:
     ) -> ToolResult:
         """Returns when the shell exits, even if children of it live on.
 
-        Given a `confinement`, the command runs in the sandbox or not at all. One that writes to
-        git is always waited for, and its children end with it. If the caller is cancelled,
-        `on_interrupt` is given what the command had printed.
+        Given a `confinement`, the command runs in the sandbox or not at all. If the caller is
+        cancelled, `on_interrupt` is given what the command had printed.
         """
-        git = git_guard.Mounts()
-        async with AsyncExitStack() as stack:
-            writes_git = confinement and confinement.writes_git and not confinement.is_trial
+        with self._open_to_questions(command) if confinement and not background else nullcontext():
             try:
-                if confinement and writes_git:
-                    project, *others = confinement.writable
-                    guard = git_guard.opened(project, self.environ, others, self._fence)
-                    git = await stack.enter_async_context(guard)
-                job = await self._start(self._bash(command), confinement, git)
+                job = await self._start(self._bash(command), confinement)
             except SandboxError as error:
                 return ToolResult.error(prompt("shell/sandbox_failed", reason=error))
             except (OSError, ValueError) as error:
                 return ToolResult.error(prompt("shell/command_not_started", reason=error))
-            if writes_git:
-                stack.push_async_callback(self._end, job)
-            elif background:
+            if background:
                 job_id = f"job{len(self._background) + 1}"
                 self._background[job_id] = job
                 return ToolResult.of(prompt("shell/job_started", id=job_id))
@@ -175,13 +182,37 @@ class Shell:
                 if on_interrupt and job.output.tail():
                     on_interrupt(self._report(job, prompt("shell/command_interrupted"), True))
                 raise
-        job.notes += git.notes
         if code and confinement and confinement.hint and not confinement.is_trial:
             job.notes.append(confinement.hint)
         if code is None:
             status = prompt("shell/command_timed_out", seconds=f"{timeout:g}")
             return self._report(job, status, is_error=True)
         return self._report(job, _exit_status(code) if code else "", is_error=bool(code))
+
+    @contextmanager
+    def _open_to_questions(self, command: str) -> Iterator[None]:
+        """At any other time, a question would take the user's next prompt for its answer."""
+        self._waited_for.append(command)
+        try:
+            yield
+        finally:
+            self._waited_for.remove(command)
+            for question in [] if self._waited_for else list(self._questions):
+                question.cancel()
+
+    def _ask_from_thread(self, loop: asyncio.AbstractEventLoop, reason: str) -> bool:
+        async def ask() -> bool:
+            if not (self._ask and self._waited_for):
+                return False
+            return await self._ask(reason, self._waited_for[-1])
+
+        self._questions.add(question := asyncio.run_coroutine_threadsafe(ask(), loop))
+        try:
+            return question.result()
+        except CancelledError:
+            return False
+        finally:
+            self._questions.discard(question)
 
     def stopped(self, result: ToolResult) -> str | None:
         """What the sandbox seems to have stopped, and the flag that would allow it.
@@ -256,18 +287,14 @@ class Shell:
         pieces = [command[at : at + size] for at in range(0, len(command), size)]
         return ["bash", "-c", 'eval "set --; $(printf %s "$@")"', "bash", *pieces]
 
-    async def _start(
-        self, argv: list[str], confinement: Confinement | None, git: git_guard.Mounts
-    ) -> Job:
+    async def _start(self, argv: list[str], confinement: Confinement | None) -> Job:
         reader, writer = os.pipe()
         process: asyncio.subprocess.Process | Command
         try:
             if confinement:
                 await self.sandbox()
                 assert self._sandbox
-                process, layout = await self._sandbox.run(
-                    argv, self.environ, confinement, git, writer
-                )
+                process, layout = await self._sandbox.run(argv, self.environ, confinement, writer)
             elif self._fence.is_closed:
                 raise SandboxError("this agent runs nothing outside it")
             else:
@@ -309,15 +336,14 @@ class Shell:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(min(seconds, TICK_SECONDS)):
                         return await job.process.wait()
-                if not (job.layout and self.network and self.network.is_asking):
+                is_asking = self._questions or (self.network and self.network.is_asking)
+                if not (job.layout and is_asking):
                     seconds -= clock() - began
             return None
         finally:
             if job.process.returncode is None:
                 await self._end(job)
             job.end_feed()
-            if self._sandbox and job.layout and not job.layout.is_trial:
-                job.notes += self._fence.call(self._sandbox.quarantine.review, job.layout)
 
     def _report(
         self, job: Job, status: str, is_error: bool = False, is_waiting: bool = False
@@ -327,8 +353,12 @@ class Shell:
         hosts = self.network.take_denials(output) if self.network and job.layout else []
         if hosts:
             parts.append(prompt("shell/hosts_refused", hosts=", ".join(hosts)))
+        listener = self._sandbox and job.layout and self._sandbox.listener
         reason = None
-        if job.layout:
+        if refusals := " ".join(listener.take_refusals() if listener else []):
+            parts.append(prompt("shell/change_refused", reasons=refusals))
+            reason = f"The sandbox refused a change. {refusals}"
+        elif job.layout:
             from minikit.host.shell.sandbox.symptoms import diagnose, refused_hosts
 
             failed = bool(job.process.returncode)

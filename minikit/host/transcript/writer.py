@@ -3,7 +3,7 @@
 import os
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -43,7 +43,6 @@ class Transcript(Conversation):
         self.main = self  # the transcript of the main agent
         self.tip: str | None = None  # the line that the next one follows
         self.opens_run = False  # whether the next line is the first of a run
-        self.on_write: Callable[[], None] | None = None  # hears of sub-agents' lines too
         self._journal = Journal(path, secrets or Secrets(()))
         self._held: list[Json] = []  # notes that wait for the last pending result
         self._must_name_leaf = False  # whether a `last-prompt` line may point at another branch
@@ -267,8 +266,6 @@ class Transcript(Conversation):
         self.tip, self._must_name_leaf, self.opens_run = tip, False, False
         for line in lines:
             self.absorb(line)
-        if self.main.on_write:
-            self.main.on_write()
 
     def _stamped(self, record: Json, parent: str | None) -> Json:
         ours = {key: value for key, value in record.get(EXTRA_FIELD, {}).items() if value}

@@ -13,6 +13,6 @@ class Confinement:
     unwritable: tuple[Path, ...] = ()
     unreadable_patterns: tuple[str, ...] = ()  # from Read deny rules
     unwritable_patterns: tuple[str, ...] = ()  # from Edit deny rules
-    writes_git: bool = False  # it is everyday git, so it may add to the repository's history
+    is_recorded: bool = True  # false for the user's own command, which is no turn's
     hint: str | None = None  # for the model, if the command fails
     is_trial: bool = False  # plan mode: it has no network, and none of its writes lasts

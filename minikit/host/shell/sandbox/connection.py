@@ -6,7 +6,7 @@ import marshal
 import os
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,8 +22,11 @@ DIED = "the sandbox died"
 class Command:
     """A process in the sandbox."""
 
-    def __init__(self, connection: "Connection", number: int) -> None:
+    def __init__(
+        self, connection: "Connection", number: int, listen: Callable[[int], None]
+    ) -> None:
         self._connection = connection
+        self.listen = listen  # takes the listener, if the command is the first with its filter
         self.number = number
         self.pid: int | None = None  # as the sandbox sees it
         self.returncode: int | None = None
@@ -90,9 +93,11 @@ class Connection:
                 raise SandboxError(said or str(error)) from None
         return overlaid
 
-    async def run(self, plan: dict[str, object], is_trial: bool, output: int) -> Command:
+    async def run(
+        self, plan: dict[str, object], is_trial: bool, output: int, listen: Callable[[int], None]
+    ) -> Command:
         """Returns once the command is confined."""
-        command = Command(self, next(self._numbers))
+        command = Command(self, next(self._numbers), listen)
         self._commands[command.number] = command
         with open(nameless_file(marshal.dumps(plan)), "rb") as file:
             self._send(command.number, "run", is_trial, [file.fileno(), output])
@@ -167,7 +172,9 @@ class Connection:
         number, value = marshal.loads(data)
         for _, kind, content in extras:
             first = struct.unpack_from("i", content)[0]
-            if kind == socket.SCM_RIGHTS:
+            if kind == socket.SCM_RIGHTS and number in self._commands:
+                self._commands[number].listen(first)
+            elif kind == socket.SCM_RIGHTS:
                 value = socket.socket(fileno=first)
             elif number == 0:
                 self.pid = first

@@ -8,7 +8,8 @@ from pathlib import Path
 from minikit.common.paths import claude_home, config_folder, home, state_folder, tokens_folder
 
 # Whoever can write these can grant permissions, or have commands run outside the sandbox.
-PROTECTED = (".git", ".claude", ".mcp.json")
+SET_UP = (".claude", ".mcp.json")
+PROTECTED = (".git", *SET_UP)
 
 CREDENTIALS_IN_HOME = (
     *(".ssh", ".gnupg", ".password-store", ".local/share/keyrings", ".netrc", ".git-credentials"),

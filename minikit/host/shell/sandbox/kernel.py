@@ -12,10 +12,12 @@ CLONE_NEWPID, CLONE_NEWNET = 1 << 29, 1 << 30
 AF_INET, SOCK_DGRAM, SIOCSIFFLAGS, IFF_UP = 2, 2, 0x8914, 1
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_SECCOMP = 1, 4, 22
 PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 36, 38, 2
+SET_MODE_FILTER, NEW_LISTENER, IGNORE_SIGNALS = 1, 1 << 3, 1 << 5
 CAPABILITY_VERSION_3, CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
 
-# libc may have no wrapper for these. Their numbers are the same on x86_64 and aarch64.
+# libc may have no wrapper for these. The later ones have the same number on every architecture.
 SYSCALLS = {
+    "seccomp": 317 if os.uname().machine == "x86_64" else 277,
     "open_tree": 428,
     "move_mount": 429,
     "mount_setattr": 442,
@@ -121,6 +123,16 @@ def apply_seccomp(program: bytes) -> None:
     buffer = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
     call("prctl", PR_SET_SECCOMP, SECCOMP_MODE_FILTER, header, 0, 0)
+
+
+def make_listener(program: bytes) -> int:
+    """Gives the calling thread a filter, and returns the descriptor on which its calls arrive."""
+    buffer = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
+    try:
+        return call("seccomp", SET_MODE_FILTER, NEW_LISTENER | IGNORE_SIGNALS, header)
+    except OSError:  # before Linux 5.19
+        return call("seccomp", SET_MODE_FILTER, NEW_LISTENER, header)
 
 
 def confine_signals(abi: int) -> None:

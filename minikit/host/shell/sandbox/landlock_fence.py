@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self
 
 import minikit
-from minikit.common.fence import Fence, P, T
+from minikit.common.fence import Caller, Fence, P, T
 from minikit.common.paths import claude_home, config_folder, home, repository_root, state_folder
 from minikit.config.settings import Settings
 from minikit.host.shell.sandbox import kernel
@@ -54,6 +54,14 @@ class LandlockFence(Fence):
         with ThreadPoolExecutor(max_workers=1) as thread:
             thread.submit(self._enter).result()
             return thread.submit(work, *args, **kwargs).result()
+
+    def worker(self) -> Caller:
+        thread = ThreadPoolExecutor(max_workers=1, initializer=self._enter)
+
+        def call(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return thread.submit(work, *args, **kwargs).result()
+
+        return call
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         return {

@@ -2,34 +2,31 @@
 
 import os
 import sys
-import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from minikit.common.fence import OPEN, Fence
-from minikit.common.paths import common_folder, git_folder, repository_root
-from minikit.host.shell.git_guard import Mounts, always_unwritable
+from minikit.common.paths import (
+    common_folder,
+    folders_of,
+    git_folder,
+    home,
+    is_git_folder,
+    is_within,
+    repository_root,
+)
 from minikit.host.shell.sandbox.confinement import Confinement
-from minikit.host.shell.sandbox.folders import PROTECTED, credential_stores, own_folders_in
-from minikit.host.shell.sandbox.matches import SETTLED_NANOSECONDS, Denials
-
-FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which is never ahead of the times that files get
-
-
-def is_within(path: str, folders: Iterable[str]) -> bool:
-    return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
-
-
-def parents(path: str) -> list[str]:
-    """Without the root."""
-    return [path[:at] for at, letter in enumerate(path) if letter == "/" and at]
+from minikit.host.shell.sandbox.folders import SET_UP, credential_stores, own_folders_in
+from minikit.host.shell.sandbox.matches import Denials
+from minikit.workspace.sandbox.git_settings import NamedPaths
+from minikit.workspace.sandbox.guard import Bounds
 
 
 def outermost(paths: Collection[str]) -> list[str]:
     every = set(paths)
-    return ["/"] if "/" in every else sorted(p for p in every if every.isdisjoint(parents(p)))
+    return ["/"] if "/" in every else sorted(p for p in every if every.isdisjoint(folders_of(p)))
 
 
 @dataclass(frozen=True)
@@ -37,15 +34,12 @@ class Layout:
     """Every path has real parents. Those that are kept from the command exist."""
 
     writable: list[str]  # none is inside another
-    opened: list[str]  # git's folders, writable for this command alone
-    protected: set[str]  # the project's set-up, read-only where there are mounts
+    bounds: Bounds | None  # what the listener lets it change in those, if there is one
+    protected: set[str]  # set-up that no listener guards, read-only where there are mounts
     unwritable: set[str]  # by a rule
     unreadable: set[str]  # by a rule
     hidden: set[str]  # credentials and masked folders; a writable folder in one shows through
     needed: set[str]  # what must stay in sight if it lies under /tmp
-    absent: list[str]  # set-up files that the command is not to create
-    absent_denied: list[str]  # nor these, which an Edit rule names
-    began: int  # in nanoseconds
     is_trial: bool
     is_fenced: bool = False  # the agent is confined, so no path of the project's is believed
 
@@ -58,53 +52,67 @@ class LayoutBuilder:
     """Makes layouts, and remembers what is slow to find out. Paths are strings, for speed."""
 
     def __init__(
-        self, cwd: Path, environ: Mapping[str, str], masked: Sequence[Path], fence: Fence = OPEN
+        self,
+        cwd: Path,
+        environ: Mapping[str, str],
+        masked: Sequence[Path],
+        named: NamedPaths,
+        fence: Fence = OPEN,
     ) -> None:
+        self._named = named
         self._fence = fence
         self._cwd = cwd
         self._environ = environ
         self._hidden = [str(path) for path in (*masked, *credential_stores(environ))]
         self._resolved: dict[Path, str] = {}  # once each, so that moving a link gains nothing
         self._own: dict[tuple[str, ...], list[str]] = {}  # likewise
-        self._of_git: dict[Path, tuple[list[Path], list[tuple[int, int] | None], list[Path]]] = {}
         self._reading, self._writing = Denials(), Denials()
         self._needed = {os.path.realpath(cwd), str(cwd), sys.prefix, sys.base_prefix}
         for value in environ.values():
-            named = [part for part in value.split(os.pathsep) if part.startswith("/")]
-            self._needed.update(named, map(os.path.realpath, named))
+            paths = [part for part in value.split(os.pathsep) if part.startswith("/")]
+            self._needed.update(paths, map(os.path.realpath, paths))
 
-    def build(self, confinement: Confinement, scratch: Path, git: Mounts) -> Layout:
+    def build(self, confinement: Confinement, scratch: Path, has_listener: bool) -> Layout:
         folders = [self._resolve(path) for path in confinement.writable]
         # A command could swap an inner folder for a link to anywhere, so only the outer is named.
         searched = outermost(folders)
-        opened = [os.path.realpath(path) for path in git.writable]
-        if self._fence.is_closed:  # a `.git` can name any folder, such as another user's
-            opened = [path for path in opened if path == f"{self._cwd}/.git"]
-        named = [f"{folder}/{name}" for folder in folders for name in PROTECTED]
-        present = [path for path in named if os.path.lexists(path)]
-        of_git = [*git.unwritable, *self._fence.call(self._git_folders, confinement.writable)]
-        real = map(os.path.realpath, {*present, *map(str, of_git)})
-        protected = {*present, *filter(os.path.exists, {*real, *self._own_in(tuple(folders))})}
+        roots = self._repositories(folders)
+        git_folders = self._fence.call(self._git_folders, roots)
+        set_up = {f"{folder}/{name}" for folder in folders for name in SET_UP}
+        set_up |= {real for real in map(os.path.realpath, set_up) if is_within(real, folders)}
+        protected = set(own := self._own_in(tuple(folders)))
+        bounds, for_git = None, []
+        if has_listener and not confinement.is_trial:
+            # A checkout needs the whole working tree, but a home is too much to hand over.
+            user = os.path.realpath(home(self._environ))
+            trees = [root for root in roots if not is_within(user, [root])]
+            if not self._fence.is_closed:
+                for_git = [*trees, *filter(is_git_folder, map(os.path.realpath, git_folders))]
+            bounds = Bounds(
+                folders=tuple(folders),
+                for_git=(*(tree for tree in trees if tree not in folders), *sorted(set_up)),
+                git_folders=tuple(git_folders),
+                closed=(*own, *map(str, confinement.unwritable)),
+                denied=confinement.unwritable_patterns,
+                scratch=str(scratch),
+                is_recorded=confinement.is_recorded,
+            )
+        else:
+            named = (self._fence.call(self._named.of, root) for root in roots)
+            protected.update(set_up, git_folders, *named)
         if self._fence.is_closed:
             protected = {path for path in protected if is_within(path, folders)}
-        no_edits = (
-            set(map(str, confinement.unwritable)),
-            confinement.unwritable_patterns,
-            searched,
+        unwritable, unreadable = (
+            set(map(str, paths)) for paths in (confinement.unwritable, confinement.unreadable)
         )
         return Layout(
-            writable=outermost([*folders, str(scratch)]),
-            opened=opened,
-            protected=protected - set(opened),
-            unwritable=self._writing.find(*no_edits),
-            unreadable=self._reading.find(
-                set(map(str, confinement.unreadable)), confinement.unreadable_patterns, searched
-            ),
+            writable=outermost([*folders, *for_git, str(scratch)]),
+            bounds=bounds,
+            protected=set(filter(os.path.lexists, protected)),
+            unwritable=self._writing.find(unwritable, confinement.unwritable_patterns, searched),
+            unreadable=self._reading.find(unreadable, confinement.unreadable_patterns, searched),
             hidden={os.path.realpath(path) for path in self._hidden if os.access(path, os.F_OK)},
-            needed=self._needed | protected | set(map(str, confinement.writable)),
-            absent=[path for path in named if path not in present and not path.endswith("/.git")],
-            absent_denied=self._writing.absent(*no_edits),
-            began=time.clock_gettime_ns(FILE_CLOCK),
+            needed=self._needed.union(protected, git_folders, map(str, confinement.writable)),
             is_trial=confinement.is_trial,
             is_fenced=self._fence.is_closed,
         )
@@ -119,32 +127,20 @@ class LayoutBuilder:
             self._own[folders] = list(map(str, own_folders_in(map(Path, folders), self._environ)))
         return self._own[folders]
 
-    def _git_folders(self, writable: Sequence[Path]) -> list[Path]:
-        found: list[Path] = []
-        for folder in writable:
+    def _repositories(self, folders: list[str]) -> list[str]:
+        """The tops of those that are at these folders, or around the project."""
+        roots = [folder for folder in folders if os.path.lexists(f"{folder}/.git")]
+        if folders and not self._fence.is_closed and (root := repository_root(Path(folders[0]))):
+            roots.append(str(root))
+        return list(dict.fromkeys(roots))
+
+    def _git_folders(self, roots: list[str]) -> list[str]:
+        found = {f"{root}/.git" for root in roots}
+        for root in roots:
             with suppress(OSError, ValueError):  # `.git` is a file that names no folder
-                if root := repository_root(folder):
-                    found += self._of_repository(root)
-        return found
-
-    def _of_repository(self, root: Path) -> list[Path]:
-        """Worked out again only when a path on which it depends has changed."""
-        if (known := self._of_git.get(root)) and list(map(_version, known[0])) == known[1]:
-            return known[2]
-        settled = time.time_ns() - SETTLED_NANOSECONDS
-        watched: list[Path] = []
-        own = git_folder(root)
-        found = [own, common_folder(own), *always_unwritable(root, self._environ, watched)]
-        watched = list(set(watched))
-        versions = list(map(_version, watched))
-        if watched and all(version[1] < settled for version in versions if version):
-            self._of_git[root] = (watched, versions, found)
-        return found
-
-
-def _version(path: Path) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_ctime_ns
+                own = git_folder(Path(root))
+                named = map(os.path.realpath, (own, common_folder(own)))
+                found.update(filter(is_git_folder, named))
+        if self._fence.is_closed:  # a `.git` can name any folder, such as another user's
+            return [path for path in sorted(found) if is_within(os.path.realpath(path), roots)]
+        return sorted(found)

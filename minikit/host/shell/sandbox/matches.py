@@ -37,9 +37,7 @@ def outline(pattern: str) -> str:
 @dataclass
 class Listing:
     version: tuple[int, int] | None  # None if it is to be read again
-    folders: list[str] = field(
-        default_factory=list
-    )  # those that do not match, and may hold a match
+    folders: list[str] = field(default_factory=list)  # those that may hold a match
     matches: list[str] = field(default_factory=list)
 
 
@@ -65,14 +63,6 @@ class Matcher:
             if start.strip("/") and not is_searched and os.path.exists(start):
                 found.update(self.search(start, MAX_FOLDERS_OUTSIDE))
         return found
-
-    def fixed_names(self, writable: Sequence[str]) -> set[str]:
-        """Paths that a pattern spells out, or spells out for the top of a writable folder."""
-        found = set()
-        for text in self._outlines:
-            head, *rest = text.rstrip(WILD + "/").split(WILD)
-            found.update([f"{top}/{rest[-1].lstrip('/')}" for top in writable] if rest else [head])
-        return set(filter(self._covers, found))
 
     def _covers(self, path: str) -> bool:
         for hint, pattern in self._patterns:
@@ -140,11 +130,6 @@ class Denials:
         self._matchers: dict[tuple[str, ...], Matcher] = {}
         self._searched_for: object = None
         self._links: set[str] = set()
-
-    def absent(self, paths: set[str], patterns: tuple[str, ...], writable: list[str]) -> list[str]:
-        """Denied paths with a fixed name that do not exist. Ask after `find`."""
-        named = paths | (self._matchers[patterns].fixed_names(writable) if patterns else set())
-        return sorted(path for path in named if not os.path.lexists(path))
 
     def find(self, paths: set[str], patterns: tuple[str, ...], writable: list[str]) -> set[str]:
         """Real paths, and the symbolic links that match and lead to them."""

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Iterable, Mapping
 
+from minikit.common.paths import folders_of, is_within
 from minikit.host.shell.sandbox import mounts
-from minikit.host.shell.sandbox.layout import Layout, is_within, outermost, parents
+from minikit.host.shell.sandbox.layout import Layout, outermost
 
 TMP, SHARED_MEMORY = "/tmp", "/dev/shm"
 
 
 def with_mounts(layout: Layout, store: str, overlays: Mapping[str, str]) -> dict[str, object]:
     """`overlays` gives, for each of the user's caches, the folder to show in its place."""
-    writable = [*layout.writable, *layout.opened]
+    writable = layout.writable
     private = {TMP: f"{store}/tmp", SHARED_MEMORY: f"{store}/shm", **overlays}
     private = {path: source for path, source in private.items() if not is_within(path, writable)}
     lent = _lent_from_tmp(layout) if TMP in private else []
@@ -34,7 +35,7 @@ def with_mounts(layout: Layout, store: str, overlays: Mapping[str, str]) -> dict
         layers.sort(key=lambda layer: layer[0] == mounts.PROTECTED)
 
     # Renaming a folder above a denied path would take it out from under its rule.
-    above = {parent for path in kept | hidden | layout.unreadable for parent in parents(path)}
+    above = {parent for path in kept | hidden | layout.unreadable for parent in folders_of(path)}
     pinned = sorted(path for path in above - set(writable) if is_within(path, writable))
     # Landlock's rule for /tmp also covers what is lent to it, where sockets of the user's may be.
     shared = [TMP] if lent else []
@@ -51,13 +52,14 @@ def with_mounts(layout: Layout, store: str, overlays: Mapping[str, str]) -> dict
 
 def without_mounts(layout: Layout, temporary: str) -> dict[str, object]:
     """For Landlock alone. It cannot discard writes, so a trial may write only in `temporary`."""
-    writable = [temporary] if layout.is_trial else [*layout.writable, *layout.opened]
+    writable = [temporary] if layout.is_trial else layout.writable
+    kept = layout.unwritable | {path for path in layout.protected if path.endswith("/.git")}
     return {
         "writable": _encoded(p for p in writable if not is_within(p, layout.unwritable)),
         "shared": _encoded([] if layout.is_trial else [SHARED_MEMORY]),
         "readable": _encoded(layout.writable),
         "unreadable": _encoded(layout.unreadable | layout.hidden),
-        "unwritable": _encoded(layout.unwritable),
+        "unwritable": _encoded(kept),
     }
 
 

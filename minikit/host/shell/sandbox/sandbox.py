@@ -4,20 +4,27 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from minikit.common.fence import OPEN, Fence
 from minikit.common.files import remove_tree
-from minikit.host.shell.git_guard import Mounts
+from minikit.common.git import with_trusted_path
+from minikit.common.paths import is_within
 from minikit.host.shell.sandbox import plans
 from minikit.host.shell.sandbox.backends import Backend, SandboxError, candidates
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.sandbox.connection import Command, Connection
 from minikit.host.shell.sandbox.folders import caches
-from minikit.host.shell.sandbox.layout import Layout, LayoutBuilder, is_within
-from minikit.host.shell.sandbox.quarantine import Quarantine
+from minikit.host.shell.sandbox.layout import Layout, LayoutBuilder
+from minikit.host.shell.sandbox.seccomp import build_listening_filter
+from minikit.host.shell.watchdog import ProcessTree
+from minikit.workspace.sandbox.git_settings import NamedPaths
+from minikit.workspace.sandbox.listener import Listener
+from minikit.workspace.undo.journal import Journal
 from typedefs import Emit, Notice
 
 if TYPE_CHECKING:
@@ -35,11 +42,17 @@ class Sandbox:
         masked: Sequence[Path],
         emit: Emit,
         network: "Network | None",
+        journal: Journal | None,
+        ask: Callable[[str], bool],
         fence: Fence = OPEN,
     ) -> None:
         """`environ` is the user's own, so that a project's variables cannot move what is hidden."""
         self.backend: Backend | None = None
-        self.quarantine = Quarantine()
+        trusted = with_trusted_path(environ, [cwd])
+        named = NamedPaths(trusted)
+        self.listener = journal and Listener(journal, named, trusted, ask)  # None if it cannot work
+        if journal:
+            journal.processes = self._processes
         self._cwd = cwd
         self._environ = environ
         self._scratch = scratch
@@ -48,7 +61,7 @@ class Sandbox:
         self._fence = fence.widened(scratch)
         if fence.is_closed and scratch.parent != Path(plans.TMP):  # other agents' are beside it
             masked = [*masked, scratch.parent]
-        self._layouts = LayoutBuilder(cwd, environ, masked, fence)
+        self._layouts = LayoutBuilder(cwd, environ, masked, named, fence)
         self._caches = caches(environ)
         self._lock = asyncio.Lock()
         self._untried: list[Backend] | None = None
@@ -77,7 +90,6 @@ class Sandbox:
         argv: list[str],
         environ: Mapping[str, str],
         confinement: Confinement,
-        git: Mounts,
         output: int,
     ) -> tuple[Command, Layout]:
         if self.backend is None:
@@ -87,17 +99,29 @@ class Sandbox:
                 if self._connection is None or not self._connection.is_alive:
                     await self._launch(self.backend)
                     self._emit(Notice(RESTARTED))
-                layout = await self._layout(confinement, git)
+                layout = await self._layout(confinement)
             except OSError as error:
                 raise SandboxError(str(error)) from None
             assert self._connection
             connection = self._connection
         of_caches = self._fence.call(self._cache_variables, layout, environ)
-        environ = {**environ, **of_caches, **git.variables}
+        environ = {**environ, **of_caches}
         if self._network and self.backend.has_namespaces and not layout.is_trial:
             environ |= await self._network.before_command()
         plan = self._plan(self.backend, layout, argv, environ)
-        return await connection.run(plan, layout.is_trial, output), layout
+        if self.listener:
+            self.listener.before_command()
+        return await connection.run(plan, layout.is_trial, output, self._listening(layout)), layout
+
+    def _listening(self, layout: Layout) -> Callable[[int], None]:
+        listener, bounds = self.listener, layout.bounds
+        return partial(listener.listen, bounds) if listener and bounds else os.close
+
+    def _processes(self) -> set[int]:
+        connection = self._connection
+        if connection is None or not connection.is_alive:
+            return set()
+        return ProcessTree({connection.pid: False}).members() - {connection.pid}
 
     async def end_commands(self) -> None:
         if self._connection:
@@ -132,16 +156,32 @@ class Sandbox:
             raise
 
     async def _prove(self, backend: Backend, connection: Connection) -> None:
-        """Some machines allow namespaces and then refuse the mounts, so one command is tried."""
-        layout = self._layouts.build(Confinement(()), self._scratch, Mounts())
-        plan = self._plan(backend, layout, ["/bin/sh", "-c", ""], {}) | {"cwd": b"/"}
-        with open(os.devnull, "wb") as nowhere:
-            await connection.run(plan, False, nowhere.fileno())
+        """Some machines allow namespaces and then refuse the mounts, so one command is tried.
 
-    async def _layout(self, confinement: Confinement, git: Mounts) -> Layout:
-        arguments = (confinement, self._scratch, git)
+        Others allow no listener, as inside another agent's sandbox, or keep it from seeing a call.
+        """
+        if self.listener:
+            with suppress(SandboxError):
+                if await self._try_command(backend, connection, has_listener=True) == 0:
+                    return
+        await self._try_command(backend, connection, has_listener=False)
+        self.listener = None
+
+    async def _try_command(
+        self, backend: Backend, connection: Connection, has_listener: bool
+    ) -> int:
+        layout = self._layouts.build(Confinement(()), self._scratch, has_listener)
+        argv = ["/bin/sh", "-c", "cd /dev && : > null"]
+        plan = self._plan(backend, layout, argv, {}) | {"cwd": b"/"}
+        with open(os.devnull, "wb") as nowhere:
+            command = await connection.run(plan, False, nowhere.fileno(), self._listening(layout))
+        return await command.wait()
+
+    async def _layout(self, confinement: Confinement) -> Layout:
+        arguments = (confinement, self._scratch, self.listener is not None)
         rules = confinement.unreadable_patterns + confinement.unwritable_patterns
-        if rules or confinement.unreadable or confinement.unwritable:  # it searches the project
+        searches = rules or confinement.unreadable or confinement.unwritable
+        if searches or confinement.is_trial or not self.listener:  # the last two run git
             return await asyncio.to_thread(self._layouts.build, *arguments)
         return self._layouts.build(*arguments)
 
@@ -172,12 +212,13 @@ class Sandbox:
             rules = plans.with_mounts(layout, self._store, self._overlays)
         else:
             rules = plans.without_mounts(layout, environ["TMPDIR"])
+        rules["filter"] = build_listening_filter(os.uname().machine) if layout.bounds else b""
+        rules["bounds"] = ascii(layout.bounds)  # so that other bounds get another listener
         program = shutil.which(argv[0], path=environ.get("PATH", os.defpath))
         if program is None:
             raise FileNotFoundError(f"{argv[0]} is not on PATH")
         return {
             "rules": rules,
-            "opens_git": bool(layout.opened),
             "program": os.fsencode(program),
             "argv": [os.fsencode(word) for word in argv],
             "cwd": bytes(self._cwd),

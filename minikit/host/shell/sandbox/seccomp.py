@@ -1,7 +1,8 @@
-"""Builds the system call filter, which closes what neither mounts nor Landlock can."""
+"""Builds the system call filters, for what neither mounts nor Landlock can do."""
 
 import errno
 import struct
+from functools import cache
 
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 NUMBERS = {  # in the order of ARCHITECTURES
@@ -17,9 +18,9 @@ NUMBERS = {  # in the order of ARCHITECTURES
 }
 FIRST_X32_NUMBER = 0x40000000
 
-LOAD, AND, IF_EQUAL, IF_AT_LEAST, RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+LOAD, AND, IF_EQUAL, IF_AT_LEAST, IF_ANY_BIT, RETURN = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
 NUMBER, ARCHITECTURE, FIRST_ARGUMENT, SECOND_ARGUMENT, THIRD_ARGUMENT = 0, 4, 16, 24, 32
-ALLOW, FAIL, KILL = 0x7FFF0000, 0x00050000, 0x80000000
+ALLOW, NOTIFY, FAIL, KILL = 0x7FFF0000, 0x7FC00000, 0x00050000, 0x80000000
 
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK, NETLINK_ROUTE = 1, 2, 10, 16, 0
 SOCK_STREAM, SOCK_SEQPACKET, SOCK_TYPE_MASK = 1, 5, 0xF
@@ -60,6 +61,21 @@ def build_filter(machine: str, *, inet: bool, unix: bool, tracing: bool) -> byte
     others = _step(IF_AT_LEAST, FIRST_X32_NUMBER, skip_if_not=1) + absent + allow
     native = _switch(NUMBER, by_number, others)
     return b"".join(_switch(ARCHITECTURE, {ARCHITECTURES[machine]: native}, _step(RETURN, KILL)))
+
+
+@cache
+def build_listening_filter(machine: str) -> bytes:
+    """It stops each call that changes a file. The first filter has checked the architecture."""
+    from minikit.workspace.sandbox.calls import WRITING, forms  # it loads ctypes
+
+    allow, notify = _step(RETURN, ALLOW), _step(RETURN, NOTIFY)
+    rules = {}
+    for number, (name, _, at, _) in forms(machine).items():
+        rules[number] = notify
+        if at and name in ("open", "openat"):  # one that only reads is never stopped
+            flags = _step(LOAD, FIRST_ARGUMENT + 8 * at)
+            rules[number] = flags + _step(IF_ANY_BIT, WRITING, skip_if_not=1) + notify + allow
+    return b"".join(_switch(NUMBER, rules, allow))
 
 
 def _step(operation: int, value: int, skip_if_not: int = 0) -> Program:

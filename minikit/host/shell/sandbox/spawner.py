@@ -31,6 +31,7 @@ class Spawner:
         self._made_for: object = None
         self._mount_table: int | None = None
         self._mounts = b""
+        self.listener: int | None = None  # until it has been sent to the agent
         _thread.start_new_thread(self._serve, ())
 
     def confine(self, rules: "dict[str, Any]", abi: int, store: bytes, network: int | None) -> None:
@@ -51,8 +52,8 @@ class Spawner:
 
     def close(self) -> None:
         """Its commands live on."""
-        if self._mount_table is not None:
-            os.close(self._mount_table)
+        for descriptor in filter(None, (self._mount_table, self.listener)):
+            os.close(descriptor)
         self._task = None
         self._asked.release()
 
@@ -84,6 +85,8 @@ class Spawner:
         kernel.drop_capabilities()
         if abi:
             kernel.confine_files(abi, _allowed(rules), bool(rules["unreadable"]))
+        if rules["filter"]:
+            self.listener = kernel.make_listener(rules["filter"])
 
     def _read_mounts(self) -> bytes:
         assert self._mount_table is not None

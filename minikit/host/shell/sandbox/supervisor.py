@@ -4,7 +4,8 @@ It keeps the capabilities that mounting needs. Commands are started by threads t
 them up: see spawner.py.
 
 Its stdin is a socket to the agent. A request is (number, verb, argument), and its answer is
-(number, value). When a command exits, its code is sent under the negative of its number.
+(number, value), with any descriptor that it made. When a command exits, its code is sent under
+the negative of its number.
 """
 
 # `signal`, `socket` and `typing` would add megabytes.
@@ -97,16 +98,19 @@ class Supervisor:
     def _run(self, number: int, is_trial: bool, plan_file: int, output: int) -> None:
         plan = marshal.loads(os.read(plan_file, os.fstat(plan_file).st_size))
         # Without mounts, Landlock's rules list the files of the moment, so they cannot be kept.
-        if is_trial or plan["opens_git"] or not self._store:
-            spawner = self._new_spawner(plan["rules"], is_trial)
-            try:
-                pid = spawner.spawn(plan, output)
-            finally:
+        is_kept = self._store and not is_trial
+        rules = plan["rules"]
+        spawner = self._resident_for(rules) if is_kept else self._new_spawner(rules, is_trial)
+        try:
+            pid = spawner.spawn(plan, output)
+            self._pids[number], self._running[pid] = pid, number
+            self.answer(number, pid, spawner.listener)
+            if spawner.listener:  # only the agent may hold it, so that its death fails the calls
+                os.close(spawner.listener)
+                spawner.listener = None
+        finally:
+            if not is_kept:
                 spawner.close()
-        else:
-            pid = self._resident_for(plan["rules"]).spawn(plan, output)
-        self._pids[number], self._running[pid] = pid, number
-        self.answer(number, pid)
 
     def _resident_for(self, rules: "dict[str, Any]") -> Spawner:
         if self._resident and not self._resident.fits(rules):

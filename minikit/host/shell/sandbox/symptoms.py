@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from minikit.host.shell.sandbox.layout import Layout, is_within
+from minikit.common.paths import is_within
+from minikit.host.shell.sandbox.layout import Layout
 
 WRITING = (
     r"(?i)read-only file system|\bEROFS\b|cross-device link"

@@ -1,0 +1,1 @@
+"""Hears from the kernel of each change that a sandboxed command is about to make."""

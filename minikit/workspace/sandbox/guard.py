@@ -1,0 +1,194 @@
+"""Judges a change that a command is about to make, by its path and by the program that makes it.
+
+A program that races with its own system calls could slip one past this. So it guards against
+carelessness, and the mounts and Landlock remain the boundary.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+from minikit.common.fence import Caller
+from minikit.common.git import Git
+from minikit.common.paths import folders_of, is_git_folder, is_within
+from minikit.workspace.sandbox.git_settings import NamedPaths, risky_settings
+from minikit.workspace.undo.journal import Step
+
+HISTORY = re.compile(r"/(objects|refs|logs|reftable)(/|$)|/(HEAD|packed-refs)$")
+CONTROL = re.compile(r"/(?=(hooks)(?:/|$)|(config|config\.worktree|commondir|HEAD|objects|\.git)$)")
+LINK_TRIAL = re.compile(r"/t\w{6}$")  # by which `git init` finds out whether links work
+GOING = ("remove", "move")
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What a command may change. All are real paths."""
+
+    folders: tuple[str, ...]  # the project and the added folders
+    for_git: tuple[str, ...]  # the rest of their repositories, and the agent's set-up
+    git_folders: tuple[str, ...]  # of those repositories
+    closed: tuple[str, ...]  # to every program
+    denied: tuple[str, ...]  # likewise, as the regular expressions of deny rules
+    scratch: str  # which is neither guarded nor recorded
+    is_recorded: bool  # false for the user's own command
+
+    @cached_property
+    def _prefixes(self) -> tuple[str, ...]:
+        tops = (*self.folders, *self.for_git, *self.git_folders)
+        return tuple(f"{top.rstrip('/')}/" for top in tops)
+
+    def covers(self, path: str) -> bool:
+        inside = f"{path}/"
+        return inside.startswith(self._prefixes) and not inside.startswith(f"{self.scratch}/")
+
+
+class Refusal(Exception):
+    def __init__(self, reason: str, is_question: bool = False) -> None:
+        self.reason = reason  # a sentence; if it is empty, nobody is told
+        self.is_question = is_question  # whether the user's yes lifts it
+
+
+class Guard:
+    def __init__(
+        self, bounds: Bounds, named: NamedPaths, environ: Mapping[str, str], inside: Caller
+    ) -> None:
+        self.bounds = bounds
+        self._denied = [re.compile(pattern) for pattern in bounds.denied]
+        self._inside = inside
+        self._git = Git.of_folder(Path("/"), environ)
+        self._repositories = cache(self._repositories_around)
+        self._run_by_git = cache(lambda root: inside(named.of, root))
+
+    def look_again(self) -> None:
+        """For when repositories or their settings may have changed."""
+        self._repositories.cache_clear()
+        self._run_by_git.cache_clear()
+
+    def objections(self, step: Step, thread: int) -> Iterator[Refusal]:
+        bounds, path = self.bounds, step.path
+        if is_within(path, bounds.git_folders):
+            if not self._is_git(thread) and (HISTORY.search(path) or not self._is_helper(thread)):
+                yield Refusal(f"Only git may change {path}.")
+        elif is_within(path, bounds.closed):
+            yield Refusal(f"{path} is protected.")
+        elif self._is_denied(path):
+            yield Refusal(f"A deny rule covers {path}.")
+        elif self._is_for_git(path) and not self._is_git(thread):
+            yield Refusal(f"Only git may change {path}.")
+        for reason in self._programs(step):
+            # git-lfs tries to install its hooks whenever it runs, and does without them.
+            is_lfs = self._program(thread) == "git-lfs"
+            yield Refusal("") if is_lfs else Refusal(reason, is_question=True)
+
+    def _is_denied(self, path: str) -> bool:
+        found = (rule.fullmatch(path) or rule.fullmatch(f"{path}/") for rule in self._denied)
+        return any(found) and "/.git/" not in path
+
+    def _is_for_git(self, path: str) -> bool:
+        """The innermost of the paths that it is in decides."""
+        bounds = self.bounds
+        if not is_within(path, bounds.for_git):
+            return False
+        around = [top for top in bounds.for_git if is_within(path, [top])]
+        inner = (top for top in bounds.folders if is_within(path, [top]))
+        return max(map(len, around)) > max(map(len, inner), default=0)
+
+    # --- What would make the user's git run a program ---
+
+    def _programs(self, step: Step) -> Iterator[str]:
+        kind, path, source = step
+        is_link = kind == "symlink" or (kind == "replace" and os.path.islink(source))
+        if is_link and "/.git/" in path and not LINK_TRIAL.search(path):
+            yield f"A link at {path} could make git use other files."
+        for found in CONTROL.finditer(path):
+            folder, name = path[: found.start()], found[1] or found[2]
+            yield from self._inside(list, self._controls(step, folder, name))
+            self.look_again()
+        if "/.git/" in path or kind == "mkdir":
+            return
+        for root in self._repositories(os.path.dirname(path)):
+            for named in self._run_by_git(root):
+                is_above = is_link and is_within(named, [path])
+                if is_above or (is_within(path, [named]) and self._matters(step, root)):
+                    yield f"Git's settings make it run or read {named}."
+
+    def _controls(self, step: Step, folder: str, name: str) -> Iterator[str]:
+        """For a step at or below `name` in that folder."""
+        kind, path, source = step
+        bounds = self.bounds
+        old_folder = source[: len(source) - len(path) + len(folder)] if source else folder
+        is_git = folder.endswith("/.git") or is_git_folder(folder) or is_git_folder(old_folder)
+        is_file = kind != "mkdir" and not os.path.isdir(source or path)
+        if not self._matters(step, folder):
+            return
+        if name == "hooks" and is_git:
+            if (is_file or os.path.islink(source)) and not path.endswith(".sample"):
+                yield f"Git runs the hooks in {folder}/hooks."
+        elif name.startswith("config") and is_git and kind != "mode":
+            if kind not in ("replace", *GOING):
+                yield f"The settings in {path} can name programs for git to run."
+            elif changed := self._changed_settings(path, source, folder):
+                yield f"This setting in {path} can make git run a program: {changed}."
+        elif name == "commondir" and kind not in GOING:
+            if os.path.lexists(path) or not re.search(r"/worktrees/[^/]+$", folder):
+                yield f"{path} tells git where to find its settings."
+        elif name == ".git" and folder in bounds.folders and (is_file or os.path.islink(source)):
+            yield f"{path} tells git where to find its settings."
+        elif name in ("HEAD", "objects") and not is_git and kind not in GOING:
+            # The hooks and the settings may have been put there before it became a repository.
+            other = f"{folder}/{'HEAD' if name == 'objects' else 'objects'}"
+            if os.path.lexists(other) and self._has_programs(folder):
+                yield f"{folder} would become a repository that names programs to run."
+
+    def _matters(self, step: Step, repository: str) -> bool:
+        """Removing another repository is ordinary work."""
+        bounds = self.bounds
+        is_own = is_within(repository, bounds.git_folders) or (
+            f"{repository}/.git" in bounds.git_folders
+        )
+        return step.kind not in GOING or is_own
+
+    def _changed_settings(self, path: str, source: str, folder: str) -> str:
+        roots = (*self.bounds.folders, *self.bounds.for_git)
+        old, new = (risky_settings(each, folder, roots, self._git) for each in (path, source))
+        different = [line for line in new if line not in old] or set(old) - set(new) or new
+        return ", ".join(map(ascii, different)) if old != new else ""
+
+    def _has_programs(self, folder: str) -> bool:
+        hooks = (path for path in Path(folder).glob("hooks/*") if path.suffix != ".sample")
+        configs = (f"{folder}/{name}" for name in ("config", "config.worktree"))
+        settings = (self._changed_settings("", config, folder) for config in configs)
+        return os.path.islink(f"{folder}/hooks") or any(hooks) or any(settings)
+
+    def _repositories_around(self, folder: str) -> tuple[str, ...]:
+        outer = self._repositories(folders_of(folder)[0]) if folder != "/" else ()
+        return (*outer, folder) if os.path.lexists(f"{folder}/.git") else outer
+
+    # --- Who is asking ---
+
+    def _program(self, thread: int) -> str:
+        """Its name, unless a command could have written it."""
+        bounds = self.bounds
+        with suppress(OSError):
+            path = os.readlink(f"/proc/{thread}/exe")
+            is_writable = is_within(path, (*bounds.folders, *bounds.for_git, bounds.scratch))
+            if not is_writable and os.path.samefile(path, f"/proc/{thread}/exe"):
+                return os.path.basename(path)
+        return ""
+
+    def _is_git(self, thread: int) -> bool:
+        return self._program(thread).partition("-")[0] == "git"
+
+    def _is_helper(self, thread: int) -> bool:
+        """Whether git started it, as it does hooks, editors and its own scripts."""
+        with suppress(OSError):
+            while thread not in (0, os.getpid()):
+                if self._is_git(thread):
+                    return True
+                status = Path(f"/proc/{thread}/stat").read_bytes()
+                thread = int(status.rpartition(b")")[2].split()[1])  # its parent
+        return False

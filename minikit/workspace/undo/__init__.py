@@ -1,0 +1,1 @@
+"""Keeps what a turn changes, and takes it back."""

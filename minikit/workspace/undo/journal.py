@@ -1,0 +1,251 @@
+"""Keeps the state of each path just before the agent changes it, and notes what became of it.
+
+A file that is removed or renamed over is kept by a hard link, and one that is written in place by
+a copy. One that is only moved needs neither. A change is open until its writer is done with the
+path. Whatever happens to the path after that is somebody else's work.
+"""
+
+import os
+import stat
+import threading
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from minikit.common.fence import Fence
+from minikit.common.figures import megabytes
+from minikit.workspace.undo.records import UNDER_WAY, Log
+from minikit.workspace.undo.store import Store, copy_file, link_file
+from minikit.workspace.undo.versions import (
+    Change,
+    Version,
+    as_file,
+    begins_with,
+    is_current,
+    is_untouched,
+    status_of,
+)
+
+Kind = Literal["mkdir", "symlink", "write", "remove", "replace", "move", "link", "mode"]
+
+
+class Step(NamedTuple):
+    """What is about to happen to one path."""
+
+    kind: Kind  # the two ends of a rename are "move" and "replace"
+    path: str
+    source: str = ""  # of a "replace"
+
+
+class TooLargeError(Exception):
+    def __init__(self, path: str, size: int) -> None:
+        super().__init__(
+            f"Undo would have to copy {path} first, and {megabytes(size)} is more than the "
+            "setting max_undo_copy_mb allows."
+        )
+        self.path = path
+
+
+class Journal:
+    """Its methods block, and each holds `lock`. So whoever holds that has stopped all changes."""
+
+    def __init__(self, cwd: Path, store: Store, fence: Fence, max_copy_bytes: float) -> None:
+        self._cwd = cwd
+        self.store = store
+        self.lock = threading.RLock()
+        self.log: Log | None = None
+        self.inside = fence.worker()  # a confined agent's paths are opened only through this
+        self.max_copy_bytes = max_copy_bytes
+        self.approved: set[str] = set()  # files to copy, however large they are
+        self.processes: Callable[[], Collection[int]] = tuple  # those of the sandbox's commands
+        self.open: dict[str, int] = {}  # the thread that last changed each; 0 for a file tool
+        self.touched: set[str] = set()  # for whoever clears it, the paths changed since
+        self._numbers: dict[str, int] = {}  # of each path's latest change
+        self._originals: dict[tuple[int, int], str] = {}  # the inodes that have no copy yet
+        self._twins: dict[int, set[str]] = {}  # the paths of each inode that has several
+        self._has_all_twins = False  # whether the project has been searched for them
+
+    def begin(self, held: dict[str, int] | None = None) -> None:
+        """Starts another recording. A file that a command holds open is kept in it at once."""
+        with self.lock:
+            self.settle()
+            held = self.close() | (held or {})
+            self.current_log()
+            for path, thread in held.items():
+                with suppress(TooLargeError):  # nothing can stop a write to an open file
+                    self.keep([Step("write", path)], thread)
+
+    def current_log(self) -> Log:
+        with self.lock:
+            self.log = self.log or self.inside(Log, self.store)
+            return self.log
+
+    def close(self) -> dict[str, int]:
+        """Returns the changes that were still open."""
+        with self.lock:
+            held = self.open
+            if self.log:
+                with suppress(OSError):
+                    self.inside(self._look_at, held)
+                self.log.close()
+            self.log, self.open, self._numbers, self._originals, self._twins = None, {}, {}, {}, {}
+            self._has_all_twins = False
+            return held
+
+    def has_commands(self) -> bool:
+        return bool(self.processes())
+
+    # --- Before a change ---
+
+    def keep(self, steps: Iterable[Step], thread: int = 0, tool: str = "") -> None:
+        """If this raises OSError or TooLargeError, the steps must not be taken."""
+        with self.lock:
+            self.current_log()
+            self.inside(self._keep, steps, thread, tool)
+
+    def _keep(self, steps: Iterable[Step], thread: int, tool: str) -> None:
+        for kind, path, _ in steps:
+            status = status_of(path)
+            self._open(path, status, thread, tool)
+            if status is None:
+                continue
+            if kind in ("write", "mode") and status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
+                for twin, same in self._other_names(status):
+                    self._open(twin, same, thread, tool)
+            if kind in ("write", "remove", "replace"):
+                self._keep_bytes(path, status, may_link=kind != "write")
+
+    def _other_names(self, status: os.stat_result) -> list[tuple[str, os.stat_result]]:
+        """A write to a file changes it under each of its hard links."""
+        if (status.st_dev, status.st_ino) in self._originals and not self._has_all_twins:
+            self._has_all_twins = True
+            for folder, inner, names in os.walk(self._cwd):
+                inner[:] = [name for name in inner if Path(folder, name) != self.store.folder]
+                for other in (f"{folder}/{name}" for name in names):
+                    with suppress(OSError):
+                        self._version(other, os.lstat(other))
+        found = ((twin, status_of(twin)) for twin in self._twins.get(status.st_ino, ()))
+        return [(twin, it) for twin, it in found if it and os.path.samestat(it, status)]
+
+    def _open(self, path: str, status: os.stat_result | None, thread: int, tool: str) -> None:
+        assert self.log
+        if path not in self.open:
+            now, number = self._version(path, status), self._numbers.get(path)
+            last = None if number is None else self.log.record.changes[number]
+            if number is not None and last and is_untouched(Change(path, last.after, now)):
+                tool = last.tool if tool else ""
+                self.log.update(number, last._replace(after=now, doubt=UNDER_WAY, tool=tool))
+            else:
+                before = now
+                if status and now and as_file(now):
+                    name = f"{self.log.id}/{len(self.log.record.changes)}"
+                    inode = (status.st_dev, status.st_ino)
+                    before = now._replace(kept=self._name_for(inode, name, status.st_nlink))
+                self._numbers[path] = self.log.add(Change(path, before, now, UNDER_WAY, tool))
+        self.open[path] = thread
+        self.touched.add(path)
+
+    def _name_for(self, inode: tuple[int, int], fresh: str, links: int) -> str:
+        """The names of one file share what is kept of it, and so come back as one file."""
+        if links == 1 or inode not in self._originals:
+            self._originals[inode] = fresh
+        return self._originals[inode]
+
+    def _keep_bytes(self, path: str, status: os.stat_result, may_link: bool) -> None:
+        inode = (status.st_dev, status.st_ino)
+        if inode not in self._originals:
+            return  # it has been copied already, or this recording made it
+        kept = f"{self.store.recordings}/{self._originals[inode]}"
+        if may_link and (link_file(path, kept) or os.path.lexists(kept)):
+            return
+        if status.st_size > self.max_copy_bytes and path not in self.approved:
+            raise TooLargeError(path, status.st_size)
+        copy_file(path, kept)
+        del self._originals[inode]
+
+    def _version(self, path: str, status: os.stat_result | None) -> Version | None:
+        version = Version.of(status) if status else None
+        if status and status.st_nlink > 1 and as_file(version):
+            self._twins.setdefault(status.st_ino, set()).add(path)
+        return version
+
+    # --- After it ---
+
+    def settle(self) -> None:
+        """Closes the changes that commands are done with."""
+        with self.lock, suppress(OSError):  # a change that stays open is read as after a kill
+            threads = {path: thread for path, thread in self.open.items() if thread}
+            if threads and self.log:
+                self.log.show_life()
+                self._close(threads.keys() - _paths_in_use(threads, self.processes()))
+
+    def end_edit(self, paths: Collection[str], has_failed: bool) -> None:
+        """A tool that failed has changed nothing, whatever else happened to its file meanwhile."""
+        with self.lock, suppress(OSError):
+            self._close([path for path in paths if self.open.get(path) == 0], not has_failed)
+
+    def _close(self, paths: Collection[str], has_changed: bool = True) -> None:
+        if paths:
+            self.inside(self._look_at, paths, has_changed)
+        for path in paths:
+            del self.open[path]
+
+    def _look_at(self, paths: Iterable[str], has_changed: bool = True) -> None:
+        assert self.log
+        real: dict[str, bool] = {}  # by folder
+        for path in paths:
+            number, folder = self._numbers[path], path.rpartition("/")[0]
+            change = self.log.record.changes[number]
+            after = change.after
+            with suppress(PermissionError):  # its folder has been closed to us
+                if has_changed:
+                    after = self._version(path, status_of(path))
+            if after and folder not in real:
+                real[folder] = os.path.realpath(f"{folder}/") == (folder or "/")
+            after = after if after and real[folder] else None
+            self.log.update(number, change._replace(after=after, doubt=""))
+
+    def look_at_open_changes(self) -> Log:
+        """Brings the log up to date. Those that commands are not done with stay open."""
+        with self.lock:
+            self.settle()
+            log = self.current_log()
+            self.inside(self._look_at, self.open)
+            self.inside(self._drop_needless_copies, log)
+            return log
+
+    def _drop_needless_copies(self, log: Log) -> None:
+        """Opening a file for writing need not change it, and a removal can fail."""
+        for number, change in enumerate(log.record.changes):
+            path, before, after = change.path, change.before, change.after
+            if not (before and after and before.kept and is_untouched(change)):
+                continue
+            kept, status = self.store.path_of(before), status_of(path)
+            is_quiet = path not in self.open and is_current(path, after)
+            if not (status and is_quiet and os.path.isfile(kept)):
+                continue
+            if os.path.samefile(path, kept) or begins_with(path, kept):
+                os.unlink(kept)
+                self._originals[status.st_dev, status.st_ino] = before.kept
+            else:  # `cp -p` can leave other bytes with the same size and time
+                log.update(number, change._replace(after=after._replace(inode=0)))
+
+
+def _paths_in_use(threads: dict[str, int], processes: Iterable[int]) -> set[str]:
+    """Those that are open for writing, or whose thread may not have finished its last call."""
+    busy = set(filter(_is_running, set(threads.values())))
+    found = {path for path, thread in threads.items() if thread in busy}
+    for process in processes:
+        with suppress(OSError), os.scandir(f"/proc/{process}/fd") as descriptors:
+            for descriptor in descriptors:
+                with suppress(OSError):
+                    if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
+                        found.add(os.readlink(descriptor))
+    return found
+
+
+def _is_running(thread: int) -> bool:
+    with suppress(OSError), open(f"/proc/{thread}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[0] in (b"R", b"D")
+    return False

@@ -1,0 +1,138 @@
+"""Decides what undo puts back, what it removes and what it leaves. It changes nothing."""
+
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from minikit.common.paths import folders_of
+from minikit.workspace.undo.store import Store
+from minikit.workspace.undo.versions import (
+    Change,
+    Version,
+    as_file,
+    blob_id,
+    is_current,
+    is_folder,
+    is_untouched,
+    same,
+    status_of,
+)
+
+CHANGED_SINCE = "it has changed since the turn"
+CHANGED_BETWEEN = "somebody else changed it during the turn, so it went back only to their version"
+NO_COPY = "its earlier contents are gone: moved and changed since, too large to copy, or expired"
+IN_THE_WAY = "a folder or a link is now in its way"
+UNREADABLE = "it cannot be read, so no copy of it could be kept"
+MOVED_HERE = "it was moved here, and its old place is taken"
+
+
+@dataclass
+class Plan:
+    """By absolute path."""
+
+    changes: list[Change] = field(default_factory=list)  # to take back
+    sources: dict[str, str] = field(default_factory=dict)  # where each file's old bytes are
+    left: dict[str, str] = field(default_factory=dict)  # for each path, why
+
+
+def joined(changes: Iterable[Change]) -> list[Change]:
+    """In the order given. Those to one path become one, unless somebody else came between them."""
+    by_path: dict[str, list[Change]] = {}
+    for change in changes:
+        if is_untouched(change) and not change.doubt:
+            continue
+        earlier = by_path.setdefault(change.path, [])
+        if earlier and same(earlier[-1].after, change.before):
+            first = earlier.pop()
+            change = change._replace(before=first.before, doubt=first.doubt or change.doubt)
+        earlier.append(change)
+    return [change for each in by_path.values() for change in each if not is_untouched(change)]
+
+
+def find_sources(changes: list[Change], store: Store) -> dict[Version, str]:
+    """For each earlier version, a file with its bytes: in the store, or where it was moved to."""
+    found, by_inode = {}, {}
+    for change in changes:
+        if (before := as_file(change.before)) and _is_in_store(before, store):
+            found[before] = by_inode[before.inode, before.size] = store.path_of(before)
+    missing = {v for c in changes if (v := as_file(c.before)) and v.kept and v not in found}
+    wanted = {(version.inode, version.size) for version in missing}
+    for change in changes:
+        after = as_file(change.after)
+        if after and (after.inode, after.size) in wanted and is_current(change.path, after):
+            by_inode[after.inode, after.size] = change.path
+    return found | {v: by_inode[v.inode, v.size] for v in missing if (v.inode, v.size) in by_inode}
+
+
+def _is_in_store(version: Version, store: Store) -> bool:
+    if not version.kept:
+        data = store.bytes_of(version)
+        return data is not None and blob_id(data, version.blob) == version.blob
+    status = status_of(store.path_of(version))
+    if status is None or status.st_size != version.size:
+        return False
+    # A file that is kept by a link can be changed through any other name that it has.
+    return status.st_nlink == 1 or Version.of(status).mark == version.mark
+
+
+def plan_undo(changes: list[Change], sources: dict[Version, str]) -> Plan:
+    """`changes` have been joined."""
+    plan, latest = Plan(), {change.path: change for change in changes}
+    for path, change in latest.items():
+        if change.before in sources:
+            plan.sources[path] = sources[change.before]
+        if why := _obstacle(change, plan.sources.get(path)):
+            if not _is_back_already(change):
+                plan.left[path] = why
+        else:
+            plan.changes.append(change)
+
+    # Each file that stays can hold back another, so this goes on until nothing is added.
+    while True:
+        going = {change.path for change in plan.changes if not as_file(change.before)}
+        needed = {plan.sources.get(path) for path in plan.left}
+        more = {change.path: MOVED_HERE for change in plan.changes if change.path in needed}
+        more |= {change.path: IN_THE_WAY for change in plan.changes if _is_blocked(change, going)}
+        if not more:
+            break
+        plan.left |= more
+        plan.changes = [change for change in plan.changes if change.path not in more]
+
+    earlier = (change.path for change in changes if latest[change.path] is not change)
+    plan.left = dict.fromkeys(earlier, CHANGED_BETWEEN) | plan.left
+    return plan
+
+
+def _obstacle(change: Change, source: str | None) -> str:
+    try:
+        if change.doubt or not is_current(change.path, change.after):
+            return change.doubt or CHANGED_SINCE
+    except PermissionError:
+        return UNREADABLE
+    return NO_COPY if as_file(change.before) and source is None else ""
+
+
+def _is_back_already(change: Change) -> bool:
+    try:
+        return is_current(change.path, change.before)
+    except PermissionError:
+        return False
+
+
+def _is_blocked(change: Change, going: Collection[str]) -> bool:
+    """Whether it has no place to come back to, even when the paths in `going` have gone."""
+    if change.before is None or as_file(change.after):
+        return False
+    if is_folder(change.after):
+        return not is_folder(change.before) and not _will_be_empty(change.path, going)
+    nearest = next(filter(os.path.lexists, folders_of(change.path)))
+    if os.path.realpath(nearest) == nearest and os.path.isdir(nearest):
+        return False
+    in_the_way = (f for f in folders_of(change.path) if os.path.islink(f) or os.path.isfile(f))
+    return [nearest, *in_the_way][-1] not in going
+
+
+def _will_be_empty(folder: str, going: Collection[str]) -> bool:
+    paths = [os.path.join(folder, name) for name in os.listdir(folder)]
+    inner = (path for path in paths if os.path.isdir(path) and not os.path.islink(path))
+    return all(path in going for path in paths) and all(_will_be_empty(p, going) for p in inner)
