@@ -27,6 +27,7 @@ _LEGACY = ["cp1252", "cp1251", "koi8_r", "cp1253", "cp932", "euc_jp", "gb18030",
 class Encoding:
     codec: str = "utf-8"
     mark: bytes = b""
+    is_guess: bool = False  # it gives back the bytes that were read, but may be wrong for new ones
 
     @property
     def wide(self) -> bool:
@@ -89,35 +90,28 @@ def _named(codec: str, data: bytes) -> Encoding:
 
 def _candidates(data: bytes) -> Iterator[Encoding]:
     unicode = unicode_encoding(data)
-    if unicode != Encoding() or b"\0" in data[:8000] or _is_mostly_utf8(data):
+    if unicode != Encoding() or b"\0" in data[:8000] or data.isascii():
         yield unicode
-    else:
-        yield from map(Encoding, _legacy_codecs(data))
-        yield Encoding("cp1252")
-
-
-def _is_mostly_utf8(data: bytes) -> bool:
-    """A stray byte in a UTF-8 file must not turn all its other accents into rubbish."""
-    if data.isascii():
-        return True
+        return
     text = data.decode("utf-8", "ignore")
     invalid = len(data) - len(text.encode())
-    valid = len(text) - len(text.encode("ascii", "ignore"))
-    return valid >= invalid
-
-
-def _legacy_codecs(data: bytes) -> Iterator[str]:
+    # A stray byte in a UTF-8 file must not turn all its other accents into rubbish.
+    if invalid <= len(text) - len(text.encode("ascii", "ignore")):
+        yield Encoding(is_guess=invalid > 0)
+        return
     from charset_normalizer import from_bytes, utils
 
     declared = utils.any_specified_encoding(b"\n".join(data[:1000].splitlines()[:5]))
     if declared and not declared.startswith(("utf", "ascii")):
-        yield codecs.lookup(declared).name
+        yield Encoding(codecs.lookup(declared).name)
     # Lines of plain code say nothing about the language, and mislead the detector.
     lines = (line for line in io.BytesIO(data) if not line.isascii())
     sample = b"".join(islice(lines, SAMPLE_LINES))
     # Western text has its accents one or two at a time, which is too little to go on.
     if re.search(rb"[\x80-\xff]{4}", sample):
-        yield from (match.encoding for match in from_bytes(sample, cp_isolation=_LEGACY))
+        for match in from_bytes(sample, cp_isolation=_LEGACY):
+            yield Encoding(match.encoding, is_guess=True)
+    yield Encoding("cp1252", is_guess=True)
 
 
 def whole_lines(sample: bytes) -> bytes:

@@ -83,7 +83,7 @@ def test_a_file_must_be_read_and_unchanged(tools):
         (b"# caf\xe9\nx = 1\n", "1", "2", b"# caf\xe9\nx = 2\n"),
         (b"# caf\xe9\n", "café", "thé", b"# th\xe9\n"),
         (b"\xe9\x81\x8d\x90 \xff\x81 1", "1", "2", b"\xe9\x81\x8d\x90 \xff\x81 2"),
-        (b"\xc3\xa9\xc3\xa9 \xff 1", "1", "é", b"\xc3\xa9\xc3\xa9 \xff \xc3\xa9"),
+        (b"\xc3\xa9\xc3\xa9 \xff 1", "é ", "é", b"\xc3\xa9\xc3\xa9\xff 1"),
         (b"\xef\xbb\xbfa\n", "a", "b", b"\xef\xbb\xbfb\n"),
         (b"all:\n\tcc a\n\tcc b\n", "cc a", "gcc a", b"all:\n\tgcc a\n\tcc b\n"),
         (b"", "", "first", b"first"),
@@ -96,6 +96,21 @@ def test_only_the_span_changes(tools, content, old, new, expected):
 def test_text_that_the_encoding_cannot_hold_is_refused(tools):
     assert "cp1252, cannot hold '日'" in refusal(tools, b"caf\xe9 1", "1", "日")
     assert "cannot hold" in tools.error("Write", file_path="file", content="日")
+
+
+def test_a_guessed_encoding_never_decides_new_bytes(tools):
+    before = "žena 1".encode("iso8859-2")
+    assert "Set encoding" in refusal(tools, before, "1", "šest")
+    assert "Set encoding" in tools.error("Write", file_path="file", content="šest")
+    assert (tools.folder / "file").read_bytes() == before
+    tools.ok("Edit", file_path="file", old_string="1", new_string="šest", encoding="iso-8859-2")
+    assert (tools.folder / "file").read_bytes() == "žena šest".encode("iso8859-2")
+
+
+def test_utf8_with_a_stray_byte_is_a_guess_and_a_declaration_is_not(tools):
+    assert "guessed to be utf-8" in refusal(tools, b"\xc3\xa9\xc3\xa9 \xff 1", "1", "é")
+    declared = "# coding: iso-8859-2\nžena ".encode("iso8859-2")
+    assert edit(tools, declared + b"1", "1", "š") == declared + b"\xb9"
 
 
 def test_a_named_encoding_overrules_the_guess_and_edits_keep_it(tools):

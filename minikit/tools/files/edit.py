@@ -1,6 +1,8 @@
 """The tools that change files: Write, Edit and MultiEdit."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +83,7 @@ def write(call: Call, file_path: str, content: str, encoding: str = "") -> Chang
         return Change(path, old, old, codec, "", f"{shown} is unchanged. {ENDINGS_KEPT}")
     if "\r" not in content:
         content = content.replace("\n", _usual_ending(text))
+    _require_no_guess(text, content, taken)
     new = _encoded(call, path, old, content, taken)
     report = f"{'Created' if old is None else 'Overwrote'} {shown}."
     if old is not None:
@@ -125,6 +128,7 @@ def multi_edit(call: Call, file_path: str, edits: list[Json], encoding: str = ""
             failed = f"Edit {number} of {len(edits)} failed, so none was made."
             raise ToolError(f"{failed} {error}") from error
         places.append(place)
+    _require_no_guess(text, edited, taken)
     new = _encoded(call, path, old, edited, taken)
     report = f"Created {shown}." if old is None else f"Edited {shown} {', '.join(places)}."
     diff = _diff(text, edited)
@@ -205,6 +209,18 @@ def _require_encodable(text: str, encoding: Encoding) -> None:
             f"The file's encoding, {encoding.codec}, cannot hold {letter!r} (U+{ord(letter):04X}). "
             "Use an escape or another character, or set encoding if that one is wrong."
         ) from error
+
+
+def _require_no_guess(before: str, after: str, encoding: Encoding) -> None:
+    """ASCII, and letters that an edit only keeps, have the same bytes if the guess is wrong."""
+    if not encoding.is_guess:
+        return
+    old, new = (Counter(re.findall(r"[^\0-\x7f]", text)) for text in (before, after))
+    for letter in new - old:
+        raise ToolError(
+            f"The file's encoding is only guessed to be {encoding.codec}, so {letter!r} could get "
+            "the wrong bytes. Nothing was written. Set encoding to the one that the file is in."
+        )
 
 
 def _usual_ending(text: str) -> str:
