@@ -13,6 +13,9 @@ from minikit.common.encoding import unicode_encoding
 from typedefs import Json, SetupError
 
 MAX_BYTES = 16 * 1024**2
+_COMMENT = r"//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"
+# Comments and trailing commas. Strings are matched only so that the search passes over them.
+_BEYOND_JSON = rf'("(?:[^"\\\n]+|\\.)*+"?)|{_COMMENT}|,(?=(?:\s+|{_COMMENT})*+[\]}}])'
 
 
 def read_text(path: Path) -> str:
@@ -37,17 +40,13 @@ def read_json(path: Path) -> Json:
 
 
 def parse_json(text: str, source: str) -> Json:
+    # A comment leaves its line breaks, so that a fault keeps its line number.
+    plain = re.sub(_BEYOND_JSON, lambda found: found[1] or " " + "\n" * found[0].count("\n"), text)
     try:
-        value = json.loads(text if text.strip() else "{}", object_pairs_hook=_merged)
-    except (ValueError, RecursionError):
-        import json5
-
-        try:
-            value = json5.loads(text, object_pairs_hook=_merged)
-        except (ValueError, RecursionError) as error:
-            found = re.match(r"<string>:(\d+) (.*)", str(error))
-            line, fault = found.groups() if found else (1, error)
-            raise SetupError(f"{source}:{line}: this is not valid JSON: {fault}.") from None
+        value = json.loads(plain if text.strip() else "{}", object_pairs_hook=_merged)
+    except (ValueError, RecursionError) as error:
+        line, fault = getattr(error, "lineno", 1), getattr(error, "msg", error)
+        raise SetupError(f"{source}:{line}: this is not valid JSON: {fault}.") from None
     if not isinstance(value, dict):
         raise SetupError(f"{source}:1: the file must hold one JSON object, in braces.")
     return value

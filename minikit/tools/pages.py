@@ -8,14 +8,15 @@ from typing import Any
 from urllib.parse import urljoin
 
 import httpx2
+import webencodings
 from bs4 import BeautifulSoup
+from bs4.dammit import EncodingDetector
 from markdownify import MarkdownConverter
 
 from minikit import __version__
 from minikit.common.addresses import public_addresses
-from minikit.common.encoding import decode
+from minikit.common.encoding import decode, marked_encoding
 from minikit.common.proxies import proxy_for
-from minikit.tools.charsets import labelled_text
 from minikit.tools.workspace import Call, ToolError
 
 MAX_BYTES = 5_000_000  # counted after decompression
@@ -157,7 +158,7 @@ def _follow(source: httpx2.URL, target: httpx2.URL) -> httpx2.URL:
 def _text(call: Call, url: httpx2.URL, response: httpx2.Response, body: bytes) -> str:
     kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
     is_html = "html" in kind or (not kind and b"<html" in body[:1000].lower())
-    text = labelled_text(body, response.charset_encoding, is_html)
+    text = _labelled_text(body, response.charset_encoding, is_html)
     if is_html:
         return _markdown(call, str(url), body if text is None else text)
     if text is not None:
@@ -166,6 +167,19 @@ def _text(call: Call, url: httpx2.URL, response: httpx2.Response, body: bytes) -
     if decoded is None or body.startswith(b"%PDF"):
         raise ToolError(f"{url} is {kind or 'binary'}, not text. Download it with Bash.")
     return decoded[0]
+
+
+def _labelled_text(body: bytes, label: str | None, is_html: bool) -> str | None:
+    """By the byte-order mark, else the header's label, else the page's. None if none is known."""
+    if marked := marked_encoding(body):
+        return body[len(marked.mark) :].decode(marked.codec, "replace")
+    encoding = webencodings.lookup(label or "")
+    if encoding is None and is_html:
+        declared = EncodingDetector.find_declared_encoding(body, is_html=True)
+        encoding = webencodings.lookup(declared or "")
+        if encoding and encoding.name.startswith("utf-16"):
+            encoding = webencodings.UTF8  # the label itself could be read as ASCII
+    return str(webencodings.decode(body, encoding)[0]) if encoding else None
 
 
 def _markdown(call: Call, base: str, markup: str | bytes) -> str:
