@@ -15,7 +15,7 @@ from minikit.config.settings import Settings, load_settings
 from minikit.evals.isolation import TrialFolder
 from minikit.evals.tasks import fingerprint
 from minikit.models.catalogue import Model, resolve_model
-from minikit.report.keys import Keys
+from minikit.report.loading import Keys
 from typedefs import Emit, Json, SetupError
 
 DEFAULT_TURNS = 30

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from math import ceil
 
 from minikit.common import figures
-from minikit.report.run import Step, Totals
+from minikit.host.transcript.replay import Step
+from minikit.report.content import Totals
 
 MAX_BARS = 100  # thinner ones can be neither seen nor clicked
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -10,8 +11,8 @@ from markdown_it import MarkdownIt
 from minikit.common import figures
 from minikit.common.diffs import unified
 from minikit.common.images import IMAGE_TYPES
-from minikit.report.run import Action, Totals
-from typedefs import Block, as_object
+from minikit.host.transcript.replay import Action, Step
+from typedefs import Block, Usage, as_object
 
 SHOWN_LINES = 10
 SHOWN_CHARACTERS = 1000
@@ -40,6 +41,33 @@ class Fold:
     head: str
     rest: str = ""
     label: str = ""  # says how much the rest is
+
+
+@dataclass(frozen=True)
+class Totals:
+    requests: int
+    usage: Usage
+    cost: float  # of the requests whose price is known
+    unpriced: int  # how many others there are
+    calls: int
+    failed_calls: int
+
+    @classmethod
+    def of(cls, steps: Iterable[Step]) -> "Totals":
+        steps = list(steps)
+        results = [action.result for step in steps for action in step.actions]
+        return cls(
+            requests=len(steps),
+            usage=sum((step.usage for step in steps), Usage()),
+            cost=sum(step.cost or 0 for step in steps),
+            unpriced=sum(step.cost is None for step in steps),
+            calls=len(results),
+            failed_calls=sum(result.is_error for result in results if result),
+        )
+
+    @property
+    def tokens(self) -> int:
+        return self.usage.total_input + self.usage.output_tokens
 
 
 def folded(text: str) -> Fold:

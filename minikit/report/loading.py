@@ -1,82 +1,58 @@
-"""Loads a run from a transcript and its sub-agents' files. It only reads, and takes no lock."""
+"""Loads a run for a report: priced, with no key and no server, and without the providers' keys."""
 
-import os
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable
 from pathlib import Path
 
-from minikit.common.files import read_json
+from minikit.common.secrets import Secrets
+from minikit.common.text import valid_unicode
 from minikit.config.settings import Settings
-from minikit.host.transcript.branches import current_branch
-from minikit.host.transcript.writer import is_uuid
-from minikit.report.keys import Keys
-from minikit.report.lines import run_in
-from minikit.report.prices import set_costs
-from minikit.report.run import ReportedRun
-from typedefs import SetupError
+from minikit.host.transcript.replay import Step, StoredRun, replay
+from minikit.models.catalogue import Model, resolve_model
+from typedefs import Json, ModelOptions, SetupError
+
+# A model that has a base URL needs no key. Nothing is ever sent there.
+NO_SERVER = "http://unused.invalid"
 
 
-@dataclass(eq=False)
-class _Subagent:
-    run: ReportedRun
-    id: str
-    call_id: str  # empty for a digest or a summary
-
-
-def load_run(transcript: Path, settings: Settings) -> ReportedRun:
-    keys = Keys(settings)
-    run, session_id = _read(transcript, keys)
-    # A session's files are under its id, which a transcript with a name of its own holds inside.
-    name = session_id if is_uuid(session_id) and not is_uuid(transcript.stem) else transcript.stem
-    unplaced = []
-    for path in sorted((transcript.parent / name / "subagents").glob("agent-*.jsonl")):
-        try:
-            unplaced.append(_read_subagent(path, keys))
-            run.warnings += unplaced[-1].run.warnings
-        except SetupError as error:
-            run.warnings.append(f"A sub-agent is left out. {error}")
-    unplaced.sort(key=lambda subagent: subagent.run.began or 0)
-
-    _place_under(run, unplaced)
-    while unplaced:
-        run.asides.append(unplaced.pop(0).run)
-        _place_under(run.asides[-1], unplaced)
-    set_costs(run.all_steps(), settings)
+def load_run(transcript: Path, settings: Settings) -> StoredRun:
+    run = replay(transcript, Keys(settings).clean_record)
+    _set_costs(run.all_steps(), settings)
     return run
 
 
-def _read(path: Path, keys: Keys) -> tuple[ReportedRun, str]:
-    """The run, and the id of its session."""
-    if not os.path.isfile(path):
-        raise SetupError(f"There is no transcript at {path}. Name a .jsonl file that exists.")
+def _set_costs(steps: Iterable[Step], settings: Settings) -> None:
+    models: dict[str, Model | None] = {}
+    for step in steps:
+        if step.model not in models:
+            models[step.model] = _model_named(step.model, settings)
+        model = models[step.model]
+        step.cost = model.cost(step.usage, step.billed) if model else step.billed
+
+
+def _model_named(stored: str, settings: Settings) -> Model | None:
+    # A reply records its model's name without these two prefixes, which a table may have.
+    names = (stored, f"openai/{stored}", f"anthropic/{stored}")
+    table = next((settings.model_tables[n] for n in names if n in settings.model_tables), {})
+    prices = {key: value for key, value in table.items() if key.endswith("_price")}
     try:
-        with path.open("rb") as file:
-            branch = current_branch(path, file, whole=True)
-            run = run_in(map(keys.clean_record, branch.lines()))
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}. Mend its permissions.") from error
-    run.warnings = branch.repairs
-    return run, branch.session_id or ""
+        return resolve_model(stored, ModelOptions(base_url=NO_SERVER, **prices), {})
+    except (SetupError, OSError):  # a name that no model could have
+        return None
 
 
-def _read_subagent(path: Path, keys: Keys) -> _Subagent:
-    run, _ = _read(path, keys)
-    try:
-        meta = keys.clean_record(read_json(path.with_suffix(".meta.json")))
-    except SetupError as error:
-        meta = {}  # its tokens were spent all the same
-        run.warnings.append(str(error))
-    run.agent_type = str(meta.get("agentType") or "sub-agent")
-    run.description = str(meta.get("description") or "")
-    return _Subagent(run, path.stem.removeprefix("agent-"), str(meta.get("toolUseId") or ""))
+class Keys:
+    """Keeps them out of a report. Claude Code's transcripts may hold them."""
 
+    def __init__(self, settings: Settings) -> None:
+        self._secrets = Secrets(settings.secrets_in(settings.environ))
 
-def _place_under(run: ReportedRun, unplaced: list[_Subagent]) -> None:
-    """Moves each sub-agent that `run` started to its call. None is placed twice."""
-    for action in (action for step in run.steps for action in step.actions):
-        for subagent in unplaced:
-            by_call = subagent.call_id and subagent.call_id == action.call.id
-            if by_call or (action.agent_id and subagent.id == action.agent_id):
-                unplaced.remove(subagent)
-                action.subagent = subagent.run
-                _place_under(subagent.run, unplaced)
-                break
+    def clean_text(self, text: str) -> str:
+        """Without keys, and without the half characters that UTF-8 cannot hold."""
+        return valid_unicode(self._secrets.hide(text))
+
+    def clean_record(self, record: Json) -> Json:
+        """The same for every string in it. NaN and Infinity, which JSON lacks, become text."""
+        text = self.clean_text(json.dumps(record, ensure_ascii=False))
+        cleaned: Json = json.loads(text, parse_constant=str)
+        return cleaned

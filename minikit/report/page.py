@@ -8,12 +8,11 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from minikit.common import figures
 from minikit.common.files import write_text
 from minikit.config.settings import Settings
+from minikit.host.transcript.replay import Passage, Step, StoredRun
 from minikit.host.transcript.stored import named_transcript
 from minikit.report import content
 from minikit.report.charts import charts_of
-from minikit.report.keys import Keys
-from minikit.report.loading import load_run
-from minikit.report.run import Passage, ReportedRun, Step, Totals
+from minikit.report.loading import Keys, load_run
 from typedefs import SetupError, text_of
 
 
@@ -54,7 +53,7 @@ def _check_target(transcript: Path, target: Path) -> None:
         raise SetupError(f"{target} is not a plain file. Name an .html file for the report.")
 
 
-def _render(run: ReportedRun, name: str) -> str:
+def _render(run: StoredRun, name: str) -> str:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -67,7 +66,7 @@ def _render(run: ReportedRun, name: str) -> str:
         figures=figures,
         markdown=content.SafeMarkdown().render,
         text_of=text_of,
-        totals_of=Totals.of,
+        totals_of=content.Totals.of,
     )
     templates.tests["step"] = lambda entry: isinstance(entry, Step)
 
@@ -79,7 +78,7 @@ def _render(run: ReportedRun, name: str) -> str:
         title=(prompts and content.headline(text_of(prompts[0].content))) or name,
         prompts=prompts,
         models=dict.fromkeys(step.model for step in run.all_steps() if step.model),
-        totals=Totals.of(run.all_steps()),
+        totals=content.Totals.of(run.all_steps()),
         seconds=sum(times) if times else None,
         charts=charts_of(run.steps),
     )

@@ -5,13 +5,15 @@ import json
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 from minikit.common.files import read_text, write_text
 from minikit.config.settings import Settings
+from minikit.host.transcript.replay import Action, Step
+from minikit.report.loading import load_run
 from minikit.report.page import write_report
-from minikit.report.steps import step_records
-from typedefs import Emit, Event, Finished, Outcome, SetupError
+from typedefs import Emit, Event, Finished, Json, Outcome, SetupError, text_of
 
 
 @asynccontextmanager
@@ -51,3 +53,30 @@ def write_records(task_name: str | Path, outcome: Outcome, settings: Settings) -
         write_report(transcript, Path(f"{task_name}.html"), settings)
     record = {"task_name": Path(task_name).name, "outcome": outcome.to_json(), "steps": steps}
     write_text(Path(f"{task_name}.json"), json.dumps(record, indent=2) + "\n")
+
+
+def step_records(transcript: Path, settings: Settings) -> list[Json]:
+    """One for each of the main agent's requests. The shape is public: see docs/transcripts.md."""
+    return [_record(step) for step in load_run(transcript, settings).steps]
+
+
+def _record(step: Step) -> Json:
+    return {
+        "step": step.number,
+        "thought": "\n\n".join(filter(None, [step.thinking, text_of(step.content)])),
+        "action": [{"tool": a.call.name, "input": a.call.input} for a in step.actions],
+        "result": [_result(action) for action in step.actions],
+        "tokens": asdict(step.usage),
+        "model": step.model,
+        "cost_usd": step.cost,
+        "seconds": None if step.seconds is None else round(step.seconds, 3),
+    }
+
+
+def _result(action: Action) -> Json | None:
+    if action.result is None:
+        return None
+    result: Json = {"text": action.result.text, "is_error": action.result.is_error}
+    if action.subagent:
+        result["steps"] = [_record(step) for step in action.subagent.steps]
+    return result

@@ -9,7 +9,7 @@ from PIL import Image
 
 from minikit.config.settings import Settings
 from minikit.report.page import write_report
-from minikit.report.steps import step_records
+from minikit.report.record import step_records
 
 SESSION = "11111111-2222-4333-8444-555555555555"
 # A token in costs $0.001 and a token out $0.01, so that sums can be checked by eye.

@@ -7,7 +7,7 @@ from report_samples import Sample, call, thinking
 
 from harness import task
 from minikit.config.settings import Settings
-from minikit.report.steps import step_records
+from minikit.report.record import step_records
 from scripted import Call, Say
 
 
