@@ -31,7 +31,7 @@ def test_a_job_runs_in_a_copy_and_can_be_followed_applied_and_cancelled(system, 
     model.script(Call("Bash", command="echo half > half.txt; sleep 100"))
     id = system.submit("Take long")
     wait_until((system.copy_of(id) / "half.txt").exists)
-    assert system.get(id, "patch").json()["code"] == "not_finished"
+    assert system.get(id, "patch").json()["error"]["code"] == "not_finished"
     assert system.post(id, "cancel").status_code == 200
     assert system.wait(id, "cancelled")["outcome"]["changes"]["added"] == ["half.txt"]
 

@@ -26,7 +26,7 @@ def test_an_outage_pauses_work_and_loses_none(system, postgres, model):
         reply.set()
         wait_until(lambda: "paused" in service.errors.read_text())
         assert system.http.get("/readyz").status_code == 503
-        assert system.get(id).json()["code"] == "store_unavailable"
+        assert system.get(id).json()["error"]["code"] == "store_unavailable"
         threading.Event().wait(3)  # longer than the lease
         assert not (system.copy_of(id) / "log").exists()
     finally:
@@ -110,7 +110,7 @@ def test_a_workflow_never_repeats_a_finished_step(system, model):
     bad = system.http.post(
         "/api/jobs", json={"workflow": [{"name": "a", "next": "b"}], "input": "x"}
     )
-    assert (bad.status_code, bad.json()["code"]) == (422, "invalid_workflow")
+    assert (bad.status_code, bad.json()["error"]["code"]) == (422, "invalid_workflow")
 
     steps = [
         {"name": "draft", "check": "sh -c 'echo checked >> log'", "approval": True},

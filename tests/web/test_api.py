@@ -32,7 +32,7 @@ def test_a_question_waits_and_only_its_first_answer_counts(service, model, proje
     service.send(id, "Write it")
     question = service.events(id, until="Asked")[-1]["question"]
     assert statuses(service) == ["waiting"]
-    assert service.post(id, "undo").json()["code"] == "busy"
+    assert service.post(id, "undo").json()["error"]["code"] == "busy"
     assert service.post(id, "answers", question_id=question["id"], approved=True).is_success
     second = service.post(id, "answers", question_id=question["id"], approved=False)
     assert (second.status_code, second.json()["error"]["code"]) == (409, "question_closed")
@@ -88,7 +88,7 @@ def test_diff_report_undo_and_commands(service, model, project):
     assert "plan" in [entry["name"] for entry in service.get(id, "commands").json()["commands"]]
     [shown] = service.post(id, "commands", text="!echo hi").json()["output"]
     assert (shown["kind"], shown["text"]) == ("verbatim", "hi")
-    assert "/help" in service.post(id, "commands", text="/nonesuch").json()["message"]
+    assert "/help" in service.post(id, "commands", text="/nonesuch").json()["error"]["message"]
     another = service.post(id, "commands", text="/clear").json()["conversation"]
     assert service.get(another).json()["conversation"] == another != id
     assert service.get(id).json()["conversation"] == id
@@ -100,8 +100,8 @@ def test_refusals_are_json_with_a_code(serve, model):
 
     def refusal(response):
         body = response.json()
-        assert body["error"] == {"code": body["code"], "message": body["message"]}
-        return response.status_code, body["code"]
+        assert body.keys() == {"error"} and body["error"].keys() == {"code", "message"}
+        return response.status_code, body["error"]["code"]
 
     for token in (None, "wrong"):
         with service.client(token) as stranger:
@@ -147,7 +147,7 @@ def test_with_no_model_it_says_what_to_do(cli, serve):
     cli.env = {name: cli.env[name] for name in ("HOME", "PATH", "LANG")}
     service = serve()
     assert "ANTHROPIC_API_KEY" in service.http.get("/api/info").json()["problem"]
-    assert "ANTHROPIC_API_KEY" in service.http.post("/api/conversations").json()["message"]
+    assert "ANTHROPIC_API_KEY" in service.http.post("/api/conversations").json()["error"]["message"]
     assert "ANTHROPIC_API_KEY" in service.errors.read_text()
 
 

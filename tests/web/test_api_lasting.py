@@ -72,7 +72,9 @@ def test_a_conversation_goes_from_the_terminal_to_the_service_and_back(serve, cl
             assert service.get(id).json()["read_only"]
             [row] = service.http.get("/api/conversations").json()["conversations"]
             assert row["status"] == "elsewhere"
-            assert service.post(id, "messages", text="No").json()["code"] == "open_elsewhere"
+            assert (
+                service.post(id, "messages", text="No").json()["error"]["code"] == "open_elsewhere"
+            )
             await agent.run("Third")
             news = take(events, "Replied")
             assert prompts(news) == ["Third"]

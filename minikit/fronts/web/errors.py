@@ -19,7 +19,7 @@ class Problem(BaseModel):
     message: str
 
 
-class ErrorBody(Problem):
+class ErrorBody(BaseModel):
     error: Problem
 
 
@@ -39,7 +39,7 @@ class Refusal(HTTPException):
 
     def response(self) -> AsciiJson:
         problem = {"code": self.code, "message": self.detail}
-        return AsciiJson({"error": problem, **problem}, self.status_code, self.headers)
+        return AsciiJson({"error": problem}, self.status_code, self.headers)
 
 
 def too_many(what: str, limit: int, cure: str, flag: str) -> Refusal:
