@@ -48,7 +48,7 @@ from minikit.host.transcript import pending
 from minikit.host.transcript.journal import WriteError
 from minikit.host.transcript.stored import ConversationInfo, is_in_use, list_conversations
 from minikit.host.transcript.writer import Transcript
-from minikit.models.catalogue import Model
+from minikit.models.model import Model
 from minikit.prompts import prompt
 from minikit.workspace.undo.history import Undone
 from typedefs import (

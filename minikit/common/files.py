@@ -1,4 +1,4 @@
-"""Reads hand-written text and JSON however it was saved, writes files, and removes folders."""
+"""Reads hand-written text, JSON and TOML however it was saved, writes files, removes folders."""
 
 import json
 import os
@@ -63,6 +63,20 @@ def _merged(pairs: Iterable[tuple[str, Any]]) -> Json:
             value = earlier + value
         table[key] = value
     return table
+
+
+def read_toml(path: Path) -> Json:
+    import tomllib
+
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise SetupError(f"{path}: its brackets nest too deeply. Mend the file.") from None
+    except ValueError as error:
+        found = re.search(r"line (\d+)", str(error))
+        line = found[1] if found else len(text.splitlines())
+        raise SetupError(f"{path}:{line}: this is not valid TOML: {error}.") from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -112,6 +112,13 @@ class Git:
             raise GitError(f"git {arguments[0]} failed: {reason}")
         return done.stdout
 
+    def commit(self, name: str) -> str | None:
+        """The hash of the commit that a name stands for, if it stands for one."""
+        with suppress(GitError, ValueError):
+            found = self.run("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+            return found.decode().strip()
+        return None
+
     def submodule_stores(self) -> Iterator[Self]:
         """The submodules' own git folders, which outlive their working trees."""
         for folder, inner, files in os.walk(self.folder / "modules"):

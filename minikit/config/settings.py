@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from minikit.common.checkout import require_extra
-from minikit.common.files import read_text
+from minikit.common.files import read_text, read_toml
 from minikit.common.paths import config_folder
 from minikit.common.secrets import Secrets
 from minikit.common.text import did_you_mean
@@ -29,7 +29,10 @@ PERMISSION_MODES = ("manual", "default", "acceptEdits", "auto", "plan", "bypassP
 ADDS_UP = object()
 
 Effort = Annotated[str, schema.one_of(EFFORTS)]
-Mode = Annotated[str, schema.one_of(PERMISSION_MODES)]
+Mode = Annotated[
+    Annotated[str, schema.one_of(PERMISSION_MODES)],
+    schema.Check(before=lambda mode: "manual" if mode == "default" else mode),  # Claude Code's name
+]
 JsonText = Annotated[
     Name, schema.Check(before=lambda v: json.dumps(v) if isinstance(v, dict) else v)
 ]
@@ -195,17 +198,7 @@ def read_env_file(path: Path) -> dict[str, str]:
 def _read_config(path: Path) -> Json:
     if not path.exists():
         return {}
-    import tomllib
-
-    text = read_text(path)
-    try:
-        config = tomllib.loads(text)
-    except RecursionError:
-        raise SetupError(f"{path}: its brackets nest too deeply. Mend the file.") from None
-    except ValueError as error:
-        found = re.search(r"line (\d+)", str(error))
-        line = found[1] if found else len(text.splitlines())
-        raise SetupError(f"{path}:{line}: this is not valid TOML: {error}.") from error
+    config, text = read_toml(path), read_text(path)
     tables = config.pop("models", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise SetupError(f'{path}: give each model a table of its own, as in [models."NAME"].')

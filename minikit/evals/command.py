@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from minikit.common.console import Console
 from minikit.evals import tables
 from minikit.evals.compare import compare
 from minikit.evals.flags import AGENT_OPTIONS, make_parser
@@ -29,7 +30,7 @@ RUNS = Path("eval-runs")
 
 def main() -> None:
     try:
-        code = asyncio.run(_until_signalled(make_parser().parse_args()))
+        code = Console().serve(_dispatch(make_parser().parse_args()))
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
     except SetupError as error:
@@ -39,24 +40,6 @@ def main() -> None:
         code = 1
         _complain(f"{error}. Check the path and its permissions.")
     sys.exit(code)
-
-
-async def _until_signalled(flags: Namespace) -> int:
-    work = asyncio.create_task(_dispatch(flags))
-    received: list[int] = []
-
-    def stop(number: int) -> None:
-        if not received:  # a second signal must not cut the clean-up short
-            work.cancel()
-        received.append(number)
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-    try:
-        return await work
-    except asyncio.CancelledError:
-        return 128 + received[0]
 
 
 async def _dispatch(flags: Namespace) -> int:

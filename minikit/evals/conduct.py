@@ -1,13 +1,12 @@
 """How a task says that it must be done, which is scored apart from the result."""
 
 import re
-import tomllib
 from collections.abc import Collection
 from dataclasses import fields
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from minikit.common.files import read_text
+from minikit.common.files import read_toml
 from minikit.common.text import did_you_mean
 from minikit.config.schema import Fault, JsonObject, Names, checked
 from minikit.prompts import prompt
@@ -43,10 +42,7 @@ def load_conduct(folder: Path) -> Conduct | None:
     path = folder / FILE_NAME
     if not path.exists():
         return None
-    try:
-        table = tomllib.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path}: this is not valid TOML: {error}.") from None
+    table = read_toml(path)
     known = [member.name for member in fields(Conduct)]
     for key in table.keys() - known:
         hint = did_you_mean(key, known) or f" The keys are {', '.join(known)}."

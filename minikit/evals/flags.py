@@ -1,14 +1,9 @@
 """The command line of `mini-agent-eval`."""
 
-from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
 
-from minikit import __version__
-from minikit.common.text import did_you_mean
-from minikit.config import schema
-from typedefs import SetupError
+from minikit.config.arguments import Parser
+from minikit.config.schema import PositiveAmount, PositiveCount
 
 # As mini-agent has them. The settings check the values.
 AGENT_FLAGS = {
@@ -27,30 +22,20 @@ AGENT_FLAGS = {
 AGENT_OPTIONS = [flag.removeprefix("--").replace("-", "_") for flag in AGENT_FLAGS]
 
 
-class Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        stray = message.partition("unrecognized arguments: ")[2].split()
-        hint = did_you_mean(stray[0], self._option_string_actions) if stray else ""
-        raise SetupError(f"{message}.{hint} See --help.")
-
-
 def make_parser() -> Parser:
     parser = Parser(
         prog="mini-agent-eval",
         usage="%(prog)s DIR [options]\n       %(prog)s --compare A B",
         description="Runs the agent on a folder of tasks, and reports how well it did.",
         epilog="exit codes: 0 every try was scored, pass or fail; 1 otherwise; 130 interrupted",
-        allow_abbrev=False,
     )
-    count, amount = _checked(schema.PositiveCount), _checked(schema.PositiveAmount)
     add = parser.add_argument
-    add("--version", action="version", version=f"%(prog)s {__version__}")
     add("folder", metavar="DIR", nargs="?", type=Path, help="a folder of tasks, or one task")
     add("--task", metavar="PATTERN", action="append", default=[], help="such as '0*'; repeatable")
-    add("--tries", metavar="N", type=count, default=1, help="of each task (default: 1)")
-    add("--jobs", metavar="N", type=count, help="tries at once (default: 4, or 1 for local)")
+    parser.add_number("--tries", PositiveCount, 1, "of each task")
+    parser.add_number("--jobs", PositiveCount, None, "tries at once (default: 4, or 1 for local)")
     add("--out", metavar="DIR", type=Path, help="for the results; name it again to pick up a run")
-    add("--check-seconds", metavar="N", type=amount, default=60, help="for a check (default: 60)")
+    parser.add_number("--check-seconds", PositiveAmount, 60, "for a check")
     add("--output-format", choices=["text", "json"], help="what goes to stdout")
 
     add = parser.add_mutually_exclusive_group().add_argument
@@ -61,13 +46,3 @@ def make_parser() -> Parser:
     for flag, (metavar, about) in AGENT_FLAGS.items():
         add(flag, metavar=metavar, help=about, action="append" if flag == "--mcp" else "store")
     return parser
-
-
-def _checked(kind: object) -> Callable[[str], object]:
-    def convert(text: str) -> object:
-        try:
-            return schema.checked(kind, text)
-        except schema.Fault as error:
-            raise ArgumentTypeError(f"takes {error.wanted}, not {text!r}") from None
-
-    return convert

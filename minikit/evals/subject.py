@@ -14,7 +14,8 @@ from minikit.config.servers import ServerSpec, flag_specs
 from minikit.config.settings import Settings, load_settings
 from minikit.evals.isolation import TrialFolder
 from minikit.evals.tasks import fingerprint
-from minikit.models.catalogue import Model, resolve_model
+from minikit.models.catalogue import resolve_model
+from minikit.models.model import Model
 from minikit.report.loading import Keys
 from typedefs import Emit, Json, SetupError
 

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from mini_agent import Agent, ConversationInfo, interaction_loop, list_conversations
+from minikit.common.console import Console
 from minikit.config.settings import Settings, load_settings
-from minikit.fronts.console import Console
 from typedefs import Ask, Block, Event, Json, Outcome, SetupError
 
 EXIT_CODES = {"done": 0, "failed": 1, "blocked": 1, "paused": 2, "limit": 3, "interrupted": 130}

@@ -1,26 +1,15 @@
 """The command line. Values are checked by the settings, wherever they come from."""
 
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from typing import NoReturn
+from argparse import BooleanOptionalAction, Namespace
 
-from minikit import __version__
-from minikit.common.text import did_you_mean
+from minikit.config.arguments import Parser
 from minikit.config.settings import PERMISSION_MODES
 from typedefs import EFFORTS, Json, SetupError
 
 EXIT_CODES = (
     "exit codes: 0 done, 1 failed, 2 paused at tool calls, 3 limit reached, 130 interrupted"
 )
-
-
-class Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """argparse would exit 2, which here means "paused"."""
-        if stray := message.partition("unrecognized arguments: ")[2].strip():
-            word = stray.split()[0].partition("=")[0]
-            hint = did_you_mean(word, self._option_string_actions)
-            raise SetupError(f"{message}.{hint} See --help.")
-        raise SetupError(f"{message}. See --help.")
+SWITCH: Json = {"action": "store_true", "default": None}  # for a setting that is on or not given
 
 
 def make_parser() -> Parser:
@@ -31,9 +20,7 @@ def make_parser() -> Parser:
         description="A coding agent whose tools, prompt and reminders all come from MCP servers. "
         "A PROMPT is its first turn.",
         epilog=EXIT_CODES,
-        allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
 
     add = parser.add_argument_group("running").add_argument
     add(
@@ -64,10 +51,10 @@ def make_parser() -> Parser:
         default="prompt_toolkit",
         help="readline is plainer, and honours .inputrc",
     )
-    add("--verbose", action="store_true", default=None, help="show reminders and results whole")
+    add("--verbose", help="show reminders and results whole", **SWITCH)
     add("--doctor", action="store_true", help="print what is loaded, and what is ignored; exit")
     add("--acp", action="store_true", help="serve an editor, over the Agent Client Protocol")
-    add("--otel", action="store_true", default=None, help="export traces, as OTEL_* variables say")
+    add("--otel", help="export traces, as OTEL_* variables say", **SWITCH)
     add("--env-file", metavar="FILE", help="read variables, such as keys, from this file")
     add("--settings", metavar="FILE_OR_JSON", help="Claude Code's settings, above its other files")
     add(
@@ -89,34 +76,17 @@ def make_parser() -> Parser:
         const="",
         help="continue a transcript; with no value, pick from a list",
     )
-    add(
-        "-c",
-        "--continue",
-        dest="continue_",
-        action="store_true",
-        default=None,
-        help="continue this folder's newest",
-    )
+    add("-c", "--continue", dest="continue_", help="continue this folder's newest", **SWITCH)
 
     add = conversations.add_argument
-    add(
-        "--fork-session",
-        action="store_true",
-        default=None,
-        help="with --resume or -c, continue in a copy",
-    )
+    add("--fork-session", help="with --resume or -c, continue in a copy", **SWITCH)
     add("--session-id", metavar="UUID", help="the id of the new conversation, or of the copy")
     add("--export", metavar="FILE.html", help="with --resume or -c, write the report and exit")
 
     add = parser.add_argument_group("results").add_argument
     add("--output-format", choices=["text", "json", "stream-json"], help="in Claude Code's shapes")
     add("--json-schema", metavar="SCHEMA", help="the answer must fit this schema, or file of one")
-    add(
-        "--require-finish",
-        action="store_true",
-        default=None,
-        help="only a call to Finish ends the run",
-    )
+    add("--require-finish", help="only a call to Finish ends the run", **SWITCH)
 
     add = parser.add_argument_group("limits for a run, sub-agents included").add_argument
     add("--max-turns", metavar="N", help="replies of the model")
@@ -144,9 +114,8 @@ def make_parser() -> Parser:
     )
     add(
         "--allow-callbacks",
-        action="store_true",
-        default=None,
         help="let the servers of --mcp hand commands, plans and sub-agents to the host",
+        **SWITCH,
     )
     add("--mcp-config", metavar="FILE", action="append", help="more servers, as in .mcp.json")
     add(
@@ -174,19 +143,14 @@ def make_parser() -> Parser:
     add("--allowedTools", dest="allowed_tools", help="such as 'Bash(git *),Edit'", **rules)
     add("--disallowedTools", dest="disallowed_tools", help="holds in every mode", **rules)
     add("--add-dir", metavar="DIR", action="extend", nargs="+", help="treat as part of the project")
-    add("--sandbox", action="store_true", default=None, help="confine every command")
+    add("--sandbox", help="confine every command", **SWITCH)
     add(
         "--allow-host",
         metavar="HOST[:PORT]",
         action="append",
         help="let commands in the sandbox reach it; *.example.com works; repeatable",
     )
-    add(
-        "--trust",
-        action="store_true",
-        default=None,
-        help="use the project's own set-up, for this run",
-    )
+    add("--trust", help="use the project's own set-up, for this run", **SWITCH)
     return parser
 
 

@@ -6,9 +6,9 @@ from argparse import Namespace
 from contextlib import suppress
 
 from mini_agent import login_to_server, logout_of_server
+from minikit.common.console import Console
 from minikit.common.tasks import in_daemon_thread
 from minikit.fronts.base import settings_of
-from minikit.fronts.console import Console
 from minikit.fronts.text import visible
 from typedefs import Answer, Event, Notice, Question, SetupError
 

@@ -34,7 +34,7 @@ def review_task(cwd: Path, argument: str, is_confined: bool = False) -> str:
 
 
 def _default_scope(git: Git, is_confined: bool) -> str:
-    has_commits = _commit(git, "HEAD") is not None
+    has_commits = git.commit("HEAD") is not None
     if is_confined or _may_have_changes(git):  # its commands could plant a filter at any time
         diff = "git diff HEAD" if has_commits else "git diff --cached"
         return prompt("commands/review_uncommitted", diff=diff)
@@ -69,20 +69,12 @@ def _branch_scope(git: Git, branch: str, base: str | None = None) -> str:
 
 
 def _usual_base(git: Git) -> str | None:
-    return next((name for name in USUAL_BASES if _commit(git, name)), None)
+    return next((name for name in USUAL_BASES if git.commit(name)), None)
 
 
 def _required_commit(git: Git, name: str) -> str:
-    if commit := _commit(git, name):
+    if commit := git.commit(name):
         return commit
     listed = git.run("for-each-ref", "--format=%(refname:short)", "refs/heads", "refs/remotes")
     hint = did_you_mean(name, listed.decode(errors="replace").split())
     raise SetupError(f"There is no branch or commit named {name!r}.{hint}")
-
-
-def _commit(git: Git, name: str) -> str | None:
-    try:
-        found = git.run("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-    except (GitError, ValueError):
-        return None
-    return found.decode().strip()

@@ -6,9 +6,8 @@ import signal
 import sys
 from typing import TYPE_CHECKING
 
-from minikit import __version__
 from minikit.common.checkout import require_extra
-from minikit.fronts.flags import Parser
+from minikit.config.arguments import Parser
 from minikit.fronts.web.command import parse, set_up
 from minikit.fronts.web.job_flags import add_job_flags
 from typedefs import SetupError
@@ -34,10 +33,8 @@ def own_parser() -> Parser:
         description="Runs the jobs of a mini-agent-serve that has the same database and data.",
         epilog="It also takes the flags of mini-agent for models, character, permissions and "
         "limits. They hold for the jobs that it runs.",
-        allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--version", action="version", version=f"%(prog)s {__version__}")
     add("--data", metavar="DIR", help="the service's (default: in mini-agent's state folder)")
     add("--users", metavar="FILE", help="the service's, so as to keep its tokens from jobs")
     add_job_flags(parser, submits=False)

@@ -96,13 +96,13 @@ class Worktree:
         )
 
     def _add(self) -> None:
-        head = self._commit("HEAD")
+        head = self._main.commit("HEAD")
         if head is None:
             raise GitError("the repository has no commit yet. Make one first.")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError), (self.path.parent / ".gitignore").open("x") as file:
             file.write("*\n")  # which covers this file too
-        if self._commit(f"refs/heads/{self.branch}"):
+        if self._main.commit(f"refs/heads/{self.branch}"):
             with suppress(GitError):  # git still lists a worktree whose folder was deleted
                 self._main.run("worktree", "remove", str(self.path))
             arguments = [str(self.path), self.branch]
@@ -131,16 +131,10 @@ class Worktree:
             has_work = not name.endswith("/") or any((self.path / name).iterdir())
             if has_work and not is_cache(str(self.path / name)):
                 return f"it has files that git ignores, such as {name}"
-        tips = ["HEAD", *filter(None, [self._commit(f"refs/heads/{self.branch}")])]
-        old = filter(None, [*self._start, self._commit("HEAD")])
+        tips = ["HEAD", *filter(None, [self._main.commit(f"refs/heads/{self.branch}")])]
+        old = filter(None, [*self._start, self._main.commit("HEAD")])
         if self._own.run("rev-list", "-n1", *tips, "--not", *old, "--"):
             return "it has new commits"
-        return None
-
-    def _commit(self, name: str) -> str | None:
-        """As the main tree understands the name."""
-        with suppress(GitError):
-            return self._main.run("rev-parse", "--verify", name).decode().strip()
         return None
 
 

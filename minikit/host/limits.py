@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from minikit.config.settings import Settings
 from minikit.host.transcript.writer import Transcript
-from minikit.models.catalogue import Model
+from minikit.models.model import Model
 from minikit.prompts import prompt
 from typedefs import Emit, Message, Notice, Outcome, Spending, Spent, Usage, text_block
 

@@ -8,7 +8,6 @@ from minikit.common.text import did_you_mean
 from minikit.config.model_names import ALIASES, full_name, suggested_names
 from minikit.config.settings import Settings
 from minikit.models.catalogue import (
-    Model,
     default_digest_model,
     default_model,
     implies_provider,
@@ -16,7 +15,7 @@ from minikit.models.catalogue import (
 )
 from minikit.models.discovery import discover
 from minikit.models.local.weights import DEFAULT, FALLBACK, is_local
-from minikit.models.model import PROVIDERS, first_set
+from minikit.models.model import PROVIDERS, Model, first_set
 from typedefs import EFFORTS, Ask, Emit, ModelOptions, Notice, Question, SetupError
 
 NO_MODEL = (

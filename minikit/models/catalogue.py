@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 from minikit.models.entries import (
-    CATALOGUE_FILE,
     facts_of,
     find_entry,
     listed_provider,
@@ -25,17 +24,6 @@ from minikit.models.model import (
     first_set,
 )
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
-
-__all__ = [
-    "CATALOGUE_FILE",
-    "Model",
-    "default_digest_model",
-    "default_model",
-    "implies_provider",
-    "litellm_folder",
-    "provider_key_names",
-    "resolve_model",
-]
 
 UNKNOWN_WINDOW = 32_768
 UNKNOWN_CLAUDE_WINDOW = 200_000

@@ -8,7 +8,8 @@ from minikit.common.secrets import Secrets
 from minikit.common.text import valid_unicode
 from minikit.config.settings import Settings
 from minikit.host.transcript.replay import Step, StoredRun, replay
-from minikit.models.catalogue import Model, resolve_model
+from minikit.models.catalogue import resolve_model
+from minikit.models.model import Model
 from typedefs import Json, ModelOptions, SetupError
 
 # A model that has a base URL needs no key. Nothing is ever sent there.

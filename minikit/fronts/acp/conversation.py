@@ -47,8 +47,7 @@ class Conversation:
         self._commands = Commands(self._agent, self._updates)
         del self._commands.built_in["clear"]  # the editor knows this conversation by its id
         # As the editor knows it. The state has the true one only once trust is settled.
-        mode = settings.permission_mode or options["default_permission_mode"]
-        self._mode: str = "manual" if mode == "default" else mode
+        self._mode: str = settings.permission_mode or options["default_permission_mode"]
         self._menu: dict[str, tuple[str, str]] = {}  # likewise
         self._is_settled = False  # whether start-up's questions are
         self._has_question = asyncio.Event()

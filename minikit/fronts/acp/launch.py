@@ -5,7 +5,7 @@ import stat
 from argparse import Namespace
 
 from minikit.common.checkout import require_extra
-from minikit.fronts.console import Console
+from minikit.common.console import Console
 from typedefs import SetupError
 
 # The editor chooses each conversation, its folder and its prompts, so these have no meaning.

@@ -28,7 +28,7 @@ from prompt_toolkit.layout import (
 from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.widgets import SearchToolbar
 
-from minikit.fronts.console import Console
+from minikit.common.console import Console
 from minikit.fronts.terminal.bindings import key_bindings
 from minikit.fronts.terminal.completion import Menu
 from minikit.fronts.terminal.history import History

@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from minikit import __version__
 from minikit.common.checkout import require_extra
 from minikit.common.paths import state_folder
+from minikit.config.arguments import Parser
 from minikit.config.schema import PositiveCount
 from minikit.config.settings import load_settings
 from minikit.fronts.base import agent_flags, current_folder
-from minikit.fronts.flags import Parser, make_parser
+from minikit.fronts.flags import make_parser
 from minikit.fronts.web.job_flags import (
     DATABASE_VARIABLE,
     add_job_flags,
-    add_number_flag,
     open_jobs,
 )
 from minikit.fronts.web.limits import Limits
@@ -47,10 +46,8 @@ def own_parser() -> Parser:
         description="Serves the agent in the current folder, as a page and an HTTP API.",
         epilog="It also takes the flags of mini-agent for models, character, permissions and "
         f"limits. The token is {TOKEN_VARIABLE}, or else is made at the start.",
-        allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--version", action="version", version=f"%(prog)s {__version__}")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8010, help="0 takes any free one (default: %(default)s)")
     add("--data", metavar="DIR", help="for its records (default: in mini-agent's state folder)")
@@ -62,12 +59,10 @@ def own_parser() -> Parser:
         default=[],
         help="another name by which it is reached, as through a proxy; repeatable",
     )
-    for flag, default, about in [
-        ("--max-running", Limits.running, "conversations at work, for each user"),
-        ("--max-streams", Limits.streams, "open event streams, for each user"),
-        ("--idle-seconds", Limits.idle_seconds, "until an idle agent is closed"),
-    ]:
-        add_number_flag(parser, flag, PositiveCount, default, about)
+    number = parser.add_number
+    number("--max-running", PositiveCount, Limits.running, "conversations at work, for each user")
+    number("--max-streams", PositiveCount, Limits.streams, "open event streams, for each user")
+    number("--idle-seconds", PositiveCount, Limits.idle_seconds, "until an idle agent is closed")
     add_job_flags(parser, submits=True)
     return parser
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from functools import partial
+from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from minikit.config.schema import Count, Fault, PositiveAmount, checked
+from minikit.config.arguments import Parser
+from minikit.config.schema import Count, PositiveAmount
 from typedefs import Json
 
 if TYPE_CHECKING:
@@ -16,31 +16,18 @@ if TYPE_CHECKING:
 DATABASE_VARIABLE = "MINI_AGENT_DATABASE"
 
 
-def add_job_flags(parser: ArgumentParser, *, submits: bool) -> None:
+def add_job_flags(parser: Parser, *, submits: bool) -> None:
     parser.add_argument(
         "--database",
         metavar="URL",
         help=f"for jobs: postgresql://... (default: {DATABASE_VARIABLE}, or SQLite in --data)",
     )
-    add = partial(add_number_flag, parser)
+    add = parser.add_number
     add("--workers", Count, 4, "jobs at a time in this process; 0 for none")
     add("--lease-seconds", PositiveAmount, 30, "until a silent worker's job goes to another")
     add("--keep-days", PositiveAmount, 7, "until a finished job and its copy are cleared")
     if submits:
         add("--max-queued", Count, 1000, "queued jobs, for each user")
-
-
-def add_number_flag(
-    parser: ArgumentParser, flag: str, kind: object, default: float, about: str
-) -> None:
-    def convert(text: str) -> object:
-        try:
-            return checked(kind, text)
-        except Fault as fault:
-            raise ArgumentTypeError(f"give {fault.wanted}, not {text!r}") from None
-
-    about = f"{about} (default: {default})"
-    parser.add_argument(flag, metavar="N", type=convert, default=default, help=about)
 
 
 def open_jobs(own: Namespace, url: str | None, folder: Path, data: Path, environ: Json) -> "Jobs":

@@ -3,13 +3,12 @@
 import hmac
 import os
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import permutations
 from pathlib import Path
 
-from minikit.common.files import read_text
+from minikit.common.files import read_toml
 from minikit.common.paths import claude_home, state_folder
 from typedefs import Json, SetupError
 
@@ -86,10 +85,7 @@ def without_tokens(environ: Mapping[str, str], tokens: Sequence[str]) -> dict[st
 
 
 def _tables_in(path: Path) -> dict[str, dict[str, str]]:
-    try:
-        tables = tomllib.loads(read_text(path)).get("users")
-    except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"{path}: this is not valid TOML: {error}.") from None
+    tables = read_toml(path).get("users")
     if not tables or not isinstance(tables, dict):
         raise SetupError(f"{path} names no user. Add a [users.NAME] table with token and folder.")
     for name, table in tables.items():

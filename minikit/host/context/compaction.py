@@ -8,7 +8,7 @@ from minikit.host.context.summary import SideRequest, latest_steps, summarise
 from minikit.host.hooks.dispatch import Hooks
 from minikit.host.transcript import pending
 from minikit.host.transcript.writer import Transcript
-from minikit.models.catalogue import Model
+from minikit.models.model import Model
 from minikit.models.tokens import BYTES_PER_TOKEN, Estimator, estimate_message, estimate_tokens
 from minikit.prompts import prompt
 from typedefs import (

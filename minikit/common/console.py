@@ -1,4 +1,4 @@
-"""Runs the event loop of a command-line front, and turns signals into cancellations."""
+"""Runs the event loop of a command, and turns signals into cancellations."""
 
 import asyncio
 import os
