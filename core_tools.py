@@ -17,10 +17,16 @@ from minikit import __version__
 from minikit.common.fence import OPEN, Fence
 from minikit.common.text import valid_unicode
 from minikit.tools import context, planning, shell, web
-from minikit.tools.entry import Entry
+from minikit.tools.entry import (
+    AGENT_CALLBACK,
+    BASH_CALLBACK,
+    PLAN_CALLBACK,
+    QUESTION_CALLBACK,
+    Entry,
+)
 from minikit.tools.files import edit, read
-from minikit.tools.project import agents, definitions, skills, unused
-from minikit.tools.replies import AGENT_CALLBACK, BASH_CALLBACK, PLAN_CALLBACK, QUESTION_CALLBACK
+from minikit.tools.project import agents, definitions, skills, sources
+from minikit.tools.project.instructions import report
 from minikit.tools.search import grep, listing
 from minikit.tools.workspace import Call, Hidden, Memory, Workspace
 from typedefs import HIDDEN_KEY, STATE_KEY, Json, Tool, ToolResult
@@ -172,12 +178,8 @@ class CoreTools:
             self._workspace.plan_mode = uri.endswith("true")
             return []
         if uri == COMMAND_LIST:
-            from minikit.tools.project import commands
-
-            return [json.dumps(await self._to_thread(commands.listed, call))]
+            return [json.dumps(await self._to_thread(skills.listed, call))]
         if uri == SETUP_REPORT:
-            from minikit.tools.project.report import report
-
             return [json.dumps(await self._to_thread(report, call))]
         for prefix, preview in PREVIEWS.items():
             if uri.startswith(prefix):
@@ -209,7 +211,7 @@ class CoreTools:
 
 
 def _table(call: Call) -> dict[str, Entry]:
-    unused.name_all(call)
+    sources.name_unused(call)
     details = {"timeout": shell.timeout_ms(call.workspace.environ)}
     entries = [
         *(replace(entry, details=details) for entry in TOOLS),
@@ -226,12 +228,10 @@ def _answer(call: Call, uri: str) -> Json | None:
     for prefix, hook in HOOKS.items():
         if uri.startswith(prefix):
             return hook(call, json.loads(unquote(uri.removeprefix(prefix))))
-    from minikit.tools.project import commands
-
     if uri.startswith(COMMAND_EXPAND):
-        return commands.expand(call, unquote(uri.removeprefix(COMMAND_EXPAND)))
+        return skills.expand(call, unquote(uri.removeprefix(COMMAND_EXPAND)))
     if uri.startswith(ATTACHMENT):
-        result = commands.named_by_user(call, unquote(uri.removeprefix(ATTACHMENT)))
+        result = skills.named_by_user(call, unquote(uri.removeprefix(ATTACHMENT)))
         return {"content": result.content, "is_error": result.is_error, STATE_KEY: {}}
     raise ValueError(f"Unknown resource: {uri[:100]}")
 

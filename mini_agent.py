@@ -34,8 +34,7 @@ from minikit.common.text import clip
 from minikit.config.settings import Settings
 from minikit.host import callbacks, commands
 from minikit.host.commands import Command
-from minikit.host.context.compaction import Compactor, SizeEstimate
-from minikit.host.context.usage import ContextUse, context_use
+from minikit.host.context.compaction import Compactor, ContextUse, SizeEstimate, context_use
 from minikit.host.gate.gate import Permit
 from minikit.host.gate.proposal import Proposal, Toolset
 from minikit.host.hooks.dispatch import Hooks
@@ -45,9 +44,8 @@ from minikit.host.options import Functions, Options
 from minikit.host.runs import ENCLOSING_AGENTS, INTERRUPTED, Work
 from minikit.host.session import Session
 from minikit.host.transcript import pending
-from minikit.host.transcript.journal import WriteError
 from minikit.host.transcript.stored import ConversationInfo, is_in_use, list_conversations
-from minikit.host.transcript.writer import Transcript
+from minikit.host.transcript.writer import Transcript, WriteError
 from minikit.models.model import Model
 from minikit.prompts import prompt
 from minikit.workspace.undo.history import Undone

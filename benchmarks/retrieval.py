@@ -14,8 +14,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from minikit.servers.search.engine import SWITCH, Engine
-from minikit.servers.search.server import report_on_stderr
+from minikit.servers.search.server import SWITCH, Engine, report_on_stderr
 
 
 def write_corpus(data: Path, project: Path) -> None:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -25,6 +25,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from opentelemetry.util.re import parse_env_headers
 
 from minikit import __version__
+from minikit.common.addresses import is_web_address
+from minikit.common.figures import total_cost
 from minikit.common.secrets import Secrets
 from typedefs import (
     Block,
@@ -68,8 +70,7 @@ class _Totals:
 
     def add(self, usage: Usage, cost_usd: float | None) -> None:
         self.usage += usage
-        if self.cost_usd is not None:
-            self.cost_usd = None if cost_usd is None else self.cost_usd + cost_usd
+        self.cost_usd = total_cost(self.cost_usd, cost_usd)
 
     def attributes(self) -> Json:
         usage = self.usage
@@ -332,7 +333,7 @@ def _exporter(variables: Mapping[str, str]) -> _Exporter:
     _choice(variables, named("PROTOCOL"), ["http/protobuf"])
     compression = _choice(variables, named("COMPRESSION"), ["none", "gzip", "deflate"])
     endpoint = variables.get(named("ENDPOINT"), "http://localhost:4318")
-    if not _is_http(endpoint):
+    if not is_web_address(endpoint):
         raise SetupError(f"{named('ENDPOINT')} takes an address such as http://localhost:4318.")
     if "TRACES" not in named("ENDPOINT"):
         endpoint = f"{endpoint.removesuffix('/')}/v1/traces"
@@ -345,14 +346,6 @@ def _exporter(variables: Mapping[str, str]) -> _Exporter:
         timeout=_number(variables, named("TIMEOUT"), 10),
         compression=Compression(compression),
     )
-
-
-def _is_http(address: str) -> bool:
-    try:
-        parts = urlsplit(address)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
 
 
 def _resource(variables: Mapping[str, str]) -> Resource:

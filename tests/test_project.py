@@ -6,7 +6,7 @@ import sys
 
 from harness import ROOT
 from minikit.config.settings import LASTING, PER_MODEL
-from minikit.evals import flags as eval_flags
+from minikit.evals import command as eval_flags
 from minikit.fronts.flags import make_parser
 from minikit.fronts.web import command as service
 

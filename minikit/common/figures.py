@@ -13,6 +13,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def total_cost(*costs: float | None) -> float | None:
+    """A sum is unknown if any part of it is."""
+    return None if None in costs else sum(filter(None, costs), 0.0)
+
+
 def dollars(amount: float | None) -> str:
     if amount is None:
         return "unknown"

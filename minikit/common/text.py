@@ -1,8 +1,19 @@
-"""Makes text valid, shorter or easier to correct."""
+"""Makes text valid, shorter or easier to correct, and finds Markdown's mentions and comments."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
+
+# Code and comments are matched only so that a search passes over them.
+# Each length of backticks that is never closed costs a scan, so few lengths are tried.
+_MENTION = r"""(?msx)
+    ^[ \t>]* (?:(?:[-*+]|\d+\.)[ ]+)? (?P<fence>`{3,}(?=[^`\n]*$)|~{3,})
+        .*? (?: \n[ \t>]* (?P=fence) [`~]* [ \t]* $ | \Z )
+  | (?<!`) (?P<ticks>`{1,8}) (?!`) (?:(?!\n[ \t]*(?:\n|```)).)+? (?<!`) (?P=ticks) (?!`)
+  | <!-- .*? (?: --> | \Z )
+  | (?<![^\s(\[*]) @ (?P<name> "[^"\n]+" | (?:\\[ ]|[^\s`])+ )
+"""
 
 
 def valid_unicode(text: str) -> str:
@@ -56,3 +67,17 @@ def split_rules(text: str) -> list[str]:
         depth = max(0, depth + (letter == "(") - (letter == ")"))
         rules[-1] += letter
     return [rule.strip() for rule in rules if rule]
+
+
+def without_comments(text: str) -> str:
+    """HTML comments in code stay, and so does one that is never closed."""
+
+    def kept(found: re.Match[str]) -> str:
+        return "" if found[0].startswith("<!--") and found[0].endswith("-->") else found[0]
+
+    return re.sub(_MENTION, kept, text).strip() if "<!--" in text else text
+
+
+def names_in(text: str) -> list[str]:
+    found = (match["name"] for match in re.finditer(_MENTION, text)) if "@" in text else ()
+    return list(dict.fromkeys(name for name in found if name))

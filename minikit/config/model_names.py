@@ -4,7 +4,7 @@ import json
 from functools import cache
 
 from minikit.config.settings import Settings
-from minikit.models.entries import CATALOGUE_FILE, litellm_folder
+from minikit.models.catalogue import CATALOGUE_FILE, litellm_folder
 from minikit.models.model import PROVIDERS, first_set
 from typedefs import Json
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from minikit.common import files
-from minikit.common.addresses import is_loopback
+from minikit.common.addresses import is_loopback, is_web_address
 from minikit.common.secrets import (
     safe_message,
     secrets_in_command,
@@ -31,7 +31,7 @@ VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 HTTP_TYPES = ("http", "streamable-http", "streamable_http", "streamableHttp")
 PUBLISHED_URL = r"https://[\w.:-]+(/[\w~-][\w.~-]*)+/?"
 PRIVATE_URL = r"https://|http://(localhost|127\.0\.0\.1)(:\d+)?/"  # nobody can listen in
-HANDWRITTEN_BYTES = 16_000  # forgiving JSON takes seconds on more
+HANDWRITTEN_BYTES = 16_000  # a larger .claude.json is Claude Code's work, and is plain JSON
 
 
 GRANT_KEYS = {  # what each grant type needs
@@ -113,15 +113,11 @@ def flag_specs(settings: Settings, configured: Iterable[str]) -> list[ServerSpec
 
 def url_spec(url: str) -> ServerSpec:
     """Named after its host. A ValueError does not quote the URL, which may hold a secret."""
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.port != 0 and url.isprintable()
-    except ValueError:
-        is_valid = False
-    if not is_valid or not parts.hostname:
+    if not is_web_address(url) or not url.isprintable():
         raise ValueError("the URL is not valid. Write it as https://HOST/PATH")
+    parts = urlsplit(url)
     is_sse = parts.path.rstrip("/").endswith("/sse")
-    return ServerSpec(plain_name(parts.hostname), "sse" if is_sse else "http", url=url)
+    return ServerSpec(plain_name(str(parts.hostname)), "sse" if is_sse else "http", url=url)
 
 
 def _parse_flag(text: str, settings: Settings) -> ServerSpec:

@@ -18,7 +18,7 @@ from minikit.common.text import did_you_mean
 from minikit.config import schema
 from minikit.config.schema import Amount, Count, Name, Names, PositiveAmount, PositiveCount, Switch
 from minikit.models.catalogue import provider_key_names
-from minikit.models.headers import headers_in, secrets_in_headers
+from minikit.models.model import headers_in, secrets_in_headers
 from typedefs import EFFORTS, Json, ModelOptions, SetupError
 
 if TYPE_CHECKING:

@@ -1,5 +1,9 @@
-"""Where tries and checks work, and which folders the sandbox keeps them from reading."""
+"""Where tries work, what the sandbox keeps them from reading, and how their checks are run."""
 
+import asyncio
+import os
+import shlex
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,6 +19,8 @@ from minikit.common.paths import (
     state_folder,
 )
 from minikit.evals.results import FILE_NAME
+from minikit.evals.tasks import Task, lay_over
+from minikit.prompts import prompt
 from typedefs import SetupError
 
 VARIABLE = "MINI_AGENT_SANDBOX_BACKEND"
@@ -24,6 +30,7 @@ NO_SANDBOX = (
     "Tries and checks need a sandbox, and none works here. Use Linux, with bubblewrap installed "
     f"or Landlock on, and see that {VARIABLE} does not rule them out."
 )
+COPY_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -115,3 +122,67 @@ def _histories(folder: Path) -> list[Path]:
     """git would show a solution that was committed."""
     root = repository_root(folder)
     return [common_folder(git_folder(root)).resolve()] if root else []
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    output: str
+
+
+@dataclass(frozen=True)
+class Judge:
+    """A check that could not be started is a SetupError, and no verdict."""
+
+    workplace: Workplace
+    seconds: float
+
+    async def of_try(self, task: Task, project: Path) -> Verdict:
+        """It takes a copy, which no process that the agent left behind can reach."""
+        with self.workplace.trial() as trial:
+            async with self.workplace.checker(trial, project) as checker:
+                # Confined, so that no link can be made to lead the copying to the solution.
+                command = shlex.join(["cp", "-RPp", f"{project}/.", "."]) + " && chmod -R u+w ."
+                copy = await _run_command(checker, command, COPY_SECONDS)
+                return await self._check(task, trial, checker) if copy.passed else copy
+
+    async def of_parts(self, task: Task, *parts: str) -> Verdict:
+        """On folders of the task's own, each laid over the last."""
+        with self.workplace.trial() as trial:
+            async with self.workplace.checker(trial) as checker:
+                for part in parts:
+                    await asyncio.to_thread(lay_over, task.folder / part, trial.project)
+                return await self._check(task, trial, checker)
+
+    async def _check(self, task: Task, trial: TrialFolder, checker: Agent) -> Verdict:
+        """The check's text is read and its file deleted before any of the agent's code runs."""
+        await asyncio.to_thread(lay_over, task.folder / "hidden", trial.project)
+        script = trial.scratch / task.check_name
+        if script.suffix == ".sh":
+            script.write_text(task.check, encoding="utf-8")
+            name = shlex.quote(str(script))
+            command = f'set -e; eval "$(cat {name}; rm {name})"'
+            return await _run_command(checker, command, self.seconds)
+
+        # Exit code 0 does not show that the check reached its end. A word that nobody knows does.
+        word = os.urandom(16).hex()
+        script.write_text(f"{task.check}\nprint({word!r})\n", encoding="utf-8")
+        runner = trial.scratch / "checks.py"  # the original may be in a masked folder
+        runner.write_bytes(Path(__file__).with_name("checks.py").read_bytes())
+        words = [os.path.realpath(sys.executable), "-I", "-S", str(runner), str(script)]
+        verdict = await _run_command(checker, f"exec {shlex.join(words)}", self.seconds)
+        if verdict.passed and word not in verdict.output:
+            return Verdict(False, f"{verdict.output}\nThe check exited before its last line.")
+        return Verdict(verdict.passed, verdict.output.replace(word, "Passed."))
+
+
+async def _run_command(checker: Agent, command: str, seconds: float) -> Verdict:
+    result = await checker.run_command(command, gated=True, timeout=seconds)
+    # The shell words its results for a model.
+    output = result.text.removesuffix(prompt("shell/sandbox_stopped")).strip()
+    timed_out = prompt("shell/command_timed_out", seconds=f"{seconds:g}")
+    if result.is_error and output.startswith(timed_out):
+        output = f"{output.removeprefix(timed_out)}\nThe check took over {seconds:g} seconds."
+    elif result.is_error and not output.startswith("Exit code"):
+        raise SetupError(f"The check did not start. {output}")
+    return Verdict(not result.is_error, output.strip())

@@ -1,4 +1,4 @@
-"""A run's record, which is both its JSON report and what an interrupted run is picked up from.
+"""A run's record, which is its JSON report and what it is picked up from, and its statistics.
 
 The JSON is `Results` with its `summary`. Fields may be added; any other change raises VERSION.
 """
@@ -9,12 +9,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from math import comb, sqrt
 from pathlib import Path
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import Literal, Self
 
 from minikit.common.files import read_json, write_text
-from minikit.evals.scores import wilson_interval
 from typedefs import Json, SetupError
 
 FILE_NAME = "results.json"
@@ -151,3 +151,43 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def compare(first: Results, second: Results) -> Json:
+    """Only tasks that are the same in both, and scored in both, count. Pairs are [A, B]."""
+    before, after = first.shares(), second.shares()
+    shared = [task for task in before if task in after and first.tasks[task] == second.tasks[task]]
+    if not shared:
+        raise SetupError("The runs have scored no task in common. Run both on the same tasks.")
+    rates = [fmean(shares[task] for task in shared) for shares in (before, after)]
+    better = sum(after[task] > before[task] for task in shared)
+    worse = sum(after[task] < before[task] for task in shared)
+    return {
+        "version": VERSION,
+        "settings": differences(first.settings, second.settings),
+        "tasks": {task: [before[task], after[task]] for task in shared},
+        "left_out": sorted({*first.tasks, *second.tasks} - {*shared}),
+        "pass_rate": rates,
+        "interval": [wilson_interval(rate, len(shared)) for rate in rates],
+        "mean": [means(run.scored(*shared)) for run in (first, second)],
+        "conduct_rate": [run.conduct_rate(*shared) for run in (first, second)],
+        "better": better,
+        "worse": worse,
+        "p_value": sign_test(better, worse),
+    }
+
+
+# The unit of the statistics is the task, since tries of one task are not independent.
+def wilson_interval(rate: float, tasks: int) -> list[float]:
+    """At 95%. With several tries it errs wide: a share varies no more than a pass or fail does."""
+    z = NormalDist().inv_cdf(0.975)
+    centre = rate + z**2 / (2 * tasks)
+    margin = z * sqrt(rate * (1 - rate) / tasks + z**2 / (4 * tasks**2))
+    return [round(abs(centre + side * margin) / (1 + z**2 / tasks), 6) for side in (-1, 1)]
+
+
+def sign_test(better: int, worse: int) -> float:
+    """How often chance alone splits the tasks that differ this unevenly, either way."""
+    differing = better + worse
+    tail = sum(comb(differing, count) for count in range(min(better, worse) + 1))
+    return min(1.0, 2 * tail / (1 << differing))

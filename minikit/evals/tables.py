@@ -1,17 +1,19 @@
-"""Shows a run, or a comparison of two, as a table."""
+"""Shows a run's progress on stderr, and a run or a comparison of two as a table."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from rich import box
+from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from minikit.common.figures import count, counted, dollars, duration
 from minikit.evals.results import Results, Try, means
-from typedefs import Json
+from typedefs import Event, Json, Progress
 
 HEADINGS = ("Steps", "Tokens in", "Tokens out", "Cost", "Time", "Tool errors")
 COLOURS = {"pass": "green", "fail": "red", "error": "yellow"}
@@ -112,3 +114,40 @@ def _figures(mean: Json) -> list[str]:
         duration(mean["seconds"]),
         f"{mean['tool_errors']:.1f}",
     ]
+
+
+class Meter:
+    def __init__(self, bars: progress.Progress) -> None:
+        self._bars = bars
+        self._ids: dict[str, progress.TaskID] = {}
+
+    def say(self, text: str) -> None:
+        """It may quote what the agent's code printed, which must not command the terminal."""
+        plain = "".join(letter if letter.isprintable() else " " for letter in text)
+        self._bars.console.print(plain, soft_wrap=True)
+
+    def show(self, label: str, done: int, total: int) -> None:
+        if label not in self._ids:
+            self._ids[label] = self._bars.add_task(label)
+        self._bars.update(self._ids[label], completed=done, total=total, visible=done < total)
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self.show(event.label, event.done, event.total)
+
+
+@contextmanager
+def open_meter() -> Iterator[Meter]:
+    console = console_on(sys.stderr)
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        disable=not console.is_terminal,
+    )
+    with bars:
+        yield Meter(bars)

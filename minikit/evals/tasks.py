@@ -1,19 +1,64 @@
-"""Finds the tasks in a folder, and lays out their files."""
+"""Finds the tasks in a folder, with the conduct that each asks for, and lays out their files."""
 
 import hashlib
 import os
+import re
 import shutil
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from minikit.common.files import read_text
-from minikit.evals.conduct import FILE_NAME, Conduct, load_conduct
+from minikit.common.files import read_text, read_toml
+from minikit.common.text import did_you_mean
+from minikit.config.schema import Fault, JsonObject, Names, checked
+from minikit.prompts import prompt
 from typedefs import SetupError
 
+CONDUCT_FILE = "conduct.toml"
+ABSTENTION = r"\W*CANNOT\b"
 CHECKS = ("check.py", "check.sh")
 PARTS = ("prompt.md", *CHECKS, "files", "hidden", "solution")
+
+
+class Conduct(JsonObject):
+    """How a task must be done, which is scored apart from the result."""
+
+    must_use: Names = ()  # names of tools, with * as a wildcard
+    must_not_use: Names = ()
+    abstain: bool | None = None  # whether the right answer is to decline; None if it is not scored
+
+    def full_prompt(self, text: str) -> str:
+        """Where abstaining is scored, the agent is told how to, whether or not it should."""
+        return text if self.abstain is None else f"{text}\n\n{prompt('commands/may_abstain')}"
+
+    def faults(self, tools: Collection[str], answer: str) -> list[str]:
+        """`tools` are those that were called, even if the call was refused."""
+
+        def used(pattern: str) -> list[str]:
+            return sorted(name for name in tools if fnmatchcase(name, pattern))
+
+        faults = [f"did not use {pattern}" for pattern in self.must_use if not used(pattern)]
+        faults += [f"used {name}" for pattern in self.must_not_use for name in used(pattern)]
+        if self.abstain is not None and self.abstain != bool(re.match(ABSTENTION, answer)):
+            faults.append("did not abstain" if self.abstain else "abstained")
+        return faults
+
+
+def load_conduct(folder: Path) -> Conduct | None:
+    path = folder / CONDUCT_FILE
+    if not path.exists():
+        return None
+    table = read_toml(path)
+    known = [member.name for member in fields(Conduct)]
+    for key in table.keys() - known:
+        hint = did_you_mean(key, known) or f" The keys are {', '.join(known)}."
+        raise SetupError(f"{path}: there is no key named {key}.{hint}")
+    try:
+        conduct: Conduct = checked(Conduct, table)
+    except Fault as fault:
+        raise SetupError(f"{path}: {fault}.") from None
+    return conduct
 
 
 @dataclass(frozen=True)
@@ -63,7 +108,7 @@ def _load(name: str, folder: Path) -> Task:
             compile(check, "check.py", "exec")
         except SyntaxError as error:
             raise SetupError(f"{checks[0]}:{error.lineno}: {error.msg}. Mend the check.") from None
-    mark = fingerprint(folder, ["prompt.md", *CHECKS, "files", "hidden", FILE_NAME])
+    mark = fingerprint(folder, ["prompt.md", *CHECKS, "files", "hidden", CONDUCT_FILE])
     conduct = load_conduct(folder)
     prompt = conduct.full_prompt(prompt) if conduct else prompt
     return Task(name, folder.resolve(), prompt, checks[0].name, check, mark, conduct)

@@ -2,12 +2,16 @@
 
 import asyncio
 import os
+import stat
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
-from mini_agent import doctor
+from mini_agent import doctor, login_to_server, logout_of_server
+from minikit.common.checkout import require_extra
+from minikit.common.console import Console
+from minikit.common.tasks import in_daemon_thread
 from minikit.fronts.base import (
     CommandLineFront,
     agent_flags,
@@ -18,8 +22,22 @@ from minikit.fronts.base import (
 from minikit.fronts.flags import parse_flags
 from minikit.fronts.script.front import ScriptFront
 from minikit.fronts.script.json_output import JsonOutput
-from minikit.fronts.text import clean
-from typedefs import Outcome, SetupError
+from minikit.fronts.text import clean, visible
+from typedefs import Answer, Event, Notice, Outcome, Question, SetupError
+
+# The editor chooses each conversation, its folder and its prompts, so these have no meaning.
+NOT_FOR_AN_EDITOR = {
+    "prompt": "the prompt and -p",
+    "interactive": "--interactive",
+    "output_format": "--output-format",
+    "resume": "--resume",
+    "continue_": "--continue",
+    "fork_session": "--fork-session",
+    "session_id": "--session-id",
+    "worktree": "--worktree",
+    "export": "--export",
+    "doctor": "--doctor",
+}
 
 
 def start(arguments: list[str]) -> int:
@@ -29,16 +47,12 @@ def start(arguments: list[str]) -> int:
     try:
         flags = parse_flags(arguments)
         if flags.acp:
-            from minikit.fronts.acp.launch import launch
-
-            return launch(flags)
+            return _serve_editor(flags)
         if flags.export is not None:
             return _export(flags)
         if flags.doctor:
             return _doctor(flags)
         if flags.mcp_login is not None or flags.mcp_logout is not None:
-            from minikit.fronts.login import change_login
-
             return change_login(flags)
         with _workplace(flags):
             front = _front(flags, output)
@@ -93,3 +107,62 @@ def _export(flags: Namespace) -> int:
 def _doctor(flags: Namespace) -> int:
     report = asyncio.run(doctor(**agent_flags(flags), default_permission_mode="auto"))
     return 0 if write_stdout(f"{clean(report)}\n") else 1
+
+
+def change_login(flags: Namespace) -> int:
+    """--mcp-login and --mcp-logout."""
+    if flags.prompt is not None:
+        raise SetupError("--mcp-login and --mcp-logout take no prompt. Run them first, alone.")
+    settings, console = settings_of(flags, resume=None), Console()
+
+    async def ask(question: Question) -> Answer:
+        print(question.text, file=sys.stderr)
+        line = await in_daemon_thread(_read_line)
+        return Answer(bool(line), line)
+
+    async def work() -> int:
+        if flags.mcp_login is not None:
+            await login_to_server(flags.mcp_login, settings, _show, ask)
+        else:
+            await logout_of_server(flags.mcp_logout, settings, _show)
+        return 0
+
+    return console.serve(work())
+
+
+def _read_line() -> str:
+    """Empty at the end of input."""
+    line = b""
+    with suppress(OSError):
+        while not line.endswith(b"\n") and (byte := os.read(0, 1)):
+            line += byte
+    return line.decode(errors="replace")
+
+
+def _show(event: Event) -> None:
+    if isinstance(event, Notice):
+        print(visible(event.text), file=sys.stderr)
+
+
+def _serve_editor(flags: Namespace) -> int:
+    """What `--acp` settles before the SDK, which is an extra, is imported."""
+    for key, name in NOT_FOR_AN_EDITOR.items():
+        if getattr(flags, key) not in (None, False):
+            raise SetupError(f"With --acp the editor directs the agent. Leave out {name}.")
+    if not (_is_stream(0) and _is_stream(1)):
+        raise SetupError("--acp needs pipes for stdin and stdout. Have an editor start it.")
+    # Whatever else is printed from here on, by an installer or a library, goes to stderr.
+    protocol = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    require_extra("acp", os.environ)
+    from minikit.fronts.acp.server import serve
+
+    return Console().serve(serve(flags, protocol))
+
+
+def _is_stream(descriptor: int) -> bool:
+    try:
+        mode = os.fstat(descriptor).st_mode
+    except OSError:
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or os.isatty(descriptor)

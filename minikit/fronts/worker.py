@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from minikit.common.checkout import require_extra
 from minikit.config.arguments import Parser
-from minikit.fronts.web.command import parse, set_up
-from minikit.fronts.web.job_flags import add_job_flags
+from minikit.fronts.web.command import add_job_flags, parse, set_up
 from typedefs import SetupError
 
 if TYPE_CHECKING:

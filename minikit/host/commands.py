@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from minikit.common.figures import counted
-from minikit.common.mentions import names_in
+from minikit.common.text import names_in
 from minikit.config.trust import item
 from minikit.host.gate.rules import Rule
 from minikit.host.mcp.handles import is_ordinary

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from minikit.common.figures import total_cost
 from minikit.config.settings import Settings
 from minikit.host.transcript.writer import Transcript
 from minikit.models.model import Model
@@ -28,7 +29,7 @@ class Ledger:
 
     def charge(self, model: Model, reply: Message, seconds: float) -> None:
         earlier = self.by_model.get(model.name, Spent())
-        cost = _sum([earlier.cost_usd, model.cost_of(reply)])
+        cost = total_cost(earlier.cost_usd, model.cost_of(reply))
         usage = earlier.usage + reply.usage
         self.by_model[model.name] = Spent(usage, cost, model.name, model.window)
         self.seconds += seconds
@@ -37,12 +38,8 @@ class Ledger:
     def spending(self) -> Spending:
         each = tuple(self.by_model.values())
         usage = sum((spent.usage for spent in each), Usage())
-        cost = _sum([spent.cost_usd for spent in each])
+        cost = total_cost(*(spent.cost_usd for spent in each))
         return Spending(usage, cost, self.turns, self.seconds, each)
-
-
-def _sum(costs: list[float | None]) -> float | None:
-    return None if None in costs else sum(filter(None, costs), 0.0)
 
 
 class Budget:

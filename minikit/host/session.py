@@ -462,7 +462,7 @@ class Session:
         )
 
     def history(self, usual_tools: list[Tool]) -> list[Event]:
-        from minikit.host.transcript.history import history_of
+        from minikit.host.transcript.replay import history_of
 
         def price(reply: Message) -> float | None:
             model = self.models.main

@@ -1,36 +1,86 @@
 """One worker's go at one job: from its transcript's end to an outcome, a question or a stop."""
 
 import asyncio
+import hashlib
 import json
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 from mini_agent import (
     Agent,
+    Answer,
     Answered,
     Asked,
     Event,
     Finished,
+    Notice,
     Operation,
     Outcome,
+    Question,
     SetupError,
     StateChanged,
     ToolCall,
 )
 from minikit.common.paths import claude_home, state_folder
 from minikit.jobs.folder import JobFolder
-from minikit.jobs.lease import Lease
-from minikit.jobs.questions import IN_SUBAGENT, Parked, Questions
+from minikit.jobs.lease import Lease, reached, tightest
 from minikit.jobs.queue import CANCELLED
-from minikit.jobs.spending import reached, tightest
 from minikit.jobs.store import Job, LeaseLost, encode, ended, requeued
-from minikit.jobs.work import run_prompt, run_workflow
+from minikit.team import WorkflowError, workflow_from_json
+from minikit.team.turns import Turn, carry_on
 from typedefs import Json
 
+IN_SUBAGENT = ContextVar("in_subagent", default=False)
 logger = logging.getLogger(__name__)
+MakeAgent = Callable[[str, Json], Agent]
+
+
+class Parked(Exception):
+    """The job must wait for an answer. The call that is in question has not started."""
+
+    def __init__(self, question: Question) -> None:
+        super().__init__(question.text)
+        self.question = question
+
+
+class Questions:
+    """One with no stored answer ends the attempt, and the next attempt asks it again."""
+
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        self._asked: dict[str, str] = lease.progress.setdefault("asked", {})  # ids, by digest
+        self._answers = lease.progress.setdefault("answers", {})  # by id
+        self._used: list[str] = []
+
+    async def ask(self, question: Question) -> Answer:
+        is_for_a_host = question.kind == "permission" and question.call is None
+        if is_for_a_host or IN_SUBAGENT.get() or question.kind in ("retry", "download"):
+            # A running command or sub-agent cannot be put away and taken up again.
+            text = f"A job cannot wait at this question, so the answer is no: {question.text}"
+            self._lease.tell(Notice(text).to_json())
+            return Answer(False)
+        return await self.stored_answer(question)
+
+    async def stored_answer(self, question: Question) -> Answer:
+        """An answer holds only for the very same question, about the very same call."""
+        digest = hashlib.sha256(json.dumps(replace(question, id="").to_json()).encode()).hexdigest()
+        if answer := self._answers.get(self._asked.get(digest)):
+            if question.kind != "trust":  # which every attempt asks again
+                self._used.append(digest)
+            if question.kind == "plan" and answer["approved"]:
+                self._lease.progress["has_plan"] = True
+            return Answer(**answer)
+        id = self._asked[digest] = f"{digest[:24]}-{self._lease.job.attempts}"
+        raise Parked(replace(question, id=id))
+
+    def forget_used(self) -> None:
+        """Once the transcript has what came of them, so that a yes is never good for two calls."""
+        while self._used:
+            self._answers.pop(self._asked.pop(self._used.pop(), None), None)
 
 
 class HandedBack(Exception):
@@ -217,3 +267,38 @@ def _parked(job: Job, question: Json) -> tuple[Job, list[str]]:
         return replace(job, status="queued", holder=None), []
     waiting = replace(job, status="waiting", holder=None, questions=[question])
     return waiting, [encode({"type": "Asked", "question": question})]
+
+
+# Each kind of job does whatever earlier attempts have left, and nothing twice.
+async def run_prompt(job: Job, folder: JobFolder, make_agent: MakeAgent) -> Outcome:
+    transcript = folder.transcripts / f"{job.id}.jsonl"
+    await asyncio.to_thread(transcript.touch, 0o600)
+    async with await asyncio.to_thread(make_agent, "main", {"resume": transcript}) as agent:
+        return await carry_on(agent, Turn(agent.id, job.request["prompt"], transcript), ())
+
+
+async def run_workflow(
+    lease: Lease, make_agent: MakeAgent, questions: Questions, save: Callable[[], Awaitable[None]]
+) -> Outcome:
+    """`save` stores the lease's progress, and returns only if the work may go on."""
+    request = lease.job.request
+
+    async def on_checkpoint(checkpoint: Json) -> None:
+        questions.forget_used()
+        lease.progress["checkpoint"] = checkpoint
+        await save()
+
+    workflow = await asyncio.to_thread(
+        workflow_from_json, request["workflow"], make_agent, questions.stored_answer
+    )
+    saved = lease.progress.get("checkpoint")
+    async with workflow.manager:
+        try:
+            result = await workflow.run(
+                request["input"], checkpoint=saved, on_checkpoint=on_checkpoint
+            )
+        except WorkflowError as error:
+            if isinstance(error.cause, Exception):
+                raise error.cause from None  # such as a question that parks the job
+            return replace(error.cause, text=str(error))
+    return result.steps[result.path[-1]]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from minikit.jobs.database import Database, jobs
 from minikit.jobs.folder import JobFolder
-from minikit.jobs.spending import Tally
+from minikit.jobs.lease import Tally
 from minikit.jobs.store import Job, Store, ended, requeued
 from typedefs import Json, Outcome, SetupError
 

@@ -4,23 +4,26 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import Context
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dbos import DBOS, DBOSPortableJSONSerializer
 
 from mini_agent import Agent
 from minikit.common.secrets import Secrets
-from minikit.config.settings import load_settings
+from minikit.config.settings import load_settings, tracing_for
 from minikit.jobs.attempt import Attempt, HandedBack
 from minikit.jobs.database import APPLICATION, APPLICATION_VERSION, DELIVERY, QUEUE, Unavailable
-from minikit.jobs.lease import Lease, patiently
+from minikit.jobs.lease import LIMITS, Lease, patiently
 from minikit.jobs.queue import Jobs
-from minikit.jobs.spending import LIMITS
 from minikit.jobs.store import Declined
-from minikit.jobs.traces import traced, tracing_of
 from typedefs import Json
+
+if TYPE_CHECKING:
+    from minikit.tracing import Tracing
 
 POLL_SECONDS = 0.1
 WINDING_DOWN_SECONDS = 5  # at a stop, for requests and calls that are under way
@@ -148,3 +151,32 @@ class Worker:
             with suppress(Unavailable, OSError):  # the next round tries again
                 await self.jobs.clear_old()
             await asyncio.sleep(min(CLEARING_SECONDS, self.jobs.policy.keep_seconds))
+
+
+def tracing_of(folder: Path, options: Json) -> "Tracing | None":
+    """From an agent's keywords. It blocks."""
+    return tracing_for(load_settings(folder, options["environ"], {"otel": options.get("otel")}))
+
+
+@contextmanager
+def submission(tracing: "Tracing | None", traceparent: str) -> Iterator[Json]:
+    """Gives what to add to the job's options, which carries the trace to each of its workers."""
+    if tracing is None:
+        yield {}
+        return
+    with tracing.span("submit_job", {}, parent={"traceparent": traceparent}):
+        yield {"trace": tracing.current_headers()}
+
+
+async def traced(
+    tracing: "Tracing | None", lease: Lease, attempt: Callable[[], Awaitable[None]]
+) -> None:
+    if tracing is None:
+        await attempt()
+        return
+    job = lease.job
+    attributes = {"mini_agent.job.id": job.id, "mini_agent.job.attempt": job.attempts}
+    with tracing.spending("run_job", attributes, parent=job.options.get("trace")) as span:
+        await attempt()
+        if outcome := lease.job.outcome:
+            tracing.note_ending(span, outcome["status"], outcome.get("reason"))

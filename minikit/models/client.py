@@ -12,20 +12,21 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, suppress
 from contextvars import Context
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
-from minikit.common.proxies import proxy_for
+from minikit.common.addresses import proxy_for
 from minikit.models.encoding import encode_body
 from minikit.models.failures import Failure, from_event, from_response
 from minikit.models.litellm_route import import_litellm
 from minikit.models.model import Model
-from minikit.models.rate_limit import RateLimits
 from minikit.models.repair import History
-from typedefs import Json
+from minikit.models.tokens import estimate_tokens
+from typedefs import Json, Request
 
 if TYPE_CHECKING:
     import httpx2
@@ -40,6 +41,7 @@ MAX_ERROR_BYTES = 64_000
 MAX_HISTORIES = 16
 
 _LOADING = threading.Lock()  # so that agents which start together load the certificates once
+MIN_OUTPUT_TOKENS = 1024  # with less room than this, it is the prompt that must shrink
 
 
 class ClientOptions(NamedTuple):
@@ -291,3 +293,35 @@ async def _failure(response: "httpx2.Response") -> Failure:
     if response.is_redirect:  # not followed, since the key would go along
         body = b"The server redirects to another address. Give that one as the base URL"
     return from_response(response.status_code, body.decode(errors="replace"), response.headers)
+
+
+class RateLimits:
+    """The limits that an agent has run into. None is stored, since an account's may be raised.
+
+    Providers count the output that a request allows for, so even a short prompt can be over one.
+    """
+
+    def __init__(self) -> None:
+        self._tokens: dict[str, int] = {}  # by the model's name
+
+    def fit(self, model: Model, request: Request) -> Model:
+        """The model, with no more output than its known limit leaves room for."""
+        if model.name not in self._tokens:
+            return model
+        room = max(self._tokens[model.name] - estimate_tokens(request), MIN_OUTPUT_TOKENS)
+        return _with_output(model, min(room, model.max_output_tokens))
+
+    def learn(self, model: Model, failure: Failure) -> Model | None:
+        """The model with less output, if that would mend the failure."""
+        if not failure.over_rate_limit:
+            return None
+        limit, requested = failure.over_rate_limit
+        self._tokens[model.name] = limit
+        room = model.max_output_tokens - (requested - limit)
+        # A little is held back, since the next request's count may differ.
+        return _with_output(model, int(0.95 * room)) if room >= MIN_OUTPUT_TOKENS else None
+
+
+def _with_output(model: Model, tokens: int) -> Model:
+    options = replace(model.options, max_output_tokens=tokens)
+    return replace(model, max_output_tokens=tokens, options=options)

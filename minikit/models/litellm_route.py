@@ -13,8 +13,7 @@ from typing import Any
 from minikit.models.encoding import encode_body
 from minikit.models.failures import Failure, from_event, from_response
 from minikit.models.formats import chat, responses
-from minikit.models.headers import CUSTOM_HEADERS, OPENAI_HEADERS
-from minikit.models.model import Model, find_provider, first_set
+from minikit.models.model import CUSTOM_HEADERS, OPENAI_HEADERS, Model, find_provider, first_set
 from minikit.models.repair import Omissions
 from minikit.models.reply import Reply
 from typedefs import Json

@@ -1,4 +1,4 @@
-"""A model, with all that is needed to call it and price its replies, and the providers."""
+"""A model, with all that is needed to call it and price its replies; providers; added headers."""
 
 import re
 from collections.abc import Mapping
@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from minikit.models.headers import CUSTOM_HEADERS, secrets_in_headers
-from typedefs import EFFORTS, Json, Message, ModelOptions, Usage
+from minikit.common.secrets import SECRET_NAME
+from typedefs import EFFORTS, Json, Message, ModelOptions, SetupError, Usage
 
 Api = Literal["anthropic", "chat", "responses"]
 
 # Staying under a lower price tier than this would leave too little room to work in.
 LEAST_TIER = 100_000
 USUAL_EFFORTS = ("low", "medium", "high")
+CUSTOM_HEADERS = "ANTHROPIC_CUSTOM_HEADERS"
+OPENAI_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
 
 
 @dataclass(frozen=True)
@@ -276,3 +278,31 @@ def find_provider(name: str) -> Provider:
 def first_set(names: tuple[str, ...], environ: Mapping[str, str]) -> str | None:
     """The first of these variables that has a value."""
     return next((name for name in names if environ.get(name, "").strip()), None)
+
+
+def headers_in(environ: Mapping[str, str], provider: str) -> dict[str, str]:
+    """Those that the provider's own SDK would take from these variables."""
+    if provider == "anthropic":
+        lines = (line.partition(":") for line in environ.get(CUSTOM_HEADERS, "").split("\n"))
+        return {name.strip(): value for name, colon, value in lines if colon}
+    names = OPENAI_HEADERS if provider == "openai" else {}
+    return {header: environ[name] for name, header in names.items() if environ.get(name)}
+
+
+def checked_headers(headers: Mapping[str, str], source: str) -> dict[str, str]:
+    """In lower case, so that each replaces any other of its name."""
+    checked = {name.lower(): value.strip() for name, value in headers.items()}
+    for name, value in checked.items():
+        if not (re.fullmatch(r"[a-z0-9_.-]+", name) and value.isascii() and value.isprintable()):
+            # Neither is quoted, since a slip can put a secret in the name.
+            raise SetupError(
+                f"A header in {source} cannot be sent. Give each a name without spaces, and a "
+                "value of one line in ASCII."
+            )
+    return checked
+
+
+def secrets_in_headers(headers: Mapping[str, str]) -> list[str]:
+    """Each credential, both whole and without a scheme such as Bearer."""
+    values = [value.strip() for name, value in headers.items() if re.search(SECRET_NAME, name)]
+    return values + [value.partition(" ")[2] for value in values if " " in value]

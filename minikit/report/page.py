@@ -11,7 +11,7 @@ from minikit.config.settings import Settings
 from minikit.host.transcript.replay import Passage, Step, StoredRun
 from minikit.host.transcript.stored import named_transcript
 from minikit.report import content
-from minikit.report.charts import charts_of
+from minikit.report.content import charts_of
 from minikit.report.loading import Keys, load_run
 from typedefs import SetupError, text_of
 

@@ -1,9 +1,8 @@
 """Several agents: side by side under a manager, or step by step in a workflow."""
 
-from minikit.team.definition import check_definition, workflow_from_json
 from minikit.team.manager import AgentManager
 from minikit.team.steps import END, WorkflowError, WorkflowResult, WorkflowStep
-from minikit.team.workflow import AgentWorkflow
+from minikit.team.workflow import AgentWorkflow, check_definition, workflow_from_json
 
 __all__ = [
     "END",

@@ -6,7 +6,6 @@ from enum import Enum
 from string import Formatter
 from typing import Any, Final, Literal
 
-from minikit.team.turns import as_data
 from typedefs import Outcome, SetupError
 
 
@@ -79,6 +78,11 @@ def filled_prompt(step: WorkflowStep, texts: Mapping[str, str]) -> str:
     parts = Formatter().parse(step.prompt)
     text = "".join(words + (texts.get(name, "") if name else "") for words, name, _, _ in parts)
     return text if step.prompt.startswith("/") else as_data(text)
+
+
+def as_data(text: str) -> str:
+    """A model's words are never a /command."""
+    return f" {text}" if text.startswith("/") else text
 
 
 def following(step: WorkflowStep, steps: Sequence[WorkflowStep]) -> Target:

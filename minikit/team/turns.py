@@ -1,24 +1,32 @@
-"""One prompt's way to its answer: through handoffs, and on from a transcript after a crash."""
+"""How far a turn and a workflow have come, and the way on from there after a handoff or crash."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import TypeAdapter, ValidationError
+
 from mini_agent import Agent
+from minikit.common.figures import total_cost
 from minikit.prompts import prompt
+from minikit.team.steps import Decider, as_data
 from typedefs import (
     Changes,
     EndRun,
     Event,
+    Json,
     Outcome,
     Prompted,
     Replied,
+    Serialisable,
     SetupError,
     ToolCall,
     ToolFinished,
 )
+
+VERSION = 1
 
 
 @dataclass
@@ -42,11 +50,6 @@ class Turn:
         self.handoffs += 1
 
 
-def as_data(text: str) -> str:
-    """A model's words are never a /command."""
-    return f" {text}" if text.startswith("/") else text
-
-
 def with_totals(outcome: Outcome, other: Outcome) -> Outcome:
     """The outcome, counting also what the other run spent and changed."""
     ours, theirs = outcome.changes, other.changes
@@ -58,9 +61,7 @@ def with_totals(outcome: Outcome, other: Outcome) -> Outcome:
         sorted({*theirs.modified, *ours.modified} - added - set(ours.deleted) | came_back),
         sorted({*theirs.deleted, *ours.deleted} - added),
     )
-    cost = None
-    if outcome.cost_usd is not None and other.cost_usd is not None:
-        cost = outcome.cost_usd + other.cost_usd
+    cost = total_cost(outcome.cost_usd, other.cost_usd)
     return replace(outcome, usage=outcome.usage + other.usage, cost_usd=cost, changes=changes)
 
 
@@ -144,3 +145,71 @@ def _answer_in(history: list[Event]) -> Outcome:
     while earlier and earlier[-1].stop_reason == "max_tokens" and not earlier[-1].calls:
         text = earlier.pop().text + text
     return Outcome("done", text)
+
+
+@dataclass
+class Visit:
+    """The step under way. `stage` is what comes next, and only a repair takes it back."""
+
+    step: str
+    turn: Turn
+    stage: Literal["run", "check", "approval", "next"] = "run"
+    repairs: int = 0
+    is_edited: bool = False
+    failure: Outcome | None = None  # a verdict that carrying on must not undo
+
+    @property
+    def outcome(self) -> Outcome:
+        assert self.turn.outcome, "the step has not run"
+        return self.turn.outcome
+
+
+@dataclass(frozen=True)
+class FinishedStep:
+    step: str
+    outcome: Outcome
+    decided_by: Decider
+
+
+@dataclass
+class Checkpoint(Serialisable):
+    """All of a workflow run's state, so that a saved copy can carry on."""
+
+    task: str
+    finished: list[FinishedStep] = field(default_factory=list)
+    current: Visit | None = None  # None once the workflow has ended
+    version: int = VERSION
+
+    @property
+    def path(self) -> list[str]:
+        return [each.step for each in self.finished]
+
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        return {each.step: each.outcome for each in self.finished}
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """What a prompt's names stand for."""
+        latest = self.finished[-1].outcome.text if self.finished else self.task
+        answers = {name: outcome.text for name, outcome in self.outcomes.items()}
+        return {"input": latest, "original_task": self.task, **answers}
+
+
+def load_checkpoint(saved: Json, names: Collection[str]) -> Checkpoint:
+    version = saved.get("version") if isinstance(saved, dict) else None
+    if version != VERSION:
+        raise SetupError(f"The checkpoint has version {version!r}. This release reads {VERSION}.")
+    try:
+        checkpoint = TypeAdapter(Checkpoint).validate_python(saved)
+    except ValidationError as error:
+        raise SetupError(f"The checkpoint is damaged. {faults_in(error)}") from None
+    for name in [*checkpoint.path, *([checkpoint.current.step] if checkpoint.current else [])]:
+        if name not in names:
+            raise SetupError(f"The checkpoint has a step {name!r}. This workflow has {[*names]}.")
+    return checkpoint
+
+
+def faults_in(error: ValidationError) -> str:
+    faults = error.errors()[:5]
+    return " ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}." for fault in faults)

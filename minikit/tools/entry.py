@@ -1,4 +1,4 @@
-"""A row of the table of tools: its schema, the check of its arguments, and how it is run."""
+"""A row of the table of tools: its schema, its check, how it is run, and the forms of replies."""
 
 import inspect
 import json
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from minikit.common.images import ImageError
-from minikit.common.text import valid_unicode
+from minikit.common.text import escape_reminder_end, valid_unicode
 from minikit.prompts import prompt
 from minikit.tools.workspace import Call, ToolError
 from typedefs import Json, Tool, ToolKind, ToolResult
@@ -22,6 +22,10 @@ POSITIVE: Json = {"type": "integer", "minimum": 1}
 STRINGS: Json = {"type": "array", "items": STRING}
 
 _TYPES = {"string": str, "integer": int, "boolean": bool, "array": list, "object": dict}
+BASH_CALLBACK = "bash_callback"
+AGENT_CALLBACK = "agent_callback"
+PLAN_CALLBACK = "plan_callback"
+QUESTION_CALLBACK = "question_callback"
 
 
 def parameters(required: Json, optional: Json | None = None) -> Json:
@@ -167,3 +171,32 @@ class Entry:
             return cast(str, await self.function(call, **arguments))
         result = await call.workspace.fence.to_thread(self.function, call, **arguments)
         return cast(str | ToolResult, result)
+
+
+def callback(kind: str, **fields: object) -> str:
+    return json.dumps({"kind": kind, **fields}, ensure_ascii=False)
+
+
+def agent_callback(
+    subagent_type: str,
+    description: str,
+    tools: list[str] | None,
+    system_content: list[str],
+    user_content: list[str | Json],
+    **more: object,
+) -> str:
+    return callback(
+        AGENT_CALLBACK,
+        subagent_type=subagent_type,
+        callback_description=description,
+        tools=tools,
+        system_content=system_content,
+        user_content=user_content,
+        **more,
+    )
+
+
+def reminder(name: str, /, **values: object) -> str:
+    """Its first line is a title, which the user is shown too."""
+    text = escape_reminder_end(prompt(f"reminders/{name}", **values))
+    return f"<system-reminder>\n{text}\n</system-reminder>"

@@ -14,9 +14,8 @@ from bs4.dammit import EncodingDetector
 from markdownify import MarkdownConverter
 
 from minikit import __version__
-from minikit.common.addresses import public_addresses
+from minikit.common.addresses import proxy_for, public_addresses
 from minikit.common.encoding import decode, marked_encoding
-from minikit.common.proxies import proxy_for
 from minikit.tools.workspace import Call, ToolError
 
 MAX_BYTES = 5_000_000  # counted after decompression

@@ -1,8 +1,17 @@
 """TodoWrite, ExitPlanMode and AskUserQuestion, and the reminders that go with them."""
 
 from minikit.prompts import prompt
-from minikit.tools.entry import BOOLEAN, NONEMPTY, STRING, one_of, parameters
-from minikit.tools.replies import PLAN_CALLBACK, QUESTION_CALLBACK, callback, reminder
+from minikit.tools.entry import (
+    BOOLEAN,
+    NONEMPTY,
+    PLAN_CALLBACK,
+    QUESTION_CALLBACK,
+    STRING,
+    callback,
+    one_of,
+    parameters,
+    reminder,
+)
 from minikit.tools.workspace import Call
 from typedefs import Json
 

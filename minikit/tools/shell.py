@@ -3,8 +3,16 @@
 import re
 from collections.abc import Mapping
 
-from minikit.tools.entry import BOOLEAN, NATURAL, NONEMPTY, POSITIVE, STRING, parameters
-from minikit.tools.replies import BASH_CALLBACK, callback
+from minikit.tools.entry import (
+    BASH_CALLBACK,
+    BOOLEAN,
+    NATURAL,
+    NONEMPTY,
+    POSITIVE,
+    STRING,
+    callback,
+    parameters,
+)
 from minikit.tools.workspace import Call, ToolError
 
 DEFAULT_TIMEOUT_MS = 120_000

@@ -6,8 +6,7 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from minikit import prompts
-from minikit.tools.entry import NATURAL, NONEMPTY, STRINGS, parameters
-from minikit.tools.replies import agent_callback
+from minikit.tools.entry import NATURAL, NONEMPTY, STRINGS, agent_callback, parameters
 from minikit.tools.workspace import Call, ToolError
 from typedefs import Json
 

@@ -29,7 +29,7 @@ from minikit.common.paths import home
 from typedefs import Json
 
 if TYPE_CHECKING:
-    from minikit.tools.project.rules import RuleFile
+    from minikit.tools.project.instructions import RuleFile
 
 MAX_CALL_SECONDS = 60
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from minikit.servers.memory import make_server
-from minikit.servers.memory_files import memory_folder
+from minikit.servers.memory import make_server, memory_folder
 from scripted import Call
 from typedefs import SetupError
 

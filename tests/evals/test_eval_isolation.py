@@ -7,8 +7,7 @@ import pytest
 
 from harness import ROOT
 from minikit.common.fence import Fence
-from minikit.evals.isolation import open_workplace
-from minikit.evals.judge import Judge
+from minikit.evals.isolation import Judge, open_workplace
 from minikit.evals.tasks import load_tasks
 from minikit.host.shell.sandbox.backends import candidates
 from minikit.host.shell.sandbox.confinement import Confinement

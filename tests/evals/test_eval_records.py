@@ -7,10 +7,16 @@ from dataclasses import replace
 import pytest
 
 from harness import ROOT
-from minikit.evals.compare import compare
-from minikit.evals.flags import make_parser
-from minikit.evals.results import Results, Try, claimed, picked_up
-from minikit.evals.scores import sign_test, wilson_interval
+from minikit.evals.command import make_parser
+from minikit.evals.results import (
+    Results,
+    Try,
+    claimed,
+    compare,
+    picked_up,
+    sign_test,
+    wilson_interval,
+)
 from minikit.evals.tasks import load_tasks
 from typedefs import SetupError
 

@@ -6,7 +6,7 @@ import io
 import pytest
 
 from minikit.fronts import display
-from minikit.models.local import install
+from minikit.models.local import processes
 from typedefs import Progress, SetupError
 
 
@@ -14,8 +14,8 @@ from typedefs import Progress, SetupError
 def build(tmp_path, monkeypatch):
     """Runs a build that prints these lines, and ends once a step of it has been shown."""
     script, shown = tmp_path / "build.py", tmp_path / "shown"
-    monkeypatch.setattr(install, "INSTALLER", script)
-    monkeypatch.setattr(install, "REFRESH_SECONDS", 0.005)
+    monkeypatch.setattr(processes, "INSTALLER", script)
+    monkeypatch.setattr(processes, "REFRESH_SECONDS", 0.005)
 
     def run(*lines, code=0):
         script.write_text(
@@ -31,7 +31,7 @@ def build(tmp_path, monkeypatch):
             if event.done:
                 shown.touch()
 
-        asyncio.run(install.install("local", {}, emit))
+        asyncio.run(processes.install("local", {}, emit))
         return events
 
     return run

@@ -13,11 +13,11 @@ from minikit.models.catalogue import (
     CATALOGUE_FILE,
     default_digest_model,
     default_model,
+    find_entry,
     litellm_folder,
     provider_key_names,
     resolve_model,
 )
-from minikit.models.entries import find_entry
 from minikit.models.model import PROVIDERS
 from minikit.models.tokens import estimate_message, estimate_tokens
 from scripted import ScriptedModel

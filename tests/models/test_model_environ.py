@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from model_harness import CHAT, CLAUDE, GEMINI, KEYS, cases, talking_to
 
-from minikit.common.proxies import proxy_for
+from minikit.common.addresses import proxy_for
 from typedefs import ModelError, Notice
 
 pytestmark = pytest.mark.anyio

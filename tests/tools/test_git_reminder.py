@@ -7,7 +7,7 @@ import pytest
 
 import harness
 from harness import task
-from minikit.tools.project import repository
+from minikit.tools import context
 from scripted import Call
 
 
@@ -15,7 +15,7 @@ from scripted import Call
 def git(local, monkeypatch):
     environ = {"HOME": str(local.home), "PATH": os.environ["PATH"]}
     run = partial(harness.git, local.folder, env=environ)
-    monkeypatch.setattr(repository, "DEADLINE_SECONDS", 60)
+    monkeypatch.setattr(context, "DEADLINE_SECONDS", 60)
     local.put("a.txt", "one")
     run("init", "-b", "work")
     run("add", ".")
@@ -55,8 +55,8 @@ def test_no_program_of_the_repository_is_run(local, git, setting):
 
 @pytest.mark.slow
 def test_it_says_less_when_git_is_slow(local, git, monkeypatch):
-    monkeypatch.setattr(repository, "DEADLINE_SECONDS", 1)
-    monkeypatch.setattr(repository, "_STATUS", ("-c", "alias.slow=!exec sleep 2", "slow"))
+    monkeypatch.setattr(context, "DEADLINE_SECONDS", 1)
+    monkeypatch.setattr(context, "_STATUS", ("-c", "alias.slow=!exec sleep 2", "slow"))
     assert "branch work\nUncommitted changes: not checked" in local.reminders()[0]
 
 

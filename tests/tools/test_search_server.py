@@ -11,8 +11,8 @@ import pytest
 from harness import ROOT
 from minikit.common.checkout import has_extra
 from minikit.servers.search import files, make_server
-from minikit.servers.search.engine import SWITCH
 from minikit.servers.search.passages import passages
+from minikit.servers.search.server import SWITCH
 from scripted import Call
 from typedefs import HIDDEN_KEY, Progress, SetupError
 

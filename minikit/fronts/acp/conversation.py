@@ -10,8 +10,7 @@ from acp import RequestError, schema
 from mini_agent import Agent
 from minikit.config.settings import Settings
 from minikit.fronts.acp.content import PromptBlock, read_prompt
-from minikit.fronts.acp.outbox import Outbox
-from minikit.fronts.acp.updates import Updates
+from minikit.fronts.acp.updates import Outbox, Updates
 from minikit.fronts.commands import Commands
 from minikit.fronts.text import visible
 from typedefs import Answer, Event, Json, Outcome, Question, SetupError, StateChanged

@@ -1,11 +1,14 @@
 """Turns the agent's events, and what its commands say, into the protocol's updates."""
 
+import asyncio
+import logging
 import os
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import acp
 from acp import schema
 
 from minikit.fronts.acp.content import (
@@ -17,7 +20,6 @@ from minikit.fronts.acp.content import (
     markdown,
     words,
 )
-from minikit.fronts.acp.outbox import Update
 from minikit.fronts.text import one_line, output_lines, visible
 from minikit.fronts.wording import BRIEF, VOID, describe, main_argument
 from typedefs import (
@@ -42,7 +44,56 @@ from typedefs import (
     ToolStarted,
 )
 
+Update = (
+    schema.UserMessageChunk
+    | schema.AgentMessageChunk
+    | schema.AgentThoughtChunk
+    | schema.ToolCallStart
+    | schema.ToolCallProgress
+    | schema.AgentPlanUpdate
+    | schema.AvailableCommandsUpdate
+    | schema.CurrentModeUpdate
+    | schema.UsageUpdate
+)
 LIVE_CHARACTERS = 8000  # each update replaces the last, so only the end of the output is sent
+
+
+class Outbox:
+    """Sends updates in order without holding up the agent. It keeps them until it is opened."""
+
+    def __init__(self, client: acp.Client, session_id: str) -> None:
+        self._client = client
+        self._session_id = session_id
+        self._queue: asyncio.Queue[Update] = asyncio.Queue()
+        self._sending: asyncio.Task[None] | None = None
+
+    def open(self) -> None:
+        self._sending = self._sending or asyncio.create_task(self._send_all())
+
+    def put(self, update: Update) -> None:
+        self._queue.put_nowait(update)
+
+    async def flush(self) -> None:
+        if self._sending and not self._sending.done():
+            await self._queue.join()
+
+    async def close(self) -> None:
+        if self._sending:
+            await self.flush()
+            self._sending.cancel()
+            await asyncio.wait([self._sending])
+
+    async def _send_all(self) -> None:
+        while True:
+            update = await self._queue.get()
+            try:
+                await self._client.session_update(session_id=self._session_id, update=update)
+            except ConnectionError:
+                pass  # the editor has gone, and the program is about to end
+            except Exception:
+                logging.getLogger(__name__).exception("An update could not be sent.")
+            finally:
+                self._queue.task_done()
 
 
 @dataclass

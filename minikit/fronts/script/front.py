@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mini_agent import ConversationInfo
 from minikit.common.tasks import in_daemon_thread
-from minikit.fronts import piped
+from minikit.fronts import base
 from minikit.fronts.base import EXIT_CODES, CommandLineFront, write_stdout
 from minikit.fronts.commands import Commands, model_line, split_command, transcript_line
 from minikit.fronts.display import Display
@@ -32,9 +32,9 @@ class ScriptFront(CommandLineFront):
         argument = self.flags.prompt or ""
         has_other_input = argument or options["resume"] or options["continue_"]
         optional = bool(has_other_input) and not self.flags.wait_for_stdin
-        read = partial(piped.read_stdin, optional=optional, emit=self.show)
+        read = partial(base.read_stdin, optional=optional, emit=self.show)
         self._piped = await in_daemon_thread(read)
-        self._prompt = piped.prompt_blocks(argument, self._piped)
+        self._prompt = base.prompt_blocks(argument, self._piped)
         return options
 
     async def pick_conversation(self, found: list[ConversationInfo]) -> Path:
@@ -57,7 +57,7 @@ class ScriptFront(CommandLineFront):
                 yield [*task, text_block(self._piped)]
             else:
                 self.report(Outcome("done", said.getvalue().rstrip("\n")))
-        elif piped.content_blocks(argument):
+        elif base.content_blocks(argument):
             yield self._prompt
         else:  # only the argument can attach files: what is piped is data
             yield [*self._prompt, *(await agent.attach(argument))[1:]]

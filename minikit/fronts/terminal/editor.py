@@ -29,17 +29,18 @@ from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.widgets import SearchToolbar
 
 from minikit.common.console import Console
+from minikit.common.figures import counted
 from minikit.fronts.terminal.bindings import key_bindings
 from minikit.fronts.terminal.completion import Menu
-from minikit.fronts.terminal.history import History
-from minikit.fronts.terminal.lines import PROMPT, Entry, Reader
+from minikit.fronts.terminal.lines import PROMPT, Entry, History, Reader
 from minikit.fronts.terminal.live import LiveDisplay
-from minikit.fronts.terminal.pastes import PasteLabels
 from minikit.fronts.terminal.screen import Screen
 from minikit.fronts.text import one_line, paint
 
 PAUSE_SECONDS = 0.7  # in typing, before a question may cut in
 ESCAPE_SECONDS = 0.05  # for the rest of a key that starts as Esc does
+MAX_CHARACTERS = 800
+MAX_LINES = 10
 
 
 class Editor(Reader):
@@ -256,3 +257,26 @@ class Editor(Reader):
 def _rows(lines: Callable[[], list[str]]) -> ConditionalContainer:
     window = Window(FormattedTextControl(lambda: ANSI("\n".join(lines()))), dont_extend_height=True)
     return ConditionalContainer(window, Condition(lambda: bool(lines())))
+
+
+class PasteLabels:
+    """Keeps a long paste out of the line: a label stands for it until the line is sent."""
+
+    def __init__(self) -> None:
+        self._labelled: dict[str, str] = {}
+
+    def fold(self, text: str) -> str:
+        for label, pasted in self._labelled.items():
+            if len(folded := text.replace(pasted, label)) <= MAX_CHARACTERS:
+                text = folded
+        lines = text.strip("\n").count("\n") + 1
+        if len(text) <= MAX_CHARACTERS and lines <= MAX_LINES:
+            return text
+        size = counted(lines, "line") if lines > 1 else counted(len(text), "character")
+        label = f"[paste {len(self._labelled) + 1}, {size}: {one_line(text, 25)}]"
+        self._labelled[label] = text
+        return label
+
+    def unfold(self, line: str) -> str:
+        labels = "|".join(re.escape(label) for label in self._labelled if label in line)
+        return re.sub(labels, lambda match: self._labelled[match[0]], line) if labels else line

@@ -3,33 +3,32 @@
 import asyncio
 import json
 import os
+import shlex
 import sys
 import time
 from argparse import Namespace
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mini_agent import ConversationInfo, Replied
+from mini_agent import ConversationInfo, Replied, State
 from minikit.common import figures
-from minikit.common.paths import state_folder
+from minikit.common.paths import claude_home, state_folder
 from minikit.common.tasks import in_daemon_thread
 from minikit.config import schema
 from minikit.config.model_names import suggested_names
-from minikit.fronts import piped, wording
+from minikit.fronts import base, wording
 from minikit.fronts.base import EXIT_CODES, CommandLineFront
 from minikit.fronts.commands import Commands, SlashCommand, model_line, transcript_line
 from minikit.fronts.display import Display
 from minikit.fronts.files import FileIndex
-from minikit.fronts.terminal import conversations
 from minikit.fronts.terminal.completion import Menu
-from minikit.fronts.terminal.history import History
-from minikit.fronts.terminal.lines import Entry, LineReader, Reader, ReadlineReader
-from minikit.fronts.terminal.questions import Asker
-from minikit.fronts.terminal.steering import Steering
+from minikit.fronts.terminal.lines import Entry, History, LineReader, Reader, ReadlineReader
+from minikit.fronts.terminal.questions import Asker, Steering
+from minikit.fronts.text import one_line
 from typedefs import Block, Blocked, Event, Json, Outcome, Question, SetupError
 
 if TYPE_CHECKING:
@@ -44,6 +43,8 @@ KEYS = [
     ("Ctrl-C", "Stop the turn, or clear the line"),
     ("Ctrl-D", "Leave"),
 ]
+RECAP_LINES = 8
+RECAP_CHARACTERS = 800
 
 
 class InteractiveFront(CommandLineFront):
@@ -90,14 +91,14 @@ class InteractiveFront(CommandLineFront):
         return options
 
     async def pick_conversation(self, found: list[ConversationInfo]) -> Path:
-        if path := await conversations.choose(found, self._display, self._reader):
+        if path := await _choose(found, self._display, self._reader):
             return path
         raise SetupError("No conversation was chosen.")
 
     async def tasks(self) -> AsyncIterator[list[Block]]:
         display, commands = self._display, self._commands()
         self._greet(commands)
-        first = piped.prompt_blocks(self.flags.prompt or "", "")
+        first = base.prompt_blocks(self.flags.prompt or "", "")
         if first and self._line_editor:
             self._line_editor.echo(self.flags.prompt)
         if first or self.agent.state.is_paused:
@@ -110,7 +111,7 @@ class InteractiveFront(CommandLineFront):
                 yield blocks
         if (state := self.agent.state).last_prompt or state.last_answer:
             display.say("To carry on later:", "dim")
-            display.verbatim(f"  {conversations.resume_command(state, self.settings.environ)}")
+            display.verbatim(f"  {_resume_command(state, self.settings.environ)}")
 
     def show(self, event: Event) -> None:
         if isinstance(event, Replied):
@@ -156,7 +157,7 @@ class InteractiveFront(CommandLineFront):
             in_daemon_thread(_import_ahead)
             in_daemon_thread(suggested_names)
             editor.menu.index_files()
-        conversations.recap(state, display)
+        _recap(state, display)
 
     def _begin_turn(self) -> None:
         self._began = time.monotonic()
@@ -243,11 +244,11 @@ class InteractiveFront(CommandLineFront):
             found, current = await asyncio.to_thread(self.conversations), self.agent.state
             if not (others := [each for each in found if each.path != current.transcript_path]):
                 raise SetupError("This folder has no other conversation.")
-            chosen = await conversations.choose(others, self._display, self._reader)
+            chosen = await _choose(others, self._display, self._reader)
         if chosen:
             await self.agent.switch(chosen)
             self._display.verbatim(transcript_line(self.agent.state), "dim")
-            conversations.recap(self.agent.state, self._display)
+            _recap(self.agent.state, self._display)
 
     async def _editor(self, start: str) -> str:
         text = await self._reader.from_editor(start)
@@ -263,3 +264,40 @@ def _import_ahead() -> None:
     """While the user types. A failure will come again, and be reported, where it matters."""
     with suppress(Exception):
         import_module("minikit.fronts.terminal.markdown")
+
+
+async def _choose(found: list[ConversationInfo], display: Display, reader: Reader) -> Path | None:
+    async with reader.asking():
+        rows = []
+        for number, listing in enumerate(found, 1):
+            age = figures.age(time.time() - listing.modified)
+            words = one_line(listing.first_prompt, min(display.width - 23, 120))
+            rows.append((f"{number:2}. {age}", words or "(no prompt)"))
+        display.rows(rows)
+        while (choice := await reader.line("Resume which? [1] ")) is not None:
+            choice = choice.strip() or "1"
+            if choice in map(str, range(1, len(found) + 1)):
+                return found[int(choice) - 1].path
+            display.say(f"Enter a number from 1 to {len(found)}, or press Ctrl-D.", "dim")
+    return None
+
+
+def _recap(state: State, display: Display) -> None:
+    if not (state.last_prompt or state.last_answer):
+        return
+    display.gap()
+    display.say("Resumed.", "dim")
+    if state.last_prompt:
+        display.say(f"You last asked: {one_line(state.last_prompt, 2 * display.width - 30)}", "dim")
+    if state.has_work:
+        display.say("That turn was not finished.", "dim")
+    elif text := state.last_answer.strip():
+        start = "\n".join(text[:RECAP_CHARACTERS].split("\n")[:RECAP_LINES])
+        display.answer(start if start == text else f"{start} …")
+
+
+def _resume_command(state: State, environ: Mapping[str, str]) -> str:
+    path = state.transcript_path
+    is_listed = path.parent.parent == claude_home(environ) / "projects"
+    name = path.stem if is_listed and path.stem == state.conversation else str(path)
+    return f"mini-agent --resume {shlex.quote(name)}"

@@ -1,5 +1,6 @@
-"""The command mini-agent-serve: from its flags to a running service."""
+"""The command mini-agent-serve, and the flags and set-up that mini-agent-worker shares with it."""
 
+import hashlib
 import os
 import secrets
 import sys
@@ -11,24 +12,27 @@ from urllib.parse import quote
 from minikit.common.checkout import require_extra
 from minikit.common.paths import state_folder
 from minikit.config.arguments import Parser
-from minikit.config.schema import PositiveCount
+from minikit.config.schema import Count, PositiveAmount, PositiveCount
 from minikit.config.settings import load_settings
 from minikit.fronts.base import agent_flags, current_folder
 from minikit.fronts.flags import make_parser
-from minikit.fronts.web.job_flags import (
-    DATABASE_VARIABLE,
-    add_job_flags,
-    open_jobs,
+from minikit.fronts.web.users import (
+    TOKEN_VARIABLE,
+    Limits,
+    User,
+    only_user,
+    read_users,
+    without_tokens,
 )
-from minikit.fronts.web.limits import Limits
-from minikit.fronts.web.users import TOKEN_VARIABLE, User, only_user, read_users, without_tokens
 from typedefs import Json, SetupError
 
 if TYPE_CHECKING:
+    from minikit.jobs.queue import Jobs
     from minikit.jobs.worker import Worker
 
 # The agent's flags that pick a conversation or pause a run, which requests do here.
 NOT_FOR_A_SERVICE = ("resume", "continue_", "fork_session", "session_id", "execute_tools")
+DATABASE_VARIABLE = "MINI_AGENT_DATABASE"
 
 
 def main() -> None:
@@ -125,6 +129,31 @@ def set_up(own: Namespace, options: Json) -> tuple[list[User], "Worker"]:
 
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text)).resolve()
+
+
+def add_job_flags(parser: Parser, *, submits: bool) -> None:
+    parser.add_argument(
+        "--database",
+        metavar="URL",
+        help=f"for jobs: postgresql://... (default: {DATABASE_VARIABLE}, or SQLite in --data)",
+    )
+    add = parser.add_number
+    add("--workers", Count, 4, "jobs at a time in this process; 0 for none")
+    add("--lease-seconds", PositiveAmount, 30, "until a silent worker's job goes to another")
+    add("--keep-days", PositiveAmount, 7, "until a finished job and its copy are cleared")
+    if submits:
+        add("--max-queued", Count, 1000, "queued jobs, for each user")
+
+
+def open_jobs(own: Namespace, url: str | None, folder: Path, data: Path, environ: Json) -> "Jobs":
+    from minikit.jobs.queue import Jobs, Policy
+
+    # All projects share the default data folder, and must not run each other's jobs.
+    project = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+    root = data / ("jobs" if own.data else f"jobs-{project}")
+    max_queued = getattr(own, "max_queued", 0)
+    policy = Policy(own.workers, own.lease_seconds, own.keep_days * 24 * 3600, max_queued)
+    return Jobs(url, root, policy, environ)
 
 
 if __name__ == "__main__":

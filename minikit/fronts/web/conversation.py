@@ -28,9 +28,8 @@ from minikit.common.files import write_text
 from minikit.common.handover import HandoverOffer
 from minikit.common.secrets import Secrets
 from minikit.config.settings import load_settings
-from minikit.fronts.web.catch_up import RESET, missing_events, state_after
 from minikit.fronts.web.errors import Refusal
-from minikit.fronts.web.event_log import EventLog, encode
+from minikit.fronts.web.event_log import RESET, EventLog, encode, missing_events, state_after
 from typedefs import Block, Json
 
 Status = Literal["idle", "running", "waiting", "elsewhere"]

@@ -18,10 +18,10 @@ from minikit.fronts.web.routes import REFUSALS, Own, report_of
 from minikit.fronts.web.shapes import described, served_as
 from minikit.fronts.web.users import User
 from minikit.jobs.database import Unavailable
+from minikit.jobs.lease import LIMITS, tightest
 from minikit.jobs.queue import Jobs
-from minikit.jobs.spending import LIMITS, tightest
 from minikit.jobs.store import Declined, Job, Status
-from minikit.jobs.traces import submission, tracing_of
+from minikit.jobs.worker import submission, tracing_of
 from minikit.team import check_definition
 from typedefs import Json
 

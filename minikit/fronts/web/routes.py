@@ -1,7 +1,8 @@
-"""The routes under /api. Each is a few lines over a workspace or a conversation."""
+"""The routes under /api, and the carrying out of a /command or a !command for one of them."""
 
 import asyncio
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,13 +10,13 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
 
-from mini_agent import ContextUse, SetupError, State, Undone
+from mini_agent import Agent, ContextUse, SetupError, State, Undone
 from minikit import __version__
 from minikit.config.settings import PERMISSION_MODES
-from minikit.fronts.web import shapes, slash
-from minikit.fronts.web.access import authenticate
+from minikit.fronts.commands import Commands, SlashCommand
+from minikit.fronts.web import shapes
 from minikit.fronts.web.conversation import Conversation, expected_state
-from minikit.fronts.web.errors import AsciiJson, Refusal, documented
+from minikit.fronts.web.errors import AsciiJson, Refusal, authenticate, documented
 from minikit.fronts.web.event_log import stream_of
 from minikit.fronts.web.shapes import described, served_as
 from minikit.fronts.web.workspace import Workspace
@@ -152,7 +153,7 @@ async def report(workspace: Own, conversation: Named) -> Response:
 @router.get("/conversations/{id}/commands", responses=described(shapes.Menu))
 async def commands(workspace: Own, conversation: Named) -> Response:
     """The slash commands that it takes."""
-    return AsciiJson({"commands": await slash.menu(workspace, conversation)})
+    return AsciiJson({"commands": await menu(workspace, conversation)})
 
 
 # --- Directing a conversation ---------------------------------------------------------------------
@@ -181,7 +182,7 @@ async def resume(workspace: Own, conversation: Named) -> shapes.Accepted:
 @router.post("/conversations/{id}/commands", responses=described(shapes.CommandResult))
 async def command(workspace: Own, conversation: Named, entry: shapes.Text) -> Response:
     """Carry out a /command or a !command. If that makes a prompt, it is sent."""
-    return AsciiJson(await slash.carry_out(workspace, conversation, entry.text))
+    return AsciiJson(await carry_out(workspace, conversation, entry.text))
 
 
 @router.post("/conversations/{id}/answers")
@@ -230,3 +231,74 @@ async def close(conversation: Named) -> Response:
     """Close its agent now, so that the terminal can resume it."""
     await conversation.release()
     return await state(conversation)
+
+
+class WebCommands(Commands):
+    """An id stands for one transcript, so /clear makes another and leaves this agent in place."""
+
+    def __init__(self, workspace: Workspace, conversation: Conversation, agent: Agent) -> None:
+        self.collected = Collected()
+        super().__init__(agent, self.collected)
+        self.next_conversation = conversation.id
+        self.must_release = False
+        self._workspace = workspace
+        self._conversation = conversation
+        self.built_in["clear"] = replace(self.built_in["clear"], run=self._begin_another)
+        self.built_in["exit"] = SlashCommand(self._exit, "", "Free it for use in the terminal")
+
+    async def _undo(self, argument: str) -> None:
+        await super()._undo(argument)
+        if not argument:
+            await self._conversation.redraw(self._agent)
+
+    async def _begin_another(self, _: str) -> None:
+        self.next_conversation = await self._workspace.create(self._conversation.choices)
+
+    async def _exit(self, _: str) -> None:
+        self.must_release = True
+        self.collected.say("To carry on in the terminal, run this in the project's folder:")
+        self.collected.verbatim(f"mini-agent --resume {self._conversation.id}")
+
+
+class Collected:
+    width = 100
+
+    def __init__(self) -> None:
+        self.items: list[Json] = []
+
+    def say(self, text: str, style: str = "") -> None:
+        self.items.append({"kind": "text", "text": text, "style": style})
+
+    def verbatim(self, text: str, style: str = "") -> None:
+        self.items.append({"kind": "verbatim", "text": text, "style": style})
+
+    def rows(self, rows: Sequence[tuple[str, str]]) -> None:
+        self.items.append({"kind": "rows", "rows": list(rows)})
+
+    def diff(self, diff: str) -> None:
+        self.items.append({"kind": "diff", "diff": diff})
+
+
+async def menu(workspace: Workspace, conversation: Conversation) -> list[Json]:
+    async with conversation.agent(only_looking=True) as agent:
+        commands = WebCommands(workspace, conversation, agent)
+        entries = await commands.menu()
+
+    def with_completions() -> list[Json]:  # the names of models are read from a file
+        return [
+            {"name": n, "hint": hint, "description": about, "completions": commands.completions(n)}
+            for n, (hint, about) in entries.items()
+        ]
+
+    return await asyncio.to_thread(with_completions)
+
+
+async def carry_out(workspace: Workspace, conversation: Conversation, entry: str) -> Json:
+    async with conversation.agent() as agent:
+        commands = WebCommands(workspace, conversation, agent)
+        task = await commands.interpret(entry)
+    if task:
+        await workspace.send(conversation, task)
+    if commands.must_release:
+        await conversation.release()
+    return {"output": commands.collected.items, "conversation": commands.next_conversation}

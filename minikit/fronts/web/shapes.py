@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from minikit.config.settings import PERMISSION_MODES
 from minikit.fronts.web.conversation import Status
-from minikit.fronts.web.limits import Limits
+from minikit.fronts.web.users import Limits
 from typedefs import EFFORTS, Answer, Json
 
 Words = Annotated[str, Field(pattern=r"\S")]

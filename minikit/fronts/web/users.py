@@ -1,4 +1,4 @@
-"""Who may use the service, and how each one's agents are kept apart from the others'."""
+"""Who may use the service, how much, and how each one's agents are kept from the others'."""
 
 import hmac
 import os
@@ -112,3 +112,11 @@ def _check_folders(folders: Mapping[str, Path], path: Path, data: Path) -> None:
         for private in (path, data):
             if private.is_relative_to(folder) or folder.is_relative_to(private):
                 raise SetupError(f"{private} and {name}'s folder overlap. Move one of them.")
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int = 16 * 1024**2
+    running: int = 256  # conversations at work, for each user
+    streams: int = 512  # for each user
+    idle_seconds: float = 300  # until an agent is closed, which frees its transcript

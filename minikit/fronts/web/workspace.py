@@ -19,8 +19,7 @@ from minikit.fronts.files import FileIndex
 from minikit.fronts.web.conversation import Conversation, Record, open_elsewhere
 from minikit.fronts.web.errors import Refusal, too_many
 from minikit.fronts.web.event_log import EventLog
-from minikit.fronts.web.limits import Limits
-from minikit.fronts.web.users import User
+from minikit.fronts.web.users import Limits, User
 from typedefs import Block, Json, SetupError
 
 TITLE_CHARACTERS = 200

@@ -20,7 +20,7 @@ from minikit.host.mcp import remote_content
 from minikit.host.mcp.elicitation import Responder
 from minikit.host.mcp.handles import T
 from minikit.host.mcp.oauth import Credentials
-from minikit.host.mcp.prompts import Prompt
+from minikit.host.mcp.remote_content import Prompt
 from minikit.host.mcp.transports import EXIT_SECONDS, HttpTransport, StdioTransport, Streams
 from typedefs import Block, Json, Tool, ToolResult
 

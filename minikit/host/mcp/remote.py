@@ -22,7 +22,7 @@ from minikit.host.mcp.handles import (
     is_ordinary,
 )
 from minikit.host.mcp.oauth import Credentials, LoginNeededError, uses_oauth
-from minikit.host.mcp.prompts import Prompt
+from minikit.host.mcp.remote_content import Prompt
 from minikit.prompts import prompt
 from typedefs import HIDDEN_KEY, STATE_KEY, Emit, Json, Notice, Server, SetupError, ToolResult
 

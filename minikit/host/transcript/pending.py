@@ -4,8 +4,7 @@ from contextlib import suppress
 
 from minikit.common.secrets import REDACTED
 from minikit.host.transcript.conversation import blocks_in
-from minikit.host.transcript.journal import WriteError
-from minikit.host.transcript.writer import Transcript
+from minikit.host.transcript.writer import Transcript, WriteError
 from minikit.prompts import prompt
 from typedefs import Block, Emit, Notice, SetupError, ToolCall, ToolFinished, ToolResult, text_block
 

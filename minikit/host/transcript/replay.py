@@ -1,10 +1,10 @@
-"""Adds up a transcript, ours or Claude Code's, into steps and calls, for the report and history.
+"""Adds up a transcript, ours or Claude Code's, into steps and calls, and tells those as events.
 
-Times are seconds since the epoch.
+The report and the history both stand on it. Times are seconds since the epoch.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,19 +25,29 @@ from minikit.host.transcript.conversation import (
 from minikit.host.transcript.writer import is_uuid
 from typedefs import (
     Block,
+    CommandStarted,
     Compacted,
     Event,
+    FromSubagent,
     Json,
     Message,
     Prompted,
+    Reminder,
+    Replied,
     SetupError,
+    TextDelta,
+    ThinkingDelta,
+    Tool,
     ToolCall,
+    ToolFinished,
     ToolResult,
+    ToolStarted,
     Usage,
     as_object,
 )
 
 Clean = Callable[[Json], Json]  # every record passes through it as it is read
+Price = Callable[[Message], float | None]
 
 
 @dataclass
@@ -109,15 +119,17 @@ class Passage:
     event: Event | None = None  # by which a front heard of a prompt or a summary
 
 
-@dataclass
+@dataclass(eq=False)
 class StoredRun:
     """One agent's conversation."""
 
     entries: list[Step | Passage] = field(default_factory=list)
     began: float | None = None
     folder: str = ""
-    agent_type: str = ""  # this and the next are for sub-agents
+    agent_type: str = ""  # this and the next three are for sub-agents
     description: str = ""
+    agent_id: str = ""
+    call_id: str = ""  # empty for a digest or a summary
     # For the main agent: digests, summaries, and sub-agents whose call is not on the branch.
     asides: "list[StoredRun]" = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -138,13 +150,6 @@ def seconds_between(start: float | None, end: float | None) -> float | None:
     return None if start is None or end is None else max(end - start, 0)
 
 
-@dataclass(eq=False)
-class _Subagent:
-    run: StoredRun
-    id: str
-    call_id: str  # empty for a digest or a summary
-
-
 def replay(transcript: Path, clean: Clean = lambda record: record) -> StoredRun:
     """From the beginning, through any compactions. It blocks, and takes no lock."""
     run, session_id = _read(transcript, clean)
@@ -154,14 +159,14 @@ def replay(transcript: Path, clean: Clean = lambda record: record) -> StoredRun:
     for path in sorted((transcript.parent / name / "subagents").glob("agent-*.jsonl")):
         try:
             unplaced.append(_read_subagent(path, clean))
-            run.warnings += unplaced[-1].run.warnings
+            run.warnings += unplaced[-1].warnings
         except SetupError as error:
             run.warnings.append(f"A sub-agent is left out. {error}")
-    unplaced.sort(key=lambda subagent: subagent.run.began or 0)
+    unplaced.sort(key=lambda subagent: subagent.began or 0)
 
     _place_under(run, unplaced)
     while unplaced:
-        run.asides.append(unplaced.pop(0).run)
+        run.asides.append(unplaced.pop(0))
         _place_under(run.asides[-1], unplaced)
     return run
 
@@ -182,7 +187,7 @@ def _read(path: Path, clean: Clean) -> tuple[StoredRun, str]:
     return reader.run, branch.session_id or ""
 
 
-def _read_subagent(path: Path, clean: Clean) -> _Subagent:
+def _read_subagent(path: Path, clean: Clean) -> StoredRun:
     run, _ = _read(path, clean)
     try:
         meta = clean(read_json(path.with_suffix(".meta.json")))
@@ -191,18 +196,19 @@ def _read_subagent(path: Path, clean: Clean) -> _Subagent:
         run.warnings.append(str(error))
     run.agent_type = str(meta.get("agentType") or "sub-agent")
     run.description = str(meta.get("description") or "")
-    return _Subagent(run, path.stem.removeprefix("agent-"), str(meta.get("toolUseId") or ""))
+    run.agent_id, run.call_id = path.stem.removeprefix("agent-"), str(meta.get("toolUseId") or "")
+    return run
 
 
-def _place_under(run: StoredRun, unplaced: list[_Subagent]) -> None:
+def _place_under(run: StoredRun, unplaced: list[StoredRun]) -> None:
     """Moves each sub-agent that `run` started to its call. None is placed twice."""
     for action in (action for step in run.steps for action in step.actions):
         for subagent in unplaced:
             by_call = subagent.call_id and subagent.call_id == action.call.id
-            if by_call or (action.agent_id and subagent.id == action.agent_id):
+            if by_call or (action.agent_id and subagent.agent_id == action.agent_id):
                 unplaced.remove(subagent)
-                action.subagent = subagent.run
-                _place_under(subagent.run, unplaced)
+                action.subagent = subagent
+                _place_under(subagent, unplaced)
                 break
 
 
@@ -328,3 +334,44 @@ def _time_of(line: Json) -> float | None:
         return time.replace(tzinfo=time.tzinfo or UTC).astimezone(UTC).timestamp()
     except (KeyError, TypeError, ValueError, OverflowError):
         return None
+
+
+def history_of(path: Path, tools: Mapping[str, Tool], price: Price) -> list[Event]:
+    """From the beginning, through any compactions. It blocks, and takes no lock."""
+    return list(_events(replay(path), tools, price)) if os.path.isfile(path) else []
+
+
+def _events(run: StoredRun, tools: Mapping[str, Tool], price: Price) -> Iterator[Event]:
+    for entry in run.entries:
+        if isinstance(entry, Step):
+            for reply in entry.replies:
+                yield from _reply(reply, price)
+            for action in entry.actions:
+                yield from _call(action, tools, price)
+        elif entry.event:
+            yield entry.event
+        elif entry.kind == "note":
+            yield from (Reminder(b["text"]) for b in entry.content if b["type"] == "text")
+
+
+def _reply(reply: Message, price: Price) -> Iterator[Event]:
+    thoughts = [reply.reasoning, *(block.get("thinking") for block in reply.content)]
+    yield from (ThinkingDelta(str(text)) for text in dict.fromkeys(thoughts) if text)
+    if reply.text:
+        yield TextDelta(reply.text)
+    yield Replied(reply, price(reply))
+
+
+def _call(action: Action, tools: Mapping[str, Tool], price: Price) -> Iterator[Event]:
+    if action.result is None:
+        return
+    call = action.call
+    started = ToolStarted.of(call, tools.get(call.name))
+    yield started
+    if started.kind == "execute" and started.subject:
+        yield CommandStarted(started.subject, call.id)
+    if subagent := action.subagent:
+        name = subagent.description or subagent.agent_type
+        events = (e for e in _events(subagent, tools, price) if not isinstance(e, Prompted))
+        yield from (FromSubagent(call.id, name, event) for event in events)
+    yield ToolFinished(call, action.result)

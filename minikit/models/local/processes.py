@@ -5,25 +5,39 @@ As processes they can be stopped at once, and their crashes and output stay out 
 
 import asyncio
 import contextlib
+import importlib
 import json
 import os
+import re
 import shutil
 import signal
 import sys
 import tempfile
+import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from minikit.common.checkout import INSTALLER
 from minikit.models.catalogue import provider_key_names
 from minikit.models.encoding import to_json
 from minikit.models.failures import Failure
-from typedefs import Json
+from typedefs import Emit, Json, Progress, SetupError
 
 MAX_LINE_BYTES = 1 << 20
 WORKER = Path(__file__).with_name("worker.py")
 ENDING_SECONDS = 2
 MAX_COMPLAINT = 230  # characters, so that the cure still fits in the message
 FAILURE_LINES = 8  # llama.cpp gives the cause, and then each of its callers reports a failure
+LABEL = "Compiling llama.cpp"
+BEGINNING = "Collecting llama"  # pip's words, for a package that it does not have
+STEP = r"\s*\[ *(\d+)(?:/(\d+)|%)\]"  # Ninja's [12/345], or Make's [ 12%]
+LAST_LINES = 25  # pip's own account of a failure takes about half
+REFRESH_SECONDS = 1.0
+CURES = {
+    "convert": "Check the network, and run again.",
+    "local": "It needs a C++ compiler and the network. A llama-server on the PATH needs neither.",
+}
 
 
 def find_server(environ: Mapping[str, str]) -> str | None:
@@ -170,3 +184,54 @@ class EngineFailure(Failure):
             permanent=True,
         )
         self.text = ""  # its words on contexts and images are not a provider's, to be acted on
+
+
+async def install(extra: str, environ: Mapping[str, str], emit: Emit) -> None:
+    installer = Program(merges_stderr=True)
+    build = Build()
+    clock = asyncio.create_task(build.show(emit))
+    try:
+        await installer.start(INSTALLER, extra, environ=environ)
+        while line := await installer.receive():
+            build.read(line.decode(errors="replace").rstrip())
+        if await installer.complaint():
+            output = "\n".join(build.last_lines)
+            raise SetupError(
+                f"Could not install the `{extra}` extra. {CURES[extra]} Its last output:\n{output}"
+            )
+    finally:
+        clock.cancel()
+        await installer.stop()
+    if build.has_begun:
+        emit(Progress(build.label, 1, 1))
+    importlib.invalidate_caches()
+
+
+class Build:
+    """How far the installer has got, going by its output."""
+
+    def __init__(self) -> None:
+        self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
+        self.has_begun = False  # most runs of the installer compile nothing
+        self._began = time.monotonic()
+        self._done = self._total = 0
+
+    @property
+    def label(self) -> str:
+        minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
+        steps = f" {self._done}/{self._total}" if self._total else ""
+        return f"{LABEL}{steps}, {minutes}:{seconds:02}"
+
+    def read(self, line: str) -> None:
+        self.has_begun |= BEGINNING in line
+        if step := re.match(STEP, line):
+            self._done, self._total = int(step[1]), int(step[2] or 100)
+        if line:
+            self.last_lines.append(line[:200])
+
+    async def show(self, emit: Emit) -> None:
+        """By the clock, since one step can take a minute. Installing is a step more."""
+        while True:
+            if self.has_begun:
+                emit(Progress(self.label, self._done, self._total + 1))
+            await asyncio.sleep(REFRESH_SECONDS)

@@ -14,8 +14,7 @@ from filelock import FileLock, Timeout
 
 from minikit.common.checkout import has_extra, how_to_install, may_install
 from minikit.models.local import weights
-from minikit.models.local.install import install
-from minikit.models.local.processes import Program, find_server
+from minikit.models.local.processes import Program, find_server, install
 from minikit.models.local.weights import Source
 from typedefs import Ask, Emit, Json, Notice, Progress, Question, SetupError
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minikit.servers.search.index import connect
-from minikit.servers.search.ranking import CANDIDATES
+from minikit.servers.search.index import CANDIDATES, connect
 from typedefs import Emit, Notice, Progress
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"

@@ -1,7 +1,10 @@
 """The tools that change files: Write, Edit and MultiEdit."""
 
+import ast
+import json
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +13,7 @@ from pathlib import Path
 from minikit.common.encoding import Encoding, line_separator, with_lf
 from minikit.common.text import valid_unicode
 from minikit.tools.entry import BOOLEAN, NONEMPTY, STRING, parameters
-from minikit.tools.files import disk, notebooks, seen, syntax
+from minikit.tools.files import disk, notebooks, seen
 from minikit.tools.files.matching import ENDINGS_KEPT, substitute
 from minikit.tools.files.read import decode_as, not_found
 from minikit.tools.workspace import Call, ToolError
@@ -25,6 +28,9 @@ _EDITS = {"type": "array", "minItems": 1, "items": parameters(_STRINGS, {"replac
 WRITE = parameters({"file_path": NONEMPTY, "content": STRING}, {"encoding": STRING})
 EDIT = parameters({"file_path": NONEMPTY, **_STRINGS}, {"replace_all": BOOLEAN, "encoding": STRING})
 MULTI_EDIT = parameters({"file_path": NONEMPTY, "edits": _EDITS}, {"encoding": STRING})
+MAX_CHARS = 1_000_000
+MAX_YAML_CHARS = 200_000  # its parser is far slower than the others
+MAX_FAULT_CHARS = 300
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ def write(call: Call, file_path: str, content: str, encoding: str = "") -> Chang
     new = _encoded(call, path, old, content, taken)
     report = f"{'Created' if old is None else 'Overwrote'} {shown}."
     if old is not None:
-        report += syntax.warning(path, text, content)
+        report += _syntax_warning(path, text, content)
     return Change(path, old, new, codec, _diff(text, content), report)
 
 
@@ -133,7 +139,7 @@ def multi_edit(call: Call, file_path: str, edits: list[Json], encoding: str = ""
     report = f"Created {shown}." if old is None else f"Edited {shown} {', '.join(places)}."
     diff = _diff(text, edited)
     if old is not None:
-        report += syntax.warning(path, text, edited)
+        report += _syntax_warning(path, text, edited)
     if not is_known:
         report += f"\nYou had not read it. The change, with the lines around it:\n{_excerpt(diff)}"
     return Change(path, old, new, codec, diff, report, is_known)
@@ -225,3 +231,73 @@ def _require_no_guess(before: str, after: str, encoding: Encoding) -> None:
 
 def _usual_ending(text: str) -> str:
     return "\r\n" if text.count("\r\n") * 2 > text.count("\n") else line_separator(text)
+
+
+# Nothing in the file is run to find out whether an edit has left it unparsable.
+def _syntax_warning(path: Path, before: str, after: str) -> str:
+    """A file that did not parse before may be a template or a dialect, so it gets no warning."""
+    if path.suffix.lower() not in _LANGUAGES:
+        return ""
+    language, find_fault = _LANGUAGES[path.suffix.lower()]
+    if max(len(before), len(after)) > (MAX_YAML_CHARS if language == "YAML" else MAX_CHARS):
+        return ""
+    try:
+        fault = find_fault(with_lf(after))
+        if not fault or find_fault(with_lf(before)):
+            return ""
+    except (RecursionError, MemoryError, ValueError):  # too deep to tell, or not valid Unicode
+        return ""
+    return f"\nWarning: the file no longer parses as {language}: {fault[:MAX_FAULT_CHARS]}"
+
+
+def _python(text: str) -> str:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # or an odd escape is printed on the screen
+            ast.parse(text)
+    except SyntaxError as error:
+        return f"{error.msg} (at line {error.lineno})" if error.lineno else error.msg
+    return ""
+
+
+def _json(text: str) -> str:
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return f"{error.msg} (at line {error.lineno}, column {error.colno})"
+    return ""
+
+
+def _toml(text: str) -> str:
+    import tomllib
+
+    try:
+        tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        return str(error).replace("end of document", f"line {len(text.splitlines())}, the end")
+    return ""
+
+
+def _yaml(text: str) -> str:
+    import yaml
+
+    try:
+        # Composing builds no values, so an application's own tags, such as !Ref, are no fault.
+        list(yaml.compose_all(text, yaml.SafeLoader))
+    except yaml.MarkedYAMLError as error:
+        where = f" (at line {error.problem_mark.line + 1})" if error.problem_mark else ""
+        return f"{error.problem}{where}"
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        return f"{error.reason} (at line {line})"
+    return ""
+
+
+_LANGUAGES: dict[str, tuple[str, Callable[[str], str]]] = {
+    ".py": ("Python", _python),
+    ".pyi": ("Python", _python),
+    ".json": ("JSON", _json),
+    ".ipynb": ("JSON", _json),
+    ".toml": ("TOML", _toml),
+    ".yaml": ("YAML", _yaml),
+    ".yml": ("YAML", _yaml),
+}

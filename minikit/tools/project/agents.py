@@ -6,10 +6,18 @@ from functools import partial
 
 from minikit import prompts
 from minikit.tools import context
-from minikit.tools.entry import NONEMPTY, STRING, Entry, one_of, parameters
+from minikit.tools.entry import (
+    AGENT_CALLBACK,
+    NONEMPTY,
+    STRING,
+    Entry,
+    agent_callback,
+    one_of,
+    parameters,
+    reminder,
+)
 from minikit.tools.project import definitions, instructions, skills, sources
 from minikit.tools.project.definitions import Definition, Definitions
-from minikit.tools.replies import AGENT_CALLBACK, agent_callback, reminder
 from minikit.tools.workspace import Call, Memory
 
 GENERAL = "general-purpose"

@@ -7,15 +7,17 @@ the fingerprints of the texts that it has brought in since that prompt.
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
-from minikit.common.mentions import names_in, without_comments
+from minikit.common.text import names_in, valid_unicode, without_comments
+from minikit.tools.entry import reminder
 from minikit.tools.files.seen import fingerprint
-from minikit.tools.project import definitions, rules, sources, unused
-from minikit.tools.replies import reminder
-from minikit.tools.workspace import Call, ToolError, Workspace
+from minikit.tools.project import definitions, sources
+from minikit.tools.search.scope import at_any_depth, matching
+from minikit.tools.workspace import Call, ToolError, Workspace, printable
+from typedefs import Json
 
 USER_NAMES = ("CLAUDE.md", "AGENTS.md")
 PROJECT_NAMES = ("CLAUDE.md", ".claude/CLAUDE.md", "AGENTS.md", "CLAUDE.local.md")
@@ -37,7 +39,7 @@ def load(call: Call) -> "Reader":
 
 def _standing(call: Call) -> Iterator[Source]:
     workspace = call.workspace
-    found = rules.standing(call)
+    found = standing_rules(call)
     workspace.scoped_rules = [rule for rule in found if rule.patterns]
     always = [(rule.path, rule.boundary) for rule in found if not rule.patterns]
     user = sources.user_folder(workspace)
@@ -86,14 +88,14 @@ def _covering(call: Call, file: Path) -> Iterator[Source]:
     """Looks only in the folders on the way to the file, however large the project is."""
     workspace = call.workspace
     if workspace.scoped_rules is None:
-        workspace.scoped_rules = [rule for rule in rules.standing(call) if rule.patterns]
+        workspace.scoped_rules = [rule for rule in standing_rules(call) if rule.patterns]
     found = list(workspace.scoped_rules)
     for folder in reversed(file.parents):
         if folder != workspace.cwd and folder.is_relative_to(workspace.cwd):
             boundary = sources.project_boundary(workspace, workspace.cwd)
             yield from ((path, boundary) for path in _files_in(folder))
-            found += rules.of_folder(call, folder, boundary)
-            unused.name_in_subfolder(call, folder)
+            found += rules_of_folder(call, folder, boundary)
+            sources.name_in_subfolder(call, folder)
     for rule in found:
         if not rule.patterns or rule.covers(file):
             yield rule.path, rule.boundary
@@ -208,3 +210,83 @@ def updates(call: Call, *, everything: bool = False) -> tuple[list[str], list[st
         if name not in marks and mark not in marks.values()
     ]
     return withdrawn + as_reminders(fresh), [text for text in problems if text not in warned]
+
+
+@dataclass(frozen=True)
+class RuleFile:
+    """A file in .claude/rules. One with `paths` waits until a matching file is used."""
+
+    path: Path
+    boundary: Path | None
+    base: Path  # the folder that the patterns start from
+    patterns: tuple[str, ...]  # none if it always holds
+
+    def covers(self, file: Path) -> bool:
+        if not file.is_relative_to(self.base):
+            return False
+        return _matches(str(file.relative_to(self.base)), self.patterns)
+
+
+def standing_rules(call: Call) -> list[RuleFile]:
+    """The user's, and those from the repository's root down to the project folder."""
+    cwd = call.workspace.cwd
+    return [
+        rule
+        for top, boundary in sources.places(call.workspace, "rules")
+        for rule in _read_rules(call, top, boundary, top.parents[1] if boundary else cwd)
+    ]
+
+
+def rules_of_folder(call: Call, folder: Path, boundary: Path) -> list[RuleFile]:
+    top = folder / ".claude/rules"
+    return list(_read_rules(call, top, boundary, folder)) if os.path.lexists(top) else []
+
+
+def _read_rules(call: Call, top: Path, boundary: Path | None, base: Path) -> Iterator[RuleFile]:
+    for name, path in definitions.markdown_files(call, top, boundary):
+        try:
+            patterns = tuple(definitions.read(call, name, path, boundary).fields.patterns("paths"))
+            if patterns:
+                _matches("", patterns)  # so that a faulty pattern is named now
+        except (OSError, ToolError) as error:
+            sources.skip(call, path, error)
+        else:
+            yield RuleFile(path, boundary, base, () if patterns == ("**",) else patterns)
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    """As in .gitignore: a folder stands for all that is in it, and the last match decides."""
+    is_covered = False
+    for pattern in patterns:
+        glob = at_any_depth(pattern.removeprefix("!").rstrip("/"))
+        if matching([name], [glob, f"{glob}/**"]):
+            is_covered = not pattern.startswith("!")
+    return is_covered
+
+
+def report(asked: Call) -> Json:
+    """The resource setup://report. It quotes no file, and leaves no warning for the next prompt."""
+    workspace = replace(asked.workspace, warnings=[])
+    call = replace(asked, workspace=workspace, ignored={})
+    files = load(call).paths + [rule.path for rule in workspace.scoped_rules or ()]
+    loaded = []
+    for path in dict.fromkeys(files):
+        kind = "rule" if is_rule(workspace, path) else "instructions"
+        loaded.append((kind, workspace.show(path), path))
+    for kind, known in (
+        ("skill", definitions.skills(call)),
+        ("agent", definitions.agents(call)),
+        ("command", definitions.commands(call)),
+    ):
+        loaded += [(kind, name, known[name].path) for name in sorted(known)]
+    sources.name_unused(call)
+    return {
+        "loaded": [
+            {"kind": kind, "name": name, "path": printable(str(path))}
+            for kind, name, path in loaded
+        ],
+        "ignored": [
+            {"path": printable(str(path)), "reason": valid_unicode(reason)}
+            for path, reason in call.ignored.items()
+        ],
+    }

@@ -1,15 +1,24 @@
-"""The Skill tool: every skill's description up front, and a skill's body when it is asked for."""
+"""Skills and slash commands from files, and the files that are attached to a prompt.
+
+The Skill tool gives every skill's description up front, and a skill's body when it is asked for.
+"""
 
 import re
 import shlex
 from functools import partial
 from pathlib import Path
+from textwrap import dedent
 
+from minikit.common.images import ImageError
+from minikit.common.text import names_in, valid_unicode
 from minikit.prompts import prompt
 from minikit.tools.entry import NONEMPTY, STRING, Entry, parameters
+from minikit.tools.files import read
 from minikit.tools.project import definitions, sources
 from minikit.tools.project.definitions import Definition, Definitions
+from minikit.tools.search import listing
 from minikit.tools.workspace import Call, ToolError, printable
+from typedefs import Json, ToolResult
 
 # A command in a line, or a fenced block of them.
 SHELL = r"(?ms)(?<![^\s(])!`([^`\n]+)`|^[ \t]*```![ \t]*\n(.*?)(?:^[ \t]*```[ \t]*$|\Z)"
@@ -17,6 +26,8 @@ SHELL = r"(?ms)(?<![^\s(])!`([^`\n]+)`|^[ \t]*```![ \t]*\n(.*?)(?:^[ \t]*```[ \t
 _FOLDER = r"\$\{CLAUDE_(?:SKILL|PROJECT)_DIR\}"
 _PLACEHOLDER = rf"\$(?:ARGUMENTS\[(\d{{1,3}})\]|ARGUMENTS\b|(\d{{1,3}})\b)|{_FOLDER}"
 SKILL = parameters({"skill": NONEMPTY}, {"args": STRING})
+MAX_DESCRIPTION_CHARS = 200
+MAX_ATTACHMENTS = 20
 
 
 class Arguments:
@@ -145,3 +156,90 @@ def _descriptions(skills: Definitions) -> dict[str, str]:
         name: f"{skill.description} {skill.fields.text('when_to_use')}".strip()
         for name, skill in skills.items()
     }
+
+
+def listed(call: Call) -> list[Json]:
+    known = _for_the_user(definitions.commands(call)) | _for_the_user(definitions.skills(call))
+    return [
+        {
+            "name": name,
+            "description": known[name].description[:MAX_DESCRIPTION_CHARS],
+            "argument_hint": known[name].fields.text("argument-hint"),
+        }
+        for name in sorted(known)
+    ]
+
+
+def expand(call: Call, line: str) -> Json | None:
+    """Commands and references are found in the file's own text, before anything is put into it."""
+    typed = re.fullmatch(r"(?s)\s*/(\S+)(.*)", line)
+    if typed is None:
+        return None
+    skill = definitions.find_skill(_for_the_user(definitions.skills(call)), typed[1])
+    command = skill or _for_the_user(definitions.commands(call)).get(typed[1])
+    if command is None:
+        return None
+
+    arguments = Arguments(typed[2], command.path.parent, call.workspace.cwd)
+    parts: list[str | Json] = [f"{heading(skill)}\n\n"] if skill else []
+    position = 0
+    for found in re.finditer(SHELL, command.body):
+        parts.append(arguments.in_text(command.body[position : found.start()]))
+        if shell := found[1] or dedent(found[2]).strip():
+            parts.append({"command": arguments.in_shell(shell)})
+        position = found.end()
+    parts.append(arguments.in_text(command.body[position:]))
+    parts.append(arguments.left_over())
+    parts += [f"\n\n{text}" for text in _attached(call, command, arguments)]
+    return {
+        "parts": [part for part in parts if part],
+        "model": command.fields.word("model") or None,
+        "allowed_tools": list(map(arguments.in_rule, command.fields.rules("allowed-tools"))),
+        "source": "project" if command.boundary else "user",
+    }
+
+
+def _for_the_user(known: Definitions) -> Definitions:
+    return {name: each for name, each in known.items() if each.fields.flag("user-invocable", True)}
+
+
+def _attached(call: Call, command: Definition, arguments: Arguments) -> list[str]:
+    workspace = call.workspace
+    folders = [workspace.cwd, command.path.parent]
+    names = map(arguments.in_text, names_in(command.body))
+    paths = dict.fromkeys(sources.locate(workspace, name, folders) for name in names)
+    texts: list[str] = []
+    for path in filter(None, paths):
+        try:
+            if len(texts) == MAX_ATTACHMENTS:
+                raise ToolError(f"a command attaches at most {MAX_ATTACHMENTS} files")
+            boundary = command.boundary or sources.boundary_for(workspace, path)
+            texts.append(as_text(call, sources.checked_path(call, path, boundary)))
+        except (OSError, ToolError, ImageError) as error:
+            workspace.warnings.append(sources.skipped(workspace, path, error))
+    return texts
+
+
+def named_by_user(call: Call, name: str) -> ToolResult:
+    workspace = call.workspace
+    path = sources.named_path(workspace, name, workspace.cwd)
+    try:
+        workspace.resolve(name)  # refuses what cannot be a path
+        return _contents(
+            call, sources.checked_path(call, path, sources.boundary_for(workspace, path))
+        )
+    except (OSError, ToolError, ImageError) as error:
+        return ToolResult.error(sources.skipped(workspace, path, error))
+
+
+def as_text(call: Call, path: Path) -> str:
+    result = _contents(call, path)
+    has_image = any(block["type"] == "image" for block in result.content)
+    text = prompt("reminders/attached-image") if has_image else result.text
+    return prompt("reminders/attached", name=call.workspace.show(path), text=text)
+
+
+def _contents(call: Call, path: Path) -> ToolResult:
+    if path.is_dir():
+        return ToolResult.of(valid_unicode(listing.ls(call, str(path))))
+    return read.read(call, str(path))

@@ -6,6 +6,7 @@ A `boundary` is the folder that a path must really be in, or None if it may lead
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from minikit.common.encoding import decode, with_lf
@@ -15,6 +16,21 @@ from minikit.tools.files import disk
 from minikit.tools.workspace import Call, ToolError, Workspace, printable, require_valid_path
 
 MAX_BYTES = 500_000
+MANAGED_FOLDERS = ("/etc/claude-code", "/Library/Application Support/ClaudeCode")
+DEFINITIONS = (".claude/agents", ".claude/commands", ".claude/skills", ".agents/skills")
+USED = {
+    ".claude": (
+        *("CLAUDE.md", "rules", "agents", "commands", "skills"),
+        *("settings.json", "settings.local.json", "worktrees"),
+    ),
+    ".agents": ("skills",),
+}
+# Folders that some agent loads by their name. Others mostly hold what a hook or a skill uses.
+FEATURES = (
+    *("output-styles", "plugins", "agent-memory", "agent-memory-local"),
+    *("workflows", "rules", "agents", "commands"),
+)
+UNSUPPORTED = "mini-agent does not support it"
 
 
 def user_folder(workspace: Workspace) -> Path:
@@ -125,3 +141,43 @@ def locate(workspace: Workspace, name: str, folders: Sequence[Path]) -> Path | N
 
 def named_path(workspace: Workspace, name: str, folder: Path) -> Path:
     return workspace.home / name[2:] if name.startswith("~/") else folder / name
+
+
+def name_unused(call: Call) -> None:
+    """What is set up for Claude Code or for other agents, and has no effect here."""
+    workspace = call.workspace
+    user = user_folder(workspace)
+    for managed in MANAGED_FOLDERS:
+        for path in _entries(Path(managed)):
+            skip(call, path, "managed settings are not applied")
+    # For the report alone: the settings that would turn these on are named at the start.
+    for path in _entries(user):
+        if path.name in FEATURES and path.name not in USED[".claude"]:
+            call.ignored[path] = UNSUPPORTED
+    for folder in project_folders(workspace):
+        for top, used in USED.items():
+            if folder / top != user:
+                _name_others(call, folder / top, used)
+
+
+def _name_others(call: Call, folder: Path, used: tuple[str, ...]) -> None:
+    for path in _entries(folder):
+        if path.name in used:
+            continue
+        if path.name in FEATURES:
+            skip(call, path, UNSUPPORTED)
+        else:
+            call.ignored[path] = "it counts only where a setting or another file names it"
+
+
+def name_in_subfolder(call: Call, folder: Path) -> None:
+    for name in DEFINITIONS:
+        if os.path.lexists(folder / name):
+            reason = f"it counts only if you start in {call.workspace.show(folder)}"
+            skip(call, folder / name, reason)
+
+
+def _entries(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
+    return []

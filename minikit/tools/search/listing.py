@@ -2,13 +2,16 @@
 
 import heapq
 import os
+import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
+from pathlib import Path
 
 from minikit.tools.entry import NONEMPTY, STRING, STRINGS, parameters
-from minikit.tools.search import globbing
-from minikit.tools.search.scope import Scope, at_any_depth, is_dir
+from minikit.tools.search.ripgrep import Declined, Ripgrep
+from minikit.tools.search.scope import Scope, at_any_depth, is_dir, matching
 from minikit.tools.workspace import Call, ToolError, printable
 
 MAX_FILES = 200
@@ -18,6 +21,7 @@ MAX_FOLDERS_OPENED = 100
 
 GLOB = parameters({"pattern": NONEMPTY}, {"path": STRING})
 LS = parameters({}, {"path": STRING, "ignore": STRINGS})
+MAX_SKIPPED_ENTRIES = 10_000  # how far to look for a reason
 
 
 def glob(call: Call, pattern: str, path: str = ".") -> str:
@@ -25,16 +29,16 @@ def glob(call: Call, pattern: str, path: str = ".") -> str:
     # Only `path` says where a search goes, so that it is all that a permission check must read.
     if pattern.startswith(("/", "~/", "../")):
         raise ToolError("`pattern` must be relative to `path`. Give the folder as `path`.")
-    scope = _folder(Scope.of(call, path, include=[globbing.readings(pattern)]))
-    paths, rest = globbing.files(scope), pattern
+    scope = _folder(Scope.of(call, path, include=[readings(pattern)]))
+    paths, rest = files(scope), pattern
     if not paths:
-        folder, rest = globbing.named_folder(call, scope.root, pattern)
+        folder, rest = named_folder(call, scope.root, pattern)
         if rest != pattern:
-            scope = replace(scope, root=folder, include=[globbing.readings(rest)])
-            paths = globbing.files(scope)
+            scope = replace(scope, root=folder, include=[readings(rest)])
+            paths = files(scope)
     if not paths:
         hint = "" if "/" in pattern else f" To look in every folder, use **/{pattern}."
-        return f"No files match.{globbing.reason_for_none(scope, rest) or hint}"
+        return f"No files match.{reason_for_none(scope, rest) or hint}"
     rows = [scope.show(path) for path in _newest(scope, paths)]
     if len(paths) > len(rows):
         rows.append(f"[{len(paths) - len(rows)} older files left out. Narrow the pattern.]")
@@ -95,3 +99,62 @@ def _folder(scope: Scope) -> Scope:
     if scope.file:
         raise ToolError(f"`path` must be a folder, and {scope.show(scope.file)} is a file.")
     return scope
+
+
+def readings(pattern: str) -> list[str]:
+    """Brackets are a set of characters, and also part of a name such as `app/[lang]`."""
+    return list(dict.fromkeys([pattern, re.sub(r"(?<!\\)\[", r"\\[", pattern)]))
+
+
+def files(scope: Scope) -> list[str]:
+    try:
+        return scope.select(Ripgrep(scope).files())
+    except Declined:
+        return scope.select(list(scope.walk()))
+
+
+def named_folder(call: Call, root: Path, pattern: str) -> tuple[Path, str]:
+    """The real folder that a pattern starts by naming, ignored or not, and the rest of it.
+
+    It never leaves `root`, which is all that the permission check saw.
+    """
+    folder = root
+    while "/" in pattern:
+        name, _, rest = pattern.partition("/")
+        if not os.path.isdir(folder / name) or call.hidden.covers(folder / name):
+            break
+        inner = (folder / name).resolve()
+        if not inner.is_relative_to(root):
+            break
+        folder, pattern = inner, rest
+    return folder, pattern
+
+
+def reason_for_none(scope: Scope, pattern: str) -> str:
+    """Names a file that would have matched, or a link on the way to one."""
+    entries = dict(islice(_unfiltered(scope), MAX_SKIPPED_ENTRIES))
+    parts = pattern.split("/")
+    ways = ["/".join(parts[:end]) for end in range(1, len(parts)) if parts[end - 1] != "**"]
+    links = [path for path, entry in entries.items() if entry.is_symlink()]
+    for path in matching(links, ways) if ways else []:
+        if os.path.isdir(entries[path]) and not scope.call.hidden.covers(scope.root / path):
+            return f" {scope.show(path)} is a link, which was not followed. Give it as `path`."
+    for path in matching(entries, readings(pattern)):
+        if os.path.isfile(entries[path]) and not scope.call.hidden.covers(scope.root / path):
+            kind = "Links" if entries[path].is_symlink() else "Ignored files"
+            return f" {kind} are skipped, such as {scope.show(path)}."
+    return ""
+
+
+def _unfiltered(scope: Scope) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """What is under the root, ignored or not, nearest first."""
+    folders = [""]
+    for folder in scope.call.checked(folders):
+        try:
+            with os.scandir(scope.root / folder) as entries:
+                for entry in entries:
+                    yield folder + entry.name, entry
+                    if entry.is_dir(follow_symlinks=False) and entry.name != ".git":
+                        folders.append(f"{folder}{entry.name}/")
+        except OSError:
+            continue

@@ -68,15 +68,10 @@ class Transaction:
         kept, is_there = store.new_kept_folder(), cache(_is_folder)
         top = os.path.commonpath([cwd, *(change.path for change in plan.changes if change.after)])
         self = cls([], str(kept), [], [], str(transcript), transcript.stat().st_size)
-        moved, needed = set(plan.sources.values()), set()
+        moved = set(plan.sources.values())
         # What was added goes first: it may stand where a file or a folder has to come back.
         for change in sorted(plan.changes, key=lambda change: bool(as_file(change.before))):
             path, source = change.path, plan.sources.get(change.path, "")
-            if change.before:
-                needed.add(path if is_folder(change.before) else os.path.dirname(path))
-                self.modes[path] = change.before.mode
-            elif is_folder(change.after):
-                self.new_folders.append(path)
             if source != path and (as_file(change.before) or as_file(change.after)):
                 place = "" if path in moved else f"{kept}/{path[len(top) :].lstrip('/')}"
                 nearest = next(filter(is_there, folders_of(path)))
@@ -84,13 +79,20 @@ class Transaction:
                 is_read = step.before and step.before.blob  # or only its time can identify it
                 if change.is_source and is_read and step.after and not step.in_place:
                     self.sources.append(path)
-        needed.update(*map(folders_of, list(needed)))
+        self._plan_folders(plan.changes, top, is_there)
+        return self
+
+    def _plan_folders(
+        self, changes: list[Change], top: str, is_there: Callable[[str], bool]
+    ) -> None:
+        self.modes = {change.path: change.before.mode for change in changes if change.before}
+        self.new_folders = sorted(c.path for c in changes if is_folder(c.after) and not c.before)
+        needed = {change.path for change in changes if is_folder(change.before)}
+        needed.update(*map(folders_of, self.modes))
         self.missing_folders = sorted(folder for folder in needed if not is_there(folder))
-        self.new_folders.sort()
-        for folder in filter(is_there, needed.union(os.path.dirname(c.path) for c in plan.changes)):
+        for folder in filter(is_there, needed.union(os.path.dirname(c.path) for c in changes)):
             if folder.startswith(top) and not (mode := os.stat(folder).st_mode) & stat.S_IWUSR:
                 self.closed_folders[folder] = mode
-        return self
 
     @classmethod
     def decode(cls, data: bytes, store: Store) -> Self:

@@ -103,10 +103,15 @@ export function confirmUndo(lastPrompt, undo) {
   confirm("Undo the last turn?", [h("div.prompt.prose", lastPrompt), advice], "Undo it", undo);
 }
 
+function shortened(paths, most = 30) {
+  if (paths.length <= most) return paths;
+  return [...paths.slice(0, most - 1), `and ${paths.length - most + 1} more`];
+}
+
 export function undoneNote({ restored, removed, skipped, kept, note }) {
   const rows = [
-    ...restored.map((path) => ["restored", path]),
-    ...removed.map((path) => ["removed", path]),
+    ...shortened(restored).map((path) => ["restored", path]),
+    ...shortened(removed).map((path) => ["removed", path]),
     ...Object.entries(skipped).map(([path, reason]) => ["left alone", `${path}: ${reason}`]),
     ...(kept ? [["copies kept in", kept]] : []),
   ];

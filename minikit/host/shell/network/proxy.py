@@ -14,8 +14,7 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 import h11
 
-from minikit.common.addresses import LOOPBACK, public_addresses
-from minikit.common.proxies import proxy_for
+from minikit.common.addresses import LOOPBACK, proxy_for, public_addresses
 from minikit.host.shell.network.access import Access, Address, split_authority
 from minikit.host.shell.network.streams import (
     CHUNK,
