@@ -425,6 +425,7 @@ async def run_calls(env: Env, calls: list[ToolCall]) -> None:
 async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
     """Hook, gate, call, callback, hook. Every call of every agent comes this way."""
     session, transcript = env.session, env.transcript
+    call = await session.gate.located(call, route)  # file tools share the commands' /tmp
     before = await env.hooks.before_tool(call)
     if before.updated_input is not None:
         call = replace(call, input=before.updated_input)
@@ -500,10 +501,9 @@ async def bash_callback(
 
     env.emit(CommandStarted(callback.command, call.id))
     result = await env.session.shell.run(
-        callback.command,
+        permit.parts or callback.command,
         callback.timeout,
         callback.background,
-        permit.confinement,
         on_output=lambda text: env.emit(ToolProgress(call.id, text)),
         on_interrupt=keep_output,
     )

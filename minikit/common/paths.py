@@ -95,3 +95,9 @@ def is_within(path: str, folders: Iterable[str]) -> bool:
         if path.startswith(folder) and (folder == "/" or path[len(folder) :][:1] in ("", "/")):
             return True
     return False
+
+
+def outermost(paths: Iterable[str]) -> list[str]:
+    """Those that are not inside another."""
+    every = set(paths)
+    return ["/"] if "/" in every else sorted(p for p in every if every.isdisjoint(folders_of(p)))

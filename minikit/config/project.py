@@ -31,7 +31,7 @@ RESTRICTIONS = {
     "sandbox.filesystem.denyWrite": "deny write",
 }
 # A confined agent takes these from nobody's file.
-WAYS_OUT = ("folder", "allow write", "excluded command")
+WAYS_OUT = ("folder", "allow read", "allow write", "excluded command")
 # A notice names their members one by one, and any other object whole.
 SECTIONS = ("permissions", "sandbox", "sandbox.filesystem", "sandbox.network")
 MAX_KEY_LENGTH = 60
@@ -66,6 +66,7 @@ class PermissionsSection(JsonObject):
 
 
 class FilesystemSection(JsonObject):
+    allowRead: list[Name] = field(default_factory=list)
     allowWrite: list[Name] = field(default_factory=list)
     denyWrite: list[Name] = field(default_factory=list)
     denyRead: list[Name] = field(default_factory=list)
@@ -76,7 +77,7 @@ class NetworkSection(JsonObject):
 
 
 class SandboxSection(JsonObject):
-    enabled: OnlyTrue = False
+    enabled: Any = None
     excludedCommands: list[Name] = field(default_factory=list)
     filesystem: FilesystemSection = field(default_factory=FilesystemSection)
     network: NetworkSection = field(default_factory=NetworkSection)
@@ -319,10 +320,11 @@ def _settings_in(document: Json, path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _sandbox_settings_in(sandbox: SandboxSection) -> Iterator[tuple[str, Any]]:
-    if sandbox.enabled:
-        yield "sandbox", True
+    if isinstance(sandbox.enabled, bool):
+        yield "sandbox", sandbox.enabled
     lists = {
         "host": sandbox.network.allowedDomains,
+        "allow read": sandbox.filesystem.allowRead,
         "allow write": sandbox.filesystem.allowWrite,
         "deny write": sandbox.filesystem.denyWrite,
         "deny read": sandbox.filesystem.denyRead,

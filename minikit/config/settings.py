@@ -5,7 +5,7 @@ import json
 import os
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
@@ -56,6 +56,7 @@ class LastingSettings:
     disallowed_tools: Annotated[Names, ADDS_UP] = ()
     add_dir: Names = ()
     sandbox: Switch = False
+    no_sandbox: Switch = False
     allow_host: Names = ()  # that sandboxed commands may reach
     deny_read: Annotated[Names, ADDS_UP] = ()  # folders that sandboxed commands may not read
     max_undo_copy_mb: PositiveAmount = 500  # of one file, without asking
@@ -169,8 +170,19 @@ def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any
     for key, kind in LASTING.items():
         if ADDS_UP in get_args(kind):
             chosen[key] = sum((layer.get(key, ()) for layer in (config, variables, given)), ())
+    _settle_sandbox(chosen, (config, variables, given))
     flagged, overridden = frozenset(given), frozenset(variables | given)
     return Settings(cwd, environ, **chosen, flagged=flagged, overridden=overridden)
+
+
+def _settle_sandbox(chosen: Json, layers: Sequence[Json]) -> None:
+    """The last layer that turns it on or off decides."""
+    for layer in layers:
+        is_on, is_off = layer.get("sandbox") or layer.get("confine"), layer.get("no_sandbox")
+        if is_on and is_off:
+            raise SetupError("--no-sandbox cannot go with --sandbox or confine. Choose one.")
+        if is_on or is_off:
+            chosen |= {"sandbox": bool(layer.get("sandbox")), "no_sandbox": bool(is_off)}
 
 
 def tracing_for(settings: Settings, secrets: Secrets | None = None) -> "Tracing | None":

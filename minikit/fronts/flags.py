@@ -136,14 +136,15 @@ def make_parser() -> Parser:
     add(
         "--permission-mode",
         metavar="MODE",
-        help=f"{', '.join(PERMISSION_MODES)} (default: auto with -p, or at a terminal in a git "
-        "repository; otherwise acceptEdits)",
+        help=f"{', '.join(PERMISSION_MODES)} (default: auto with -p or at a terminal; "
+        "otherwise acceptEdits)",
     )
     rules: Json = {"metavar": "RULE", "action": "extend", "nargs": "+"}
     add("--allowedTools", dest="allowed_tools", help="such as 'Bash(git *),Edit'", **rules)
     add("--disallowedTools", dest="disallowed_tools", help="holds in every mode", **rules)
     add("--add-dir", metavar="DIR", action="extend", nargs="+", help="treat as part of the project")
-    add("--sandbox", help="confine every command", **SWITCH)
+    add("--sandbox", help="confine every command, in every mode, or do not start", **SWITCH)
+    add("--no-sandbox", help="confine no command, and ask as where no sandbox works", **SWITCH)
     add(
         "--allow-host",
         metavar="HOST[:PORT]",

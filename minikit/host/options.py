@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     disallowed_tools: str | Sequence[str] | None
     add_dir: str | Path | Sequence[str | Path] | None
     sandbox: bool | None
+    no_sandbox: bool | None
     allow_host: str | Sequence[str] | None
     trust: bool
     resume: str | Path | None

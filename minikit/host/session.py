@@ -254,7 +254,7 @@ class Session:
         if self._warming:
             await asyncio.wait([self._warming])
         await asyncio.sleep(SENDING_SECONDS)
-        if self._warms_sandbox and self.permissions.mode in ("auto", "plan"):
+        if self._warms_sandbox and self.permissions.uses_sandbox:
             self._warms_sandbox = False
             await self.gate.has_sandbox()
             self.announce_state()

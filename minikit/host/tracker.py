@@ -116,7 +116,8 @@ class Tracker:
             return nullcontext(Cover())
         if permit.edited:
             return self._editing(tool.name, permit.edited)
-        is_watched = permit.is_watched and "bash_callback" in tool.callbacks
+        can_be_watched = tool.kind == "edit" or "bash_callback" in tool.callbacks
+        is_watched = permit.is_watched and can_be_watched
         return self._in_sandbox() if is_watched else self.between_snapshots()
 
     @asynccontextmanager

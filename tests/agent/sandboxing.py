@@ -5,18 +5,22 @@ import fcntl
 import os
 import shlex
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from wcmatch import glob
 
 from minikit.common.fence import OPEN
+from minikit.common.files import remove_tree
 from minikit.host.shell.sandbox.backends import candidates
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
 from minikit.workspace.undo.journal import Journal
 from minikit.workspace.undo.store import Store
+from scripted import Call
 from typedefs import text_of
 
 IN_CI = os.environ.get("CI") == "true"  # read now: the tests' own environment is cleared
@@ -110,3 +114,35 @@ def is_held(lock):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return False
     return True
+
+
+# What users have: the newest kernel, Debian 12's, and Ubuntu 24.04's, which allows no namespaces.
+MACHINES = {"full": {}, "older": {"abi": 2}, "no-namespaces": {"abi": 4, "bwrap": None}}
+
+
+@pytest.fixture(name="machine", params=MACHINES)
+def machine_fixture(request, cli, sandbox, monkeypatch):
+    """For agents in this process. The project is in the home, and neither is in /tmp."""
+    best = candidates("bubblewrap", os.environ["PATH"], cli.project)[0]
+    backend = replace(best, **MACHINES[request.param])
+    if backend.abi > best.abi:
+        unavailable(request.param)
+    monkeypatch.setattr("minikit.host.shell.sandbox.sandbox.candidates", lambda *_: [backend])
+    top = Path(tempfile.mkdtemp(dir="/var/tmp")).resolve()
+    cli.home, cli.project = top / "home", top / "home/code/app"
+    cli.project.mkdir(parents=True)
+    cli.env["HOME"] = str(cli.home)
+    yield request.param
+    remove_tree(top)
+
+
+def machines(*names):
+    return pytest.mark.parametrize("machine", names or ["full", "no-namespaces"], indirect=True)
+
+
+def turn(cli, *calls, answers=None, **flags):
+    """Makes the calls in auto, one in each reply. With `answers`, somebody is there."""
+    cli.model.script(*(Call("Bash", command=c) if isinstance(c, str) else c for c in calls), "ok")
+    ask = None if answers is None else cli.asking(*answers)
+    cli.turn("go", ask=ask, **{"permission_mode": "auto"} | flags)
+    return cli.results[-len(calls) :]

@@ -121,14 +121,6 @@ def test_what_is_still_worth_a_question(cli):
     assert asked(cli, [*commands, leaving]) == [*commands, "true"]
 
 
-def test_what_is_allowed_or_approved_runs_unconfined_unless_the_flag_says_otherwise(cli):
-    commands, flags = ["touch ~/allowed", "cp a.txt ~/approved"], {"allowed_tools": "Bash(touch *)"}
-    asked(cli, commands, Answer(True), sandbox=True, **flags)
-    assert not (cli.home / "allowed").exists() and not (cli.home / "approved").exists()
-    asked(cli, commands, Answer(True), **flags)
-    assert (cli.home / "allowed").exists() and (cli.home / "approved").exists()
-
-
 def test_deny_rules_for_files_hold_for_any_program_and_need_no_question(cli):
     commands = [
         "grep -rn KEY --exclude-dir=node_modules",

@@ -95,7 +95,7 @@ def test_a_failed_summary_replaces_nothing(cli, model, bad):
     model.script("First answer.", bad, "Second answer.")
     done = cli.run("--interactive", stdin="first\n/compact\nsecond\n")
     assert "nothing was replaced" in done.stdout
-    assert cli.last.texts == ["first", "second"]
+    assert cli.last.words == ["first", "second"]
     assert all(line.get("subtype") != "compact_boundary" for line in lines_of(cli.transcripts[0]))
 
 

@@ -266,7 +266,11 @@ def test_a_read_deny_holds_everywhere_and_hides_the_file(cli):
         permission_mode="bypassPermissions",
     )
     searches = [Call("Grep", pattern="text"), Call("Glob", pattern="**/*"), Call("LS", path=".")]
-    check(cli, {"runs": [*searches, "grep -r text .claude"], "asks": ["grep -r text ."]})
+    check(
+        cli,
+        {"runs": [*searches, "grep -r text .claude"], "asks": ["grep -r text ."]},
+        no_sandbox=True,
+    )
     assert all("a.txt" in text and ".env" not in text for text in cli.results[:3])
 
 

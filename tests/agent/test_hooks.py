@@ -212,6 +212,6 @@ def test_a_guard_on_edit_holds_for_multiedit_and_beside_a_broken_hook(cli, model
 def test_a_key_in_a_settings_file_reaches_no_command_and_no_transcript(cli, model):
     cli.set_up(USERS, env={"MISTRAL_API_KEY": "another-dummy-key"})
     model.script(Call("Bash", command=f"echo [$MISTRAL_API_KEY]; cat {USERS}"), "ok")
-    cli.turn("go")
+    cli.turn("go", allowed_tools="Read(~/.claude/**)")
     assert cli.results[0].startswith("[]")
     assert "another-dummy-key" not in cli.transcripts[0].read_text()

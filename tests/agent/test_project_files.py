@@ -16,7 +16,7 @@ def test_a_command_is_expanded_in_a_script(cli, model):
     cli.write(".claude/commands/git/look.md", "---\nmodel: haiku\n---\nSee $0: !`cat a.txt`.")
     model.script("ok", "ok")
     cli.run("-p", "/git:look closely")
-    assert cli.last.texts == ["See closely: the goods."] and "haiku" in cli.last.model
+    assert cli.last.words == ["See closely: the goods."] and "haiku" in cli.last.model
     cli.turn("/unknown thing")
     assert cli.last.texts == ["/unknown thing"]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from sandboxing import KINDS, MAIN, box_fixture, is_held, only, until  # noqa: F401
 
-from minikit.host.shell.sandbox.backends import UNIX_SOCKET_ABI, VARIABLE, Backend
+from minikit.host.shell.sandbox.backends import VARIABLE, Backend
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
 from typedefs import SetupError, text_of
@@ -22,7 +22,6 @@ from typedefs import SetupError, text_of
 pytestmark = pytest.mark.anyio
 
 NOTE = "dangerouslyDisableSandbox"
-WITH_NAMESPACES = [kind for kind in KINDS if not kind.startswith("bare")]
 
 
 @pytest.fixture
@@ -47,7 +46,6 @@ async def test_nothing_outside_can_be_written(box, outside):
     assert {path.name: path.read_text() for path in outside.iterdir()} == {"file": "kept"}
 
 
-@only(WITH_NAMESPACES)
 async def test_modes_outside_and_the_project_s_set_up_are_read_only(box, outside):
     (box.project / ".git").mkdir()
     (box.project / "shared").mkdir()
@@ -64,7 +62,8 @@ async def test_modes_outside_and_the_project_s_set_up_are_read_only(box, outside
     assert (box.project / ".mcp.json").read_text() == "{}"
     assert (outside / "file").stat().st_ctime_ns == before.st_ctime_ns
     flags = "[os.statvfs(path).f_flag & os.ST_RDONLY for path in ('/proc/sys', '/sys')]"
-    assert await box.python(f"import os; print({flags})") == "[1, 1]"
+    if box.backend.has_namespaces:
+        assert await box.python(f"import os; print({flags})") == "[1, 1]"
 
 
 @only(MAIN)
@@ -120,12 +119,12 @@ print("tried")
     assert [reached(server) for server in servers] == [True] * 5
 
 
-@only(MAIN)
+@only([*MAIN, "bare-abi-3"])
 async def test_a_process_outside_cannot_be_read_or_signalled(box):
-    if box.backend.name == "landlock" and box.backend.abi < 6:
-        pytest.skip("this kernel's Landlock does not confine signals")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"KEY": "dummy"}) as other:
-        output = await box.run(f"cat /proc/{other.pid}/environ; kill -0 {other.pid}")
+        output = await box.run(f"cat /proc/{other.pid}/environ; kill {other.pid}")
+        assert other.poll() is None
+    assert await box.run("sleep 60 & kill $!; wait $!; echo $?") == "143"
     assert output.startswith("Exit code 1") and "dummy" not in output and NOTE in output
 
 
@@ -181,13 +180,26 @@ async def test_ordinary_tools_work(box):
         assert await box.run("cc -xc - <<< 'int main() { return 7; }' && ./a.out") == "Exit code 7"
 
 
-async def test_a_command_s_own_servers_work_where_that_is_safe(box):
-    serve = "import socket; s = socket.socket({0}); s.bind({1}); s.listen(); "
-    serve += "socket.socket({0}).connect(s.getsockname()); print('connected')"
-    tcp = await box.python(serve.format("socket.AF_INET", ("127.0.0.1", 0)))
-    unix = await box.python(serve.format("socket.AF_UNIX", "'own'"))
-    assert tcp == "connected" if box.kind in WITH_NAMESPACES else NOTE in tcp
-    assert unix == "connected" if box.backend.abi >= UNIX_SOCKET_ABI else NOTE in unix
+OWN_SERVER = """
+import socket
+server = socket.socket({0})
+server.bind({1!r})
+server.listen()
+for blocks in (True, False):
+    client = socket.socket({0})
+    client.settimeout(None if blocks else 30)
+    client.connect(server.getsockname())
+    client.send(b"connected")
+    print(server.accept()[0].recv(9).decode())
+"""
+
+
+async def test_a_command_s_own_servers_work(box):
+    name = f"mini-agent-test-{os.urandom(8).hex()}"
+    servers = [("socket.AF_UNIX", address) for address in ("own", f"/tmp/{name}", f"\0{name}")]
+    for family, address in [*servers, ("socket.AF_INET", ("127.0.0.1", 0))]:
+        assert await box.python(OWN_SERVER.format(family, address)) == "connected\nconnected"
+    assert await box.run(f"rm /tmp/{name}; echo $?") == "0"
 
 
 @only(["bubblewrap", "landlock"])

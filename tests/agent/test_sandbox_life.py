@@ -57,20 +57,13 @@ async def test_deny_rules_hold_for_any_program(shell, project):
 
 
 @only(MAIN)
-async def test_credentials_cannot_be_read(box, home):
+async def test_credentials_cannot_be_read_even_where_the_home_can(shell, home):
     names = [".ssh/id", ".netrc", ".claude.json", ".claude/.credentials.json"]
     names += [".local/state/mini-agent/tokens/a", ".cargo/credentials.toml"]
     lay_out(home, dict.fromkeys(names, "SECRET") | {"notes": "OPEN"})
-    output = await box.run(f"cd; cat notes {' '.join(names)}; grep -rs SECRET .")
+    command = f"cd {home}; cat notes {' '.join(names)}; grep -rs SECRET ."
+    output = (await shell.confined(command, shown=(home,))).text
     assert "OPEN" in output and "SECRET" not in output
-
-
-@only(MAIN)
-async def test_caches_can_be_written_and_the_real_ones_do_not_change(shell, home):
-    lay_out(home, {".cache/old": "old"})
-    await shell.confined('c=${XDG_CACHE_HOME:-~/.cache}; mkdir -p "$c"; echo new > "$c/old"')
-    assert (await shell.confined("cat ${XDG_CACHE_HOME:-~/.cache}/old")).text == "new"
-    assert (home / ".cache/old").read_text() == "old"
 
 
 @only(MAIN)
@@ -84,6 +77,7 @@ async def test_no_write_of_a_trial_lasts(shell, project):
 @only(MAIN)
 async def test_a_dead_sandbox_is_started_again(shell):
     await shell.sandbox()
+    shell.events.clear()
     connection = shell._sandbox._connection
     os.kill(connection.pid, signal.SIGKILL)
     while connection.is_alive:
@@ -93,8 +87,8 @@ async def test_a_dead_sandbox_is_started_again(shell):
 
 
 @only(FULL)
-async def test_what_was_stopped_is_named_and_new_set_up_is_refused(shell, project, home):
-    assert f"--add-dir {home} " in shell.stopped(await shell.confined("touch ~/new"))
+async def test_what_was_stopped_is_named_and_new_set_up_is_refused(shell, project):
+    assert f"--add-dir {project.parent} " in shell.stopped(await shell.confined("touch ../new"))
     assert shell.stopped(await shell.confined("false")) is None
     assert "refused" in (await shell.confined("echo {} > .mcp.json")).text
     assert not (project / ".mcp.json").exists()
@@ -119,7 +113,7 @@ async def test_a_toolchain_works_and_leaves_the_home_alone(shell, home, program)
         pytest.skip(f"{program} is not installed")
     shell.environ["RUSTUP_HOME"] = RUSTUP_HOME
     assert (await shell.confined(TOOLCHAINS[program])).text == "42"
-    assert os.listdir(home) == []
+    assert [path.name for path in home.glob("*/*/*")] == ["mini-agent"]  # in ~/.local/state
 
 
 AS_NOBODY = """
@@ -150,11 +144,11 @@ async def test_it_works_for_an_ordinary_user(backend):
         top, source = Path(name), Path(__file__).parents[2]
         shutil.copytree(source / "minikit", top / "code/minikit")
         shutil.copy(source / "typedefs.py", top / "code")
-        lay_out(top, {"p/.env": "SECRET", "h/.ssh/id": "SECRET", "h/.cache/old": "old"})
+        lay_out(top, {"p/.env": "SECRET", "h/.ssh/id": "SECRET", "h/.cache/uv/old": "old"})
         for path in (top, *top.rglob("*")):
             os.chown(path, 65534, 65534)
-        command = """cat .env ~/.ssh/id 2> /dev/null; echo kept > made; echo new > ~/.cache/old
-            cat ~/.cache/old; touch /tmp/a ~/b 2> /dev/null; grep CapEff /proc/self/status"""
+        command = """cat .env ~/.ssh/id 2> /dev/null; echo kept > made; echo new > ~/.cache/uv/old
+            cat ~/.cache/uv/old; touch /tmp/a ~/b 2> /dev/null; grep CapEff /proc/self/status"""
         process = await asyncio.create_subprocess_exec(
             *(python, "-c", AS_NOBODY, command),
             cwd=top / "p",
@@ -168,4 +162,4 @@ async def test_it_works_for_an_ordinary_user(backend):
         output = (await process.communicate())[0].decode()
         assert output.split() == ["new", "CapEff:", "0" * 16, "gone"]
         assert (top / "p/made").read_text() == "kept\n" and not (top / "h/b").exists()
-        assert (top / "h/.cache/old").read_text() == "old"
+        assert (top / "h/.cache/uv/old").read_text() == "old"

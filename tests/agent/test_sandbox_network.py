@@ -95,7 +95,7 @@ class Namespace:
         return self.sites[-1]
 
     async def run(self, line):
-        variables = await self.network.before_command()
+        variables = await self.network.before_command({})
         enter = ["nsenter", "-t", str(self.process.pid), "-U", "-n", "--preserve-credentials"]
         return await run(*enter, "sh", "-c", line, **variables)
 
@@ -272,7 +272,7 @@ async def test_a_server_inside_is_offered_on_loopback_for_as_long_as_it_runs(box
     assert await run("curl", "-s", site.url) == "inside"
     assert f"127.0.0.1:{site.port}" in await run("ss", "-Hltn", f"sport = :{site.port}")
     site.stop()
-    await box.network.before_command()  # must not mirror the offer
+    await box.network.before_command({})  # must not mirror the offer
     assert site.port not in listeners.in_sandbox(box.process.pid)
     await until(lambda: site.port not in listeners.in_host())
 

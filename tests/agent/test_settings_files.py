@@ -40,14 +40,14 @@ def test_keys_without_effect_are_named_in_one_notice(cli):
         hooks={"Stop": [{"hooks": [hook, hook], "matchers": "x"}]},
     )
     shared = cli.set_up(
-        sandbox={"enabled": False, "filesystem": {"allowRead": ["~/.ssh"]}},
+        sandbox={"enabled": False, "filesystem": {"allowAll": ["~/.ssh"]}},
         permissions={"deny": ["WebFetch"], "denny": ["Bash"]},
     )
     done = cli.run("-p", "go")
     assert done.stderr.count(PREFIX) == 1
     assert (
         f"{PREFIX}enabledPlugins, hooks.Stop.matchers, hooks.Stop.once in {users}; "
-        f"sandbox.filesystem.allowRead, permissions.denny in {shared}."
+        f"sandbox.filesystem.allowAll, permissions.denny in {shared}."
     ) in done.stderr
 
 

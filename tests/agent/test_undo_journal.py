@@ -80,7 +80,7 @@ async def test_added_folders_are_covered(cli, talk):
 
 
 async def test_with_a_store_that_cannot_be_written_nothing_changes(cli, talk, start):
-    store(cli).parent.mkdir(parents=True)
+    store(cli).parent.mkdir(parents=True, exist_ok=True)
     store(cli).touch()
     await talk.turn(Say(bash("rm -rf data; echo 2 > a; cat a"), write("new", "x")))
     assert picture(cli.project) == start
@@ -155,9 +155,11 @@ async def test_two_agents_in_one_folder_have_their_own_changes(cli, model, talk)
 
 
 async def test_a_background_commands_changes_count(cli, talk, start):
-    command = f"until [ -e {cli.home}/go ]; do sleep 0.01; done; rm -r data"
+    (cli.home / ".local/bin").mkdir(parents=True)  # which commands can see
+    await talk.restart()
+    command = "until ls ~/.local/bin | grep -q go; do sleep 0.01; done; rm -r data"
     await talk.turn(Call("Bash", command=command, run_in_background=True))
-    cli.write("~/go", "")
+    cli.write("~/.local/bin/go", "")
     await asyncio.to_thread(wait_until, lambda: not (cli.project / "data").exists())
     await talk.undo()
     assert picture(cli.project) == start

@@ -16,7 +16,7 @@ def test_commands_call_no_model_and_paths_are_prompts(cli, model):
     model.fallback = lambda seen: "Noted."
     prompts = ["/tmp is full, why?", "/no/such/file is gone", "ask @alice"]
     out = enter(cli, "", " /help", "/hepl", "/diff it", "/compact", "!", *prompts, "/exit", "more")
-    assert cli.last.texts == prompts and len(model.requests) == 3
+    assert cli.last.words == prompts and len(model.requests) == 3
     assert "Did you mean /help?" in out and "/diff takes no argument" in out
     listed = set(re.findall(r"(?m)^  (/\w+)", out))
     manual = (ROOT / "docs/terminal.md").read_text()
@@ -46,7 +46,7 @@ def test_diff_undo_clear_and_resume(cli, model):
     expected += [r"1\. just now +cats", "from 1 to 1", "You last asked: cats", "< About cats"]
     assert re.search("(?s)" + ".*".join(expected), out), out
     assert not (cli.project / "made").exists()
-    assert model.requests[-2].texts == ["dogs"] and cli.last.texts == ["cats", "more"]
+    assert model.requests[-2].words == ["dogs"] and cli.last.words == ["cats", "more"]
 
 
 def test_overviews_and_switches(cli, model):

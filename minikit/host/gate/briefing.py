@@ -31,14 +31,12 @@ def sandbox_note(permissions: Permissions, messages: list[Message]) -> list[Bloc
 
 
 def _state(permissions: Permissions) -> str:
-    if permissions.lacks_sandbox:
+    if permissions.lacks_sandbox or not permissions.uses_sandbox:
         return "unconfined"
     if permissions.plan_mode and permissions.mode_after_plan != "manual":
         return "confined_trial"
     if permissions.settings.confine:
         return "confined_always"
-    if permissions.mode != "auto":
-        return "unconfined"
     return "confined_attended" if permissions.is_attended else "confined_unattended"
 
 

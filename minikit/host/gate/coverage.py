@@ -11,7 +11,7 @@ from minikit.host.gate import programs
 from minikit.host.gate.actions import READ_TOOLS, Action, plain_words
 from minikit.host.gate.rules import Rule, full_spelling
 from minikit.host.gate.script import Command, Script
-from minikit.host.shell.sandbox.folders import PROTECTED
+from minikit.workspace.sandbox.folders import PROTECTED
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _script_allowed(rules: list[Rule], action: Action, script: Script, places: P
     if _writes_protected(rules, action, places):
         return False
     by_rule = any(_command_allowed(own, command, action) for command in script.commands)
-    return by_rule and _is_simple(rules, action, places) and not _uncovered(own, action, places)
+    return by_rule and _is_simple(rules, action, places) and not uncovered(own, action, places)
 
 
 def _writes_protected(rules: list[Rule], action: Action, places: Places) -> bool:
@@ -107,7 +107,7 @@ def _is_simple(rules: list[Rule], action: Action, places: Places) -> bool:
     return may_write and all(map(places.may_read, reads))
 
 
-def _uncovered(rules: list[Rule], action: Action, places: Places) -> list[Command]:
+def uncovered(rules: list[Rule], action: Action, places: Places) -> list[Command]:
     return [
         command
         for command in (action.script.commands if action.script else [])
@@ -140,7 +140,7 @@ def only_reads(action: Action, places: Places) -> bool:
 
 def is_harmless(action: Action, places: Places) -> bool:
     """Whether a command plainly does no more than read the project, or make empty things in it."""
-    return _is_simple([], action, places) and not _uncovered([], action, places)
+    return _is_simple([], action, places) and not uncovered([], action, places)
 
 
 def _only_creates(command: Command, action: Action, places: Places) -> bool:
@@ -177,23 +177,28 @@ def narrow_rules(rules: list[Rule], action: Action, places: Places) -> list[str]
     """The rules to add so that this action, and little else, is allowed."""
     if action.script:
         own = [rule for rule in rules if rule.tool == "Bash"]
-        parts = _uncovered(own, action, places) if _is_simple(rules, action, places) else []
+        parts = uncovered(own, action, places) if _is_simple(rules, action, places) else []
         is_plain = len(set(action.folders)) == 1 and all(
             plain_words(part, action) or _subcommand(part) for part in parts
         )
         if parts and is_plain and not _writes_protected(rules, action, places):
-            return list(dict.fromkeys(map(_command_rule, parts)))
+            return list(dict.fromkeys(map(command_rule, parts)))
         return [_exact_rule(action.script.source.strip())]
     if action.writes or (action.reads and action.tool in READ_TOOLS):
-        real, cwd = Path(os.path.realpath((action.writes + action.reads)[0])), places.project[0]
-        name = f"./{real.relative_to(cwd)}" if real.is_relative_to(cwd) else f"/{real}"
-        return [f"{'Edit' if action.writes else 'Read'}({glob.escape(name)})"]
+        tool = "Edit" if action.writes else "Read"
+        return [path_rule(tool, (action.writes + action.reads)[0], places)]
     if action.tool == "WebFetch":
         return [f"WebFetch(domain:{action.subject})"] if action.subject else []
     return [action.names[1]]
 
 
-def _command_rule(command: Command) -> str:
+def path_rule(tool: str, path: Path, places: Places) -> str:
+    real, cwd = Path(os.path.realpath(path)), places.project[0]
+    name = f"./{real.relative_to(cwd)}" if real.is_relative_to(cwd) else f"/{real}"
+    return f"{tool}({glob.escape(name)})"
+
+
+def command_rule(command: Command) -> str:
     prefix = _subcommand(command)
     return f"Bash({prefix}:*)" if prefix else _exact_rule(full_spelling(programs.core(command)))
 

@@ -1,31 +1,35 @@
 """The one place that decides whether a call may run, for every agent, and that asks the user."""
 
 import asyncio
+import os
 import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from minikit.common.fence import OPEN, Fence
-from minikit.host.gate.actions import names_of
+from minikit.common.paths import is_within
+from minikit.host.gate.actions import describe_call, names_of
 from minikit.host.gate.permissions import Permissions
+from minikit.host.gate.placement import OUTSIDE_SANDBOX
 from minikit.host.gate.policy import OUTSIDE, Policy, Ruling
 from minikit.host.gate.proposal import Proposal
 from minikit.host.mcp.servers import Route
-from minikit.host.shell.sandbox.confinement import Confinement
+from minikit.host.shell.sandbox.confinement import Confinement, Part
 from minikit.host.shell.shell import Shell
 from minikit.prompts import prompt
-from typedefs import Answer, Ask, Blocked, Emit, Notice, Question
+from typedefs import Answer, Ask, Blocked, Emit, Question, ToolCall
 
-NO_JOURNAL = (
-    "Here the sandbox cannot watch what commands change. So /undo covers only the files that git "
-    "lists, and git asks before it writes."
-)
+if TYPE_CHECKING:
+    from minikit.workspace.sandbox.view import View
+
+LOCAL = ("builtin", "stdio")  # the servers that share our files
 
 
 @dataclass(frozen=True)
 class Permit:
     refusal: str | None = None  # in words for the model
-    confinement: Confinement | None = None  # if a command is to run in the sandbox
+    parts: tuple[Part, ...] = ()  # of a command; with none, it runs as written, unconfined
     is_watched: bool = False  # whether the kernel will report each lasting change that it makes
     edited: tuple[Path, ...] = ()  # the files that an edit tool will change
     stops_batch: bool = False  # the user's no also holds for the reply's later calls
@@ -40,7 +44,6 @@ class Gate:
         self._shell = shell
         self._asker = ask
         self._one_question = asyncio.Lock()
-        self._has_told_of_journal = False
 
     @property
     def _ask(self) -> Ask | None:
@@ -55,11 +58,33 @@ class Gate:
         """Start the sandbox if the mode has a use for it. False if not, or if none works."""
         if not self.permissions.uses_sandbox:
             return False
-        backend = await self._shell.sandbox()
-        # Landlock alone can protect neither .git nor the files that rules deny.
-        self.permissions.lacks_sandbox = not self._shell.has_namespaces
-        self.permissions.lacks_journal = not self._shell.has_listener
+        shell = self._shell
+        backend = await shell.sandbox()
+        # Landlock by itself can protect neither .git nor the files that rules deny.
+        self.permissions.lacks_sandbox = not (shell.has_namespaces or shell.has_listener)
+        self.permissions.lacks_journal = not shell.has_listener
         return backend is not None
+
+    async def located(self, call: ToolCall, route: Route) -> ToolCall:
+        """A file tool's call, with the path that leads to the file that commands would find."""
+        tool, permissions = route.tool, self.permissions
+        if tool.kind not in ("read", "edit") or route.handle.spec.transport not in LOCAL:
+            return call
+        cwd = permissions.settings.cwd
+        action = describe_call(call, names_of(route), cwd, permissions.home, tool)
+        paths = [os.path.normpath(path) for path in action.writes or action.reads]
+        if not paths or is_within(paths[0], map(str, permissions.folders)):
+            return call
+        is_ruled = any(rule.touches(action) for rule in permissions.deny + permissions.ask)
+        view = await self._view() if not is_ruled else None
+        own = view and view.own_file(paths[0], bool(action.writes))
+        return replace(call, input=call.input | {tool.subject: own}) if own else call
+
+    async def _view(self) -> "View | None":
+        """What commands see. None if they run outside the sandbox."""
+        if not await self.has_sandbox():
+            return None
+        return self._shell.view(self.permissions.confinement())
 
     async def decide(self, proposal: Proposal, emit: Emit) -> Permit:
         ruling = await self._ruling(proposal)
@@ -80,14 +105,12 @@ class Gate:
         if ruling.verdict == "deny":
             emit(Blocked(ruling.reason, proposal.call))
             return Permit(ruling.reason)
-        if not ruling.is_confined:
-            return Permit(edited=ruling.edited)
-        confinement = self.permissions.confinement(ruling.hint)
-        is_watched = confinement.is_trial or self._shell.has_listener
-        if not is_watched and not self._has_told_of_journal:
-            self._has_told_of_journal = True
-            emit(Notice(NO_JOURNAL))
-        return Permit(confinement=confinement, is_watched=is_watched)
+        places = [part.confinement for part in ruling.parts]
+        if places:
+            is_watched = all(c and (c.is_trial or self._shell.has_listener) for c in places)
+        else:
+            is_watched = ruling.is_own_file
+        return Permit(parts=ruling.parts, is_watched=is_watched, edited=ruling.edited)
 
     def confinement_of_own(self) -> Confinement | None:
         """For the user's own command, which only a confined agent puts in the sandbox."""
@@ -97,7 +120,7 @@ class Gate:
 
     async def may_go_on(self, reason: str, command: str) -> bool:
         """Ask about a change that a confined command is waiting to make."""
-        text = f"{reason} Let the command make this change?"
+        text = f"{reason} Let this command make such changes?"
         async with self._one_question:
             if self._ask is None:
                 return False
@@ -111,12 +134,12 @@ class Gate:
         """
         text = f"A command in the sandbox wants to reach {host}. Allow that until you exit?"
         async with self._one_question:
-            if self._ask is None or self.permissions.mode != "auto":
+            if self._ask is None or self.permissions.plan_mode:
                 return None
             answer = await self._ask(Question("permission", text, host, rules=(host,)))
         if answer.approved and answer.always:
             await self.permissions.allow_host_always(host)
-        return answer.approved if self.permissions.mode == "auto" else None
+        return None if self.permissions.plan_mode else answer.approved
 
     async def withdraw_questions(self) -> None:
         """At the end of a run. An open question would take the next prompt for its answer."""
@@ -130,10 +153,10 @@ class Gate:
         if proposal.is_command and is_free and not has_limits:
             # Nothing could come of a closer look, and loading the shell grammar takes time.
             return Ruling(hooks.decision or "allow", hooks.reason)
-        has_sandbox = proposal.is_command and await self.has_sandbox()
         try:
+            view = await self._view() if proposal.is_command or self._shell.backend_name else None
             return await self._fence.to_thread(
-                lambda: Policy(proposal, permissions, self._shell.scratch, has_sandbox).ruling()
+                lambda: Policy(proposal, permissions, self._shell.scratch, view).ruling()
             )
         except (OSError, ValueError) as error:  # such as a name that the locale cannot spell
             return Ruling("deny", prompt("permissions/cannot_check", reason=error))
@@ -164,6 +187,10 @@ def _unanswered(proposal: Proposal, ruling: Ruling, emit: Emit) -> Permit:
     refusal = prompt("permissions/nobody_to_ask", reason=ruling.reason)
     if ruling.reason == OUTSIDE and proposal.subject:  # small models invent folders
         refusal += " " + prompt("permissions/paths_hint", name=Path(proposal.subject).name)
-    cure = f"{ruling.reason} To allow it: --allowedTools {shlex.quote(','.join(ruling.rules))}"
-    emit(Blocked(cure if ruling.rules else refusal, proposal.call))
+    cure = refusal
+    if ruling.rules:
+        cure = f"{ruling.reason} To allow it: --allowedTools {shlex.quote(','.join(ruling.rules))}"
+    elif OUTSIDE_SANDBOX in ruling.reason:
+        cure = f"{ruling.reason} {prompt('shell/cure_outside')}"
+    emit(Blocked(cure, proposal.call))
     return Permit(refusal)

@@ -14,7 +14,7 @@ from minikit.config.project import MODES, Entry, Project
 from minikit.host.gate.actions import EDIT_TOOLS
 from minikit.host.gate.rules import Anchors, Rule
 from minikit.host.shell.sandbox.confinement import Confinement
-from minikit.host.shell.sandbox.folders import own_folders_in
+from minikit.workspace.sandbox.folders import own_folders_in
 from typedefs import Emit, Notice, SetupError
 
 
@@ -28,13 +28,14 @@ class Permissions:
         self.is_attended = is_attended
         # Whether auto and plan mode's trials must do without. Until the sandbox has been tried,
         # this says only what is known without trying.
-        is_turned_off = settings.environ.get("MINI_AGENT_SANDBOX_BACKEND") == "none"
-        self.lacks_sandbox = is_turned_off or sys.platform != "linux"
+        has_none = settings.environ.get("MINI_AGENT_SANDBOX_BACKEND") == "none"
+        self.lacks_sandbox = has_none or sys.platform != "linux"
+        self._is_turned_off = False
         self.lacks_journal = False  # whether the sandbox has been found to have no listener
         self._needs_journal = False  # true where auto is only the default, outside git
         self.starts_in_plan_mode = False
         self.never_asks = False
-        self.sandbox = settings.sandbox or settings.confine  # whether every command is confined
+        self.sandbox = settings.sandbox or settings.confine  # whether the user insists on it
         self.deny = self.rules(settings.disallowed_tools, restricts=True)
         self.allow = self.rules(settings.allowed_tools, restricts=False)
         self.ask: list[Rule] = []
@@ -43,6 +44,7 @@ class Permissions:
         self.own_folders: list[Path] = []  # the user's settings, where those hold them
         self.excluded: list[Rule] = []  # commands that are kept out of the sandbox
         self.also_readable: list[Path] = []  # the bundled servers' own folders
+        self._also_shown: list[Path] = []  # to confined commands
         self.also_writable: list[Path] = []  # for confined commands, besides the folders
         # A confined agent's shell masks these instead, which lets its project show through.
         self._unreadable = [] if settings.confine else [*map(self._folder, settings.deny_read)]
@@ -66,10 +68,15 @@ class Permissions:
 
     @property
     def uses_sandbox(self) -> bool:
-        """Whether some commands would be confined, as things stand, if a sandbox works."""
-        if self.sandbox or self.plan_mode or self._chosen_mode == "auto":
-            return True
-        return not self.is_attended and self._chosen_mode != "bypassPermissions"
+        """Whether commands would be confined, as things stand, if a sandbox works."""
+        is_free = self._is_turned_off or self.mode == "bypassPermissions"
+        return self.sandbox or not is_free
+
+    @property
+    def asks_about_paths(self) -> bool:
+        """Whether a command that names one outside the sandbox asks. If not, it does without."""
+        is_settled = self.settings.confine or self.mode_after_plan == "bypassPermissions"
+        return self.is_attended and not is_settled
 
     @property
     def accepts_edits(self) -> bool:
@@ -83,17 +90,17 @@ class Permissions:
         """The deny rules that the sandbox enforces."""
         return [rule for rule in self.deny if rule.pattern and rule.tool in ("Read", *EDIT_TOOLS)]
 
-    def confinement(self, hint: str | None = None) -> Confinement:
+    def confinement(self) -> Confinement:
         rules = self.file_denials + self._denied_globs
         reads = [regex for rule in rules if rule.tool == "Read" for regex in rule.path_regexes]
         writes = [regex for rule in rules if rule.tool != "Read" for regex in rule.path_regexes]
         return Confinement(
             writable=(*self.folders, *self.also_writable),
+            shown=(*self._also_shown, *self.skill_folders),
             unreadable=tuple(self._unreadable),
             unwritable=tuple(self._unwritable),
             unreadable_patterns=tuple(reads),
             unwritable_patterns=tuple(writes),
-            hint=hint,
             is_trial=self.plan_mode,
         )
 
@@ -122,7 +129,7 @@ class Permissions:
         tokens = tokens_folder(self.settings.environ).resolve()
         if tokens.exists() and any(map(tokens.is_relative_to, self.folders)):
             self.deny += self.rules([f"Read(/{tokens}/**)"], restricts=True)  # searches skip them
-        self.sandbox = self.sandbox or bool(project.entries("sandbox"))
+        self._turn_sandbox_on_or_off()
         self._take_sandbox_settings()
         default = self.settings.default_permission_mode or self._chosen_mode
         named = [entry.value for entry in project.entries("mode")]
@@ -137,8 +144,20 @@ class Permissions:
         is_in_git = repository_root(self.settings.cwd)
         self._needs_journal = self.is_attended and is_default and not is_in_git
 
+    def _turn_sandbox_on_or_off(self) -> None:
+        settings, named = self.settings, self._project.entries("sandbox")
+        if self.sandbox or settings.no_sandbox:
+            self._is_turned_off = not self.sandbox
+        elif named:
+            self.sandbox, self._is_turned_off = named[-1].value, not named[-1].value
+            if self._is_turned_off:
+                self._emit(Notice(f"{named[-1].source} turns the sandbox off."))
+        self.lacks_sandbox |= self._is_turned_off
+
     def _take_sandbox_settings(self) -> None:
         entries = self._project.entries
+        for path in map(self._path_in, entries("allow read")):
+            self._also_shown += map(Path, glob.glob(str(path), recursive=True) or [str(path)])
         self.also_writable += [self._path_in(entry).resolve() for entry in entries("allow write")]
         for entry in entries("deny read", "deny write"):
             path, is_read = self._path_in(entry), entry.kind == "deny read"
@@ -147,10 +166,9 @@ class Permissions:
                 self._denied_globs.append(Rule.parse(text, self._anchors, restricts=True))
             else:
                 (self._unreadable if is_read else self._unwritable).append(path.resolve())
-        if not self.settings.sandbox:  # the flag makes no exceptions
-            for entry in entries("excluded command"):
-                text = f"Bash({entry.value}{'' if '*' in entry.value else ':*'})"
-                self.excluded.append(Rule.parse(text, self._anchors, restricts=True))
+        for entry in entries("excluded command"):
+            text = f"Bash({entry.value}{'' if '*' in entry.value else ':*'})"
+            self.excluded.append(Rule.parse(text, self._anchors, restricts=True))
 
     def _path_in(self, entry: Entry) -> Path:
         """A path of sandbox.filesystem. Unlike in a rule, one slash makes it absolute."""

@@ -1,23 +1,28 @@
-"""Rules, hooks and the mode, applied to one call: does it run, where, or does it ask?"""
+"""Rules, hooks and the mode, applied to one call: must somebody be asked?"""
 
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from minikit.common.paths import tokens_folder
-from minikit.host.gate import coverage, programs, risks
-from minikit.host.gate.actions import describe_call, names_of
+from minikit.host.gate import coverage, risks
+from minikit.host.gate.actions import Action, describe_call, names_of
 from minikit.host.gate.coverage import Places
 from minikit.host.gate.permissions import Permissions
+from minikit.host.gate.placement import Piece, Placement
 from minikit.host.gate.proposal import Proposal
 from minikit.host.gate.rules import Rule
+from minikit.host.shell.sandbox.confinement import Part
 from minikit.prompts import prompt
+from minikit.workspace.sandbox.view import View
 from typedefs import ToolCall
 
 OUTSIDE = "The path is outside the project."
 NO_RULE = "No rule allows the command."
-LEAVES_SANDBOX = "The command asks to run outside the sandbox."
 GIT_READING_FILES = ("add", "commit", "diff", "stash")
+MAX_NAMED = 5  # paths, in one question
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,8 @@ class Ruling:
     verdict: Literal["deny", "ask", "allow"]
     reason: str = ""
     rules: tuple[str, ...] = ()  # that would allow it from now on
-    is_confined: bool = False  # whether the command runs in the sandbox, if it runs
-    hint: str | None = None  # for the model, if the command fails there
+    parts: tuple[Part, ...] = ()  # of a command, each with its place
+    is_own_file: bool = False  # it is in the agent's /tmp or home, which undo leaves alone
     edited: tuple[Path, ...] = ()  # the files that an edit tool will change
 
 
@@ -34,11 +39,11 @@ class Policy:
     """It is made for one call. It looks at the disk, so it blocks."""
 
     def __init__(
-        self, proposal: Proposal, permissions: Permissions, scratch: Path, has_sandbox: bool
+        self, proposal: Proposal, permissions: Permissions, scratch: Path, view: View | None
     ) -> None:
         self._proposal = proposal
         self._permissions = permissions
-        self._is_auto = permissions.mode == "auto"
+        self._view = view
         cwd, home, route = permissions.settings.cwd, permissions.home, proposal.route
         self._action = describe_call(proposal.call, names_of(route), cwd, home, route.tool)
         self._views = [self._action]
@@ -46,31 +51,50 @@ class Policy:
             as_bash = ToolCall("", "Bash", {"command": proposal.subject})
             self._views.append(describe_call(as_bash, ("Bash",), cwd, home))
         readable = [*permissions.skill_folders, *permissions.also_readable, scratch]
+        paths = [] if self._action.script else self._action.reads + self._action.writes
+        self._agents_own = [path for path in map(Path.resolve, paths) if self._is_agents(path)]
         self._places = Places(
-            permissions.folders, readable, permissions.accepts_edits, permissions.own_folders
+            [*permissions.folders, *self._agents_own],
+            readable,
+            permissions.accepts_edits,
+            permissions.own_folders,
         )
         self._allow = permissions.allow + permissions.turn_rules
-        self._is_excluded = any(rule.touches(self._action) for rule in permissions.excluded)
-        self._can_confine = has_sandbox and proposal.is_command and not self._is_excluded
+        self._placement = Placement(proposal, permissions, self._places, view)
+        self._pieces = self._placement.pieces(self._action) if proposal.is_command else []
+
+    def _is_agents(self, path: Path) -> bool:
+        """Whether a file tool's path is in the agent's own /tmp or home."""
+        return bool(self._view and self._view.is_own(str(path), bool(self._action.writes)))
 
     def ruling(self) -> Ruling:
         """Deny rule or hook, plan mode, ask rule or hook, allow rule or hook, mode."""
-        ruling = self._denial() or self._by_plan_mode() or self._question() or self._permission()
-        if not self._proposal.is_command:
-            return replace(ruling, edited=tuple(self._action.writes))
-        if ruling.verdict == "deny":
-            return ruling
-        if self._permissions.sandbox and self._can_confine:  # even if allowed, or approved
-            if self._proposal.leaves_sandbox:
-                return Ruling("ask", LEAVES_SANDBOX)
-            ruling = replace(ruling, is_confined=True)
-        if ruling.is_confined and self._proposal.leaves_sandbox:
-            return self._asking(LEAVES_SANDBOX)
-        if ruling.is_confined and self._permissions.hidden:
-            subcommands = {words[1] for words in risks.git_calls(self._action)}
-            if not subcommands.isdisjoint(GIT_READING_FILES):
-                return replace(ruling, hint=prompt("permissions/git_and_denied_files"))
-        return ruling
+        ruling = self._denial() or self._by_plan_mode() or self._permission()
+        if self._pieces:
+            return replace(ruling, parts=tuple(map(self._part, self._pieces)))
+        if self._agents_own:
+            return replace(ruling, is_own_file=True)
+        return replace(ruling, edited=tuple(self._action.writes))
+
+    def _part(self, piece: Piece) -> Part:
+        permissions, view, action = self._permissions, self._view, piece.action
+        text = self._placement.spelling(piece)
+        if piece.leaving or view is None:
+            return Part(text, None, piece.operator)
+        # If it runs at all, any question about its paths has had a yes.
+        is_asked = permissions.asks_about_paths
+        shown = [path for path in piece.named if is_asked or self._may_read(path)]
+        written = [p for p in risks.written_paths(action) if view.is_private(os.path.realpath(p))]
+        subcommands = {words[1] for words in risks.git_calls(action)}
+        meets_denied = permissions.hidden and not subcommands.isdisjoint(GIT_READING_FILES)
+        usual = permissions.confinement()
+        confinement = replace(
+            usual,
+            shown=(*usual.shown, *shown),
+            withheld=(*(path for path in piece.named if path not in shown), *written),
+            hint=prompt("permissions/git_and_denied_files") if meets_denied else None,
+        )
+        return Part(text, confinement, piece.operator)
 
     def _denial(self) -> Ruling | None:
         hooks = self._proposal.hooks
@@ -103,7 +127,7 @@ class Policy:
         if coverage.only_reads(action, self._places) if action.script else route.tool.read_only:
             return None
         if self._may_try():
-            return Ruling("allow", is_confined=True)
+            return Ruling("allow")
         return Ruling("deny", prompt("permissions/plan_mode_refusal"))
 
     def _plans_unmarked(self) -> bool:
@@ -120,80 +144,93 @@ class Policy:
         """Whether plan mode runs the command as a trial. It never asks about one."""
         permissions = self._permissions
         return (
-            self._can_confine
+            self._is_inside
             and not permissions.lacks_sandbox
             and permissions.mode_after_plan != "manual"
             and not self._proposal.leaves_sandbox
-            and not self._question(is_confined=True)
-            and not (permissions.is_attended and self._path_outside())
+            and not self._question()
+            and not any(map(self._paths_to_ask_about, self._pieces))
         )
 
-    def _question(self, is_confined: bool = False) -> Ruling | None:
+    @property
+    def _is_inside(self) -> bool:
+        return bool(self._pieces) and not any(piece.leaving for piece in self._pieces)
+
+    def _question(self) -> str | None:
+        """One that no allow rule saves."""
         permissions, hooks = self._permissions, self._proposal.hooks
         if rule := self._first_touched(permissions.ask):
-            return Ruling("ask", f"The rule {rule.text} asks for approval.")
+            return f"The rule {rule.text} asks for approval."
         if any(map(self._holds_tokens, self._action.reads)):
-            return Ruling("ask", "The path holds the tokens of your MCP servers.")
-        rules = permissions.deny + permissions.ask
-        if is_confined or self._confines_by_default:
-            rules = [rule for rule in rules if rule not in permissions.file_denials]
-        if rule := self._first_in_doubt(rules):
-            return Ruling("ask", f"The command cannot be checked against the rule {rule.text}.")
-        return Ruling("ask", hooks.reason) if hooks.decision == "ask" else None
+            return "The path holds the tokens of your MCP servers."
+        # In the sandbox the kernel enforces the deny rules for files, which settles any doubt.
+        outside = [piece.action for piece in self._pieces if piece.leaving]
+        for rule in permissions.deny + permissions.ask:
+            is_enforced = self._pieces and rule in permissions.file_denials
+            if any(map(rule.might_touch, outside if is_enforced else [self._action])):
+                return f"The command cannot be checked against the rule {rule.text}."
+        return hooks.reason or "A hook asks for approval." if hooks.decision == "ask" else None
 
     def _holds_tokens(self, path: Path) -> bool:
         return Places([tokens_folder(self._permissions.settings.environ).resolve()], []).holds(path)
 
-    @property
-    def _confines_by_default(self) -> bool:
-        """If so the kernel enforces the deny rules for files, so a doubt about one is settled."""
-        return self._can_confine and self._permissions.mode_after_plan == "auto"
-
     def _permission(self) -> Ruling:
-        permissions, action = self._permissions, self._action
-        is_allowed = (
+        """A question gives all its reasons, since one yes answers them all."""
+        if self._pieces:
+            asked = [each for piece in self._pieces for each in self._must_ask(piece)]
+        else:
+            reason = None if self._is_allowed(self._action) else self._reason_to_ask_about_tool()
+            asked = [self._asking(reason, self._action)] if reason else []
+        if reason := self._question():
+            leaving = [piece.leaving.reason for piece in self._pieces if piece.leaving]
+            others = [each.reason for each in asked if each.reason != NO_RULE]
+            return Ruling("ask", _sentences([reason, *leaving, *(others if self._pieces else [])]))
+        if not asked:
+            return Ruling("allow")
+        rules = dict.fromkeys(rule for each in asked for rule in each.rules)
+        is_lasting = all(each.rules for each in asked)
+        reason = _sentences([each.reason for each in asked])
+        return Ruling("ask", reason, tuple(rules) if is_lasting else ())
+
+    def _must_ask(self, piece: Piece) -> Iterator[Ruling]:
+        """The reasons why somebody must be asked about a command."""
+        permissions, action, leaving = self._permissions, piece.action, piece.leaving
+        is_allowed = self._is_allowed(action) or self._is_allowed(self._action)
+        if leaving and leaving.reason:
+            if leaving.rules is None:
+                yield Ruling("ask", leaving.reason)
+            elif not is_allowed:
+                yield self._asking_to_leave(leaving.reason, leaving.rules, action)
+            return
+        if paths := self._paths_to_ask_about(piece):
+            reason = f"The command names {_some(paths)}, outside the project. A yes shows it that."
+            rules = (coverage.path_rule("Read", path, self._places) for path in paths)
+            yield Ruling("ask", reason, tuple(rules) if len(paths) <= MAX_NAMED else ())
+        named = piece.named if permissions.asks_about_paths else ()
+        places = replace(self._places, readable=[*self._places.readable, *map(Path.resolve, named)])
+        if is_allowed or coverage.is_harmless(action, places):
+            return
+        runs_freely = permissions.sandbox or not permissions.is_attended
+        if not leaving and permissions.mode == "auto":
+            if risks.pushes(action):
+                yield self._asking("git push changes another repository.", action)
+        elif leaving or not (permissions.mode == "acceptEdits" and runs_freely):
+            yield self._asking(NO_RULE, action)
+
+    def _is_allowed(self, action: Action) -> bool:
+        return (
             self._proposal.hooks.decision == "allow"
-            or permissions.mode_after_plan == "bypassPermissions"
+            or self._permissions.mode_after_plan == "bypassPermissions"
             or coverage.allowed_by(self._allow, action, self._places)
         )
-        if is_allowed:
-            doubt = self._confines_by_default and self._first_in_doubt(permissions.file_denials)
-            return Ruling("allow", is_confined=bool(doubt))
-        if not action.script:
-            reason = self._reason_to_ask_about_tool()
-        elif self._is_auto and self._can_confine:
-            reason = self._reason_to_ask_in_auto()
-            return self._asking(reason) if reason else Ruling("allow", is_confined=True)
-        else:
-            return self._by_commands_text()
-        return self._asking(reason) if reason else Ruling("allow")
 
-    def _by_commands_text(self) -> Ruling:
-        permissions = self._permissions
-        is_wanted = permissions.sandbox or not permissions.is_attended or self._confines_by_default
-        is_confined = self._can_confine and is_wanted
-        if coverage.is_harmless(self._action, self._places):
-            return Ruling("allow", is_confined=is_confined)
-        if is_confined and permissions.mode == "acceptEdits":
-            return Ruling("allow", is_confined=True)
-        if self._is_excluded:
-            return self._asking("sandbox.excludedCommands keeps the command out of the sandbox.")
-        return self._asking(NO_RULE)
+    def _paths_to_ask_about(self, piece: Piece) -> list[Path]:
+        named = piece.named if self._permissions.asks_about_paths else ()
+        return [path for path in named if not self._may_read(path)]
 
-    def _reason_to_ask_in_auto(self) -> str | None:
-        action, places = self._action, self._places
-        if risks.pushes(action):
-            return "git push changes another repository."
-        writes_git = not all(map(programs.only_reads, risks.git_calls(action)))
-        if writes_git and self._permissions.lacks_journal:
-            return "On this machine, git cannot write to .git from inside the sandbox."
-        if not self._permissions.is_attended:
-            return None
-        if path := self._path_outside():
-            return f"The command names {path}, which is outside the project."
-        if name := next(filter(None, map(places.protected_name, action.writes)), None):
-            return f"The command writes to {name}, which controls what may run."
-        return None
+    def _may_read(self, path: Path) -> bool:
+        rules = (rule for rule in self._allow if rule.tool == "Read" and rule.pattern)
+        return any(rule.matches_path(path) for rule in rules)
 
     def _reason_to_ask_about_tool(self) -> str | None:
         action, places = self._action, self._places
@@ -207,17 +244,24 @@ class Policy:
             return "This tool needs approval."
         return "It reaches the web." if action.fetches else None
 
-    def _path_outside(self) -> Path | None:
-        permissions, places = self._permissions, self._places
-        places = replace(places, readable=[*places.readable, *permissions.also_writable])
-        return risks.path_outside(self._action, places, permissions.home)
-
-    def _asking(self, reason: str) -> Ruling:
-        rules = coverage.narrow_rules(self._allow, self._action, self._places)
+    def _asking(self, reason: str, action: Action) -> Ruling:
+        rules = coverage.narrow_rules(self._allow, action, self._places)
         return Ruling("ask", reason, tuple(rules))
+
+    def _asking_to_leave(self, reason: str, rules: tuple[str, ...], action: Action) -> Ruling:
+        """It offers rules for the programs and their subcommands, if those would be enough."""
+        offered = self._allow + self._permissions.rules(rules, restricts=False)
+        is_enough = coverage.allowed_by(offered, action, self._places)
+        return Ruling("ask", reason, rules) if is_enough else self._asking(reason, action)
 
     def _first_touched(self, rules: list[Rule]) -> Rule | None:
         return next((rule for rule in rules if any(map(rule.touches, self._views))), None)
 
-    def _first_in_doubt(self, rules: list[Rule]) -> Rule | None:
-        return next((rule for rule in rules if rule.might_touch(self._action)), None)
+
+def _sentences(reasons: list[str]) -> str:
+    return " ".join(filter(None, dict.fromkeys(reasons)))
+
+
+def _some(paths: list[Path]) -> str:
+    more = f" and {len(paths) - MAX_NAMED} more" if len(paths) > MAX_NAMED else ""
+    return ", ".join(map(str, paths[:MAX_NAMED])) + more

@@ -202,6 +202,8 @@ def changed_paths(words: list[str]) -> list[str]:
         *sources, target = operands
         inside = [os.path.join(target, os.path.basename(source)) for source in sources]
         return [target, *inside, *(sources if words[0] == "mv" else [])]
+    if words[0] == "ln" and operands[1:]:
+        return operands[-1:]
     if words[0] == "dd":
         return [word.removeprefix("of=") for word in operands if word.startswith("of=")]
     return operands if words[0] != "find" and changes_files(words) else []

@@ -1,4 +1,4 @@
-"""What a confined command plainly does that is still worth a question.
+"""What a command plainly names or does that is worth a question.
 
 These are a courtesy, and no guard: the sandbox holds whether or not they notice anything.
 """
@@ -8,65 +8,53 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from minikit.common.paths import outermost
 from minikit.host.gate import programs
 from minikit.host.gate.actions import Action, expand
-from minikit.host.gate.coverage import Places
+from minikit.workspace.sandbox.view import View
 
-# The system's, and scratch space. Naming them says nothing about the user's own files.
-COMMON_PLACES = re.compile(
-    r"/(tmp|var/tmp|dev|proc|sys|usr|s?bin|lib\w*|opt|nix|snap"
-    r"|etc/(os-release|hosts|ssl|alternatives|localtime))(?=/|$)"
-)
 # For other programs, a lone slash is likelier to be a separator or a route.
 WALKERS = ("du", "find", "ls", "rm", "tree")
 PUSH = re.compile(r"git (push|send-pack|(subtree|lfs) (.* )?push)( |$)")
 
 
-def path_outside(action: Action, places: Places, home: Path) -> Path | None:
-    """The first path that it names which is neither the project's nor a common place."""
+def hidden_paths(action: Action, view: View) -> list[Path]:
+    """The user's own files that it names, and that commands do not see."""
     last = action.folders[-1]  # where relative paths most likely start from, after any cd
     names = [name for words in _commands(action) for name in _operands(words)]
     for word in action.script.reads if action.script else []:
         names += expand(word, action)
-    named = filter(os.path.lexists, (last / name for name in names))
+    written = set(map(os.path.realpath, action.writes))
+    hidden = []
+    for path in (last, *(last / name for name in names)):
+        real = os.path.realpath(path)
+        if real not in written and view.withholds(real):
+            plain = os.path.normpath(path)
+            hidden.append(plain if os.path.realpath(plain) == real else real)
+    return list(map(Path, outermost(hidden)))
+
+
+def written_paths(action: Action) -> list[Path]:
+    last = action.folders[-1]
     # A relative name was tried in each folder where a `cd` might lead.
-    unlikely = [f for f in action.folders if f != last and not places.holds(f)]
-    written = [
+    unlikely = [f for f in action.folders if f != last and not f.is_relative_to(action.folders[0])]
+    return [
         path
         for path in action.writes
         if ".." not in path.parts or path.is_relative_to(last)
         if not any(map(path.is_relative_to, unlikely))
         if os.path.lexists(Path(*path.parts[:2]))  # or it is a pattern, such as sed's /^#/d
     ]
-    for path in (last, *named, *written):
-        real = Path(os.path.realpath(path))
-        is_own = places.may_read(real) or _is_interpreter(path, places)
-        if not is_own and not _is_common(real, [home, *places.project]):
-            return real
-    return None
 
 
 def _operands(words: list[str]) -> list[str]:
-    if words[0] in (*programs.TAKES_NO_PATH, "cd"):
+    program = os.path.basename(words[0])
+    if program in (*programs.TAKES_NO_PATH, "cd"):
         return []
-    names = (word.partition("=")[2] if word.startswith("-") else word for word in words[1:])
-    return [n for n in names if n and "\0" not in n and (n.strip("/") or words[0] in WALKERS)]
-
-
-def _is_interpreter(path: Path, places: Places) -> bool:
-    """A virtual environment's python is a link to wherever the user keeps it."""
-    return (
-        path.parent.name == "bin" and path.name.startswith("python") and places.holds(path.parent)
-    )
-
-
-def _is_common(path: Path, own: list[Path]) -> bool:
-    """A project or a home may itself be in such a place. What stands beside it is the user's."""
-    found = COMMON_PLACES.match(str(path))
-    if not found:
-        return False
-    depth = len(Path(found[0]).parts) + 1
-    return all(folder.parts[:depth] != path.parts[:depth] for folder in own)
+    arguments = programs.searched_paths(words) if program in ("grep", "rg") else words[1:]
+    names = [word.partition("=")[2] if word.startswith("-") else word for word in arguments]
+    names += words[:1] if "/" in words[0] else []
+    return [n for n in names if n and "\0" not in n and (n.strip("/") or program in WALKERS)]
 
 
 def git_calls(action: Action) -> list[list[str]]:
@@ -83,5 +71,4 @@ def pushes(action: Action) -> bool:
 def _commands(action: Action) -> Iterator[list[str]]:
     for command in action.script.commands if action.script else []:
         for tail in command.launched():
-            program, *arguments = [text for word in tail for text in expand(word, action)]
-            yield [os.path.basename(program), *arguments]
+            yield [text for word in tail for text in expand(word, action)]

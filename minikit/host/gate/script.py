@@ -83,6 +83,16 @@ def parse(source: str, home: str) -> Script:
     return script
 
 
+def syntax_tree(source: str) -> tuple[bytes, "Node"]:
+    """With the text that it was made from, which means the same to bash."""
+    import tree_sitter_bash
+    from tree_sitter import Language, Parser
+
+    # The parser would drop the dash of `git commit -F - <<EOF`.
+    text = source.replace(" -F - <<", r" -F \- <<").encode(errors="replace")
+    return text, Parser(Language(tree_sitter_bash.language())).parse(text).root_node
+
+
 def _rough_commands(source: str) -> list[Command]:
     """A second reading, too eager on purpose, so that deny rules see what the parser missed."""
     pieces = re.split(r"[;&|()`{}\n]", re.sub(r"\\\n|[\\'\"]", "", source[:MAX_LENGTH]))
@@ -96,18 +106,13 @@ class _Reader:
         self.source = b""  # of the script in hand, which may be an inner one
 
     def read(self, source: str, depth: int) -> None:
-        import tree_sitter_bash
-        from tree_sitter import Language, Parser
-
         if depth == 0 or len(source) > MAX_LENGTH:
             self.script.is_opaque = True
             return
         # Bash joins a word across a backslash-newline, and takes CR and the like as letters.
         odd = re.search(r"\S\\\n(\S|\n)|\n\\[^\n]|[\0-\x08\x0b-\x1f]", source)
-        # The parser would drop the dash of `git commit -F - <<EOF`.
-        source = source.replace(" -F - <<", r" -F \- <<")
-        outer, self.source = self.source, source.encode(errors="replace")
-        root = Parser(Language(tree_sitter_bash.language())).parse(self.source).root_node
+        outer = self.source
+        self.source, root = syntax_tree(source)
         margins = self.source[: root.start_byte] + self.source[root.end_byte :]
         self.script.is_opaque |= root.has_error or bool(odd) or bool(margins.strip())
         self._visit(root, depth)

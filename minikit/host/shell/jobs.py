@@ -5,6 +5,7 @@ import codecs
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from minikit.prompts import prompt
@@ -95,6 +96,8 @@ class Job:
         self.process = process
         self.output = output
         self.layout: Layout | None = None  # set if it is confined
+        self.was_confined = False  # it, or an earlier part of its line
+        self.withheld: list[Path] = []  # see Confinement
         self.notes: list[str] = []  # for the model, with the next report
         self.is_end_known = False  # to the model
         self.feed: Feed | None = None  # set while somebody watches

@@ -7,9 +7,7 @@ import signal
 import tempfile
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -23,7 +21,7 @@ from minikit.host.shell.sandbox.backends import (
     SandboxError,
     forced_choice,
 )
-from minikit.host.shell.sandbox.confinement import Confinement
+from minikit.host.shell.sandbox.confinement import Confinement, Part
 from minikit.prompts import prompt
 from minikit.workspace.undo.journal import Journal
 from typedefs import Emit, SetupError, ToolResult, text_block
@@ -32,6 +30,7 @@ if TYPE_CHECKING:  # the sandbox's modules are loaded when it starts, after the 
     from minikit.host.shell.network import Network
     from minikit.host.shell.sandbox.connection import Command
     from minikit.host.shell.sandbox.sandbox import Sandbox
+    from minikit.workspace.sandbox.view import View
 
 MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 kB
 JOB_WAIT_SECONDS = 2
@@ -75,7 +74,7 @@ class Shell:
         self._journal = journal
         self._ask = ask
         self._waited_for: list[str] = []  # the confined commands in the foreground
-        self._questions: set[Future[bool]] = set()
+        self._questions: set[asyncio.Task[object]] = set()
         self.environ = {**fence.variables(environ), **UNATTENDED, "PWD": str(cwd)}  # for commands
         self.network = network
         self._cwd = cwd
@@ -104,8 +103,11 @@ class Shell:
 
     @property
     def fence(self) -> Fence:
-        """The agent's, with room for the output that commands have saved."""
-        return self._fence.widened(self.scratch) if self._fence.is_closed else self._fence
+        """The agent's, with room for the output that commands have saved, and for their /tmp."""
+        if not self._fence.is_closed:
+            return self._fence
+        own_tmp = [Path(self._sandbox.home.tmp)] if self._sandbox and self._sandbox.home else []
+        return self._fence.widened(self.scratch, *own_tmp)
 
     def new_output_file(self) -> BinaryIO:
         return (self.scratch / f"output-{os.urandom(4).hex()}.txt").open("xb", buffering=0)
@@ -140,11 +142,16 @@ class Shell:
                 self._emit,
                 self.network,
                 self._journal,
-                partial(self._ask_from_thread, asyncio.get_running_loop()),
+                self._ask_about_change,
                 self._fence,
             )
         await self._sandbox.start(self._choice, self._backends)
         return self.backend_name
+
+    def view(self, confinement: Confinement) -> "View":
+        """What such a command would see. The sandbox must have started."""
+        assert self._sandbox
+        return self._sandbox.view(confinement)
 
     async def require_full_sandbox(self) -> None:
         await self.sandbox()
@@ -153,7 +160,7 @@ class Shell:
 
     async def run(
         self,
-        command: str,
+        command: str | Sequence[Part],
         timeout: float,
         background: bool = False,
         confinement: Confinement | None = None,
@@ -165,25 +172,34 @@ class Shell:
         Given a `confinement`, the command runs in the sandbox or not at all. If the caller is
         cancelled, `on_interrupt` is given what the command had printed.
         """
-        with self._open_to_questions(command) if confinement and not background else nullcontext():
-            try:
-                job = await self._start(self._bash(command), confinement)
-            except SandboxError as error:
-                return ToolResult.error(prompt("shell/sandbox_failed", reason=error))
-            except (OSError, ValueError) as error:
-                return ToolResult.error(prompt("shell/command_not_started", reason=error))
-            if background:
-                job_id = f"job{len(self._background) + 1}"
-                self._background[job_id] = job
-                return ToolResult.of(prompt("shell/job_started", id=job_id))
-            try:
-                code = await self._watch(job, timeout, on_output)
-            except asyncio.CancelledError:
-                if on_interrupt and job.output.tail():
-                    on_interrupt(self._report(job, prompt("shell/command_interrupted"), True))
-                raise
-        if code and confinement and confinement.hint and not confinement.is_trial:
-            job.notes.append(confinement.hint)
+        parts = [Part(command, confinement)] if isinstance(command, str) else command
+        job: Job | None = None
+        code: int | None = 0
+        for part in parts:
+            if code is None or part.operator == ("&&" if code else "||"):
+                continue
+            is_waited_for = part.confinement and not background
+            with self._open_to_questions(part.command) if is_waited_for else nullcontext():
+                try:
+                    job = await self._start(part, job)
+                except SandboxError as error:
+                    return ToolResult.error(prompt("shell/sandbox_failed", reason=error))
+                except (OSError, ValueError) as error:
+                    return ToolResult.error(prompt("shell/command_not_started", reason=error))
+                if background:
+                    job_id = f"job{len(self._background) + 1}"
+                    self._background[job_id] = job
+                    return ToolResult.of(prompt("shell/job_started", id=job_id))
+                try:
+                    code = await self._watch(job, timeout, on_output)
+                except asyncio.CancelledError:
+                    if on_interrupt and job.output.tail():
+                        on_interrupt(self._report(job, prompt("shell/command_interrupted"), True))
+                    raise
+            limits = part.confinement
+            if code and limits and limits.hint and not limits.is_trial:
+                job.notes.append(limits.hint)
+        assert job
         if code is None:
             status = prompt("shell/command_timed_out", seconds=f"{timeout:g}")
             return self._report(job, status, is_error=True)
@@ -200,19 +216,13 @@ class Shell:
             for question in [] if self._waited_for else list(self._questions):
                 question.cancel()
 
-    def _ask_from_thread(self, loop: asyncio.AbstractEventLoop, reason: str) -> bool:
-        async def ask() -> bool:
-            if not (self._ask and self._waited_for):
-                return False
-            return await self._ask(reason, self._waited_for[-1])
-
-        self._questions.add(question := asyncio.run_coroutine_threadsafe(ask(), loop))
-        try:
-            return question.result()
-        except CancelledError:
+    async def _ask_about_change(self, reason: str) -> bool:
+        question = asyncio.current_task()
+        if not (self._ask and self._waited_for and question):
             return False
-        finally:
-            self._questions.discard(question)
+        self._questions.add(question)
+        question.add_done_callback(self._questions.discard)
+        return await self._ask(reason, self._waited_for[-1])
 
     def stopped(self, result: ToolResult) -> str | None:
         """What the sandbox seems to have stopped, and the flag that would allow it.
@@ -287,7 +297,9 @@ class Shell:
         pieces = [command[at : at + size] for at in range(0, len(command), size)]
         return ["bash", "-c", 'eval "set --; $(printf %s "$@")"', "bash", *pieces]
 
-    async def _start(self, argv: list[str], confinement: Confinement | None) -> Job:
+    async def _start(self, part: Part, earlier: Job | None) -> Job:
+        """The parts of a line are reported together, so it goes on where the `earlier` left off."""
+        argv, confinement = self._bash(part.command), part.confinement
         reader, writer = os.pipe()
         process: asyncio.subprocess.Process | Command
         try:
@@ -304,8 +316,11 @@ class Shell:
             raise
         finally:
             os.close(writer)
-        job = Job(process, reader, Output(self.new_output_file))
-        job.layout = layout
+        job = Job(process, reader, earlier.output if earlier else Output(self.new_output_file))
+        job.layout, job.was_confined = layout, bool(layout or (earlier and earlier.was_confined))
+        job.notes = earlier.notes if earlier else []
+        job.withheld = [*(earlier.withheld if earlier else ())]
+        job.withheld += confinement.withheld if confinement else ()
         self._jobs.append(job)
         return job
 
@@ -350,14 +365,17 @@ class Shell:
     ) -> ToolResult:
         output = job.take_output()
         parts, job.notes = [status, output, *job.notes], []
-        hosts = self.network.take_denials(output) if self.network and job.layout else []
+        hosts = self.network.take_denials(output) if self.network and job.was_confined else []
         if hosts:
             parts.append(prompt("shell/hosts_refused", hosts=", ".join(hosts)))
-        listener = self._sandbox and job.layout and self._sandbox.listener
+        listener = self._sandbox and job.was_confined and self._sandbox.listener
         reason = None
         if refusals := " ".join(listener.take_refusals() if listener else []):
             parts.append(prompt("shell/change_refused", reasons=refusals))
             reason = f"The sandbox refused a change. {refusals}"
+        elif names := ", ".join(map(str, job.withheld[:3])):
+            parts.append(prompt("shell/paths_withheld", paths=names))
+            reason = prompt("shell/cure_withheld", paths=names)
         elif job.layout:
             from minikit.host.shell.sandbox.symptoms import diagnose, refused_hosts
 
@@ -367,6 +385,8 @@ class Shell:
                 is_trial = job.layout.is_trial
                 parts.append(prompt("shell/trial_stopped" if is_trial else "shell/sandbox_stopped"))
             reason = refused_hosts(hosts) if hosts else reason
+        if self._sandbox and job.was_confined:
+            self._sandbox.tell_of_installations()
         text = "\n".join(filter(None, parts)) or prompt("shell/no_output")
         result = ToolResult([text_block(text)], is_error=is_error, is_waiting=is_waiting)
         if reason:

@@ -6,9 +6,10 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from minikit.workspace.sandbox.guard import Bounds
 from minikit.workspace.undo.journal import Kind, Step
 
 # Each call has its numbers on x86_64 and on aarch64, what it does, and a letter for each argument:
@@ -44,11 +45,17 @@ CALLS: dict[str, tuple[int, int | None, Kind, str]] = {
     "utimes": (235, None, "mode", "p"),
     "utimensat": (280, 88, "mode", "dp-f"),
 }
+CONNECT, BIND, KILL = (42, 49, 62) if os.uname().machine == "x86_64" else (203, 200, 129)
 LEAVING: dict[Kind, Kind] = {"move": "remove", "replace": "remove", "link": "write"}
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_SYMLINK_FOLLOW = -100, 0x100, 0x400
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
-PATH_BYTES, MAX_LINKS = 4096, 40
+PATH_BYTES, ADDRESS_BYTES, MAX_LINKS = 4096, 128, 40
+# What shows that an environment, a package or a program is being installed.
+INSTALLED = re.compile(
+    r"/(pyvenv\.cfg|conda-meta|site-packages/[^/]+\.dist-info|lib/node_modules/[^/.][^/]*"
+    r"|(\.local|\.cargo|go)/bin/[^/.]+)$"
+)
 
 READ_MEMORY = ctypes.PyDLL(None, use_errno=True).process_vm_readv
 ONE, NO_FLAGS, SPAN = ctypes.c_long(1), ctypes.c_long(0), struct.Struct("PN")
@@ -79,8 +86,10 @@ def forms(machine: str) -> dict[int, Form]:
 class Reader:
     """Reads stopped calls, one at a time, and resolves their paths as their processes see them."""
 
-    def __init__(self, matters: Callable[[str], bool]) -> None:
-        self._matters = matters
+    def __init__(self, bounds: Bounds, installed: set[str]) -> None:
+        self.installed = installed  # it adds the paths that match INSTALLED
+        self._bounds = bounds
+        self._matters = bounds.watches
         self._forms = forms(os.uname().machine)
         self._buffer = ctypes.create_string_buffer(PATH_BYTES)
         self._span = SPAN.pack(ctypes.addressof(self._buffer), PATH_BYTES)
@@ -100,6 +109,11 @@ class Reader:
         else:
             follows = kind in ("write", "mode") and not flags & AT_SYMLINK_NOFOLLOW
         path = self._path(thread, arguments, *places[0], follows)
+        if is_open and not flags & WRITING:
+            is_file = self._bounds.hides(path) and stat.S_ISREG(_mode_of(path))
+            return [Step("read", path)] if is_file and not flags & os.O_PATH else []
+        if INSTALLED.search(path):
+            self.installed.add(path)
         if len(places) == 1:
             if kind == "symlink":
                 self.real_folders.clear()
@@ -107,14 +121,24 @@ class Reader:
             return [Step(kind, path)] if works else []
 
         target = self._path(thread, arguments, *places[1], False)
+        if INSTALLED.search(target):
+            self.installed.add(target)
         if flags & RENAME_EXCHANGE or not stat.S_ISREG(_mode_of(f"/proc/{thread}/root{path}")):
             self.real_folders.clear()
         if not self._matters(path) and not self._matters(target):
             return []
         steps = _link(path, target) if kind == "link" else _move(path, target, flags)
-        if not self._matters(target):  # what gets a name elsewhere could be changed there unseen
+        if not self._bounds.covers(target):  # under that name it could be changed unseen
             steps = (Step(LEAVING[step.kind], step.path) for step in steps)
         return [step for step in steps if self._matters(step.path)]
+
+    def address(self, thread: int, arguments: Sequence[int]) -> bytes:
+        """Of a call to `connect` or `bind`."""
+        return self._read(thread, arguments[1]).raw[: min(arguments[2] & 0xFFFF, ADDRESS_BYTES)]
+
+    def real_path(self, thread: int, name: str) -> str:
+        start = "" if name.startswith("/") else os.readlink(f"/proc/{thread}/cwd").rstrip("/")
+        return self._resolve(thread, start, name, follows=True)
 
     def _read(self, thread: int, address: int) -> "ctypes.Array[ctypes.c_char]":
         """It stops short at the end of the process's memory."""

@@ -60,7 +60,7 @@ class NamedPaths:
     """Included files, folders of hooks, the targets of linked hooks, and scripts."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self._environ = environ
+        self.environ = environ
         # By repository: the files that the answer came from, their state, and the answer.
         self._known: dict[str, tuple[list[Path], list[object], list[str]]] = {}
 
@@ -69,7 +69,7 @@ class NamedPaths:
         known = self._known.get(root)
         if known and _states(known[0]) == known[1]:
             return known[2]
-        git = Git.at(Path(root), self._environ)
+        git = Git.at(Path(root), self.environ)
         if git is None:
             return []
         sources, named = [git.folder / "HEAD"], set[Path]()
@@ -80,7 +80,7 @@ class NamedPaths:
         return paths
 
     def _named(self, git: Git, sources: list[Path]) -> Iterator[Path]:
-        user, common = home(self._environ), common_folder(git.folder)
+        user, common = home(self.environ), common_folder(git.folder)
         sources += [common / "config", git.folder / "config.worktree", user / ".gitconfig"]
         hooks = [common / "hooks"]
         listing = os.fsdecode(git.run("config", "--list", "--show-origin", "-z"))

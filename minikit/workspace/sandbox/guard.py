@@ -6,7 +6,7 @@ carelessness, and the mounts and Landlock remain the boundary.
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -16,6 +16,7 @@ from minikit.common.fence import Caller
 from minikit.common.git import Git
 from minikit.common.paths import folders_of, is_git_folder, is_within
 from minikit.workspace.sandbox.git_settings import NamedPaths, risky_settings
+from minikit.workspace.sandbox.view import entry_of_tmp, is_shown
 from minikit.workspace.undo.journal import Step
 
 HISTORY = re.compile(r"/(objects|refs|logs|reftable)(/|$)|/(HEAD|packed-refs)$")
@@ -33,29 +34,52 @@ class Bounds:
     git_folders: tuple[str, ...]  # of those repositories
     closed: tuple[str, ...]  # to every program
     denied: tuple[str, ...]  # likewise, as the regular expressions of deny rules
-    scratch: str  # which is neither guarded nor recorded
+    private: tuple[str, ...]  # the agent's own folders, which are neither guarded nor recorded
     is_recorded: bool  # false for the user's own command
+    has_mounts: bool  # without, the listener also guards /tmp, modes and the network
+    is_trial: bool
+    is_fenced: bool
+    sockets: tuple[str, ...]  # the folders whose Unix sockets may be used
+    lent: tuple[str, ...]  # see View
+    places: dict[str, bool]  # likewise, but only those that no mount and no Landlock rule hides
+    tracked: tuple[str, ...]  # the hidden ones that git may still read
 
     @cached_property
-    def _prefixes(self) -> tuple[str, ...]:
+    def _prefixes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         tops = (*self.folders, *self.for_git, *self.git_folders)
-        return tuple(f"{top.rstrip('/')}/" for top in tops)
+        covered, private = ([f"{p.rstrip('/')}/" for p in each] for each in (tops, self.private))
+        return tuple(covered), tuple(private)
 
     def covers(self, path: str) -> bool:
-        inside = f"{path}/"
-        return inside.startswith(self._prefixes) and not inside.startswith(f"{self.scratch}/")
+        """Whether changes to it are recorded."""
+        inside, (covered, private) = f"{path}/", self._prefixes
+        return inside.startswith(covered) and not inside.startswith(private)
+
+    def hides(self, path: str) -> bool:
+        return bool(self.places) and not is_shown(path, self.places)
+
+    def watches(self, path: str) -> bool:
+        if self.has_mounts:
+            return self.covers(path) or self.hides(path)
+        return not f"{path}/".startswith(self._prefixes[1])
 
 
 class Refusal(Exception):
-    def __init__(self, reason: str, is_question: bool = False) -> None:
+    def __init__(self, reason: str, question: str = "") -> None:
         self.reason = reason  # a sentence; if it is empty, nobody is told
-        self.is_question = is_question  # whether the user's yes lifts it
+        self.question = question  # if a yes lifts it; those with the same one share the answer
 
 
 class Guard:
     def __init__(
-        self, bounds: Bounds, named: NamedPaths, environ: Mapping[str, str], inside: Caller
+        self,
+        bounds: Bounds,
+        named: NamedPaths,
+        environ: Mapping[str, str],
+        inside: Caller,
+        claims: Callable[[str], bool],
     ) -> None:
+        self._claims = claims
         self.bounds = bounds
         self._denied = [re.compile(pattern) for pattern in bounds.denied]
         self._inside = inside
@@ -70,19 +94,41 @@ class Guard:
 
     def objections(self, step: Step, thread: int) -> Iterator[Refusal]:
         bounds, path = self.bounds, step.path
-        if is_within(path, bounds.git_folders):
-            if not self._is_git(thread) and (HISTORY.search(path) or not self._is_helper(thread)):
-                yield Refusal(f"Only git may change {path}.")
-        elif is_within(path, bounds.closed):
+        if bounds.hides(path) and not (is_within(path, bounds.tracked) and self._is_git(thread)):
+            yield Refusal("")  # the command's own error says enough
+        elif step.kind != "read":
+            is_covered = bounds.covers(path)
+            yield from self._in_project(step, thread) if is_covered else self._elsewhere(step)
+
+    def _elsewhere(self, step: Step) -> Iterator[Refusal]:
+        """Landlock cannot stop a change of mode, nor tell which files in /tmp are the agent's."""
+        bounds, entry = self.bounds, entry_of_tmp(step.path)
+        if bounds.has_mounts:
+            return
+        if entry is None or entry in bounds.lent or bounds.is_trial:
+            if entry or (step.kind == "mode" and not is_within(step.path, ["/dev"])):
+                yield Refusal("")
+        elif not self._claims(entry):
+            reason = f"The agent did not make {entry}, and undo does not cover it."
+            yield Refusal(reason, question=entry)
+
+    def _in_project(self, step: Step, thread: int) -> Iterator[Refusal]:
+        bounds, path = self.bounds, step.path
+        is_in_git = is_within(path, bounds.git_folders)
+        if not is_in_git and is_within(path, bounds.closed):
             yield Refusal(f"{path} is protected.")
-        elif self._is_denied(path):
+        elif not is_in_git and self._is_denied(path):
             yield Refusal(f"A deny rule covers {path}.")
-        elif self._is_for_git(path) and not self._is_git(thread):
-            yield Refusal(f"Only git may change {path}.")
         for reason in self._programs(step):
             # git-lfs tries to install its hooks whenever it runs, and does without them.
             is_lfs = self._program(thread) == "git-lfs"
-            yield Refusal("") if is_lfs else Refusal(reason, is_question=True)
+            yield Refusal("") if is_lfs else Refusal(reason, question="programs")
+            return
+        if (is_in_git or self._is_for_git(path)) and not self._is_git(thread):
+            is_helping = is_in_git and not HISTORY.search(path) and self._is_helper(thread)
+            if not is_helping:
+                question = "" if bounds.is_fenced else "history" if is_in_git else "set-up"
+                yield Refusal(f"Only git may change {path}.", question)
 
     def _is_denied(self, path: str) -> bool:
         found = (rule.fullmatch(path) or rule.fullmatch(f"{path}/") for rule in self._denied)
@@ -175,8 +221,9 @@ class Guard:
         bounds = self.bounds
         with suppress(OSError):
             path = os.readlink(f"/proc/{thread}/exe")
-            is_writable = is_within(path, (*bounds.folders, *bounds.for_git, bounds.scratch))
-            if not is_writable and os.path.samefile(path, f"/proc/{thread}/exe"):
+            is_writable = is_within(path, (*bounds.folders, *bounds.for_git, *bounds.private))
+            # By inode alone, since an overlay shows a toolchain on a device of its own.
+            if not is_writable and os.stat(path).st_ino == os.stat(f"/proc/{thread}/exe").st_ino:
                 return os.path.basename(path)
         return ""
 

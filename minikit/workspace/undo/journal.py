@@ -27,7 +27,7 @@ from minikit.workspace.undo.versions import (
     status_of,
 )
 
-Kind = Literal["mkdir", "symlink", "write", "remove", "replace", "move", "link", "mode"]
+Kind = Literal["mkdir", "symlink", "write", "remove", "replace", "move", "link", "mode", "read"]
 
 
 class Step(NamedTuple):

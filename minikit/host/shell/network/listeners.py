@@ -2,9 +2,11 @@
 
 import socket
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from minikit.workspace.sandbox.sockets import sockets_of
 
 Listeners = dict[int, list[str]]  # for each port, the loopback addresses that lead to it
 
@@ -24,11 +26,22 @@ REQUEST_DUMP = 0x301
 REQUEST = struct.Struct("=IHH8x BB2xI48x")  # nlmsghdr, inet_diag_req_v2
 HEADER = struct.Struct("=IH10x")  # nlmsghdr: length and type
 SOURCE = struct.Struct("!4xH2x16s")  # inet_diag_msg: port and address
+INODE = struct.Struct("=68xI")  # the same
 
 
 def in_host() -> Listeners:
     """By netlink, which takes 0.1 ms where /proc/net/tcp takes 10. Raises OSError."""
-    return _by_port(pair for family in (socket.AF_INET, socket.AF_INET6) for pair in _dump(family))
+    return _by_port((address, port) for address, port, _ in _in_host())
+
+
+def sockets_on(port: int) -> set[int]:
+    """The inodes of those that listen on it, in the host."""
+    return {inode for _, number, inode in _in_host() if number == port}
+
+
+def is_served_by(processes: Callable[[], Collection[int]], port: int) -> bool:
+    listening = sockets_on(port)
+    return bool(listening) and listening <= sockets_of(processes())
 
 
 def in_sandbox(pid: int) -> Listeners:
@@ -56,7 +69,11 @@ def _rows(pid: int, table: str) -> list[list[str]]:
     return []
 
 
-def _dump(family: socket.AddressFamily) -> Iterator[tuple[str, int]]:
+def _in_host() -> list[tuple[str, int, int]]:
+    return [*_dump(socket.AF_INET), *_dump(socket.AF_INET6)]
+
+
+def _dump(family: socket.AddressFamily) -> Iterator[tuple[str, int, int]]:
     request = REQUEST.pack(
         REQUEST.size, SOCK_DIAG_BY_FAMILY, REQUEST_DUMP, family, socket.IPPROTO_TCP, 1 << TCP_LISTEN
     )
@@ -69,7 +86,8 @@ def _dump(family: socket.AddressFamily) -> Iterator[tuple[str, int]]:
                     return
                 port, address = SOURCE.unpack_from(data, HEADER.size)
                 size = 4 if family == socket.AF_INET else 16
-                yield socket.inet_ntop(family, address[:size]), port
+                [inode] = INODE.unpack_from(data, HEADER.size)
+                yield socket.inet_ntop(family, address[:size]), port, inode
                 data = data[length:]
 
 

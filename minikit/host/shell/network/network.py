@@ -1,9 +1,11 @@
 """One agent's network, which outlives any one start of its sandbox."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
-from minikit.host.shell.network.access import Access, AskHost
+from minikit.host.shell.network.access import Access, Address, AskHost
 from typedefs import Emit
 
 if TYPE_CHECKING:
@@ -24,7 +26,8 @@ class Network:
         self._environ = environ
         self._emit = emit
         self._loopback: Loopback | None = None
-        self._variables: dict[str, str] = {}
+        self._port: int | None = None  # the proxy's
+        self._stop_proxy = AsyncExitStack()  # where it listens in the host
 
     @property
     def is_asking(self) -> bool:
@@ -47,14 +50,37 @@ class Network:
 
         await self._detach()
         self._loopback = Loopback(self._access, make_socket, pid, self._emit)
-        port = await self._loopback.start(Proxy(self._access, self._environ, make_socket).serve)
-        self._variables = proxy_variables(port, self._environ)
+        proxy = Proxy(self._access, self._environ, make_socket)
+        self._port = await self._loopback.start(proxy.serve)
 
-    async def before_command(self) -> dict[str, str]:
+    async def attach_without_namespace(self, processes: Callable[[], Collection[int]]) -> None:
+        """Its commands share the host's loopback, and the listener judges their connections."""
+        from minikit.host.shell.network.listeners import is_served_by
+        from minikit.host.shell.network.proxy import Proxy
+        from minikit.host.shell.network.streams import Connections, make_host_socket
+
+        await self._detach()
+        connections, is_inside = Connections(), partial(is_served_by, processes)
+        proxy = Proxy(self._access, self._environ, make_host_socket, is_inside)
+        server = await connections.listen(make_host_socket, "127.0.0.1", 0, proxy.serve)
+        self._stop_proxy.push_async_callback(connections.close)
+        self._stop_proxy.callback(server.close)
+        self._port = server.sockets[0].getsockname()[1]
+
+    async def permits(self, port: int) -> bool:
+        """Whether a command that shares the host's loopback may connect to that port."""
+        from minikit.host.shell.network.listeners import sockets_on
+
+        address = Address("127.0.0.1", port)
+        if port == self._port or self._access.is_listed(address):
+            return True
+        return bool(sockets_on(port)) and await self._access.permits(address)
+
+    async def before_command(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables to add to a command's environment."""
         if self._loopback is not None:
             await self._loopback.mirror_host()
-        return dict(self._variables)
+        return proxy_variables(self._port, environ) if self._port else {}
 
     async def withdraw_questions(self) -> None:
         await self._access.withdraw_questions()
@@ -64,7 +90,8 @@ class Network:
         await self.withdraw_questions()
 
     async def _detach(self) -> None:
-        loopback, self._loopback, self._variables = self._loopback, None, {}
+        loopback, self._loopback, self._port = self._loopback, None, None
+        await self._stop_proxy.aclose()
         if loopback is not None:
             await loopback.close()
 

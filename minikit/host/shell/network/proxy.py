@@ -7,7 +7,7 @@ import asyncio
 import socket
 import ssl
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from http import HTTPStatus
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
@@ -64,7 +64,15 @@ class Peer:
 
 
 class Proxy:
-    def __init__(self, access: Access, environ: Mapping[str, str], inside: MakeSocket) -> None:
+    def __init__(
+        self,
+        access: Access,
+        environ: Mapping[str, str],
+        inside: MakeSocket,
+        is_inside: Callable[[int], bool] = lambda port: True,
+    ) -> None:
+        """`is_inside` tells the ports of the commands' servers, if they share the host's."""
+        self._is_inside = is_inside
         self._access = access
         self._environ = environ
         self._inside = inside
@@ -109,7 +117,8 @@ class Proxy:
         """To a program that ignores NO_PROXY, localhost still means the sandbox first."""
         if address.host in LOOPBACK:
             with suppress(OSError):
-                return await connect(self._inside, ("127.0.0.1", "::1"), address.port)
+                if await asyncio.to_thread(self._is_inside, address.port):
+                    return await connect(self._inside, ("127.0.0.1", "::1"), address.port)
         return None
 
     async def _connect_outside(self, address: Address, upstream: SplitResult | None) -> Stream:

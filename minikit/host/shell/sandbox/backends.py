@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from minikit.host.shell.helpers import Helper
-from minikit.host.shell.sandbox.seccomp import ARCHITECTURES, build_filter
+from minikit.host.shell.sandbox.seccomp import ARCHITECTURES, build_filter, build_listening_filter
 from typedefs import SetupError
 
 VARIABLE = "MINI_AGENT_SANDBOX_BACKEND"
@@ -18,8 +18,18 @@ NO_FULL_SANDBOX = (
     "Use Linux 6.2 or later, with Landlock on and namespaces allowed, and install bubblewrap."
 )
 
-# The Landlock ABIs that first allow renames across folders, stop truncation, and judge sockets.
-RENAME_ABI, TRUNCATE_ABI, UNIX_SOCKET_ABI = 2, 3, 9
+NO_NAMESPACES = (
+    "User namespaces are off here, so commands share your /tmp and your ports, and cannot install "
+    "into your toolchains."
+)
+NO_LISTENER = (
+    "Here the sandbox cannot watch what commands change, so /undo covers only the files that git "
+    "lists, and git asks before it writes."
+)
+NEITHER = "Here the sandbox has no namespaces and no listener, so commands ask and have no network."
+
+# The Landlock ABIs that first judge renames across folders, truncation, signals and sockets.
+RENAME_ABI, TRUNCATE_ABI, SIGNAL_ABI, UNIX_SOCKET_ABI = 2, 3, 6, 9
 
 # bubblewrap only makes the namespaces. The supervisor does the mounts, as on the other back end.
 # No --die-with-parent, which watches one thread: the supervisor ends when its socket closes.
@@ -59,12 +69,33 @@ class Backend:
         """What goes before the supervisor's command line."""
         return [self.bwrap, *BWRAP_OPTIONS, "--"] if self.bwrap else []
 
-    def seccomp_filter(self) -> bytes:
-        return build_filter(
-            os.uname().machine,
+    def shortcomings(self, has_listener: bool) -> str:
+        """For the user. Empty for the full sandbox."""
+        if has_listener:
+            return "" if self.has_namespaces else NO_NAMESPACES
+        return NO_LISTENER if self.has_namespaces else NEITHER
+
+    def filters(self, has_listener: bool, hides_files: bool) -> tuple[bytes, bytes]:
+        """One that refuses calls, and one that stops them for the listener, if there is one."""
+        machine, has_unix = os.uname().machine, self.abi >= UNIX_SOCKET_ABI
+        has_signals = self.has_namespaces or self.abi >= SIGNAL_ABI
+        refusing = build_filter(
+            machine,
             inet=self.has_namespaces,
-            unix=self.abi >= UNIX_SOCKET_ABI,
+            unix=has_unix,
             tracing=self.abi > 0,  # or one command could take over another with more rights
+            signals=has_signals,
+            has_listener=has_listener,
+        )
+        if not has_listener:
+            return refusing, b""
+        connects = not (self.has_namespaces and has_unix)
+        return refusing, build_listening_filter(
+            machine,
+            reads=hides_files,
+            connects=connects,
+            binds=not self.has_namespaces,
+            signals=not has_signals,
         )
 
 

@@ -6,7 +6,7 @@ import marshal
 import os
 import socket
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -57,17 +57,16 @@ class Connection:
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._commands: dict[int, Command] = {}
 
-    async def open(self, store: str, caches: Sequence[str]) -> list[bool]:
-        """Says of each cache whether it got an overlay. Close it even if this fails."""
+    async def open(self, store: str, overlays: Mapping[str, str]) -> list[bool]:
+        """Says of each overlay whether it could be made. Close it even if this fails."""
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self.is_alive = True
         setup = {
             "abi": self._backend.abi,
             "own_namespaces": self._backend.own_namespaces,
-            "seccomp": self._backend.seccomp_filter(),
             "store": os.fsencode(store),
-            "caches": [os.fsencode(path) for path in caches],
+            "overlays": [tuple(map(os.fsencode, pair)) for pair in overlays.items()],
         }
         self._channel.send(marshal.dumps(setup))
         argv, code = self._backend.supervisor.prepare()

@@ -8,7 +8,7 @@ import struct
 
 from minikit.host.shell.sandbox.kernel import CLONE_NEWNS, call
 
-MS_NOSUID, MS_REC, MS_PRIVATE = 2, 1 << 14, 1 << 18
+MS_NOSUID, MS_REMOUNT, MS_REC, MS_PRIVATE = 2, 32, 1 << 14, 1 << 18
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
 OPEN_TREE_CLONE, MOVE_MOUNT_F_EMPTY_PATH = 1, 4
 READ_ONLY, NO_DEVICES = 1, 4
@@ -29,6 +29,7 @@ VISIBLE = "visible"  # read-only
 PROTECTED = "protected"  # read-only, and shows what the layers before it put there
 EMPTY = "empty"  # a folder or a file with nothing in it
 UNREADABLE = "unreadable"  # as EMPTY, but opening a file fails
+LINK = "link"  # a symbolic one, if nothing is there
 Layer = tuple[str, bytes, bytes]
 
 
@@ -41,9 +42,9 @@ def mount_new(kind: bytes, target: bytes, options: bytes | None = None) -> None:
     call("mount", kind, target, kind, MS_NOSUID, options)
 
 
-def prepare_store(store: bytes, caches: list[bytes]) -> list[bool]:
-    """Makes what all commands share. Says of each cache whether it got an overlay."""
-    for name in (b"tmp", b"dev", b"dev/pts", b"shm", b"trial"):
+def prepare_store(store: bytes, overlays: list[tuple[bytes, bytes]]) -> list[bool]:
+    """Makes what all commands share. Says of each overlay whether it could be made."""
+    for name in (b"dev", b"dev/pts", b"shm", b"trial"):
         os.makedirs(store + b"/" + name, exist_ok=True)
     mount_new(b"tmpfs", store + b"/shm")
     mount_new(b"tmpfs", store + b"/dev", b"mode=755")
@@ -54,7 +55,12 @@ def prepare_store(store: bytes, caches: list[bytes]) -> list[bool]:
         _attach(_copy(device, READ_ONLY), store + device)  # root owns them, and could chmod them
     for name, target in DEVICE_LINKS.items():
         os.symlink(target, store + b"/dev/" + name)
-    return [_overlay(cache, b"%s/cache%d" % (store, n)) for n, cache in enumerate(caches)]
+    return [_overlay(lower, folder) for lower, folder in overlays]
+
+
+def refresh(overlay: bytes) -> None:
+    """Has it forget the names that it has looked up, so that it shows what the user has changed."""
+    call("mount", None, overlay + b"/merged", None, MS_REMOUNT | MS_NOSUID, None)
 
 
 def arrange(layers: list[Layer], pinned: list[bytes], store: bytes) -> None:
@@ -85,9 +91,13 @@ def _stack(layers: list[Layer], pinned: list[bytes], store: bytes, held: list[in
         _restrict(AT_FDCWD, b"/", READ_ONLY, AT_RECURSIVE)
 
     to_seal = []  # once the mount points in them have been made
-    for (kind, _, target), tree in zip(layers, trees, strict=True):
+    for (kind, source, target), tree in zip(layers, trees, strict=True):
         if tree is not None:
             _attach(os.dup(tree), target)
+        elif kind == LINK:
+            if not os.path.lexists(target):
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                os.symlink(source, target)
         elif not os.path.lexists(target):
             continue  # an earlier layer hides it
         elif kind == PROTECTED:
@@ -125,8 +135,10 @@ def _overlay(lower: bytes, folder: bytes) -> bool:
         options = b"lowerdir=%s,upperdir=%s,workdir=%s" % tuple(
             b"/proc/self/fd/%d" % end for end in ends
         )
+        # Unless it is volatile, its end would flush the whole disk.
+        options += b",volatile,index=off" + b",userxattr" * bool(os.geteuid())
         try:
-            mount_new(b"overlay", folder + b"/merged", options + b",userxattr" * bool(os.geteuid()))
+            mount_new(b"overlay", folder + b"/merged", options)
         finally:
             for end in ends:
                 os.close(end)
@@ -157,7 +169,10 @@ def _attach(tree: int, target: bytes) -> None:
             if os.path.isdir(tree):
                 os.makedirs(target, exist_ok=True)
             else:
+                os.makedirs(os.path.dirname(target), exist_ok=True)
                 os.close(os.open(target, os.O_CREAT))
         call("move_mount", tree, b"", AT_FDCWD, target, MOVE_MOUNT_F_EMPTY_PATH)
+    except OSError as error:
+        raise OSError(f"{os.fsdecode(target)}: {error}") from None
     finally:
         os.close(tree)

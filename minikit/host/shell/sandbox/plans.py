@@ -1,73 +1,90 @@
 """Turns a layout into the mounts and Landlock rules that the supervisor applies."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator
 
 from minikit.common.paths import folders_of, is_within
 from minikit.host.shell.sandbox import mounts
-from minikit.host.shell.sandbox.layout import Layout, outermost
+from minikit.host.shell.sandbox.layout import Layout
+from minikit.workspace.sandbox.folders import SHARED_MEMORY, TMP
 
-TMP, SHARED_MEMORY = "/tmp", "/dev/shm"
+Layer = tuple[str, str, str]
 
 
-def with_mounts(layout: Layout, store: str, overlays: Mapping[str, str]) -> dict[str, object]:
-    """`overlays` gives, for each of the user's caches, the folder to show in its place."""
-    writable = layout.writable
-    private = {TMP: f"{store}/tmp", SHARED_MEMORY: f"{store}/shm", **overlays}
+def with_mounts(layout: Layout, store: str, overlaid: Collection[str]) -> dict[str, object]:
+    """`overlaid` are the toolchains whose overlays could be made."""
+    view, home, writable = layout.view, layout.view.home, layout.writable
+    private = {TMP: home.tmp, SHARED_MEMORY: f"{store}/shm", **home.mounted}
     private = {path: source for path, source in private.items() if not is_within(path, writable)}
-    lent = _lent_from_tmp(layout) if TMP in private else []
+    private |= {f: f for root, f in home.private.items() if root not in home.mounted}
+    private |= {home.pythons: home.pythons, home.tmp: home.tmp}  # as the user would name them
     kept = layout.protected | layout.unwritable
-    links = set(filter(os.path.islink, layout.unreadable))
-    hidden = layout.hidden | {store}
+    unreadable = layout.unreadable.difference(layout.bounds.tracked if layout.bounds else ())
+    links = set(filter(os.path.islink, unreadable))
+    hidden = {path for path in view.hidden if view.shows(os.path.dirname(path))} - private.keys()
+    hidden |= {store, *(view.lent - view.places.keys())}
 
     # Of two layers at one path, the later wins.
     write = mounts.DISCARDING if layout.is_trial else mounts.WRITABLE
-    layers = [(mounts.VISIBLE, f"{store}/dev", "/dev")]
-    layers += [(mounts.VISIBLE, path, path) for path in lent]
+    layers: list[Layer] = [(mounts.VISIBLE, f"{store}/dev", "/dev")]
     layers += [(write, source, path) for path, source in private.items()]
+    layers += [(mounts.EMPTY, "", path) for path in sorted(hidden)]
+    if (user := home.toolchains.home) != home.real(user):
+        layers.append((mounts.LINK, home.real(user), user))
+    layers += _shown(layout, overlaid, write)
     layers += [(write, path, path) for path in writable]
     layers += [(mounts.PROTECTED, "", p) for p in kept | links if is_within(p, writable)]
     layers += [(mounts.PROTECTED, "", p) for p in writable if is_within(p, layout.unwritable)]
-    layers += [(mounts.EMPTY, "", path) for path in hidden]
-    layers += [(mounts.UNREADABLE, "", path) for path in layout.unreadable - links]
+    layers += [(mounts.UNREADABLE, "", path) for path in unreadable - links]
     layers.sort(key=lambda layer: layer[2].rstrip("/").count("/"))
     if layout.is_fenced:  # last, so that a link swapped into their paths finds all else hidden
         layers.sort(key=lambda layer: layer[0] == mounts.PROTECTED)
 
-    # Renaming a folder above a denied path would take it out from under its rule.
-    above = {parent for path in kept | hidden | layout.unreadable for parent in folders_of(path)}
-    pinned = sorted(path for path in above - set(writable) if is_within(path, writable))
-    # Landlock's rule for /tmp also covers what is lent to it, where sockets of the user's may be.
-    shared = [TMP] if lent else []
+    # Renaming a folder above a denied path would take it out from under its rule, and renaming
+    # one above the project would take that out from under the listener.
+    above = {parent for path in kept | hidden | unreadable for parent in folders_of(path)}
+    pinned = [path for path in above - set(writable) if is_within(path, writable)]
     return {
         "layers": [(kind, os.fsencode(source), os.fsencode(path)) for kind, source, path in layers],
-        "pinned": _encoded(pinned),
-        "writable": _encoded({*writable, *private} - {*shared}),
-        "shared": _encoded(shared),
+        "pinned": _encoded(sorted([*pinned, *view.make_mount_points()])),
+        "writable": _encoded(sorted({*writable, *private})),
+        "shared": [],
         "readable": [],
         "unreadable": [],
         "unwritable": [],
     }
 
 
+def _shown(layout: Layout, overlaid: Collection[str], write: str) -> Iterator[Layer]:
+    view, home = layout.view, layout.view.home
+    for path in view.shown:
+        if path in overlaid:
+            yield write, f"{home.overlays[path]}/merged", path
+        elif path in home.mounted:  # tools must still be able to write there
+            yield mounts.DISCARDING, path, path
+        elif os.path.exists(path) and not (path in home.overlays and path in home.stores):
+            yield mounts.VISIBLE, os.path.realpath(path), path
+
+
 def without_mounts(layout: Layout, temporary: str) -> dict[str, object]:
-    """For Landlock alone. It cannot discard writes, so a trial may write only in `temporary`."""
+    """For Landlock alone. It cannot discard writes, so a trial may not write in the project."""
+    view, home = layout.view, layout.view.home
+    private = [home.pythons, *home.private.values()]
     writable = [temporary] if layout.is_trial else layout.writable
+    readable = [*layout.writable, *private, *view.shown, *home.clean_settings]
+    hidden = {*layout.unreadable, *view.hidden}
     kept = layout.unwritable | {path for path in layout.protected if path.endswith("/.git")}
+    shared = [SHARED_MEMORY]
+    if layout.bounds:  # the listener guards what is in these
+        hidden = {path for path in hidden if not is_within(path, [*layout.writable, TMP])}
+        kept, shared = set(), [*shared, TMP]
     return {
-        "writable": _encoded(p for p in writable if not is_within(p, layout.unwritable)),
-        "shared": _encoded([] if layout.is_trial else [SHARED_MEMORY]),
-        "readable": _encoded(layout.writable),
-        "unreadable": _encoded(layout.unreadable | layout.hidden),
+        "writable": _encoded(p for p in writable + private if not is_within(p, layout.unwritable)),
+        "shared": _encoded([] if layout.is_trial else shared),
+        "readable": _encoded(readable),
+        "unreadable": _encoded(hidden),
         "unwritable": _encoded(kept),
     }
-
-
-def _lent_from_tmp(layout: Layout) -> list[str]:
-    """The entries of the real /tmp that hold the project, the home, or a program on PATH."""
-    needed = [path for path in (*layout.needed, *layout.writable) if path.startswith(f"{TMP}/")]
-    entries = outermost({"/".join(path.split("/")[:3]) for path in needed} - {f"{TMP}/"})
-    return [path for path in entries if path not in layout.writable and os.path.exists(path)]
 
 
 def _encoded(paths: Iterable[str]) -> list[bytes]:

@@ -4,26 +4,30 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
+from itertools import compress
 from pathlib import Path
+from stat import S_ISDIR
 from typing import TYPE_CHECKING
 
 from minikit.common.fence import OPEN, Fence
 from minikit.common.files import remove_tree
 from minikit.common.git import with_trusted_path
-from minikit.common.paths import is_within
+from minikit.host.shell.network.listeners import is_served_by
 from minikit.host.shell.sandbox import plans
 from minikit.host.shell.sandbox.backends import Backend, SandboxError, candidates
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.sandbox.connection import Command, Connection
-from minikit.host.shell.sandbox.folders import caches
 from minikit.host.shell.sandbox.layout import Layout, LayoutBuilder
-from minikit.host.shell.sandbox.seccomp import build_listening_filter
 from minikit.host.shell.watchdog import ProcessTree
+from minikit.workspace.sandbox.folders import TMP
 from minikit.workspace.sandbox.git_settings import NamedPaths
+from minikit.workspace.sandbox.home import PrivateHome
 from minikit.workspace.sandbox.listener import Listener
+from minikit.workspace.sandbox.view import View
 from minikit.workspace.undo.journal import Journal
 from typedefs import Emit, Notice
 
@@ -31,6 +35,10 @@ if TYPE_CHECKING:
     from minikit.host.shell.network import Network
 
 RESTARTED = "The sandbox died and was started again. Servers and jobs that ran in it have ended."
+INSTALLED = (
+    "A command installed {what} in the sandbox's private home. It lasts for this project, in "
+    "{folder}. Your own home has not changed."
+)
 
 
 class Sandbox:
@@ -43,32 +51,37 @@ class Sandbox:
         emit: Emit,
         network: "Network | None",
         journal: Journal | None,
-        ask: Callable[[str], bool],
+        ask: Callable[[str], Coroutine[None, None, bool]],
         fence: Fence = OPEN,
     ) -> None:
         """`environ` is the user's own, so that a project's variables cannot move what is hidden."""
         self.backend: Backend | None = None
-        trusted = with_trusted_path(environ, [cwd])
-        named = NamedPaths(trusted)
-        self.listener = journal and Listener(journal, named, trusted, ask)  # None if it cannot work
+        self.listener: Listener | None = None  # None if it cannot work
+        self._journal = journal
         if journal:
             journal.processes = self._processes
         self._cwd = cwd
         self._environ = environ
+        self._trusted = with_trusted_path(environ, [cwd])
+        self._named = NamedPaths(self._trusted)
         self._scratch = scratch
         self._emit = emit
         self._network = network
+        self._ask = ask
+        self._loop = asyncio.get_running_loop()
         self._fence = fence.widened(scratch)
-        if fence.is_closed and scratch.parent != Path(plans.TMP):  # other agents' are beside it
-            masked = [*masked, scratch.parent]
-        self._layouts = LayoutBuilder(cwd, environ, masked, named, fence)
-        self._caches = caches(environ)
+        self._masked = list(masked)
+        if fence.is_closed and scratch.parent != Path(TMP):  # other agents' are beside it
+            self._masked.append(scratch.parent)
         self._lock = asyncio.Lock()
         self._untried: list[Backend] | None = None
         self._why_none = "neither bubblewrap nor Landlock is available"
         self._connection: Connection | None = None
-        self._store = ""  # holds the private /tmp, and what is written to caches
-        self._overlays: dict[str, str] = {}
+        self._store = ""  # holds the devices and the shared memory
+        self.home: PrivateHome | None = None
+        self._overlaid: list[str] = []
+        self._has_told = False  # of an installation
+        self._placeholders: dict[Command, list[str]] = {}
 
     async def start(self, choice: str | None, backends: Sequence[Backend] | None) -> None:
         """Tries each back end once, until one works. `backends` replace this machine's own."""
@@ -81,6 +94,8 @@ class Sandbox:
                 try:
                     await self._launch(backend)
                     self.backend = backend
+                    if missing := backend.shortcomings(self.listener is not None):
+                        self._emit(Notice(f"{missing} mini-agent --doctor says more."))
                 except (SandboxError, OSError) as error:
                     self._why_none = f"{backend.name} does not work here ({error})"
                 del self._untried[0]  # only now: a cancelled launch has shown nothing
@@ -104,14 +119,45 @@ class Sandbox:
                 raise SandboxError(str(error)) from None
             assert self._connection
             connection = self._connection
-        of_caches = self._fence.call(self._cache_variables, layout, environ)
-        environ = {**environ, **of_caches}
-        if self._network and self.backend.has_namespaces and not layout.is_trial:
-            environ |= await self._network.before_command()
+        view = layout.view
+        environ = {**environ, **view.home.variables(environ, layout.writable)}
+        if self._network and not layout.is_trial:
+            environ |= await self._network.before_command(environ)
+        self._remove_placeholders()
+        placeholders = view.placeholders(map(str, confinement.shown))
+        for path in () if view.home.has_mounts else confinement.shown:
+            view.home.link(str(path))
         plan = self._plan(self.backend, layout, argv, environ)
         if self.listener:
             self.listener.before_command()
-        return await connection.run(plan, layout.is_trial, output, self._listening(layout)), layout
+        command = await connection.run(plan, layout.is_trial, output, self._listening(layout))
+        if placeholders:
+            self._placeholders[command] = placeholders
+        return command, layout
+
+    def view(self, confinement: Confinement) -> View:
+        self._remove_placeholders()
+        return self._layouts.view(confinement, self.listener is not None)
+
+    def tell_of_installations(self) -> None:
+        """Once, when a command has installed something in the private home and left it there."""
+        if self.listener is None or self.home is None:
+            return
+        installed = self.listener.installed
+        paths = sorted((installed.pop() for _ in range(len(installed))), key=len)
+        found = None if self._has_told else next(filter(None, map(self.home.named, paths)), None)
+        if found:
+            self._has_told = True
+            what = found.removesuffix("/pyvenv.cfg").removesuffix("/conda-meta")
+            self._emit(Notice(INSTALLED.format(what=what, folder=self.home.folder)))
+
+    def _remove_placeholders(self) -> None:
+        """Or a later command would find an empty file where an earlier one was shown the user's."""
+        for command in [each for each in self._placeholders if each.returncode is not None]:
+            for path in self._placeholders.pop(command):
+                with suppress(OSError):
+                    if os.path.realpath(folder := os.path.dirname(path)) == folder:
+                        (os.rmdir if S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
 
     def _listening(self, layout: Layout) -> Callable[[int], None]:
         listener, bounds = self.listener, layout.bounds
@@ -132,28 +178,62 @@ class Sandbox:
             self.backend, self._untried, self._why_none = None, [], "the agent is closed"
             if self._connection:
                 await self._connection.close()
+            self._remove_placeholders()
             if self._store:
                 await asyncio.to_thread(remove_tree, self._store)
+            if self.home:
+                self.home.close()
 
     async def _launch(self, backend: Backend) -> None:
         if self._connection:
             await self._connection.close()
         if backend.has_namespaces and not os.path.isdir(self._store):
             self._store = tempfile.mkdtemp(prefix="mini-agent-sandbox-", dir=self._scratch.parent)
-        store = self._store if backend.has_namespaces else ""
-        real = [str(cache.path) for cache in self._caches]
+        home = await asyncio.to_thread(self._prepare, backend.has_namespaces)
         self._connection = connection = Connection(backend)
         try:
-            overlaid = await connection.open(store, real)
-            self._overlays = {
-                real[n]: f"{store}/cache{n}/merged" for n, has in enumerate(overlaid) if has
-            }
+            made = await connection.open(self._store if home.has_mounts else "", home.overlays)
+            self._overlaid = list(compress(home.overlays, made))
             await self._prove(backend, connection)
             if self._network and backend.has_namespaces:
                 await self._network.attach(connection.make_socket, connection.pid)
+            elif self._network and self.listener:
+                await self._network.attach_without_namespace(self._processes)
         except BaseException:
             await connection.close()
             raise
+
+    def _prepare(self, has_mounts: bool) -> PrivateHome:
+        home = self.home
+        if home is None or home.has_mounts != has_mounts:
+            if home:
+                home.close()
+            self.home = home = PrivateHome(self._cwd, self._environ, self._scratch, has_mounts)
+            self._layouts = LayoutBuilder(
+                home, self._scratch, self._environ, self._masked, self._named, self._fence
+            )
+        home.prepare()
+        if self._journal:
+            self.listener = Listener(
+                self._journal,
+                self._named,
+                self._trusted,
+                ask=lambda reason: self._from_thread(self._ask(reason)),
+                may_use_port=lambda *request: self._from_thread(self._may_use_port(*request)),
+                claims=home.claims,
+            )
+        return home
+
+    def _from_thread(self, question: Coroutine[None, None, bool]) -> bool:
+        try:
+            return asyncio.run_coroutine_threadsafe(question, self._loop).result()
+        except CancelledError:
+            return False
+
+    async def _may_use_port(self, port: int, is_trial: bool) -> bool:
+        if await asyncio.to_thread(is_served_by, self._processes, port):
+            return True
+        return not is_trial and self._network is not None and await self._network.permits(port)
 
     async def _prove(self, backend: Backend, connection: Connection) -> None:
         """Some machines allow namespaces and then refuse the mounts, so one command is tried.
@@ -170,7 +250,7 @@ class Sandbox:
     async def _try_command(
         self, backend: Backend, connection: Connection, has_listener: bool
     ) -> int:
-        layout = self._layouts.build(Confinement(()), self._scratch, has_listener)
+        layout = self._layouts.build(Confinement(()), has_listener)
         argv = ["/bin/sh", "-c", "cd /dev && : > null"]
         plan = self._plan(backend, layout, argv, {}) | {"cwd": b"/"}
         with open(os.devnull, "wb") as nowhere:
@@ -178,23 +258,12 @@ class Sandbox:
         return await command.wait()
 
     async def _layout(self, confinement: Confinement) -> Layout:
-        arguments = (confinement, self._scratch, self.listener is not None)
+        arguments = (confinement, self.listener is not None)
         rules = confinement.unreadable_patterns + confinement.unwritable_patterns
         searches = rules or confinement.unreadable or confinement.unwritable
         if searches or confinement.is_trial or not self.listener:  # the last two run git
             return await asyncio.to_thread(self._layouts.build, *arguments)
         return self._layouts.build(*arguments)
-
-    def _cache_variables(self, layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
-        # uv would try to link across mounts, and warn.
-        variables = {"UV_LINK_MODE": environ.get("UV_LINK_MODE", "copy")}
-        temporary = self._temporary(layout)
-        for cache in self._caches:
-            is_the_users = environ.get(cache.variable) == self._environ.get(cache.variable)
-            if is_the_users and not is_within(str(cache.path), [*self._overlays, *layout.writable]):
-                folder = f"{temporary}/caches/{cache.variable.lower()}"
-                variables |= cache.moved_to(folder, environ)
-        return variables
 
     def _temporary(self, layout: Layout) -> str:
         """Where a trial cannot have an overlay, its files are kept apart from the others'."""
@@ -207,12 +276,16 @@ class Sandbox:
         self, backend: Backend, layout: Layout, argv: list[str], environ: Mapping[str, str]
     ) -> dict[str, object]:
         """The environment goes in the plan so as to reach only the command."""
-        environ = {**environ, "TMPDIR": self._temporary(layout)}
+        temporary = self._temporary(layout)
+        environ = {**environ, "TMPDIR": temporary}
+        if "XDG_RUNTIME_DIR" in environ:
+            environ["XDG_RUNTIME_DIR"] = temporary
         if backend.has_namespaces:
-            rules = plans.with_mounts(layout, self._store, self._overlays)
+            rules = plans.with_mounts(layout, self._store, self._overlaid)
         else:
-            rules = plans.without_mounts(layout, environ["TMPDIR"])
-        rules["filter"] = build_listening_filter(os.uname().machine) if layout.bounds else b""
+            rules = plans.without_mounts(layout, temporary)
+        bounds = layout.bounds
+        rules["filters"] = backend.filters(bounds is not None, bool(bounds and bounds.places))
         rules["bounds"] = ascii(layout.bounds)  # so that other bounds get another listener
         program = shutil.which(argv[0], path=environ.get("PATH", os.defpath))
         if program is None:

@@ -85,8 +85,10 @@ class Spawner:
         kernel.drop_capabilities()
         if abi:
             kernel.confine_files(abi, _allowed(rules), bool(rules["unreadable"]))
-        if rules["filter"]:
-            self.listener = kernel.make_listener(rules["filter"])
+        refusing, listening = rules["filters"]
+        kernel.apply_seccomp(refusing)
+        if listening:
+            self.listener = kernel.make_listener(listening)
 
     def _read_mounts(self) -> bytes:
         assert self._mount_table is not None

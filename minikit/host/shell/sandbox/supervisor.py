@@ -33,6 +33,7 @@ class Supervisor:
         self._channel = channel
         self._abi: int = setup["abi"]
         self._store: bytes = setup["store"]  # empty where there are no namespaces
+        self.overlays: list[bytes] = []
         self._pids: dict[int, int] = {}  # of every command so far, by its number
         self._running: dict[int, int] = {}  # numbers, by pid
         self._trial_network: int | None = None
@@ -97,6 +98,8 @@ class Supervisor:
 
     def _run(self, number: int, is_trial: bool, plan_file: int, output: int) -> None:
         plan = marshal.loads(os.read(plan_file, os.fstat(plan_file).st_size))
+        for overlay in self.overlays:
+            mounts.refresh(overlay)
         # Without mounts, Landlock's rules list the files of the moment, so they cannot be kept.
         is_kept = self._store and not is_trial
         rules = plan["rules"]
@@ -169,14 +172,16 @@ def _start() -> Supervisor:
     overlaid = []
     if setup["store"]:
         kernel.set_option(kernel.PR_SET_PDEATHSIG, _signal.SIGKILL)
-        overlaid = mounts.prepare_store(setup["store"], setup["caches"])
+        overlaid = mounts.prepare_store(setup["store"], setup["overlays"])
     kernel.set_option(kernel.PR_SET_CHILD_SUBREAPER, 1)
     kernel.set_option(kernel.PR_SET_DUMPABLE, 0)
     kernel.set_option(kernel.PR_SET_NO_NEW_PRIVS, 1)  # so that exec gives nothing back
     if not setup["store"]:
         kernel.confine_signals(setup["abi"])
-    kernel.apply_seccomp(setup["seccomp"])
     supervisor = Supervisor(channel, setup)
+    supervisor.overlays = [
+        pair[1] for pair, is_made in zip(setup["overlays"], overlaid, strict=True) if is_made
+    ]
     supervisor.answer(0, overlaid)
     return supervisor
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from minikit.common.paths import is_within
 from minikit.host.shell.sandbox.layout import Layout
+from minikit.prompts import prompt
 
 WRITING = (
     r"(?i)read-only file system|\bEROFS\b|cross-device link"
@@ -23,7 +24,9 @@ OTHER = (
 MASKED = r"(.+): (?:unsupported file type|can only add regular files)"
 COMPLAINT = r"[\w./-]+: "  # how a program starts a line about its own trouble
 PATH = r"[^\s'\"`\u2018\u2019:]*[/.][^\s'\"`\u2018\u2019:]*"
-UNCONFINED = "--allowedTools with a rule for the command would run it unconfined."
+MISSING = r"(?i)no such file|not found|\bENOENT\b|can(no|')t (open|find)|does not (exist|appear)"
+CREDENTIALS = r"could not read Username|\(publickey|failed to sign|Could not resolve hostname"
+UNCONFINED = prompt("shell/cure_outside")
 
 
 def refused_hosts(hosts: Sequence[str]) -> str:
@@ -46,6 +49,8 @@ def diagnose(output: str, failed: bool, cwd: Path, layout: Layout) -> str | None
 
 
 def _diagnose_line(line: str, cwd: Path, layout: Layout) -> str | None:
+    if re.search(CREDENTIALS, line):
+        return f"The sandbox keeps your credentials from commands. {UNCONFINED}"
     if re.search(NETWORK, line):
         if layout.is_trial:
             return "The sandbox stopped a connection. In plan mode there is no network."
@@ -55,6 +60,13 @@ def _diagnose_line(line: str, cwd: Path, layout: Layout) -> str | None:
             if path.endswith(f"/{masked[1]}"):  # git names it from the repository's root
                 return _about_path(path, layout)
     is_write = re.search(WRITING, line)
+    if re.search(MISSING, line) or "permission denied" in line.lower():
+        for word in re.findall(PATH, line):
+            path = os.path.realpath(cwd / word.replace("\0", ""))
+            if not os.path.lexists(path) and not is_within(path, layout.writable):
+                path = os.path.dirname(path)  # it may have been about to make a file there
+            if layout.view.withholds(path) and not is_within(path, layout.unreadable):
+                return prompt("shell/cure_withheld", paths=path)
     # Landlock's refusal reads like that of a script without its x bit. The path tells which.
     if is_write or "permission denied" in line.lower():
         for word in re.findall(PATH, line):
@@ -73,9 +85,7 @@ def _about_path(path: str, layout: Layout) -> str:
         return f"The sandbox kept a command from {path}, which a deny rule covers."
     if layout.is_trial:
         return f"The sandbox stopped a write to {path}. In plan mode no write lasts."
-    if is_within(path, layout.protected) or (
-        is_within(path, layout.hidden) and not is_within(path, layout.writable)
-    ):
+    if is_within(path, layout.protected):
         return f"The sandbox kept a command from {path}, which is protected. {UNCONFINED}"
     folder = next(place for place in (Path(path), *Path(path).parents) if os.path.isdir(place))
     return f"The sandbox stopped a write to {path}. --add-dir {folder} would allow it."

@@ -1,0 +1,283 @@
+"""The private home and /tmp of one project's commands. They last from one agent to the next.
+
+With mounts they cover the real ones, and an overlay takes what is written to a toolchain. Without,
+variables lead to the private home, and links in it to the toolchains.
+
+Commands can put links anywhere in these folders, so the host follows none when it writes there.
+"""
+
+import fcntl
+import hashlib
+import itertools
+import os
+import pwd
+import re
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+from minikit.common.files import remove_tree
+from minikit.common.paths import is_within, main_tree_of, outermost, state_folder
+from minikit.common.secrets import without_secrets
+from minikit.workspace.sandbox.folders import SYSTEM, TMP
+from minikit.workspace.sandbox.toolchains import Toolchains
+
+TMP_SECONDS = 10 * 24 * 3600  # that an untouched entry stays, as on most systems
+PYTHONS = "pythons"
+
+
+class PrivateHome:
+    """Its methods block."""
+
+    def __init__(
+        self, cwd: Path, environ: Mapping[str, str], scratch: Path, has_mounts: bool
+    ) -> None:
+        self.toolchains = toolchains = Toolchains(cwd, environ)
+        self.has_mounts = has_mounts
+        try:
+            self.folder = _folder_for(main_tree_of(cwd), state_folder(environ) / "homes")
+        except OSError:  # it then lasts only as long as the agent
+            self.folder = _folder_for(cwd, scratch.with_name(f"{scratch.name}-home"))
+        # For each real root, the folder that commands have in its place.
+        self.private = {
+            root: self._own("home" if root == self.real(toolchains.home) else _digest(root))
+            for root in outermost([*map(self.real, toolchains.roots.values())])
+        }
+        self.tmp = self._own("tmp")  # without mounts, it only notes the names that are the agent's
+        # A project's environment links to these, so they have the same path for the user.
+        self.pythons = f"{self.folder}/{PYTHONS}"
+        os.makedirs(self.pythons, exist_ok=True)
+        self.overlays: dict[str, str] = {}  # for each toolchain, where its changes are kept
+        self.clean_settings: list[str] = []  # those that hold no credentials
+        self._lock: int | None = None
+
+    def _own(self, name: str) -> str:
+        folder = f"{self.folder}/{name}{'' if self.has_mounts else '-linked'}"
+        os.makedirs(folder, exist_ok=True)
+        return folder
+
+    def real(self, path: str) -> str:
+        """With the links resolved that lead to the home, and no others."""
+        user = self.toolchains.home
+        return os.path.realpath(user) + path[len(user) :] if is_within(path, [user]) else path
+
+    @cached_property
+    def mounted(self) -> dict[str, str]:
+        """The part of `private` that covers its root. A home of `/`, for one, cannot."""
+        return {
+            root: folder
+            for root, folder in self.private.items()
+            if self.has_mounts and os.path.isdir(root) and root[1:] not in ("", *SYSTEM)
+            if os.path.realpath(root) == root
+        }
+
+    @cached_property
+    def programs(self) -> list[str]:
+        return list(map(self.real, self.toolchains.programs))
+
+    @cached_property
+    def stores(self) -> list[str]:
+        return list(map(self.real, self.toolchains.stores))
+
+    def behind(self, path: str) -> str | None:
+        """Where the private counterpart of a path in a root is, or would be."""
+        path = self.real(path)
+        for root, folder in self.private.items():
+            if is_within(path, [root]):
+                return os.path.normpath(f"{folder}/{path[len(root) :]}")
+        return None
+
+    def find(self, path: str) -> str | None:
+        """What commands have made at that path, if anything."""
+        path = self.real(path)
+        for top, folder in self.overlays.items():
+            made = f"{folder}/upper{path.removeprefix(top)}"
+            if is_within(path, [top]) and os.path.lexists(made):
+                return made
+        private = self.behind(path)
+        return private if private and os.path.lexists(private) else None
+
+    def named(self, path: str) -> str | None:
+        """The user's name for what a command has made at that path, if it is private and there."""
+        for root, folder in self.private.items():
+            if is_within(path, [folder]):
+                path = root + path.removeprefix(folder)
+        return path if self.find(path) else None
+
+    # --- Before the sandbox starts ---
+
+    def prepare(self) -> None:
+        for path in self.toolchains.settings:
+            with suppress(OSError):
+                self._copy_settings(path)
+        for path in (*self.programs, *self.stores):
+            with suppress(OSError):
+                self._lead_to(path)
+        for path in () if self.has_mounts else self.toolchains.repositories:
+            self.link(os.path.normpath(path))
+        for entry in os.scandir(self.tmp):
+            with suppress(OSError):
+                if time.time() - entry.stat(follow_symlinks=False).st_ctime > TMP_SECONDS:
+                    (remove_tree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+        if self.has_mounts and self._lock is None:
+            self._choose_overlays()
+        for folder in self.overlays.values():
+            remove_tree(f"{folder}/work")  # where the last overlay has left a mark of its use
+        threading.Thread(target=_remove_unused, args=(self.folder.parent,), daemon=True).start()
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+        if self.folder.parent.name != "homes":
+            remove_tree(self.folder.parent)
+
+    def _copy_settings(self, path: str) -> None:
+        text = os.fsdecode(Path(path).read_bytes())
+        copied = without_secrets(text)
+        if copied == text:
+            self.clean_settings.append(os.path.realpath(path))
+        # To git, `~` may now be the private home: right for a file, and wrong for a condition.
+        user = self.toolchains.home
+        copied = re.sub(r"(gitdir(/i)?:)~/", lambda found: f"{found[1]}{user}/", copied)
+        copied = re.sub(rf'(\bpath\s*=\s*"?){re.escape(user)}/', r"\1~/", copied)
+        if private := self.behind(path):
+            self._write(private, copied)
+
+    def _lead_to(self, path: str) -> None:
+        private = self.behind(path)
+        if private is None or private in self.private.values():
+            return
+        if is_within(path, self.mounted):
+            if os.path.isdir(path):
+                self.make_folder(path)
+        elif path.endswith("/.local/lib"):  # pip must be able to add to the user's packages
+            for packages in Path(path).glob("python*/site-packages"):
+                line = f"import site; site.addsitedir({str(packages)!a})\n"
+                self._write(f"{self.behind(str(packages))}/user.pth", line)
+        elif path in self.programs and not path.endswith("/bin") and path not in self.stores:
+            self.link(path)
+
+    def link(self, path: str) -> None:
+        """Has the private home lead to the user's file, unless it has one of that name."""
+        with suppress(OSError):
+            if (private := self.behind(path)) and not os.path.lexists(private):
+                with self._opened(os.path.dirname(private)) as folder:
+                    os.symlink(path, os.path.basename(private), dir_fd=folder)
+
+    def make_folder(self, path: str) -> str:
+        """Makes the private counterpart of a folder in a root, and returns that."""
+        private = self.behind(path)
+        assert private
+        with self._opened(private):
+            return private
+
+    def _write(self, path: str, text: str) -> None:
+        """Whole, since another agent's command may be reading it."""
+        spare = f".new-{os.urandom(4).hex()}"
+        with self._opened(os.path.dirname(path)) as folder:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            with open(os.open(spare, flags, 0o600, dir_fd=folder), "wb") as file:
+                file.write(os.fsencode(text))
+            os.replace(spare, os.path.basename(path), src_dir_fd=folder, dst_dir_fd=folder)
+
+    @contextmanager
+    def _opened(self, path: str) -> Iterator[int]:
+        """A folder of ours, made if need be. Anything else in its way is removed."""
+        folder = os.open(self.folder, os.O_PATH)
+        try:
+            for name in Path(path).relative_to(self.folder).parts:
+                with suppress(FileNotFoundError, IsADirectoryError):
+                    os.unlink(name, dir_fd=folder)
+                with suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=folder)
+                inner = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+                os.close(folder)
+                folder = inner
+            yield folder
+        finally:
+            os.close(folder)
+
+    def _choose_overlays(self) -> None:
+        """Two overlays cannot share their changes, so agents that run together each take a set."""
+        for number in itertools.count():
+            folder = self._own(f"changes-{number}")
+            self._lock = os.open(folder, os.O_RDONLY)
+            with suppress(BlockingIOError):
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            os.close(self._lock)
+        for path in outermost([*self.programs, *self.stores]):
+            if is_within(path, self.mounted) and os.path.isdir(path):
+                self.overlays[path] = f"{folder}/{_digest(path)}"
+
+    # --- For each command ---
+
+    def variables(self, environ: Mapping[str, str], writable: list[str]) -> dict[str, str]:
+        """What to change in a command's variables. Whatever is in a writable folder stays there."""
+        toolchains, kept = self.toolchains, [*self.mounted, *writable]
+
+        def moved(path: str) -> str:
+            return path if is_within(self.real(path), kept) else self.behind(path) or path
+
+        variables = {
+            name: moved(root)
+            for name, root in toolchains.roots.items()
+            if environ.get(name, root).startswith(root)  # or the project has chosen another
+        }
+        search_path = environ.get("PATH", os.defpath).split(os.pathsep)
+        search_path = [place for path in search_path for place in (moved(path), path)]
+        usual = toolchains.in_home(".local/share/uv/python")
+        pythons = Path(environ.get("UV_PYTHON_INSTALL_DIR", usual))
+        if not is_within(str(pythons), writable):
+            variables["UV_PYTHON_INSTALL_DIR"] = self.pythons
+            search_path += sorted(map(str, pythons.glob("*/bin")), reverse=True)
+        variables["PATH"] = os.pathsep.join(dict.fromkeys(search_path))
+        variables["UV_LINK_MODE"] = environ.get("UV_LINK_MODE", "copy")  # links cannot cross mounts
+        user = variables.get("HOME")
+        if user and user != _home_of_account():  # which Java would go by
+            options = environ.get("JAVA_TOOL_OPTIONS", "")
+            variables["JAVA_TOOL_OPTIONS"] = f'{options} "-Duser.home={user}"'.strip()
+        return variables
+
+    def may_claim(self, path: str) -> bool:
+        """Without mounts, an entry of the real /tmp is the agent's only if the agent makes it."""
+        name = Path(path).parts[2]
+        return not os.path.lexists(f"{TMP}/{name}") or os.path.lexists(f"{self.tmp}/{name}")
+
+    def claims(self, path: str) -> bool:
+        if is_free := self.may_claim(path):
+            Path(self.tmp, Path(path).parts[2]).touch()
+        return is_free
+
+
+def _folder_for(project: Path, homes: Path) -> Path:
+    homes.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = homes.resolve() / f"{project.name[:20]}-{_digest(str(project))}"
+    folder.mkdir(exist_ok=True)
+    with suppress(FileExistsError):
+        os.symlink(project, f"{folder}.project")
+    return folder
+
+
+def _remove_unused(homes: Path) -> None:
+    """Those whose project is gone. One that was only moved may still need its Python."""
+    with suppress(OSError):
+        for link in homes.glob("*.project"):
+            folder = link.with_suffix("")
+            if not link.exists() and not any(folder.glob(f"{PYTHONS}/*/bin")):
+                remove_tree(folder)
+                link.unlink()
+
+
+def _digest(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+
+
+def _home_of_account() -> str | None:
+    with suppress(KeyError):
+        return pwd.getpwuid(os.getuid()).pw_dir
+    return None

@@ -1,0 +1,174 @@
+"""Finds the user's toolchains: all that commands are shown of the home and of other folders."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from minikit.common.git import Git, GitError
+from minikit.common.paths import home, is_git_folder, is_within, outermost, repository_root
+
+# Each of these is named from the home.
+PROGRAMS = """
+    .pyenv .rye .pixi .conda/envs miniconda3 anaconda3 miniforge3 mambaforge micromamba
+    .virtualenvs .local/lib .local/pipx .local/share/pipx .local/share/pypoetry
+    .local/share/uv/python .local/share/uv/tools .nvm .volta .fnm .local/share/fnm .bun/bin
+    .deno/bin .cache/node .cache/ms-playwright .cache/puppeteer .cache/Cypress .rustup .cargo/bin
+    go/bin sdk .sdkman .jenv .jdks .gradle/jdks .rbenv .rvm .rubies .asdf .local/share/mise .ghcup
+    .opam .dotnet .mix .local/bin .local/share/fonts .fonts Android/Sdk
+""".split()  # noqa: SIM905
+# A tool fills these again if they are missing, but it must be able to write to them.
+STORES = """
+    .cache/pip .cache/uv .cache/pypoetry .cache/pre-commit .cache/huggingface/hub .npm/_cacache
+    .local/share/virtualenvs .local/share/pnpm .cache/pnpm .cache/yarn .yarn/berry .bun/install
+    .cargo/registry .cargo/git go/pkg .cache/go-build .m2/repository .m2/wrapper .gradle/caches
+    .gradle/wrapper .nuget/packages .local/share/gem .gem/ruby .pub-cache
+""".split()  # noqa: SIM905
+SETTINGS = """
+    .gitconfig .config/git/config .config/git/ignore .config/git/attributes .config/pip/pip.conf
+    .pip/pip.conf .config/uv/uv.toml .config/pypoetry/config.toml .condarc .npmrc .yarnrc
+    .yarnrc.yml .config/pnpm/rc .config/pnpm/config.yaml .bunfig.toml .cargo/config .cargo/env
+    .cargo/config.toml .config/go/env .m2/settings.xml .m2/toolchains.xml .gradle/gradle.properties
+    .gemrc .config/mise/config.toml .tool-versions .python-version .nvmrc .editorconfig
+""".split()  # noqa: SIM905
+# The variables that move a part of the home elsewhere, each before any that moves what is around.
+MOVED = {
+    "UV_CACHE_DIR": ".cache/uv",
+    "PIP_CACHE_DIR": ".cache/pip",
+    "HF_HOME": ".cache/huggingface",
+    "GOCACHE": ".cache/go-build",
+    "GOMODCACHE": "go/pkg",
+    "PNPM_HOME": ".local/share/pnpm",
+    "npm_config_cache": ".npm",
+    "NPM_CONFIG_CACHE": ".npm",
+    "CARGO_HOME": ".cargo",
+    "GRADLE_USER_HOME": ".gradle",
+    "GOPATH": "go",
+    "XDG_CACHE_HOME": ".cache",
+    "XDG_CONFIG_HOME": ".config",
+    "XDG_DATA_HOME": ".local/share",
+    "XDG_STATE_HOME": ".local/state",
+    "HOME": "",
+}
+NAMES_PROGRAMS = re.compile(
+    r"(PYTHON|NODE_|CLASS|LD_LIBRARY_|LIBRARY_|PKG_CONFIG_|GEM_|PLAYWRIGHT_BROWSERS_)PATH"
+    r"|(JAVA|RUSTUP|VOLTA|ANDROID|MAVEN|M2|GRADLE|GEM|CUDA|PIPX|POETRY|WORKON)_HOME"
+    r"|(PYENV_|RBENV_|DOTNET_|GO)ROOT|(NVM|FNM|SDKMAN|ASDF_DATA|MISE_DATA|UV_PYTHON_INSTALL)_DIR"
+    r"|VIRTUAL_ENV|CONDA_PREFIX|SSL_CERT_(FILE|DIR)|\w+_CA_(BUNDLE|CERTS)"
+    r"|GIT_CONFIG_(GLOBAL|SYSTEM)|(PIP|UV)_CONFIG_FILE|PIP_CONSTRAINT"
+)
+GIT_FILES = re.compile(
+    r"include(if\..*)?\.path|core\.(excludesfile|attributesfile|hookspath)|commit\.template"
+    r"|init\.templatedir|http\.(.+\.)?sslcainfo"
+)
+
+Entry = tuple[str, str, str]  # of git's settings: its file, its key and its value
+
+
+class Toolchains:
+    """Making one looks at the disk. The lists hold only what exists."""
+
+    def __init__(self, cwd: Path, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self.home = str(home(environ))
+        # By variable: the home, and the parts of it that are elsewhere.
+        self.roots = {
+            name: os.path.normpath(path)
+            for name in MOVED
+            if (path := environ.get(name, "").partition(os.pathsep)[0]).startswith("/")
+        } | {"HOME": self.home}
+        self._listed = [self.in_home(name) for name in (*PROGRAMS, *STORES, *SETTINGS)]
+        root = repository_root(cwd) or cwd
+        git = Git.at(root, environ) or Git.of_folder(Path("/"), environ)
+        entries = _settings_of(git)
+        of_git = list(self._named_by_git(root, entries))
+        self.repositories = list(self._fetched_from(root, git, entries))
+        settings = [*map(self.in_home, SETTINGS), *of_git]
+        self.settings = list(filter(os.path.isfile, dict.fromkeys(settings)))
+        self.stores = list(filter(os.path.isdir, map(self.in_home, STORES)))
+        programs = [*map(self.in_home, PROGRAMS), *self._programs_in_use(cwd)]
+        programs += [p for p in of_git if os.path.isdir(p) or not is_within(p, [self.home])]
+        self.programs = outermost([path for path in programs if self._is_apart(path)])
+
+    def in_home(self, name: str) -> str:
+        """Where the user has the thing that is usually at this name."""
+        for variable, root in self.roots.items():
+            if MOVED[variable] and is_within(name, [MOVED[variable]]):
+                return root + name.removeprefix(MOVED[variable])
+        return os.path.join(self.home, name)
+
+    def _is_apart(self, path: str) -> bool:
+        """A folder such as `~/.local` is too much to show, and so is `/tmp`."""
+        real = os.path.realpath(path)
+        held = (*self._listed, os.path.realpath(self.home) + "/", "/tmp/")
+        is_around = any(inner != path and is_within(inner, [path, real]) for inner in held)
+        return os.path.exists(real) and not is_around
+
+    def _programs_in_use(self, cwd: Path) -> Iterator[str]:
+        yield from (sys.prefix, sys.base_prefix)
+        for name, value in self._environ.items():
+            if NAMES_PROGRAMS.fullmatch(name):
+                yield from _paths_in(value)
+        for folder in _paths_in(self._environ.get("PATH", "")):
+            yield from _with_prefix(folder)
+            if folder == "/usr/local/bin" or is_within(folder, [self.home]):
+                for program in _links_in(folder):
+                    yield from (program, *_with_prefix(os.path.dirname(program))[1:])
+        python = os.path.realpath(cwd / ".venv/bin/python")
+        if any(Path(python).parent.parent.glob("lib/python*/os.py")):
+            yield from _with_prefix(os.path.dirname(python))
+
+    def _named_by_git(self, root: Path, entries: list[Entry]) -> Iterator[str]:
+        for origin, key, value in entries:
+            folder = (root / origin).parent if key.startswith("include") else root
+            path = os.path.normpath(folder / self._expanded(value))
+            if GIT_FILES.fullmatch(key) and not is_within(path, [str(root)]):
+                yield path
+
+    def _fetched_from(self, root: Path, git: Git | None, entries: list[Entry]) -> Iterator[str]:
+        """The git folders on this machine that the project takes objects from."""
+        urls = [url for _, key, url in entries if re.fullmatch(r"(remote|submodule)\..+\.url", key)]
+        paths = [f"{root / self._expanded(url)}" for url in urls]
+        if git and (local := next(filter(os.path.isdir, paths), None)):
+            # Submodules count only then, or any clone could name the user's other projects.
+            modules = _settings_of(git, "--file", str(root / ".gitmodules"))
+            paths += [
+                os.path.normpath(os.path.join(local, self._expanded(url)))
+                for _, key, url in modules
+                if key.endswith(".url")
+            ]
+        with suppress(OSError):
+            alternates = (root / ".git/objects/info/alternates").read_bytes()
+            paths += map(os.path.dirname, os.fsdecode(alternates).splitlines())
+        for path in paths:
+            yield from filter(is_git_folder, (path, f"{path}/.git", f"{path}.git"))
+
+    def _expanded(self, name: str) -> str:
+        return re.sub(r"^~(?=/)", lambda _: self.home, name.removeprefix("file://"))
+
+
+def _settings_of(git: Git | None, *options: str) -> list[Entry]:
+    listing = b""
+    with suppress(GitError):
+        listing = git.run("config", *options, "--list", "--show-origin", "-z") if git else b""
+    return re.findall(r"file:([^\0]+)\0([^\n\0]+)\n([^\0]+)", os.fsdecode(listing))
+
+
+def _paths_in(value: str) -> list[str]:
+    return [os.path.normpath(part) for part in value.split(os.pathsep) if part.startswith("/")]
+
+
+def _with_prefix(folder: str) -> list[str]:
+    """Programs need the libraries beside their folder, unless that is only some project's."""
+    prefix, name = os.path.split(folder)
+    is_installed = name == "shims" or (name == "bin" and not os.path.exists(f"{prefix}/.git"))
+    return [folder, prefix] if is_installed else [folder]
+
+
+def _links_in(folder: str) -> list[str]:
+    """Where they lead."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        return [os.path.realpath(link) for link in entries if link.is_symlink() and link.is_file()]
+    return []

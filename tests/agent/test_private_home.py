@@ -1,0 +1,238 @@
+"""Commands have a home and a /tmp of their own, and see the user's toolchains and no more."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from sandboxing import machine_fixture, machines, turn  # noqa: F401
+
+from harness import wait_until
+from scripted import Call
+from typedefs import Answer, Blocked
+
+YES = Answer(True)
+
+
+@pytest.fixture
+def in_tmp():
+    """A name that is free in the real /tmp."""
+    path = Path(tempfile.mkdtemp(dir="/tmp"))
+    path.rmdir()
+    yield path
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def script(cli, text):
+    """A command whose paths the gate cannot see."""
+    cli.write("run.sh", text)
+    return "bash run.sh"
+
+
+def program(cli, name, text):
+    path = cli.write(name, f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+@machines()
+def test_the_rest_of_the_home_is_absent_and_writes_there_last_for_the_project(cli, machine):
+    for name in ("~/notes/a", "~/code/other/.env", "~/.zsh_history", "~/.cache/mozilla/b"):
+        cli.write(name, "SECRET")
+    cli.write("~/../beside", "SECRET")
+    careless = f"""grep -rs SECRE[T] ~ {cli.home.parent} ../other; rm -rf "$HOME/notes/$UNSET"
+        rm -rf {cli.home}/notes; chmod 777 {cli.home}/.zsh_history
+        mkdir -p ~/.new-tool && echo warm > ~/.new-tool/cache"""
+    assert "SECRET" not in turn(cli, script(cli, careless), allowed_tools="Bash(bash run.sh:*)")[0]
+    assert (cli.home / "notes/a").exists() and not (cli.home / ".new-tool").exists()
+    assert (cli.home / ".zsh_history").stat().st_mode & 0o111 == 0
+    reading = Call("Read", file_path="~/.new-tool/cache")
+    assert all("warm" in text for text in turn(cli, "cat ~/.new-tool/cache", reading))
+    cli.project = cli.home / "code/other"
+    assert "No such file" in turn(cli, "cat ~/.new-tool/cache")[0]
+
+
+@machines()
+def test_toolchains_and_their_settings_are_there_without_credentials(cli, machine):
+    program(cli, "~/tools/x-1.0/bin/x", 'cat "$(dirname "$(realpath "$0")")/../lib/data"')
+    cli.write("~/tools/x-1.0/lib/data", "library\n")
+    program(cli, "~/code/other/bin/y", "echo why")
+    cli.write("~/code/other/.git/config", "SECRET")
+    (cli.home / ".local/bin").mkdir(parents=True)
+    (cli.home / ".local/bin/x").symlink_to(cli.home / "tools/x-1.0/bin/x")
+    cli.env["PATH"] = f"{cli.home}/.local/bin:{cli.home}/code/other/bin:{cli.env['PATH']}"
+    cli.write("~/.rustup/settings.toml", "stable\n")
+    cli.write("~/.npmrc", "registry=http://r/\n//r/:_authToken=SECRET-0123456789\n")
+    cli.write("~/dotfiles/work", "[user]\nemail = at-work@example.com\n")
+    cli.write("~/dotfiles/ignore", "*.mine\n")
+    condition = f'[includeIf "gitdir:~/code/"]\npath = {cli.home}/dotfiles/work\n'
+    cli.write("~/.gitconfig", f"[core]\nexcludesFile = ~/dotfiles/ignore\n{condition}")
+    cli.git("init", "-q")
+    commands = "x; y; cat ~/.rustup/settings.toml ~/.npmrc; git config user.email"
+    commands += f"; git check-ignore a.mine; grep -rs SECRE[T] {cli.home}; true"
+    output = turn(cli, script(cli, commands))[0].replace("\n", " ")
+    assert output == "library why stable registry=http://r/ at-work@example.com a.mine"
+
+
+@machines("full")
+def test_what_is_installed_in_a_toolchain_is_private_and_the_user_is_told_once(cli, machine):
+    cli.write("~/.pyenv/lib/site-packages/old.py", "old\n")
+    install = "cd ~/.pyenv/lib/site-packages; mkdir a.dist-info; echo new > old.py"
+    turn(cli, script(cli, install), "mkdir -p ~/.envs/b && touch ~/.envs/b/pyvenv.cfg")
+    [notice] = [text for text in cli.notices if "installed" in text]
+    assert f"{cli.home}/.pyenv/lib/site-packages/a.dist-info" in notice and "homes/app-" in notice
+    assert turn(cli, "cat ~/.pyenv/lib/site-packages/old.py") == ["new"]
+    assert os.listdir(cli.home / ".pyenv/lib/site-packages") == ["old.py"]
+    assert (cli.home / ".pyenv/lib/site-packages/old.py").read_text() == "old\n"
+
+
+@machines()
+def test_two_agents_in_one_project_both_have_warm_caches(cli, machine):
+    cli.write("~/.cache/pip/old", "")
+
+    async def run():
+        async with cli.agent() as one, cli.agent() as other:
+            for agent in (one, other, one):
+                command = "mkdir -p ~/.cache/pip; echo x >> ~/.cache/pip/new; echo x >> ~/.shared"
+                assert not (await agent.run_command(command, gated=True)).is_error
+            return (await other.run_command("wc -l < ~/.shared", gated=True)).text
+
+    assert asyncio.run(run()) == "3"
+
+
+@machines()
+def test_a_named_path_asks_and_a_yes_shows_it_alone_to_that_command(cli, machine):
+    cli.write("~/notes/a b", "wanted\n")
+    cli.write("~/notes/c", "SECRET")
+    cli.write("~/more/d", "found\n")
+    (cli.home / ".linked").symlink_to("more/d")
+    peek = script(cli, f"cat {cli.home}/notes/* ~/more/d 2> /dev/null; ls ~/notes ~/.linked; true")
+    calls = [f'cat "$HOME/notes/a b"; {peek}', "find ~/more -type f | xargs cat", "cat ~/.linked"]
+    results = turn(cli, *calls, peek, answers=[YES] * 3)
+    assert [q.detail for q in cli.questions] == calls
+    assert f"names {cli.home}/notes/a b, outside" in cli.questions[0].text
+    assert results[0].startswith("wanted") and results[1:3] == ["found", "found"]
+    assert "SECRET" not in results[0] and "wanted" not in results[3]
+    assert results[3].count("No such file") == 2
+
+
+@machines()
+def test_a_rule_or_a_setting_shows_a_path_and_otherwise_the_result_says_why(cli, machine):
+    cli.write("~/notes/a", "wanted\n")
+    indirect = script(cli, f"cat {cli.home}/notes/a")
+    for command in ("cat ~/notes/a", indirect):
+        assert "wanted" not in turn(cli, command)[0]
+        [blocked] = [event for event in cli.events if isinstance(event, Blocked)]
+        assert f"{cli.home}/notes/a. sandbox.filesystem.allowRead" in blocked.reason
+    assert turn(cli, "cat ~/notes/a", answers=[], allowed_tools="Read(~/notes/**)") == ["wanted"]
+    cli.set_up(sandbox={"filesystem": {"allowRead": ["~/notes"]}})
+    assert "wanted" not in turn(cli, indirect)[0]
+    assert turn(cli, script(cli, "cat ~/notes/a"), trust=True) == ["wanted"]
+
+
+@machines()
+def test_commands_and_file_tools_have_one_tmp(cli, machine, in_tmp):
+    edit = Call("Edit", file_path=f"{in_tmp}/made", old_string="1", new_string="2")
+    calls = [Call("Write", file_path=f"{in_tmp}/x.sh", content=f"echo 1 > {in_tmp}/made")]
+    calls += [f"sh {in_tmp}/x.sh", Call("Read", file_path=f"{in_tmp}/made"), edit]
+    assert turn(cli, *calls, f"cat {in_tmp}/made", answers=[])[-1] == "2"
+    assert cli.questions == [] and in_tmp.exists() == (machine == "no-namespaces")
+    assert turn(cli, f"echo 3 >> {in_tmp}/made; cat {in_tmp}/made") == ["2\n3"]
+
+
+@machines()
+def test_a_file_of_the_user_s_in_tmp_needs_a_yes(cli, machine, in_tmp):
+    in_tmp.write_text("theirs\n")
+    calls = [f"cat {in_tmp}", Call("Read", file_path=str(in_tmp))]
+    assert all("theirs" in text for text in turn(cli, *calls, answers=[YES, YES]))
+    assert len(cli.questions) == 2
+    assert "not the user's own" in turn(cli, calls[0])[0]
+    turn(cli, script(cli, f"echo mine > {in_tmp}; rm {in_tmp}"))
+    assert in_tmp.read_text() == "theirs\n"
+
+
+@machines()
+def test_git_works_around_a_tracked_file_that_a_rule_denies(cli, machine):
+    cli.write("~/.gitconfig", "[user]\nname = A\nemail = a@example.com\n")
+    cli.write(".gitignore", ".env.local\n")
+    for name in (".env.example", ".env.local", "a"):
+        cli.write(name, "SECRET\n" if name != "a" else "1\n")
+    cli.git("init", "-q")
+    cli.git("add", "-A")
+    cli.git("commit", "-qm", "One")
+    work = "echo 2 > a; git stash -q && git stash pop -q && git status -suno && git diff --stat a"
+    peek = "cat .env.*; ln -s .env.example l; cat l; rm l; cp .env.example c; mv .env.example m"
+    calls = [work, "touch new; git add -A; git commit -qam Two; git status -s", script(cli, peek)]
+    results = turn(cli, *calls, disallowed_tools="Read(./.env.*)")
+    assert results[0].startswith(" M a\n a | 2") and "no output" in results[1]
+    assert "SECRET" not in results[2] and cli.git("status", "-s") == ""
+    assert cli.git("show", "HEAD:.env.example") == "SECRET\n"
+
+
+@machines("full", "older", "no-namespaces")
+def test_a_server_of_the_user_s_asks_and_the_agent_s_own_do_not(cli, machine, model):
+    own = """import multiprocessing, socket
+with multiprocessing.Manager() as manager, socket.create_server(("127.0.0.1", 0)) as server:
+    socket.create_connection(server.getsockname())
+    print(manager.list([7])[0])"""
+    cli.write("own.py", own)
+    curl = f"curl -s -o /dev/null -w 'got %{{http_code}}' {model.url}/page"
+    proxied = f"{curl} --noproxy ''"
+    assert not any("got 404" in text for text in turn(cli, curl, proxied))
+    results = turn(cli, "python3 own.py", curl, proxied, answers=[YES], permission_mode="auto")
+    assert results == ["7", "got 404", "got 404"] and len(cli.questions) == 1
+
+
+@machines("no-namespaces")
+def test_one_line_says_what_is_missing_and_undo_works(cli, machine):
+    cli.write("data/only", "kept")
+
+    async def run():
+        cli.model.script(Call("Bash", command="rm -r data"), "ok")
+        async with cli.agent(ask=cli.asking(), default_permission_mode="auto") as agent:
+            await agent.run("go")
+            assert agent.state.permission_mode == "auto" and not (cli.project / "data").exists()
+            await agent.undo()
+
+    asyncio.run(run())
+    assert (cli.project / "data/only").read_text() == "kept" and cli.questions == []
+    assert sum("User namespaces are off" in text for text in cli.notices) == 1
+
+
+@machines("full")
+def test_a_home_that_is_a_link_works_and_a_planted_link_is_not_followed(cli, machine):
+    cli.write("~/.config/git/ignore", "theirs\n")
+    cli.write("~/target/ignore", "kept\n")
+    (link := cli.home.with_name("link")).symlink_to(cli.home)
+    cli.env["HOME"] = str(link)
+    plant = f"rm -r ~/.config/git && ln -s {cli.home}/target ~/.config/git && echo planted"
+    assert turn(cli, script(cli, plant)) == ["planted"]
+    assert turn(cli, script(cli, "cat ~/.config/git/ignore; ls ~/code/app")) == ["theirs\nrun.sh"]
+    assert (cli.home / "target/ignore").read_text() == "kept\n"
+
+
+@machines("full")
+def test_the_home_of_a_project_that_is_gone_is_removed(cli, machine):
+    turn(cli, "true")
+    homes = cli.home / ".local/state/mini-agent/homes"
+    assert len(list(homes.glob("app-*"))) == 2
+    cli.project = cli.project.rename(cli.project.with_name("other"))
+    turn(cli, "true")
+    wait_until(lambda: not list(homes.glob("app-*")))
+
+
+@machines()
+def test_what_the_user_installs_meanwhile_is_seen(cli, machine):
+    program(cli, "~/.local/bin/old", "echo 1")
+    cli.env["PATH"] = f"{cli.home}/.local/bin:{cli.env['PATH']}"
+
+    async def run():
+        async with cli.agent() as agent:
+            assert (await agent.run_command("old; new", gated=True)).is_error
+            program(cli, "~/.local/bin/new", "echo 3")
+            program(cli, "~/draft", "echo 2").rename(cli.home / ".local/bin/old")
+            return (await agent.run_command("old; new", gated=True)).text
+
+    assert asyncio.run(run()) == "2\n3"
