@@ -26,6 +26,74 @@ _CREDENTIAL = r"""(?ix)
     ( [^\s"'\\,;&)\]}]+ )
 """
 
+# These two read a name as its words in capitals, with a space between each and the next.
+_SECRET_WORDS = r"""(?x)
+    (?: TOKEN | SECRETS? | PASS(?:WORD|WD|PHRASE) | (?:API|ACCESS|PRIVATE|SECRET)KEY | HEADERS? ) \b
+  | \b (?: KEY | PASS | PAT | AUTH | AUTHORIZATION | CREDENTIALS? | COOKIE | DSN | JWT | WEBHOOK )\b
+  | [ ] PWD \b | \b API [ ] KEYS \b | \b CONNECTION [ ] STRING \b | ^ (?:BW|OP) [ ] SESSION \b
+"""
+_HARMLESS_WORDS = r"""(?x)
+    \b (?: FILE | PATH | DIR | SOCK | HELPER | PROVIDERS? | TYPE | METHOD | NAME | PREFIX | LENGTH
+         | TTL | TIMEOUT | HOST | DOMAIN | ENDPOINT | (?<!WEBHOOK[ ]) UR[LI] ) $
+  | \b PUBLIC [ ] KEY \b | ^ GIT [ ] CONFIG [ ] KEY \b
+"""
+# A switch, or a path. A key in base64 may start with a slash too, but not with a word after it.
+_HARMLESS_VALUE = r"(?i:|[01]|true|false|yes|no|on|off)|(?:~|\.{0,2})/[A-Z]?[a-z_.-]+(?:/.*)?"
+# What stands before an address's host: a user and a password, or a token in the user's place.
+_LOGIN = r"""(?<=://)(?:[^\s/:@"'<>]*:(?P<password>[^\s/"'<>]+)|(?P<token>[\w.%~+=-]{16,}))@"""
+_ASSIGNMENT = r"""(?x)
+    (?<![\w.-]) (?P<name> [\w.-]++ ) ["']? [ \t]* (?: = | :(?!//) ) [ \t]*
+    (?= (?P<value> \"{3} (?s:.*?) \"{3} | '{3} (?s:.*?) '{3} | " (?: [^"\\] | \\(?s:.) )*+ "
+                 | ' [^']*+ ' | (?i: (?:bearer|basic) [ ]+ )? [^\s"'<]{1,8000}+ ) )
+"""
+_XML_ELEMENT = r"(?s)<(httpHeaders)>.*?</\1>|<([\w.-]+)>((?:<!\[CDATA\[.*?\]\]>|[^<])*+)</\2>"
+
+
+def is_credential(name: str, value: str) -> bool:
+    """Whether a variable looks like one, by its name or as an address with a password."""
+    has_password = re.search(_LOGIN, value) or re.search(r"(?i)://\S*[?&;]password=.", value)
+    return bool(has_password) or _is_named_secret(name, value)
+
+
+def _is_named_secret(name: str, value: str) -> bool:
+    words = " ".join(re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).upper()
+    if not re.search(_SECRET_WORDS, words) or re.search(_HARMLESS_WORDS, words):
+        return False
+    return not re.fullmatch(_HARMLESS_VALUE, value.strip("\"'"))
+
+
+def without_secrets(text: str) -> str:
+    """A tool's settings file, such as .npmrc or Maven's, with no credentials and still valid."""
+
+    def kept(element: re.Match[str]) -> str:
+        return "" if element[1] or _is_named_secret(element[2], element[3]) else element[0]
+
+    text = re.sub(_XML_ELEMENT, kept, re.sub(_LOGIN, "", text))
+    pieces, done = [], 0
+    for found in re.finditer(_ASSIGNMENT, text):
+        if found.start() >= done and _is_named_secret(found["name"], found["value"]):
+            start, end = _span_to_remove(found)
+            pieces.append(text[done:start])
+            done = end
+    return "".join(pieces) + text[done:]
+
+
+def _span_to_remove(assignment: re.Match[str]) -> tuple[int, int]:
+    """A setting of its own goes whole. One that is part of another keeps its name and quotes."""
+    text, (start, end) = assignment.string, assignment.span("value")
+    line_start = text.rfind("\n", 0, assignment.start()) + 1
+    before = text[line_start : assignment.start()]
+    if alone := re.fullmatch(r"""([ \t]*)(?:["']?//\S*:)?""", before):  # npm puts a registry first
+        # A value goes on after a backslash, and in YAML on lines that are indented further.
+        deeper = rf"(?:{alone[1]}[ \t].*\n?)*" if text[start] in "|>" else ""
+        rest = re.match(rf"(?:.*\\\r?\n)*.*\n?{deeper}", text[end - 1 :])
+        assert rest
+        return line_start, end - 1 + rest.end()
+    if text[start] in "\"'":
+        # After an odd number of quotes, this one closes a string and opens no value.
+        return (start, start) if before.count(text[start]) % 2 else (start + 1, end - 1)
+    return start, start + len(assignment["value"].rstrip(",;]}\\"))
+
 
 class Secrets:
     def __init__(self, values: Iterable[str], shortest: int = SHORTEST_KEY) -> None:

@@ -57,6 +57,7 @@ class LastingSettings:
     add_dir: Names = ()
     sandbox: Switch = False
     allow_host: Names = ()  # that sandboxed commands may reach
+    pass_env: Names = ()  # variables that sandboxed commands get, though they look like credentials
     deny_read: Annotated[Names, ADDS_UP] = ()  # folders that sandboxed commands may not read
     max_undo_copy_mb: PositiveAmount = 500  # of one file, without asking
     system_prompt: schema.Text | None = None

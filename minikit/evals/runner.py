@@ -47,6 +47,7 @@ CONFINED: Options = {
     "sandbox": True,
     "allowed_tools": [],
     "allow_host": [],
+    "pass_env": [],
     "add_dir": [],
     "mcp_config": [],
 }

@@ -150,6 +150,12 @@ def make_parser() -> Parser:
         action="append",
         help="let commands in the sandbox reach it; *.example.com works; repeatable",
     )
+    add(
+        "--pass-env",
+        metavar="NAME",
+        action="append",
+        help="give commands in the sandbox a variable that looks like a credential; repeatable",
+    )
     add("--trust", help="use the project's own set-up, for this run", **SWITCH)
     return parser
 

@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     add_dir: str | Path | Sequence[str | Path] | None
     sandbox: bool | None
     allow_host: str | Sequence[str] | None
+    pass_env: str | Sequence[str] | None
     trust: bool
     resume: str | Path | None
     continue_: bool

@@ -35,6 +35,7 @@ from minikit.host.shell.shell import Shell
 from minikit.host.tracker import Tracker
 from minikit.host.transcript import stored
 from minikit.host.transcript.writer import Transcript
+from minikit.host.variables import Variables
 from minikit.models.client import Connections
 from minikit.models.model import Model
 from minikit.prompts import prompt
@@ -200,6 +201,7 @@ class Session:
                 self.emit(Notice(f"{entry.source}: {error}"))
         await self.models.prepare()
         self.shell.environ.update(self.settings.without_keys(self.project.env))
+        self.shell.variables = Variables.of(self.project)
         if self.settings.confine:
             await self.shell.require_full_sandbox()
         if self.permissions.sandbox and not await self.gate.has_sandbox():

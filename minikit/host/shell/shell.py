@@ -24,6 +24,7 @@ from minikit.host.shell.sandbox.backends import (
     forced_choice,
 )
 from minikit.host.shell.sandbox.confinement import Confinement
+from minikit.host.variables import Variables
 from minikit.prompts import prompt
 from minikit.workspace.undo.journal import Journal
 from typedefs import Emit, SetupError, ToolResult, text_block
@@ -77,6 +78,7 @@ class Shell:
         self._waited_for: list[str] = []  # the confined commands in the foreground
         self._questions: set[Future[bool]] = set()
         self.environ = {**fence.variables(environ), **UNATTENDED, "PWD": str(cwd)}  # for commands
+        self.variables = Variables()  # chooses among those for a confined command
         self.network = network
         self._cwd = cwd
         self._users_environ = dict(environ)
@@ -85,6 +87,7 @@ class Shell:
         self._emit = emit
         self._choice = forced_choice(environ)
         self._jobs: list[Job] = []  # every command so far: any may have left children
+        self._commands: dict[Job, str] = {}
         self._background: dict[str, Job] = {}
         self._scratch: Path | None = None
         self._sandbox: Sandbox | None = None
@@ -172,6 +175,7 @@ class Shell:
                 return ToolResult.error(prompt("shell/sandbox_failed", reason=error))
             except (OSError, ValueError) as error:
                 return ToolResult.error(prompt("shell/command_not_started", reason=error))
+            self._commands[job] = command
             if background:
                 job_id = f"job{len(self._background) + 1}"
                 self._background[job_id] = job
@@ -294,7 +298,8 @@ class Shell:
             if confinement:
                 await self.sandbox()
                 assert self._sandbox
-                process, layout = await self._sandbox.run(argv, self.environ, confinement, writer)
+                environ = self.variables.in_sandbox(self.environ)
+                process, layout = await self._sandbox.run(argv, environ, confinement, writer)
             elif self._fence.is_closed:
                 raise SandboxError("this agent runs nothing outside it")
             else:
@@ -367,6 +372,11 @@ class Shell:
                 is_trial = job.layout.is_trial
                 parts.append(prompt("shell/trial_stopped" if is_trial else "shell/sandbox_stopped"))
             reason = refused_hosts(hosts) if hosts else reason
+        if job.layout and job.process.returncode:
+            names = self.variables.withheld_in(f"{self._commands[job]}\n{output}", self.environ)
+            if flags := " ".join(f"--pass-env {name}" for name in names):
+                parts.append(prompt("shell/withheld", names=", ".join(names), flags=flags))
+                reason = f"The sandbox withholds {', '.join(names)}. To allow it: {flags}"
         text = "\n".join(filter(None, parts)) or prompt("shell/no_output")
         result = ToolResult([text_block(text)], is_error=is_error, is_waiting=is_waiting)
         if reason:

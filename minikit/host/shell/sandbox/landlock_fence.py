@@ -5,7 +5,6 @@ thread that Landlock restricts for good, with any program that it starts, such a
 """
 
 import os
-import re
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,14 +15,13 @@ from typing import Self
 import minikit
 from minikit.common.fence import Caller, Fence, P, T
 from minikit.common.paths import claude_home, config_folder, home, repository_root, state_folder
+from minikit.common.secrets import is_credential
 from minikit.config.settings import Settings
 from minikit.host.shell.sandbox import kernel
 from minikit.host.shell.sandbox.backends import NO_FULL_SANDBOX, TRUNCATE_ABI, landlock_abi
 from typedefs import SetupError
 
 SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc", "/nix/store", "/dev/urandom")
-SECRET_NAME = re.compile(r"^MINI_AGENT_|KEY|TOKEN|SECRET|PASS|CREDENTIAL|HEADERS", re.IGNORECASE)
-URL_WITH_PASSWORD = re.compile(r"://[^/\s]*@")
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class LandlockFence(Fence):
         return {
             name: text
             for name, text in environ.items()
-            if not SECRET_NAME.search(name) and not URL_WITH_PASSWORD.search(text)
+            if not name.startswith("MINI_AGENT_") and not is_credential(name, text)
         }
 
     def _enter(self) -> None:
