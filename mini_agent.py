@@ -42,6 +42,7 @@ from minikit.host.limits import Budget, Repeats
 from minikit.host.mcp.servers import BARE_BASH, Route
 from minikit.host.options import Functions, Options
 from minikit.host.runs import ENCLOSING_AGENTS, INTERRUPTED, Work
+from minikit.host.secrets.calls import explanation, unmasking
 from minikit.host.session import Session
 from minikit.host.transcript import pending
 from minikit.host.transcript.stored import ConversationInfo, is_in_use, list_conversations
@@ -329,7 +330,7 @@ async def expand_command(env: Env, line: str) -> str | None:
         if not isinstance(part, str):  # a shell command, whose output goes in its place
             part = (await invoke_tool(env, ToolCall("", "Bash", part), BARE_BASH)).text
         text += part
-    return text if text.strip() else None
+    return await env.session.secrets.screen(text) if text.strip() else None
 
 
 # --- The model ------------------------------------------------------------------------------------
@@ -345,6 +346,7 @@ async def call_model(env: Env) -> Message:
             transcript.hold_note([text_block(news)])
             env.emit(Reminder(news))
     transcript.write_held_notes()  # words for the model that had to wait for the calls' results
+    transcript.add_note(explanation(transcript.messages))  # of masks, when the first one appears
     env.run.budget.count_turn()
     await env.session.servers.refresh()
     await env.compactor.make_room()
@@ -373,7 +375,7 @@ async def side_request(env: Env, purpose: str, model: Model, system: str, user: 
 
     if limit := env.run.budget.exhausted(for_turn=False):
         raise ModelError(limit.text)
-    request = Request(system, [Message("user", [text_block(user)])])
+    request = Request(system, [Message("user", [text_block(env.session.secrets.hide(user))])])
     reply = await complete(env, model, request, emit_all_but_text)
     env.transcript.add_aside(purpose, reply)
     return reply
@@ -431,6 +433,11 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
     if before.halt:
         env.run.end_with(Outcome("blocked", before.halt, reason="hook"))
 
+    # A mask is never written in its secret's place: the secret comes back, or the call is refused.
+    route = await unmasking(route, session)
+    if refusal := await route.refusal(call.input):
+        return ToolResult.error(refusal)
+
     # The gate applies the rules and the mode, and asks the user if they leave it open.
     proposal = Proposal(call, route, before, env.toolset, transcript.state)
     permit = await session.gate.decide(proposal, env.emit)
@@ -443,7 +450,7 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
         if cover.refusal:
             env.emit(Blocked(cover.refusal, call))
             return ToolResult.error(cover.refusal)
-        result = await call_tool(env, call, route, permit)
+        result = await session.secrets.screen(await call_tool(env, call, route, permit))
         cover.has_failed = result.is_error
         after = await env.hooks.after_tool(call, result)
     if after.halt:
@@ -499,14 +506,15 @@ async def bash_callback(
         pending.record_interrupted(env.transcript, call, result, env.emit)
 
     env.emit(CommandStarted(callback.command, call.id))
-    result = await env.session.shell.run(
-        callback.command,
-        callback.timeout,
-        callback.background,
-        permit.confinement,
-        on_output=lambda text: env.emit(ToolProgress(call.id, text)),
-        on_interrupt=keep_output,
-    )
+    with env.session.secrets.streaming(lambda text: env.emit(ToolProgress(call.id, text))) as show:
+        result = await env.session.shell.run(
+            callback.command,
+            callback.timeout,
+            callback.background,
+            permit.confinement,
+            on_output=show,
+            on_interrupt=keep_output,
+        )
     return noting_sandbox(env, call, result)
 
 

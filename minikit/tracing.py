@@ -27,7 +27,7 @@ from opentelemetry.util.re import parse_env_headers
 from minikit import __version__
 from minikit.common.addresses import is_web_address
 from minikit.common.figures import total_cost
-from minikit.common.secrets import Secrets
+from minikit.common.masks import Masks
 from typedefs import (
     Block,
     Json,
@@ -89,12 +89,12 @@ _OPEN_TOTALS: ContextVar[tuple[_Totals, ...]] = ContextVar("open_totals", defaul
 class Tracing:
     """Making one checks the OTEL_ variables. Without `secrets`, no content is ever exported."""
 
-    def __init__(self, environ: Mapping[str, str], secrets: Secrets | None = None) -> None:
+    def __init__(self, environ: Mapping[str, str], secrets: Masks | None = None) -> None:
         self._tracer = _provider_for(environ).get_tracer("mini-agent", __version__)
         self._inherited = {name: environ.get(name.upper(), "") for name in W3C.fields}
         choice = environ.get(CAPTURE_VARIABLE, "").strip().lower()
         self._captures = secrets is not None and choice in ("true", "span_only", "span_and_event")
-        self._secrets = secrets or Secrets([])
+        self._secrets = secrets or Masks({}, {})
 
     @contextmanager
     def span(

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from urllib.parse import unquote, urlsplit
 
-REDACTED = "[key removed from the transcript]"
-
 # Anything shorter is a stand-in, and likely to be an ordinary word too. A message can bear a
 # garbled word better than a transcript can, where it would spoil the conversation.
 SHORTEST_KEY = 12
 SHORTEST_IN_A_MESSAGE = 5
+SHORTEST_PASSWORD = 8  # if it is more than a word or a number
 
 SECRET_NAME = r"(?i)auth|cookie|credential|key|pass|secret|signature|token"
 PASSWORD_IN_URL = r"://[^\s/:@]*:([^\s/]+)@"
@@ -41,17 +40,28 @@ _HARMLESS_WORDS = r"""(?x)
 _HARMLESS_VALUE = r"(?i:|[01]|true|false|yes|no|on|off)|(?:~|\.{0,2})/[A-Z]?[a-z_.-]+(?:/.*)?"
 # What stands before an address's host: a user and a password, or a token in the user's place.
 _LOGIN = r"""(?<=://)(?:[^\s/:@"'<>]*:(?P<password>[^\s/"'<>]+)|(?P<token>[\w.%~+=-]{16,}))@"""
+_PASSWORD_IN_QUERY = r"(?i)://\S*?[?&;]password=([^\s&;\"']+)"
 _ASSIGNMENT = r"""(?x)
     (?<![\w.-]) (?P<name> [\w.-]++ ) ["']? [ \t]* (?: = | :(?!//) ) [ \t]*
     (?= (?P<value> \"{3} (?s:.*?) \"{3} | '{3} (?s:.*?) '{3} | " (?: [^"\\] | \\(?s:.) )*+ "
                  | ' [^']*+ ' | (?i: (?:bearer|basic) [ ]+ )? [^\s"'<]{1,8000}+ ) )
+"""
+# A line of base64, or a long word with a stretch of letters and digits.
+_GENERATED = r"""(?mx)
+    ^ [A-Za-z\d+/]{40,}+ =* (?=\r?$) | (?<![\w+-]) (?= [\w+-]*? [A-Za-z\d]{16} ) [\w+-]{20,}+
+"""
+_STAND_IN = r"""(?ix)
+    (?: change | replace | me | your | my | here | the | this | is | api | access | key | secret
+      | token | pass(?:word|w0rd)? | super | test(?:ing)? | dev(?:elopment)? | local | example
+      | placeholder | postgres | admin | root | x{3,} | 1234?5?6?7?8?9?0? | [\W_] )*+
+  | \$\{.*\} | \$[A-Z_]+ | <.*> | -----[A-Z ]+-----
 """
 _XML_ELEMENT = r"(?s)<(httpHeaders)>.*?</\1>|<([\w.-]+)>((?:<!\[CDATA\[.*?\]\]>|[^<])*+)</\2>"
 
 
 def is_credential(name: str, value: str) -> bool:
     """Whether a variable looks like one, by its name or as an address with a password."""
-    has_password = re.search(_LOGIN, value) or re.search(r"(?i)://\S*[?&;]password=.", value)
+    has_password = re.search(_LOGIN, value) or re.search(_PASSWORD_IN_QUERY, value)
     return bool(has_password) or _is_named_secret(name, value)
 
 
@@ -60,6 +70,55 @@ def _is_named_secret(name: str, value: str) -> bool:
     if not re.search(_SECRET_WORDS, words) or re.search(_HARMLESS_WORDS, words):
         return False
     return not re.fullmatch(_HARMLESS_VALUE, value.strip("\"'"))
+
+
+def secrets_of_variable(name: str, value: str, is_secret: bool = False) -> dict[str, str]:
+    """What is worth masking in it, each with the name. Of an address, that is the password."""
+    found = [login["password"] or login["token"] for login in re.finditer(_LOGIN, value)]
+    found += re.findall(_PASSWORD_IN_QUERY, value)
+    found += list(map(unquote, found))
+    is_plain = bool(found or re.fullmatch(_HARMLESS_VALUE, value))
+    if _is_named_secret(name, value) or (is_secret and not is_plain):
+        # Tools number lines and pick among them, so each line of a key is a secret of its own.
+        found += [*re.split(r"\n|\\n", value), *_generated(value)]
+    return {text: name for text in map(str.strip, found) if _is_distinctive(text)}
+
+
+def secrets_in_text(text: str, source: str) -> dict[str, str]:
+    """The secret-looking values in a file such as `.env`, each with its name or the `source`."""
+    secrets: dict[str, str] = {}
+    for found in re.finditer(_ASSIGNMENT, text):
+        name, value = found["name"], found["value"]
+        if value[0] in "\"'":
+            values = [value.strip(value[0])]
+        else:
+            line = text[found.start("value") : found.end("value") + 200].partition("\n")[0]
+            values = [value, line.partition(" #")[0].strip()]
+        for value in values:
+            for secret in (*secrets_of_variable(name, value), *_generated(value)):
+                secrets.setdefault(secret, name)
+    return dict.fromkeys([*secrets_of_variable("", text), *_generated(text)], source) | secrets
+
+
+def distinctive_lines(text: str) -> list[str]:
+    return list(filter(_is_distinctive, map(str.strip, text.splitlines())))
+
+
+def is_random(text: str) -> bool:
+    """Whether it is one word that mixes letters with digits, or small letters with capitals."""
+    is_mixed = re.search(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]", text)
+    return bool(is_mixed and re.fullmatch(r"[\w.+/=-]+", text))
+
+
+def _generated(text: str) -> list[str]:
+    words = re.findall(_GENERATED, text.replace("\\n", "\n"))
+    return [word for word in words if re.search(r"\d[A-Za-z]", word)]
+
+
+def _is_distinctive(text: str) -> bool:
+    is_plain = re.fullmatch(r"[A-Za-z_ .-]+|[\d.]+", text)
+    is_long = len(text) >= (SHORTEST_KEY if is_plain else SHORTEST_PASSWORD)
+    return is_long and not re.fullmatch(_STAND_IN, text)
 
 
 def without_secrets(text: str) -> str:
@@ -96,12 +155,14 @@ def _span_to_remove(assignment: re.Match[str]) -> tuple[int, int]:
 
 
 class Secrets:
+    """For messages to a person. A conversation has `Masks`, which tell one secret from another."""
+
     def __init__(self, values: Iterable[str], shortest: int = SHORTEST_KEY) -> None:
         keys = [key for key in map(str.strip, values) if len(key) >= shortest]
         spellings = {text for key in keys for text in (key, json.dumps(key)[1:-1])}
         self._spellings = sorted(spellings, key=len, reverse=True)  # one key may hold another
 
-    def hide(self, text: str, marker: str = REDACTED) -> str:
+    def hide(self, text: str, marker: str = "***") -> str:
         for spelling in self._spellings:
             text = text.replace(spelling, marker)
         return text
@@ -110,7 +171,7 @@ class Secrets:
 def safe_message(message: str, secrets: Iterable[str] = ()) -> str:
     """An error's text without these secrets, nor any other credential that it plainly quotes."""
     known = Secrets([*secrets, *re.findall(_CREDENTIAL, message)], SHORTEST_IN_A_MESSAGE)
-    return known.hide(message, "***")
+    return known.hide(message)
 
 
 def without_url_details(message: str) -> str:

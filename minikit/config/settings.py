@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from minikit.common.checkout import require_extra
 from minikit.common.files import read_text, read_toml
+from minikit.common.masks import Masks
 from minikit.common.paths import config_folder
-from minikit.common.secrets import Secrets
 from minikit.common.text import did_you_mean
 from minikit.config import schema
 from minikit.config.schema import Amount, Count, Name, Names, PositiveAmount, PositiveCount, Switch
@@ -128,12 +128,16 @@ class Settings(LastingSettings, RunSettings):
         names = provider_key_names(variables) | own
         return {name: value for name, value in variables.items() if name in names}
 
-    def secrets_in(self, variables: Mapping[str, str]) -> list[str]:
-        """The keys to models, and the credentials in the headers that are sent to them."""
+    def secrets_in(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """The keys to models and the credentials in the headers sent to them, each with a name."""
         headers = [table.get("headers", {}) for table in self.model_tables.values()]
         headers.append(headers_in(variables, "anthropic"))
         in_headers = [secret for each in headers for secret in secrets_in_headers(each)]
-        return [*self.keys_in(variables).values(), *in_headers]
+        keys = {key: name for name, key in self.keys_in(variables).items()}
+        return dict.fromkeys(in_headers, "header") | keys
+
+    def masks_for_keys(self) -> Masks:
+        return Masks(self.secrets_in(self.environ), self.environ)
 
     def without_keys(self, variables: Mapping[str, str]) -> dict[str, str]:
         keys = self.keys_in(variables)
@@ -174,7 +178,7 @@ def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any
     return Settings(cwd, environ, **chosen, flagged=flagged, overridden=overridden)
 
 
-def tracing_for(settings: Settings, secrets: Secrets | None = None) -> "Tracing | None":
+def tracing_for(settings: Settings, secrets: Masks | None = None) -> "Tracing | None":
     if not settings.otel:
         return None
     require_extra("otel", settings.environ)

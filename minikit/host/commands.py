@@ -100,7 +100,7 @@ async def with_attachments(session: Session, text: str) -> list[Block]:
         session.emit(Notice(f"Only the first {MAX_ATTACHMENTS} of the @paths are attached."))
     for name in names[:MAX_ATTACHMENTS]:
         await session.ready()
-        result = await _attachment(session, name)
+        result = await session.secrets.screen(await _attachment(session, name))
         if result.is_error:
             session.emit(Notice(result.text))
             continue
@@ -153,13 +153,16 @@ async def run_own(session: Session, command: str, seconds: float | None) -> Tool
         note = prompt("commands/own_command", command=command, output=result.text)
         session.transcript.add_note([text_block(note)])
 
-    result = await session.shell.run(
-        command,
-        seconds or OWN_COMMAND_SECONDS,
-        confinement=session.gate.confinement_of_own(),
-        on_output=lambda text: session.emit(ToolProgress("", text)),
-        on_interrupt=tell_model,
-    )
+    await session.secrets.find()
+    with session.secrets.streaming(lambda text: session.emit(ToolProgress("", text))) as show:
+        result = await session.shell.run(
+            command,
+            seconds or OWN_COMMAND_SECONDS,
+            confinement=session.gate.confinement_of_own(),
+            on_output=show,
+            on_interrupt=tell_model,
+        )
+    result = await session.secrets.screen(result)
     tell_model(result)
     return result
 

@@ -45,6 +45,7 @@ class Runs:
     def __init__(self, agent: object) -> None:
         self.steering: deque[list[Block]] = deque()  # the user's words that no run has taken yet
         self.on_change: Callable[[], None] = lambda: None  # hears of each start and end
+        self.screen: Callable[[Event], Event] = lambda event: event  # masks what it quotes
         self._agent = agent
         self._listeners: dict[object, Emit] = {}
         self._turn = asyncio.Lock()
@@ -75,6 +76,7 @@ class Runs:
         return unsubscribe
 
     def emit(self, event: Event) -> None:
+        event = self.screen(event) if self._listeners else event
         for listener in list(self._listeners.values()):
             try:
                 listener(event)

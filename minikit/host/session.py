@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from minikit.common.fence import OPEN, Fence
-from minikit.common.secrets import Secrets
 from minikit.config.project import Project
 from minikit.config.settings import PERMISSION_MODES, Settings, load_settings, tracing_for
 from minikit.config.trust import Trust
@@ -30,6 +29,7 @@ from minikit.host.mcp.servers import Servers
 from minikit.host.model_choice import Models
 from minikit.host.options import Functions, Options
 from minikit.host.runs import Questions, Runs
+from minikit.host.secrets.known import KnownSecrets
 from minikit.host.shell.network import Network
 from minikit.host.shell.shell import Shell
 from minikit.host.tracker import Tracker
@@ -138,17 +138,14 @@ class Session:
         self.ending = Ending(settings)
         self.ledger = Ledger()
 
-        self._secrets = Secrets(
-            key
-            for variables in (settings.environ, *self.project.variables_named)
-            for key in settings.secrets_in(variables)
-        )
-        self.tracing = tracing_for(settings, self._secrets)
+        self.secrets = KnownSecrets(self.project, self.permissions, self.shell.environ, fence)
+        self.runs.screen = self.secrets.in_event
+        self.tracing = tracing_for(settings, self.secrets)
         if self.tracing:
             self._wrappers.append(partial(self.tracing.wrap, lambda: self.transcript.session_id))
         self._source = stored.named_transcript(settings)
         path = stored.path_to_write(self._source, settings)
-        self.transcript: Transcript = Transcript(path, cwd, self._secrets)
+        self.transcript: Transcript = Transcript(path, cwd, self.secrets)
         self.size_estimate = SizeEstimate()
         self.system = ""  # the system prompt of the latest turn
         self.must_reset = False  # whether the conversation is to be left before its next use
@@ -260,6 +257,7 @@ class Session:
             self._warms_sandbox = False
             await self.gate.has_sandbox()
             self.announce_state()
+        await self.secrets.find()
 
     async def _may_reach(self, host: str) -> bool | None:
         return await self.gate.may_reach(host)
@@ -336,6 +334,7 @@ class Session:
         self.ending.misses = 0
         self.servers.retry_failed()
         self.tracker.begin_run()
+        self.secrets.begin_run()
 
     async def end_run(self, outcome: Outcome, budget: Budget) -> Outcome:
         """The outcome, with what the run spent and changed."""
@@ -378,7 +377,7 @@ class Session:
         if source == self.transcript.path:
             return
         path = source or stored.path_to_write(None, self.settings)
-        transcript = Transcript(path, self.settings.cwd, self._secrets)
+        transcript = Transcript(path, self.settings.cwd, self.secrets)
         await self._load(transcript, source)
         if not self.must_reset:  # words steered since a reset are meant for the new conversation
             self.runs.steering.clear()

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from mini_agent import Agent, Outcome, Usage
 from minikit.common.figures import total_cost
-from minikit.common.secrets import Secrets
+from minikit.common.masks import Masks
 from minikit.jobs.database import Unavailable
 from minikit.jobs.store import Change, Declined, Job, LeaseLost, Store, encode
 from typedefs import Json
@@ -41,7 +41,7 @@ async def patiently(work: Callable[[], Awaitable[T]]) -> T:
 
 
 class Lease:
-    def __init__(self, store: Store, job: Job, seconds: float, secrets: Secrets) -> None:
+    def __init__(self, store: Store, job: Job, seconds: float, secrets: Masks) -> None:
         self.job = job  # as last stored
         self.progress = copy.deepcopy(job.progress)  # it goes with each write
         self.tally = Tally(job.progress)

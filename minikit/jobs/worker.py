@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 from dbos import DBOS, DBOSPortableJSONSerializer
 
 from mini_agent import Agent
-from minikit.common.secrets import Secrets
 from minikit.config.settings import load_settings, tracing_for
 from minikit.jobs.attempt import Attempt, HandedBack
 from minikit.jobs.database import APPLICATION, APPLICATION_VERSION, DELIVERY, QUEUE, Unavailable
@@ -40,7 +39,7 @@ class Worker:
         self.jobs = jobs
         self._options = options
         self._limits = {name: getattr(settings, name) for name in LIMITS}
-        self._secrets = Secrets(settings.secrets_in(settings.environ))
+        self._secrets = settings.masks_for_keys()
         self._tracing = tracing_of(jobs.root, options)
         self._attempts: dict[asyncio.Task[None], Attempt] = {}
         self._is_stopping = False

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from minikit.common.secrets import Secrets
 from minikit.common.text import valid_unicode
 from minikit.config.settings import Settings
 from minikit.host.transcript.replay import Step, StoredRun, replay
@@ -46,7 +45,7 @@ class Keys:
     """Keeps them out of a report. Claude Code's transcripts may hold them."""
 
     def __init__(self, settings: Settings) -> None:
-        self._secrets = Secrets(settings.secrets_in(settings.environ))
+        self._secrets = settings.masks_for_keys()
 
     def clean_text(self, text: str) -> str:
         """Without keys, and without the half characters that UTF-8 cannot hold."""

@@ -26,7 +26,7 @@ from mini_agent import (
 )
 from minikit.common.files import write_text
 from minikit.common.handover import HandoverOffer
-from minikit.common.secrets import Secrets
+from minikit.common.masks import Masks
 from minikit.config.settings import load_settings
 from minikit.fronts.web.errors import Refusal
 from minikit.fronts.web.event_log import RESET, EventLog, encode, missing_events, state_after
@@ -60,7 +60,7 @@ class Conversation:
     """
 
     def __init__(
-        self, record: Record, log: EventLog, options: Json, secrets: Secrets, idle_seconds: float
+        self, record: Record, log: EventLog, options: Json, secrets: Masks, idle_seconds: float
     ) -> None:
         self.transcript = Path(record.transcript)
         self.id = self.transcript.stem

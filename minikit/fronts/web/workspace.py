@@ -13,7 +13,6 @@ from filelock import FileLock, Timeout
 
 from mini_agent import Agent, is_in_use, list_conversations
 from minikit.common.files import read_json
-from minikit.common.secrets import Secrets
 from minikit.config.settings import load_settings
 from minikit.fronts.files import FileIndex
 from minikit.fronts.web.conversation import Conversation, Record, open_elsewhere
@@ -37,7 +36,7 @@ class Workspace:
         self.user = user
         self.limits = limits
         self.settings = load_settings(user.folder, user.environ, {})
-        self._secrets = Secrets(self.settings.secrets_in(self.settings.environ))
+        self._secrets = self.settings.masks_for_keys()
         project = hashlib.sha256(os.fsencode(user.folder)).hexdigest()[:16]
         self._store = user.data / "conversations" / project
         self._lock = FileLock(self._store / "lock", thread_local=False)

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-from minikit.common.secrets import REDACTED
 from minikit.host.transcript.conversation import blocks_in
 from minikit.host.transcript.writer import Transcript, WriteError
 from minikit.prompts import prompt
@@ -34,9 +33,6 @@ def settle_calls(transcript: Transcript, emit: Emit, *, moving_on: bool = False)
         elif call.id in transcript.started:
             result = ToolResult.error(prompt("loop/outcome_unknown"))
             emit(Notice(f"A {call.name} call was cut short; its outcome is marked as unknown."))
-        elif REDACTED in str(call.input):  # it would put the marker in place of a real key
-            result = ToolResult.error(prompt("loop/holds_redaction", marker=REDACTED))
-            emit(ToolFinished(call, result))
         elif moving_on:
             result = ToolResult.error(prompt("loop/not_run"))
         else:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from minikit import __version__
-from minikit.common.secrets import Secrets
+from minikit.common.masks import Masks
 from minikit.common.text import without_surrogates
 from minikit.host.context.clipping import capped_content
 from minikit.host.transcript.branches import branch_ending_at, current_branch, parse_line
@@ -40,7 +40,7 @@ class WriteError(SetupError):
 class Journal:
     """An append-only JSONL file with one writer. It is made at `open` or the first `append`."""
 
-    def __init__(self, path: Path, secrets: Secrets) -> None:
+    def __init__(self, path: Path, secrets: Masks) -> None:
         self.path = path
         self.secrets = secrets
         self._file: BinaryIO | None = None
@@ -88,7 +88,8 @@ class Journal:
     def _encode(self, line: Json) -> bytes:
         # Compact, because some readers of the format match raw bytes.
         text = json.dumps(line, ensure_ascii=False, separators=(",", ":"))
-        return self.secrets.hide(text).encode("utf-8", "backslashreplace") + b"\n"
+        # A reply is stored as it came, for its signatures, but a key to a model is never stored.
+        return self.secrets.hide_keys(text).encode("utf-8", "backslashreplace") + b"\n"
 
     def _failure(self, error: OSError) -> WriteError:
         return WriteError(
@@ -106,7 +107,7 @@ def _make_private_folders(folder: Path) -> None:
 class Transcript(Conversation):
     """Each change goes to the file first, so memory never holds what a resume would not."""
 
-    def __init__(self, path: Path, cwd: Path, secrets: Secrets | None = None) -> None:
+    def __init__(self, path: Path, cwd: Path, secrets: Masks | None = None) -> None:
         super().__init__()
         self.path = path
         self.cwd = cwd
@@ -115,7 +116,7 @@ class Transcript(Conversation):
         self.main = self  # the transcript of the main agent
         self.tip: str | None = None  # the line that the next one follows
         self.opens_run = False  # whether the next line is the first of a run
-        self._journal = Journal(path, secrets or Secrets(()))
+        self._journal = Journal(path, secrets or Masks({}, {}))
         self._held: list[Json] = []  # notes that wait for the last pending result
         self._must_name_leaf = False  # whether a `last-prompt` line may point at another branch
 
@@ -329,7 +330,7 @@ class Transcript(Conversation):
     def _write(self, *records: Json) -> None:
         lines, tip = [], self.tip
         for record in records:
-            lines.append(self._stamped(record, tip))
+            lines.append(self._stamped(self._masked(record), tip))
             tip = lines[-1]["uuid"]
         if self.opens_run:
             lines[0][EXTRA_FIELD]["opensRun"] = True
@@ -338,6 +339,17 @@ class Transcript(Conversation):
         self.tip, self._must_name_leaf, self.opens_run = tip, False, False
         for line in lines:
             self.absorb(line)
+
+    def _masked(self, record: Json) -> Json:
+        """Whatever enters the conversation passes here. Only the model's replies stay whole."""
+        if record["type"] == "assistant":
+            return record
+        ours = record.get(EXTRA_FIELD, {})
+        texts = {key: ours[key] for key in ("diff", "typed", "addToRequest") if ours.get(key)}
+        message = {"message": record["message"]} if "message" in record else {}
+        if texts or message:
+            texts, message = self._journal.secrets.hide([texts, message])
+        return record | message | {EXTRA_FIELD: ours | texts}
 
     def _stamped(self, record: Json, parent: str | None) -> Json:
         ours = {key: value for key, value in record.get(EXTRA_FIELD, {}).items() if value}

@@ -1,0 +1,103 @@
+"""Finds the files that hold secrets, and asks git about them. All of it blocks."""
+
+import os
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import accumulate, islice
+from pathlib import Path
+
+from minikit.common.git import Git, GitError
+from minikit.common.paths import CACHE_MARKERS, CACHE_NAME, repository_root
+
+MAX_BYTES = 50_000  # of a file
+MAX_DENIED_BYTES = 200_000  # of all denied files together, and of one's history
+MAX_FOLDERS = 20_000
+MAX_IN_A_FOLDER = 50  # a denied folder with more files is denied for its bulk
+MAX_COMMITS = 100  # that changed one file
+GIT_SECONDS = 5
+# What a build makes is denied to save tokens, and its lines are those of the sources.
+BUILT = ("build", "dist", "target", "vendor")
+
+
+def is_env_file(name: str) -> bool:
+    return name.startswith(".env")
+
+
+def files_in(tops: Iterable[str | Path]) -> Iterator[os.DirEntry[str]]:
+    """The nearest first, and none of a cache or of git's."""
+    waiting = deque(tops)
+    for _ in range(MAX_FOLDERS):
+        if not waiting:
+            return
+        with suppress(OSError), os.scandir(waiting.popleft()) as listing:
+            entries = {entry.name: entry for entry in listing}
+            if any(marker in entries for marker in CACHE_MARKERS):
+                continue
+            for name, entry in entries.items():
+                if not entry.is_dir(follow_symlinks=False):
+                    yield entry
+                elif name != ".git" and not CACHE_NAME.fullmatch(name):
+                    waiting.append(entry.path)
+
+
+def files_denied(path: str) -> list[str]:
+    """The file, or those in the folder, unless they are denied only for their bulk."""
+    if not os.path.isdir(path):
+        return [path]
+    if (name := os.path.basename(path)) in BUILT or CACHE_NAME.fullmatch(name):
+        return []
+    files = [entry.path for entry in islice(files_in([path]), MAX_IN_A_FOLDER + 1)]
+    return files if len(files) <= MAX_IN_A_FOLDER else []
+
+
+def smallest(paths: Iterable[str]) -> list[str]:
+    """As many as are quick to read. Keys and settings are small, and data is not."""
+    sizes = {}
+    for path in paths:
+        with suppress(OSError):
+            sizes[path] = os.path.getsize(path)
+    ordered = sorted(sizes, key=lambda path: sizes[path])
+    totals = accumulate(sizes[path] for path in ordered)
+    return [path for path, total in zip(ordered, totals, strict=True) if total <= MAX_DENIED_BYTES]
+
+
+def tracked(paths: Iterable[str], environ: Mapping[str, str]) -> dict[str, Git]:
+    """Those that git tracks, each with its repository."""
+    by_root = defaultdict(list)
+    for path in paths:
+        by_root[repository_root(Path(path).parent)].append(path)
+    found: dict[str, Git] = {}
+    for root, own in by_root.items():
+        if git := root and Git.at(root, environ):
+            listed = _answer(git, "--literal-pathspecs", "ls-files", "-z", "--", *own)
+            found |= {str(git.root / name): git for name in listed.split("\0") if name}
+    return found
+
+
+def committed_text(path: str, git: Git) -> str:
+    """The file's versions in git, one after another. In a very long history, only the latest."""
+    name = os.path.relpath(path, git.root)
+    options = ("--all", "--full-history", "--objects", f"--max-count={MAX_COMMITS}")
+    small = f"--filter=blob:limit={MAX_BYTES}"
+    listed = _answer(git, "--literal-pathspecs", "rev-list", *options, small, "--", name)
+    older = [line.split()[0] for line in listed.splitlines() if line.endswith(f" {name}")]
+    text = _answer(git, "cat-file", "--batch=", feed=[f":./{name}", *(older or [f"HEAD:{name}"])])
+    return text[:MAX_DENIED_BYTES]
+
+
+def lines_elsewhere(lines: Collection[str], git: Git, but: Iterable[str]) -> set[str]:
+    """Those that are in a tracked file other than these."""
+    inside = (path for path in but if Path(path).is_relative_to(git.root))
+    others = [f":(exclude,literal){os.path.relpath(path, git.root)}" for path in inside]
+    options = ("--no-recurse-submodules", "--no-color", "-hIF", "-f", "-")
+    found = _answer(git, "grep", *options, "--", *others, feed=lines)
+    return {line for line in lines if line in found}
+
+
+def _answer(git: Git, *arguments: str, feed: Iterable[str] = ()) -> str:
+    try:
+        lines = os.fsencode("".join(f"{line}\n" for line in feed))
+        return os.fsdecode(git.run(*arguments, feed=lines, timeout=GIT_SECONDS))
+    except (GitError, ValueError):
+        return ""
