@@ -1,6 +1,7 @@
 """Makes text valid, shorter or easier to correct, and finds Markdown's mentions and comments."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -81,3 +82,12 @@ def without_comments(text: str) -> str:
 def names_in(text: str) -> list[str]:
     found = (match["name"] for match in re.finditer(_MENTION, text)) if "@" in text else ()
     return list(dict.fromkeys(name for name in found if name))
+
+
+def in_locale(text: str) -> str:
+    """Fit to hand to the system. If a legacy locale cannot spell it, that is as its UTF-8 bytes."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode(errors="replace"))
+    return text

@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     sandbox: bool | None
     no_sandbox: bool | None
     allow_host: str | Sequence[str] | None
+    pass_env: str | Sequence[str] | None
     trust: bool
     resume: str | Path | None
     continue_: bool

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from minikit.common.text import in_locale
 from minikit.host.gate import programs
 from minikit.host.gate.script import Command, Script, Word, parse
 from minikit.host.mcp.servers import Route
@@ -145,13 +146,13 @@ def _is_beyond_guessing(word: Word) -> bool:
 def expand(word: Word, action: Action) -> list[str]:
     """What bash would make of a glob or of braces, in any of the folders."""
     texts = []
-    for pattern in (word.pattern,) if word.pattern else word.guesses:
+    for pattern in map(in_locale, (word.pattern,) if word.pattern else word.guesses):
         found = (name for f in action.folders for name in glob.iglob(pattern, root_dir=f))
         matches = list(islice(found, MAX_GLOB_MATCHES))
         if len(matches) == MAX_GLOB_MATCHES and action.script:
             action.script.is_opaque = True
         texts += matches or [pattern]
-    return texts or [word.text]
+    return texts or [in_locale(word.text)]
 
 
 def plain_words(command: Command, action: Action) -> list[str] | None:

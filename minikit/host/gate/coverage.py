@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from minikit.common import git
+from minikit.common.text import in_locale
 from minikit.host.gate import programs
 from minikit.host.gate.actions import READ_TOOLS, Action, plain_words
 from minikit.host.gate.rules import Rule, full_spelling
@@ -101,8 +102,8 @@ def _is_simple(rules: list[Rule], action: Action, places: Places) -> bool:
         return False
     if not all(word.known and not word.pattern for word in script.reads + script.writes):
         return False
-    reads = [folder / word.text for folder in action.folders for word in script.reads]
-    writes = [folder / word.text for folder in action.folders for word in script.writes]
+    reads = [folder / in_locale(word.text) for folder in action.folders for word in script.reads]
+    writes = [folder / in_locale(word.text) for folder in action.folders for word in script.writes]
     may_write = all(_write_allowed(rules, action, path, places) for path in writes)
     return may_write and all(map(places.may_read, reads))
 

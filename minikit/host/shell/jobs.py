@@ -5,9 +5,9 @@ import codecs
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from minikit.host.shell.sandbox.confinement import Part
 from minikit.prompts import prompt
 
 if TYPE_CHECKING:
@@ -96,9 +96,7 @@ class Job:
         self.process = process
         self.output = output
         self.layout: Layout | None = None  # set if it is confined
-        self.was_confined = False  # it, or an earlier part of its line
-        self.withheld: list[Path] = []  # see Confinement
-        self.notes: list[str] = []  # for the model, with the next report
+        self.parts: list[Part] = []  # of its line, up to itself
         self.is_end_known = False  # to the model
         self.feed: Feed | None = None  # set while somebody watches
         self.pipe: int | None = pipe

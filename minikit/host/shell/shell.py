@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from minikit.common.fence import OPEN, Fence
-from minikit.common.text import escape_reminder_end
+from minikit.common.text import escape_reminder_end, in_locale
 from minikit.host.shell.jobs import Feed, Job, Output
 from minikit.host.shell.processes import Watchdog, end_sessions
 from minikit.host.shell.sandbox.backends import (
@@ -22,6 +22,7 @@ from minikit.host.shell.sandbox.backends import (
     forced_choice,
 )
 from minikit.host.shell.sandbox.confinement import Confinement, Part
+from minikit.host.variables import Variables
 from minikit.prompts import prompt
 from minikit.workspace.undo.journal import Journal
 from typedefs import Emit, SetupError, ToolResult, text_block
@@ -76,6 +77,7 @@ class Shell:
         self._waited_for: list[str] = []  # the confined commands in the foreground
         self._questions: set[asyncio.Task[object]] = set()
         self.environ = {**fence.variables(environ), **UNATTENDED, "PWD": str(cwd)}  # for commands
+        self.variables = Variables()  # chooses among those for a confined command
         self.network = network
         self._cwd = cwd
         self._users_environ = dict(environ)
@@ -196,9 +198,6 @@ class Shell:
                     if on_interrupt and job.output.tail():
                         on_interrupt(self._report(job, prompt("shell/command_interrupted"), True))
                     raise
-            limits = part.confinement
-            if code and limits and limits.hint and not limits.is_trial:
-                job.notes.append(limits.hint)
         assert job
         if code is None:
             status = prompt("shell/command_timed_out", seconds=f"{timeout:g}")
@@ -291,6 +290,7 @@ class Shell:
 
     def _bash(self, command: str) -> list[str]:
         """A long command goes in several arguments, since one has a limit."""
+        command = in_locale(command)
         if len(os.fsencode(command)) < MAX_ARGUMENT_BYTES:
             return ["bash", "-c", "--", command]
         size = MAX_ARGUMENT_BYTES // 4  # in characters
@@ -306,7 +306,8 @@ class Shell:
             if confinement:
                 await self.sandbox()
                 assert self._sandbox
-                process, layout = await self._sandbox.run(argv, self.environ, confinement, writer)
+                environ = self.variables.in_sandbox(self.environ)
+                process, layout = await self._sandbox.run(argv, environ, confinement, writer)
             elif self._fence.is_closed:
                 raise SandboxError("this agent runs nothing outside it")
             else:
@@ -317,10 +318,7 @@ class Shell:
         finally:
             os.close(writer)
         job = Job(process, reader, earlier.output if earlier else Output(self.new_output_file))
-        job.layout, job.was_confined = layout, bool(layout or (earlier and earlier.was_confined))
-        job.notes = earlier.notes if earlier else []
-        job.withheld = [*(earlier.withheld if earlier else ())]
-        job.withheld += confinement.withheld if confinement else ()
+        job.layout, job.parts = layout, [*(earlier.parts if earlier else ()), part]
         self._jobs.append(job)
         return job
 
@@ -364,32 +362,17 @@ class Shell:
         self, job: Job, status: str, is_error: bool = False, is_waiting: bool = False
     ) -> ToolResult:
         output = job.take_output()
-        parts, job.notes = [status, output, *job.notes], []
-        hosts = self.network.take_denials(output) if self.network and job.was_confined else []
-        if hosts:
-            parts.append(prompt("shell/hosts_refused", hosts=", ".join(hosts)))
-        listener = self._sandbox and job.was_confined and self._sandbox.listener
-        reason = None
-        if refusals := " ".join(listener.take_refusals() if listener else []):
-            parts.append(prompt("shell/change_refused", reasons=refusals))
-            reason = f"The sandbox refused a change. {refusals}"
-        elif names := ", ".join(map(str, job.withheld[:3])):
-            parts.append(prompt("shell/paths_withheld", paths=names))
-            reason = prompt("shell/cure_withheld", paths=names)
-        elif job.layout:
-            from minikit.host.shell.sandbox.symptoms import diagnose, refused_hosts
+        remarks = []
+        if self._sandbox and any(part.confinement for part in job.parts):
+            from minikit.host.shell.sandbox.symptoms import remarks_on
 
-            failed = bool(job.process.returncode)
-            reason = diagnose(output, failed, self._cwd, job.layout)
-            if reason:
-                is_trial = job.layout.is_trial
-                parts.append(prompt("shell/trial_stopped" if is_trial else "shell/sandbox_stopped"))
-            reason = refused_hosts(hosts) if hosts else reason
-        if self._sandbox and job.was_confined:
+            names = self.variables.withheld_in(f"{job.parts[-1].command}\n{output}", self.environ)
+            remarks = list(remarks_on(job, output, self._sandbox, names))
             self._sandbox.tell_of_installations()
-        text = "\n".join(filter(None, parts)) or prompt("shell/no_output")
+        texts = [status, output, *(for_model for for_model, _ in remarks)]
+        text = "\n".join(filter(None, texts)) or prompt("shell/no_output")
         result = ToolResult([text_block(text)], is_error=is_error, is_waiting=is_waiting)
-        if reason:
+        if reason := " ".join(for_user for _, for_user in remarks if for_user):
             self._stops.append((result, reason))
         return result
 

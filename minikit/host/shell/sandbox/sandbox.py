@@ -60,13 +60,13 @@ class Sandbox:
         self._journal = journal
         if journal:
             journal.processes = self._processes
-        self._cwd = cwd
+        self.cwd = cwd
         self._environ = environ
         self._trusted = with_trusted_path(environ, [cwd])
         self._named = NamedPaths(self._trusted)
         self._scratch = scratch
         self._emit = emit
-        self._network = network
+        self.network = network
         self._ask = ask
         self._loop = asyncio.get_running_loop()
         self._fence = fence.widened(scratch)
@@ -87,7 +87,7 @@ class Sandbox:
         """Tries each back end once, until one works. `backends` replace this machine's own."""
         async with self._lock:
             if self._untried is None:
-                where = (choice, self._environ.get("PATH", os.defpath), self._cwd)
+                where = (choice, self._environ.get("PATH", os.defpath), self.cwd)
                 self._untried = list(backends or await asyncio.to_thread(candidates, *where))
             while self._untried and self.backend is None:
                 backend = self._untried[0]
@@ -121,8 +121,8 @@ class Sandbox:
             connection = self._connection
         view = layout.view
         environ = {**environ, **view.home.variables(environ, layout.writable)}
-        if self._network and not layout.is_trial:
-            environ |= await self._network.before_command(environ)
+        if self.network and not layout.is_trial:
+            environ |= await self.network.before_command(environ)
         self._remove_placeholders()
         placeholders = view.placeholders(map(str, confinement.shown))
         for path in () if view.home.has_mounts else confinement.shown:
@@ -195,10 +195,10 @@ class Sandbox:
             made = await connection.open(self._store if home.has_mounts else "", home.overlays)
             self._overlaid = list(compress(home.overlays, made))
             await self._prove(backend, connection)
-            if self._network and backend.has_namespaces:
-                await self._network.attach(connection.make_socket, connection.pid)
-            elif self._network and self.listener:
-                await self._network.attach_without_namespace(self._processes)
+            if self.network and backend.has_namespaces:
+                await self.network.attach(connection.make_socket, connection.pid)
+            elif self.network and self.listener:
+                await self.network.attach_without_namespace(self._processes)
         except BaseException:
             await connection.close()
             raise
@@ -208,7 +208,7 @@ class Sandbox:
         if home is None or home.has_mounts != has_mounts:
             if home:
                 home.close()
-            self.home = home = PrivateHome(self._cwd, self._environ, self._scratch, has_mounts)
+            self.home = home = PrivateHome(self.cwd, self._environ, self._scratch, has_mounts)
             self._layouts = LayoutBuilder(
                 home, self._scratch, self._environ, self._masked, self._named, self._fence
             )
@@ -233,7 +233,7 @@ class Sandbox:
     async def _may_use_port(self, port: int, is_trial: bool) -> bool:
         if await asyncio.to_thread(is_served_by, self._processes, port):
             return True
-        return not is_trial and self._network is not None and await self._network.permits(port)
+        return not is_trial and self.network is not None and await self.network.permits(port)
 
     async def _prove(self, backend: Backend, connection: Connection) -> None:
         """Some machines allow namespaces and then refuse the mounts, so one command is tried.
@@ -294,6 +294,6 @@ class Sandbox:
             "rules": rules,
             "program": os.fsencode(program),
             "argv": [os.fsencode(word) for word in argv],
-            "cwd": bytes(self._cwd),
+            "cwd": bytes(self.cwd),
             "environ": [os.fsencode(f"{name}={text}") for name, text in environ.items()],
         }

@@ -1,12 +1,14 @@
-"""Guesses from a command's output what the sandbox stopped. The kernel does not say."""
+"""Says what the sandbox stopped. Where the kernel does not tell us, it goes by the output."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from minikit.common.paths import is_within
+from minikit.host.shell.jobs import Job
 from minikit.host.shell.sandbox.layout import Layout
+from minikit.host.shell.sandbox.sandbox import Sandbox
 from minikit.prompts import prompt
 
 WRITING = (
@@ -26,15 +28,40 @@ COMPLAINT = r"[\w./-]+: "  # how a program starts a line about its own trouble
 PATH = r"[^\s'\"`\u2018\u2019:]*[/.][^\s'\"`\u2018\u2019:]*"
 MISSING = r"(?i)no such file|not found|\bENOENT\b|can(no|')t (open|find)|does not (exist|appear)"
 CREDENTIALS = r"could not read Username|\(publickey|failed to sign|Could not resolve hostname"
+MAX_PATHS = 3
 UNCONFINED = prompt("shell/cure_outside")
 
 
-def refused_hosts(hosts: Sequence[str]) -> str:
-    flags = " ".join(f"--allow-host {host}" for host in hosts)
-    return f"The sandbox stopped a connection to {', '.join(hosts)}. {flags} would allow it."
+def remarks_on(
+    job: Job, output: str, sandbox: Sandbox, variables: list[str]
+) -> Iterator[tuple[str, str]]:
+    """Each for the model, and for the user. `variables` are the withheld ones that it names."""
+    confinements = [part.confinement for part in job.parts if part.confinement]
+    has_failed = bool(job.process.returncode and job.layout)
+    if has_failed and confinements[-1].hint and not confinements[-1].is_trial:
+        yield confinements[-1].hint, ""
+    if has_failed and variables:
+        names, flags = ", ".join(variables), " ".join(f"--pass-env {name}" for name in variables)
+        for_user = f"The sandbox withholds {names}. To allow it: {flags}"
+        yield prompt("shell/withheld", names=names, flags=flags), for_user
+    if hosts := sandbox.network.take_denials(output) if sandbox.network else []:
+        names, flags = ", ".join(hosts), " ".join(f"--allow-host {host}" for host in hosts)
+        for_user = f"The sandbox stopped a connection to {names}. {flags} would allow it."
+        yield prompt("shell/hosts_refused", hosts=names), for_user
+    if reasons := " ".join(sandbox.listener.take_refusals() if sandbox.listener else []):
+        for_user = f"The sandbox refused a change. {reasons}"
+        yield prompt("shell/change_refused", reasons=reasons), for_user
+    elif paths := ", ".join([str(path) for c in confinements for path in c.withheld][:MAX_PATHS]):
+        yield (
+            prompt("shell/paths_withheld", paths=paths),
+            prompt("shell/cure_withheld", paths=paths),
+        )
+    elif job.layout and (reason := _diagnose(output, has_failed, sandbox.cwd, job.layout)):
+        name = "shell/trial_stopped" if job.layout.is_trial else "shell/sandbox_stopped"
+        yield prompt(name), "" if hosts else reason
 
 
-def diagnose(output: str, failed: bool, cwd: Path, layout: Layout) -> str | None:
+def _diagnose(output: str, failed: bool, cwd: Path, layout: Layout) -> str | None:
     """What was stopped and what would allow it, for the user."""
     for line in output.splitlines():
         complaint = re.match(COMPLAINT, line)
