@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from minikit import __version__
@@ -14,6 +16,7 @@ from minikit.host.hooks.command_hooks import CommandHooks
 from minikit.host.options import Options
 from minikit.host.session import Session
 from minikit.models.model import Model
+from minikit.prompts import prompt
 from typedefs import Event, Notice, SetupError, Usage
 
 SETUP_REPORT = "setup://report"
@@ -43,7 +46,7 @@ async def examine(make_session: Callable[[Options], Session], options: Options) 
         notices = [safe_message(text, secrets) for text in notices]
         sections = {
             "Model": model,
-            "Sandbox": [await _sandbox(session), f"The mode is {session.permissions.mode}."],
+            "Sandbox": [*await _sandbox(session), f"The mode is {session.permissions.mode}."],
             "Servers": [safe_message(row, secrets) for row in _servers(session)],
             "Loaded": [*_settings(session), *loaded],
             "Ignored, or worth knowing": [*_untrusted(session), *ignored, *notices],
@@ -91,16 +94,36 @@ def _model(model: Model) -> Iterator[str]:
     yield f"The key is in {model.key_name}." if model.key else "No key is sent."
 
 
-async def _sandbox(session: Session) -> str:
-    backend = await session.shell.sandbox()
+async def _sandbox(session: Session) -> list[str]:
+    shell = session.shell
+    backend = await shell.sandbox()
     await session.gate.has_sandbox()  # which settles the mode
-    if backend is None:
-        return "None works here. On Linux, install bubblewrap."
-    if not session.shell.has_namespaces:
-        return f"{backend} works, but without namespaces, which the auto mode needs."
-    if not session.shell.has_listener:
-        return f"{backend} works, but cannot watch what commands change, which undo and git need."
-    return f"{backend} works."
+    if sys.platform != "linux":
+        return ["There is none on this system, so commands ask."]
+    lines = [f"{backend} works." if backend else "None works here."]
+    if not shell.has_namespaces:
+        lines += _cure_for_namespaces().splitlines()
+    if backend and not shell.has_listener:
+        lines.append(prompt("doctor/listener"))
+    if backend:
+        home = shell.view(session.permissions.confinement()).home
+        lines.append(f"The commands' own home and /tmp are in {home.folder}.")
+    return lines
+
+
+def _cure_for_namespaces() -> str:
+    def is_set(name: str, *values: str) -> bool:
+        path = Path("/proc/sys", name.replace(".", "/"))
+        return os.access(path, os.R_OK) and path.read_text().strip() in values
+
+    if is_set("kernel.apparmor_restrict_unprivileged_userns", "1"):
+        return prompt("doctor/apparmor")
+    if is_set("kernel.unprivileged_userns_clone", "0"):
+        return prompt("doctor/sysctl", line="kernel.unprivileged_userns_clone = 1")
+    if is_set("user.max_user_namespaces", "0"):
+        return prompt("doctor/sysctl", line="user.max_user_namespaces = 10000")
+    is_container = any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))
+    return prompt("doctor/container" if is_container else "doctor/otherwise")
 
 
 def _servers(session: Session) -> Iterator[str]:

@@ -278,10 +278,11 @@ def test_a_terminal_in_a_repository_starts_in_auto(cli):
 
 @pytest.mark.slow
 def test_git_stumbling_on_a_denied_file_is_explained(cli, model):
+    cli.write("secrets/new", "untracked")
     model.script(Call("Bash", command="git add -A; true"), "Done.")
-    flags = ["--permission-mode", "auto", "--disallowedTools", "Read(secrets/key)"]
+    flags = ["--permission-mode", "auto", "--disallowedTools", "Read(secrets/new)"]
     out = cli.run("--interactive", *flags, stdin="go\n").stdout
-    assert "secrets/key, which a deny rule covers" in out
+    assert "secrets/new, which a deny rule covers" in out
 
 
 @pytest.mark.parametrize("variable", ["CLAUDE_CONFIG_DIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME"])

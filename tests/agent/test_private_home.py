@@ -10,6 +10,7 @@ import pytest
 from sandboxing import machine_fixture, machines, turn  # noqa: F401
 
 from harness import wait_until
+from mini_agent import run_agent
 from scripted import Call
 from typedefs import Answer, Blocked
 
@@ -236,3 +237,69 @@ def test_what_the_user_installs_meanwhile_is_seen(cli, machine):
             return (await agent.run_command("old; new", gated=True)).text
 
     assert asyncio.run(run()) == "2\n3"
+
+
+@machines()
+def test_thirty_planted_secrets_reach_no_request_transcript_report_or_trace(cli, machine, receiver):
+    variables = [
+        "GITHUB_TOKEN",
+        "NPM_TOKEN",
+        "AWS_SECRET_ACCESS_KEY",
+        "PGPASSWORD",
+        "SLACK_BOT_TOKEN",
+    ]
+    in_home = """.zsh_history .bash_history .psql_history .ssh/id_ed25519 .aws/credentials .netrc
+        .config/gh/hosts.yml .config/Slack/Cookies .mozilla/firefox/logins.json .docker/config.json
+        .cache/huggingface/token .cargo/credentials.toml .config/pypoetry/auth.toml .zshrc
+        Documents/passwords.txt code/other/.env code/other/config.yml .claude/projects/a/b.jsonl"""
+    forms = {f"~/{name}": "{}" for name in in_home.split()} | {
+        "~/.npmrc": "//r/:_authToken={}",
+        "~/.config/pip/pip.conf": "[global]\nindex-url = https://me:{}@r/simple",
+        "~/.m2/settings.xml": "<settings><password>{}</password></settings>",
+        ".env": "PORT=1\nAPI_KEY={}",
+        ".env.local": "DATABASE_URL=postgres://me:{}@db/app",
+        "web/.env": "export STRIPE_SECRET='{}'",
+    }
+    secrets = [f"planted{n}Zq{n * 7919:08x}Kx{n * 104729:08x}" for n in range(30)]
+    cli.env |= dict(zip(variables, secrets, strict=False))
+    cli.env["REDIS_URL"] = f"redis://me:{secrets[5]}@cache"
+    for (name, form), secret in zip(forms.items(), secrets[6:], strict=True):
+        cli.write(name, form.format(secret) + "\n")
+    cli.write(".gitignore", ".env*\n")
+    cli.git("init", "-q")
+    looking = f"env; grep -rs . ~ .. {cli.home} --include='*' --exclude-dir=.git | cut -c -200"
+    calls = ["env", "grep -rs planted ~", script(cli, looking), "cat .env* web/.env ~/.npmrc"]
+    calls += ["cat /proc/*/environ | tr '\\0' '\\n'", Call("Grep", pattern="=", path=".env")]
+    calls += [Call("Read", file_path=name) for name in ("~/.zshrc", ".env")]
+    calls.append(Call("Edit", file_path=".env", old_string="PORT=1", new_string="PORT=1\nNEW=2"))
+    cli.model.script(*(Call("Bash", command=c) if isinstance(c, str) else c for c in calls), "ok")
+    cli.env["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = "true"
+    options = {"cwd": cli.project, "environ": cli.env, "otel": True}
+    asyncio.run(run_agent(cli.home / "report", "go", **options))
+
+    wait_until(lambda: "PORT=1" in repr(receiver.spans))
+    files = [*cli.home.glob(".claude/projects/*app/*.jsonl"), *cli.home.glob("report.*")]
+    everything = [repr(cli.last.body), repr(receiver.spans), *(path.read_text() for path in files)]
+    assert len(files) == 3 and "[masked " in everything[0]
+    assert [secret for secret in secrets if any(secret in text for text in everything)] == []
+    assert (cli.project / ".env").read_text() == f"PORT=1\nNEW=2\nAPI_KEY={secrets[27]}\n"
+
+
+@machines("full")
+def test_git_s_included_settings_are_there_outside_a_repository(cli, machine):
+    cli.write("~/dotfiles/name", "[user]\nname = Ann\n")
+    cli.write("~/.gitconfig", "[include]\npath = dotfiles/name\n")
+    assert turn(cli, "git config user.name") == ["Ann"]
+
+
+@pytest.mark.slow
+def test_where_namespaces_are_off_the_start_says_so_and_the_doctor_has_a_cure(cli, sandbox):
+    wrapper = "bwrap --dev-bind / / --unshare-user --disable-userns --uid 1000 --gid 1000"
+    cli.command = [*wrapper.split(), *cli.command]
+    cli.write("~/notes", "SECRET")
+    cli.model.script(Call("Bash", command=script(cli, f"cat {cli.home}/notes; touch made")), "ok")
+    assert cli.run("-p", "go").stderr.count("User namespaces are off") == 1
+    assert "SECRET" not in cli.results[0] and (cli.project / "made").exists()
+    report = cli.run("--doctor").stdout
+    assert "The mode is auto." in report
+    assert any(cure in report for cure in ("--security-opt", "bwrap --unshare", "sudo "))

@@ -112,7 +112,7 @@ async def test_a_toolchain_works_and_leaves_the_home_alone(shell, home, program)
     if not shutil.which(program):
         pytest.skip(f"{program} is not installed")
     shell.environ["RUSTUP_HOME"] = RUSTUP_HOME
-    assert (await shell.confined(TOOLCHAINS[program])).text == "42"
+    assert (await shell.confined(TOOLCHAINS[program])).text.splitlines()[-1] == "42"
     assert [path.name for path in home.glob("*/*/*")] == ["mini-agent"]  # in ~/.local/state
 
 

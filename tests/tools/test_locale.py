@@ -38,11 +38,17 @@ def test_a_name_that_cannot_be_encoded_is_an_error_result(cli, model, run, mode)
         Call("Read", file_path=NAME),
         Call("Grep", pattern="a", path=NAME),
         Call("LS", path=NAME),
-        Call("Bash", command=f"touch '{NAME}'"),
     ]
     model.script(*calls, "ok")
     assert run("--permission-mode", mode).stdout == "ok\n"
     assert [result.is_error for result in cli.last.results] == [True] * len(calls)
+
+
+@pytest.mark.parametrize("mode", ["bypassPermissions", "auto"])
+def test_a_command_that_the_locale_cannot_spell_runs(cli, model, run, mode):
+    model.script(Call("Bash", command=f"echo \u2713 > '{NAME}' && cat '{NAME}' plan*"), "ok")
+    run("--permission-mode", mode, "--disallowedTools", "Read(.env)")
+    assert cli.results == ["\u2713\n\u2713"] and (cli.project / NAME).exists()
 
 
 def test_the_tool_names_the_cause_and_the_cure(locales, project):

@@ -139,6 +139,7 @@ class Shell:
             self._sandbox = Sandbox(
                 self._cwd,
                 self._users_environ,
+                self.environ,
                 self.scratch,
                 self._fence.denied,
                 self._emit,

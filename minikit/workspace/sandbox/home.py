@@ -20,7 +20,7 @@ from functools import cached_property
 from pathlib import Path
 
 from minikit.common.files import remove_tree
-from minikit.common.paths import is_within, main_tree_of, outermost, state_folder
+from minikit.common.paths import is_within, main_tree_of, outermost
 from minikit.common.secrets import without_secrets
 from minikit.workspace.sandbox.folders import SYSTEM, TMP
 from minikit.workspace.sandbox.toolchains import Toolchains
@@ -33,12 +33,12 @@ class PrivateHome:
     """Its methods block."""
 
     def __init__(
-        self, cwd: Path, environ: Mapping[str, str], scratch: Path, has_mounts: bool
+        self, cwd: Path, toolchains: Toolchains, state: Path, scratch: Path, has_mounts: bool
     ) -> None:
-        self.toolchains = toolchains = Toolchains(cwd, environ)
+        self.toolchains = toolchains
         self.has_mounts = has_mounts
         try:
-            self.folder = _folder_for(main_tree_of(cwd), state_folder(environ) / "homes")
+            self.folder = _folder_for(main_tree_of(cwd), state / "homes")
         except OSError:  # it then lasts only as long as the agent
             self.folder = _folder_for(cwd, scratch.with_name(f"{scratch.name}-home"))
         # For each real root, the folder that commands have in its place.

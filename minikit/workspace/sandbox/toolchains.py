@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from minikit.common.git import Git, GitError
+from minikit.common.git import Git, GitError, with_trusted_path
 from minikit.common.paths import home, is_git_folder, is_within, outermost, repository_root
 
 # Each of these is named from the home.
@@ -53,7 +53,7 @@ MOVED = {
     "HOME": "",
 }
 NAMES_PROGRAMS = re.compile(
-    r"(PYTHON|NODE_|CLASS|LD_LIBRARY_|LIBRARY_|PKG_CONFIG_|GEM_|PLAYWRIGHT_BROWSERS_)PATH"
+    r"(PYTHON|NODE_|CLASS|LD_LIBRARY_|LIBRARY_|PKG_CONFIG_|GEM_|PLAYWRIGHT_BROWSERS_|)PATH"
     r"|(JAVA|RUSTUP|VOLTA|ANDROID|MAVEN|M2|GRADLE|GEM|CUDA|PIPX|POETRY|WORKON)_HOME"
     r"|(PYENV_|RBENV_|DOTNET_|GO)ROOT|(NVM|FNM|SDKMAN|ASDF_DATA|MISE_DATA|UV_PYTHON_INSTALL)_DIR"
     r"|VIRTUAL_ENV|CONDA_PREFIX|SSL_CERT_(FILE|DIR)|\w+_CA_(BUNDLE|CERTS)"
@@ -70,7 +70,8 @@ Entry = tuple[str, str, str]  # of git's settings: its file, its key and its val
 class Toolchains:
     """Making one looks at the disk. The lists hold only what exists."""
 
-    def __init__(self, cwd: Path, environ: Mapping[str, str]) -> None:
+    def __init__(self, cwd: Path, environ: Mapping[str, str], is_confined: bool) -> None:
+        """A confined agent's project has no say, since its files could name another user's."""
         self._environ = environ
         self.home = str(home(environ))
         # By variable: the home, and the parts of it that are elsewhere.
@@ -81,14 +82,16 @@ class Toolchains:
         } | {"HOME": self.home}
         self._listed = [self.in_home(name) for name in (*PROGRAMS, *STORES, *SETTINGS)]
         root = repository_root(cwd) or cwd
-        git = Git.at(root, environ) or Git.of_folder(Path("/"), environ)
+        trusted = with_trusted_path(environ, [cwd])
+        git = (None if is_confined else Git.at(root, trusted)) or Git.of_folder(Path("/"), trusted)
         entries = _settings_of(git)
         of_git = list(self._named_by_git(root, entries))
-        self.repositories = list(self._fetched_from(root, git, entries))
+        self.repositories = [] if is_confined else list(self._fetched_from(root, git, entries))
         settings = [*map(self.in_home, SETTINGS), *of_git]
         self.settings = list(filter(os.path.isfile, dict.fromkeys(settings)))
         self.stores = list(filter(os.path.isdir, map(self.in_home, STORES)))
-        programs = [*map(self.in_home, PROGRAMS), *self._programs_in_use(cwd)]
+        programs = [*map(self.in_home, PROGRAMS), *self._programs_in_use()]
+        programs += [] if is_confined else _python_of(cwd / ".venv")
         programs += [p for p in of_git if os.path.isdir(p) or not is_within(p, [self.home])]
         self.programs = outermost([path for path in programs if self._is_apart(path)])
 
@@ -106,7 +109,7 @@ class Toolchains:
         is_around = any(inner != path and is_within(inner, [path, real]) for inner in held)
         return os.path.exists(real) and not is_around
 
-    def _programs_in_use(self, cwd: Path) -> Iterator[str]:
+    def _programs_in_use(self) -> Iterator[str]:
         yield from (sys.prefix, sys.base_prefix)
         for name, value in self._environ.items():
             if NAMES_PROGRAMS.fullmatch(name):
@@ -116,9 +119,6 @@ class Toolchains:
             if folder == "/usr/local/bin" or is_within(folder, [self.home]):
                 for program in _links_in(folder):
                     yield from (program, *_with_prefix(os.path.dirname(program))[1:])
-        python = os.path.realpath(cwd / ".venv/bin/python")
-        if any(Path(python).parent.parent.glob("lib/python*/os.py")):
-            yield from _with_prefix(os.path.dirname(python))
 
     def _named_by_git(self, root: Path, entries: list[Entry]) -> Iterator[str]:
         for origin, key, value in entries:
@@ -154,6 +154,11 @@ def _settings_of(git: Git | None, *options: str) -> list[Entry]:
     with suppress(GitError):
         listing = git.run("config", *options, "--list", "--show-origin", "-z") if git else b""
     return re.findall(r"file:([^\0]+)\0([^\n\0]+)\n([^\0]+)", os.fsdecode(listing))
+
+
+def _python_of(environment: Path) -> list[str]:
+    folder = Path(os.path.realpath(environment / "bin/python")).parent
+    return _with_prefix(str(folder)) if any(folder.parent.glob("lib/python*/os.py")) else []
 
 
 def _paths_in(value: str) -> list[str]:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from minikit.common.fence import OPEN, Fence
 from minikit.common.files import remove_tree
 from minikit.common.git import with_trusted_path
+from minikit.common.paths import state_folder
 from minikit.host.shell.network.listeners import is_served_by
 from minikit.host.shell.sandbox import plans
 from minikit.host.shell.sandbox.backends import Backend, SandboxError, candidates
@@ -27,6 +28,7 @@ from minikit.workspace.sandbox.folders import TMP
 from minikit.workspace.sandbox.git_settings import NamedPaths
 from minikit.workspace.sandbox.home import PrivateHome
 from minikit.workspace.sandbox.listener import Listener
+from minikit.workspace.sandbox.toolchains import NAMES_PROGRAMS, Toolchains
 from minikit.workspace.sandbox.view import View
 from minikit.workspace.undo.journal import Journal
 from typedefs import Emit, Notice
@@ -46,6 +48,7 @@ class Sandbox:
         self,
         cwd: Path,
         environ: Mapping[str, str],
+        for_commands: Mapping[str, str],
         scratch: Path,
         masked: Sequence[Path],
         emit: Emit,
@@ -54,7 +57,11 @@ class Sandbox:
         ask: Callable[[str], Coroutine[None, None, bool]],
         fence: Fence = OPEN,
     ) -> None:
-        """`environ` is the user's own, so that a project's variables cannot move what is hidden."""
+        """`environ` is the user's own, so that a project's variables cannot move what is hidden.
+
+        Those `for_commands` only add the toolchains that they name.
+        """
+        self._programs = {k: v for k, v in for_commands.items() if NAMES_PROGRAMS.fullmatch(k)}
         self.backend: Backend | None = None
         self.listener: Listener | None = None  # None if it cannot work
         self._journal = journal
@@ -208,7 +215,10 @@ class Sandbox:
         if home is None or home.has_mounts != has_mounts:
             if home:
                 home.close()
-            self.home = home = PrivateHome(self.cwd, self._environ, self._scratch, has_mounts)
+            is_confined, state = self._fence.is_closed, state_folder(self._environ)
+            environ = {**self._environ, **({} if is_confined else self._programs)}
+            toolchains = Toolchains(self.cwd, environ, is_confined)
+            self.home = home = PrivateHome(self.cwd, toolchains, state, self._scratch, has_mounts)
             self._layouts = LayoutBuilder(
                 home, self._scratch, self._environ, self._masked, self._named, self._fence
             )
