@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 from minikit.common.paths import tokens_folder
 from minikit.common.secrets import SHORTEST_KEY, is_random
+from typedefs import ToolCall
 
 T = TypeVar("T")
 Names = Mapping[str, str]  # each secret, and the name that its mask shows
@@ -147,8 +148,9 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_with_texts(item, change) for item in value]
     if isinstance(value, dict) and value.get("type") != "image":
-        return {key: _with_texts(item, change) for key, item in value.items()}
-    if is_dataclass(value) and not isinstance(value, type):
+        keys = value.keys() - {"type", "tool_use_id"}  # a result must still find its call
+        return value | {key: _with_texts(value[key], change) for key in keys}
+    if is_dataclass(value) and not isinstance(value, type | ToolCall):
         names = [field.name for field in fields(value) if "private" not in field.metadata]
         return replace(value, **{name: _with_texts(getattr(value, name), change) for name in names})
     return value

@@ -40,7 +40,7 @@ _HARMLESS_WORDS = r"""(?x)
 _HARMLESS_VALUE = r"(?i:|[01]|true|false|yes|no|on|off)|(?:~|\.{0,2})/[A-Z]?[a-z_.-]+(?:/.*)?"
 # What stands before an address's host: a user and a password, or a token in the user's place.
 _LOGIN = r"""(?<=://)(?:[^\s/:@"'<>]*:(?P<password>[^\s/"'<>]+)|(?P<token>[\w.%~+=-]{16,}))@"""
-_PASSWORD_IN_QUERY = r"(?i)://\S*?[?&;]password=([^\s&;\"']+)"
+_PASSWORD_IN_QUERY = r"(?i)[?&;]password=([^\s&;\"']+)"
 _ASSIGNMENT = r"""(?x)
     (?<![\w.-]) (?P<name> [\w.-]++ ) ["']? [ \t]* (?: = | :(?!//) ) [ \t]*
     (?= (?P<value> \"{3} (?s:.*?) \"{3} | '{3} (?s:.*?) '{3} | " (?: [^"\\] | \\(?s:.) )*+ "
@@ -87,11 +87,15 @@ def secrets_of_variable(name: str, value: str, is_secret: bool = False) -> dict[
 def secrets_in_text(text: str, source: str) -> dict[str, str]:
     """The secret-looking values in a file such as `.env`, each with its name or the `source`."""
     secrets: dict[str, str] = {}
+    reached = 0
     for found in re.finditer(_ASSIGNMENT, text):
         name, value = found["name"], found["value"]
         if value[0] in "\"'":
             values = [value.strip(value[0])]
+        elif found.start() < reached:  # one of several in a word, as in a query
+            values = re.findall("^[^&;,]{1,200}", value)
         else:
+            reached = found.end("value")
             line = text[found.start("value") : found.end("value") + 200].partition("\n")[0]
             values = [value, line.partition(" #")[0].strip()]
         for value in values:

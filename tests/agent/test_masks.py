@@ -68,6 +68,7 @@ def test_only_values_that_look_secret_count():
     assert [line for line in secret if secret[line] not in secrets_in_text(line, ".env")] == []
 
 
+@pytest.mark.slow
 def test_no_tool_shows_a_secret_to_the_model_a_report_or_a_trace(cli, model, receiver, tmp_path):
     commit(cli, ".gitignore", ".env*")
     cli.write("services/api/.env.local", ENV)
@@ -246,3 +247,26 @@ def test_a_denied_build_folder_does_not_mask_its_sources(cli, model):
     model.script(Call("Read", file_path="src/a.js"), "ok")
     cli.turn("go", disallowed_tools="Read(./dist/**)")
     assert "answer = 42" in cli.results[0]
+
+
+def test_a_confined_agent_masks_too_and_gets_what_is_passed(cli, model, sandbox):
+    cli.write("deep/.env", ENV)
+    cli.env |= {"GITHUB_TOKEN": "ghp_Zq81LmNo27", "NPM_TOKEN": "npm_Yw72KpXt05"}
+    model.script(bash("cat deep/.env; echo got $GITHUB_TOKEN $NPM_TOKEN"), "ok")
+    cli.turn("go", confine=True, pass_env="NPM_TOKEN")
+    assert leaks(cli) == [] and re.search(r"got \[masked NPM_TOKEN \w+\]$", cli.results[0])
+
+
+def test_a_folder_that_only_keeps_agents_apart_is_no_source_of_masks(cli, model, tmp_path):
+    (tmp_path / "solution").mkdir()
+    (tmp_path / "solution/a.py").write_text("return 2 * number")
+    model.script(bash("echo 'return 2 * number'"), "ok")
+    cli.turn("go", deny_read=tmp_path / "solution")
+    assert cli.results == ["return 2 * number"]
+
+
+def test_a_result_finds_its_call_though_the_id_looks_like_a_secret(cli, model):
+    cli.write(".env", f"LAST_CALL=toolu_{OTHER}")
+    model.script(bash("echo done").with_id(f"toolu_{OTHER}"), "ok")
+    cli.run("-p", "go")
+    assert cli.results == ["done"]

@@ -199,7 +199,8 @@ def test_the_transcript_has_claude_codes_form(cli, model):
     assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
     lines = lines_of(path)
     assert [line["parentUuid"] for line in lines] == [None, *(x["uuid"] for x in lines[:-1])]
-    assert [x["type"] for x in lines if x["type"] != "system"] == ["user", "assistant"] * 2
+    said = [x["type"] for x in lines if x["type"] != "system" and not x.get("isMeta")]
+    assert said == ["user", "assistant"] * 2
     assert {line["sessionId"] for line in lines} == {path.stem}
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z", lines[0]["timestamp"])
     assert lines[1]["message"]["usage"]["output_tokens"] > 0

@@ -151,7 +151,9 @@ class KnownSecrets(Masks):
 
     def _denied_files(self) -> list[str]:
         confinement = self._permissions.confinement()
-        paths = set(map(str, confinement.unreadable))
+        # `deny_read` keeps agents apart, or an eval from its solution. Their text is no secret.
+        apart = (self._settings.cwd / os.path.expanduser(name) for name in self._settings.deny_read)
+        paths = set(map(str, set(confinement.unreadable) - {path.resolve() for path in apart}))
         if patterns := confinement.unreadable_patterns:
             from minikit.host.shell.sandbox.matches import Matcher
 
