@@ -6,6 +6,7 @@ import marshal
 import os
 import socket
 import struct
+import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -52,7 +53,7 @@ class Connection:
         self.is_alive = False
         self.pid = 0  # of the supervisor, as we see it
         self._backend = backend
-        self._process: asyncio.subprocess.Process | None = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._numbers = itertools.count(1)
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._commands: dict[int, Command] = {}
@@ -72,9 +73,9 @@ class Connection:
         self._channel.send(marshal.dumps(setup))
         argv, code = self._backend.supervisor.prepare()
         with theirs, open(code, "rb"), open(nameless_file(b""), "rb") as errors:
-            self._process = await asyncio.create_subprocess_exec(
-                *self._backend.wrapper,
-                *argv,
+            # Not asyncio's, which kills only the one process if the start is cancelled.
+            self._process = subprocess.Popen(
+                [*self._backend.wrapper, *argv],
                 stdin=theirs.fileno(),
                 stdout=errors,
                 stderr=errors,
@@ -123,14 +124,8 @@ class Connection:
 
     async def close(self) -> None:
         self._disconnect()
-        if self._process is None:
-            return
-        with suppress(TimeoutError):
-            async with asyncio.timeout(EXIT_SECONDS):
-                await self._process.wait()
-        if self._process.returncode is None:
-            self._process.kill()
-            await self._process.wait()
+        if self._process:
+            await asyncio.to_thread(_wait_or_kill, self._process)
 
     async def _ask(self, verb: str, argument: Any) -> Any:
         number = next(self._numbers)
@@ -202,3 +197,12 @@ class Connection:
         for command in self._commands.values():
             if command.returncode is None:
                 command.set_exit(-SIGKILL)
+
+
+def _wait_or_kill(process: subprocess.Popen[bytes]) -> None:
+    """It kills the whole group, since bubblewrap's child waits for ever for a dead parent."""
+    try:
+        process.wait(EXIT_SECONDS)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, SIGKILL)
+        process.wait()
