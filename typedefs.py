@@ -243,6 +243,7 @@ class ModelOptions:
     output_price: float | None = None
     cache_read_price: float | None = None
     cache_write_price: float | None = None
+    printed_calls: bool | None = None  # whether a reply that only spells out calls makes them
     headers: dict[str, str] | None = field(default=None, repr=False, hash=False)
 
 

@@ -104,6 +104,7 @@ PER_MODEL: Json = {
     "max_output_tokens": PositiveCount,
     "vision": Switch,
     "tool_calling": Switch,
+    "printed_calls": Switch,
     "input_price": Amount,
     "output_price": Amount,
     "cache_read_price": Amount,

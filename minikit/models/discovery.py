@@ -38,6 +38,7 @@ async def discover(model: Model) -> Model:
     found = await _ask(model, url, root)
     if found is None:
         return model
+    model = replace(model, runs_on_server=found.is_runner)
     if type(found.window) is int and found.window > 0:
         model = with_window(model, found.window)
     if model.options.tool_calling is None and found.tool_calling is not None:

@@ -38,10 +38,18 @@ class Model:
     tool_calling: bool = True  # without it, replies are held to a JSON schema
     weights: Path | None = None  # of a model that we run ourselves, once they are on disk
     headers: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)  # added
+    runs_on_server: bool | None = None  # as its server says; False if that only passes requests on
 
     @property
     def is_embedded(self) -> bool:
         return self.provider == "local"
+
+    @property
+    def printed_calls(self) -> bool:
+        """Whether text can be a call. A server that runs open weights may fail to parse one."""
+        if self.options.printed_calls is not None:
+            return self.options.printed_calls
+        return self.provider in RUNNERS if self.runs_on_server is None else self.runs_on_server
 
     @property
     def stored_name(self) -> str:
@@ -255,6 +263,9 @@ PROVIDERS = {
     "lm_studio": Provider(("LM_STUDIO_API_KEY",), needs_key=False),
     "litellm_proxy": Provider(("LITELLM_PROXY_API_KEY",), needs_key=False),
 }
+
+# These providers are programs that run a model, and not services.
+RUNNERS = ("local", "ollama_chat", "hosted_vllm", "lm_studio")
 
 # litellm's `ollama/` uses the endpoint that has no tool calls.
 SYNONYMS = {"ollama": "ollama_chat", "bedrock_converse": "bedrock", "cohere": "cohere_chat"}

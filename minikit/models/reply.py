@@ -98,7 +98,7 @@ class Reply:
     def message(self, omitted: Json, used_ids: set[str]) -> Message:
         if not self.stop_reason:
             raise Failure("The reply ended before the model had finished")
-        if self.model.api == "chat" and self.stop_reason == "end_turn":
+        if self.model.printed_calls and self.stop_reason == "end_turn":
             self._promote_printed_calls()
 
         parts = [part for part in self.parts if part.kind != "text" or not is_blank(part.text)]

@@ -314,11 +314,19 @@ XML = (
     ],
 )
 async def test_a_reply_that_is_only_a_printed_call_becomes_that_call(text, count):
-    async with talking_to(LOCAL) as talk:
+    async with talking_to(LOCAL, printed_calls=True) as talk:
         talk.script(text)
         reply = await talk.ask("Go.")
         assert [call.input for call in reply.calls] == [{"path": "7", "limit": 7}] * count
         assert reply.text == ("" if count else text)
+
+
+@pytest.mark.parametrize("target", cases([CHAT, LOCAL, "openrouter/qwen/qwen3-coder", GEMINI]))
+async def test_a_call_that_a_hosted_model_prints_is_its_answer(target):
+    async with talking_to(target) as talk:
+        talk.script(PRINTED)
+        reply = await talk.ask("Show me a call to Read as JSON.")
+        assert (reply.text, reply.calls) == (PRINTED, [])
 
 
 @pytest.mark.slow

@@ -65,6 +65,22 @@ def test_a_server_is_asked_what_it_knows(model, pages, window, tool_calling, fre
     assert found.max_output_tokens == window // 4
 
 
+@pytest.mark.parametrize(
+    ("name", "pages", "options", "expected"),
+    [
+        (LOCAL, llama_server(tools=True), {}, True),
+        (LOCAL, llama_server(tools=True), {"printed_calls": False}, False),
+        (LOCAL, listing("/v1/models"), {}, False),  # a gateway, which may lead anywhere
+        (LOCAL, listing("/v1/models", max_model_len=12_000, owned_by="a host"), {}, False),
+        ("ollama_chat/qwen3", {}, {"context_window": 8192}, True),
+        ("ollama_chat/qwen3", ollama(8192, remote_host="elsewhere"), {}, False),
+    ],
+)
+def test_only_a_server_that_runs_the_model_has_printed_calls(model, name, pages, options, expected):
+    model.pages = pages
+    assert discovered(model, name, **options).printed_calls == expected
+
+
 def test_what_is_known_already_is_not_asked(model):
     model.pages = llama_server()
     assert discovered(model, context_window=50_000).window == 50_000
