@@ -13,6 +13,7 @@ from typing import Annotated, Any, TypeVar
 from minikit.common.fence import OPEN, Fence
 from minikit.common.files import parse_json, read_json, read_text
 from minikit.common.paths import claude_home, main_tree_of, repository_root
+from minikit.common.patterns import expand_braces
 from minikit.config import schema
 from minikit.config.schema import AnyText, Check, JsonObject, Name, OnlyTrue
 from minikit.config.settings import Settings
@@ -180,7 +181,8 @@ class Project:
 
     def all_entries(self, *, counts: bool) -> list[Entry]:
         """Those that count, or else those that wait for trust."""
-        return [entry for entry in self._read if (entry in self._counted) == counts]
+        counted = set(map(id, self._counted))
+        return [entry for entry in self._read if (id(entry) in counted) == counts]
 
     @property
     def env(self) -> dict[str, str]:
@@ -329,7 +331,13 @@ def _sandbox_settings_in(sandbox: SandboxSection) -> Iterator[tuple[str, Any]]:
         "excluded command": sandbox.excludedCommands,
     }
     for kind, texts in lists.items():
-        yield from ((kind, text.replace("\0", "")) for text in texts)
+        for text in (text.replace("\0", "") for text in texts):
+            if kind == "allow write":
+                yield from ((kind, path) for path in expand_braces(text))
+            elif kind in ("deny read", "deny write"):  # a file may have braces in its name
+                yield from ((kind, path) for path in dict.fromkeys([text, *expand_braces(text)]))
+            else:
+                yield kind, text
 
 
 def _checked(model: type[M], document: Json, path: Path) -> M:

@@ -26,6 +26,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from minikit.common.fence import OPEN, Fence
 from minikit.common.paths import home
+from minikit.common.patterns import patterns_of
 from typedefs import Json
 
 if TYPE_CHECKING:
@@ -40,11 +41,11 @@ class Hidden:
     """The real paths that the user's rules keep from the model, with all that is under them."""
 
     def __init__(self, expressions: Iterable[str] = ()) -> None:
-        self._patterns = [re.compile(expression, re.DOTALL) for expression in expressions]
+        self._patterns = patterns_of(tuple(expressions))
         self._folders: dict[str, bool] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._patterns)
+        return bool(self._patterns.all)
 
     def covers(self, path: Path | str) -> bool:
         """Whether a path of any kind is hidden, or is a link to what is."""
@@ -56,20 +57,15 @@ class Hidden:
 
     def covers_file(self, path: str) -> bool:
         """For the many results of a search: this does not touch the disk."""
-        return self._matches(path) or self._covers_folder(os.path.dirname(path))
+        return self._patterns.matches(path) or self._covers_folder(os.path.dirname(path))
 
     def _covers_folder(self, folder: str) -> bool:
         if folder not in self._folders:
             parent = os.path.dirname(folder)
-            self._folders[folder] = (
-                self._matches(folder)
-                or self._matches(f"{folder}/")  # a rule for all that is in it
-                or (parent != folder and self._covers_folder(parent))
+            self._folders[folder] = self._patterns.covers(folder) or (
+                parent != folder and self._covers_folder(parent)
             )
         return self._folders[folder]
-
-    def _matches(self, path: str) -> bool:
-        return any(pattern.fullmatch(path) for pattern in self._patterns)
 
 
 class ToolError(Exception):

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
+from minikit.common.patterns import AND_UNDER, Pattern, expand_braces, unwrapped
 from minikit.host.gate import programs
 from minikit.host.gate.actions import EDIT_TOOLS, READ_TOOLS, Action
 from minikit.host.gate.script import Command, Word
@@ -18,6 +19,7 @@ ALIASES = {"Agent": "Task"}
 # By their names in lower case: a deny rule must not be lost to a slip of the shift key.
 KNOWN_TOOLS = {name.lower(): name for name in ("Bash", "WebFetch", *READ_TOOLS, *EDIT_TOOLS)}
 MAX_WALKED = 200_000
+MAGIC = r"[*?\[\\]"
 FAMILIES = {"Read": tuple(READ_TOOLS), "Edit": ("Edit", "MultiEdit")}
 
 
@@ -28,7 +30,77 @@ class Anchors:
     root: Path  # what a single leading slash means, which depends on where the rule is written
 
 
-@dataclass(frozen=True)
+class Paths:
+    """Some paths, with all their names in one text, which rules out most patterns at a glance."""
+
+    def __init__(self, paths: Iterable[str], is_partial: bool = False) -> None:
+        self.all = list(dict.fromkeys(paths))
+        self.is_partial = is_partial
+        self._names = "/".join({name for path in self.all for name in path.split("/")}).casefold()
+
+    @classmethod
+    def spellings_of(cls, paths: Iterable[Path]) -> "Paths":
+        return cls(spell(path) for path in paths for spell in (os.path.realpath, os.path.normpath))
+
+    @classmethod
+    def under(cls, folders: Iterable[Path]) -> "Paths":
+        """The files in these folders, unless there are too many to look through."""
+        files: list[str] = []
+        walks = (step for folder in set(map(os.path.realpath, folders)) for step in os.walk(folder))
+        for count, (top, _, names) in enumerate(walks):
+            files += [f"{top}/{name}" for name in names]
+            if count + len(files) > MAX_WALKED:
+                return cls(files, is_partial=True)
+        return cls(files)
+
+    def has_match(self, pattern: Pattern) -> bool:
+        if not self.all or not all(word.casefold() in self._names for word in pattern.words):
+            return False
+        alike = filter(pattern.in_any_case.fullmatch, self.all)
+        return any(pattern.compiled.fullmatch(path) or _ignores_case(Path(path)) for path in alike)
+
+
+class Reach:
+    """What an action comes to. Each part is worked out when a rule first asks, for all rules."""
+
+    def __init__(self, action: Action) -> None:
+        self._action = action
+
+    @classmethod
+    def of(cls, action: Action) -> "Reach":
+        """It is kept on the action, as a cached property would be."""
+        reach: Reach = vars(action).setdefault("reach", cls(action))
+        return reach
+
+    @cached_property
+    def read(self) -> Paths:
+        return Paths.spellings_of(self._action.reads)
+
+    @cached_property
+    def written(self) -> Paths:
+        return Paths.spellings_of(self._action.writes)
+
+    @cached_property
+    def searched(self) -> Paths:
+        return Paths.under(self._action.searches)
+
+    @cached_property
+    def removed(self) -> Paths:
+        return Paths.under(path for path in self._action.removes if not path.is_symlink())
+
+    @cached_property
+    def readings(self) -> list[tuple[Word, ...]]:
+        commands = self._action.script.commands if self._action.script else []
+        return [words for command in commands for words in programs.readings(command)]
+
+    @cached_property
+    def command_lines(self) -> list[str]:
+        script = self._action.script
+        whole = [script.source.strip(), *map(full_spelling, script.commands)] if script else []
+        return [*map(_spaced, self.readings), *whole]
+
+
+@dataclass(frozen=True, eq=False)
 class Rule:
     """A rule that restricts is read broadly, and one that allows is read narrowly."""
 
@@ -37,6 +109,7 @@ class Rule:
     pattern: str | None
     restricts: bool
     anchors: Anchors
+    alternatives: tuple[str, ...]  # the pattern as it is written, and with its braces expanded
 
     @classmethod
     def parse(cls, text: str, anchors: Anchors, *, restricts: bool) -> "Rule":
@@ -49,7 +122,10 @@ class Rule:
         tool = (restricts and KNOWN_TOOLS.get(found[1].lower())) or found[1]
         if pattern and tool == "Bash" and restricts:
             pattern = " ".join(pattern.split())
-        return cls(text.strip(), ALIASES.get(tool, tool), pattern, restricts, anchors)
+        # A file may have braces in its name, and those in a command are the shell's.
+        expanded = expand_braces(pattern) if pattern and tool != "Bash" else []
+        alternatives = tuple(dict.fromkeys([pattern or "**", *expanded]))
+        return cls(text.strip(), ALIASES.get(tool, tool), pattern, restricts, anchors, alternatives)
 
     def names(self, names: Iterable[str]) -> bool:
         """Whether it is about a tool of one of these names."""
@@ -68,16 +144,13 @@ class Rule:
         """For a rule that restricts: whether it matches any part of the action."""
         if self.pattern is None:
             return self.names(action.names)
+        reach = Reach.of(action)
         if self.tool in (*READ_TOOLS, *EDIT_TOOLS):
             applies = self.tool in FAMILIES or action.script or self.names(action.names)
-            paths = action.reads if self.tool in READ_TOOLS else action.writes
-            is_removed = self.tool in EDIT_TOOLS and any(map(self._lies_under, action.removes))
-            return bool(applies) and (is_removed or any(map(self.matches_path, paths)))
+            groups = [reach.read] if self.tool in READ_TOOLS else [reach.written, reach.removed]
+            return bool(applies) and any(map(self._matches_among, groups))
         if self.tool == "Bash" and action.script:
-            commands = action.script.commands
-            texts = [_spaced(words) for c in commands for words in programs.readings(c)]
-            texts += [action.script.source.strip(), *map(full_spelling, commands)]
-            return any(map(self.matches_command, texts))
+            return any(map(self.matches_command, reach.command_lines))
         is_about_it = self.names(action.names) or (
             self.tool == "WebFetch" and action.fetches and bool(action.subject)
         )
@@ -88,14 +161,17 @@ class Rule:
         script = action.script
         if script is None or self.pattern is None:
             return False
+        reach = Reach.of(action)
         if self.tool == "Read":
-            return action.reads_unknown or any(
-                self._matches_within(f) is not False for f in action.searches
+            return (
+                action.reads_unknown
+                or reach.searched.is_partial
+                or self._matches_among(reach.searched)
             )
         if self.tool != "Bash":
             return self.tool in EDIT_TOOLS and action.writes_unknown
         fixed = " ".join(self.pattern.removesuffix(":*").partition("*")[0].split())
-        for words in (words for command in script.commands for words in programs.readings(command)):
+        for words in reach.readings:
             unknown = [at for at, word in enumerate(words) if not word.known or word.pattern]
             if (
                 unknown
@@ -105,39 +181,23 @@ class Rule:
                 return True
         return script.is_opaque
 
-    def _lies_under(self, folder: Path) -> bool:
-        return folder.is_dir() and not folder.is_symlink() and self._matches_within(folder) is True
-
-    def _matches_within(self, folder: Path) -> bool | None:
-        """Whether a file under the folder matches. None if there are too many to look through."""
-        matches = re.compile("|".join(self.path_regexes)).fullmatch
-        walked = 0
-        for top, _, names in os.walk(os.path.realpath(folder)):
-            walked += len(names) + 1
-            if any(matches(f"{top}/{name}") for name in names):
-                return True
-            if walked > MAX_WALKED:
-                return None
-        return False
+    def _matches_among(self, paths: Paths) -> bool:
+        return bool(paths.all) and any(map(paths.has_match, self._path_patterns))
 
     def matches_subject(self, action: Action) -> bool:
-        listed = (self.pattern or "*").lower().removeprefix("domain:").replace(":*", "*")
+        listed = ",".join(self.alternatives).lower().replace(":*", "*")
         subject = action.subject.lower()
-        patterns = [pattern.strip() for pattern in listed.split(",")]
+        patterns = [pattern.strip().removeprefix("domain:") for pattern in listed.split(",")]
         return bool(subject) and any(subject == p or fnmatchcase(subject, p) for p in patterns)
 
     def matches_command(self, text: str) -> bool:
         return bool(self._command_pattern.fullmatch(text))
 
     def matches_path(self, path: Path) -> bool:
-        spellings = [os.path.realpath(path)] + [os.path.normpath(path)] * self.restricts
-
-        def matches(flags: int) -> bool:
-            return any(
-                re.fullmatch(r, text, flags) for r in self.path_regexes for text in spellings
-            )
-
-        return matches(0) or (self.restricts and matches(re.IGNORECASE) and _ignores_case(path))
+        if self.restricts:
+            return self._matches_among(Paths.spellings_of([path]))
+        real = os.path.realpath(path)
+        return any(pattern.compiled.fullmatch(real) for pattern in self._path_patterns)
 
     @property
     def is_exact(self) -> bool:
@@ -152,19 +212,16 @@ class Rule:
     @cached_property
     def path_regexes(self) -> list[str]:
         """As in .gitignore, a pattern covers all that is under what it matches."""
-        from wcmatch import glob
+        globs = (glob for each in self.alternatives for glob in self._globs(each.rstrip("/")))
+        return list(dict.fromkeys(_translate(base, rest, self.restricts) for base, rest in globs))
 
-        globs = [
-            f"{glob.escape(base).rstrip('/')}/{rest}".rstrip("/") for base, rest in self._globs()
-        ]
-        if self.restricts:
-            globs += [text.removesuffix("/**") for text in globs]
-        globs += [f"{text}/**" for text in globs]
-        return glob.translate(globs, flags=glob.GLOBSTAR | glob.DOTGLOB)[0]
+    @cached_property
+    def _path_patterns(self) -> list[Pattern]:
+        return [Pattern(expression) for expression in self.path_regexes]
 
-    def _globs(self) -> list[tuple[str, str]]:
+    def _globs(self, pattern: str) -> list[tuple[str, str]]:
         """Each is a folder, and a glob under it."""
-        pattern, anchors = (self.pattern or "**").rstrip("/"), self.anchors
+        anchors = self.anchors
         if pattern.startswith("//"):
             return _fixed_prefix(Path("/"), pattern[2:], follow=True)
         if pattern.partition("/")[0] == "~":
@@ -181,10 +238,30 @@ class Rule:
         return [*here, (str(anchors.cwd), f"**/{pattern}")] if is_loose else here
 
 
+def _translate(folder: str, glob: str, restricts: bool) -> str:
+    """One short expression. wcmatch would take four long ones, which are slow to compile."""
+    names = [name for name in glob.split("/") if name]
+    is_only_inside = names[-1:] == ["**"] and not restricts
+    while names[-1:] == ["**"]:
+        names.pop()
+    pieces = ("(?:.*/)?" if name == "**" else f"{_translate_name(name)}/" for name in names)
+    path = f"{re.escape(folder.rstrip('/'))}/{''.join(pieces)}".removesuffix("/")
+    return f"^(?s:{path}{'/.*' if is_only_inside else AND_UNDER})$"
+
+
+def _translate_name(name: str) -> str:
+    if not re.search(MAGIC, name):
+        return re.escape(name)
+    from wcmatch import glob
+
+    expressions, _ = glob.translate(name, flags=glob.DOTGLOB)
+    return unwrapped(expressions[0])
+
+
 def _fixed_prefix(base: Path, pattern: str, follow: bool) -> list[tuple[str, str]]:
     """With `follow`, the pattern also covers where the links in its fixed part lead."""
     names = pattern.split("/")
-    fixed = next((at for at, name in enumerate(names) if re.search(r"[*?\[\\]", name)), len(names))
+    fixed = next((at for at, name in enumerate(names) if re.search(MAGIC, name)), len(names))
     folder, rest = base.joinpath(*names[:fixed]), "/".join(names[fixed:])
     spellings = [os.path.normpath(folder)] + [os.path.realpath(folder)] * follow
     return [(spelling, rest) for spelling in dict.fromkeys(spellings)]

@@ -1,37 +1,17 @@
 """Finds the files that deny rules cover, since the kernel takes paths and not patterns."""
 
 import os
-import re
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from minikit.common.paths import folders_of
+from minikit.common.patterns import WILD, patterns_of
+
 MAX_FOLDERS_OUTSIDE = 500  # searched for one pattern, nearest first, outside the writable ones
 SETTLED_NANOSECONDS = 50_000_000  # a folder changed this lately may change again in the same tick
-TOKEN = r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|\{[\d,]*\}|."
-WILD = "\0"
-
-
-def outline(pattern: str) -> str:
-    """The text that every match must have, with WILD for the rest."""
-    if wrapped := re.fullmatch(r"\^?\(\?s:(.*)\)(?:\\Z|\\z|\$)", pattern):
-        pattern = wrapped[1].removesuffix("[/]*?").replace("[/]+", "/").replace("(?=[/])", "/")
-    text, depth = "", 0
-    for token in re.findall(TOKEN, pattern, re.DOTALL):
-        depth += (token == "(") - (token == ")")
-        if depth:
-            continue
-        if token == "|":
-            return WILD
-        if token[0] in "*+?{":
-            text = text[:-1] + WILD
-        elif token[0] in ".[)^$" or (token[0] == "\\" and token[1].isalnum()):
-            text += WILD
-        else:
-            text += token[-1]
-    return WILD if "(?i" in pattern else text
 
 
 @dataclass
@@ -45,37 +25,27 @@ class Matcher:
     """After the first search, only folders that have changed are read again."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        self._outlines = [outline(pattern) for pattern in patterns]
-        self._patterns = [  # each with a piece of text that rules most paths out cheaply
-            (text.rstrip(WILD + "/").rpartition(WILD)[2], re.compile(pattern))
-            for text, pattern in zip(self._outlines, patterns, strict=True)
-        ]
-        self._beginnings = {text.partition(WILD)[0] for text in self._outlines}
+        self._patterns = patterns_of(tuple(patterns))
+        parts = [pattern.outline.partition(WILD) for pattern in self._patterns.all]
+        self._beginnings = tuple({fixed for fixed, _, _ in parts})
+        self._above = {folder for fixed in self._beginnings for folder in folders_of(fixed)}
+        self._starts = {os.path.dirname(fixed) if wild else fixed for fixed, wild, _ in parts}
         self._listings: dict[str, Listing] = {}
 
     def find(self, writable: Sequence[str]) -> set[str]:
         """A folder that matches stands for all that is in it."""
         found = {path for folder in writable for path in self.search(folder, None)}
-        for text in self._outlines:
-            fixed, wild, _ = text.partition(WILD)
-            start = os.path.dirname(fixed) if wild else fixed
+        for start in self._starts:
             is_searched = any(f"{start}/".startswith(f"{folder}/") for folder in writable)
             if start.strip("/") and not is_searched and os.path.exists(start):
                 found.update(self.search(start, MAX_FOLDERS_OUTSIDE))
         return found
 
-    def _covers(self, path: str) -> bool:
-        for hint, pattern in self._patterns:
-            if hint in path and (pattern.fullmatch(path) or pattern.fullmatch(path + "/")):
-                return True
-        return False
-
     def _may_hold_match(self, folder: str) -> bool:
-        inside = f"{folder}/"
-        return any(inside.startswith(text) or text.startswith(inside) for text in self._beginnings)
+        return folder in self._above or f"{folder}/".startswith(self._beginnings)
 
     def search(self, top: str, limit: int | None) -> Iterator[str]:
-        if self._covers(top):
+        if self._patterns.covers(top):
             yield top
             return
         waiting, count = deque([top]), 0
@@ -98,7 +68,7 @@ class Matcher:
         listing = Listing(version if is_settled else None)
         with os.scandir(folder) as entries:
             for entry in entries:
-                if self._covers(entry.path):
+                if self._patterns.covers(entry.path):
                     listing.matches.append(entry.path)
                 elif entry.is_dir(follow_symlinks=False) and not folder.endswith("/.git"):
                     listing.folders += filter(self._may_hold_match, [entry.path])
