@@ -5,11 +5,45 @@ import re
 import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 MAX_FOLDER_NAME = 200
 WORKTREES = Path(".claude/worktrees")  # where --worktree puts them, in the main tree
 CACHE_NAME = re.compile(r"__pycache__|node_modules|\.[\w-]*cache")
 CACHE_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
+MAX_LINKS = 40
+
+
+class Alias(NamedTuple):
+    """A copy that takes its original's path. For any other project the two are the same."""
+
+    original: str = ""
+    copy: str = ""
+
+    def __bool__(self) -> bool:
+        return self.original != self.copy
+
+    def in_copy(self, path: str) -> str:
+        is_originals = (
+            self and is_within(path, [self.original]) and not is_within(path, [self.copy])
+        )
+        return self.copy + path.removeprefix(self.original) if is_originals else path
+
+    def resolve(self, path: str) -> str:
+        """The real path that it would have, if the original were not there."""
+        real, parts, links = "", path.split("/")[::-1], 0
+        while parts and links < MAX_LINKS:
+            part = parts.pop()
+            if part == "..":
+                real = os.path.dirname(self.original if real == self.copy else real).rstrip("/")
+            elif part not in ("", "."):
+                inner = self.in_copy(f"{real}/{part}")
+                if os.path.islink(inner):
+                    target, links = os.readlink(inner), links + 1
+                    parts += target.split("/")[::-1]
+                    inner = "" if target.startswith("/") else real
+                real = inner
+        return real or "/"
 
 
 def home(environ: Mapping[str, str]) -> Path:

@@ -7,13 +7,14 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from minikit.common.checkout import require_extra
 from minikit.common.files import read_text, read_toml
 from minikit.common.masks import Masks
-from minikit.common.paths import config_folder
+from minikit.common.paths import Alias, config_folder
 from minikit.common.text import did_you_mean
 from minikit.config import schema
 from minikit.config.schema import Amount, Count, Name, Names, PositiveAmount, PositiveCount, Switch
@@ -87,6 +88,7 @@ class RunSettings:
     settings: JsonText | None = None  # in the form of Claude Code's files, or the path of one
     trust: Switch = False
     confine: Switch = False  # whether the agent is kept to its project, whatever anybody answers
+    copy_of: Name | None = None  # the project of which `cwd` is a copy, and whose path it takes
     execute_tools: Switch = True
     env_file: Name | None = None
 
@@ -123,6 +125,10 @@ class Settings(LastingSettings, RunSettings):
     model_tables: dict[str, Json] = field(default_factory=dict, repr=False)
     flagged: frozenset[str] = frozenset()  # the names that a flag set
     overridden: frozenset[str] = frozenset()  # or that a flag or a variable set
+
+    @cached_property
+    def alias(self) -> Alias:
+        return Alias(os.path.realpath(self.copy_of or self.cwd), str(self.cwd))
 
     def keys_in(self, variables: Mapping[str, str]) -> dict[str, str]:
         """Those that hold a key to a model: a provider's, or one that a model's table names."""

@@ -23,6 +23,7 @@ class Options(TypedDict, total=False):
     deny_read: str | Path | Sequence[str | Path] | None
     max_undo_copy_mb: float | None
     confine: bool
+    copy_of: str | Path | None
     transcript_folder: str | Path | None
     warm_sandbox: bool
 

@@ -39,6 +39,7 @@ from minikit.host.variables import Variables
 from minikit.models.client import Connections
 from minikit.models.model import Model
 from minikit.prompts import prompt
+from minikit.workspace import own_path
 from minikit.workspace.undo.history import Undone
 from typedefs import (
     Answer,
@@ -129,6 +130,7 @@ class Session:
             network=self._network,
             fence=fence,
             journal=self.tracker.journal,
+            alias=settings.alias,
             ask=lambda reason, command: self.gate.may_go_on(reason, command),
         )
         self.project = Project(settings, Trust(settings, ask, emit), emit, fence)
@@ -206,7 +208,19 @@ class Session:
             if self.settings.sandbox:
                 raise SetupError(f"--sandbox {problem}, or leave the flag out to be asked instead.")
             self.emit(Notice(f"The sandbox that a settings file turns on {problem}."))
+        if self.settings.alias:
+            await self._take_originals_path()
         await self._load(self.transcript, self._source)
+
+    async def _take_originals_path(self) -> None:
+        from minikit.workspace.copies import require_no_reference
+
+        alias = self.settings.alias
+        lacks_mounts = await self.gate.has_sandbox() and not self.shell.has_namespaces
+        if lacks_mounts or not await asyncio.to_thread(own_path.launcher, *alias):
+            await asyncio.to_thread(require_no_reference, alias)
+        else:
+            self.servers.alias = alias
 
     async def _start(self) -> None:
         settings, permissions, transcript = self.settings, self.permissions, self.transcript

@@ -192,6 +192,7 @@ class Attempt:
         options = self._options | own | self._confinement()
         options |= {
             "cwd": self._folder.files,
+            "copy_of": self._folder.original,
             "transcript_folder": self._folder.transcripts,
             "attended": False,
             "ask": self._questions.ask if self._job.request.get("attended") else None,

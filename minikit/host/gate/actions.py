@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from minikit.common.paths import Alias
 from minikit.common.text import in_locale
 from minikit.host.gate import programs
 from minikit.host.gate.script import Command, Script, Word, parse
@@ -50,6 +51,7 @@ class Action:
     searches: list[Path] = field(default_factory=list)  # folders whose files it would show
     reads_unknown: bool = False  # it shows a file whose name cannot be known beforehand
     writes_unknown: bool = False
+    alias: Alias = field(default_factory=Alias)  # its paths are those in the copy
 
 
 def names_of(route: Route) -> tuple[str, ...]:
@@ -61,10 +63,15 @@ def names_of(route: Route) -> tuple[str, ...]:
 
 
 def describe_call(
-    call: ToolCall, names: tuple[str, ...], cwd: Path, home: Path, tool: Tool | None = None
+    call: ToolCall,
+    names: tuple[str, ...],
+    cwd: Path,
+    home: Path,
+    tool: Tool | None = None,
+    alias: Alias | None = None,
 ) -> Action:
     """By the name that rules know it by. What `tool` says of itself only adds to that."""
-    action = Action(names[0], names)
+    action = Action(names[0], names, alias=alias or Alias())
     by_name = RULE_TOOLS.get(action.tool)
     declared = (tool.kind, tool.subject) if tool and tool.subject else None
     if by_name and declared and declared[0] != by_name[0]:
@@ -147,12 +154,13 @@ def expand(word: Word, action: Action) -> list[str]:
     """What bash would make of a glob or of braces, in any of the folders."""
     texts = []
     for pattern in map(in_locale, (word.pattern,) if word.pattern else word.guesses):
+        pattern = action.alias.in_copy(pattern)
         found = (name for f in action.folders for name in glob.iglob(pattern, root_dir=f))
         matches = list(islice(found, MAX_GLOB_MATCHES))
         if len(matches) == MAX_GLOB_MATCHES and action.script:
             action.script.is_opaque = True
         texts += matches or [pattern]
-    return texts or [in_locale(word.text)]
+    return texts or [action.alias.in_copy(in_locale(word.text))]
 
 
 def plain_words(command: Command, action: Action) -> list[str] | None:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from minikit.common import git
-from minikit.common.text import in_locale
 from minikit.host.gate import programs
-from minikit.host.gate.actions import READ_TOOLS, Action, plain_words
+from minikit.host.gate.actions import READ_TOOLS, Action, expand, plain_words
 from minikit.host.gate.rules import Rule, full_spelling
 from minikit.host.gate.script import Command, Script
 from minikit.workspace.sandbox.folders import PROTECTED
@@ -102,8 +101,10 @@ def _is_simple(rules: list[Rule], action: Action, places: Places) -> bool:
         return False
     if not all(word.known and not word.pattern for word in script.reads + script.writes):
         return False
-    reads = [folder / in_locale(word.text) for folder in action.folders for word in script.reads]
-    writes = [folder / in_locale(word.text) for folder in action.folders for word in script.writes]
+    reads = [folder / expand(word, action)[0] for folder in action.folders for word in script.reads]
+    writes = [
+        folder / expand(word, action)[0] for folder in action.folders for word in script.writes
+    ]
     may_write = all(_write_allowed(rules, action, path, places) for path in writes)
     return may_write and all(map(places.may_read, reads))
 

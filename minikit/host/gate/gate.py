@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from minikit.common.fence import OPEN, Fence
 from minikit.common.paths import is_within
-from minikit.host.gate.actions import describe_call, names_of
+from minikit.host.gate.actions import names_of
 from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.placement import OUTSIDE_SANDBOX
 from minikit.host.gate.policy import OUTSIDE, Policy, Ruling
@@ -70,9 +70,11 @@ class Gate:
         tool, permissions = route.tool, self.permissions
         if tool.kind not in ("read", "edit") or route.handle.spec.transport not in LOCAL:
             return call
-        cwd = permissions.settings.cwd
-        action = describe_call(call, names_of(route), cwd, permissions.home, tool)
+        action = permissions.describe(call, names_of(route), tool)
         paths = [os.path.normpath(path) for path in action.writes or action.reads]
+        alias = permissions.settings.alias
+        if paths and alias and (real := alias.resolve(paths[0])) != os.path.realpath(paths[0]):
+            return replace(call, input=call.input | {tool.subject: real})
         if not paths or is_within(paths[0], map(str, permissions.folders)):
             return call
         is_ruled = any(rule.touches(action) for rule in permissions.deny + permissions.ask)

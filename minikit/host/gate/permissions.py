@@ -11,11 +11,11 @@ from pathlib import Path
 from minikit.common.paths import claude_home, home, repository_root, tokens_folder
 from minikit.common.text import split_rules
 from minikit.config.project import MODES, Entry, Project
-from minikit.host.gate.actions import EDIT_TOOLS
+from minikit.host.gate.actions import EDIT_TOOLS, Action, describe_call
 from minikit.host.gate.rules import Anchors, Rule
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.workspace.sandbox.folders import own_folders_in
-from typedefs import Emit, Notice, SetupError
+from typedefs import Emit, Notice, SetupError, Tool, ToolCall
 
 
 class Permissions:
@@ -158,14 +158,14 @@ class Permissions:
         entries = self._project.entries
         for path in map(self._path_in, entries("allow read")):
             self._also_shown += map(Path, glob.glob(str(path), recursive=True) or [str(path)])
-        self.also_writable += [self._path_in(entry).resolve() for entry in entries("allow write")]
+        self.also_writable += [self._real(self._path_in(entry)) for entry in entries("allow write")]
         for entry in entries("deny read", "deny write"):
             path, is_read = self._path_in(entry), entry.kind == "deny read"
             if glob.has_magic(entry.value):
                 text = f"{'Read' if is_read else 'Edit'}(/{path})"
                 self._denied_globs.append(Rule.parse(text, self._anchors, restricts=True))
             else:
-                (self._unreadable if is_read else self._unwritable).append(path.resolve())
+                (self._unreadable if is_read else self._unwritable).append(self._real(path))
         for entry in entries("excluded command"):
             text = f"Bash({entry.value}{'' if '*' in entry.value else ':*'})"
             self.excluded.append(Rule.parse(text, self._anchors, restricts=True))
@@ -185,7 +185,10 @@ class Permissions:
 
     @property
     def _anchors(self) -> Anchors:
-        return Anchors(self.settings.cwd, self.home, self.settings.cwd)
+        return Anchors(self.settings.cwd, self.home, self.settings.cwd, self.settings.alias)
+
+    def describe(self, call: ToolCall, names: tuple[str, ...], tool: Tool | None = None) -> Action:
+        return describe_call(call, names, self.settings.cwd, self.home, tool, self.settings.alias)
 
     def rules(self, texts: Iterable[str], *, restricts: bool) -> list[Rule]:
         single = (rule for text in texts for rule in split_rules(text))
@@ -217,7 +220,8 @@ class Permissions:
 
     def _add_rule(self, entry: Entry) -> None:
         cwd = self.settings.cwd if entry.is_users else entry.source.parent.parent
-        anchors = Anchors(cwd, self.home, entry.source.parent if entry.is_users else cwd)
+        root = entry.source.parent if entry.is_users else cwd
+        anchors = Anchors(cwd, self.home, root, self.settings.alias)
         try:
             rule = Rule.parse(str(entry.value), anchors, restricts=entry.kind != "allow")
         except SetupError as error:
@@ -234,4 +238,7 @@ class Permissions:
         return folder
 
     def _folder(self, name: str) -> Path:
-        return (self.settings.cwd / os.path.expanduser(name)).resolve()
+        return self._real(self.settings.cwd / os.path.expanduser(name))
+
+    def _real(self, path: Path) -> Path:
+        return Path(self.settings.alias.resolve(str(path)))

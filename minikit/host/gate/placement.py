@@ -10,7 +10,7 @@ from pathlib import Path
 from minikit.common.git import Git, with_trusted_path
 from minikit.common.paths import repository_root
 from minikit.host.gate import coverage, credentials, lines, programs, risks
-from minikit.host.gate.actions import Action, describe_call
+from minikit.host.gate.actions import Action
 from minikit.host.gate.coverage import Places
 from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.proposal import Proposal
@@ -66,8 +66,7 @@ class Placement:
         pieces = []
         for operator, text in lines.pieces_of(action.script, str(permissions.home)):
             call = ToolCall("", "Bash", {"command": text})
-            part = describe_call(call, action.names, permissions.settings.cwd, permissions.home)
-            pieces.append(self._piece(operator, part))
+            pieces.append(self._piece(operator, permissions.describe(call, action.names)))
         if pieces or LEAVES in whole.leaving.reason:
             return pieces or [whole]
         return [replace(whole, leaving=Leaving(f"{whole.leaving.reason} So does the whole line."))]

@@ -8,7 +8,7 @@ from typing import Literal
 
 from minikit.common.paths import tokens_folder
 from minikit.host.gate import coverage, risks
-from minikit.host.gate.actions import Action, describe_call, names_of
+from minikit.host.gate.actions import Action, names_of
 from minikit.host.gate.coverage import Places
 from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.placement import Piece, Placement
@@ -44,12 +44,12 @@ class Policy:
         self._proposal = proposal
         self._permissions = permissions
         self._view = view
-        cwd, home, route = permissions.settings.cwd, permissions.home, proposal.route
-        self._action = describe_call(proposal.call, names_of(route), cwd, home, route.tool)
+        route = proposal.route
+        self._action = permissions.describe(proposal.call, names_of(route), route.tool)
         self._views = [self._action]
         if route.tool.kind == "execute" and not proposal.is_command:  # Bash's rules hold for it too
             as_bash = ToolCall("", "Bash", {"command": proposal.subject})
-            self._views.append(describe_call(as_bash, ("Bash",), cwd, home))
+            self._views.append(permissions.describe(as_bash, ("Bash",)))
         readable = [*permissions.skill_folders, *permissions.also_readable, scratch]
         paths = [] if self._action.script else self._action.reads + self._action.writes
         self._agents_own = [path for path in map(Path.resolve, paths) if self._is_agents(path)]

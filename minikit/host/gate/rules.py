@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
+from minikit.common.paths import Alias
 from minikit.common.patterns import AND_UNDER, Pattern, expand_braces, unwrapped
 from minikit.host.gate import programs
 from minikit.host.gate.actions import EDIT_TOOLS, READ_TOOLS, Action
@@ -28,6 +29,7 @@ class Anchors:
     cwd: Path
     home: Path
     root: Path  # what a single leading slash means, which depends on where the rule is written
+    alias: Alias = field(default_factory=Alias)  # what is said of its original holds for the copy
 
 
 class Paths:
@@ -212,7 +214,9 @@ class Rule:
     @cached_property
     def path_regexes(self) -> list[str]:
         """As in .gitignore, a pattern covers all that is under what it matches."""
-        globs = (glob for each in self.alternatives for glob in self._globs(each.rstrip("/")))
+        globs = [glob for each in self.alternatives for glob in self._globs(each.rstrip("/"))]
+        if alias := self.anchors.alias:
+            globs += [moved for base, rest in globs for moved in _in_copy(base, rest, alias)]
         return list(dict.fromkeys(_translate(base, rest, self.restricts) for base, rest in globs))
 
     @cached_property
@@ -236,6 +240,19 @@ class Rule:
             return [*here, ("/", f"**/{pattern}")]
         is_loose = self.restricts or "/" not in pattern
         return [*here, (str(anchors.cwd), f"**/{pattern}")] if is_loose else here
+
+
+def _in_copy(folder: str, glob: str, alias: Alias) -> list[tuple[str, str]]:
+    """The part of a glob that lies in the original, moved to the copy."""
+    if not Path(alias.original).is_relative_to(folder):
+        return [(alias.in_copy(folder), glob)]
+    if folder == alias.original or not glob:
+        return [(alias.copy, glob)]
+    name = Path(alias.original).relative_to(folder).parts[0]
+    inner, (first, _, rest) = os.path.join(folder, name), glob.partition("/")
+    if first == "**":
+        return _in_copy(inner, glob, alias) + _in_copy(folder, rest, alias)
+    return _in_copy(inner, rest, alias) if re.fullmatch(_translate_name(first), name) else []
 
 
 def _translate(folder: str, glob: str, restricts: bool) -> str:

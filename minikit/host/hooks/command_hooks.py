@@ -12,11 +12,12 @@ from urllib.parse import unquote
 from minikit.common.text import clip
 from minikit.config.project import CommandHook, Project
 from minikit.config.schema import AnyText, Fault, PositiveAmount, checked
-from minikit.host.gate.actions import describe_call
+from minikit.config.settings import Settings
 from minikit.host.gate.permissions import Permissions
 from minikit.host.mcp.handles import EVENTS
 from minikit.host.shell.processes import end_sessions
 from minikit.host.tracker import Tracker
+from minikit.workspace import own_path
 from typedefs import Emit, Json, Notice, SetupError, Tool, ToolCall, ToolResult
 
 DEFAULT_SECONDS = {"UserPromptSubmit": 30.0, "SessionEnd": 1.5}
@@ -127,7 +128,7 @@ class CommandHooks:
         if not hook.condition or "tool_name" not in fields:
             return True
         call, permissions = ToolCall("", subject or "", fields["tool_input"]), self._permissions
-        action = describe_call(call, (call.name,) * 2, permissions.settings.cwd, permissions.home)
+        action = permissions.describe(call, (call.name,) * 2)
         with suppress(SetupError):  # a guard whose filter cannot be read sees every call
             rules = permissions.rules([str(hook.condition)], restricts=True)
             return any(rule.touches(action) or rule.might_touch(action) for rule in rules)
@@ -170,22 +171,25 @@ class CommandHooks:
         return outputs
 
     async def _run(self, event: str, command: str, text: str, session: str) -> tuple[int, str, str]:
-        cwd = str(self._permissions.settings.cwd)
+        settings = self._permissions.settings
+        cwd = str(settings.cwd)
         env = self._environ | {"CLAUDE_PROJECT_DIR": cwd, "CLAUDE_CODE_SESSION_ID": session}
         if event != "SessionStart":
-            return await _shell(command, text, cwd, env)
+            return await _shell(command, text, settings, env)
         with tempfile.NamedTemporaryFile() as exports:
-            result = await _shell(command, text, cwd, env | {"CLAUDE_ENV_FILE": exports.name})
+            result = await _shell(command, text, settings, env | {"CLAUDE_ENV_FILE": exports.name})
             if os.path.getsize(exports.name):
                 # Read once, now: a file that later commands sourced could be changed under them.
                 dump = f"bash -c '. \"$0\" >&2; env -0' {exports.name}"
-                listing = (await _shell(dump, "", cwd, env))[1]
+                listing = (await _shell(dump, "", settings, env))[1]
                 pairs = (entry.partition("=") for entry in listing.split("\0") if "=" in entry)
                 self._environ |= {name: value for name, _, value in pairs if env.get(name) != value}
         return result
 
 
-async def _shell(command: str, text: str, cwd: str, env: dict[str, str]) -> tuple[int, str, str]:
+async def _shell(
+    command: str, text: str, settings: Settings, env: dict[str, str]
+) -> tuple[int, str, str]:
     # Files and not pipes, so that neither an unread input nor a lingering child holds us up.
     with (
         tempfile.TemporaryFile() as stdin,
@@ -194,12 +198,13 @@ async def _shell(command: str, text: str, cwd: str, env: dict[str, str]) -> tupl
     ):
         stdin.write(text.encode() + b"\n")
         stdin.seek(0)
-        process = await asyncio.create_subprocess_shell(
-            command,
+        process = await asyncio.create_subprocess_exec(
+            *own_path.launcher(*settings.alias),
+            *("/bin/sh", "-c", command),
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
-            cwd=cwd,
+            cwd=settings.cwd,
             env=env,
             start_new_session=True,
         )

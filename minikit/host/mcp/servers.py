@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from minikit.common.paths import Alias
 from minikit.common.text import clip
 from minikit.config.servers import ServerSpec, configured_specs, flag_specs
 from minikit.config.settings import Settings
@@ -38,6 +39,7 @@ class Servers:
         self.named: list[ServerHandle] = []  # those of the handles that are the user's choice
         self.routes: dict[str, Route] = {}
         self.settings = settings
+        self.alias = Alias()  # set once a copy has its original's path, which the model is told
         self._builtin = builtin
         self._bundled = _bundled_servers(settings, emit)
         self._emit = emit
@@ -176,6 +178,7 @@ class Servers:
             if own is None and remote.instructions.strip():
                 text = clip(remote.instructions.strip(), MAX_INSTRUCTIONS_CHARACTERS)
                 texts.append(prompt("servers/instructions", name=remote.name, text=text))
+        texts = [text.replace(self.alias.copy, self.alias.original) for text in texts]
         texts.append(self.settings.append_system_prompt or "")
         return "\n\n".join(text.strip() for text in texts if text.strip())
 

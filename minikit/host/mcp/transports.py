@@ -26,6 +26,7 @@ from minikit.config.servers import ServerSpec
 from minikit.config.settings import Settings
 from minikit.host.mcp.oauth import Credentials
 from minikit.host.shell.processes import end_sessions
+from minikit.workspace import own_path
 
 Streams = tuple[Any, Any]  # to read and to write; the SDK keeps their types private
 
@@ -65,6 +66,7 @@ class StdioTransport:
         self._env = settings.without_keys(settings.environ) | spec.env
         self._spec = spec
         self._cwd = settings.cwd
+        self._command = [*own_path.launcher(*settings.alias), *spec.command]
         self._pipes: _Pipes | None = None
         self._has_spoken = False
 
@@ -73,7 +75,7 @@ class StdioTransport:
         loop = asyncio.get_running_loop()
         # A session of its own keeps it from the terminal's Ctrl-C.
         child, pipes = await loop.subprocess_exec(
-            _Pipes, *self._spec.command, cwd=self._cwd, env=self._env, start_new_session=True
+            _Pipes, *self._command, cwd=self._cwd, env=self._env, start_new_session=True
         )
         self._pipes = pipes
         process = Process(child, pipes, loop)

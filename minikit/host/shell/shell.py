@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from minikit.common.fence import OPEN, Fence
+from minikit.common.paths import Alias
 from minikit.common.text import escape_reminder_end, in_locale
 from minikit.host.shell.jobs import Feed, Job, Output
 from minikit.host.shell.processes import Watchdog, end_sessions
@@ -24,6 +25,7 @@ from minikit.host.shell.sandbox.backends import (
 from minikit.host.shell.sandbox.confinement import Confinement, Part
 from minikit.host.variables import Variables
 from minikit.prompts import prompt
+from minikit.workspace import own_path
 from minikit.workspace.undo.journal import Journal
 from typedefs import Emit, SetupError, ToolResult, text_block
 
@@ -65,6 +67,7 @@ class Shell:
         fence: Fence = OPEN,
         journal: Journal | None = None,
         ask: Callable[[str, str], Coroutine[None, None, bool]] | None = None,
+        alias: Alias | None = None,
     ) -> None:
         """`backends` are the sandboxes to try, if not those that this machine seems to have.
 
@@ -73,6 +76,7 @@ class Shell:
         stopping a command and its text, and says whether it may go on.
         """
         self._journal = journal
+        self._alias = alias or Alias(str(cwd), str(cwd))
         self._ask = ask
         self._waited_for: list[str] = []  # the confined commands in the foreground
         self._questions: set[asyncio.Task[object]] = set()
@@ -147,6 +151,7 @@ class Shell:
                 self._journal,
                 self._ask_about_change,
                 self._fence,
+                self._alias,
             )
         await self._sandbox.start(self._choice, self._backends)
         return self.backend_name
@@ -327,6 +332,7 @@ class Shell:
         self._watchdog = self._watchdog or Watchdog()
         # A new session has no controlling terminal, so nothing can prompt on /dev/tty.
         process = await asyncio.create_subprocess_exec(
+            *own_path.launcher(*self._alias),
             *argv,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=output,

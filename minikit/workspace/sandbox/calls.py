@@ -186,7 +186,7 @@ class Reader:
                 path, links = "" if target.startswith("/") else path, links + 1
             else:
                 path = inner
-        return path
+        return self._bounds.alias.in_copy(path)
 
     def _target(self, thread: int, path: str, is_folder: bool) -> str:
         """Empty unless it is a link."""

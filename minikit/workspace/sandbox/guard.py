@@ -14,7 +14,7 @@ from pathlib import Path
 
 from minikit.common.fence import Caller
 from minikit.common.git import Git
-from minikit.common.paths import folders_of, is_git_folder, is_within
+from minikit.common.paths import Alias, folders_of, is_git_folder, is_within
 from minikit.workspace.sandbox.git_settings import NamedPaths, risky_settings
 from minikit.workspace.sandbox.view import entry_of_tmp, is_shown
 from minikit.workspace.undo.journal import Step
@@ -43,6 +43,7 @@ class Bounds:
     lent: tuple[str, ...]  # see View
     places: dict[str, bool]  # likewise, but only those that no mount and no Landlock rule hides
     tracked: tuple[str, ...]  # the hidden ones that git may still read
+    alias: Alias  # commands name its copy by the original's path
 
     @cached_property
     def _prefixes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -220,7 +221,7 @@ class Guard:
         """Its name, unless a command could have written it."""
         bounds = self.bounds
         with suppress(OSError):
-            path = os.readlink(f"/proc/{thread}/exe")
+            path = bounds.alias.in_copy(os.readlink(f"/proc/{thread}/exe"))
             is_writable = is_within(path, (*bounds.folders, *bounds.for_git, *bounds.private))
             # By inode alone, since an overlay shows a toolchain on a device of its own.
             if not is_writable and os.stat(path).st_ino == os.stat(f"/proc/{thread}/exe").st_ino:

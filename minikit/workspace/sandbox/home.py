@@ -20,7 +20,7 @@ from functools import cached_property
 from pathlib import Path
 
 from minikit.common.files import remove_tree
-from minikit.common.paths import is_within, main_tree_of, outermost
+from minikit.common.paths import Alias, is_within, main_tree_of, outermost
 from minikit.common.secrets import without_secrets
 from minikit.workspace.sandbox.folders import SYSTEM, TMP
 from minikit.workspace.sandbox.toolchains import Toolchains
@@ -33,8 +33,13 @@ class PrivateHome:
     """Its methods block."""
 
     def __init__(
-        self, cwd: Path, toolchains: Toolchains, state: Path, scratch: Path, has_mounts: bool
+        self, alias: Alias, toolchains: Toolchains, state: Path, scratch: Path, has_mounts: bool
     ) -> None:
+        """A copy has its original's home, so that its caches are warm, and a /tmp of its own."""
+        cwd = Path(alias.original)
+        self.alias = alias
+        can_mount = alias and has_mounts and cwd.is_dir()
+        self.mounted_copy = alias if can_mount else Alias()
         self.toolchains = toolchains
         self.has_mounts = has_mounts
         try:
@@ -47,6 +52,9 @@ class PrivateHome:
             for root in outermost([*map(self.real, toolchains.roots.values())])
         }
         self.tmp = self._own("tmp")  # without mounts, it only notes the names that are the agent's
+        if alias:
+            self.tmp = f"{scratch}/tmp"
+            os.makedirs(self.tmp, exist_ok=True)
         # A project's environment links to these, so they have the same path for the user.
         self.pythons = f"{self.folder}/{PYTHONS}"
         os.makedirs(self.pythons, exist_ok=True)

@@ -54,7 +54,11 @@ class View:
         show([*home.programs, *home.stores, *map(home.real, home.toolchains.repositories)])
         places |= dict.fromkeys([*credentials, *closed], False) | dict.fromkeys(writable, True)
         show(map(home.real, shown))
-        held = [*roots, *(path for path, seen in places.items() if seen)]
+        held = [
+            *roots,
+            home.mounted_copy.original,
+            *(path for path, seen in places.items() if seen),
+        ]
         return cls(home, writable, places, set(filter(None, map(entry_of_tmp, held))))
 
     @property
@@ -72,7 +76,8 @@ class View:
         for entry in self.lent.difference(self.places):
             with suppress(FileExistsError):
                 os.mkdir(home.tmp + entry.removeprefix(TMP))
-        above = {folder for path in self.writable for folder in folders_of(path)}
+        tops = filter(None, (*self.writable, home.mounted_copy.original))
+        above = {folder for path in tops for folder in folders_of(path)}
         inside = [path for path in above - home.mounted.keys() if is_within(path, home.mounted)]
         return list(map(home.make_folder, inside))
 
@@ -95,6 +100,7 @@ class View:
 
     def is_private(self, path: str) -> bool:
         """Whether it is in the part of the home where the commands' writes are their own."""
+        path = self.home.mounted_copy.in_copy(path)
         return not is_within(path, self.writable) and self.home.behind(path) is not None
 
     def own_file(self, path: str, is_written: bool) -> str | None:
@@ -116,6 +122,7 @@ class View:
 
     def takes_write(self, path: str) -> bool:
         """Whether a write there can stay in the sandbox: it is scratch space, or a tool's own."""
+        path = self.home.mounted_copy.in_copy(path)
         if self.is_in_own_tmp(path):
             return self.home.has_mounts or self.home.may_claim(path)
         user = self.home.real(self.home.toolchains.home)
@@ -125,7 +132,7 @@ class View:
 
     def withholds(self, path: str) -> bool:
         """Whether the user has something at this real path, of which commands have nothing."""
-        home = self.home
+        home, path = self.home, self.home.mounted_copy.in_copy(path)
         if self.shows(path) or path == TMP or not os.path.lexists(path):
             return False
         if self.is_in_own_tmp(path):

@@ -79,6 +79,8 @@ class LayoutBuilder:
         self._fence = fence
         self._environ = environ
         self._masked = [os.path.realpath(path) for path in (*masked, tokens_folder(environ))]
+        if home.alias and not home.mounted_copy:
+            self._masked.append(home.alias.original)
         self._credentials = list(map(str, credential_stores(environ)))
         self._resolved: dict[Path, str] = {}  # once each, so that moving a link gains nothing
         self._own: dict[tuple[str, ...], list[str]] = {}  # likewise
@@ -181,6 +183,7 @@ class LayoutBuilder:
             lent=tuple(sorted(view.lent)),
             places={} if all(places.values()) else places,
             tracked=tuple(tracked),
+            alias=home.mounted_copy,
         )
 
     def _resolve(self, path: Path) -> str:

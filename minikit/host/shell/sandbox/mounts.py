@@ -29,6 +29,7 @@ VISIBLE = "visible"  # read-only
 PROTECTED = "protected"  # read-only, and shows what the layers before it put there
 EMPTY = "empty"  # a folder or a file with nothing in it
 UNREADABLE = "unreadable"  # as EMPTY, but opening a file fails
+AGAIN = "again"  # what the layers before it put at its source
 LINK = "link"  # a symbolic one, if nothing is there
 Layer = tuple[str, bytes, bytes]
 
@@ -94,6 +95,8 @@ def _stack(layers: list[Layer], pinned: list[bytes], store: bytes, held: list[in
     for (kind, source, target), tree in zip(layers, trees, strict=True):
         if tree is not None:
             _attach(os.dup(tree), target)
+        elif kind == AGAIN:
+            _attach(_copy(source), target)
         elif kind == LINK:
             if not os.path.lexists(target):
                 os.makedirs(os.path.dirname(target), exist_ok=True)

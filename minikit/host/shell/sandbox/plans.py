@@ -39,6 +39,8 @@ def with_mounts(layout: Layout, store: str, overlaid: Collection[str]) -> dict[s
     layers.sort(key=lambda layer: layer[2].rstrip("/").count("/"))
     if layout.is_fenced:  # last, so that a link swapped into their paths finds all else hidden
         layers.sort(key=lambda layer: layer[0] == mounts.PROTECTED)
+    if (alias := home.mounted_copy) and is_within(alias.copy, writable):
+        layers.append((mounts.AGAIN, alias.copy, alias.original))
 
     # Renaming a folder above a denied path would take it out from under its rule, and renaming
     # one above the project would take that out from under the listener.

@@ -13,10 +13,10 @@ from pathlib import Path
 from stat import S_ISDIR
 from typing import TYPE_CHECKING
 
-from minikit.common.fence import OPEN, Fence
+from minikit.common.fence import Fence
 from minikit.common.files import remove_tree
 from minikit.common.git import with_trusted_path
-from minikit.common.paths import state_folder
+from minikit.common.paths import Alias, state_folder
 from minikit.host.shell.network.listeners import is_served_by
 from minikit.host.shell.sandbox import plans
 from minikit.host.shell.sandbox.backends import Backend, SandboxError, candidates
@@ -55,7 +55,8 @@ class Sandbox:
         network: "Network | None",
         journal: Journal | None,
         ask: Callable[[str], Coroutine[None, None, bool]],
-        fence: Fence = OPEN,
+        fence: Fence,
+        alias: Alias,
     ) -> None:
         """`environ` is the user's own, so that a project's variables cannot move what is hidden.
 
@@ -77,6 +78,7 @@ class Sandbox:
         self._ask = ask
         self._loop = asyncio.get_running_loop()
         self._fence = fence.widened(scratch)
+        self._alias = alias
         self._masked = list(masked)
         if fence.is_closed and scratch.parent != Path(TMP):  # other agents' are beside it
             self._masked.append(scratch.parent)
@@ -218,7 +220,9 @@ class Sandbox:
             is_confined, state = self._fence.is_closed, state_folder(self._environ)
             environ = {**self._environ, **({} if is_confined else self._programs)}
             toolchains = Toolchains(self.cwd, environ, is_confined)
-            self.home = home = PrivateHome(self.cwd, toolchains, state, self._scratch, has_mounts)
+            self.home = home = PrivateHome(
+                self._alias, toolchains, state, self._scratch, has_mounts
+            )
             self._layouts = LayoutBuilder(
                 home, self._scratch, self._environ, self._masked, self._named, self._fence
             )
@@ -300,10 +304,12 @@ class Sandbox:
         program = shutil.which(argv[0], path=environ.get("PATH", os.defpath))
         if program is None:
             raise FileNotFoundError(f"{argv[0]} is not on PATH")
+        cwd = layout.view.home.mounted_copy.original or str(self.cwd)
+        environ["PWD"] = cwd
         return {
             "rules": rules,
             "program": os.fsencode(program),
             "argv": [os.fsencode(word) for word in argv],
-            "cwd": bytes(self.cwd),
+            "cwd": os.fsencode(cwd),
             "environ": [os.fsencode(f"{name}={text}") for name, text in environ.items()],
         }

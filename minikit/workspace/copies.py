@@ -1,0 +1,189 @@
+"""A copy of a project for an agent to work in, and the patch of what it has changed there.
+
+All of it blocks. The patch comes from a git store of our own, beside the copy. So it does not
+matter what the agent does with the copy's git, and no program that the project's git settings name
+is ever run.
+"""
+
+import os
+import re
+import shutil
+import stat
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from minikit.common.git import GUARDS, Git, GitError, find_git
+from minikit.common.paths import Alias
+from typedefs import Changes, SetupError
+
+START = "refs/start"  # the tree of the copy as it was made
+# Bytes go in and out as they are, whatever the project's .gitattributes say.
+ATTRIBUTES = "* -text -filter -ident -working-tree-encoding !diff\n"
+NEVER_NEW = "__pycache__/\n**/.claude/settings.local.json*\n"
+NEVER_RUN = re.compile(r"\.git|\.claude|\.idea|\.[\w-]*cache|.*\.(log|md|txt)")
+MAX_TEXT_BYTES = 100_000
+AUTHOR = ("-c", "user.name=mini-agent", "-c", "user.email=mini-agent@localhost")
+
+
+def copy_tree(source: Path, target: Path, leaving: Collection[Path] = ()) -> None:
+    """It never follows a link, not even one that a command swaps in meanwhile."""
+    target.mkdir()
+    for top, folders, files, descriptor in os.fwalk(source):
+        here = Path(top)
+        there = target / here.relative_to(source)
+        for name in [*folders, *files]:
+            is_wanted = here / name not in leaving and not _ties_to_original(here / name, source)
+            with suppress(FileNotFoundError):  # it was deleted meanwhile
+                if is_wanted and _copy_entry(name, descriptor, there / name):
+                    continue
+            if name in folders:
+                folders.remove(name)
+
+
+def _copy_entry(name: str, folder: int, target: Path) -> bool:
+    """Whether it is a folder to go into. Sockets, pipes and devices are left out."""
+    status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+    if stat.S_ISDIR(status.st_mode):
+        target.mkdir()
+        return True
+    if stat.S_ISLNK(status.st_mode):
+        target.symlink_to(os.readlink(name, dir_fd=folder))
+    elif stat.S_ISREG(status.st_mode):
+        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        with open(descriptor, "rb") as reader, target.open("xb") as writer:
+            shutil.copyfileobj(reader, writer)
+        target.chmod(status.st_mode & 0o777)
+        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+    return False
+
+
+def _ties_to_original(path: Path, source: Path) -> bool:
+    """Through these, git in the copy would reach the user's repository, or wait for its locks."""
+    if path.parent.name == ".git":
+        return path.name in ("worktrees", "commondir") or path.suffix == ".lock"
+    if path.name != ".git":
+        return False
+    if path.is_symlink() or not path.is_file():
+        return path.is_symlink()
+    named = path.read_text(errors="replace").removeprefix("gitdir:").strip()
+    place = Path(os.path.normpath(path.parent / named))
+    return os.path.isabs(named) or not place.is_relative_to(source) or "worktrees" in place.parts
+
+
+class Copy:
+    def __init__(self, files: Path, store: Path, environ: Mapping[str, str]) -> None:
+        self.files = files
+        program = find_git(environ)
+        if program is None:
+            raise SetupError("Jobs need git, to make their patches. Install it.")
+        kept = {name: environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in environ}
+        plain = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+        self._git = Git(program, files, store, kept | GUARDS | plain)
+
+    def make(self, source: Path, leaving: Collection[Path]) -> None:
+        copy_tree(source, self.files, leaving)
+        git, own = self._git, replace(self._git, folder=self.files / ".git")
+        git.run("init", "--quiet", "--template=")
+        git.run("config", "--unset", "core.worktree")
+        (git.folder / "info").mkdir()
+        (git.folder / "info/attributes").write_text(ATTRIBUTES)
+        (git.folder / "info/exclude").write_text(NEVER_NEW + _own_excludes(own.folder))
+
+        names = set(self._unignored(git))
+        with suppress(GitError):  # a file that git tracks counts even if a pattern ignores it
+            names.update(_names(_with_index(git, own.folder / "index").run("ls-files", "-z")))
+        git.run("update-ref", START, self._tree_of(git, names))
+
+        if not own.folder.exists():  # or the job's git would find a repository above the copy
+            own.run("init", "--quiet", "--template=", "--initial-branch=main")
+            self._tree_of(own, names)
+            own.run(*AUTHOR, "commit", "--quiet", "--allow-empty", "-m", "The folder as submitted")
+        if not (own.folder / "config").is_symlink():
+            with suppress(GitError):
+                git.run("config", "--file", str(own.folder / "config"), "--unset", "core.worktree")
+
+    def write_patch(self, target: Path, prefix: str) -> Changes:
+        """`prefix` leads from the top of the user's repository to their folder."""
+        index = target.with_suffix(".index")  # its own, since a lost attempt may be at this too
+        git = _with_index(self._git, index)
+        try:
+            at_start = _names(git.run("ls-tree", "-r", "-z", "--name-only", START))
+            tree = self._tree_of(git, {*at_start, *self._unignored(git)})
+        finally:
+            index.unlink(missing_ok=True)
+        compare = partial(git.run, "diff-tree", "-r", "--no-renames", START, tree)
+        patch = compare("--binary", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}")
+        with target.open("wb") as file:
+            file.write(patch)
+            file.flush()
+            os.fsync(file.fileno())
+        fields = _names(compare("--name-status", "-z"))
+        changed = list(zip(fields[::2], fields[1::2], strict=True))
+        added, modified, deleted = (
+            [name for letter, name in changed if letter in letters] for letters in ("A", "MT", "D")
+        )
+        return Changes(True, added, modified, deleted)
+
+    def _unignored(self, git: Git) -> Iterator[str]:
+        """Git names a repository within, such as a submodule, and leaves its files to us."""
+        git = _with_index(git, git.folder / "no-index")
+        for name in _names(git.run("ls-files", "-z", "--others", "--exclude-standard")):
+            if name.endswith("/"):
+                inner = self._unignored(replace(git, root=git.root / name))
+                yield from (name + each for each in inner)
+            else:
+                yield name
+
+    def _tree_of(self, git: Git, names: Collection[str]) -> str:
+        present = [os.fsencode(name) + b"\0" for name in sorted(names) if self._holds(name)]
+        git.run("update-index", "--add", "--remove", "-z", "--stdin", feed=b"".join(present))
+        return git.run("write-tree").decode().strip()
+
+    def _holds(self, name: str) -> bool:
+        path = self.files / name
+        return os.path.realpath(path.parent) == str(path.parent) and (
+            path.is_symlink() or path.is_file()
+        )
+
+
+def _with_index(git: Git, index: Path) -> Git:
+    return replace(git, environ={**git.environ, "GIT_INDEX_FILE": str(index)})
+
+
+def _names(output: bytes) -> list[str]:
+    return [os.fsdecode(name) for name in output.split(b"\0") if name]
+
+
+def _own_excludes(git_folder: Path) -> str:
+    path = git_folder / "info/exclude"
+    return path.read_text(errors="replace") if path.resolve() == path and path.is_file() else ""
+
+
+def require_no_reference(alias: Alias) -> None:
+    """For where the copy must keep its own path."""
+    if name := next(_references(alias), None):
+        lack = "user namespaces" if os.path.isdir(alias.original) else "a folder at that path"
+        raise SetupError(
+            f"{name} refers to {alias.original}, so work in a copy would use your original. To "
+            f"give the copy that path, this machine needs {lack}: see mini-agent --doctor. Or "
+            "remove that reference."
+        )
+
+
+def _references(alias: Alias) -> Iterator[str]:
+    """Links and short texts that name the original, as an editable install does."""
+    named = re.compile(re.escape(os.fsencode(alias.original)) + rb"(?![\w.-])")
+    for top, folders, files in os.walk(alias.copy):
+        folders[:] = [name for name in folders if not NEVER_RUN.fullmatch(name)]
+        for path in (Path(top, name) for name in (*folders, *files)):
+            with suppress(OSError):
+                text = b""
+                if path.is_symlink():
+                    text = bytes(path.readlink())
+                elif path.is_file() and path.stat().st_size < MAX_TEXT_BYTES:
+                    text = b"" if NEVER_RUN.fullmatch(path.name) else path.read_bytes()
+                if b"\0" not in text and named.search(text):
+                    yield str(path.relative_to(alias.copy))
