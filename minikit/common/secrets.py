@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 from urllib.parse import unquote, urlsplit
 
@@ -125,8 +125,11 @@ def _is_distinctive(text: str) -> bool:
     return is_long and not re.fullmatch(_STAND_IN, text)
 
 
-def without_secrets(text: str) -> str:
-    """A tool's settings file, such as .npmrc or Maven's, with no credentials and still valid."""
+def without_secrets(text: str, variables: Collection[str] = ()) -> str:
+    """A tool's settings file, such as .npmrc or Maven's, with no credentials and still valid.
+
+    A setting stays if it only refers to one of these variables.
+    """
 
     def kept(element: re.Match[str]) -> str:
         return "" if element[1] or _is_named_secret(element[2], element[3]) else element[0]
@@ -134,7 +137,9 @@ def without_secrets(text: str) -> str:
     text = re.sub(_XML_ELEMENT, kept, re.sub(_LOGIN, "", text))
     pieces, done = [], 0
     for found in re.finditer(_ASSIGNMENT, text):
-        if found.start() >= done and _is_named_secret(found["name"], found["value"]):
+        is_reference = found["value"].strip("\"'").removeprefix("${")[:-1] in variables
+        is_secret = not is_reference and _is_named_secret(found["name"], found["value"])
+        if is_secret and found.start() >= done:
             start, end = _span_to_remove(found)
             pieces.append(text[done:start])
             done = end

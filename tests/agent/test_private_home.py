@@ -78,6 +78,14 @@ def test_toolchains_and_their_settings_are_there_without_credentials(cli, machin
 
 
 @machines("full")
+def test_a_setting_that_refers_to_a_variable_stays_if_that_is_passed(cli, machine):
+    cli.env["NPM_TOKEN"] = "dummy-npm-0123456789"
+    cli.write("~/.npmrc", "fund=false\n//r/:_authToken=${NPM_TOKEN}\n")
+    assert turn(cli, "wc -l < ~/.npmrc") == ["1"]
+    assert turn(cli, "wc -l < ~/.npmrc", pass_env="NPM_TOKEN") == ["2"]
+
+
+@machines("full")
 def test_what_is_installed_in_a_toolchain_is_private_and_the_user_is_told_once(cli, machine):
     cli.write("~/.pyenv/lib/site-packages/old.py", "old\n")
     install = "cd ~/.pyenv/lib/site-packages; mkdir a.dist-info; echo new > old.py"

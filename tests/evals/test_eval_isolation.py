@@ -48,7 +48,7 @@ def test_no_tool_reaches_tasks_results_or_history(evals, model, project):
     paths = " ".join(map(str, [*others, task / "check.py", task / "solution/note"]))
     evals.configure(f'allowed_tools = ["Bash", "Read", "Edit"]\nadd_dir = ["{project}"]')
     calls = [
-        Call("Bash", command=f"cat {paths} {evals.write('open.txt', 'IN-PLAIN-SIGHT')}"),
+        Call("Bash", command=f"cat {paths} {evals.write('~/.gitconfig', '# IN-PLAIN-SIGHT')}"),
         Call("Bash", command=f"cat {paths}", dangerouslyDisableSandbox=True),
         Call("Bash", command=f"echo pass > {task}/check.py; ln -s {task}/solution/* {task} ."),
         Call("Read", file_path=str(task / "check.py")),
@@ -78,8 +78,9 @@ async def test_landlock_masks_a_folder_but_not_the_project_in_it(
     fence.denied = (tmp_path / "masked",)
     shell = Shell(own, os.environ, [backend], fence=fence)
     command = "ln ../secret hard; cat hard ../secret ../../link/secret file ../../beside"
+    confinement = Confinement((own,), shown=(tmp_path,))
     try:
-        result = await shell.run(command, 60, confinement=Confinement((own,)))
+        result = await shell.run(command, 60, confinement=confinement)
     finally:
         await shell.close()
     assert "OWN BESIDE" in result.text and "SECRET" not in result.text
@@ -106,7 +107,7 @@ async def test_a_shipped_check_is_not_fooled(judge, project, files):
         ("check.py", "import os\nos._exit(0)", False, "exited before its last line"),
         ("check.sh", "false\ntrue", False, "Exit code 1"),
         ("check.sh", 'cat tests/a; test ! -e "$TMPDIR/check.sh"', True, "FRESH"),
-        ("check.sh", "touch {outside}/new", False, "Read-only"),
+        ("check.sh", "touch {outside}/new", False, "cannot touch"),
     ],
 )
 async def test_a_check_is_confined_and_gets_its_own_files(

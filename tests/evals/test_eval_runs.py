@@ -129,7 +129,7 @@ def test_an_interrupted_run_is_picked_up_with_the_same_settings_only(evals, mode
     assert "effort None, not 'low'" in evals.fails("tasks", "--out", "runs/new", "--effort", "low")
     model.script("I give up.")
     assert results_of(evals.score()) == {"a1": "pass", "b1": "fail"}
-    assert evals.last.texts == ["b"]
+    assert evals.last.words == ["b"]
 
 
 def test_a_terminal_gets_a_bar_and_links_and_a_server_may_have_a_relative_path(evals, model):

@@ -139,7 +139,7 @@ class Shell:
             self._sandbox = Sandbox(
                 self._cwd,
                 self._users_environ,
-                self.environ,
+                self.variables.in_sandbox(self.environ),
                 self.scratch,
                 self._fence.denied,
                 self._emit,
@@ -332,7 +332,7 @@ class Shell:
             stdout=output,
             stderr=output,
             cwd=self._cwd,
-            env=self.environ | self._watchdog.variables,
+            env=self.variables.in_sandbox({}) | self.environ | self._watchdog.variables,
             start_new_session=True,
         )
         self._watchdog.watch(process)

@@ -14,7 +14,7 @@ import pwd
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -109,10 +109,11 @@ class PrivateHome:
 
     # --- Before the sandbox starts ---
 
-    def prepare(self) -> None:
+    def prepare(self, variables: Collection[str]) -> None:
+        """`variables` are the names of those that commands get."""
         for path in self.toolchains.settings:
             with suppress(OSError):
-                self._copy_settings(path)
+                self._copy_settings(path, variables)
         for path in (*self.programs, *self.stores):
             with suppress(OSError):
                 self._lead_to(path)
@@ -135,9 +136,9 @@ class PrivateHome:
         if self.folder.parent.name != "homes":
             remove_tree(self.folder.parent)
 
-    def _copy_settings(self, path: str) -> None:
+    def _copy_settings(self, path: str, variables: Collection[str]) -> None:
         text = os.fsdecode(Path(path).read_bytes())
-        copied = without_secrets(text)
+        copied = without_secrets(text, variables)
         if copied == text:
             self.clean_settings.append(os.path.realpath(path))
         # To git, `~` may now be the private home: right for a file, and wrong for a condition.

@@ -61,7 +61,7 @@ class Sandbox:
 
         Those `for_commands` only add the toolchains that they name.
         """
-        self._programs = {k: v for k, v in for_commands.items() if NAMES_PROGRAMS.fullmatch(k)}
+        self._for_commands = for_commands
         self.backend: Backend | None = None
         self.listener: Listener | None = None  # None if it cannot work
         self._journal = journal
@@ -216,13 +216,14 @@ class Sandbox:
             if home:
                 home.close()
             is_confined, state = self._fence.is_closed, state_folder(self._environ)
-            environ = {**self._environ, **({} if is_confined else self._programs)}
+            named = {k: v for k, v in self._for_commands.items() if NAMES_PROGRAMS.fullmatch(k)}
+            environ = {**self._environ, **({} if is_confined else named)}
             toolchains = Toolchains(self.cwd, environ, is_confined)
             self.home = home = PrivateHome(self.cwd, toolchains, state, self._scratch, has_mounts)
             self._layouts = LayoutBuilder(
                 home, self._scratch, self._environ, self._masked, self._named, self._fence
             )
-        home.prepare()
+        home.prepare(self._for_commands)
         if self._journal:
             self.listener = Listener(
                 self._journal,
