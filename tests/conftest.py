@@ -69,11 +69,12 @@ def cli(model, project, home, request):
 
 
 @pytest.fixture
-def sandbox_works(project):
+def sandbox_works(project, tmp_path_factory):
     """Skips the test, or in CI fails it, unless the back end of that name works here."""
 
     async def probe(name):
-        shell = Shell(project, {**os.environ, "MINI_AGENT_SANDBOX_BACKEND": name})
+        own = {"MINI_AGENT_SANDBOX_BACKEND": name, "HOME": str(tmp_path_factory.mktemp("probe"))}
+        shell = Shell(project, os.environ | own)
         try:
             return await shell.sandbox()
         finally:

@@ -189,6 +189,8 @@ class Sandbox:
             if self._store:
                 await asyncio.to_thread(remove_tree, self._store)
             if self.home:
+                with suppress(OSError):  # where the scratch folder was mounted
+                    os.rmdir(f"{self.home.tmp}/{self._scratch.name}")
                 self.home.close()
 
     async def _launch(self, backend: Backend) -> None:
