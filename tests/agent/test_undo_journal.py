@@ -169,6 +169,7 @@ async def test_a_file_that_a_server_holds_open_is_kept_for_each_turn(cli, talk):
     send += "until grep -q {0} data/deep/x; do sleep 0.01; done"
     await talk.turn(Call("Bash", command=server, run_in_background=True), bash(send.format("one")))
     await talk.turn(bash(send.format("two")))
+    await talk.restart()  # which ends the server: undo leaves a file that is in use
     for text in ("x\none\n", "x\n"):
         await talk.undo()
         assert (cli.project / "data/deep/x").read_text() == text

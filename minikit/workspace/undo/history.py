@@ -7,7 +7,7 @@ from pathlib import Path
 
 from minikit.workspace.undo import summary
 from minikit.workspace.undo.migration import read_old_record
-from minikit.workspace.undo.plan import Plan, find_sources, joined, plan_undo
+from minikit.workspace.undo.plan import Plan, find_sources, joined, needing_copies, plan_undo
 from minikit.workspace.undo.records import Record, read_record
 from minikit.workspace.undo.repositories import MOVED_HEAD, Repositories
 from minikit.workspace.undo.restore import Transaction, restore
@@ -54,8 +54,10 @@ class History:
         changes = [change for record in records for change in record.changes]
         sources = find_sources(changes, self._store)
         repositories = Repositories(sources, self._store, self._snapshotter.environ)
-        plan = plan_undo(repositories.sort(joined(changes)), sources)
+        changes = joined(changes)
+        plan = plan_undo(repositories.sort(changes), sources, self._snapshotter.in_use)
         transaction = Transaction.of(plan, self._store, self._cwd, transcript)
+        transaction.copies = needing_copies(changes, plan)
         restore(transaction, self._store, self._cwd, commit)
 
         notes = {

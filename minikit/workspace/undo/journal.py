@@ -8,13 +8,14 @@ path. Whatever happens to the path after that is somebody else's work.
 import os
 import stat
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from minikit.common.fence import Fence
 from minikit.common.figures import megabytes
+from minikit.workspace.undo.processes import open_for_writing, user_ticks
 from minikit.workspace.undo.records import UNDER_WAY, Log
 from minikit.workspace.undo.store import Store, copy_file, link_file
 from minikit.workspace.undo.versions import (
@@ -28,6 +29,7 @@ from minikit.workspace.undo.versions import (
 )
 
 Kind = Literal["mkdir", "symlink", "write", "remove", "replace", "move", "link", "mode"]
+SURE_TICKS = 2  # the kernel's rounding can add one
 
 
 class Step(NamedTuple):
@@ -62,6 +64,7 @@ class Journal:
         self.open: dict[str, int] = {}  # the thread that last changed each; 0 for a file tool
         self.touched: set[str] = set()  # for whoever clears it, the paths changed since
         self._numbers: dict[str, int] = {}  # of each path's latest change
+        self._ticks: dict[str, int] = {}  # of an open change's thread, when it was first seen busy
         self._originals: dict[tuple[int, int], str] = {}  # the inodes that have no copy yet
         self._twins: dict[int, set[str]] = {}  # the paths of each inode that has several
         self._has_all_twins = False  # whether the project has been searched for them
@@ -144,6 +147,7 @@ class Journal:
                     before = now._replace(kept=self._name_for(inode, name, status.st_nlink))
                 self._numbers[path] = self.log.add(Change(path, before, now, UNDER_WAY, tool))
         self.open[path] = thread
+        self._ticks.pop(path, None)
         self.touched.add(path)
 
     def _name_for(self, inode: tuple[int, int], fresh: str, links: int) -> str:
@@ -178,7 +182,19 @@ class Journal:
             threads = {path: thread for path, thread in self.open.items() if thread}
             if threads and self.log:
                 self.log.show_life()
-                self._close(threads.keys() - _paths_in_use(threads, self.processes()))
+                busy = set(self._in_last_call(threads))
+                self._close(threads.keys() - busy.union(*map(open_for_writing, self.processes())))
+
+    def _in_last_call(self, threads: dict[str, int]) -> Iterator[str]:
+        """A thread has finished its call once it sleeps, or has run its own code for a while.
+
+        The clock cannot tell that, since a thread may wait long for a processor or a disk.
+        """
+        ticks = {thread: user_ticks(thread) for thread in set(threads.values())}
+        for path, thread in threads.items():
+            now = ticks[thread]
+            if now is not None and now - self._ticks.setdefault(path, now) < SURE_TICKS:
+                yield path
 
     def end_edit(self, paths: Collection[str], has_failed: bool) -> None:
         """A tool that failed has changed nothing, whatever else happened to its file meanwhile."""
@@ -190,6 +206,7 @@ class Journal:
             self.inside(self._look_at, paths, has_changed)
         for path in paths:
             del self.open[path]
+            self._ticks.pop(path, None)
 
     def _look_at(self, paths: Iterable[str], has_changed: bool = True) -> None:
         assert self.log
@@ -230,22 +247,3 @@ class Journal:
                 self._originals[status.st_dev, status.st_ino] = before.kept
             else:  # `cp -p` can leave other bytes with the same size and time
                 log.update(number, change._replace(after=after._replace(inode=0)))
-
-
-def _paths_in_use(threads: dict[str, int], processes: Iterable[int]) -> set[str]:
-    """Those that are open for writing, or whose thread may not have finished its last call."""
-    busy = set(filter(_is_running, set(threads.values())))
-    found = {path for path, thread in threads.items() if thread in busy}
-    for process in processes:
-        with suppress(OSError), os.scandir(f"/proc/{process}/fd") as descriptors:
-            for descriptor in descriptors:
-                with suppress(OSError):
-                    if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
-                        found.add(os.readlink(descriptor))
-    return found
-
-
-def _is_running(thread: int) -> bool:
-    with suppress(OSError), open(f"/proc/{thread}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()[0] in (b"R", b"D")
-    return False

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from minikit.common.paths import folders_of
+from minikit.workspace.undo.processes import database_of
 from minikit.workspace.undo.store import Store
 from minikit.workspace.undo.versions import (
     Change,
@@ -23,6 +24,8 @@ CHANGED_BETWEEN = "somebody else changed it during the turn, so it went back onl
 NO_COPY = "its earlier contents are gone: moved and changed since, too large to copy, or expired"
 IN_THE_WAY = "a folder or a link is now in its way"
 UNREADABLE = "it cannot be read, so no copy of it could be kept"
+IN_USE = "a running program has it, or the rest of its database, open for writing or mapped"
+WITH_DATABASE = "it belongs with a file of the same database that is left alone"
 MOVED_HERE = "it was moved here, and its old place is taken"
 
 
@@ -61,7 +64,12 @@ def find_sources(changes: list[Change], store: Store) -> dict[Version, str]:
         after = as_file(change.after)
         if after and (after.inode, after.size) in wanted and is_current(change.path, after):
             by_inode[after.inode, after.size] = change.path
-    return found | {v: by_inode[v.inode, v.size] for v in missing if (v.inode, v.size) in by_inode}
+    for version in missing:
+        if (version.inode, version.size) in by_inode:
+            found[version] = by_inode[version.inode, version.size]
+        elif os.path.lexists(spare := store.spare_of(version)):
+            found[version] = spare
+    return found
 
 
 def _is_in_store(version: Version, store: Store) -> bool:
@@ -69,21 +77,26 @@ def _is_in_store(version: Version, store: Store) -> bool:
         data = store.bytes_of(version)
         return data is not None and blob_id(data, version.blob) == version.blob
     status = status_of(store.path_of(version))
-    if status is None or status.st_size != version.size:
+    if status is None:
         return False
-    # A file that is kept by a link can be changed through any other name that it has.
-    return status.st_nlink == 1 or Version.of(status).mark == version.mark
+    if status.st_nlink > 1:  # it can have been changed through any other name that it has
+        return Version.of(status).mark == version.mark
+    # If this is the file itself, a program that had it open may have gone on writing to it.
+    return status.st_size == version.size or status.st_ino == version.inode
 
 
-def plan_undo(changes: list[Change], sources: dict[Version, str]) -> Plan:
+def plan_undo(changes: list[Change], sources: dict[Version, str], in_use: set[str]) -> Plan:
     """`changes` have been joined."""
     plan, latest = Plan(), {change.path: change for change in changes}
+    moved = set(sources.values())  # such a file goes back itself, so its programs still have it
     for path, change in latest.items():
         if change.before in sources:
             plan.sources[path] = sources[change.before]
         if why := _obstacle(change, plan.sources.get(path)):
             if not _is_back_already(change):
                 plan.left[path] = why
+        elif as_file(change.after) and path not in moved and database_of(path) in in_use:
+            plan.left[path] = IN_USE
         else:
             plan.changes.append(change)
 
@@ -91,7 +104,9 @@ def plan_undo(changes: list[Change], sources: dict[Version, str]) -> Plan:
     while True:
         going = {change.path for change in plan.changes if not as_file(change.before)}
         needed = {plan.sources.get(path) for path in plan.left}
-        more = {change.path: MOVED_HERE for change in plan.changes if change.path in needed}
+        databases = set(map(database_of, plan.left))
+        more = {c.path: WITH_DATABASE for c in plan.changes if database_of(c.path) in databases}
+        more |= {change.path: MOVED_HERE for change in plan.changes if change.path in needed}
         more |= {change.path: IN_THE_WAY for change in plan.changes if _is_blocked(change, going)}
         if not more:
             break
@@ -101,6 +116,13 @@ def plan_undo(changes: list[Change], sources: dict[Version, str]) -> Plan:
     earlier = (change.path for change in changes if latest[change.path] is not change)
     plan.left = dict.fromkeys(earlier, CHANGED_BETWEEN) | plan.left
     return plan
+
+
+def needing_copies(changes: list[Change], plan: Plan) -> list[str]:
+    """The files that come back, and also stay under a name that the turn gave them."""
+    going = {change.path for change in plan.changes}
+    staying = {c.after.inode for c in changes if c.after and not c.before and c.path not in going}
+    return [c.path for c in plan.changes if c.before and c.before.inode in staying]
 
 
 def _obstacle(change: Change, source: str | None) -> str:

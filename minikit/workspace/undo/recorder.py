@@ -12,6 +12,7 @@ from minikit.common.paths import folders_of, repository_root
 from minikit.workspace.undo import summary
 from minikit.workspace.undo.journal import Journal, Step
 from minikit.workspace.undo.plan import find_sources, joined
+from minikit.workspace.undo.processes import files_in_use
 from minikit.workspace.undo.records import Log
 from minikit.workspace.undo.snapshot import Snapshot, Snapshotter
 from minikit.workspace.undo.versions import Version, contents, is_current, status_of
@@ -42,6 +43,7 @@ class Recorder:
         with self._journal.lock:
             self._journal.settle()
             held = self._journal.close()
+            self._snapshotter.in_use = files_in_use()  # a confined agent's undo cannot read /proc
             try:
                 yield
             finally:

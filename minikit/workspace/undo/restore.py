@@ -62,6 +62,7 @@ class Transaction:
     closed_folders: dict[str, int] = field(default_factory=dict)  # to open for the work
     modes: dict[str, int] = field(default_factory=dict)  # to set after the commit
     sources: list[str] = field(default_factory=list)  # to make newer than what was built from them
+    copies: list[str] = field(default_factory=list)  # to bring back without a link to the source
 
     @classmethod
     def of(cls, plan: Plan, store: Store, cwd: Path, transcript: Path) -> Self:
@@ -107,6 +108,7 @@ class Transaction:
 
     def prepare(self) -> None:
         _set_modes({folder: mode | stat.S_IRWXU for folder, mode in self.closed_folders.items()})
+        copies = set(self.copies)
         for step in self.steps:
             with _naming(step.kept):
                 if step.after and step.kept:
@@ -115,7 +117,7 @@ class Transaction:
                         copy_file(step.path, step.kept)
             with _naming(step.path):
                 if step.before and not step.in_place:
-                    _write_draft(step, step.before)
+                    _write_draft(step, step.before, may_link=step.path not in copies)
         for step in self.steps:
             if step.after and not is_current(step.path, step.after):
                 raise OSError(0, "something else is changing it", step.path)
@@ -251,6 +253,8 @@ def _roll_back_all(transaction: Transaction) -> bool:
 
 def _step(change: Change, source: str, kept: str, nearest_folder: str) -> Step:
     path, before, after = change.path, as_file(change.before), as_file(change.after)
+    if before and before.kept and (now := status_of(source)) and now.st_size != before.size:
+        before = Version.of(now)._replace(kept=before.kept)  # a program has gone on writing to it
     status = status_of(path) if before and after else None
     in_place = bool(
         before
@@ -266,10 +270,10 @@ def _step(change: Change, source: str, kept: str, nearest_folder: str) -> Step:
     return Step(path, before, after, draft, aside, kept, in_place, source)
 
 
-def _write_draft(step: Step, version: Version) -> None:
+def _write_draft(step: Step, version: Version, may_link: bool) -> None:
     """A blob is only bytes, and other turns may need it. Anything else is the file itself."""
     if version.kept:
-        if not link_file(step.source, step.draft):
+        if not (may_link and link_file(step.source, step.draft)):
             copy_file(step.source, step.draft)
     elif stat.S_ISLNK(version.mode):
         os.symlink(Path(step.source).read_bytes(), step.draft)

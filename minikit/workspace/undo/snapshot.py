@@ -149,6 +149,7 @@ class Snapshotter:
     environ: Mapping[str, str]
     store: Store
     excluded: tuple[str, ...] = ()  # how the paths of the agent's own files begin
+    in_use: set[str] = field(default_factory=set)  # by programs, when commands were last paused
     # While a file has this stamp, it is not read again.
     _known: dict[str, tuple[int, Version]] = field(default_factory=dict)
 

@@ -49,6 +49,10 @@ class Store:
             return f"{self.recordings}/{version.kept}"
         return f"{self.blobs}/{version.blob or 'none'}"
 
+    def spare_of(self, version: Version) -> str:
+        """The place for a copy of a file that was only moved, in case it is changed later."""
+        return f"{self.path_of(version)}.spare"
+
     def bytes_of(self, version: Version) -> bytes | None:
         return contents(self.path_of(version))
 

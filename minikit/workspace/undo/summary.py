@@ -11,8 +11,10 @@ from pathlib import Path
 from minikit.common.figures import counted
 from minikit.common.git import Git, GitError
 from minikit.common.paths import CACHE_MARKERS, folders_of, is_cache, repository_root
-from minikit.workspace.undo.store import Store
+from minikit.workspace.undo.processes import database_of, files_in_use
+from minikit.workspace.undo.store import Store, copy_file
 from minikit.workspace.undo.versions import (
+    MAX_BLOB_BYTES,
     Change,
     Version,
     as_file,
@@ -76,8 +78,12 @@ def _ignored(git: Git, paths: list[str]) -> set[str]:
 def with_blobs(
     changes: list[Change], kinds: Kinds, sources: dict[Version, str], store: Store
 ) -> Iterator[tuple[int, Change]]:
-    """Names files by their bytes, and keeps what a diff will need. Gives each that it adds to."""
+    """Names files by their bytes, and keeps what a diff will need. Gives each that it adds to.
+
+    It also keeps a spare of each file that was moved, within the same limits.
+    """
     count = size = 0
+    paths = {change.path for change in changes}
     wanted = [(n, c) for n, c in enumerate(changes) if c.tool or c.path in kinds.of_interest]
     for number, change in sorted(wanted, key=lambda pair: pair[1].path not in kinds.sources):
         before, after, is_source = change.before, change.after, change.path in kinds.sources
@@ -92,6 +98,12 @@ def with_blobs(
             if before and is_wanted and (data := contents(sources.get(before, ""))) is not None:
                 before = before._replace(blob=blob_id(data))
                 count, size = count + 1, size + len(data)
+            source = sources.get(change.before, "") if change.before else ""
+            is_moved = source in paths and source != change.path
+            if before and is_moved and before.size <= MAX_BLOB_BYTES:
+                with suppress(OSError):
+                    copy_file(source, store.spare_of(before))
+                count, size = count + 1, size + before.size
         if (new := change._replace(before=before, after=after, is_source=is_source)) != change:
             yield number, new
 
@@ -135,6 +147,11 @@ def losses(changes: list[Change], kinds: Kinds, sources: dict[Version, str], cwd
             for path, answer in zip(group, answers, strict=True):
                 if not answer.endswith(b"missing"):
                     del lost[path]
+    if overwritten := list(filter(os.path.lexists, lost)):
+        in_use = files_in_use()  # undo leaves these, and merely reading a database writes to it
+        for path in overwritten:
+            if database_of(path) in in_use:
+                del lost[path]
     if not lost:
         return ""
     gone = {change.path for change in changes if change.before and not change.after}
