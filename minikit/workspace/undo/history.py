@@ -1,6 +1,7 @@
 """Takes recordings back, or shows them as a diff."""
 
 import os
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,7 +54,8 @@ class History:
         records = self._records([turn])
         changes = [change for record in records for change in record.changes]
         sources = find_sources(changes, self._store)
-        repositories = Repositories(sources, self._store, self._snapshotter.environ)
+        heads = ChainMap(*(record.heads for record in records))
+        repositories = Repositories(sources, heads, self._store, self._snapshotter.environ)
         changes = joined(changes)
         plan = plan_undo(repositories.sort(changes), sources, self._snapshotter.in_use)
         transaction = Transaction.of(plan, self._store, self._cwd, transcript)

@@ -6,6 +6,7 @@ path. Whatever happens to the path after that is somebody else's work.
 """
 
 import os
+import re
 import stat
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -17,6 +18,7 @@ from minikit.common.fence import Fence
 from minikit.common.figures import megabytes
 from minikit.workspace.undo.processes import open_for_writing, user_ticks
 from minikit.workspace.undo.records import UNDER_WAY, Log
+from minikit.workspace.undo.repositories import commit_of
 from minikit.workspace.undo.store import Store, copy_file, link_file
 from minikit.workspace.undo.versions import (
     Change,
@@ -30,6 +32,9 @@ from minikit.workspace.undo.versions import (
 
 Kind = Literal["mkdir", "symlink", "write", "remove", "replace", "move", "link", "mode"]
 SURE_TICKS = 2  # the kernel's rounding can add one
+# Git rewrites these without changing what they say, so undo needs to see how a turn left them.
+GIT_POINTERS = re.compile(r"\.git/(.*/)?(?<!logs/)(index|HEAD|refs/heads/.*)$")
+GIT_LOCKS = ("/index.lock", "/HEAD.lock")  # git takes one before it changes what is checked out
 
 
 class Step(NamedTuple):
@@ -111,6 +116,8 @@ class Journal:
         for kind, path, _ in steps:
             status = status_of(path)
             self._open(path, status, thread, tool)
+            if path.endswith(GIT_LOCKS):
+                self._note_head(os.path.dirname(path))
             if status is None:
                 continue
             if kind in ("write", "mode") and status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
@@ -118,6 +125,11 @@ class Journal:
                     self._open(twin, same, thread, tool)
             if kind in ("write", "remove", "replace"):
                 self._keep_bytes(path, status, may_link=kind != "write")
+
+    def _note_head(self, folder: str) -> None:
+        assert self.log
+        if folder not in (heads := self.log.record.heads):
+            self.log.set(heads=heads | {folder: commit_of(folder)})
 
     def _other_names(self, status: os.stat_result) -> list[tuple[str, os.stat_result]]:
         """A write to a file changes it under each of its hard links."""
@@ -221,6 +233,10 @@ class Journal:
             if after and folder not in real:
                 real[folder] = os.path.realpath(f"{folder}/") == (folder or "/")
             after = after if after and real[folder] else None
+            if after and as_file(after) and GIT_POINTERS.search(path):
+                after = after._replace(kept=f"{self.log.id}/{number}.after")
+                with suppress(OSError):
+                    copy_file(path, self.store.path_of(after))
             self.log.update(number, change._replace(after=after, doubt=""))
 
     def look_at_open_changes(self) -> Log:

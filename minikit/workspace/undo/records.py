@@ -26,6 +26,7 @@ class Record:
     has_ended: bool = False  # false for a run that was killed, or is still going
     moved_head: bool = False  # as a snapshot saw it
     is_partial: bool = False  # a command ran with neither the journal nor a snapshot
+    heads: dict[str, str] = field(default_factory=dict)  # by git folder, HEAD's commit at first
 
 
 class Log:
@@ -51,7 +52,7 @@ class Log:
         self._write([number, *change])
         self.record.changes[number] = change
 
-    def set(self, **fields: bool) -> None:
+    def set(self, **fields: object) -> None:
         self._write(fields)
         vars(self.record).update(fields)
 

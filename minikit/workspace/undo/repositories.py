@@ -1,7 +1,7 @@
 """What undo does in git's folders: it brings back what was destroyed, and leaves what was made.
 
-So new commits stay, with the branches and the index that lead to them. A git folder that is gone,
-or was only moved, is ordinary files.
+So new commits stay, with the branches that lead to them. As far as that allows, HEAD and the index
+go back with the files. A git folder that is gone, or was only moved, is ordinary files.
 """
 
 import os
@@ -9,35 +9,60 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from minikit.common.figures import counted
 from minikit.common.git import Git, GitError
 from minikit.common.paths import folders_of, is_git_folder
+from minikit.workspace.undo.plan import CHANGED_BETWEEN, CHANGED_SINCE
 from minikit.workspace.undo.store import Store
-from minikit.workspace.undo.versions import Change, Version, as_file, contents, version_at
+from minikit.workspace.undo.versions import (
+    Change,
+    Version,
+    as_file,
+    contents,
+    is_current,
+    version_at,
+)
 
 IS_REPOSITORY = "it is a new git repository"
-MOVED_HEAD = "The turn moved git's HEAD. Commits, branches and the index stay as they are."
+MOVED_HEAD = (
+    "The turn moved git's HEAD, which stays. Committing the restored files would revert that move."
+)
 REFTABLE = "Refs in git's reftable format are not brought back."
 
 SETTINGS = re.compile(r"config|config\.worktree|(hooks|info)/.*")
-STORED = re.compile(r"(objects/(?!info|.*(tmp|multi-pack))|lfs/objects/|worktrees/|modules/).*")
+STORED = re.compile(
+    r"(objects/(?!info|.*(tmp|multi-pack))|lfs/objects/|worktrees/|modules/|sharedindex\.).*"
+)
+OPERATION = re.compile(r"rebase-(merge|apply)|sequencer|(MERGE|CHERRY_PICK|REVERT)_HEAD|BISECT_LOG")
+OPERATION_FILES = re.compile(
+    rf"({OPERATION.pattern}|MERGE_|BISECT_|REBASE_|AUTO_MERGE|SQUASH_|refs/(bisect|rewritten)/).*"
+)
 LASTING_REF = re.compile(r"refs/(?!bisect/|rewritten/|stash$).*(?<!\.lock)")
+REBASED = {"rebase-merge/orig-head", "rebase-apply/orig-head"}
 HASH = "[0-9a-f]{40,64}"
+SYMBOLIC = "ref: "
 
 
 class Repositories:
     """Sorts one turn's joined changes. It adds to `sources` those of the files that it makes up."""
 
     def __init__(
-        self, sources: dict[Version, str], store: Store, environ: Mapping[str, str]
+        self,
+        sources: dict[Version, str],
+        heads: Mapping[str, str],
+        store: Store,
+        environ: Mapping[str, str],
     ) -> None:
         self.notes: list[str] = []
         self.left: dict[str, str] = {}
         self.hidden: set[str] = set()  # the paths that the notes speak for
         self._sources = sources
+        self._heads = heads
+        self._put_back: dict[str, str] = {}  # the tip that each ref will have, by its path
         self._store = store
         self._environ = environ
 
@@ -60,24 +85,29 @@ class Repositories:
                 by_folder.setdefault(folder, {})[change.path[len(folder) + 1 :]] = change
             else:
                 ordinary.append(change)
-        for folder, inside in by_folder.items():
+        for folder, inside in sorted(by_folder.items()):  # a worktree needs its repository's refs
             if f"{folder}/HEAD" not in made:
                 found = [*self._destroyed(inside), *self._refs(folder, inside)]
+                found += self._checkout(folder, inside, changes)
                 self.hidden.update(change.path for change in found)
                 ordinary += found
+            elif not any(map(is_git, folders_of(folder))):
+                self.left[folder] = IS_REPOSITORY
         return ordinary
 
     def _destroyed(self, inside: dict[str, Change]) -> Iterator[Change]:
-        if "logs/HEAD" in inside or "HEAD" in inside:
-            self.notes.append(MOVED_HEAD)
         if any(name.startswith("reftable/") for name in inside):
             self.notes.append(REFTABLE)
         for name, change in inside.items():
-            is_stored = STORED.fullmatch(name) and not name.endswith(".lock")
             before, after = change.before, change.after
             is_lost = before and (not after or (after.size != before.size and "objects/" in name))
-            if SETTINGS.fullmatch(name) or (is_stored and is_lost):
+            if name.endswith(".lock"):
+                if not before:  # a git that was killed has left it
+                    yield change
+            elif SETTINGS.fullmatch(name) or (STORED.fullmatch(name) and is_lost):
                 yield change
+
+    # --- Refs ---
 
     def _refs(self, folder: str, inside: dict[str, Change]) -> Iterator[Change]:
         packed = _packed(_text(f"{folder}/packed-refs"))
@@ -93,8 +123,11 @@ class Repositories:
             short = name.split("/", 2)[-1]
             if was and not now and not (change and as_file(change.after)):
                 alive.add(name)
-                yield self._with_text(path, f"{was}\n")
+                yield self._point(path, was)
                 self.notes.append(f"Brought back {short}.")
+            elif name.startswith("refs/heads/") and self._can_go_back(folder, change, was, now):
+                yield self._point(path, was)
+                self.notes.append(f"Put {short} back from {now[:12]} to {was[:12]}.")
             elif now not in ("", was) and self._is_rewound(folder, name, was, now):
                 self.notes.append(f"Before the turn, {short} was at {was[:12]}.")
         for name, change in inside.items():
@@ -121,21 +154,120 @@ class Repositories:
     def _is_rewound(self, folder: str, name: str, was: str, now: str) -> bool:
         if name.startswith("refs/remotes/") or not re.fullmatch(HASH, was):
             return False
-        git = Git.of_folder(Path(folder), self._environ)
-        with suppress(GitError):  # the old commit may have been pruned
-            if git and re.fullmatch(HASH, now):
-                return bool(git.run("rev-list", "-1", was, "--not", now, "--"))
-        return True
+        return not re.fullmatch(HASH, now) or not self._reaches(folder, was, now)
+
+    def _can_go_back(self, folder: str, change: Change | None, was: str, now: str) -> bool:
+        """Whether a ref is where the turn left it, and no commit depends on its staying there."""
+        if not change or was == now or not re.fullmatch(f"{HASH} {HASH}", f"{was} {now}"):
+            return False
+        if _text(self._after(change)).strip() != now:
+            return False
+        going = (path.rpartition("/refs/heads/")[2] for path in (change.path, *self._put_back))
+        excluded = (f"--exclude={name}" for name in going)
+        return self._reaches(folder, now, was, *excluded, "--branches", "--remotes", "--tags")
+
+    def _reaches(self, folder: str, commit: str, *tips: str) -> bool:
+        """Whether the tips lead to the commit. False also if one of them has been pruned."""
+        return self._git(folder, "rev-list", "-1", commit, "--not", *tips, "--") == b""
+
+    # --- What is checked out ---
+
+    def _checkout(
+        self, folder: str, inside: dict[str, Change], changes: list[Change]
+    ) -> Iterator[Change]:
+        """HEAD, the index, and an operation in progress such as a rebase or a merge."""
+        if folder not in self._heads or os.path.isdir(f"{folder}/reftable"):
+            return
+        operation = {name: c for name, c in inside.items() if OPERATION_FILES.fullmatch(name)}
+        has_begun = any(OPERATION.fullmatch(name) and not c.before for name, c in operation.items())
+        head = self._earlier_head(folder, inside, bool(operation))
+        if head:
+            yield self._point(f"{folder}/HEAD", head)
+        is_back = commit_of(folder, self._put_back) == self._heads[folder]
+        if is_back or head or has_begun:
+            yield from (change for change in operation.values() if is_back or not change.before)
+            yield from self._index(folder, [c for c in changes if c.path == f"{folder}/index"])
+        if not is_back and ("logs/HEAD" in inside or "HEAD" in inside):
+            self.notes.append(MOVED_HEAD)
+
+    def _earlier_head(self, folder: str, inside: dict[str, Change], has_operation: bool) -> str:
+        """What HEAD said before the turn, if it should say that again."""
+        change, now = inside.get("HEAD"), _text(f"{folder}/HEAD").strip()
+        if not change or _text(self._after(change)).strip() != now:
+            return ""
+        was = self._before(change).strip()
+        if was.startswith(SYMBOLIC):  # the user may have deleted that branch
+            is_safe = bool(commit_of(folder, self._put_back | {change.path: was}))
+        elif now.startswith(SYMBOLIC):  # a rebase that has moved its branch cannot go on
+            tip = commit_of(folder, self._put_back)
+            is_safe = all(tip == self._before(inside[name]).strip() for name in REBASED & {*inside})
+        else:
+            is_safe = has_operation or self._can_go_back(folder, change, was, now)
+        if was == now or not is_safe:
+            return ""
+        self.notes.append(f"Put HEAD back from {_short(now)} to {_short(was)}.")
+        return was
+
+    def _index(self, folder: str, changes: list[Change]) -> Iterator[Change]:
+        """It is compared by its entries, since even `git status` writes it."""
+        path = f"{folder}/index"
+        entries = cache(lambda file: self._git(folder, "ls-files", "-svz", GIT_INDEX_FILE=file))
+        pending = [c for c in changes if entries(self._source(c)) != entries(self._after(c))]
+        earliest, file = None, path
+        while pending and entries(self._after(pending[-1])) == entries(file):
+            earliest = pending.pop()
+            file = self._source(earliest)
+        if earliest:
+            yield Change(path, earliest.before, version_at(path))
+        if pending and entries(self._source(pending[0])) != entries(file):
+            self.left[path] = CHANGED_BETWEEN if earliest else CHANGED_SINCE
+
+    # --- Reading and making up git's files ---
+
+    def _git(self, folder: str, *arguments: str, **variables: str) -> bytes | None:
+        """None if it fails."""
+        with suppress(GitError):
+            if git := Git.of_folder(Path(folder), self._environ):
+                return replace(git, environ={**git.environ, **variables}).run(*arguments)
+        return None
+
+    def _source(self, change: Change) -> str:
+        return self._sources.get(change.before, "") if change.before else ""
+
+    def _after(self, change: Change) -> str:
+        """A file that holds what the turn left at the path, if there is one."""
+        if change.doubt or not change.after:
+            return ""
+        is_there = is_current(change.path, change.after)
+        return change.path if is_there else self._store.path_of(change.after)
 
     def _before(self, change: Change) -> str:
-        source = change.before and self._sources.get(change.before)
-        return _text(source) if source else ""
+        return _text(self._source(change))
+
+    def _point(self, path: str, target: str) -> Change:
+        self._put_back[path] = target
+        return self._with_text(path, f"{target}\n")
 
     def _with_text(self, path: str, text: str) -> Change:
         """A change that, taken back, leaves that text there."""
         version = Version(stat.S_IFREG | 0o644, blob=self._store.add_blob(os.fsencode(text)))
         self._sources[version] = self._store.path_of(version)
         return Change(path, version, version_at(path))
+
+
+def commit_of(folder: str, instead: Mapping[str, str] = {}) -> str:
+    """The one that HEAD is at, if any. `instead` has texts to assume for some files, by path."""
+    head = instead.get(f"{folder}/HEAD") or _text(f"{folder}/HEAD").strip()
+    if not head.startswith(SYMBOLIC):
+        return head
+    name = head.removeprefix(SYMBOLIC)
+    common = os.path.normpath(os.path.join(folder, _text(f"{folder}/commondir").strip()))
+    loose = instead.get(f"{common}/{name}") or _text(f"{common}/{name}").strip()
+    return loose or _packed(_text(f"{common}/packed-refs")).get(name, "")
+
+
+def _short(head: str) -> str:
+    return head.removeprefix(f"{SYMBOLIC}refs/heads/") if head.startswith(SYMBOLIC) else head[:12]
 
 
 def _markers(tree: str) -> tuple[str, str]:
