@@ -6,16 +6,19 @@ path. Whatever happens to the path after that is somebody else's work.
 """
 
 import os
+import re
 import stat
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from minikit.common.fence import Fence
 from minikit.common.figures import megabytes
+from minikit.workspace.undo.processes import open_for_writing, user_ticks
 from minikit.workspace.undo.records import UNDER_WAY, Log
+from minikit.workspace.undo.repositories import commit_of
 from minikit.workspace.undo.store import Store, copy_file, link_file
 from minikit.workspace.undo.versions import (
     Change,
@@ -28,6 +31,10 @@ from minikit.workspace.undo.versions import (
 )
 
 Kind = Literal["mkdir", "symlink", "write", "remove", "replace", "move", "link", "mode", "read"]
+SURE_TICKS = 2  # the kernel's rounding can add one
+# Git rewrites these without changing what they say, so undo needs to see how a turn left them.
+GIT_POINTERS = re.compile(r"\.git/(.*/)?(?<!logs/)(index|HEAD|refs/heads/.*)$")
+GIT_LOCKS = ("/index.lock", "/HEAD.lock")  # git takes one before it changes what is checked out
 
 
 class Step(NamedTuple):
@@ -62,6 +69,7 @@ class Journal:
         self.open: dict[str, int] = {}  # the thread that last changed each; 0 for a file tool
         self.touched: set[str] = set()  # for whoever clears it, the paths changed since
         self._numbers: dict[str, int] = {}  # of each path's latest change
+        self._ticks: dict[str, int] = {}  # of an open change's thread, when it was first seen busy
         self._originals: dict[tuple[int, int], str] = {}  # the inodes that have no copy yet
         self._twins: dict[int, set[str]] = {}  # the paths of each inode that has several
         self._has_all_twins = False  # whether the project has been searched for them
@@ -108,6 +116,8 @@ class Journal:
         for kind, path, _ in steps:
             status = status_of(path)
             self._open(path, status, thread, tool)
+            if path.endswith(GIT_LOCKS):
+                self._note_head(os.path.dirname(path))
             if status is None:
                 continue
             if kind in ("write", "mode") and status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
@@ -115,6 +125,11 @@ class Journal:
                     self._open(twin, same, thread, tool)
             if kind in ("write", "remove", "replace"):
                 self._keep_bytes(path, status, may_link=kind != "write")
+
+    def _note_head(self, folder: str) -> None:
+        assert self.log
+        if folder not in (heads := self.log.record.heads):
+            self.log.set(heads=heads | {folder: commit_of(folder)})
 
     def _other_names(self, status: os.stat_result) -> list[tuple[str, os.stat_result]]:
         """A write to a file changes it under each of its hard links."""
@@ -144,6 +159,7 @@ class Journal:
                     before = now._replace(kept=self._name_for(inode, name, status.st_nlink))
                 self._numbers[path] = self.log.add(Change(path, before, now, UNDER_WAY, tool))
         self.open[path] = thread
+        self._ticks.pop(path, None)
         self.touched.add(path)
 
     def _name_for(self, inode: tuple[int, int], fresh: str, links: int) -> str:
@@ -178,7 +194,19 @@ class Journal:
             threads = {path: thread for path, thread in self.open.items() if thread}
             if threads and self.log:
                 self.log.show_life()
-                self._close(threads.keys() - _paths_in_use(threads, self.processes()))
+                busy = set(self._in_last_call(threads))
+                self._close(threads.keys() - busy.union(*map(open_for_writing, self.processes())))
+
+    def _in_last_call(self, threads: dict[str, int]) -> Iterator[str]:
+        """A thread has finished its call once it sleeps, or has run its own code for a while.
+
+        The clock cannot tell that, since a thread may wait long for a processor or a disk.
+        """
+        ticks = {thread: user_ticks(thread) for thread in set(threads.values())}
+        for path, thread in threads.items():
+            now = ticks[thread]
+            if now is not None and now - self._ticks.setdefault(path, now) < SURE_TICKS:
+                yield path
 
     def end_edit(self, paths: Collection[str], has_failed: bool) -> None:
         """A tool that failed has changed nothing, whatever else happened to its file meanwhile."""
@@ -190,6 +218,7 @@ class Journal:
             self.inside(self._look_at, paths, has_changed)
         for path in paths:
             del self.open[path]
+            self._ticks.pop(path, None)
 
     def _look_at(self, paths: Iterable[str], has_changed: bool = True) -> None:
         assert self.log
@@ -204,6 +233,10 @@ class Journal:
             if after and folder not in real:
                 real[folder] = os.path.realpath(f"{folder}/") == (folder or "/")
             after = after if after and real[folder] else None
+            if after and as_file(after) and GIT_POINTERS.search(path):
+                after = after._replace(kept=f"{self.log.id}/{number}.after")
+                with suppress(OSError):
+                    copy_file(path, self.store.path_of(after))
             self.log.update(number, change._replace(after=after, doubt=""))
 
     def look_at_open_changes(self) -> Log:
@@ -230,22 +263,3 @@ class Journal:
                 self._originals[status.st_dev, status.st_ino] = before.kept
             else:  # `cp -p` can leave other bytes with the same size and time
                 log.update(number, change._replace(after=after._replace(inode=0)))
-
-
-def _paths_in_use(threads: dict[str, int], processes: Iterable[int]) -> set[str]:
-    """Those that are open for writing, or whose thread may not have finished its last call."""
-    busy = set(filter(_is_running, set(threads.values())))
-    found = {path for path, thread in threads.items() if thread in busy}
-    for process in processes:
-        with suppress(OSError), os.scandir(f"/proc/{process}/fd") as descriptors:
-            for descriptor in descriptors:
-                with suppress(OSError):
-                    if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
-                        found.add(os.readlink(descriptor))
-    return found
-
-
-def _is_running(thread: int) -> bool:
-    with suppress(OSError), open(f"/proc/{thread}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()[0] in (b"R", b"D")
-    return False
