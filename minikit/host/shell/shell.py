@@ -143,7 +143,7 @@ class Shell:
             self._sandbox = Sandbox(
                 self._cwd,
                 self._users_environ,
-                self.environ,
+                self.variables.in_sandbox(self.environ),
                 self.scratch,
                 self._fence.denied,
                 self._emit,
@@ -338,7 +338,7 @@ class Shell:
             stdout=output,
             stderr=output,
             cwd=self._cwd,
-            env=self.environ | self._watchdog.variables,
+            env=self.variables.in_sandbox({}) | self.environ | self._watchdog.variables,
             start_new_session=True,
         )
         self._watchdog.watch(process)

@@ -62,7 +62,7 @@ class Sandbox:
 
         Those `for_commands` only add the toolchains that they name.
         """
-        self._programs = {k: v for k, v in for_commands.items() if NAMES_PROGRAMS.fullmatch(k)}
+        self._for_commands = for_commands
         self.backend: Backend | None = None
         self.listener: Listener | None = None  # None if it cannot work
         self._journal = journal
@@ -191,6 +191,8 @@ class Sandbox:
             if self._store:
                 await asyncio.to_thread(remove_tree, self._store)
             if self.home:
+                with suppress(OSError):  # where the scratch folder was mounted
+                    os.rmdir(f"{self.home.tmp}/{self._scratch.name}")
                 self.home.close()
 
     async def _launch(self, backend: Backend) -> None:
@@ -218,7 +220,8 @@ class Sandbox:
             if home:
                 home.close()
             is_confined, state = self._fence.is_closed, state_folder(self._environ)
-            environ = {**self._environ, **({} if is_confined else self._programs)}
+            named = {k: v for k, v in self._for_commands.items() if NAMES_PROGRAMS.fullmatch(k)}
+            environ = {**self._environ, **({} if is_confined else named)}
             toolchains = Toolchains(self.cwd, environ, is_confined)
             self.home = home = PrivateHome(
                 self._alias, toolchains, state, self._scratch, has_mounts
@@ -226,7 +229,7 @@ class Sandbox:
             self._layouts = LayoutBuilder(
                 home, self._scratch, self._environ, self._masked, self._named, self._fence
             )
-        home.prepare()
+        home.prepare(self._for_commands)
         if self._journal:
             self.listener = Listener(
                 self._journal,
