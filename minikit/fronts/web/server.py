@@ -13,7 +13,7 @@ import uvicorn
 from fastapi import APIRouter, FastAPI, Request
 
 from minikit import __version__
-from minikit.fronts.web import job_routes, page, routes
+from minikit.fronts.web import conversation_routes, job_routes, page, routes
 from minikit.fronts.web.errors import EVERY_ADDRESS, Access, Refusal, documented, handle_errors
 from minikit.fronts.web.users import Limits
 from minikit.fronts.web.workspace import Workspace
@@ -23,7 +23,7 @@ from typedefs import SetupError
 health = APIRouter(responses=documented({403: routes.REFUSALS[403]}))
 
 # A new part of the API is a router here. Its routes take `routes.Own`, the token's workspace.
-ROUTERS = [health, routes.router, job_routes.router, page.router]
+ROUTERS = [health, routes.router, conversation_routes.router, job_routes.router, page.router]
 OPEN_FILES = 10_000  # a running conversation and its reader hold about ten
 STOPPING_SECONDS = 5  # for requests that are under way once the runs have ended
 
