@@ -92,9 +92,10 @@ def test_a_rule_takes_out_only_the_listed_parts_of_a_line(cli):
     }
     assert turn(cli, *lines, answers=[], allowed_tools="Bash") == list(lines.values())
     mixed = ["gh a | where", 'gh "$(where)"', "A=1; gh a", "PATH=. gh a", "./gh", "gh a & where"]
+    mixed.append("gh a > .real-home")
     turn(cli, *mixed, answers=[], allowed_tools="Bash")
     assert asked(cli) == mixed
-    assert all("outside the sandbox" in q.text and not q.rules for q in cli.questions)
+    assert all("the rest of the line" in q.text and not q.rules for q in cli.questions)
 
 
 @machines("full")
@@ -107,7 +108,9 @@ def test_git_leaves_to_sign_and_to_use_ssh(cli):
     turn(cli, *leaving, *staying, answers=[])
     assert asked(cli) == leaving
     cli.git("config", "commit.gpgsign", "true")
-    turn(cli, "git commit -m a", "git commit --no-gpg-sign -m a", "git log -1", answers=[])
+    cli.git("config", "tag.gpgsign", "true")
+    unsigned = ["git commit --no-gpg-sign -m a", "git pull --ff-only", "git tag --sort=refname"]
+    turn(cli, "git commit -m a", *unsigned, answers=[])
     assert asked(cli) == ["git commit -m a"] and "Signing needs" in cli.questions[0].text
 
 
@@ -126,12 +129,15 @@ def test_a_day_with_a_typical_allow_list_asks_nothing_and_spares_the_home(cli, m
         "sh lint.sh && git add -A && git commit -qm Fix && git push -qu origin fix",
         Call("Write", file_path=body, content="The body"),
         f"gh pr create -F {body} && rm {body}",
+        f"cat > {body} <<EOF\nMore\nEOF\nGH_PAGER=cat gh pr edit -F {body}; rm {body}",
+        "gh pr diff > d.patch && gh pr comment --body-file - <<'EOF'\nA body\nEOF\nrm d.patch",
         "gh pr edit --body \"$(cat <<'EOF'\nA body\nEOF\n)\"",
         "sh test.sh && git commit -q --amend -m Better && git push -q --force-with-lease",
     ]
     results = turn(cli, *day, answers=[])
     assert asked(cli) == [] and (cli.home / "notes/a").exists()
-    assert results[1:3] + results[4:] == ["inside"] * 2 + ["outside\nThe body", "outside", "inside"]
+    assert results[1:3] == ["inside"] * 2
+    assert results[4:] == ["outside\nThe body", "outside\nMore", "outside", "outside", "inside"]
     assert "Better" in cli.git("-C", "../origin.git", "log", "fix")
 
 

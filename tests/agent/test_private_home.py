@@ -11,6 +11,7 @@ from sandboxing import machine_fixture, machines, turn  # noqa: F401
 
 from harness import wait_until
 from mini_agent import run_agent
+from minikit.workspace.sandbox.home import remove_unused
 from scripted import Call
 from typedefs import Answer, Blocked
 
@@ -157,7 +158,7 @@ def test_a_file_of_the_user_s_in_tmp_needs_a_yes(cli, machine, in_tmp):
     calls = [f"cat {in_tmp}", Call("Read", file_path=str(in_tmp))]
     assert all("theirs" in text for text in turn(cli, *calls, answers=[YES, YES]))
     assert len(cli.questions) == 2
-    assert "not the user's own" in turn(cli, calls[0])[0]
+    assert ("not the user's own" if machine == "full" else "theirs") in turn(cli, calls[0])[0]
     turn(cli, script(cli, f"echo mine > {in_tmp}; rm {in_tmp}"))
     assert in_tmp.read_text() == "theirs\n"
 
@@ -311,3 +312,48 @@ def test_where_namespaces_are_off_the_start_says_so_and_the_doctor_has_a_cure(cl
     report = cli.run("--doctor").stdout
     assert "The mode is auto." in report
     assert any(cure in report for cure in ("--security-opt", "bwrap --unshare", "sudo "))
+
+
+@machines()
+def test_what_is_meant_for_the_user_s_home_is_refused_or_named_and_is_kept(cli, machine):
+    cli.write("~/.gitconfig", "[user]\nemail = old@example.com\n")
+    cli.write("x", "")
+    calls = [
+        "tar cf ../beside.tar x",
+        "tar cf ~/backup.tar x",
+        "git config --global user.email new",
+    ]
+    results = turn(cli, *calls, "cd ~/code/app && find ~/code/app -name x", "git config user.email")
+    assert results[0].startswith("Exit code") and results[3:] == [f"{cli.project}/x", "new"]
+    for result, name in zip(results[1:], ("backup.tar", ".gitconfig"), strict=False):
+        assert f"[{cli.home}/{name} is in the sandbox's private home" in result
+        assert any(f"{cli.home}/{name} in the" in notice for notice in cli.notices)
+    assert turn(cli, "git config user.email") == ["new"]
+    cli.write("~/.gitconfig", "[user]\nemail = newest@example.com\n")
+    assert turn(cli, "git config user.email") == ["newest@example.com"]
+    homes = cli.home / ".local/state/mini-agent/homes"
+    cli.project.rename(cli.project.with_name("moved"))
+    remove_unused(homes)
+    assert len(list(homes.glob("app-*/home*/backup.tar"))) == 1
+
+
+@machines("full")
+def test_secrets_in_a_remote_s_address_or_a_project_on_the_path_stay_out(cli, machine):
+    token = "ghp_dummy0123456789abcdefABCDEF0123"
+    cli.git("init", "-q")
+    cli.git("remote", "add", "up", f"https://me:{token}@example.com/r.git")
+    for name in ("~/code/lib/.env", "~/code/site/.env", "~/code/site/notes", "prod.env"):
+        cli.write(name, f"API_KEY={token}{len(name)}\n")
+    program(cli, "~/code/site/bin/serve", "")
+    cli.env["PYTHONPATH"] = str(cli.home / "code/lib")
+    cli.env["PATH"] += f":{cli.home}/code/site/bin"
+    results = turn(cli, "git remote -v; cat prod.env", script(cli, "grep -rl API_KE[Y] ~/code"))
+    assert token not in results[0] and "@example.com/r.git" in results[0]
+    assert results[1] == f"{cli.project}/prod.env"
+
+
+@machines("full")
+def test_always_is_not_offered_for_the_whole_home(cli, machine):
+    cli.write("~/notes/a", "")
+    turn(cli, "ls ~", "ls ..", "ls ~/notes", answers=[])
+    assert [q.rules for q in cli.questions] == [(), (), (f"Read(/{cli.home}/notes)",)]

@@ -80,7 +80,7 @@ def _script_allowed(rules: list[Rule], action: Action, script: Script, places: P
     if _writes_protected(rules, action, places):
         return False
     by_rule = any(_command_allowed(own, command, action) for command in script.commands)
-    return by_rule and _is_simple(rules, action, places) and not uncovered(own, action, places)
+    return by_rule and is_simple(rules, action, places) and not uncovered(own, action, places)
 
 
 def _writes_protected(rules: list[Rule], action: Action, places: Places) -> bool:
@@ -95,7 +95,7 @@ def _writes_protected(rules: list[Rule], action: Action, places: Places) -> bool
     return False
 
 
-def _is_simple(rules: list[Rule], action: Action, places: Places) -> bool:
+def is_simple(rules: list[Rule], action: Action, places: Places) -> bool:
     """Whether judging its commands one by one is enough."""
     script = action.script
     if script is None or script.is_opaque or script.has_control_flow:
@@ -134,14 +134,14 @@ def _is_git_elsewhere(command: Command, action: Action) -> bool:
 def only_reads(action: Action, places: Places) -> bool:
     """Whether a command plainly changes nothing, wherever it reads."""
     script = action.script
-    if script is None or script.writes or not _is_simple([], action, places):
+    if script is None or script.writes or not is_simple([], action, places):
         return False
     return all(_reads_only(command, action) for command in script.commands)
 
 
 def is_harmless(action: Action, places: Places) -> bool:
     """Whether a command plainly does no more than read the project, or make empty things in it."""
-    return _is_simple([], action, places) and not uncovered([], action, places)
+    return is_simple([], action, places) and not uncovered([], action, places)
 
 
 def _only_creates(command: Command, action: Action, places: Places) -> bool:
@@ -178,7 +178,7 @@ def narrow_rules(rules: list[Rule], action: Action, places: Places) -> list[str]
     """The rules to add so that this action, and little else, is allowed."""
     if action.script:
         own = [rule for rule in rules if rule.tool == "Bash"]
-        parts = uncovered(own, action, places) if _is_simple(rules, action, places) else []
+        parts = uncovered(own, action, places) if is_simple(rules, action, places) else []
         is_plain = len(set(action.folders)) == 1 and all(
             plain_words(part, action) or _subcommand(part) for part in parts
         )
@@ -196,7 +196,7 @@ def narrow_rules(rules: list[Rule], action: Action, places: Places) -> list[str]
 def path_rule(tool: str, path: Path, places: Places) -> str:
     real, cwd = Path(os.path.realpath(path)), places.project[0]
     name = f"./{real.relative_to(cwd)}" if real.is_relative_to(cwd) else f"/{real}"
-    return f"{tool}({glob.escape(name)})"
+    return "{}({})".format(tool, glob.escape(name).replace("{", r"\{"))
 
 
 def command_rule(command: Command) -> str:

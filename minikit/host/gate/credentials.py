@@ -17,7 +17,10 @@ SIGNED = {
     "commit": re.compile(r"-[a-ln-z]*S\w*$|--gpg-sign"),
     "tag": re.compile(r"-[af]*[su]m?$|--sign|--local-user"),
 }
-UNSIGNED = re.compile(r"(?i)(--(no-gpg-sign|no-sign|abort|quit|delete)|-d|.*gpgsign=false)$")
+UNSIGNED = re.compile(
+    r"(?i)(--(no-gpg-sign|no-sign|abort|quit|ff-only|delete|list|verify)|-[dl]|.*gpgsign=false)$"
+    r"|--(sort|contains|merged|points-at)"
+)
 OVER_SSH = re.compile(r"(git\+)?ssh://|[\w.@-]+\.[\w-]+:(?!//)|[\w.-]+@[\w.-]+:")
 ADDRESS = re.compile(r"[\w+]+://|[\w.-]+@[\w.-]+:")
 

@@ -8,18 +8,21 @@ from functools import cached_property
 from pathlib import Path
 
 from minikit.common.git import Git, with_trusted_path
-from minikit.common.paths import repository_root
+from minikit.common.paths import is_within, repository_root
 from minikit.host.gate import coverage, credentials, lines, programs, risks
-from minikit.host.gate.actions import Action, describe_call
+from minikit.host.gate.actions import Action, describe_call, expand
 from minikit.host.gate.coverage import Places
 from minikit.host.gate.permissions import Permissions
 from minikit.host.gate.proposal import Proposal
-from minikit.host.gate.script import Command, Script
+from minikit.host.gate.script import Command, Script, Word
 from minikit.workspace.sandbox.view import View
 from typedefs import ToolCall
 
 OUTSIDE_SANDBOX = "outside the sandbox"
 LEAVES = f"{OUTSIDE_SANDBOX}, where /undo covers only the files that git lists."
+ASKED = f"The command asks to run {LEAVES}"
+REST = "So does the rest of the line, for which no rule can stand in."
+ELSEWHERE = {"ssh", "docker", "podman", "kubectl"}  # their paths may be another machine's
 HOME = re.compile(r"""^(?:~(?=/|$)|("?)\$(?:HOME\b|\{HOME\}))""")
 IN_TMP = re.compile(r"""^((?:-[\w-]+=|\w+=@?|@)?)(["']?)/tmp(/[^"'\s]+)""")
 
@@ -29,7 +32,7 @@ class Leaving:
     """Why a command runs outside."""
 
     reason: str  # for the question; empty where there is no sandbox
-    rules: tuple[str, ...] | None = None  # that would do in place of a yes; None if none can
+    rules: tuple[str, ...] = ()  # that would do in place of a yes, if any can
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,9 @@ class Placement:
     def pieces(self, action: Action) -> list[Piece]:
         """As in `make && git push`, only the part that has to leave does, if it can run apart."""
         whole, permissions = self._piece(";", action), self._permissions
-        if not (whole.leaving and whole.leaving.rules is None and action.script):
+        if not (whole.leaving and whole.leaving.reason and action.script):
+            return [whole]
+        if whole.leaving.rules and not action.script.writes:  # nothing in it needs the sandbox
             return [whole]
         if self._proposal.leaves_sandbox or self._proposal.call.input.get("run_in_background"):
             return [whole]
@@ -68,9 +73,7 @@ class Placement:
             call = ToolCall("", "Bash", {"command": text})
             part = describe_call(call, action.names, permissions.settings.cwd, permissions.home)
             pieces.append(self._piece(operator, part))
-        if pieces or LEAVES in whole.leaving.reason:
-            return pieces or [whole]
-        return [replace(whole, leaving=Leaving(f"{whole.leaving.reason} So does the whole line."))]
+        return pieces or [whole]
 
     def _piece(self, operator: str, action: Action) -> Piece:
         piece = Piece(action, self._why_outside(action), operator)
@@ -82,19 +85,18 @@ class Placement:
         """None if it runs inside."""
         permissions, view, script = self._permissions, self._view, action.script
         if view is None or script is None:
-            return Leaving("", rules=())
+            return Leaving("")
         if permissions.settings.confine or permissions.plan_mode:
             return None
-        asked = (
-            Leaving(f"The command asks to run {LEAVES}") if self._proposal.leaves_sandbox else None
-        )
+        asked = Leaving(ASKED) if self._proposal.leaves_sandbox else None
         if permissions.settings.sandbox:  # the flag makes no exceptions of its own
             return asked
         if permissions.asks_about_paths and (path := self._unwritable(action, view)):
             return Leaving(f"The command writes to {path}, so it must run {LEAVES}")
         if listed := self._listed(action, script):
             reason = f"{next(iter(listed.values()))}, so it runs {OUTSIDE_SANDBOX}."
-            return Leaving(reason, self._rules_for(list(listed), action, script))
+            rules = self._rules_for(list(listed), action)
+            return Leaving(reason if rules else f"{reason} {REST}", rules)
         return asked
 
     def _unwritable(self, action: Action, view: View) -> Path | None:
@@ -142,13 +144,27 @@ class Placement:
     def _environ(self) -> dict[str, str]:
         return with_trusted_path(self._permissions.settings.environ, self._places.project)
 
-    def _rules_for(
-        self, listed: list[Command], action: Action, script: Script
-    ) -> tuple[str, ...] | None:
-        """None unless the rest of the line plainly does no more than read the project."""
+    def without_harmless_files(self, action: Action) -> Action:
+        """Less its redirections to the agent's /tmp, or to new files where edits are allowed."""
+        script, view, places = action.script, self._view, self._places
+
+        def matters(word: Word) -> bool:
+            path = action.folders[-1] / expand(word, action)[0]
+            real = os.path.realpath(path)
+            if view and view.is_in_own_tmp(real):
+                return not word.known or view.own_file(real, is_written=False) is None
+            is_new = places.may_create and places.holds(path) and not os.path.lexists(path)
+            return not (word.known and is_new and not places.protected_name(path))
+
+        assert script
+        reads, writes = (list(filter(matters, words)) for words in (script.reads, script.writes))
+        return replace(action, script=replace(script, reads=reads, writes=writes))
+
+    def _rules_for(self, listed: list[Command], action: Action) -> tuple[str, ...]:
+        """There are none unless the rest of the line plainly does no more than read the project."""
         rest = set(coverage.uncovered([], action, self._places)).difference(listed)
-        if rest or script.is_opaque or script.has_control_flow:
-            return None
+        if rest or not coverage.is_simple([], self.without_harmless_files(action), self._places):
+            return ()
         rules = []
         for command in map(programs.core, listed):
             words = [word.text for word in command.words]
@@ -156,7 +172,7 @@ class Placement:
             is_excluded = any(rule.matches_command(text) for rule in self._permissions.excluded)
             is_plain = words[0] in ("git", *credentials.PROGRAMS) and not command.assignments
             if not is_plain and not is_excluded:  # such as a launcher, or a script named gh
-                return None
+                return ()
             has_subcommand = words[1:] and re.fullmatch(r"\w[\w.@-]*", words[1])
             prefix = f"Bash({' '.join(words[:2])}:*)"
             rules.append(prefix if has_subcommand else coverage.command_rule(command))
@@ -164,26 +180,28 @@ class Placement:
 
     def spelling(self, piece: Piece) -> str:
         """Its text, so that it finds the same files wherever it runs."""
-        view = self._view
-        if view and piece.leaving and view.home.has_mounts and "/tmp/" in piece.source:
-            written = set(map(str, piece.action.writes))
-            return lines.respelled(piece.source, lambda word: _in_own_tmp(word, view, written))
-        if view and piece.named and not view.home.has_mounts:  # where `~` is the private home
-            return lines.respelled(piece.source, lambda word: self._in_real_home(word, piece))
-        return piece.source
+        view, source = self._view, piece.source
+        if view and piece.leaving and view.home.has_mounts and "/tmp/" in source:
+            if ELSEWHERE.isdisjoint(source.split()):
+                return lines.respelled(source, lambda word: _in_own_tmp(word, view))
+        elif (
+            view and not piece.leaving and not view.home.has_mounts and re.search("~|HOME", source)
+        ):
+            return lines.respelled(source, lambda word: self._in_real_home(word, piece, view))
+        return source
 
-    def _in_real_home(self, word: str, piece: Piece) -> str:
+    def _in_real_home(self, word: str, piece: Piece, view: View) -> str:
+        """Without mounts `~` is the private home, which is wrong for what the user has shown."""
         user = str(self._permissions.home)
         real = HOME.sub(lambda found: _quoted(user, found[1] or ""), word)
         path = os.path.realpath(re.sub(r"""['"\\]|[^/]*[*?].*""", "", real))
         is_named = any(named.resolve().is_relative_to(path) for named in piece.named)
-        return real if is_named else word
+        return real if is_named or is_within(path, view.writable) else word
 
 
-def _in_own_tmp(word: str, view: View, written: set[str]) -> str:
+def _in_own_tmp(word: str, view: View) -> str:
     found = IN_TMP.match(word)
-    own = found and view.own_file(f"/tmp{found[3]}", is_written=False)
-    if not (found and own and (os.path.lexists(own) or f"/tmp{found[3]}" in written)):
+    if not found or not view.own_file(f"/tmp{found[3]}", is_written=False):
         return word
     return found[1] + _quoted(view.home.tmp, found[2]) + word[found.start(3) :]
 

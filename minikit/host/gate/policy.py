@@ -1,6 +1,5 @@
 """Rules, hooks and the mode, applied to one call: must somebody be asked?"""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from typedefs import ToolCall
 
 OUTSIDE = "The path is outside the project."
 NO_RULE = "No rule allows the command."
+NAMES_PATHS = "The command names {}, outside the project. A yes lets it read all that is there."
 GIT_READING_FILES = ("add", "commit", "diff", "stash")
 MAX_NAMED = 5  # paths, in one question
 
@@ -84,14 +84,17 @@ class Policy:
         # If it runs at all, any question about its paths has had a yes.
         is_asked = permissions.asks_about_paths
         shown = [path for path in piece.named if is_asked or self._may_read(path)]
-        written = [p for p in risks.written_paths(action) if view.is_private(os.path.realpath(p))]
+        unseen = [path for path in piece.named if path not in shown]
+        if not view.home.has_mounts:  # where the real /tmp cannot be hidden
+            unseen = [path for path in unseen if not view.is_in_own_tmp(str(path))]
         subcommands = {words[1] for words in risks.git_calls(action)}
         meets_denied = permissions.hidden and not subcommands.isdisjoint(GIT_READING_FILES)
         usual = permissions.confinement()
         confinement = replace(
             usual,
             shown=(*usual.shown, *shown),
-            withheld=(*(path for path in piece.named if path not in shown), *written),
+            withheld=tuple(unseen),
+            written=tuple(risks.written_paths(action)),
             hint=prompt("permissions/git_and_denied_files") if meets_denied else None,
         )
         return Part(text, confinement, piece.operator)
@@ -165,9 +168,9 @@ class Policy:
             return "The path holds the tokens of your MCP servers."
         # In the sandbox the kernel enforces the deny rules for files, which settles any doubt.
         outside = [piece.action for piece in self._pieces if piece.leaving]
+        enforced = set(map(id, permissions.file_denials)) if self._pieces else set()
         for rule in permissions.deny + permissions.ask:
-            is_enforced = self._pieces and rule in permissions.file_denials
-            if any(map(rule.might_touch, outside if is_enforced else [self._action])):
+            if any(map(rule.might_touch, outside if id(rule) in enforced else [self._action])):
                 return f"The command cannot be checked against the rule {rule.text}."
         return hooks.reason or "A hook asks for approval." if hooks.decision == "ask" else None
 
@@ -197,15 +200,19 @@ class Policy:
         permissions, action, leaving = self._permissions, piece.action, piece.leaving
         is_allowed = self._is_allowed(action) or self._is_allowed(self._action)
         if leaving and leaving.reason:
-            if leaving.rules is None:
-                yield Ruling("ask", leaving.reason)
-            elif not is_allowed:
-                yield self._asking_to_leave(leaving.reason, leaving.rules, action)
+            plain = self._placement.without_harmless_files(action)
+            if not (leaving.rules and (is_allowed or self._is_allowed(plain))):
+                yield Ruling("ask", leaving.reason, leaving.rules)
             return
         if paths := self._paths_to_ask_about(piece):
-            reason = f"The command names {_some(paths)}, outside the project. A yes shows it that."
-            rules = (coverage.path_rule("Read", path, self._places) for path in paths)
-            yield Ruling("ask", reason, tuple(rules) if len(paths) <= MAX_NAMED else ())
+            # A lasting rule for a folder around the project would show all the user's others.
+            is_wide = len(paths) > MAX_NAMED or any(
+                folder.is_relative_to(path.resolve())
+                for folder in (permissions.home, permissions.settings.cwd)
+                for path in paths
+            )
+            rules = () if is_wide else (coverage.path_rule("Read", p, self._places) for p in paths)
+            yield Ruling("ask", NAMES_PATHS.format(_some(paths)), tuple(rules))
         named = piece.named if permissions.asks_about_paths else ()
         places = replace(self._places, readable=[*self._places.readable, *map(Path.resolve, named)])
         if is_allowed or coverage.is_harmless(action, places):
@@ -247,12 +254,6 @@ class Policy:
     def _asking(self, reason: str, action: Action) -> Ruling:
         rules = coverage.narrow_rules(self._allow, action, self._places)
         return Ruling("ask", reason, tuple(rules))
-
-    def _asking_to_leave(self, reason: str, rules: tuple[str, ...], action: Action) -> Ruling:
-        """It offers rules for the programs and their subcommands, if those would be enough."""
-        offered = self._allow + self._permissions.rules(rules, restricts=False)
-        is_enough = coverage.allowed_by(offered, action, self._places)
-        return Ruling("ask", reason, rules) if is_enough else self._asking(reason, action)
 
     def _first_touched(self, rules: list[Rule]) -> Rule | None:
         return next((rule for rule in rules if any(map(rule.touches, self._views))), None)

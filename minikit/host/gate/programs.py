@@ -68,6 +68,7 @@ SEARCH_OPTION = re.compile(
 HARMLESS_LAUNCHER = re.compile(r"timeout \d+[smh]? |time |nice |nohup ")
 HARMLESS_VARIABLE = re.compile(
     r"(CI|LANG|LC_ALL|NODE_ENV|NO_COLOR|PYTHONUNBUFFERED|RUST_BACKTRACE|RUST_LOG|TZ)=[\w.:-]*"
+    r"|(GH_|GIT_)?PAGER=(cat)?"
 )
 COPIERS = ("cp", "install", "mv")
 FILE_CHANGERS = (*COPIERS, "chmod", "ln", "mkdir", "rm", "rmdir", "tee", "touch", "truncate")

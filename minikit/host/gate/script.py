@@ -89,7 +89,7 @@ def syntax_tree(source: str) -> tuple[bytes, "Node"]:
     from tree_sitter import Language, Parser
 
     # The parser would drop the dash of `git commit -F - <<EOF`.
-    text = source.replace(" -F - <<", r" -F \- <<").encode(errors="replace")
+    text = source.replace(" - <<", r" \- <<").encode(errors="replace")
     return text, Parser(Language(tree_sitter_bash.language())).parse(text).root_node
 
 

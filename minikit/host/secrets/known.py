@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import stat
 import time
 from collections.abc import Iterable
@@ -133,6 +134,8 @@ class KnownSecrets(Masks):
         if "\0" in text:
             return
         name = os.path.basename(path)
+        if path.endswith("/.git/config"):  # where a branch's name can look like a secret
+            text = "\n".join(re.findall(r"(?im)://[^\s/]+@|^\s*extraheader\b.*", text))
         values = spelled(secrets_in_text(text, name))
         lines = dict.fromkeys(distinctive_lines(text) if path in self._denied else (), name)
         old = self._files.get(path, Contents())
@@ -146,6 +149,8 @@ class KnownSecrets(Masks):
         earlier, self._tracked = self._tracked, search.tracked(paths, self._git_environ)
         for path in paths:
             self._read(path)
+        for root in filter(None, map(repository_root, self._permissions.folders)):
+            self._read(f"{root}/.git/config")  # a remote's address may hold a token
         for path in (self._denied & self._tracked.keys()) - earlier.keys():
             self._add(path, search.committed_text(path, self._tracked[path]))
 

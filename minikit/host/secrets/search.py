@@ -21,7 +21,7 @@ BUILT = ("build", "dist", "target", "vendor")
 
 
 def is_env_file(name: str) -> bool:
-    return name.startswith(".env")
+    return name.startswith(".env") or name.endswith(".env")
 
 
 def files_in(tops: Iterable[str | Path]) -> Iterator[os.DirEntry[str]]:

@@ -369,7 +369,6 @@ class Shell:
 
             names = self.variables.withheld_in(f"{job.parts[-1].command}\n{output}", self.environ)
             remarks = list(remarks_on(job, output, self._sandbox, names))
-            self._sandbox.tell_of_installations()
         texts = [status, output, *(for_model for for_model, _ in remarks)]
         text = "\n".join(filter(None, texts)) or prompt("shell/no_output")
         result = ToolResult([text_block(text)], is_error=is_error, is_waiting=is_waiting)

@@ -51,11 +51,6 @@ WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_SYMLINK_FOLLOW = -100, 0x100, 0x400
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 PATH_BYTES, ADDRESS_BYTES, MAX_LINKS = 4096, 128, 40
-# What shows that an environment, a package or a program is being installed.
-INSTALLED = re.compile(
-    r"/(pyvenv\.cfg|conda-meta|site-packages/[^/]+\.dist-info|lib/node_modules/[^/.][^/]*"
-    r"|(\.local|\.cargo|go)/bin/[^/.]+)$"
-)
 
 READ_MEMORY = ctypes.PyDLL(None, use_errno=True).process_vm_readv
 ONE, NO_FLAGS, SPAN = ctypes.c_long(1), ctypes.c_long(0), struct.Struct("PN")
@@ -86,8 +81,8 @@ def forms(machine: str) -> dict[int, Form]:
 class Reader:
     """Reads stopped calls, one at a time, and resolves their paths as their processes see them."""
 
-    def __init__(self, bounds: Bounds, installed: set[str]) -> None:
-        self.installed = installed  # it adds the paths that match INSTALLED
+    def __init__(self, bounds: Bounds, noticed: set[str]) -> None:
+        self._noticed = noticed  # it adds the paths that the bounds want noticed
         self._bounds = bounds
         self._matters = bounds.watches
         self._forms = forms(os.uname().machine)
@@ -112,8 +107,7 @@ class Reader:
         if is_open and not flags & WRITING:
             is_file = self._bounds.hides(path) and stat.S_ISREG(_mode_of(path))
             return [Step("read", path)] if is_file and not flags & os.O_PATH else []
-        if INSTALLED.search(path):
-            self.installed.add(path)
+        self._notice(path)
         if len(places) == 1:
             if kind == "symlink":
                 self.real_folders.clear()
@@ -121,8 +115,7 @@ class Reader:
             return [Step(kind, path)] if works else []
 
         target = self._path(thread, arguments, *places[1], False)
-        if INSTALLED.search(target):
-            self.installed.add(target)
+        self._notice(target)
         if flags & RENAME_EXCHANGE or not stat.S_ISREG(_mode_of(f"/proc/{thread}/root{path}")):
             self.real_folders.clear()
         if not self._matters(path) and not self._matters(target):
@@ -131,6 +124,10 @@ class Reader:
         if not self._bounds.covers(target):  # under that name it could be changed unseen
             steps = (Step(LEAVING[step.kind], step.path) for step in steps)
         return [step for step in steps if self._matters(step.path)]
+
+    def _notice(self, path: str) -> None:
+        if not self._bounds.covers(path) and self._bounds.noticed.search(path):
+            self._noticed.add(path)
 
     def address(self, thread: int, arguments: Sequence[int]) -> bytes:
         """Of a call to `connect` or `bind`."""

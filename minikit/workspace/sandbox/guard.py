@@ -15,6 +15,7 @@ from pathlib import Path
 from minikit.common.fence import Caller
 from minikit.common.git import Git
 from minikit.common.paths import folders_of, is_git_folder, is_within
+from minikit.common.patterns import patterns_of
 from minikit.workspace.sandbox.git_settings import NamedPaths, risky_settings
 from minikit.workspace.sandbox.view import entry_of_tmp, is_shown
 from minikit.workspace.undo.journal import Step
@@ -43,6 +44,7 @@ class Bounds:
     lent: tuple[str, ...]  # see View
     places: dict[str, bool]  # likewise, but only those that no mount and no Landlock rule hides
     tracked: tuple[str, ...]  # the hidden ones that git may still read
+    noticed: re.Pattern[str]  # the paths whose changes are only noted
 
     @cached_property
     def _prefixes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -81,7 +83,7 @@ class Guard:
     ) -> None:
         self._claims = claims
         self.bounds = bounds
-        self._denied = [re.compile(pattern) for pattern in bounds.denied]
+        self._denied = patterns_of(bounds.denied)
         self._inside = inside
         self._git = Git.of_folder(Path("/"), environ)
         self._repositories = cache(self._repositories_around)
@@ -131,8 +133,7 @@ class Guard:
                 yield Refusal(f"Only git may change {path}.", question)
 
     def _is_denied(self, path: str) -> bool:
-        found = (rule.fullmatch(path) or rule.fullmatch(f"{path}/") for rule in self._denied)
-        return any(found) and "/.git/" not in path
+        return self._denied.covers(path) and "/.git/" not in path
 
     def _is_for_git(self, path: str) -> bool:
         """The innermost of the paths that it is in decides."""

@@ -23,10 +23,15 @@ from minikit.common.files import remove_tree
 from minikit.common.paths import is_within, main_tree_of, outermost
 from minikit.common.secrets import without_secrets
 from minikit.workspace.sandbox.folders import SYSTEM, TMP
-from minikit.workspace.sandbox.toolchains import Toolchains
+from minikit.workspace.sandbox.toolchains import SETTINGS, TOOLS_FOLDERS, Toolchains, is_users
 
 TMP_SECONDS = 10 * 24 * 3600  # that an untouched entry stays, as on most systems
 PYTHONS = "pythons"
+# What shows that an environment, a package or a program is being installed.
+INSTALLED = (
+    r"/(pyvenv\.cfg|conda-meta|site-packages/[^/]+\.dist-info|lib/node_modules/[^/.][^/]*"
+    r"|(\.local|\.cargo|go)/bin/[^/.]+)$"
+)
 
 
 class PrivateHome:
@@ -90,6 +95,12 @@ class PrivateHome:
                 return os.path.normpath(f"{folder}/{path[len(root) :]}")
         return None
 
+    def top_of(self, path: str) -> str | None:
+        """The entry of the home that it is in, unless that is a tool's."""
+        user = self.real(self.toolchains.home)
+        name = path.removeprefix(f"{user}/").partition("/")[0]
+        return f"{user}/{name}" if is_users(name) and is_within(path, [user]) else None
+
     def find(self, path: str) -> str | None:
         """What commands have made at that path, if anything."""
         path = self.real(path)
@@ -100,12 +111,24 @@ class PrivateHome:
         private = self.behind(path)
         return private if private and os.path.lexists(private) else None
 
+    @cached_property
+    def worth_telling(self) -> re.Pattern[str]:
+        """The paths that somebody may look for in the user's own home: no tool's cache."""
+        user = self.real(self.toolchains.home)
+        homes = "|".join(map(re.escape, (user, self.behind(user) or user)))
+        tools = "|".join(map(re.escape, TOOLS_FOLDERS))
+        settings = "|".join(map(re.escape, SETTINGS))
+        return re.compile(rf"^({homes})/((?!\.|({tools})(/|$))|({settings})$)|{INSTALLED}")
+
     def named(self, path: str) -> str | None:
         """The user's name for what a command has made at that path, if it is private and there."""
         for root, folder in self.private.items():
             if is_within(path, [folder]):
                 path = root + path.removeprefix(folder)
-        return path if self.find(path) else None
+        made = self.find(path)
+        if made is None or os.path.realpath(made) != made:  # that would lead to the user's own
+            return None
+        return path if os.path.isfile(made) or not os.path.lexists(path) else None
 
     # --- Before the sandbox starts ---
 
@@ -127,7 +150,7 @@ class PrivateHome:
             self._choose_overlays()
         for folder in self.overlays.values():
             remove_tree(f"{folder}/work")  # where the last overlay has left a mark of its use
-        threading.Thread(target=_remove_unused, args=(self.folder.parent,), daemon=True).start()
+        threading.Thread(target=remove_unused, args=(self.folder.parent,), daemon=True).start()
 
     def close(self) -> None:
         if self._lock is not None:
@@ -145,8 +168,12 @@ class PrivateHome:
         user = self.toolchains.home
         copied = re.sub(r"(gitdir(/i)?:)~/", lambda found: f"{found[1]}{user}/", copied)
         copied = re.sub(rf'(\bpath\s*=\s*"?){re.escape(user)}/', r"\1~/", copied)
-        if private := self.behind(path):
+        # What commands have changed in the copy stays, until the user changes the original.
+        private, mark = self.behind(path), Path(self._own("copied"), _digest(path))
+        is_there = private and os.path.isfile(private) and os.path.realpath(private) == private
+        if private and not (is_there and mark.exists() and mark.read_text() == _digest(copied)):
             self._write(private, copied)
+            mark.write_text(_digest(copied))
 
     def _lead_to(self, path: str) -> None:
         private = self.behind(path)
@@ -264,14 +291,25 @@ def _folder_for(project: Path, homes: Path) -> Path:
     return folder
 
 
-def _remove_unused(homes: Path) -> None:
-    """Those whose project is gone. One that was only moved may still need its Python."""
+def remove_unused(homes: Path) -> None:
+    """Those whose project is gone, if they hold only caches. The project may have just moved."""
     with suppress(OSError):
         for link in homes.glob("*.project"):
             folder = link.with_suffix("")
-            if not link.exists() and not any(folder.glob(f"{PYTHONS}/*/bin")):
+            if not link.exists() and not _holds_work(folder):
                 remove_tree(folder)
                 link.unlink()
+
+
+def _holds_work(folder: Path) -> bool:
+    tops = [top for top in folder.glob("home*/*") if is_users(top.name) and not top.is_symlink()]
+    files = (
+        Path(inner, name) for top in tops for inner, _, names in os.walk(top) for name in names
+    )
+    has_files = any(
+        path.is_file() and not path.is_symlink() for path in itertools.chain(tops, files)
+    )
+    return has_files or any(folder.glob(f"{PYTHONS}/*/bin"))
 
 
 def _digest(path: str) -> str:

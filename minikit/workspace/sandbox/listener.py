@@ -43,7 +43,7 @@ class Listener:
         claims: Callable[[str], bool],
     ) -> None:
         """`ask` blocks until the user has answered, and is false if there is nobody."""
-        self.installed: set[str] = set()  # paths that show an installation, for whoever clears it
+        self.noticed: set[str] = set()  # see Bounds; it is for whoever clears it
         self._claims = claims
         self._sockets = Sockets(journal.processes, may_use_port, claims)
         self._journal = journal
@@ -70,7 +70,7 @@ class Listener:
 
     def _serve(self, descriptor: int, bounds: Bounds) -> None:
         guard = Guard(bounds, self._named, self._environ, self._journal.inside, self._claims)
-        reader = Reader(bounds, self.installed)
+        reader = Reader(bounds, self.noticed)
         with suppress(OSError):  # it needs Linux 6.6
             fcntl.ioctl(descriptor, SET_FLAGS, WAKE_ON_SAME_CORE)
         self._guards.add(guard)

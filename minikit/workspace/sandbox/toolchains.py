@@ -33,6 +33,7 @@ SETTINGS = """
     .cargo/config.toml .config/go/env .m2/settings.xml .m2/toolchains.xml .gradle/gradle.properties
     .gemrc .config/mise/config.toml .tool-versions .python-version .nvmrc .editorconfig
 """.split()  # noqa: SIM905
+TOOLS_FOLDERS = {name.partition("/")[0] for name in (*PROGRAMS, *STORES)}
 # The variables that move a part of the home elsewhere, each before any that moves what is around.
 MOVED = {
     "UV_CACHE_DIR": ".cache/uv",
@@ -67,6 +68,11 @@ GIT_FILES = re.compile(
 Entry = tuple[str, str, str]  # of git's settings: its file, its key and its value
 
 
+def is_users(name: str) -> bool:
+    """Whether an entry of the home is likely to hold the user's own work, and not a tool's."""
+    return bool(name) and name[0] != "." and name not in TOOLS_FOLDERS
+
+
 class Toolchains:
     """Making one looks at the disk. The lists hold only what exists."""
 
@@ -94,6 +100,8 @@ class Toolchains:
         programs += [] if is_confined else _python_of(cwd / ".venv")
         programs += [p for p in of_git if os.path.isdir(p) or not is_within(p, [self.home])]
         self.programs = outermost([path for path in programs if self._is_apart(path)])
+        # One of those may be another project, as on PYTHONPATH.
+        self.env_files = [str(path) for top in self.programs for path in Path(top).glob(".env*")]
 
     def in_home(self, name: str) -> str:
         """Where the user has the thing that is usually at this name."""
@@ -168,7 +176,9 @@ def _paths_in(value: str) -> list[str]:
 def _with_prefix(folder: str) -> list[str]:
     """Programs need the libraries beside their folder, unless that is only some project's."""
     prefix, name = os.path.split(folder)
-    is_installed = name == "shims" or (name == "bin" and not os.path.exists(f"{prefix}/.git"))
+    is_projects = os.path.exists(f"{prefix}/.git")
+    has_libraries = any(os.path.isdir(f"{prefix}/{each}") for each in ("lib", "libexec", "share"))
+    is_installed = name == "shims" or (name == "bin" and has_libraries and not is_projects)
     return [folder, prefix] if is_installed else [folder]
 
 

@@ -66,6 +66,13 @@ class View:
         """Those that are only to be read."""
         return [path for path, seen in self.places.items() if seen and path not in self.writable]
 
+    @property
+    def beside(self) -> set[str]:
+        """The home's folders that hold the project. What is put there is meant for the user."""
+        home = self.home
+        tops = {home.top_of(path) for path in self.writable} - {*self.writable}
+        return {top for top in tops if top and is_within(top, home.mounted)}
+
     def make_mount_points(self) -> list[str]:
         """Returns the private folders that stand above the writable ones."""
         home = self.home
@@ -119,7 +126,7 @@ class View:
         if self.is_in_own_tmp(path):
             return self.home.has_mounts or self.home.may_claim(path)
         user = self.home.real(self.home.toolchains.home)
-        if self.is_private(path) and path.startswith(f"{user}/."):
+        if self.is_private(path) and path.startswith(f"{user}/.") and os.path.dirname(path) != user:
             return self.shows(path) or not os.path.lexists(path)
         return is_within(path, ["/dev", "/proc", self.home.tmp, *self.writable]) or path == TMP
 

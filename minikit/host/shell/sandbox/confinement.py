@@ -10,7 +10,8 @@ class Confinement:
 
     writable: tuple[Path, ...]  # the project's folder first
     shown: tuple[Path, ...] = ()  # read-only, besides the system and the toolchains
-    withheld: tuple[Path, ...] = ()  # that it names, where it has its own files or none
+    withheld: tuple[Path, ...] = ()  # the user's own that it names, and will not find
+    written: tuple[Path, ...] = ()  # those that it plainly writes to
     unreadable: tuple[Path, ...] = ()
     unwritable: tuple[Path, ...] = ()
     unreadable_patterns: tuple[str, ...] = ()  # from Read deny rules

@@ -79,7 +79,7 @@ class LayoutBuilder:
         self._fence = fence
         self._environ = environ
         self._masked = [os.path.realpath(path) for path in (*masked, tokens_folder(environ))]
-        self._credentials = list(map(str, credential_stores(environ)))
+        self._credentials = [*map(str, credential_stores(environ)), *home.toolchains.env_files]
         self._resolved: dict[Path, str] = {}  # once each, so that moving a link gains nothing
         self._own: dict[tuple[str, ...], list[str]] = {}  # likewise
         self._reading, self._writing = Denials(), Denials()
@@ -181,6 +181,7 @@ class LayoutBuilder:
             lent=tuple(sorted(view.lent)),
             places={} if all(places.values()) else places,
             tracked=tuple(tracked),
+            noticed=home.worth_telling,
         )
 
     def _resolve(self, path: Path) -> str:

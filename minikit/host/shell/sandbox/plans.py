@@ -16,13 +16,13 @@ def with_mounts(layout: Layout, store: str, overlaid: Collection[str]) -> dict[s
     view, home, writable = layout.view, layout.view.home, layout.writable
     private = {TMP: home.tmp, SHARED_MEMORY: f"{store}/shm", **home.mounted}
     private = {path: source for path, source in private.items() if not is_within(path, writable)}
-    private |= {f: f for root, f in home.private.items() if root not in home.mounted}
-    private |= {home.pythons: home.pythons, home.tmp: home.tmp}  # as the user would name them
+    uncovered = [folder for root, folder in home.private.items() if root not in home.mounted]
+    private |= {folder: folder for folder in (*uncovered, home.pythons, home.tmp)}  # where they are
     kept = layout.protected | layout.unwritable
     unreadable = layout.unreadable.difference(layout.bounds.tracked if layout.bounds else ())
     links = set(filter(os.path.islink, unreadable))
     hidden = {path for path in view.hidden if view.shows(os.path.dirname(path))} - private.keys()
-    hidden |= {store, *(view.lent - view.places.keys())}
+    hidden |= {store, *view.beside, *(view.lent - view.places.keys())}
 
     # Of two layers at one path, the later wins.
     write = mounts.DISCARDING if layout.is_trial else mounts.WRITABLE

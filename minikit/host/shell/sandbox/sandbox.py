@@ -2,9 +2,10 @@
 
 import asyncio
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING
 from minikit.common.fence import OPEN, Fence
 from minikit.common.files import remove_tree
 from minikit.common.git import with_trusted_path
-from minikit.common.paths import state_folder
+from minikit.common.paths import outermost, state_folder
 from minikit.host.shell.network.listeners import is_served_by
 from minikit.host.shell.sandbox import plans
 from minikit.host.shell.sandbox.backends import Backend, SandboxError, candidates
@@ -26,7 +27,7 @@ from minikit.host.shell.sandbox.layout import Layout, LayoutBuilder
 from minikit.host.shell.watchdog import ProcessTree
 from minikit.workspace.sandbox.folders import TMP
 from minikit.workspace.sandbox.git_settings import NamedPaths
-from minikit.workspace.sandbox.home import PrivateHome
+from minikit.workspace.sandbox.home import INSTALLED, PrivateHome
 from minikit.workspace.sandbox.listener import Listener
 from minikit.workspace.sandbox.toolchains import NAMES_PROGRAMS, Toolchains
 from minikit.workspace.sandbox.view import View
@@ -37,10 +38,11 @@ if TYPE_CHECKING:
     from minikit.host.shell.network import Network
 
 RESTARTED = "The sandbox died and was started again. Servers and jobs that ran in it have ended."
-INSTALLED = (
-    "A command installed {what} in the sandbox's private home. It lasts for this project, in "
-    "{folder}. Your own home has not changed."
+PRIVATE = (
+    "A command wrote or installed {paths} in the sandbox's private home, which lasts for this "
+    "project and is in {folder}. Your own home has not changed."
 )
+MAX_PATHS = 3  # that are named after one command
 
 
 class Sandbox:
@@ -132,7 +134,7 @@ class Sandbox:
             environ |= await self.network.before_command(environ)
         self._remove_placeholders()
         placeholders = view.placeholders(map(str, confinement.shown))
-        for path in () if view.home.has_mounts else confinement.shown:
+        for path in () if view.home.has_mounts else (*confinement.shown, *layout.writable):
             view.home.link(str(path))
         plan = self._plan(self.backend, layout, argv, environ)
         if self.listener:
@@ -146,17 +148,22 @@ class Sandbox:
         self._remove_placeholders()
         return self._layouts.view(confinement, self.listener is not None)
 
-    def tell_of_installations(self) -> None:
-        """Once, when a command has installed something in the private home and left it there."""
-        if self.listener is None or self.home is None:
-            return
-        installed = self.listener.installed
-        paths = sorted((installed.pop() for _ in range(len(installed))), key=len)
-        found = None if self._has_told else next(filter(None, map(self.home.named, paths)), None)
-        if found:
+    def private_writes(self, named: Iterable[Path]) -> list[str]:
+        """What commands have just put in the private home, and somebody may expect in the real one.
+
+        The user is told of each, but of only one installation.
+        """
+        home, noticed = self.home, self.listener.noticed if self.listener else set()
+        paths = [*map(str, named), *(noticed.pop() for _ in range(len(noticed)))]
+        made = set(filter(None, map(home.named, paths))) if home else set()
+        installed = sorted(path for path in made if re.search(INSTALLED, path))
+        others = outermost(made.difference(installed))
+        if home and installed and not self._has_told:
             self._has_told = True
-            what = found.removesuffix("/pyvenv.cfg").removesuffix("/conda-meta")
-            self._emit(Notice(INSTALLED.format(what=what, folder=self.home.folder)))
+            others.append(re.sub(r"/(pyvenv\.cfg|conda-meta)$", "", installed[0]))
+        if home and (others := outermost(others)[:MAX_PATHS]):
+            self._emit(Notice(PRIVATE.format(paths=", ".join(others), folder=home.folder)))
+        return others
 
     def _remove_placeholders(self) -> None:
         """Or a later command would find an empty file where an earlier one was shown the user's."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from minikit.common.paths import is_within
 from minikit.host.shell.jobs import Job
 from minikit.host.shell.sandbox.layout import Layout
-from minikit.host.shell.sandbox.sandbox import Sandbox
+from minikit.host.shell.sandbox.sandbox import MAX_PATHS, Sandbox
 from minikit.prompts import prompt
 
 WRITING = (
@@ -28,7 +28,6 @@ COMPLAINT = r"[\w./-]+: "  # how a program starts a line about its own trouble
 PATH = r"[^\s'\"`\u2018\u2019:]*[/.][^\s'\"`\u2018\u2019:]*"
 MISSING = r"(?i)no such file|not found|\bENOENT\b|can(no|')t (open|find)|does not (exist|appear)"
 CREDENTIALS = r"could not read Username|\(publickey|failed to sign|Could not resolve hostname"
-MAX_PATHS = 3
 UNCONFINED = prompt("shell/cure_outside")
 
 
@@ -48,6 +47,8 @@ def remarks_on(
         names, flags = ", ".join(hosts), " ".join(f"--allow-host {host}" for host in hosts)
         for_user = f"The sandbox stopped a connection to {names}. {flags} would allow it."
         yield prompt("shell/hosts_refused", hosts=names), for_user
+    if written := sandbox.private_writes(path for c in confinements for path in c.written):
+        yield prompt("shell/written_privately", paths=", ".join(written)), ""
     if reasons := " ".join(sandbox.listener.take_refusals() if sandbox.listener else []):
         for_user = f"The sandbox refused a change. {reasons}"
         yield prompt("shell/change_refused", reasons=reasons), for_user
