@@ -57,7 +57,7 @@ class Cli:
     def use(self, api):
         self.env["MINI_AGENT_MODEL"] = MODELS[api]
 
-    def run(self, *args, stdin=None, code=0, **options):
+    def run(self, *args, stdin=None, code=0, timeout=100, **options):
         """Every run is checked for its exit code, tracebacks and rejected requests."""
         feed = {"stdin": subprocess.DEVNULL} if stdin is None else {"input": stdin}
         done = subprocess.run(
@@ -66,7 +66,7 @@ class Cli:
             env=self.env,
             capture_output=True,
             text=True,
-            timeout=100,
+            timeout=timeout,
             **feed,
             **options,
         )
