@@ -334,7 +334,7 @@ def _sandbox_settings_in(sandbox: SandboxSection) -> Iterator[tuple[str, Any]]:
     }
     for kind, texts in lists.items():
         for text in (text.replace("\0", "") for text in texts):
-            if kind == "allow write":
+            if kind in ("allow read", "allow write"):
                 yield from ((kind, path) for path in expand_braces(text))
             elif kind in ("deny read", "deny write"):  # a file may have braces in its name
                 yield from ((kind, path) for path in dict.fromkeys([text, *expand_braces(text)]))

@@ -60,15 +60,18 @@ def test_braces_hold_in_the_sandboxs_settings(cli, sandbox, keys, tmp_path):
     for name in ("one", "two"):
         (tmp_path / name).mkdir()
     lists = {
+        "allowRead": ["~/{notes,plans}"],
         "denyRead": ["{a.pem,deep/*.key}"],
         "denyWrite": ["{c,d}.txt"],
         "allowWrite": [f"{tmp_path}/{{one,two}}"],
     }
     cli.set_up(sandbox={"filesystem": lists})
-    cli.write("job.sh", "grep -r text .; echo changed > c.txt; touch ../two/made")
+    cli.write("~/plans", "text SHOWN")
+    cli.write("job.sh", "grep -r text . ~/plans; echo changed > c.txt; touch ../two/made")
     cli.model.script(bash("sh job.sh"), "ok")
     cli.turn("go", trust=True)
     assert "OPEN" in cli.results[0] and "SECRET" not in cli.results[0]
+    assert "SHOWN" in cli.results[0]
     assert (cli.project / "c.txt").read_text() == "text OPEN"
     assert (tmp_path / "two/made").exists()
 
