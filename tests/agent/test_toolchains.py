@@ -73,7 +73,7 @@ def run_agent(cli, index, program, commands):
     results = cli.last.results
     for command, result in zip(commands, results, strict=True):
         assert not result.is_error, f"{command}\n{result.text}"
-    assert results[0].text.startswith(str(program))
+    assert str(program).removeprefix(str(cli.home)) in results[0].text  # the home may be a stand-in
     assert SAID in results[-1].text
     return index.take_requests()
 

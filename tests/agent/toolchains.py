@@ -225,6 +225,8 @@ def cargo(cli, index):
     folder = on_path(cli, install(cli, "rustup", ".cargo/bin"))
     for name in ("cargo", "rustc", "rustdoc"):
         link(folder / name, "rustup")
+    for name in ("downloads", "tmp", "update-hashes"):
+        (cli.home / ".rustup" / name).mkdir()
     cli.write("~/.rustup/settings.toml", f'version = "12"\ndefault_toolchain = "{toolchain}"\n')
     cli.write("~/.cargo/config.toml", CARGO_SETTINGS.format(url=indexes.cargo_index(index)))
     cli.write("Cargo.toml", '[package]\nname = "app"\nversion = "1.0.0"\nedition = "2021"\n')
@@ -291,7 +293,7 @@ def maven(cli, index):
     own = install(cli, "maven/opt/maven", ".sdkman/candidates/maven/3.9.0")
     folder = on_path(cli, link(own.with_name("current"), own) / "bin")
     # Java takes the home from the list of users, and would otherwise use the real one.
-    cli.env["MAVEN_OPTS"] = f"-Duser.home={cli.home} -XX:TieredStopAtLevel=1"
+    cli.env["JAVA_TOOL_OPTIONS"] = f"-Duser.home={cli.home} -XX:TieredStopAtLevel=1"
     cli.write("~/.m2/settings.xml", MAVEN_SETTINGS.format(url=indexes.maven_repository(index)))
     plugins = ""
     for name in (f"maven-{job}-plugin" for job in ("resources", "compiler", "surefire", "jar")):
