@@ -90,7 +90,7 @@ def test_a_setting_that_refers_to_a_variable_stays_if_that_is_passed(cli, machin
 def test_what_is_installed_in_a_toolchain_is_private_and_the_user_is_told_once(cli, machine):
     cli.write("~/.pyenv/lib/site-packages/old.py", "old\n")
     install = "cd ~/.pyenv/lib/site-packages; mkdir a.dist-info; echo new > old.py"
-    turn(cli, script(cli, install), "mkdir -p ~/.envs/b && touch ~/.envs/b/pyvenv.cfg")
+    turn(cli, script(cli, install), "python3 -m venv --without-pip ~/.envs/b")
     [notice] = [text for text in cli.notices if "installed" in text]
     assert f"{cli.home}/.pyenv/lib/site-packages/a.dist-info" in notice and "homes/app-" in notice
     assert turn(cli, "cat ~/.pyenv/lib/site-packages/old.py") == ["new"]

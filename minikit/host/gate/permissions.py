@@ -158,7 +158,11 @@ class Permissions:
         entries = self._project.entries
         for path in map(self._path_in, entries("allow read")):
             self._also_shown += map(Path, glob.glob(str(path), recursive=True) or [str(path)])
-        self.also_writable += [self._path_in(entry).resolve() for entry in entries("allow write")]
+        for entry in entries("allow write"):
+            if (path := self._path_in(entry).resolve()).exists():
+                self.also_writable.append(path)
+            else:
+                self._emit(Notice(f"{entry.source}: allowWrite names {path}. Make that first."))
         for entry in entries("deny read", "deny write"):
             path, is_read = self._path_in(entry), entry.kind == "deny read"
             if glob.has_magic(entry.value):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from stat import S_ISREG
 
 from minikit.common.fence import Caller
 from minikit.common.git import Git
@@ -110,7 +111,7 @@ class Guard:
         if entry is None or entry in bounds.lent or bounds.is_trial:
             if entry or (step.kind == "mode" and not is_within(step.path, ["/dev"])):
                 yield Refusal("")
-        elif not self._claims(entry):
+        elif not self._claims(entry) and not _holds_only_locks(entry):
             reason = f"The agent did not make {entry}, and undo does not cover it."
             yield Refusal(reason, question=entry)
 
@@ -240,3 +241,13 @@ class Guard:
                 status = Path(f"/proc/{thread}/stat").read_bytes()
                 thread = int(status.rpartition(b")")[2].split()[1])  # its parent
         return False
+
+
+def _holds_only_locks(folder: str) -> bool:
+    """Whether it has just empty files, as where pnpm keeps the locks of all its runs."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        statuses = [entry.stat(follow_symlinks=False) for entry in entries]
+        return bool(statuses) and all(
+            S_ISREG(each.st_mode) and not each.st_size for each in statuses
+        )
+    return False

@@ -142,6 +142,10 @@ class PrivateHome:
                 self._lead_to(path)
         for path in () if self.has_mounts else self.toolchains.repositories:
             self.link(os.path.normpath(path))
+        for part in Path(self.toolchains.uv_pythons).glob("[!.]*/*"):  # uv skips a linked Python
+            with suppress(OSError):
+                if not part.parent.is_symlink():
+                    self._put_link(str(part), f"{self.pythons}/{part.parent.name}/{part.name}")
         for entry in os.scandir(self.tmp):
             with suppress(OSError):
                 if time.time() - entry.stat(follow_symlinks=False).st_ctime > TMP_SECONDS:
@@ -193,8 +197,11 @@ class PrivateHome:
         """Has the private home lead to the user's file, unless it has one of that name."""
         with suppress(OSError):
             if (private := self.behind(path)) and not os.path.lexists(private):
-                with self._opened(os.path.dirname(private)) as folder:
-                    os.symlink(path, os.path.basename(private), dir_fd=folder)
+                self._put_link(path, private)
+
+    def _put_link(self, target: str, path: str) -> None:
+        with self._opened(os.path.dirname(path)) as folder:
+            os.symlink(target, os.path.basename(path), dir_fd=folder)
 
     def make_folder(self, path: str) -> str:
         """Makes the private counterpart of a folder in a root, and returns that."""
@@ -258,11 +265,11 @@ class PrivateHome:
         }
         search_path = environ.get("PATH", os.defpath).split(os.pathsep)
         search_path = [place for path in search_path for place in (moved(path), path)]
-        usual = toolchains.in_home(".local/share/uv/python")
-        pythons = Path(environ.get("UV_PYTHON_INSTALL_DIR", usual))
-        if not is_within(str(pythons), writable):
+        if not is_within(toolchains.uv_pythons, writable):
             variables["UV_PYTHON_INSTALL_DIR"] = self.pythons
-            search_path += sorted(map(str, pythons.glob("*/bin")), reverse=True)
+        if not toolchains.names_pnpm_store:  # it would make one in the project, on that mount
+            store = moved(toolchains.in_home(".local/share/pnpm/store"))
+            variables["pnpm_config_store_dir"] = environ.get("pnpm_config_store_dir", store)
         variables["PATH"] = os.pathsep.join(dict.fromkeys(search_path))
         variables["UV_LINK_MODE"] = environ.get("UV_LINK_MODE", "copy")  # links cannot cross mounts
         user = variables.get("HOME")
@@ -309,7 +316,7 @@ def _holds_work(folder: Path) -> bool:
     has_files = any(
         path.is_file() and not path.is_symlink() for path in itertools.chain(tops, files)
     )
-    return has_files or any(folder.glob(f"{PYTHONS}/*/bin"))
+    return has_files or not all(map(Path.is_symlink, folder.glob(f"{PYTHONS}/*/bin")))
 
 
 def _digest(path: str) -> str:

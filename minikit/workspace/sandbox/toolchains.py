@@ -33,6 +33,7 @@ SETTINGS = """
     .cargo/config.toml .config/go/env .m2/settings.xml .m2/toolchains.xml .gradle/gradle.properties
     .gemrc .config/mise/config.toml .tool-versions .python-version .nvmrc .editorconfig
 """.split()  # noqa: SIM905
+UV_PYTHONS = ".local/share/uv/python"
 TOOLS_FOLDERS = {name.partition("/")[0] for name in (*PROGRAMS, *STORES)}
 # The variables that move a part of the home elsewhere, each before any that moves what is around.
 MOVED = {
@@ -95,6 +96,9 @@ class Toolchains:
         self.repositories = [] if is_confined else list(self._fetched_from(root, git, entries))
         settings = [*map(self.in_home, SETTINGS), *of_git]
         self.settings = list(filter(os.path.isfile, dict.fromkeys(settings)))
+        self.uv_pythons = environ.get("UV_PYTHON_INSTALL_DIR") or self.in_home(UV_PYTHONS)
+        of_pnpm = [*self.settings, f"{cwd}/.npmrc", f"{cwd}/pnpm-workspace.yaml"]
+        self.names_pnpm_store = any(map(_names_store, of_pnpm))
         self.stores = list(filter(os.path.isdir, map(self.in_home, STORES)))
         programs = [*map(self.in_home, PROGRAMS), *self._programs_in_use()]
         programs += [] if is_confined else _python_of(cwd / ".venv")
@@ -162,6 +166,12 @@ def _settings_of(git: Git | None, *options: str) -> list[Entry]:
     with suppress(GitError):
         listing = git.run("config", *options, "--list", "--show-origin", "-z") if git else b""
     return re.findall(r"file:([^\0]+)\0([^\n\0]+)\n([^\0]+)", os.fsdecode(listing))
+
+
+def _names_store(path: str) -> bool:
+    with suppress(OSError):
+        return os.path.isfile(path) and bool(re.search(rb"store(-d|D)ir", Path(path).read_bytes()))
+    return False
 
 
 def _python_of(environment: Path) -> list[str]:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from minikit.common.fence import OPEN, Fence
 from minikit.common.files import remove_tree
 from minikit.common.git import with_trusted_path
-from minikit.common.paths import outermost, state_folder
+from minikit.common.paths import is_within, outermost, state_folder
 from minikit.host.shell.network.listeners import is_served_by
 from minikit.host.shell.sandbox import plans
 from minikit.host.shell.sandbox.backends import Backend, SandboxError, candidates
@@ -157,10 +157,11 @@ class Sandbox:
         paths = [*map(str, named), *(noticed.pop() for _ in range(len(noticed)))]
         made = set(filter(None, map(home.named, paths))) if home else set()
         installed = sorted(path for path in made if re.search(INSTALLED, path))
-        others = outermost(made.difference(installed))
-        if home and installed and not self._has_told:
+        installed = [re.sub(r"/(pyvenv\.cfg|conda-meta)$", "", path) for path in installed]
+        others = [path for path in made if not is_within(path, installed)]
+        if installed and not self._has_told:
             self._has_told = True
-            others.append(re.sub(r"/(pyvenv\.cfg|conda-meta)$", "", installed[0]))
+            others.append(installed[0])
         if home and (others := outermost(others)[:MAX_PATHS]):
             self._emit(Notice(PRIVATE.format(paths=", ".join(others), folder=home.folder)))
         return others
