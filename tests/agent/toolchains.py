@@ -199,7 +199,10 @@ def npm(cli, index):
 
 
 def pnpm(cli, index):
-    return node_project(cli, index, "pnpm")
+    work = node_project(cli, index, "pnpm")
+    if cli.command[0] == "bwrap":  # without namespaces the store has another path, and pnpm minds
+        work.afterwards.insert(1, "CI=true pnpm install")
+    return work
 
 
 # --- Compiled languages ---------------------------------------------------------------------------
