@@ -11,10 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from stat import S_ISREG
 
 from minikit.common.fence import Caller
 from minikit.common.git import Git
 from minikit.common.paths import Alias, folders_of, is_git_folder, is_within
+from minikit.common.patterns import patterns_of
 from minikit.workspace.sandbox.git_settings import NamedPaths, risky_settings
 from minikit.workspace.sandbox.view import entry_of_tmp, is_shown
 from minikit.workspace.undo.journal import Step
@@ -44,6 +46,7 @@ class Bounds:
     places: dict[str, bool]  # likewise, but only those that no mount and no Landlock rule hides
     tracked: tuple[str, ...]  # the hidden ones that git may still read
     alias: Alias  # commands name its copy by the original's path
+    noticed: re.Pattern[str]  # the paths whose changes are only noted
 
     @cached_property
     def _prefixes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -82,7 +85,7 @@ class Guard:
     ) -> None:
         self._claims = claims
         self.bounds = bounds
-        self._denied = [re.compile(pattern) for pattern in bounds.denied]
+        self._denied = patterns_of(bounds.denied)
         self._inside = inside
         self._git = Git.of_folder(Path("/"), environ)
         self._repositories = cache(self._repositories_around)
@@ -109,7 +112,7 @@ class Guard:
         if entry is None or entry in bounds.lent or bounds.is_trial:
             if entry or (step.kind == "mode" and not is_within(step.path, ["/dev"])):
                 yield Refusal("")
-        elif not self._claims(entry):
+        elif not self._claims(entry) and not _holds_only_locks(entry):
             reason = f"The agent did not make {entry}, and undo does not cover it."
             yield Refusal(reason, question=entry)
 
@@ -132,8 +135,7 @@ class Guard:
                 yield Refusal(f"Only git may change {path}.", question)
 
     def _is_denied(self, path: str) -> bool:
-        found = (rule.fullmatch(path) or rule.fullmatch(f"{path}/") for rule in self._denied)
-        return any(found) and "/.git/" not in path
+        return self._denied.covers(path) and "/.git/" not in path
 
     def _is_for_git(self, path: str) -> bool:
         """The innermost of the paths that it is in decides."""
@@ -240,3 +242,13 @@ class Guard:
                 status = Path(f"/proc/{thread}/stat").read_bytes()
                 thread = int(status.rpartition(b")")[2].split()[1])  # its parent
         return False
+
+
+def _holds_only_locks(folder: str) -> bool:
+    """Whether it has just empty files, as where pnpm keeps the locks of all its runs."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        statuses = [entry.stat(follow_symlinks=False) for entry in entries]
+        return bool(statuses) and all(
+            S_ISREG(each.st_mode) and not each.st_size for each in statuses
+        )
+    return False

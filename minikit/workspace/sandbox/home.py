@@ -23,10 +23,15 @@ from minikit.common.files import remove_tree
 from minikit.common.paths import Alias, is_within, main_tree_of, outermost
 from minikit.common.secrets import without_secrets
 from minikit.workspace.sandbox.folders import SYSTEM, TMP
-from minikit.workspace.sandbox.toolchains import Toolchains
+from minikit.workspace.sandbox.toolchains import SETTINGS, TOOLS_FOLDERS, Toolchains, is_users
 
 TMP_SECONDS = 10 * 24 * 3600  # that an untouched entry stays, as on most systems
 PYTHONS = "pythons"
+# What shows that an environment, a package or a program is being installed.
+INSTALLED = (
+    r"/(pyvenv\.cfg|conda-meta|site-packages/[^/]+\.dist-info|lib/node_modules/[^/.][^/]*"
+    r"|(\.local|\.cargo|go)/bin/[^/.]+)$"
+)
 
 
 class PrivateHome:
@@ -98,6 +103,12 @@ class PrivateHome:
                 return os.path.normpath(f"{folder}/{path[len(root) :]}")
         return None
 
+    def top_of(self, path: str) -> str | None:
+        """The entry of the home that it is in, unless that is a tool's."""
+        user = self.real(self.toolchains.home)
+        name = path.removeprefix(f"{user}/").partition("/")[0]
+        return f"{user}/{name}" if is_users(name) and is_within(path, [user]) else None
+
     def find(self, path: str) -> str | None:
         """What commands have made at that path, if anything."""
         path = self.real(path)
@@ -108,12 +119,24 @@ class PrivateHome:
         private = self.behind(path)
         return private if private and os.path.lexists(private) else None
 
+    @cached_property
+    def worth_telling(self) -> re.Pattern[str]:
+        """The paths that somebody may look for in the user's own home: no tool's cache."""
+        user = self.real(self.toolchains.home)
+        homes = "|".join(map(re.escape, (user, self.behind(user) or user)))
+        tools = "|".join(map(re.escape, TOOLS_FOLDERS))
+        settings = "|".join(map(re.escape, SETTINGS))
+        return re.compile(rf"^({homes})/((?!\.|({tools})(/|$))|({settings})$)|{INSTALLED}")
+
     def named(self, path: str) -> str | None:
         """The user's name for what a command has made at that path, if it is private and there."""
         for root, folder in self.private.items():
             if is_within(path, [folder]):
                 path = root + path.removeprefix(folder)
-        return path if self.find(path) else None
+        made = self.find(path)
+        if made is None or os.path.realpath(made) != made:  # that would lead to the user's own
+            return None
+        return path if os.path.isfile(made) or not os.path.lexists(path) else None
 
     # --- Before the sandbox starts ---
 
@@ -127,6 +150,10 @@ class PrivateHome:
                 self._lead_to(path)
         for path in () if self.has_mounts else self.toolchains.repositories:
             self.link(os.path.normpath(path))
+        for part in Path(self.toolchains.uv_pythons).glob("[!.]*/*"):  # uv skips a linked Python
+            with suppress(OSError):
+                if not part.parent.is_symlink():
+                    self._put_link(str(part), f"{self.pythons}/{part.parent.name}/{part.name}")
         for entry in os.scandir(self.tmp):
             with suppress(OSError):
                 if time.time() - entry.stat(follow_symlinks=False).st_ctime > TMP_SECONDS:
@@ -135,7 +162,7 @@ class PrivateHome:
             self._choose_overlays()
         for folder in self.overlays.values():
             remove_tree(f"{folder}/work")  # where the last overlay has left a mark of its use
-        threading.Thread(target=_remove_unused, args=(self.folder.parent,), daemon=True).start()
+        threading.Thread(target=remove_unused, args=(self.folder.parent,), daemon=True).start()
 
     def close(self) -> None:
         if self._lock is not None:
@@ -153,8 +180,12 @@ class PrivateHome:
         user = self.toolchains.home
         copied = re.sub(r"(gitdir(/i)?:)~/", lambda found: f"{found[1]}{user}/", copied)
         copied = re.sub(rf'(\bpath\s*=\s*"?){re.escape(user)}/', r"\1~/", copied)
-        if private := self.behind(path):
+        # What commands have changed in the copy stays, until the user changes the original.
+        private, mark = self.behind(path), Path(self._own("copied"), _digest(path))
+        is_there = private and os.path.isfile(private) and os.path.realpath(private) == private
+        if private and not (is_there and mark.exists() and mark.read_text() == _digest(copied)):
             self._write(private, copied)
+            mark.write_text(_digest(copied))
 
     def _lead_to(self, path: str) -> None:
         private = self.behind(path)
@@ -174,8 +205,11 @@ class PrivateHome:
         """Has the private home lead to the user's file, unless it has one of that name."""
         with suppress(OSError):
             if (private := self.behind(path)) and not os.path.lexists(private):
-                with self._opened(os.path.dirname(private)) as folder:
-                    os.symlink(path, os.path.basename(private), dir_fd=folder)
+                self._put_link(path, private)
+
+    def _put_link(self, target: str, path: str) -> None:
+        with self._opened(os.path.dirname(path)) as folder:
+            os.symlink(target, os.path.basename(path), dir_fd=folder)
 
     def make_folder(self, path: str) -> str:
         """Makes the private counterpart of a folder in a root, and returns that."""
@@ -239,11 +273,11 @@ class PrivateHome:
         }
         search_path = environ.get("PATH", os.defpath).split(os.pathsep)
         search_path = [place for path in search_path for place in (moved(path), path)]
-        usual = toolchains.in_home(".local/share/uv/python")
-        pythons = Path(environ.get("UV_PYTHON_INSTALL_DIR", usual))
-        if not is_within(str(pythons), writable):
+        if not is_within(toolchains.uv_pythons, writable):
             variables["UV_PYTHON_INSTALL_DIR"] = self.pythons
-            search_path += sorted(map(str, pythons.glob("*/bin")), reverse=True)
+        if not toolchains.names_pnpm_store:  # it would make one in the project, on that mount
+            store = moved(toolchains.in_home(".local/share/pnpm/store"))
+            variables["pnpm_config_store_dir"] = environ.get("pnpm_config_store_dir", store)
         variables["PATH"] = os.pathsep.join(dict.fromkeys(search_path))
         variables["UV_LINK_MODE"] = environ.get("UV_LINK_MODE", "copy")  # links cannot cross mounts
         user = variables.get("HOME")
@@ -272,14 +306,25 @@ def _folder_for(project: Path, homes: Path) -> Path:
     return folder
 
 
-def _remove_unused(homes: Path) -> None:
-    """Those whose project is gone. One that was only moved may still need its Python."""
+def remove_unused(homes: Path) -> None:
+    """Those whose project is gone, if they hold only caches. The project may have just moved."""
     with suppress(OSError):
         for link in homes.glob("*.project"):
             folder = link.with_suffix("")
-            if not link.exists() and not any(folder.glob(f"{PYTHONS}/*/bin")):
+            if not link.exists() and not _holds_work(folder):
                 remove_tree(folder)
                 link.unlink()
+
+
+def _holds_work(folder: Path) -> bool:
+    tops = [top for top in folder.glob("home*/*") if is_users(top.name) and not top.is_symlink()]
+    files = (
+        Path(inner, name) for top in tops for inner, _, names in os.walk(top) for name in names
+    )
+    has_files = any(
+        path.is_file() and not path.is_symlink() for path in itertools.chain(tops, files)
+    )
+    return has_files or not all(map(Path.is_symlink, folder.glob(f"{PYTHONS}/*/bin")))
 
 
 def _digest(path: str) -> str:

@@ -33,6 +33,8 @@ SETTINGS = """
     .cargo/config.toml .config/go/env .m2/settings.xml .m2/toolchains.xml .gradle/gradle.properties
     .gemrc .config/mise/config.toml .tool-versions .python-version .nvmrc .editorconfig
 """.split()  # noqa: SIM905
+UV_PYTHONS = ".local/share/uv/python"
+TOOLS_FOLDERS = {name.partition("/")[0] for name in (*PROGRAMS, *STORES)}
 # The variables that move a part of the home elsewhere, each before any that moves what is around.
 MOVED = {
     "UV_CACHE_DIR": ".cache/uv",
@@ -67,6 +69,11 @@ GIT_FILES = re.compile(
 Entry = tuple[str, str, str]  # of git's settings: its file, its key and its value
 
 
+def is_users(name: str) -> bool:
+    """Whether an entry of the home is likely to hold the user's own work, and not a tool's."""
+    return bool(name) and name[0] != "." and name not in TOOLS_FOLDERS
+
+
 class Toolchains:
     """Making one looks at the disk. The lists hold only what exists."""
 
@@ -89,11 +96,16 @@ class Toolchains:
         self.repositories = [] if is_confined else list(self._fetched_from(root, git, entries))
         settings = [*map(self.in_home, SETTINGS), *of_git]
         self.settings = list(filter(os.path.isfile, dict.fromkeys(settings)))
+        self.uv_pythons = environ.get("UV_PYTHON_INSTALL_DIR") or self.in_home(UV_PYTHONS)
+        of_pnpm = [*self.settings, f"{cwd}/.npmrc", f"{cwd}/pnpm-workspace.yaml"]
+        self.names_pnpm_store = any(map(_names_store, of_pnpm))
         self.stores = list(filter(os.path.isdir, map(self.in_home, STORES)))
         programs = [*map(self.in_home, PROGRAMS), *self._programs_in_use()]
         programs += [] if is_confined else _python_of(cwd / ".venv")
         programs += [p for p in of_git if os.path.isdir(p) or not is_within(p, [self.home])]
         self.programs = outermost([path for path in programs if self._is_apart(path)])
+        # One of those may be another project, as on PYTHONPATH.
+        self.env_files = [str(path) for top in self.programs for path in Path(top).glob(".env*")]
 
     def in_home(self, name: str) -> str:
         """Where the user has the thing that is usually at this name."""
@@ -156,6 +168,12 @@ def _settings_of(git: Git | None, *options: str) -> list[Entry]:
     return re.findall(r"file:([^\0]+)\0([^\n\0]+)\n([^\0]+)", os.fsdecode(listing))
 
 
+def _names_store(path: str) -> bool:
+    with suppress(OSError):
+        return os.path.isfile(path) and bool(re.search(rb"store(-d|D)ir", Path(path).read_bytes()))
+    return False
+
+
 def _python_of(environment: Path) -> list[str]:
     folder = Path(os.path.realpath(environment / "bin/python")).parent
     return _with_prefix(str(folder)) if any(folder.parent.glob("lib/python*/os.py")) else []
@@ -168,7 +186,9 @@ def _paths_in(value: str) -> list[str]:
 def _with_prefix(folder: str) -> list[str]:
     """Programs need the libraries beside their folder, unless that is only some project's."""
     prefix, name = os.path.split(folder)
-    is_installed = name == "shims" or (name == "bin" and not os.path.exists(f"{prefix}/.git"))
+    is_projects = os.path.exists(f"{prefix}/.git")
+    has_libraries = any(os.path.isdir(f"{prefix}/{each}") for each in ("lib", "libexec", "share"))
+    is_installed = name == "shims" or (name == "bin" and has_libraries and not is_projects)
     return [folder, prefix] if is_installed else [folder]
 
 

@@ -70,14 +70,25 @@ class View:
         """Those that are only to be read."""
         return [path for path, seen in self.places.items() if seen and path not in self.writable]
 
+    @property
+    def projects(self) -> list[str]:
+        """The writable folders, by every path that commands have for them."""
+        return list(filter(None, (*self.writable, self.home.mounted_copy.original)))
+
+    @property
+    def beside(self) -> set[str]:
+        """The home's folders that hold the project. What is put there is meant for the user."""
+        home = self.home
+        tops = {home.top_of(path) for path in self.projects} - {*self.projects}
+        return {top for top in tops if top and is_within(top, home.mounted)}
+
     def make_mount_points(self) -> list[str]:
         """Returns the private folders that stand above the writable ones."""
         home = self.home
         for entry in self.lent.difference(self.places):
             with suppress(FileExistsError):
                 os.mkdir(home.tmp + entry.removeprefix(TMP))
-        tops = filter(None, (*self.writable, home.mounted_copy.original))
-        above = {folder for path in tops for folder in folders_of(path)}
+        above = {folder for path in self.projects for folder in folders_of(path)}
         inside = [path for path in above - home.mounted.keys() if is_within(path, home.mounted)]
         return list(map(home.make_folder, inside))
 
@@ -126,7 +137,7 @@ class View:
         if self.is_in_own_tmp(path):
             return self.home.has_mounts or self.home.may_claim(path)
         user = self.home.real(self.home.toolchains.home)
-        if self.is_private(path) and path.startswith(f"{user}/."):
+        if self.is_private(path) and path.startswith(f"{user}/.") and os.path.dirname(path) != user:
             return self.shows(path) or not os.path.lexists(path)
         return is_within(path, ["/dev", "/proc", self.home.tmp, *self.writable]) or path == TMP
 

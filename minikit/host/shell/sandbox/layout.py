@@ -81,7 +81,7 @@ class LayoutBuilder:
         self._masked = [os.path.realpath(path) for path in (*masked, tokens_folder(environ))]
         if home.alias and not home.mounted_copy:
             self._masked.append(home.alias.original)
-        self._credentials = list(map(str, credential_stores(environ)))
+        self._credentials = [*map(str, credential_stores(environ)), *home.toolchains.env_files]
         self._resolved: dict[Path, str] = {}  # once each, so that moving a link gains nothing
         self._own: dict[tuple[str, ...], list[str]] = {}  # likewise
         self._reading, self._writing = Denials(), Denials()
@@ -184,6 +184,7 @@ class LayoutBuilder:
             places={} if all(places.values()) else places,
             tracked=tuple(tracked),
             alias=home.mounted_copy,
+            noticed=home.worth_telling,
         )
 
     def _resolve(self, path: Path) -> str:
