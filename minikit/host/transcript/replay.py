@@ -113,7 +113,7 @@ class Step:
 class Passage:
     """Anything between steps. A note is what a hook or the host added for the model."""
 
-    kind: Literal["prompt", "note", "compaction", "error"]
+    kind: Literal["prompt", "note", "compaction", "error", "workflow"]
     label: str
     content: list[Block] = field(default_factory=list)
     event: Event | None = None  # by which a front heard of a prompt or a summary
