@@ -82,18 +82,18 @@ function form(onSubmit, ...children) {
   return h("form", { onsubmit }, ...children);
 }
 
-function approvalForm({ rules }, give) {
+function approvalForm({ rules, isForJob }, give) {
   const words = h("input", { placeholder: "Or say what to do instead", "aria-label": "What to do instead" });
   return form(
     () => give({ approved: false, feedback: words.value.trim() }),
     h(
       "div.answers",
       button("button.primary", "Yes", () => give({ approved: true })),
-      rules.length > 0 && button("button", "Always", () => give({ approved: true, always: true })),
+      rules.length > 0 && button("button", isForJob ? "Always, for this job" : "Always", () => give({ approved: true, always: true })),
       words,
       h("button", "No"),
     ),
-    rules.length > 0 && h("p.quiet", "Always saves ", h("code", rules.join(", "))),
+    rules.length > 0 && h("p.quiet", isForJob ? "Until this job ends, that allows " : "Always saves ", h("code", rules.join(", "))),
   );
 }
 
