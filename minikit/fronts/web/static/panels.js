@@ -24,7 +24,7 @@ export async function diffCards(diff) {
     const line = row.textContent;
     if (line.startsWith("diff --git ") || !cards.length) {
       isInHeader = line.startsWith("diff --git ");
-      const name = isInHeader ? line.replace(/^diff --git .* "?b\/|"$/g, "") : "Changes";
+      const name = isInHeader ? line.replace(/^diff --git .* "?b\/|"$/g, "").replace(/\\(["\\])/g, "$1") : "Changes";
       cards.push(h("details.call", { open: true }, h("summary", h("code", name)), h("div.diff")));
     }
     if (line.startsWith("@@")) isInHeader = false;
