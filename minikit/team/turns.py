@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from typedefs import (
     Changes,
     EndRun,
     Event,
+    FromSubagent,
     Json,
     Outcome,
     Prompted,
@@ -24,6 +26,7 @@ from typedefs import (
     SetupError,
     ToolCall,
     ToolFinished,
+    Usage,
 )
 
 VERSION = 1
@@ -129,11 +132,24 @@ async def carry_on(agent: Agent, turn: Turn, tools: Sequence[Callable[..., Any]]
     history = await history_of(agent)
     if count_prompts(history) <= turn.prompts_before:
         return await agent.run(turn.prompt, tools=tools)
+    spent = _spent_on_last_prompt(history)
     if tools and handoff_in(history):
-        return Outcome("done", transcript_path=turn.transcript)
+        return replace(spent, transcript_path=turn.transcript)
     if agent.state.has_work:
-        return await agent.run(tools=tools)
-    return replace(_answer_in(history), transcript_path=turn.transcript)
+        return with_totals(await agent.run(tools=tools), spent)
+    return with_totals(replace(_answer_in(history), transcript_path=turn.transcript), spent)
+
+
+def _spent_on_last_prompt(history: list[Event]) -> Outcome:
+    """An interrupted run gave no outcome, so only its replies tell what it cost."""
+    usage, costs = Usage(), []
+    for event in takewhile(lambda event: not count_prompts([event]), reversed(history)):
+        while isinstance(event, FromSubagent):
+            event = event.event
+        if isinstance(event, Replied):
+            usage += event.message.usage
+            costs.append(event.cost_usd)
+    return Outcome("done", usage=usage, cost_usd=total_cost(*costs))
 
 
 def _answer_in(history: list[Event]) -> Outcome:
@@ -155,6 +171,7 @@ class Visit:
     turn: Turn
     stage: Literal["run", "check", "approval", "next"] = "run"
     repairs: int = 0
+    is_announced: bool = False
     is_edited: bool = False
     failure: Outcome | None = None  # a verdict that carrying on must not undo
 

@@ -8,8 +8,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from mini_agent import Agent
+from minikit.common.figures import dollars
 from minikit.common.tasks import call_either
 from minikit.prompts import prompt
+from minikit.team.events import StepChecked, StepFinished, StepReviewed, StepStarted, WorkflowEvent
 from minikit.team.manager import AgentManager
 from minikit.team.steps import (
     DEFAULT_REPAIRS,
@@ -55,6 +57,7 @@ MAX_ROUTE_TRIES = 3
 
 Approve = Callable[[Question], Answer | bool | Awaitable[Answer | bool]]
 OnCheckpoint = Callable[[Json], Awaitable[object]]
+OnEvent = Callable[[WorkflowEvent], object]
 DEFAULT_AGENT = "main"
 
 
@@ -89,6 +92,7 @@ class AgentWorkflow:
         *,
         checkpoint: Json | None = None,
         on_checkpoint: OnCheckpoint | None = None,
+        on_event: OnEvent | None = None,
     ) -> WorkflowResult:
         """Raises WorkflowError at the first step that does not finish."""
         if checkpoint is None:
@@ -96,7 +100,7 @@ class AgentWorkflow:
             state.current = _visit_to(self.steps[0], state)
         else:
             state = load_checkpoint(checkpoint, [step.name for step in self.steps])
-        return await _Run(self, state, on_checkpoint).to_end()
+        return await _Run(self, state, on_checkpoint, on_event).to_end()
 
 
 class _StepFailedError(Exception):
@@ -108,12 +112,17 @@ class _Run:
     """No agent is reserved between stages, so a wait for a person holds up no other run."""
 
     def __init__(
-        self, workflow: AgentWorkflow, state: Checkpoint, on_checkpoint: OnCheckpoint | None
+        self,
+        workflow: AgentWorkflow,
+        state: Checkpoint,
+        on_checkpoint: OnCheckpoint | None,
+        on_event: OnEvent | None,
     ) -> None:
         self._workflow, self._manager = workflow, workflow.manager
         self._steps = {step.name: step for step in workflow.steps}
         self._state = state
         self._on_checkpoint = on_checkpoint
+        self._emit = on_event or (lambda _: None)
         self._callers_error: Exception | None = None  # from `approve` or `on_checkpoint`
 
     async def to_end(self) -> WorkflowResult:
@@ -144,13 +153,16 @@ class _Run:
                 raise WorkflowError(step, error, state.outcomes, state.path) from error
 
     async def _advance(self, step: WorkflowStep, visit: Visit) -> None:
-        """Do one stage, and save."""
+        """Do one stage, and save. Its event comes just before, so a job stores both at once."""
         if visit.failure:
             raise _StepFailedError(visit.failure)
         if len(self._state.finished) >= self._workflow.max_steps:
             text = f"The workflow reached its max_steps of {self._workflow.max_steps}."
             raise _StepFailedError(Outcome("limit", text, reason="max_steps"))
-        if visit.stage == "run":
+        if not visit.is_announced:
+            visit.is_announced = True
+            self._emit(StepStarted(step.name, f"Workflow step: {step.name}", step.agent_id))
+        elif visit.stage == "run":
             await self._run_agent(visit)
         elif visit.stage == "check" and step.check is not None:
             await self._check(step, visit)
@@ -173,6 +185,9 @@ class _Run:
             raise
 
     async def _run_agent(self, visit: Visit) -> None:
+        if not visit.turn.prompt.strip():
+            text = "Its prompt is empty. Give the workflow a task, or the step words of its own."
+            raise _StepFailedError(Outcome("failed", text, reason="no_task"))
         save = self._save if self._on_checkpoint else None
         outcome = await self._manager.take_turn(visit.turn, isolated=True, save=save)
         if outcome.status != "done":
@@ -180,34 +195,37 @@ class _Run:
         visit.stage = "check"
 
     async def _check(self, step: WorkflowStep, visit: Visit) -> None:
-        complaint = await self._complaint(step, visit.outcome)
-        if complaint is None:
-            visit.stage = "approval"
+        passed, output = await self._verdict(step, visit.outcome)
+        if passed:
+            visit.stage, summary = "approval", "The check passed."
         elif visit.repairs >= step.max_repairs:
-            text = f"Its check failed, with {visit.repairs} repairs tried: {complaint}"
+            text = f"Its check failed, with {visit.repairs} repairs tried: {output}"
             visit.failure = replace(visit.outcome, status="failed", text=text, reason="check")
+            summary = "The check failed, and no repair is left."
         else:
             turn = visit.turn
             async with self._manager.reserved(turn.agent_id) as agent:
                 await return_to(agent, turn)
                 turn.prompts_before = count_prompts(await history_of(agent))
-            turn.prompt = prompt("team/repair", output=complaint)
+            turn.prompt = prompt("team/repair", output=output)
             visit.stage, visit.repairs = "run", visit.repairs + 1
+            summary = f"The check failed. Repair {visit.repairs} of {step.max_repairs} follows."
+        self._emit(StepChecked(step.name, summary, passed, output))
 
-    async def _complaint(self, step: WorkflowStep, outcome: Outcome) -> str | None:
-        """None if the check passes."""
+    async def _verdict(self, step: WorkflowStep, outcome: Outcome) -> tuple[bool, str]:
+        """Whether the check passes, and what it had to say."""
         if callable(step.check):
             verdict = await call_either(step.check, outcome)
             if verdict and not isinstance(verdict, str):
-                return None
-            return verdict or prompt("team/check_said_no")
+                return True, ""
+            return False, verdict or prompt("team/check_said_no")
         assert step.check
         async with self._manager.reserved(step.agent_id) as agent:
             result, has_run = await _run_command(agent, step.check)
         if not has_run:  # no repair could mend that
             text = f"Its check was not run: {result.text}"
             raise _StepFailedError(replace(outcome, status="blocked", text=text, reason="check"))
-        return f"$ {step.check}\n{result.text}" if result.is_error else None
+        return not result.is_error, f"$ {step.check}\n{result.text}"
 
     async def _get_approval(self, step: WorkflowStep, visit: Visit) -> None:
         text = f"Approve the output of the step {step.name!r}?"
@@ -217,6 +235,9 @@ class _Run:
             answer = given if isinstance(given, Answer) else Answer(given is True)
         else:
             answer = await self._manager.agent(step.agent_id).ask(question)
+        verdict = "edited and approved" if answer.feedback else "approved"
+        summary = f"The output was {verdict if answer.approved else 'rejected'}."
+        self._emit(StepReviewed(step.name, summary, answer.approved, answer.feedback))
         if not answer.approved:
             text = f"Its output was rejected. {answer.feedback}".strip()
             visit.failure = replace(visit.outcome, status="blocked", text=text, reason="rejected")
@@ -231,6 +252,13 @@ class _Run:
         state = self._state
         state.finished.append(FinishedStep(step.name, visit.outcome, decider))
         state.current = None if target is END else _visit_to(self._steps[target], state)
+        name = None if target is END else target
+        move = f"go on to {name}" if name else "end"
+        chooser = "The model chose to" if decider == "model" else "The workflow will"
+        summary = (
+            f"Finished {step.name} (cost {dollars(visit.outcome.cost_usd)}). {chooser} {move}."
+        )
+        self._emit(StepFinished(step.name, summary, visit.outcome, name, decider))
 
     async def _decide(self, step: WorkflowStep, visit: Visit) -> tuple[Target, Decider]:
         if callable(step.next):

@@ -40,7 +40,7 @@ class Job:
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("crash_at", "is_kept"), [(1, True), (2, True), (4, True), *((n, False) for n in range(2, 12))]
+    ("crash_at", "is_kept"), [(2, True), (3, True), (5, True), *((n, False) for n in range(2, 14))]
 )
 async def test_nothing_is_done_twice_wherever_the_crash_comes(cli, model, crash_at, is_kept):
     steps = [{"name": "write", "check": "test -e made", "approval": True}, {"name": "tell"}]
@@ -82,6 +82,10 @@ async def test_a_step_whose_ask_raised_carries_on_from_its_transcript(cli, model
     assert isinstance(caught.value.cause, CrashError)
     job.options["ask"] = lambda question: True
     assert (await job.attempt()).path == ["x"] and (cli.project / "made").exists()
+    model.script(Call("Write", file_path="mode", content=""), "Done.")
+    unbroken = await Job(cli, steps, permission_mode="acceptEdits").attempt()
+    resumed = (await job.attempt()).steps["x"]
+    assert resumed.usage.output_tokens == unbroken.steps["x"].usage.output_tokens > 0
 
 
 @pytest.mark.slow
@@ -93,7 +97,7 @@ async def test_carrying_on_resets_no_bound(cli, model, keys, reason):
     model.fallback = lambda seen: "again"
     job = Job(cli, {"steps": [{"name": "x", **keys}], "max_steps": 2}, allowed_tools="Bash")
     with pytest.raises(CrashError):
-        await job.attempt(crash_at=4)
+        await job.attempt(crash_at=5)
     with pytest.raises(WorkflowError) as caught:
         await job.attempt()
     assert (caught.value.cause.reason, len(model.requests)) == (reason, 2)

@@ -146,3 +146,31 @@ async def test_handoffs_are_bounded_and_end_with_the_removal_of_their_target(cli
     assert (await manager.run_isolated("p", "go")).text == "Mine." and cli.last.tools == []
     with pytest.raises(SetupError, match="closed"):
         await q.run("go")
+
+
+async def test_steps_checks_approvals_and_routes_are_events(manager, model):
+    model.script("bad", "good", Call("Route", step="left"), "last")
+    answers, events = iter([Answer(True, "edited"), Answer(False, "why")]), []
+    steps = [
+        step("write", check=lambda outcome: outcome.text == "good", approval=True, routes=ROUTES),
+        step("left", approval=True),
+    ]
+    workflow = AgentWorkflow(manager, steps, approve=lambda _: next(answers))
+    with pytest.raises(WorkflowError):
+        await workflow.run("T", on_event=lambda event: events.append(event.to_json()))
+    expected = [
+        {"type": "StepStarted", "step": "write", "agent_id": "a"},
+        {"type": "StepChecked", "passed": False},
+        {"type": "StepChecked", "passed": True},
+        {"type": "StepReviewed", "approved": True, "detail": "edited"},
+        {"type": "StepFinished", "next": "left", "decided_by": "model"},
+        {"type": "StepStarted", "step": "left"},
+        {"type": "StepReviewed", "approved": False, "detail": "why"},
+    ]
+    for event, part in zip(events, expected, strict=True):
+        assert part.items() <= event.items()
+
+
+async def test_an_empty_task_gets_plain_words(manager):
+    with pytest.raises(WorkflowError, match="Give the workflow a task"):
+        await AgentWorkflow(manager, [step("write")]).run(" ")
