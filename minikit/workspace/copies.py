@@ -5,13 +5,15 @@ matter what the agent does with the copy's git, and no program that the project'
 is ever run.
 """
 
+import json
 import os
 import re
 import shutil
 import stat
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +26,10 @@ START = "refs/start"  # the tree of the copy as it was made
 ATTRIBUTES = "* -text -filter -ident -working-tree-encoding !diff\n"
 NEVER_NEW = "__pycache__/\n**/.claude/settings.local.json*\n"
 NEVER_RUN = re.compile(r"\.git|\.claude|\.idea|\.[\w-]*cache|.*\.(log|md|txt)")
+NOT_WORK = re.compile(r"\.git|__pycache__|\.[\w-]*cache|\.hypothesis|\.coverage|.*\.pyc")
+MAX_NAMED = 10  # of the changed files in one ignored folder; with more, the folder is named
 MAX_TEXT_BYTES = 100_000
+PLAIN_NAMES = ("-c", "core.quotePath=false")
 AUTHOR = ("-c", "user.name=mini-agent", "-c", "user.email=mini-agent@localhost")
 
 
@@ -73,9 +78,15 @@ def _ties_to_original(path: Path, source: Path) -> bool:
     return os.path.isabs(named) or not place.is_relative_to(source) or "worktrees" in place.parts
 
 
+@dataclass(frozen=True)
+class PatchChanges(Changes):
+    left_out: list[str] = field(default_factory=list)  # changed, but ignored by git
+
+
 class Copy:
     def __init__(self, files: Path, store: Path, environ: Mapping[str, str]) -> None:
         self.files = files
+        self._ignored_at_start = store / "ignored.json"
         program = find_git(environ)
         if program is None:
             raise SetupError("Jobs need git, to make their patches. Install it.")
@@ -96,6 +107,7 @@ class Copy:
         with suppress(GitError):  # a file that git tracks counts even if a pattern ignores it
             names.update(_names(_with_index(git, own.folder / "index").run("ls-files", "-z")))
         git.run("update-ref", START, self._tree_of(git, names))
+        self._ignored_at_start.write_text(json.dumps(self._stamps_of_others(names)))
 
         if not own.folder.exists():  # or the job's git would find a repository above the copy
             own.run("init", "--quiet", "--template=", "--initial-branch=main")
@@ -105,16 +117,17 @@ class Copy:
             with suppress(GitError):
                 git.run("config", "--file", str(own.folder / "config"), "--unset", "core.worktree")
 
-    def write_patch(self, target: Path, prefix: str) -> Changes:
+    def write_patch(self, target: Path, prefix: str) -> PatchChanges:
         """`prefix` leads from the top of the user's repository to their folder."""
         index = target.with_suffix(".index")  # its own, since a lost attempt may be at this too
         git = _with_index(self._git, index)
         try:
             at_start = _names(git.run("ls-tree", "-r", "-z", "--name-only", START))
-            tree = self._tree_of(git, {*at_start, *self._unignored(git)})
+            names = {*at_start, *self._unignored(git)}
+            tree = self._tree_of(git, names)
         finally:
             index.unlink(missing_ok=True)
-        compare = partial(git.run, "diff-tree", "-r", "--no-renames", START, tree)
+        compare = partial(git.run, *PLAIN_NAMES, "diff-tree", "-r", "--no-renames", START, tree)
         patch = compare("--binary", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}")
         with target.open("wb") as file:
             file.write(patch)
@@ -125,7 +138,37 @@ class Copy:
         added, modified, deleted = (
             [name for letter, name in changed if letter in letters] for letters in ("A", "MT", "D")
         )
-        return Changes(True, added, modified, deleted)
+        return PatchChanges(True, added, modified, deleted, self._left_out(names))
+
+    def _left_out(self, names: set[str]) -> list[str]:
+        """What was made, changed or deleted among the files that the patch does not cover."""
+        if not self._ignored_at_start.exists():  # An earlier release made the copy.
+            return []
+        before, now = json.loads(self._ignored_at_start.read_text()), self._stamps_of_others(names)
+        covered = {folder for name in names for folder in Path(name).parents} | {Path()}
+        by_folder = defaultdict(list)
+        for name in {name for name, _ in before.items() ^ now.items()} - names:
+            ignored = [folder for folder in Path(name).parents if folder not in covered]
+            by_folder[f"{ignored[-1]}/" if ignored else name].append(name)
+        groups = (each if len(each) <= MAX_NAMED else [top] for top, each in by_folder.items())
+        return sorted(name for group in groups for name in group)
+
+    def _stamps_of_others(self, names: set[str]) -> dict[str, str]:
+        """A file's stamp changes when it is written, and not when `copy_tree` copies it."""
+        stamps = {}
+        for top, folders, files in os.walk(self.files):
+            folders[:] = [name for name in folders if not NOT_WORK.fullmatch(name)]
+            for path in (Path(top, name) for name in (*folders, *files)):
+                name = str(path.relative_to(self.files))
+                if name in names or NOT_WORK.fullmatch(path.name):
+                    continue
+                with suppress(OSError):
+                    status = path.lstat()
+                    if stat.S_ISLNK(status.st_mode):
+                        stamps[name] = os.readlink(path)
+                    elif stat.S_ISREG(status.st_mode):
+                        stamps[name] = f"{status.st_size} {status.st_mtime_ns}"
+        return stamps
 
     def _unignored(self, git: Git) -> Iterator[str]:
         """Git names a repository within, such as a submodule, and leaves its files to us."""

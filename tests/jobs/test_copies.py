@@ -74,3 +74,24 @@ def test_a_lost_attempt_cannot_replace_the_copy(project, home):
     with pytest.raises(FileNotFoundError):
         folder.take_over(1)
     assert (folder.files / "file").read_text() == "text"
+
+
+def test_changes_to_ignored_files_are_named_but_not_caches(project, home):
+    def write(folder, *names):
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(folder.name + str(folder))
+
+    (project / ".gitignore").write_text("*.env\nbuild/\nvendor/\n.*cache\n")
+    write(project, "edited.env", "gone.env", "same.env", "build/same")
+    (project / "link.env").symlink_to("same.env")
+    folder = JobFolder(home / "job", os.environ)
+    folder.make(project, ())
+    (folder.files / "gone.env").unlink()
+    write(folder.files, "edited.env", "build/new", "café.txt", "__pycache__/a.pyc", ".ruff_cache/a")
+    write(folder.files, *(f"vendor/{number}/file" for number in range(11)))
+    folder.begin(2)
+    folder.take_over(2)
+    outcome, patch = folder.conclude(Outcome("done"))
+    assert outcome.changes.left_out == ["build/new", "edited.env", "gone.env", "vendor/"]
+    assert "+++ b/café.txt" in (folder.path / patch).read_text()
