@@ -73,7 +73,7 @@ class Questions:
                 self._used.append(digest)
             if question.kind == "plan" and answer["approved"]:
                 self._lease.progress["has_plan"] = True
-            return Answer(**answer)
+            return replace(Answer(**answer), always=False)  # The job keeps its rules itself.
         id = self._asked[digest] = f"{digest[:24]}-{self._lease.job.attempts}"
         raise Parked(replace(question, id=id))
 
@@ -127,8 +127,7 @@ class Attempt:
             cure = "Give the service and every worker the same --data."
             return Outcome.of_failure(SetupError(f"Cannot use the job's folder: {error}. {cure}"))
         work = asyncio.create_task(self._work())
-        limit = self._limits.get("max_seconds")
-        left = max(0, limit - self._lease.tally.seconds) if limit else None
+        left = self._lease.tally.seconds_left(self._limits)
         await asyncio.wait([work, self._stop], timeout=left, return_when=asyncio.FIRST_COMPLETED)
         if not work.done() and not self._stop.done():
             self.stop(reached("max_seconds", self._limits))
@@ -158,6 +157,8 @@ class Attempt:
         if lease.job.is_cancelled and not isinstance(result, Outcome):
             result = CANCELLED
         if isinstance(result, Outcome):
+            if result.status == "limit":  # An agent's own limits advise what no job can do.
+                result = replace(result, text=result.text.removesuffix(" Resume to go on."))
             total = lease.tally.added_to(result)
             outcome, patch = await asyncio.to_thread(self._folder.conclude, total)
             stored = self._without_secrets(outcome.to_json())
@@ -190,7 +191,9 @@ class Attempt:
 
     def _agent(self, id: str, own: Json) -> Agent:
         options = self._options | own | self._confinement()
+        always = self._lease.progress.get("rules", [])
         options |= {
+            "allowed_tools": [*(options.get("allowed_tools") or ()), *always],
             "cwd": self._folder.files,
             "copy_of": self._folder.original,
             "transcript_folder": self._folder.transcripts,
@@ -296,10 +299,14 @@ async def run_workflow(
     async with workflow.manager:
         try:
             result = await workflow.run(
-                request["input"], checkpoint=saved, on_checkpoint=on_checkpoint
+                request["input"],
+                checkpoint=saved,
+                on_checkpoint=on_checkpoint,
+                on_event=lambda event: lease.tell(event.to_json()),
             )
         except WorkflowError as error:
             if isinstance(error.cause, Exception):
                 raise error.cause from None  # such as a question that parks the job
-            return replace(error.cause, text=str(error))
+            text = f"The workflow stopped at the step {error.step.name!r}. {error.cause.text}"
+            return replace(error.cause, text=text)
     return result.steps[result.path[-1]]

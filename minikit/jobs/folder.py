@@ -62,12 +62,6 @@ class JobFolder:
             return replace(outcome, status="failed", text=text, reason="no_patch"), ""
         return replace(outcome, changes=changes), patch.name
 
-    def latest_transcript(self) -> Path | None:
-        """None until it has a line."""
-        paths = self.transcripts.glob("*.jsonl")
-        latest = max(paths, key=lambda path: path.stat().st_mtime, default=None)
-        return latest if latest and latest.stat().st_size else None
-
     # --- From one attempt to the next ---
 
     def _staging(self, attempt: int) -> Path:

@@ -109,6 +109,7 @@ class Tally:
     def __init__(self, progress: Json) -> None:
         self.agents: list[Agent] = []
         self._earlier = progress.get("spent", {})
+        self._excused = progress.get("spent_when_continued", {})  # Limits count from there.
         self._began = time.monotonic()
         self.count()
 
@@ -124,6 +125,10 @@ class Tally:
     def seconds(self) -> float:
         return float(self._earlier.get("seconds", 0)) + time.monotonic() - self._began
 
+    def seconds_left(self, limits: Json) -> float | None:
+        spent = self.seconds - float(self._excused.get("seconds", 0))
+        return max(0, limits["max_seconds"] - spent) if "max_seconds" in limits else None
+
     def to_json(self) -> Json:
         figures = {"turns": self.turns, "cost_usd": self.cost_usd, "seconds": self.seconds}
         return figures | {"usage": asdict(self.usage)}
@@ -134,10 +139,12 @@ class Tally:
 
     def limit_on_request(self, limits: Json) -> Outcome | None:
         """The limit that forbids the request which is about to go, and is counted as a turn."""
+        excused = self._excused
+        excused_input = Usage(**excused.get("usage", {})).total_input
         for name, spent in (
-            ("max_turns", self.turns - 1),
-            ("max_budget_usd", self.cost_usd or 0),
-            ("max_input_tokens", self.usage.total_input),
+            ("max_turns", self.turns - 1 - excused.get("turns", 0)),
+            ("max_budget_usd", (self.cost_usd or 0) - (excused.get("cost_usd") or 0)),
+            ("max_input_tokens", self.usage.total_input - excused_input),
         ):
             if name in limits and spent >= limits[name]:
                 return reached(name, limits)

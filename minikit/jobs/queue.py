@@ -11,7 +11,7 @@ from pathlib import Path
 from minikit.jobs.database import Database, jobs
 from minikit.jobs.folder import JobFolder
 from minikit.jobs.lease import Tally
-from minikit.jobs.store import Job, Store, ended, requeued
+from minikit.jobs.store import Declined, Job, Store, ended, requeued
 from typedefs import Json, Outcome, SetupError
 
 MAX_LOSSES = 3
@@ -105,11 +105,16 @@ class Jobs:
             else:
                 await self.store.change(job.id, take_back)
 
+    async def delete(self, job: Job) -> None:
+        if not job.ended:
+            raise Declined("not_finished", "This job has not ended. Cancel it, then delete it.")
+        await asyncio.to_thread(self.folder(job.id).remove)
+        await self.store.remove(job)
+
     async def clear_old(self) -> None:
         limit = await self.store.now() - self.policy.keep_seconds
         for job in await self.store.select(jobs.c.ended < limit):
-            await asyncio.to_thread(self.folder(job.id).remove)
-            await self.store.remove(job)
+            await self.delete(job)
         for id in await asyncio.to_thread(self._never_begun):
             if await self.store.find(id) is None:
                 await asyncio.to_thread(self.folder(id).remove)

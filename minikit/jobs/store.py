@@ -3,6 +3,7 @@
     queued -> running -> done, failed or cancelled
                       -> waiting -> queued     for an answer
                       -> queued                when its worker stops, or loses the lease
+    failed -> queued                           when it is continued after a limit
 
 A job is put in DBOS's queue in the transaction that makes it `queued`, so none is ever lost.
 """
@@ -21,6 +22,8 @@ from typedefs import Answer, Answered, Json, Notice
 Status = Literal["queued", "running", "waiting", "done", "failed", "cancelled"]
 
 EVENTS_AT_ONCE = 200
+# After these, a workflow's checkpoint would only lead to the same end again.
+FINAL_LIMITS = ("max_steps", "max_handoffs")
 
 
 class Declined(Exception):
@@ -63,6 +66,11 @@ class Job:
         """The id of the DBOS workflow that brings it to a worker for its next attempt."""
         return f"{self.id}:{self.deliveries}"
 
+    @property
+    def can_continue(self) -> bool:
+        outcome = self.outcome if self.outcome and not self.is_cancelled else {}
+        return outcome.get("status") == "limit" and outcome["reason"] not in FINAL_LIMITS
+
 
 # From the job and the time: the job as it is to be, and the events to add.
 Change = Callable[[Job, float], tuple[Job, Sequence[str]]]
@@ -85,9 +93,20 @@ class Store:
         return next(iter(await self.select(jobs.c.id == id)), None)
 
     async def listing(self, owner: str) -> list[Json]:
-        columns = [jobs.c[name] for name in ("id", "title", "status", "created", "attempts")]
+        names = ("id", "title", "status", "created", "attempts", "outcome")
+        columns = [jobs.c[name] for name in names]
         query = sa.select(*columns).where(jobs.c.owner == owner).order_by(jobs.c.created.desc())
-        return await self.database.read(lambda c: list(map(dict, c.execute(query).mappings())))
+        rows = await self.database.read(lambda c: list(map(dict, c.execute(query).mappings())))
+        for row in rows:
+            row["reason"] = (row.pop("outcome") or {}).get("reason")
+        return rows
+
+    async def events_named(self, id: str, *starts: str) -> list[Json]:
+        """The events whose type starts in one of these ways."""
+        is_wanted = sa.or_(*(events.c.data.startswith(f'{{"type":"{start}') for start in starts))
+        query = sa.select(events.c.data).where(events.c.job == id, is_wanted)
+        query = query.order_by(events.c.number)
+        return await self.database.read(lambda c: list(map(json.loads, c.scalars(query))))
 
     async def events_after(self, id: str, after: int) -> list[tuple[int, str]]:
         query = sa.select(events.c.number, events.c.data).order_by(events.c.number)
@@ -178,10 +197,24 @@ class Store:
                 raise Declined("question_closed", message)
             answers = job.progress.get("answers", {}) | {question_id: asdict(answer)}
             progress = job.progress | {"answers": answers}
+            if answer.approved and answer.always:
+                progress["rules"] = [*progress.get("rules", []), *job.questions[0]["rules"]]
             queued = replace(job, status="queued", questions=[], progress=progress)
             return queued, [encode(Answered(question_id, answer).to_json())]
 
         await self.change(id, record)
+
+    async def carry_on(self, id: str) -> Job:
+        def reopen(job: Job, _: float) -> tuple[Job, list[str]]:
+            if not job.can_continue:
+                message = "This job is not at a limit that it can go on from. Submit it again."
+                raise Declined("cannot_continue", message)
+            progress = job.progress | {"spent_when_continued": job.progress["spent"]}
+            job = replace(job, status="queued", ended=None, outcome=None, patch=None)
+            notice = Notice("The job reached a limit, and was continued.")
+            return replace(job, progress=progress), [encode(notice.to_json())]
+
+        return await self.change(id, reopen)
 
     async def redeliver(self, seconds: float) -> None:
         """Queue anew each job that a worker drew that long ago, and then never claimed."""

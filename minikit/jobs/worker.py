@@ -112,6 +112,8 @@ class Worker:
     async def _wind_down(self) -> None:
         """Hand the jobs back. With the database away that fails, and their leases lapse."""
         self._is_stopping = True
+        # DBOS complains that it cannot record the end of a delivery under way. No job needs that.
+        logging.getLogger("dbos").disabled = True
         leaving = asyncio.create_task(asyncio.to_thread(DBOS.destroy))
         for attempt in self._attempts.values():
             attempt.is_winding_down = True

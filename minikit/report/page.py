@@ -29,7 +29,11 @@ def export(target: Path, settings: Settings) -> None:
 
 
 def report_html(transcript: Path, settings: Settings) -> str:
-    page = _render(load_run(transcript, settings), transcript.name)
+    return run_html(load_run(transcript, settings), transcript.name, settings)
+
+
+def run_html(run: StoredRun, name: str, settings: Settings, title: str = "") -> str:
+    page = _render(run, name, title)
     # Once more, since Markdown's escapes can spell a key that the transcript does not hold.
     return Keys(settings).clean_text(page)
 
@@ -53,7 +57,7 @@ def _check_target(transcript: Path, target: Path) -> None:
         raise SetupError(f"{target} is not a plain file. Name an .html file for the report.")
 
 
-def _render(run: StoredRun, name: str) -> str:
+def _render(run: StoredRun, name: str, title: str) -> str:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -75,7 +79,7 @@ def _render(run: StoredRun, name: str) -> str:
     return templates.get_template("page.html").render(
         run=run,
         name=name,
-        title=(prompts and content.headline(text_of(prompts[0].content))) or name,
+        title=title or (prompts and content.headline(text_of(prompts[0].content))) or name,
         prompts=prompts,
         models=dict.fromkeys(step.model for step in run.all_steps() if step.model),
         totals=content.Totals.of(run.all_steps()),

@@ -23,7 +23,8 @@ def test_a_job_runs_in_a_copy_and_can_be_followed_applied_and_cancelled(system, 
     assert job["outcome"]["changes"]["added"] == ["made.txt"]
     assert "Make a file" in system.get(id, "report").text
     [row] = system.http.get("/api/jobs").json()["jobs"]
-    assert row == {name: job[name] for name in ("id", "title", "status", "created", "attempts")}
+    names = ("id", "title", "status", "created", "attempts", "reason")
+    assert row == {name: job[name] for name in names}
     assert list(project.iterdir()) == []
     system.apply(id)
     assert (project / "made.txt").read_text() == "made\n"

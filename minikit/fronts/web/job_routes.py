@@ -7,14 +7,16 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Request, Response
+from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, Field
+from sse_starlette.sse import AppStatus
 
 from mini_agent import SetupError
 from minikit.config.settings import load_settings
 from minikit.fronts.web import shapes
 from minikit.fronts.web.errors import AsciiJson, Refusal, documented, too_many
 from minikit.fronts.web.event_log import stream_of
-from minikit.fronts.web.routes import REFUSALS, Own, report_of
+from minikit.fronts.web.routes import REFUSALS, REPORT_POLICY, Own
 from minikit.fronts.web.shapes import described, served_as
 from minikit.fronts.web.users import User
 from minikit.jobs.database import Unavailable
@@ -22,6 +24,8 @@ from minikit.jobs.lease import LIMITS, tightest
 from minikit.jobs.queue import Jobs
 from minikit.jobs.store import Declined, Job, Status
 from minikit.jobs.worker import submission, tracing_of
+from minikit.report.job import EVENTS, load_job
+from minikit.report.page import run_html
 from minikit.team import check_definition
 from typedefs import Json
 
@@ -58,6 +62,7 @@ class JobRow(Submitted):
     title: str
     created: float = Field(description="In seconds since 1970.")
     attempts: int = Field(description="The times that a worker has taken it.")
+    reason: str | None = Field(description="That of its outcome, such as rejected.")
 
 
 class JobListing(BaseModel):
@@ -67,6 +72,10 @@ class JobListing(BaseModel):
 class JobState(JobRow):
     questions: list[dict[str, Any]]
     outcome: dict[str, Any] | None
+    request: dict[str, Any] = Field(description="The body that was submitted.")
+    steps: list[dict[str, Any]] = Field(description="A workflow's Step events so far.")
+    cost_usd: float | None = Field(description="So far. It is null if a price is unknown.")
+    can_continue: bool
 
 
 async def the_jobs(request: Request) -> AsyncGenerator[Jobs, None]:
@@ -137,9 +146,22 @@ async def list_jobs(workspace: Own, jobs: Queue) -> Response:
 
 
 @router.get("/{id}", responses=described(JobState))
-async def job_state(job: Named) -> Response:
+async def job_state(jobs: Queue, job: Named) -> Response:
     """Its `outcome` is null until it has ended."""
-    return AsciiJson({name: getattr(job, name) for name in JobState.model_fields})
+    derived = {
+        "reason": (job.outcome or {}).get("reason"),
+        "steps": await jobs.store.events_named(job.id, "Step") if "workflow" in job.request else [],
+        "cost_usd": job.progress.get("spent", {}).get("cost_usd", 0.0),
+        "can_continue": job.can_continue,
+    }
+    known = vars(job) | derived
+    return AsciiJson({name: known[name] for name in JobState.model_fields})
+
+
+@router.delete("/{id}", status_code=204)
+async def delete_job(jobs: Queue, job: Named) -> None:
+    """Its copy, patch and events go too. It must have ended."""
+    await jobs.delete(job)
 
 
 class JobEvents:
@@ -151,11 +173,11 @@ class JobEvents:
         self._job = job
 
     async def follow(self, after: int) -> AsyncGenerator[list[tuple[int, bytes]], None]:
-        """It ends after the job's last event, and waits out an outage."""
+        """It ends after the job's last event or when the service stops, and waits out an outage."""
         job, quiet_polls = self._job, 0
         self._state.job_readers[job.owner] += 1
         try:
-            while not (job.ended and after >= job.events):
+            while not (job.ended and after >= job.events) and not AppStatus.should_exit:
                 rows = []
                 with suppress(Unavailable):
                     rows = await self._store.events_after(job.id, after)
@@ -199,7 +221,13 @@ async def answer_job(jobs: Queue, job: Named, body: shapes.AnswerBody) -> dict[s
 @router.post("/{id}/cancel", responses=described(JobState))
 async def cancel_job(jobs: Queue, job: Named) -> Response:
     """A running job stays `running` until its worker has stopped it. An ended one is left be."""
-    return await job_state(await jobs.cancel(job.id))
+    return await job_state(jobs, await jobs.cancel(job.id))
+
+
+@router.post("/{id}/continue", responses=described(JobState))
+async def continue_job(jobs: Queue, job: Named) -> Response:
+    """A job that reached a limit is queued again, and its limits count afresh."""
+    return await job_state(jobs, await jobs.store.carry_on(job.id))
 
 
 @router.get("/{id}/patch", **served_as("text/x-diff"))
@@ -215,8 +243,8 @@ async def job_patch(jobs: Queue, job: Named) -> Response:
 
 @router.get("/{id}/report", **served_as("text/html"))
 async def job_report(workspace: Own, jobs: Queue, job: Named) -> Response:
-    """The run report, as one page. A workflow's is that of its latest step."""
-    transcript = await asyncio.to_thread(jobs.folder(job.id).latest_transcript)
-    if transcript is None:
-        raise SetupError("There is nothing to report yet. Wait for the job to start.")
-    return await report_of(transcript, workspace)
+    """The run report, as one page. A workflow's has all of its steps."""
+    events, settings = await jobs.store.events_named(job.id, *EVENTS), workspace.settings
+    run = await asyncio.to_thread(load_job, jobs.folder(job.id).transcripts, events, settings)
+    page = await asyncio.to_thread(run_html, run, f"Job {job.id}", settings, job.title)
+    return HTMLResponse(page, headers={"Content-Security-Policy": REPORT_POLICY})
