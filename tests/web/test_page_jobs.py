@@ -1,6 +1,7 @@
 """The jobs' page in real Chromium, against the real service and the scripted model."""
 
 import json
+import signal
 import threading
 
 import pytest
@@ -22,7 +23,7 @@ def open_jobs(tab, service):
 
 def test_both_pages_sign_in_and_have_the_search_shortcut(service, tab):
     page = tab(f"{service.url}/jobs")
-    page.get_by_label("Token").fill(service.token)
+    page.get_by_label("Token", exact=True).fill(service.token)
     with page.expect_navigation():
         page.keyboard.press("Enter")
     for address in (f"{service.url}/jobs", service.url):
@@ -105,34 +106,94 @@ def test_the_keyboard_alone_submits_and_cancels_and_mistakes_say_what_to_do(serv
     shows(page, "not valid JSON", "#refusal")
 
 
-def test_a_workflow_is_sent_and_its_step_is_edited_and_approved(service, tab):
-    """The job's routes are stood in for, to see exactly what the page sends."""
-    workflow = {"steps": [{"name": "write", "approval": True}]}
-    question = {"id": "q", "kind": "approval", "text": "Approve?", "detail": "A draft."}
-    job = {"id": "one", "title": "A note", "status": "waiting", "questions": [question]}
-    page = open_jobs(tab, service)
-    page.route("**/api/jobs", lambda route: route.fulfill(json={"id": "one", "jobs": []}))
-    page.route("**/api/jobs/one", lambda route: route.fulfill(json=job))
-    page.route("**/api/jobs/one/*", lambda route: route.fulfill(body=""))
-
-    def sent_by(name):
-        def is_sending(request):
-            return request.method == "POST" and "/api/jobs" in request.url
-
-        with page.expect_request(is_sending) as request:
-            page.get_by_role("button", name=name).click()
-        return request.value.post_data_json
-
+def fill_in_workflow(page, *steps):
     page.check("[value=workflow]")
-    page.fill("[name=workflow]", json.dumps(workflow))
+    page.fill("[name=workflow]", json.dumps(steps))
+
+
+def test_a_workflow_is_shown_whole_and_its_edit_is_the_result(service, model, tab):
+    model.script("A try.", Call("Bash", command="touch made"), "Mended.", "A draft.", "Another.")
+    page = open_jobs(tab, service)
+    write, tell = {"name": "write", "check": "ls made"}, {"name": HOSTILE, "approval": True}
+    fill_in_workflow(page, write, tell)
+    page.click("#submit")
+    shows(page, "Describe what is to be done", "#refusal")
     page.fill("[name=task]", "A note")
-    page.check("[name=attended]")
-    assert sent_by("Submit") == {"workflow": workflow, "input": "A note", "attended": True}
+    page.click("#submit")
+
     page.get_by_text("Edit it first").click()
     expect(page.locator(".question textarea")).to_have_value("A draft.")
     page.fill(".question textarea", "")
     page.get_by_text("Edit it first").click()
     page.get_by_role("button", name="Approve").click()
     expect(page.locator(".question textarea:invalid")).to_be_focused()
-    page.fill(".question textarea", "Better.")
-    assert sent_by("Approve") == {"question_id": "q", "approved": True, "feedback": "Better."}
+    page.fill(".question textarea", f"Better. {HOSTILE}")
+    page.get_by_role("button", name="Approve").click()
+    story = ["step: write", "check failed", "check passed", "Finished write", f"step: {HOSTILE}"]
+    for _ in ("live", "reloaded"):
+        expect(page.locator(".workflow h2")).to_contain_text([*story, "edited and", "Result"])
+        shows(page, f"Better. {HOSTILE}", ".result")
+        shows(page, f"write → {HOSTILE}", "#standing")
+        shows(page, "Cost $", "#standing")
+        expect(page.locator("main :is(img, script)")).to_have_count(0)
+        page.reload()
+
+    page.click("#again")
+    assert json.loads(page.input_value("[name=workflow]")) == [write, tell]
+    fill_in_workflow(page, tell)
+    page.click("#submit")
+    page.get_by_role("button", name="Reject", exact=True).click()
+    for part in ("#standing", "#jobs"):
+        shows(page, "Rejected", part)
+        expect(page.locator(part)).not_to_contain_text("Failed")
+
+
+def test_a_job_is_limited_continued_and_deleted(serve, cli, model, tab):
+    cli.write(".gitignore", "*.env\n")
+    names = ["local.env", 'café "1".txt']
+    model.script(*(Call("Write", file_path=name, content="text") for name in names), "Done.")
+    service, held = serve("--permission-mode", "manual"), []
+    page = open_jobs(tab, service)
+    page.fill("[name=task]", "Write")
+    page.check("[name=attended]")
+    page.get_by_label("Turns").fill("0")
+    page.click("#submit")
+    shows(page, "Turns: ", "#refusal")
+    page.get_by_label("Turns").fill("1")
+    page.route("**/api/jobs", lambda route: held.append(route), times=1)
+    page.click("#submit")
+    shows(page, "Copying your folder", "#submit")
+    while not held:
+        page.evaluate("0")
+    held[0].continue_()
+
+    page.get_by_role("button", name="Always, for this job").click()
+    shows(page, "At its limit", "#standing")
+    page.click("#changes")
+    shows(page, "because git ignores them: local.env", "#panel")
+    page.keyboard.press("Escape")
+    page.click("#continue")
+    page.get_by_role("button", name="Yes").click()
+    shows(page, "Changed 1 file", "#standing")
+    page.click("#continue")
+    shows(page, "Done.")
+    page.click("#changes")
+    expect(page.locator("#panel summary")).to_have_text(names[1])
+    page.keyboard.press("Escape")
+
+    page.click("#delete")
+    page.get_by_role("button", name="Delete it").click()
+    shows(page, "Jobs appear here", "#jobs")
+    assert service.http.get("/api/jobs").json()["jobs"] == []
+
+
+def test_the_words_of_two_attempts_stay_apart(serve, model, tab):
+    model.script(Say("First words", pause=threading.Event()), Say("Next", pause=threading.Event()))
+    service = serve("--lease-seconds", 2)
+    page = open_jobs(tab, service)
+    page.fill("[name=task]", "Talk")
+    page.click("#submit")
+    shows(page, "First words")
+    service.stop(signal.SIGKILL)
+    service.start()
+    expect(page.locator(".reply")).to_have_text(["First words", "Next"])

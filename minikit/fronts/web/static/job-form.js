@@ -4,6 +4,7 @@ import { send } from "./api.js";
 import { byId, recall, remember } from "./dom.js";
 
 const DRAFT = "job-draft";
+const LIMITS = ["max_turns", "max_budget_usd", "max_input_tokens", "max_seconds"];
 
 export class JobForm {
   #form = byId("job-form");
@@ -23,7 +24,11 @@ export class JobForm {
     });
     this.#form.addEventListener("submit", (event) => {
       event.preventDefault();
-      this.#submit().catch((error) => this.#refuse(error.message));
+      if (this.#form.hidden || this.#form.ariaBusy === "true") return;
+      this.#setBusy(true);
+      this.#submit()
+        .catch((error) => this.#refuse(error.message))
+        .finally(() => this.#setBusy(false));
     });
   }
 
@@ -32,15 +37,28 @@ export class JobForm {
     if (isShown) this.#fields.task.focus();
   }
 
+  /** Takes the body of an earlier submission. */
+  fill({ prompt, input, workflow, ...terms }) {
+    const kind = workflow ? "workflow" : "prompt";
+    this.#restore({ ...terms, kind, task: prompt ?? input, workflow: JSON.stringify(workflow, null, 2) });
+  }
+
+  // The button is not disabled, since that would take the focus from it.
+  #setBusy(isBusy) {
+    this.#form.ariaBusy = isBusy;
+    byId("submit").textContent = isBusy ? "Copying your folder…" : "Submit";
+  }
+
   get #isWorkflow() {
     return this.#fields.kind.value === "workflow";
   }
 
-  #restore({ kind = "prompt", task = "", workflow = "", attended = false, key = newKey() }) {
+  #restore({ kind = "prompt", task = "", workflow = "", attended = false, key = newKey(), ...limits }) {
     this.#fields.kind.value = kind;
     this.#fields.task.value = task;
     this.#fields.workflow.value = workflow;
     this.#fields.attended.checked = Boolean(attended);
+    for (const name of LIMITS) this.#fields[name].value = limits[name] ?? "";
     this.#keep(key);
   }
 
@@ -61,7 +79,6 @@ export class JobForm {
   }
 
   async #submit() {
-    if (this.#form.hidden) return;
     this.#refuse("");
     const key = this.#key;
     const response = await send("api/jobs", { method: "POST", body: this.#body(), headers: { "Idempotency-Key": key } });
@@ -73,10 +90,18 @@ export class JobForm {
 
   #body() {
     const { task, attended } = this.#fields;
-    if (this.#isWorkflow) return { workflow: this.#workflow(), input: task.value, attended: attended.checked };
-    if (task.value.trim()) return { prompt: task.value, attended: attended.checked };
+    const work = this.#isWorkflow ? { workflow: this.#workflow(), input: task.value } : { prompt: task.value };
+    if (task.value.trim()) return { ...work, ...this.#limits(), attended: attended.checked };
     task.focus();
     throw new Error("The job has no task. Describe what is to be done.");
+  }
+
+  #limits() {
+    const fields = LIMITS.map((name) => this.#fields[name]);
+    const wrong = fields.find((field) => !field.validity.valid);
+    if (!wrong) return Object.fromEntries(fields.filter(({ value }) => value).map(({ name, value }) => [name, Number(value)]));
+    wrong.focus();
+    throw new Error(`${wrong.labels[0].textContent.trim()}: ${wrong.validationMessage}`);
   }
 
   #workflow() {

@@ -1,9 +1,9 @@
 // Starts the jobs' page, follows the address, and joins each control to its request.
 
-import { get, send } from "./api.js";
+import { get, post, send } from "./api.js";
 import { byId, counted, h, soon } from "./dom.js";
 import { JobForm } from "./job-form.js";
-import { Job, STATES, drawNoJob } from "./job.js";
+import { Job, STATES, drawNoJob, shownStatus } from "./job.js";
 import { complain, guarded, showConnection } from "./notices.js";
 import * as panels from "./panels.js";
 import { Place } from "./place.js";
@@ -12,7 +12,7 @@ import { Sidebar } from "./sidebar.js";
 let current = null; // the job that is shown; null while the form is
 
 const sidebar = new Sidebar({
-  load: async () => (await get("api/jobs")).jobs.map((job) => ({ ...job, modified: job.created })),
+  load: async () => (await get("api/jobs")).jobs.map((job) => ({ ...job, status: shownStatus(job), modified: job.created })),
   link: "#j=",
   states: STATES,
   empty: "Jobs appear here.",
@@ -46,21 +46,21 @@ function followAddress() {
 /** As bytes, since a patch need not be UTF-8. */
 const patchOf = async (job) => (await send(`${job.base}/patch`)).blob();
 
-const showNoChanges = () => panels.show("Changes", [h("p", "This job changed no files.")]);
+const showNoChanges = (job) => panels.show("Changes", [h("p", "This job's patch is empty."), job.leftOut]);
 
 async function showPatch(job) {
   const patch = await patchOf(job);
-  if (!patch.size) return showNoChanges();
+  if (!patch.size) return showNoChanges(job);
   const cards = await panels.diffCards(await patch.text());
   const advice = h("p.quiet", "Download the patch, then run ", h("code", `git apply ${patchName(job)}`), " in your folder.");
-  panels.show(`Changes to ${counted(cards.length, "file")}`, [advice, ...cards], { wide: true });
+  panels.show(`Changes to ${counted(cards.length, "file")}`, [advice, job.leftOut, ...cards], { wide: true });
 }
 
 const patchName = (job) => `job-${job.id}.patch`;
 
 async function downloadPatch(job) {
   const patch = await patchOf(job);
-  if (!patch.size) return showNoChanges();
+  if (!patch.size) return showNoChanges(job);
   const url = URL.createObjectURL(patch);
   h("a", { href: url, download: patchName(job) }).click();
   URL.revokeObjectURL(url);
@@ -71,12 +71,39 @@ function confirmCancel(job) {
   panels.confirm("Cancel this job?", [advice], "Cancel it", guarded(() => job.cancel()));
 }
 
+function confirmDelete(job) {
+  const remove = async () => {
+    await send(job.base, { method: "DELETE" });
+    startAfresh();
+    await sidebar.refresh();
+  };
+  panels.confirm("Delete this job?", [h("p", "Its copy, its patch and its report go for good.")], "Delete it", guarded(remove));
+}
+
+async function carryOn(job) {
+  await post(`${job.base}/continue`);
+  followAddress(); // The job's stream was closed at its end.
+}
+
+function submitAgain(job) {
+  form.fill(job.request);
+  startAfresh();
+}
+
 function startAfresh() {
   location.hash = "";
   form.setShown(true);
 }
 
-const clicks = { new: startAfresh, changes: showPatch, download: downloadPatch, cancel: confirmCancel };
+const clicks = {
+  new: startAfresh,
+  changes: showPatch,
+  download: downloadPatch,
+  cancel: confirmCancel,
+  delete: confirmDelete,
+  continue: carryOn,
+  again: submitAgain,
+};
 for (const [id, action] of Object.entries(clicks)) byId(id).addEventListener("click", guarded(() => action(current)));
 
 addEventListener("unauthorized", () => panels.askForToken(() => location.reload()));
