@@ -1,6 +1,7 @@
 """Puts the service together, listens, says where, and stops in good order."""
 
 import asyncio
+import logging
 import resource
 import signal
 import socket
@@ -15,6 +16,7 @@ from fastapi import APIRouter, FastAPI, Request
 from minikit import __version__
 from minikit.fronts.web import conversation_routes, job_routes, page, routes
 from minikit.fronts.web.errors import EVERY_ADDRESS, Access, Refusal, documented, handle_errors
+from minikit.fronts.web.event_log import DRAIN_SECONDS
 from minikit.fronts.web.users import Limits
 from minikit.fronts.web.workspace import Workspace
 from minikit.jobs.worker import Worker
@@ -25,7 +27,7 @@ health = APIRouter(responses=documented({403: routes.REFUSALS[403]}))
 # A new part of the API is a router here. Its routes take `routes.Own`, the token's workspace.
 ROUTERS = [health, routes.router, conversation_routes.router, job_routes.router, page.router]
 OPEN_FILES = 10_000  # a running conversation and its reader hold about ten
-STOPPING_SECONDS = 5  # for requests that are under way once the runs have ended
+STOPPING_SECONDS = DRAIN_SECONDS + 2  # for requests to end, a job's stream being the last
 
 
 @health.get("/healthz")
@@ -87,7 +89,15 @@ class Server(uvicorn.Server):
         for server in self.servers:
             server.close()
         await end_runs(self._workspaces)
+        logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
         await super().shutdown(sockets)
+        if self.force_exit:  # a second Ctrl-C skips the wait, but jobs must still be handed back
+            await self.lifespan.shutdown()
+
+
+def _is_not_cancellation(record: logging.LogRecord) -> bool:
+    """A request that is cut off at the end is no fault of the service's."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def serve(
