@@ -82,9 +82,9 @@ async def files(workspace: Own, q: Annotated[str, Query(max_length=200)] = "") -
 
 
 @router.get("/conversations", responses=described(shapes.Listing))
-async def conversations(workspace: Own) -> Response:
-    """The newest first, the terminal's included."""
-    return AsciiJson({"conversations": await workspace.listing()})
+async def conversations(workspace: Own, q: str = "") -> Response:
+    """The newest first, the terminal's included. `q` is words to search for, or an id's start."""
+    return AsciiJson({"conversations": await workspace.listing(q)})
 
 
 @router.post("/conversations", status_code=201)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mini_agent import Agent, is_in_use, list_conversations
+from mini_agent import Agent, is_in_use
 from minikit.common.files import read_json
 from minikit.config.settings import load_settings
 from minikit.fronts.files import FileIndex
@@ -19,6 +19,7 @@ from minikit.fronts.web.conversation import Conversation, Record, open_elsewhere
 from minikit.fronts.web.errors import Refusal, too_many
 from minikit.fronts.web.event_log import EventLog
 from minikit.fronts.web.users import Limits, User
+from minikit.host.transcript.stored import ConversationIndex, sessions_folder
 from typedefs import Block, Json, SetupError
 
 TITLE_CHARACTERS = 200
@@ -42,6 +43,9 @@ class Workspace:
         self._lock = FileLock(self._store / "lock", thread_local=False)
         self._conversations: dict[str, Conversation] = {}
         self._loading = asyncio.Lock()
+        transcripts = sessions_folder(user.folder, self.settings.environ)
+        self._stored = ConversationIndex(transcripts, user.folder)
+        self._listing = asyncio.Lock()  # so that searches do not read the same files side by side
         self._files = FileIndex(user.folder, self.settings.without_keys(user.environ))
         self._files_expire = 0.0
         self._indexing = asyncio.Lock()
@@ -109,10 +113,9 @@ class Workspace:
         if path := self._records().get(id):
             record = Record(**read_json(path))
         else:
-            stored = list_conversations(self.user.folder, environ=self.settings.environ)
-            found = next((info for info in stored if info.id == id), None)
+            found = next((info for info in self._stored.find() if info.id == id), None)
             if found is None:
-                message = "No conversation has this id. GET /api/conversations lists them."
+                message = "No conversation has this id. Choose one from the list."
                 raise Refusal(404, "not_found", message)
             record = Record(str(found.path))
         return record, EventLog.load(self._store / f"{id}.events")
@@ -120,25 +123,27 @@ class Workspace:
     def _records(self) -> dict[str, Path]:
         return {path.stem: path for path in self._store.glob("*.json")}
 
-    async def listing(self) -> list[Json]:
+    async def listing(self, query: str) -> list[Json]:
         """The newest first."""
-        own = {id for id, conversation in self._conversations.items() if conversation.is_open}
-        rows = await asyncio.to_thread(self._stored_rows, own)
+        async with self._listing:
+            own = {id for id, conversation in self._conversations.items() if conversation.is_open}
+            rows = await asyncio.to_thread(self._stored_rows, own, query)
         for row in rows:
             conversation = self._conversations.get(row["id"])
             if conversation and (conversation.is_open or conversation.is_running):
                 row["status"] = conversation.status
         return sorted(rows, key=lambda row: row["modified"], reverse=True)
 
-    def _stored_rows(self, own: set[str]) -> list[Json]:
+    def _stored_rows(self, own: set[str], query: str) -> list[Json]:
         rows = {
             id: {"id": id, "title": "", "modified": path.stat().st_mtime, "status": "idle"}
             for id, path in self._records().items()
+            if id.startswith(query)
         }
-        for info in list_conversations(self.user.folder, environ=self.settings.environ):
+        for info in self._stored.find(query):
             rows[info.id] = {
                 "id": info.id,
-                "title": " ".join(info.first_prompt[:TITLE_CHARACTERS].split()),
+                "title": " ".join(info.first_prompt[:TITLE_CHARACTERS].split()) or "Untitled",
                 "modified": info.modified,
                 "status": "elsewhere" if info.id not in own and is_in_use(info.path) else "idle",
             }

@@ -4,9 +4,11 @@ import fcntl
 import os
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from minikit.common.handover import HandoverOffer
@@ -14,9 +16,9 @@ from minikit.common.paths import claude_home, folder_name
 from minikit.common.text import without_surrogates
 from minikit.config.settings import Settings
 from minikit.host.transcript.branches import parse_line
-from minikit.host.transcript.conversation import is_prompt, typed_text
+from minikit.host.transcript.conversation import blocks_in, is_prompt, typed_text
 from minikit.host.transcript.writer import Transcript, is_uuid
-from typedefs import Serialisable, SetupError
+from typedefs import Serialisable, SetupError, text_of
 
 HANDOVER_SECONDS = 5
 MAX_REPAIRS_SHOWN = 10
@@ -55,7 +57,7 @@ def named_transcript(settings: Settings) -> Path | None:
     if settings.resume:
         return find_transcript(settings.resume, settings)
     if settings.continue_:
-        for newest in _conversations_in(_folder_of(settings), settings.cwd, limit=1):
+        for newest in ConversationIndex(_folder_of(settings), settings.cwd).find():
             return newest.path
         raise SetupError("This folder has no conversation to continue. Start one first.")
     if settings.fork_session:
@@ -135,18 +137,59 @@ def list_conversations(
 ) -> list[ConversationInfo]:
     """A project's conversations, the newest first. It reads only the head of each."""
     project = Path(cwd).resolve()
-    return _conversations_in(sessions_folder(project, environ), project, limit)
+    return list(islice(ConversationIndex(sessions_folder(project, environ), project).find(), limit))
 
 
-def _conversations_in(folder: Path, project: Path, limit: int | None) -> list[ConversationInfo]:
-    paths = [path for path in folder.glob("*.jsonl") if is_uuid(path.stem) and path.is_file()]
-    found: list[ConversationInfo] = []
-    for modified, path in sorted(((path.stat().st_mtime, path) for path in paths), reverse=True):
-        if len(found) == limit:
-            break
-        if (first_prompt := _first_prompt(path, project)) is not None:
-            found.append(ConversationInfo(path.stem, path, modified, first_prompt))
-    return found
+@dataclass
+class _Indexed:
+    """One version of a transcript. Each fact is read when it is first wanted."""
+
+    path: Path
+    project: Path
+    modified: float
+    size: int
+
+    @cached_property
+    def first_prompt(self) -> str | None:
+        return _first_prompt(self.path, self.project)
+
+    @cached_property
+    def words(self) -> str:
+        """Each word of its prompts and replies, once."""
+        words: set[str] = set()
+        with suppress(OSError), self.path.open("rb") as file:
+            for line in filter(None, map(parse_line, file)):
+                if is_prompt(line):
+                    words.update(typed_text(line).split())
+                elif line["type"] == "assistant":
+                    words.update(text_of(blocks_in(line["message"]["content"])).split())
+        return " ".join(words).casefold()
+
+    def matches(self, query: str) -> bool:
+        return self.path.stem.startswith(query) or all(word in self.words for word in query.split())
+
+
+class ConversationIndex:
+    """A project's conversations. A transcript is read again only when it has changed."""
+
+    def __init__(self, folder: Path, project: Path) -> None:
+        self._folder = folder
+        self._project = project
+        self._known: dict[Path, _Indexed] = {}
+
+    def find(self, query: str = "") -> Iterator[ConversationInfo]:
+        """Those with all of these words, or whose id begins so, the newest first. It blocks."""
+        entries = {}
+        for path in self._folder.glob("*.jsonl"):
+            if is_uuid(path.stem) and path.is_file():
+                status = path.stat()
+                latest = _Indexed(path, self._project, status.st_mtime, status.st_size)
+                entries[path] = self._known[path] if self._known.get(path) == latest else latest
+        self._known = entries
+        for path in sorted(entries, key=lambda path: (entries[path].modified, path), reverse=True):
+            entry = entries[path]
+            if entry.first_prompt is not None and entry.matches(query.strip().casefold()):
+                yield ConversationInfo(path.stem, path, entry.modified, entry.first_prompt)
 
 
 def is_in_use(transcript: Path) -> bool:
@@ -160,7 +203,7 @@ def is_in_use(transcript: Path) -> bool:
 
 
 def _first_prompt(path: Path, cwd: Path) -> str | None:
-    """None if the file holds no conversation of `cwd`; empty if its prompt cannot be told."""
+    """None if the file holds no conversation of `cwd`; empty if no prompt has words."""
     try:
         with path.open("rb") as file:
             # A long line is read to its end, because its folder comes after its message.
@@ -173,8 +216,8 @@ def _first_prompt(path: Path, cwd: Path) -> str | None:
         if line and not line.get("isSidechain"):
             if _is_other_project(line.get("cwd"), cwd):
                 return None
-            if is_prompt(line):
-                return typed_text(line)
+            if is_prompt(line) and (text := typed_text(line)).strip():
+                return text
             has_messages = True
     return "" if has_messages else None
 

@@ -174,7 +174,7 @@ for (const starter of byId("starters").children) {
 }
 
 addEventListener("keydown", (event) => {
-  if (event.defaultPrevented || event.isComposing || byId("panel").open) return;
+  if (event.defaultPrevented || event.isComposing || event.repeat || byId("panel").open) return;
   if (event.key === "Escape" && !byId("stop").hidden) byId("stop").click();
 });
 
