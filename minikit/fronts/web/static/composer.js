@@ -30,13 +30,13 @@ export class Composer {
     this.#set(recall(`draft:${key}`) ?? "", recall(`images:${key}`) ?? []);
   }
 
-  /** Keeps the present draft under another key. */
+  /** Keeps the present draft under another key, before any that is there already. */
   moveTo(key) {
     const [text, images] = [this.#entry.value, this.#images];
     remember(`draft:${this.#key}`, "");
     remember(`images:${this.#key}`, []);
-    this.#key = key;
-    this.#set(text, images);
+    this.open(key);
+    this.#set([text, this.#entry.value].filter(Boolean).join("\n"), [...images, ...this.#images]);
   }
 
   /** Puts the text before whatever is being written. */
