@@ -79,7 +79,6 @@ function startAfresh() {
 const clicks = { new: startAfresh, changes: showPatch, download: downloadPatch, cancel: confirmCancel };
 for (const [id, action] of Object.entries(clicks)) byId(id).addEventListener("click", guarded(() => action(current)));
 
-addEventListener("unauthorized", () => panels.askForToken(() => location.reload()));
 addEventListener("hashchange", followAddress);
 followAddress();
 sidebar.refresh();

@@ -1,6 +1,6 @@
-// What opens over the conversation: its changes, its context and cost, the model, and signing in.
+// What opens over the conversation: its changes, its context and cost, and the model.
 
-import { get, render, setToken } from "./api.js";
+import { get, render } from "./api.js";
 import { button, byId, counted, h, showRendered, table } from "./dom.js";
 
 const dialog = byId("panel");
@@ -74,18 +74,6 @@ export function askForModel(current, names, accept) {
   const field = h("input", { list: "models", placeholder: current, "aria-label": "Model", required: true });
   const options = h("datalist", { id: "models" }, names.map((value) => h("option", { value })));
   ask("Model", "Choose a model, or type any name. The conversation is kept.", field, "Use", accept, options);
-}
-
-/** `onSignedIn` is called once the service has accepted the token. */
-export function askForToken(onSignedIn) {
-  if (dialog.open && dialog.querySelector("[type=password]")) return;
-  const field = h("input", { type: "password", "aria-label": "Token", required: true });
-  const advice = "This page needs the service's token. Open the address that it printed when it started, or paste the token here.";
-  ask("Sign in", advice, field, "Sign in", async (token) => {
-    setToken(token);
-    await get("api/info");
-    onSignedIn();
-  });
 }
 
 /** Closes, then calls `action`, if the button with `label` is pressed. */
