@@ -125,6 +125,7 @@ class Info(BaseModel):
     user: str
     folder: str
     version: str
+    stamp: str = Field(description="Send it as Mini-Agent-Stamp to get 409 once it has changed.")
     model: str | None
     problem: str | None = Field(description="What must be set up before a conversation can begin.")
     permission_mode: str | None
