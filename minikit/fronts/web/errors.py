@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -21,6 +21,8 @@ from minikit.common.addresses import LOOPBACK
 from minikit.fronts.web.users import User, user_with
 
 EVERY_ADDRESS = ("0.0.0.0", "::")
+STAMP_HEADER = "Mini-Agent-Stamp"  # the page sends it with every request
+NO_PAGE = "There is no page here. Open the address that the service printed when it started."
 
 
 class Problem(BaseModel):
@@ -46,7 +48,10 @@ class Refusal(HTTPException):
         super().__init__(status, message, headers)
         self.code = code
 
-    def response(self) -> AsciiJson:
+    def response(self, asked_with: Headers) -> Response:
+        if "upgrade-insecure-requests" in asked_with:  # a browser was pointed at this address
+            words = NO_PAGE if self.status_code in (401, 404, 405) else self.detail
+            return PlainTextResponse(words, self.status_code, self.headers)
         problem = {"code": self.code, "message": self.detail}
         return AsciiJson({"error": problem}, self.status_code, self.headers)
 
@@ -61,7 +66,7 @@ def documented(reasons: Mapping[int, str]) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": ErrorBody, "description": why} for status, why in reasons.items()}
 
 
-def refusal_for(error: Exception) -> Refusal:
+def refusal_for(error: Exception, is_for_page: bool) -> Refusal:
     match error:
         case Refusal():
             return error
@@ -69,6 +74,11 @@ def refusal_for(error: Exception) -> Refusal:
             return Refusal(409, "busy", str(error))
         case SetupError():
             return Refusal(409, "setup_error", str(error))
+        case RequestValidationError() if is_for_page:
+            # A body that may take several shapes also has the faults of those that were not meant.
+            fault = min(error.errors(), key=lambda e: e["type"] in ("missing", "extra_forbidden"))
+            message = f"{fault['input']!r:.80} is not a valid {fault['loc'][-1]}. Correct it."
+            return Refusal(422, "invalid_request", message)
         case RequestValidationError():
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:3])
             return Refusal(422, "invalid_request", f"{'; '.join(faults)}. See /openapi.json.")
@@ -80,8 +90,8 @@ def refusal_for(error: Exception) -> Refusal:
 
 
 def handle_errors(app: FastAPI) -> None:
-    async def respond(_: Request, error: Exception) -> AsciiJson:
-        return refusal_for(error).response()
+    async def respond(request: Request, error: Exception) -> Response:
+        return refusal_for(error, STAMP_HEADER in request.headers).response(request.headers)
 
     for kind in (HTTPException, RequestValidationError, SetupError, Exception):
         app.add_exception_handler(kind, respond)
@@ -106,7 +116,7 @@ class Access:
                 authenticate(headers.get("authorization", ""), self.users)
             self._check_size(int(headers.get("content-length", 0)))
         except Refusal as refusal:
-            return await refusal.response()(scope, receive, send)
+            return await refusal.response(headers)(scope, receive, send)
         return await self.app(scope, self._counting(receive), send)
 
     def _check_site(self, headers: Headers) -> None:

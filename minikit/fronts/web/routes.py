@@ -9,12 +9,10 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
 
-from mini_agent import SetupError
 from minikit import __version__
 from minikit.config.settings import PERMISSION_MODES
 from minikit.fronts.web import shapes
-from minikit.fronts.web.conversation import expected_state
-from minikit.fronts.web.errors import AsciiJson, authenticate, documented
+from minikit.fronts.web.errors import STAMP_HEADER, AsciiJson, Refusal, authenticate, documented
 from minikit.fronts.web.shapes import described
 from minikit.fronts.web.workspace import Workspace
 from minikit.report.page import report_html
@@ -24,7 +22,7 @@ REFUSALS = {
     401: "The token is missing or wrong.",
     403: "The Host or the Origin is foreign.",
     404: "This user has no such thing.",
-    409: "It is busy or open elsewhere, or the set-up must be mended.",
+    409: "It is busy, open elsewhere or changed, or the set-up must be mended.",
     413: "The body is too large.",
     422: "The request does not fit this description.",
     429: "A limit is reached.",
@@ -40,7 +38,11 @@ async def guard(
     """The dependency of every route that needs a token. Identity comes from that alone."""
     workspaces: dict[str, Workspace] = request.app.state.workspaces
     users = [workspace.user for workspace in workspaces.values()]
-    return workspaces[authenticate(request.headers.get("authorization", ""), users).name]
+    workspace = workspaces[authenticate(request.headers.get("authorization", ""), users).name]
+    if request.headers.get(STAMP_HEADER, workspace.stamp) != workspace.stamp:
+        message = "The service was started again with another set-up. Look, and then try again."
+        raise Refusal(409, "service_changed", message)
+    return workspace
 
 
 Own = Annotated[Workspace, Depends(guard)]
@@ -57,20 +59,15 @@ router = APIRouter(prefix="/api", responses=documented(REFUSALS))
 @router.get("/info", responses=described(shapes.Info))
 async def info(workspace: Own) -> Response:
     """Who the token stands for, and what a new conversation would start with."""
-    try:
-        agent = await asyncio.to_thread(workspace.new_agent, {})
-        state = await asyncio.to_thread(expected_state, agent, workspace.user.options)
-        set_up = {"model": state.model, "permission_mode": state.permission_mode, "problem": None}
-    except SetupError as error:
-        set_up = {"model": None, "permission_mode": None, "problem": str(error)}
     return AsciiJson(
         {
             "user": workspace.user.name,
             "folder": str(workspace.user.folder),
             "version": __version__,
+            "stamp": workspace.stamp,
             "modes": [mode for mode in PERMISSION_MODES if mode != "default"],  # which is manual
             "limits": asdict(workspace.limits),
-            **set_up,
+            **await asyncio.to_thread(workspace.set_up),
         }
     )
 

@@ -129,10 +129,8 @@ def serve(
     name = "127.0.0.1" if host in EVERY_ADDRESS else f"[{host}]" if ":" in host else host
     print(f"http://{name}:{listener.getsockname()[1]}/{fragment}", flush=True)
     print("Open that address in a browser. Ctrl-C stops the service.", file=sys.stderr)
-    try:
-        workspaces[0].new_agent({})
-    except SetupError as error:
-        print(f"mini-agent-serve: {error} Then start the service again.", file=sys.stderr)
+    if problem := workspaces[0].set_up()["problem"]:
+        print(f"mini-agent-serve: {problem} Then start the service again.", file=sys.stderr)
     server.run([listener])
 
 

@@ -6,16 +6,18 @@ import logging
 import os
 import tempfile
 import time
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from mini_agent import Agent, is_in_use
-from minikit.common.files import read_json
+from minikit import __version__
+from minikit.common.files import read_json, write_text
 from minikit.config.settings import load_settings
 from minikit.fronts.files import FileIndex
-from minikit.fronts.web.conversation import Conversation, Record, open_elsewhere
+from minikit.fronts.web.conversation import Conversation, Record, expected_state, open_elsewhere
 from minikit.fronts.web.errors import Refusal, too_many
 from minikit.fronts.web.event_log import EventLog
 from minikit.fronts.web.users import Limits, User
@@ -36,6 +38,7 @@ class Workspace:
     def __init__(self, user: User, limits: Limits) -> None:
         self.user = user
         self.limits = limits
+        self.stamp = ""  # until the store is claimed
         self.settings = load_settings(user.folder, user.environ, {})
         self._secrets = self.settings.masks_for_keys()
         project = hashlib.sha256(os.fsencode(user.folder)).hexdigest()[:16]
@@ -59,6 +62,7 @@ class Workspace:
             self._store.mkdir(0o700, parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
             self._prune_logs()
+            self._make_stamp()
         except Timeout:
             raise SetupError(
                 f"Another service is serving {self.user.folder}. End it, or give another --data."
@@ -67,6 +71,14 @@ class Workspace:
             raise SetupError(
                 f"Cannot write in {self._store}: {error.strerror}. Give another --data."
             ) from error
+
+    def _make_stamp(self) -> None:
+        """It outlasts a restart, unless the user, folder, store, set-up or version is another."""
+        store_id = self._store / "id"
+        if not store_id.exists():
+            write_text(store_id, uuid.uuid4().hex)
+        facts = [self.user.name, store_id.read_bytes(), self.set_up(), __version__]
+        self.stamp = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
     def _prune_logs(self) -> None:
         """A log is made again from its transcript when it is next wanted."""
@@ -86,6 +98,14 @@ class Workspace:
         """Checks the set-up, and blocks. Unattended, so that a missing model is an error."""
         options: Json = {**self.user.options, **choices, "attended": False}
         return Agent(**options)
+
+    def set_up(self) -> Json:
+        """What a new conversation would start with, or why none can. It blocks."""
+        try:
+            state = expected_state(self.new_agent({}), self.user.options)
+        except SetupError as error:
+            return {"model": None, "permission_mode": None, "problem": str(error)}
+        return {"model": state.model, "permission_mode": state.permission_mode, "problem": None}
 
     async def create(self, choices: Json) -> str:
         def create() -> str:

@@ -1,7 +1,12 @@
-// Requests to the service, with the token.
+// Requests to the service, as this tab's user.
+// The browser keeps a token for each user, and the latest one for tabs that have no user yet.
 
-const TOKEN_KEY = "mini-agent-token";
+export const LATEST_TOKEN = "mini-agent-token";
 const UNREACHABLE = "The service cannot be reached. Check that it is running, and try again.";
+const SIGNED_OUT = "You are not signed in. Open the address that the service printed, or your own link.";
+const OUTDATED = ["unauthorized", "service_changed", "unknown_event"];
+
+let stamp = ""; // of the user and the service that this page was drawn for
 
 class ApiError extends Error {
   /** `status` is 0 if no answer came. */
@@ -11,12 +16,14 @@ class ApiError extends Error {
   }
 }
 
-export const setToken = (token) => localStorage.setItem(TOKEN_KEY, token);
+export const setStamp = (value) => (stamp = value);
 
-/** Gives the response, or throws an ApiError. A refused token also fires "unauthorized" on window. */
-export async function send(url, { method = "GET", body, headers = {}, signal } = {}) {
-  const token = (localStorage.getItem(TOKEN_KEY) ?? "").replace(/[^ -~]/g, "");
-  const sent = { Authorization: `Bearer ${token}`, ...headers };
+export const tokenKey = () => [LATEST_TOKEN, sessionStorage.getItem("user")].filter(Boolean).join(":");
+
+/** Gives the response, or throws an ApiError. If the page no longer fits the service, "outdated" fires on window. */
+export async function send(url, { method = "GET", body, headers = {}, signal, token = localStorage.getItem(tokenKey()) } = {}) {
+  const sent = { Authorization: `Bearer ${(token ?? "").replace(/[^ -~]/g, "")}`, ...headers };
+  if (stamp) sent["Mini-Agent-Stamp"] = stamp;
   if (body) sent["Content-Type"] = "application/json";
   let response;
   try {
@@ -25,8 +32,9 @@ export async function send(url, { method = "GET", body, headers = {}, signal } =
     throw new ApiError(UNREACHABLE, 0);
   }
   if (response.ok) return response;
-  if (response.status === 401) dispatchEvent(new Event("unauthorized"));
   const answer = await response.json().catch(() => null);
+  if (OUTDATED.includes(answer?.error?.code)) dispatchEvent(new Event("outdated"));
+  if (response.status === 401) throw new ApiError(SIGNED_OUT, 401);
   const fallback = `The service answered ${response.status}. Look at its log, and try again.`;
   throw new ApiError(answer?.error?.message ?? fallback, response.status);
 }
@@ -36,7 +44,7 @@ async function json(url, options) {
   return text ? JSON.parse(text) : null;
 }
 
-export const get = (url) => json(url);
+export const get = (url, options) => json(url, options);
 export const post = (url, body = {}) => json(url, { method: "POST", body });
 export const patch = (url, body) => json(url, { method: "PATCH", body });
 

@@ -1,6 +1,6 @@
 // Starts the page, follows the address, and joins each control to its request.
 
-import { get, patch, post, setToken } from "./api.js";
+import { patch, post } from "./api.js";
 import { Composer } from "./composer.js";
 import { drawControls } from "./controls.js";
 import { Conversation } from "./conversation.js";
@@ -8,11 +8,9 @@ import { byId, h, soon } from "./dom.js";
 import { complain, guarded, showConnection } from "./notices.js";
 import * as panels from "./panels.js";
 import { Place } from "./place.js";
+import { info } from "./session.js";
 import { Sidebar } from "./sidebar.js";
 
-const RETRY = 2000; // milliseconds
-
-let info = null; // about the user and the service
 let current = null; // the conversation that is shown; null on the first screen
 let creation = null; // the request for a new conversation, while it is under way
 let task = ""; // what the page is waiting for, other than a run
@@ -20,7 +18,7 @@ let task = ""; // what the page is waiting for, other than a run
 const sidebar = new Sidebar();
 const place = new Place(byId("scroller"), byId("timeline"), byId("latest"));
 const composer = new Composer({ submit, complain, commands: async () => (await conversation()).commands() });
-const draw = () => info && drawControls(info, current, task);
+const draw = () => drawControls(info, current, task);
 
 const conversationHost = {
   changed: draw,
@@ -61,39 +59,21 @@ async function conversation(settings = {}) {
   return current;
 }
 
-async function followAddress() {
-  const fragment = new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B"));
-  const id = fragment.get("c") ?? (fragment.has("token") ? current?.id : "") ?? "";
-  if (fragment.has("token")) {
-    setToken(fragment.get("token"));
-    history.replaceState(null, "", id ? `#c=${id}` : location.pathname);
-    byId("panel").close();
-    info = null;
-  }
-  if (!info && !(await loadInfo())) return;
+function followAddress() {
+  const id = new URLSearchParams(location.hash.slice(1)).get("c") ?? "";
   complain(null);
   open(id);
   composer.open(id);
   if (matchMedia("(hover: hover)").matches || !id) composer.focus();
 }
 
-async function loadInfo() {
-  try {
-    info = await get("api/info");
-  } catch (error) {
-    if (error.status === 401) return false;
-    showConnection(`Reconnecting… ${error.message}`);
-    setTimeout(followAddress, RETRY);
-    return false;
-  }
+function drawInfo() {
   const name = info.folder.split("/").at(-1);
   byId("project").textContent = name;
   byId("folder").textContent = name;
   byId("folder").title = info.folder;
   byId("setup").textContent = info.problem ? `${info.problem} Then start the service again.` : "";
   byId("setup").hidden = !info.problem;
-  sidebar.refresh();
-  return true;
 }
 
 function startAfresh() {
@@ -178,11 +158,7 @@ addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !byId("stop").hidden) byId("stop").click();
 });
 
-addEventListener("unauthorized", () =>
-  panels.askForToken(() => {
-    info = null;
-    followAddress();
-  }),
-);
 addEventListener("hashchange", followAddress);
+drawInfo();
 followAddress();
+sidebar.refresh();

@@ -60,13 +60,15 @@ export function soon(action, milliseconds) {
   };
 }
 
-/** Keeps a value for this tab, across reloads. It is dropped if the browser has no room. */
+const ofUser = (key) => `${sessionStorage.getItem("user")}:${key}`;
+
+/** Keeps a value for this tab and its user, across reloads. It is dropped if the browser has no room. */
 export function remember(key, value) {
   try {
-    sessionStorage.setItem(key, JSON.stringify(value));
+    sessionStorage.setItem(ofUser(key), JSON.stringify(value));
   } catch {
-    sessionStorage.removeItem(key);
+    sessionStorage.removeItem(ofUser(key));
   }
 }
 
-export const recall = (key) => JSON.parse(sessionStorage.getItem(key));
+export const recall = (key) => JSON.parse(sessionStorage.getItem(ofUser(key)));

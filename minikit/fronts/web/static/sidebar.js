@@ -2,6 +2,7 @@
 
 import { get } from "./api.js";
 import { byId, h, soon } from "./dom.js";
+import "./session.js";
 
 const POLL = 4000; // milliseconds; a tab's one stream is for the conversation that it shows
 const CONVERSATIONS = {
