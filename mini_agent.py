@@ -45,7 +45,12 @@ from minikit.host.runs import ENCLOSING_AGENTS, INTERRUPTED, Work
 from minikit.host.secrets.calls import explanation, unmasking
 from minikit.host.session import Session
 from minikit.host.transcript import pending
-from minikit.host.transcript.stored import ConversationInfo, is_in_use, list_conversations
+from minikit.host.transcript.stored import (
+    ConversationIndex,
+    ConversationInfo,
+    is_in_use,
+    list_conversations,
+)
 from minikit.host.transcript.writer import Transcript, WriteError
 from minikit.models.model import Model
 from minikit.prompts import prompt
@@ -106,7 +111,7 @@ __all__ = [  # noqa: RUF022
     "Agent", "run_agent", "doctor", "list_conversations", "enclosing_agents", "Options",
     "SetupError", "BusyError", "Outcome", "Changes", "Usage", "State", "Operation",
     "ToolCall", "ToolResult", "EndRun", "Question", "Answer",
-    "Command", "ContextUse", "ConversationInfo", "Undone", "is_in_use",
+    "Command", "ContextUse", "ConversationIndex", "ConversationInfo", "Undone", "is_in_use",
     "Event", "RunStarted", "Prompted", "RequestStarted", "TextDelta", "ThinkingDelta", "Replied",
     "Retrying", "ToolStarted", "CommandStarted", "ToolProgress", "ToolFinished", "Blocked",
     "Asked", "Answered", "Reminder", "Notice", "Compacted", "Progress", "FromSubagent",
