@@ -29,7 +29,7 @@ def store(folder, prompt, reply="Done."):
 
 def test_a_search_reads_only_the_transcripts_that_have_changed(tmp_path):
     path = store(tmp_path, "Which street?", "Große Allee")
-    index = ConversationIndex(tmp_path, tmp_path)
+    index = ConversationIndex(tmp_path, folder=tmp_path)
 
     def finds(query):
         return [info.path for info in index.find(query)] == [path]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mini_agent import Agent, is_in_use
+from mini_agent import Agent, ConversationIndex, is_in_use
 from minikit import __version__
 from minikit.common.files import read_json, write_text
 from minikit.config.settings import load_settings
@@ -21,7 +21,6 @@ from minikit.fronts.web.conversation import Conversation, Record, expected_state
 from minikit.fronts.web.errors import Refusal, too_many
 from minikit.fronts.web.event_log import EventLog
 from minikit.fronts.web.users import Limits, User
-from minikit.host.transcript.stored import ConversationIndex, sessions_folder
 from typedefs import Block, Json, SetupError
 
 TITLE_CHARACTERS = 200
@@ -46,8 +45,7 @@ class Workspace:
         self._lock = FileLock(self._store / "lock", thread_local=False)
         self._conversations: dict[str, Conversation] = {}
         self._loading = asyncio.Lock()
-        transcripts = sessions_folder(user.folder, self.settings.environ)
-        self._stored = ConversationIndex(transcripts, user.folder)
+        self._stored = ConversationIndex(user.folder, self.settings.environ)
         self._listing = asyncio.Lock()  # so that searches do not read the same files side by side
         self._files = FileIndex(user.folder, self.settings.without_keys(user.environ))
         self._files_expire = 0.0

@@ -57,7 +57,7 @@ def named_transcript(settings: Settings) -> Path | None:
     if settings.resume:
         return find_transcript(settings.resume, settings)
     if settings.continue_:
-        for newest in ConversationIndex(_folder_of(settings), settings.cwd).find():
+        for newest in ConversationIndex(settings.cwd, folder=_folder_of(settings)).find():
             return newest.path
         raise SetupError("This folder has no conversation to continue. Start one first.")
     if settings.fork_session:
@@ -136,8 +136,7 @@ def list_conversations(
     cwd: str | Path = ".", *, limit: int | None = None, environ: Mapping[str, str] = os.environ
 ) -> list[ConversationInfo]:
     """A project's conversations, the newest first. It reads only the head of each."""
-    project = Path(cwd).resolve()
-    return list(islice(ConversationIndex(sessions_folder(project, environ), project).find(), limit))
+    return list(islice(ConversationIndex(cwd, environ=environ).find(), limit))
 
 
 @dataclass
@@ -172,9 +171,11 @@ class _Indexed:
 class ConversationIndex:
     """A project's conversations. A transcript is read again only when it has changed."""
 
-    def __init__(self, folder: Path, project: Path) -> None:
-        self._folder = folder
-        self._project = project
+    def __init__(
+        self, cwd: str | Path, environ: Mapping[str, str] = os.environ, folder: Path | None = None
+    ) -> None:
+        self._project = Path(cwd).resolve()
+        self._folder = folder or sessions_folder(self._project, environ)
         self._known: dict[Path, _Indexed] = {}
 
     def find(self, query: str = "") -> Iterator[ConversationInfo]:
