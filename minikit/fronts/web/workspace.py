@@ -6,16 +6,18 @@ import logging
 import os
 import tempfile
 import time
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mini_agent import Agent, is_in_use, list_conversations
-from minikit.common.files import read_json
+from mini_agent import Agent, ConversationIndex, is_in_use
+from minikit import __version__
+from minikit.common.files import read_json, write_text
 from minikit.config.settings import load_settings
 from minikit.fronts.files import FileIndex
-from minikit.fronts.web.conversation import Conversation, Record, open_elsewhere
+from minikit.fronts.web.conversation import Conversation, Record, expected_state, open_elsewhere
 from minikit.fronts.web.errors import Refusal, too_many
 from minikit.fronts.web.event_log import EventLog
 from minikit.fronts.web.users import Limits, User
@@ -35,6 +37,7 @@ class Workspace:
     def __init__(self, user: User, limits: Limits) -> None:
         self.user = user
         self.limits = limits
+        self.stamp = ""  # until the store is claimed
         self.settings = load_settings(user.folder, user.environ, {})
         self._secrets = self.settings.masks_for_keys()
         project = hashlib.sha256(os.fsencode(user.folder)).hexdigest()[:16]
@@ -42,6 +45,8 @@ class Workspace:
         self._lock = FileLock(self._store / "lock", thread_local=False)
         self._conversations: dict[str, Conversation] = {}
         self._loading = asyncio.Lock()
+        self._stored = ConversationIndex(user.folder, self.settings.environ)
+        self._listing = asyncio.Lock()  # so that searches do not read the same files side by side
         self._files = FileIndex(user.folder, self.settings.without_keys(user.environ))
         self._files_expire = 0.0
         self._indexing = asyncio.Lock()
@@ -55,6 +60,7 @@ class Workspace:
             self._store.mkdir(0o700, parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
             self._prune_logs()
+            self._make_stamp()
         except Timeout:
             raise SetupError(
                 f"Another service is serving {self.user.folder}. End it, or give another --data."
@@ -63,6 +69,14 @@ class Workspace:
             raise SetupError(
                 f"Cannot write in {self._store}: {error.strerror}. Give another --data."
             ) from error
+
+    def _make_stamp(self) -> None:
+        """It outlasts a restart, unless the user, folder, store, set-up or version is another."""
+        store_id = self._store / "id"
+        if not store_id.exists():
+            write_text(store_id, uuid.uuid4().hex)
+        facts = [self.user.name, store_id.read_bytes(), self.set_up(), __version__]
+        self.stamp = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
     def _prune_logs(self) -> None:
         """A log is made again from its transcript when it is next wanted."""
@@ -82,6 +96,14 @@ class Workspace:
         """Checks the set-up, and blocks. Unattended, so that a missing model is an error."""
         options: Json = {**self.user.options, **choices, "attended": False}
         return Agent(**options)
+
+    def set_up(self) -> Json:
+        """What a new conversation would start with, or why none can. It blocks."""
+        try:
+            state = expected_state(self.new_agent({}), self.user.options)
+        except SetupError as error:
+            return {"model": None, "permission_mode": None, "problem": str(error)}
+        return {"model": state.model, "permission_mode": state.permission_mode, "problem": None}
 
     async def create(self, choices: Json) -> str:
         def create() -> str:
@@ -109,10 +131,9 @@ class Workspace:
         if path := self._records().get(id):
             record = Record(**read_json(path))
         else:
-            stored = list_conversations(self.user.folder, environ=self.settings.environ)
-            found = next((info for info in stored if info.id == id), None)
+            found = next((info for info in self._stored.find() if info.id == id), None)
             if found is None:
-                message = "No conversation has this id. GET /api/conversations lists them."
+                message = "No conversation has this id. Choose one from the list."
                 raise Refusal(404, "not_found", message)
             record = Record(str(found.path))
         return record, EventLog.load(self._store / f"{id}.events")
@@ -120,25 +141,27 @@ class Workspace:
     def _records(self) -> dict[str, Path]:
         return {path.stem: path for path in self._store.glob("*.json")}
 
-    async def listing(self) -> list[Json]:
+    async def listing(self, query: str) -> list[Json]:
         """The newest first."""
-        own = {id for id, conversation in self._conversations.items() if conversation.is_open}
-        rows = await asyncio.to_thread(self._stored_rows, own)
+        async with self._listing:
+            own = {id for id, conversation in self._conversations.items() if conversation.is_open}
+            rows = await asyncio.to_thread(self._stored_rows, own, query)
         for row in rows:
             conversation = self._conversations.get(row["id"])
             if conversation and (conversation.is_open or conversation.is_running):
                 row["status"] = conversation.status
         return sorted(rows, key=lambda row: row["modified"], reverse=True)
 
-    def _stored_rows(self, own: set[str]) -> list[Json]:
+    def _stored_rows(self, own: set[str], query: str) -> list[Json]:
         rows = {
             id: {"id": id, "title": "", "modified": path.stat().st_mtime, "status": "idle"}
             for id, path in self._records().items()
+            if id.startswith(query)
         }
-        for info in list_conversations(self.user.folder, environ=self.settings.environ):
+        for info in self._stored.find(query):
             rows[info.id] = {
                 "id": info.id,
-                "title": " ".join(info.first_prompt[:TITLE_CHARACTERS].split()),
+                "title": " ".join(info.first_prompt[:TITLE_CHARACTERS].split()) or "Untitled",
                 "modified": info.modified,
                 "status": "elsewhere" if info.id not in own and is_in_use(info.path) else "idle",
             }

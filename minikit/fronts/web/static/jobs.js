@@ -106,7 +106,6 @@ const clicks = {
 };
 for (const [id, action] of Object.entries(clicks)) byId(id).addEventListener("click", guarded(() => action(current)));
 
-addEventListener("unauthorized", () => panels.askForToken(() => location.reload()));
 addEventListener("hashchange", followAddress);
 followAddress();
 sidebar.refresh();
