@@ -46,6 +46,7 @@ from minikit.host.secrets.calls import explanation, unmasking
 from minikit.host.session import Session
 from minikit.host.transcript import pending
 from minikit.host.transcript.stored import ConversationInfo, is_in_use, list_conversations
+from minikit.host.transcript.turns import is_in_plan_mode
 from minikit.host.transcript.writer import Transcript, WriteError
 from minikit.models.model import Model
 from minikit.prompts import prompt
@@ -94,9 +95,11 @@ from typedefs import (
     ToolResult,
     ToolStarted,
     Usage,
+    UserCommand,
     blocks_of,
     text_block,
     text_of,
+    typed_in,
 )  # fmt: skip
 
 if TYPE_CHECKING:
@@ -106,11 +109,11 @@ __all__ = [  # noqa: RUF022
     "Agent", "run_agent", "doctor", "list_conversations", "enclosing_agents", "Options",
     "SetupError", "BusyError", "Outcome", "Changes", "Usage", "State", "Operation",
     "ToolCall", "ToolResult", "EndRun", "Question", "Answer",
-    "Command", "ContextUse", "ConversationInfo", "Undone", "is_in_use",
+    "Command", "ContextUse", "ConversationInfo", "Undone", "is_in_use", "is_in_plan_mode",
     "Event", "RunStarted", "Prompted", "RequestStarted", "TextDelta", "ThinkingDelta", "Replied",
     "Retrying", "ToolStarted", "CommandStarted", "ToolProgress", "ToolFinished", "Blocked",
     "Asked", "Answered", "Reminder", "Notice", "Compacted", "Progress", "FromSubagent",
-    "StateChanged", "Finished",
+    "UserCommand", "StateChanged", "Finished",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -193,9 +196,9 @@ async def run_turn(session: Session, task: list[Block], execute_tools: bool | No
     except (ModelError, WriteError) as error:
         outcome = Outcome.of_failure(error)
     except asyncio.CancelledError:
-        pending.note_interruption(env.transcript)
+        pending.note_interruption(env.transcript, env.emit)
     except TimeoutError:
-        pending.note_interruption(env.transcript)
+        pending.note_interruption(env.transcript, env.emit)
         if not (seconds and deadline.expired()):
             raise
         outcome = env.run.budget.reached("max_seconds", seconds)
@@ -272,8 +275,13 @@ async def add_task(env: Env, task: list[Block]) -> Outcome | None:
     """A task is a prompt, results for paused calls, both or neither. None if the loop can start."""
     session, transcript = env.session, env.transcript
     words = pending.take_supplied_results(transcript, task)
-    if words or not transcript.pending_calls:
-        await add_steering(env, steered=False)  # what came too late for the last run
+    waiting = session.waiting
+    has_prompt = any(each.is_prompt for each in waiting.words)
+    while waiting.words and (words or has_prompt or not transcript.pending_calls):
+        if refusal := await add_waiting(env, steered=False):
+            if has_prompt and not (words or waiting.words):
+                return refusal  # of the prompt that this run was started for
+            env.emit(Blocked(refusal.text))
     if words and (refusal := await add_prompt(env, words, steered=False)):
         return refusal
     if not transcript.has_work:
@@ -283,34 +291,42 @@ async def add_task(env: Env, task: list[Block]) -> Outcome | None:
     return None
 
 
-async def add_steering(env: Env, steered: bool = True) -> bool:
+async def add_steering(env: Env) -> bool:
     """Add the words given to `Agent.steer`. Whether any got past the hooks."""
-    waiting, is_added = env.session.runs.steering, False
-    while waiting and not env.lineage:
-        words = waiting[0]
-        if refusal := await add_prompt(env, words, steered):
+    is_added = False
+    while env.session.waiting.words and not env.lineage:
+        if refusal := await add_waiting(env, steered=True):
             env.emit(Blocked(refusal.text))
         is_added = is_added or not refusal
-        if waiting and waiting[0] is words:
-            waiting.popleft()  # only now, so that an interrupt does not lose it
-        env.session.announce_state()
     return is_added
 
 
-async def add_prompt(env: Env, words: list[Block], steered: bool) -> Outcome | None:
+async def add_waiting(env: Env, steered: bool) -> Outcome | None:
+    session, words = env.session, env.session.waiting.words[0]
+    task = await commands.attached_to(session, words.content) if words.is_prompt else words.content
+    refusal = await add_prompt(env, task, steered, words.id)
+    session.waiting.remove(words)  # only now, so that neither a stop nor a crash loses them
+    session.announce_state()
+    return refusal
+
+
+async def add_prompt(
+    env: Env, words: list[Block], steered: bool, id: str | None = None
+) -> Outcome | None:
     """Hooks, then any /command's expansion, then the transcript. An outcome if it is refused."""
     verdict = await env.hooks.fire("UserPromptSubmit", prompt=text_of(words))
     if verdict.blocks or verdict.halt:
         return Outcome("blocked", verdict.halt or verdict.reason, reason="hook")
     pending.settle_calls(env.transcript, env.emit, moving_on=True)
-    typed = text_of(words[:1])
+    text = text_of(words[:1])
     try:
-        expanded = await expand_command(env, typed)
+        text = await expand_command(env, text) or text
     except SetupError as error:
         return Outcome.of_failure(error)
-    prompted = Prompted(typed, [text_block(expanded), *words[1:]] if expanded else words, steered)
+    typed = typed_in(words)
+    prompted = Prompted(typed, words if text == typed else [text_block(text), *words[1:]], steered)
     before = [*verdict.before, *env.sandbox_note(env.transcript.messages)]
-    env.transcript.add_prompt(prompted, before, verdict.after, verdict.state)
+    env.transcript.add_prompt(prompted, before, verdict.after, verdict.state, id)
     env.emit(prompted)
     for note in verdict.before + verdict.after:
         env.emit(Reminder(note["text"]))
@@ -354,7 +370,8 @@ async def call_model(env: Env) -> Message:
         request = env.request()
         env.emit(RequestStarted(env.model.name))
         try:
-            reply = await complete(env, env.model, request, env.emit)
+            with pending.keeping_stopped_reply(transcript, env.emit) as emit:
+                reply = await complete(env, env.model, request, emit)
             break
         except ContextFullError as error:
             await env.compactor.recover(error)  # it raises unless the next request is smaller
@@ -673,13 +690,23 @@ class Agent:
         """Give it every event, until the function that this returns is called."""
         return self._runs.subscribe(listener)
 
-    def steer(self, task: Task) -> None:
-        """Add the user's words to the run under way, or else to the next one."""
-        self._runs.steer(task)
+    def steer(self, task: Task, *, as_prompt: bool = False) -> None:
+        """Store the user's words for the run under way, or else for the next one.
+
+        With `as_prompt`, the run that takes them attaches their @paths and skips paused calls.
+        """
+        self._session.waiting.add(task, as_prompt)
+        self._session.announce_state()
 
     def withdraw(self) -> list[str]:
         """Take back the steered words that no run has taken, and give their texts."""
-        return self._runs.withdraw()
+        return [typed_in(task) for task in self.withdraw_tasks()]
+
+    def withdraw_tasks(self) -> list[list[Block]]:
+        """As `withdraw`, but each is given whole, with its images."""
+        taken = self._session.waiting.take_all()
+        self._session.announce_state()
+        return [words.content for words in taken]
 
     async def interrupt(self) -> Outcome | None:
         """Stop the run, and give its outcome. None if there was no run."""

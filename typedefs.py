@@ -81,6 +81,11 @@ def text_of(content: str | list[Block]) -> str:
     return "\n".join(block["text"] for block in content if block["type"] == "text")
 
 
+def typed_in(task: list[Block]) -> str:
+    """A task as the user typed it. If a command made its first block, `typed` has that command."""
+    return str(task[0].get("typed") or text_of(task[:1])) if task else ""
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     """Tokens, counted as Anthropic does: `input_tokens` leaves out both cache figures."""
@@ -326,6 +331,11 @@ class Replied(Serialisable):
     message: Message
     cost_usd: float | None
 
+    @classmethod
+    def stopped_at(cls, text: str) -> "Replied":
+        """The part of a reply that had been shown when its run was stopped."""
+        return cls(Message("assistant", [text_block(text)], stop_reason="interrupted"), 0.0)
+
 
 @dataclass(frozen=True)
 class ToolStarted(Serialisable):
@@ -356,6 +366,14 @@ class ToolFinished(Serialisable):
 class CommandStarted(Serialisable):
     command: str
     call_id: str = ""
+
+
+@dataclass(frozen=True)
+class UserCommand(Serialisable):
+    """The user's own command. It is told once as it starts, with no result, and once as it ends."""
+
+    command: str
+    result: ToolResult | None = None
 
 
 @dataclass(frozen=True)
@@ -439,6 +457,7 @@ Event = (
     | ToolProgress
     | ToolFinished
     | CommandStarted
+    | UserCommand
     | Reminder
     | Blocked
     | Notice

@@ -27,6 +27,7 @@ from typedefs import (
     SetupError,
     ToolProgress,
     ToolResult,
+    UserCommand,
     text_block,
 )
 
@@ -113,6 +114,14 @@ async def with_attachments(session: Session, text: str) -> list[Block]:
     return blocks
 
 
+async def attached_to(session: Session, task: list[Block]) -> list[Block]:
+    """The task, with the attachments of each of its texts after that text."""
+    blocks = []
+    for block in task:
+        blocks += [block, *(await with_attachments(session, block.get("text", "")))[1:]]
+    return blocks
+
+
 def _existing(mentions: list[str], cwd: Path) -> list[str]:
     """Any other, such as @alice or @dataclass, is only a word."""
     names = []
@@ -149,22 +158,27 @@ async def _attachment(session: Session, name: str) -> ToolResult:
 async def run_own(session: Session, command: str, seconds: float | None) -> ToolResult:
     """It is the user's own, so no gate stands before it. The model sees it with the next prompt."""
 
-    def tell_model(result: ToolResult) -> None:
-        note = prompt("commands/own_command", command=command, output=result.text)
-        session.transcript.add_note([text_block(note)])
+    def keep(so_far: ToolResult) -> None:
+        nonlocal result
+        result = so_far
 
     await session.secrets.find()
-    with session.secrets.streaming(lambda text: session.emit(ToolProgress("", text))) as show:
-        result = await session.shell.run(
-            command,
-            seconds or OWN_COMMAND_SECONDS,
-            confinement=session.gate.confinement_of_own(),
-            on_output=show,
-            on_interrupt=tell_model,
-        )
-    result = await session.secrets.screen(result)
-    tell_model(result)
-    return result
+    result = ToolResult.error(prompt("loop/outcome_unknown"))  # unless it ends, or prints
+    session.emit(UserCommand(command))
+    try:
+        with session.secrets.streaming(lambda text: session.emit(ToolProgress("", text))) as show:
+            result = await session.shell.run(
+                command,
+                seconds or OWN_COMMAND_SECONDS,
+                confinement=session.gate.confinement_of_own(),
+                on_output=show,
+                on_interrupt=keep,
+            )
+        result = await session.secrets.screen(result)
+        return result
+    finally:
+        session.transcript.add_user_command(command, result)
+        session.emit(UserCommand(command, result))
 
 
 def _offering(servers: Servers, scheme: str) -> list[ServerHandle]:

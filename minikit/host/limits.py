@@ -27,6 +27,11 @@ class Ledger:
     turns: int = 0
     seconds: float = 0.0  # waiting for models
 
+    @classmethod
+    def after(cls, earlier: Spending) -> "Ledger":
+        by_model = {spent.model: spent for spent in earlier.by_model}
+        return cls(by_model, earlier.turns, earlier.seconds)
+
     def charge(self, model: Model, reply: Message, seconds: float) -> None:
         earlier = self.by_model.get(model.name, Spent())
         cost = total_cost(earlier.cost_usd, model.cost_of(reply))

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from typedefs import Answer, Emit, Json, Question, ToolCall, Wrapper
+from typedefs import Answer, Emit, Json, Question, Spending, ToolCall, Wrapper
 
 Functions = Sequence[Callable[..., Any]]
 Asker = Callable[[Question], Answer | bool | Awaitable[Answer | bool]]
@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     copy_of: str | Path | None
     transcript_folder: str | Path | None
     warm_sandbox: bool
+    spent: Spending
 
     # The rest mirror the flags.
     model: str | None

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import uuid
-from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -17,7 +16,6 @@ from typedefs import (
     Answer,
     Answered,
     Asked,
-    Block,
     BusyError,
     Emit,
     Event,
@@ -25,9 +23,6 @@ from typedefs import (
     Outcome,
     Question,
     SetupError,
-    Task,
-    blocks_of,
-    text_of,
 )
 
 INTERRUPTED = Outcome("interrupted", "Interrupted.", reason="interrupted")
@@ -43,7 +38,6 @@ class Runs:
     """At most one run, or one other change to the conversation, is under way at a time."""
 
     def __init__(self, agent: object) -> None:
-        self.steering: deque[list[Block]] = deque()  # the user's words that no run has taken yet
         self.on_change: Callable[[], None] = lambda: None  # hears of each start and end
         self.screen: Callable[[Event], Event] = lambda event: event  # masks what it quotes
         self._agent = agent
@@ -85,20 +79,6 @@ class Runs:
                     raise
                 self._fault = self._fault or error
                 self._cancel()
-
-    def steer(self, task: Task) -> None:
-        blocks = blocks_of(task)
-        if any(block["type"] == "tool_result" for block in blocks):
-            raise SetupError("steer takes text and images. Give results for paused calls to run.")
-        if words := [block for block in blocks if block.get("text", "-").strip()]:
-            self.steering.append(words)
-            self.on_change()
-
-    def withdraw(self) -> list[str]:
-        texts = [text_of(words[:1]) for words in self.steering]
-        self.steering.clear()
-        self.on_change()
-        return texts
 
     async def perform(self, work: Work, listener: Emit | None = None) -> Outcome:
         """Waits its turn. If the caller is cancelled, the run stops and that is raised."""

@@ -34,6 +34,7 @@ from minikit.host.shell.network import Network
 from minikit.host.shell.shell import Shell
 from minikit.host.tracker import Tracker
 from minikit.host.transcript import stored
+from minikit.host.transcript.waiting import Waiting
 from minikit.host.transcript.writer import Transcript
 from minikit.host.variables import Variables
 from minikit.models.client import Connections
@@ -57,11 +58,13 @@ from typedefs import (
     Rules,
     Server,
     SetupError,
+    Spending,
     State,
     StateChanged,
     Tool,
     text_block,
     text_of,
+    typed_in,
 )
 
 T = TypeVar("T")
@@ -100,6 +103,7 @@ class Session:
         self._wrappers = list(filter(None, [options.pop("wrap", None)]))
         self.before_call = options.pop("before_call", None)
         self._functions = FunctionServer(options.pop("tools", ()))
+        self.ledger = Ledger.after(options.pop("spent", Spending()))
         self.settings = settings = load_settings(cwd, environ, options)
 
         keyless = settings.without_keys(settings.environ)
@@ -138,7 +142,6 @@ class Session:
         self.permissions.also_readable = self.servers.readable
         self.gate = Gate(self.permissions, self.shell, ask, fence)
         self.ending = Ending(settings)
-        self.ledger = Ledger()
 
         self.secrets = KnownSecrets(self.project, self.permissions, self.shell.environ, fence)
         self.runs.screen = self.secrets.in_event
@@ -148,6 +151,7 @@ class Session:
         self._source = stored.named_transcript(settings)
         path = stored.path_to_write(self._source, settings)
         self.transcript: Transcript = Transcript(path, cwd, self.secrets)
+        self.waiting = Waiting(path, self.secrets)
         self.size_estimate = SizeEstimate()
         self.system = ""  # the system prompt of the latest turn
         self.must_reset = False  # whether the conversation is to be left before its next use
@@ -211,6 +215,7 @@ class Session:
         if self.settings.alias:
             await self._take_originals_path()
         await self._load(self.transcript, self._source)
+        self.waiting.load()  # whoever held the transcript until now may have taken some
 
     async def _take_originals_path(self) -> None:
         from minikit.workspace.copies import require_no_reference
@@ -375,7 +380,7 @@ class Session:
 
     def reset(self) -> None:
         self.must_reset = True
-        self.runs.steering.clear()
+        self.waiting.take_all()
 
     async def _catch_up(self) -> None:
         await self.ready()
@@ -392,9 +397,12 @@ class Session:
             return
         path = source or stored.path_to_write(None, self.settings)
         transcript = Transcript(path, self.settings.cwd, self.secrets)
+        waiting = Waiting(path, self.secrets)
         await self._load(transcript, source)
-        if not self.must_reset:  # words steered since a reset are meant for the new conversation
-            self.runs.steering.clear()
+        if self.must_reset:  # words steered since a reset are meant for the new conversation
+            for words in self.waiting.take_all():
+                waiting.add(words.content, words.is_prompt)
+        self.waiting = waiting
         await self.shell.end_commands()
         await self._end("resume" if source else "clear")
         self.transcript, self.size_estimate = transcript, SizeEstimate()
@@ -471,8 +479,8 @@ class Session:
             has_work=transcript.has_work,
             is_paused=bool(transcript.pending_calls) and not self.runs.is_running,
             questions=self.questions.open,
-            waiting=tuple(text_of(words[:1]) for words in self.runs.steering),
-            last_prompt=text_of(transcript.request[:1])[:EXCERPT_CHARACTERS],
+            waiting=tuple(typed_in(words.content) for words in self.waiting.words),
+            last_prompt=(transcript.typed or text_of(transcript.request[:1]))[:EXCERPT_CHARACTERS],
             last_answer=reply.text[:EXCERPT_CHARACTERS] if reply else "",
         )
 

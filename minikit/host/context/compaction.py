@@ -152,9 +152,9 @@ class Compactor:
         after = estimate_tokens(replace(self.request(), messages=[Message("user", blocks)]))
         if after >= before and not manual:
             raise ContextFullError(TOO_MUCH_TO_KEEP)
-        transcript.add_summary(blocks, state, trigger, before)
+        transcript.add_summary(blocks, state, trigger, before, after)
         self.size_estimate.unseen = self.size_estimate.last_try = 0
-        self.emit(Compacted("summary", trigger, before, self.size))
+        self.emit(Compacted("summary", trigger, before, after))
 
     def _drop_old_output(self) -> bool:
         """Does nothing, and returns False, unless that would be enough."""

@@ -20,7 +20,16 @@ from minikit.common.secrets import distinctive_lines, secrets_in_text, secrets_o
 from minikit.config.project import Project
 from minikit.host.gate.permissions import Permissions
 from minikit.host.secrets import search
-from typedefs import Blocked, Event, FromSubagent, Notice, Prompted, Reminder, ToolFinished
+from typedefs import (
+    Blocked,
+    Event,
+    FromSubagent,
+    Notice,
+    Prompted,
+    Reminder,
+    ToolFinished,
+    UserCommand,
+)
 
 if TYPE_CHECKING:
     from minikit.host.shell.sandbox.matches import Matcher
@@ -87,7 +96,9 @@ class KnownSecrets(Masks):
         """The model's words stay. So do questions, or a command could be approved unseen."""
         if isinstance(event, FromSubagent):
             return replace(event, event=self.in_event(event.event))
-        quotes = isinstance(event, Prompted | Reminder | Notice | Blocked | ToolFinished)
+        quotes = isinstance(
+            event, Prompted | Reminder | Notice | Blocked | ToolFinished | UserCommand
+        )
         return self.hide(event) if quotes else event
 
     def known(self) -> Names:

@@ -17,6 +17,8 @@ unchanged. The rest is in a line's `miniAgent` field, which is a stored format:
                           under way
     addToRequest          an approved plan, or the user's words on one, which a summary carries
                           with the request
+    stoppedReply          on a note: the text of a reply, as far as it came before a stop
+    userCommand           on a note: the `command` that the user ran, its `output`, and `isError`
 """
 
 from dataclasses import fields, replace
@@ -62,6 +64,7 @@ class Conversation:
         self.state: dict[str, Json] = {}  # by server; see STATE_KEY
         self.plan_mode = False
         self.request: list[Block] = []  # the user's latest words
+        self.typed = ""  # the latest prompt since any summary, as it was typed
         self.entries = 0  # how many prompts and summaries `messages` holds
         self.awaits_reply = False  # whether the model has yet to see a prompt or a result
         self.started: set[str] = set()  # the calls of the last reply that may have begun
@@ -141,6 +144,7 @@ class Conversation:
         self._add_user_blocks(blocks)
         if is_prompt(line):
             self.request = [*self.request, *blocks] if is_steering(line) else blocks
+            self.typed = self.typed if is_steering(line) else typed_text(line)
             self.entries += 1
             self._reply_id = None
         if is_prompt(line) or any(block["type"] == "tool_result" for block in blocks):

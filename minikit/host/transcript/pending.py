@@ -1,11 +1,26 @@
 """Answers the calls at the end of a transcript that must not, or need not, run."""
 
-from contextlib import suppress
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from minikit.host.transcript.conversation import blocks_in
 from minikit.host.transcript.writer import Transcript, WriteError
 from minikit.prompts import prompt
-from typedefs import Block, Emit, Notice, SetupError, ToolCall, ToolFinished, ToolResult, text_block
+from typedefs import (
+    Block,
+    Emit,
+    Event,
+    Notice,
+    Replied,
+    Retrying,
+    SetupError,
+    TextDelta,
+    ToolCall,
+    ToolFinished,
+    ToolResult,
+    text_block,
+)
 
 
 def take_supplied_results(transcript: Transcript, blocks: list[Block]) -> list[Block]:
@@ -29,7 +44,6 @@ def settle_calls(transcript: Transcript, emit: Emit, *, moving_on: bool = False)
     for call in transcript.pending_calls:
         if call.id in broken:
             result = ToolResult.error(broken[call.id])
-            emit(ToolFinished(call, result))
         elif call.id in transcript.started:
             result = ToolResult.error(prompt("loop/outcome_unknown"))
             emit(Notice(f"A {call.name} call was cut short; its outcome is marked as unknown."))
@@ -38,14 +52,42 @@ def settle_calls(transcript: Transcript, emit: Emit, *, moving_on: bool = False)
         else:
             continue
         transcript.add_result(call.id, result)
+        emit(ToolFinished(call, result))
 
 
-def note_interruption(transcript: Transcript) -> None:
+def note_interruption(transcript: Transcript, emit: Emit) -> None:
     """Tell the model, or it would take up the abandoned work beside the next prompt."""
+
+    def emit_results(event: Event) -> None:  # the user needs no notice of their own stop
+        if isinstance(event, ToolFinished):
+            emit(event)
+
     if transcript.has_work:
         with suppress(WriteError):  # the next write meets the same fault, and reports it
-            settle_calls(transcript, lambda event: None, moving_on=True)
+            settle_calls(transcript, emit_results, moving_on=True)
             transcript.add_note([text_block(prompt("loop/interrupted"))])
+
+
+@contextmanager
+def keeping_stopped_reply(transcript: Transcript, emit: Emit) -> Iterator[Emit]:
+    """Gives the `emit` for a request. If that is cancelled, what the user has seen is kept."""
+    shown: list[str] = []
+
+    def follow(event: Event) -> None:
+        if isinstance(event, TextDelta):
+            shown.append(event.text)
+        elif isinstance(event, Retrying):
+            shown.clear()
+        emit(event)
+
+    try:
+        yield follow
+    except asyncio.CancelledError:
+        if (text := "".join(shown)).strip():
+            with suppress(WriteError):
+                transcript.add_stopped_reply(text)
+                emit(Replied.stopped_at(text))
+        raise
 
 
 def record_interrupted(

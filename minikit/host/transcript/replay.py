@@ -43,7 +43,9 @@ from typedefs import (
     ToolResult,
     ToolStarted,
     Usage,
+    UserCommand,
     as_object,
+    text_block,
 )
 
 Clean = Callable[[Json], Json]  # every record passes through it as it is read
@@ -116,7 +118,7 @@ class Passage:
     kind: Literal["prompt", "note", "compaction", "error"]
     label: str
     content: list[Block] = field(default_factory=list)
-    event: Event | None = None  # by which a front heard of a prompt or a summary
+    event: Event | None = None  # by which a front heard of it
 
 
 @dataclass(eq=False)
@@ -275,6 +277,8 @@ class _Reader:
             self.run.entries.append(Passage("prompt", "Prompt", blocks, prompted))
         elif line.get("isCompactSummary") and (compaction := self._last_passage("compaction")):
             compaction.content += blocks
+        elif event := _event_of_note(line.get(EXTRA_FIELD, {})):
+            self.run.entries.append(Passage("note", "Added for the model", blocks, event))
         else:
             for block in blocks:
                 if block["type"] == "tool_result":
@@ -296,7 +300,7 @@ class _Reader:
         action.agent_id = str(details.get("agentId") or "")
 
     def _add_note(self, blocks: list[Block]) -> None:
-        if note := self._last_passage("note"):
+        if (note := self._last_passage("note")) and not note.event:
             note.content += blocks
         elif blocks:
             self.run.entries.append(Passage("note", "Added for the model", blocks))
@@ -318,6 +322,13 @@ class _Reader:
     def _last_passage(self, kind: str) -> Passage | None:
         last = self.run.entries[-1] if self.run.entries else None
         return last if isinstance(last, Passage) and last.kind == kind else None
+
+
+def _event_of_note(ours: Json) -> Event | None:
+    if ran := as_object(ours.get("userCommand")):
+        result = ToolResult([text_block(str(ran.get("output")))], bool(ran.get("isError")))
+        return UserCommand(str(ran.get("command")), result)
+    return Replied.stopped_at(str(ours["stoppedReply"])) if "stoppedReply" in ours else None
 
 
 def _patch(hunks: Any) -> str:
@@ -349,6 +360,8 @@ def _events(run: StoredRun, tools: Mapping[str, Tool], price: Price) -> Iterator
             for action in entry.actions:
                 yield from _call(action, tools, price)
         elif entry.event:
+            if isinstance(entry.event, Replied):
+                yield TextDelta(entry.event.message.text)
             yield entry.event
         elif entry.kind == "note":
             yield from (Reminder(b["text"]) for b in entry.content if b["type"] == "text")

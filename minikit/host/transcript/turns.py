@@ -46,6 +46,16 @@ def turns_in(path: Path) -> list[Turn]:
     return turns
 
 
+def is_in_plan_mode(path: Path) -> bool:
+    """Whether the conversation was left in plan mode. It blocks, and takes no lock."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        lines = current_branch(path, file).lines()
+        modes = [line["permissionMode"] for line in lines if "permissionMode" in line]
+    return modes[-1:] == ["plan"]
+
+
 def is_recording_id(value: object) -> bool:
     """It becomes a file's name, and a transcript can come from anywhere."""
     return isinstance(value, str) and bool(re.fullmatch("[0-9a-f]{32}", value))

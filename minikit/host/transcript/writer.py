@@ -31,6 +31,7 @@ from typedefs import (
 )
 
 FORMAT = 1
+QUOTING_FIELDS = ("diff", "typed", "addToRequest", "stoppedReply", "userCommand")
 
 
 class WriteError(SetupError):
@@ -49,7 +50,7 @@ class Journal:
     def open(self) -> None:
         """Become the only writer. The lock ends with the process, however that ends."""
         try:
-            _make_private_folders(self.path.parent)
+            make_private_folders(self.path.parent)
             descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         except OSError as error:
             raise self._failure(error) from error
@@ -98,9 +99,9 @@ class Journal:
         )
 
 
-def _make_private_folders(folder: Path) -> None:
+def make_private_folders(folder: Path) -> None:
     if not folder.is_dir():
-        _make_private_folders(folder.parent)
+        make_private_folders(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
 
 
@@ -223,13 +224,27 @@ class Transcript(Conversation):
         before: Sequence[Block] = (),
         after: Sequence[Block] = (),
         state: Json | None = None,
+        id: str | None = None,
     ) -> None:
         """The user's words, between the reminders that hooks put around them."""
         line = _user_line(prompted.content) | {"permissionMode": self._mode_name(self.plan_mode)}
         typed = "" if prompted.text == text_of(prompted.content[:1]) else prompted.text
         extra = {"state": state, "steered": prompted.steered, "typed": typed}
         self.write_held_notes()
-        self._write(*_notes(list(before)), line | {EXTRA_FIELD: extra}, *_notes(list(after)))
+        line |= {"uuid": id, EXTRA_FIELD: extra}
+        self._write(*_notes(list(before)), line, *_notes(list(after)))
+
+    def add_stopped_reply(self, text: str) -> None:
+        """It is a note and not a reply, so that the prompt still awaits its answer."""
+        [note] = _notes([text_block(prompt("loop/stopped_reply", text=text))])
+        self._write(note | {EXTRA_FIELD: {"stoppedReply": text}})
+
+    def add_user_command(self, command: str, result: ToolResult) -> None:
+        text = prompt("commands/own_command", command=command, output=result.text)
+        facts = {"command": command, "output": result.text, "isError": result.is_error}
+        [note] = _notes([text_block(text)])
+        self._held.append(note | {EXTRA_FIELD: {"userCommand": facts}})
+        self.write_held_notes()
 
     def add_note(self, blocks: list[Block], state: Json | None = None) -> None:
         """Words for the model that are not the user's. They go after any pending results."""
@@ -292,7 +307,9 @@ class Transcript(Conversation):
     def drop_old_output(self, keep: int) -> None:
         self._write(_system_line({"keepOutputOf": keep}))
 
-    def add_summary(self, blocks: list[Block], state: Json, trigger: str, tokens: int) -> None:
+    def add_summary(
+        self, blocks: list[Block], state: Json, trigger: str, before: int, after: int = 0
+    ) -> None:
         """Begin a new chain. Its boundary carries what must outlive the old one."""
         carried = {"state": self.state, "request": self.request, "awaitsReply": self.has_work}
         boundary = {
@@ -301,7 +318,7 @@ class Transcript(Conversation):
             "type": "system",
             "subtype": "compact_boundary",
             "content": "Conversation compacted",
-            "compactMetadata": {"trigger": trigger, "preTokens": tokens},
+            "compactMetadata": {"trigger": trigger, "preTokens": before, "postTokens": after},
             "permissionMode": self._mode_name(self.plan_mode),
             EXTRA_FIELD: carried,
         }
@@ -345,7 +362,7 @@ class Transcript(Conversation):
         if record["type"] == "assistant":
             return record
         ours = record.get(EXTRA_FIELD, {})
-        texts = {key: ours[key] for key in ("diff", "typed", "addToRequest") if ours.get(key)}
+        texts = {key: ours[key] for key in QUOTING_FIELDS if ours.get(key)}
         message = {"message": record["message"]} if "message" in record else {}
         if texts or message:
             texts, message = self._journal.secrets.hide([texts, message])
@@ -358,7 +375,7 @@ class Transcript(Conversation):
             "parentUuid": parent,
             "isSidechain": self.agent_id is not None,
             **record,
-            "uuid": str(uuid.uuid4()),
+            "uuid": record.get("uuid") or str(uuid.uuid4()),
             "timestamp": now.replace("+00:00", "Z"),
             "sessionId": self.session_id,
             "cwd": str(self.cwd),
