@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from mini_agent import Agent, Question, State
+from mini_agent import Agent, Question, State, Undone
 from minikit.common.figures import count, counted, dollars, megabytes, whole_seconds
 from minikit.common.git import Git, GitError, config_names_programs
 from minikit.common.paths import repository_root
@@ -19,12 +19,13 @@ from minikit.config.model_names import suggested_names
 from minikit.config.settings import PERMISSION_MODES
 from minikit.fronts.text import one_line, output_lines
 from minikit.prompts import prompt
-from typedefs import EFFORTS, Block, SetupError
+from typedefs import EFFORTS, Block, SetupError, text_block
 
 SWITCHES = {"true": True, "on": True, "false": False, "off": False}
 SYNONYMS = {"quit": "exit", "": "help"}
 # A command or skill of the project's or the user's with one of these names takes its place.
 REPLACEABLE = ("review", "effort", "memory")
+WRITE_A_PROMPT = ("review", "init", "plan")  # which is shown as the command that was typed
 CHOICES = {
     "effort": EFFORTS,
     "permissions": PERMISSION_MODES,
@@ -63,6 +64,8 @@ class SlashCommand:
 class Commands:
     """A front may add to `built_in` and `more_help`, or take away what it cannot offer."""
 
+    cost_period = "since this program started"
+
     def __init__(self, agent: Agent, output: Output) -> None:
         self._agent = agent
         self._output = output
@@ -99,15 +102,21 @@ class Commands:
         """What the argument of the command with this name may be."""
         return list(suggested_names() if name == "model" else CHOICES.get(name, ()))
 
-    async def interpret(self, entry: str) -> list[Block]:
+    async def interpret(self, entry: str, is_pasted: bool = False) -> list[Block]:
         """Carry it out, and give the task that it makes, if any. Raises SetupError."""
-        line = entry.strip()
-        text: str | None = entry
-        if line.startswith("!"):
-            text = await self._run_own_command(line[1:].strip())
-        elif typed := split_command(line):
-            text = await self._carry_out(*typed, line)
-        return await self._agent.attach(text) if text and text.strip() else []
+        task = await self.carry_out(entry) if is_command(entry, is_pasted) else _task_of(entry)
+        return task and [*task, *(await self._agent.attach(task[0]["text"]))[1:]]
+
+    async def carry_out(self, command: str) -> list[Block]:
+        """Gives the task that it makes, if any, with nothing attached yet."""
+        line = command.strip()
+        if typed := split_command(line):
+            task = _task_of(await self._carry_out(*typed, line))
+            return (
+                [block | {"typed": line} for block in task] if typed[0] in WRITE_A_PROMPT else task
+            )
+        await self._run_own_command(line[1:].strip())
+        return []
 
     async def _carry_out(self, name: str, argument: str, line: str) -> str | None:
         if name in REPLACEABLE and any(c.name == name for c in await self._agent.commands()):
@@ -122,12 +131,11 @@ class Commands:
         hint = did_you_mean(f"/{name}", [f"/{known}" for known in names])
         raise SetupError(f"There is no command /{name}.{hint} /help lists them all.")
 
-    async def _run_own_command(self, command: str) -> str | None:
+    async def _run_own_command(self, command: str) -> None:
         if not command:
             raise SetupError("Put a command after the !, as in !git status.")
         result = await self._agent.run_command(command)
         self._output.verbatim("\n".join(output_lines(result.text)))
-        return None
 
     async def _state(self) -> State:
         await self._agent.start()
@@ -179,8 +187,11 @@ class Commands:
     async def _undo(self, argument: str) -> None:
         if argument:
             await self._undo_storage(argument)
-            return
-        undone, output = await self._agent.undo(), self._output
+        else:
+            self.show_undone(await self._agent.undo())
+
+    def show_undone(self, undone: Undone) -> None:
+        output = self._output
         output.say(f"Took back: {one_line(undone.prompt, output.width - 11)}")
         rows = [("restored", path) for path in _by_folder(undone.restored)]
         rows += [("removed", path) for path in _by_folder(undone.removed)]
@@ -229,7 +240,7 @@ class Commands:
     async def _cost(self, _: str) -> None:
         spending = self._agent.state.spending
         if not spending.by_model:
-            self._output.say("No model has been called since this program started.")
+            self._output.say(f"No model has been called {self.cost_period}.")
             return
         rows = []
         for spent in spending.by_model:
@@ -241,7 +252,7 @@ class Commands:
         total = dollars(sum(spent.cost_usd or 0 for spent in spending.by_model))
         total = f"At least {total}" if spending.cost_usd is None else total
         waited = f"{whole_seconds(spending.seconds)} of waiting for models"
-        self._output.say(f"{total} and {waited} since this program started.")
+        self._output.say(f"{total} and {waited} {self.cost_period}.")
 
     async def _mcp(self, argument: str) -> None:
         match argument.split():
@@ -298,6 +309,18 @@ class Commands:
 
     async def _init(self, wishes: str) -> str:
         return f"{prompt('commands/init')}\n\n{wishes}".strip()
+
+
+def is_command(entry: str, is_pasted: bool) -> bool:
+    """Several lines are a prompt if they begin with a paste, whatever their first character."""
+    line = entry.strip()
+    if is_pasted and "\n" in line:
+        return False
+    return line.startswith("!") or split_command(line) is not None
+
+
+def _task_of(text: str | None) -> list[Block]:
+    return [text_block(text)] if text and text.strip() else []
 
 
 def split_command(line: str) -> tuple[str, str] | None:

@@ -5,6 +5,7 @@ import re
 
 from minikit.common.figures import count, counted, dollars
 from minikit.fronts.text import one_line
+from minikit.prompts import prompt
 from typedefs import (
     Blocked,
     Compacted,
@@ -22,6 +23,12 @@ from typedefs import (
 
 SHOWN_ELSEWHERE = ("Bash", "TodoWrite", "AskUserQuestion", "ExitPlanMode", "Finish")
 TODO_MARKS = {"completed": "[x]", "in_progress": "[~]"}
+# By how the host's own results begin.
+VERDICTS = {
+    "Refused:|Denied by the rule|The user refused": "refused",
+    "Not run:": "not run",
+    "This call was interrupted|Interrupted": "stopped",
+}
 BRIEF = 160
 VOID = "The reply above broke off, and does not count."
 
@@ -38,7 +45,7 @@ def describe(event: Event, verbose: bool) -> str:
             return text
         case Compacted(kind, _, before, after):
             done = "Dropped old tool output" if kind == "output" else "Compacted"
-            return f"{done}: about {before:,} tokens became {after:,}."
+            return f"{done}: about {before:,} tokens became {after:,}." if after else f"{done}."
         case Retrying(reason, attempt, retries, delay):
             return f"{reason.rstrip('.')}. Retry {attempt} of {retries} in {delay:.0f} s."
     return ""
@@ -70,6 +77,16 @@ def short_result(call: ToolCall, result: ToolResult) -> str:
     if call.name == "Read" and (numbered := len(re.findall(r"(?m)^ *\d+\t", result.text))):
         return counted(numbered, "line")
     return first_line(result.text) if lines == 1 else counted(lines, "line")
+
+
+def verdict(call_name: str, text: str, is_error: bool) -> str:
+    """How a call ended, from its result. Empty if "done" or "failed" says it all."""
+    if call_name == "ExitPlanMode" and not is_error:
+        is_approved = text.startswith(prompt("reminders/plan-accepted"))
+        return "approved" if is_approved else "not approved"
+    words = (word for start, word in VERDICTS.items() if re.match(start, text))
+    code = re.match(r"Exit code \d+", text)
+    return next(words, code[0].lower() if code else "") if is_error else ""
 
 
 def checklist(call: ToolCall) -> list[tuple[str, str]]:

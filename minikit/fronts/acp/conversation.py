@@ -138,7 +138,8 @@ class Conversation:
         await self._settle()
         await self._agent.start()
         await self._offer_commands()
-        task = await self._commands.interpret(entry)
+        # An editor does not say what was pasted, so all of it may have been.
+        task = await self._commands.interpret(entry, is_pasted=True)
         if not task and (entry.strip() or not attachments):
             return "end_turn"  # it was a command that needs no model, or it was empty
         return self._conclude(await self._agent.run([*task, *attachments]))

@@ -150,6 +150,7 @@ class InteractiveFront(CommandLineFront):
         display.verbatim(transcript_line(state), "dim")
         if editor := self._line_editor:
             self._steering = Steering(self.agent, commands, editor)
+            self._steering.offer_stored()
             editor.display.state = state
             editor.menu.commands = {n: (c.hint, c.about) for n, c in commands.built_in.items()}
             editor.menu.arguments = commands.completions
@@ -184,8 +185,7 @@ class InteractiveFront(CommandLineFront):
             return None
         self._display.begin_work()
         try:
-            interpret = self.agent.attach if entry.is_pasted else commands.interpret
-            return await interpret(entry.text) or None
+            return await commands.interpret(entry.text, entry.is_pasted) or None
         except SetupError as error:
             self._display.say(str(error), "red")
             return None
@@ -249,6 +249,8 @@ class InteractiveFront(CommandLineFront):
             await self.agent.switch(chosen)
             self._display.verbatim(transcript_line(self.agent.state), "dim")
             _recap(self.agent.state, self._display)
+            if self._steering:
+                self._steering.offer_stored()
 
     async def _editor(self, start: str) -> str:
         text = await self._reader.from_editor(start)

@@ -7,7 +7,7 @@ from contextvars import Context
 from typing import TYPE_CHECKING
 
 from mini_agent import Agent
-from minikit.fronts.commands import Commands, split_command
+from minikit.fronts.commands import Commands, is_command, split_command
 from minikit.fronts.display import Display
 from minikit.fronts.terminal.lines import Entry, Reader
 from minikit.fronts.text import visible
@@ -134,11 +134,17 @@ class Steering:
         """What the run did not take comes next, unless the user stopped it."""
         if self._listening:
             self._listening.cancel()
-        words = [Entry(text, is_pasted=text[:1] == "!") for text in self._agent.withdraw()]
-        self._editor.entries.extendleft(reversed(words + self._put_off))
+        self._editor.entries.extendleft(reversed(self._withdrawn() + self._put_off))
         self._steered, self._put_off = (), []
         if outcome.status == "interrupted":
             self.hold_back()
+
+    def offer_stored(self) -> None:
+        """Words that were waiting when the conversation was last left go back on the line."""
+        self._editor.put_back(self._withdrawn())
+
+    def _withdrawn(self) -> list[Entry]:
+        return [Entry(text, is_pasted=True) for text in self._agent.withdraw()]
 
     def hold_back(self) -> None:
         self._editor.put_back(list(self._editor.entries))
@@ -163,7 +169,7 @@ class Steering:
             await self._editor.more_entries()
 
     async def _take(self, entry: Entry) -> None:
-        line = "" if entry.is_pasted else entry.text.strip()
+        line = entry.text.strip() if is_command(entry.text, entry.is_pasted) else ""
         name = typed[0] if (typed := split_command(line)) else ""
         if name in NEED_THE_TERMINAL or line.startswith("!"):
             self._put_off.append(entry)
@@ -171,8 +177,7 @@ class Steering:
         if name in self._commands.built_in:
             self._editor.echo(entry.text)
         try:
-            interpret = self._agent.attach if entry.is_pasted else self._commands.interpret
-            self._agent.steer(await interpret(entry.text))
+            self._agent.steer(await self._commands.interpret(entry.text, entry.is_pasted))
         except BusyError:
             self._put_off.append(entry)
             self._editor.display.say(f"/{name} waits for the end of the turn.", "dim")
