@@ -4,11 +4,13 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
+
+from pydantic import TypeAdapter
 
 from mini_agent import (
     Agent,
@@ -17,11 +19,12 @@ from mini_agent import (
     Event,
     Finished,
     Outcome,
-    Prompted,
-    RequestStarted,
+    Replied,
     SetupError,
     State,
-    ToolStarted,
+    StateChanged,
+    Undone,
+    is_in_plan_mode,
     is_in_use,
 )
 from minikit.common.files import write_text
@@ -30,13 +33,14 @@ from minikit.common.masks import Masks
 from minikit.config.settings import load_settings
 from minikit.fronts.web.errors import Refusal
 from minikit.fronts.web.event_log import RESET, EventLog, encode, missing_events, state_after
-from typedefs import Block, Json
+from typedefs import Block, Json, Spending
 
 Status = Literal["idle", "running", "waiting", "elsewhere"]
 
 CHOICES = ("model", "effort", "permission_mode")
 GLANCE_SECONDS = 3  # how long an agent stays that was opened only to be looked at
-STEER_SECONDS = 2  # how long a request waits for its words to reach the run
+NEEDS_NO_KEY = {"model": "local", "digest_model": "local", "base_url": None}
+SPENDING = TypeAdapter(Spending)
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +52,7 @@ class Record:
     transcript: str
     choices: dict[str, str] = field(default_factory=dict)
     mode_after_plan: str | None = None
+    spending: Json = field(default_factory=dict)  # of all the agents that the service opened
 
     def save(self, path: Path) -> None:
         write_text(path, json.dumps(asdict(self)))
@@ -73,15 +78,13 @@ class Conversation:
         self._agent: Agent | None = None
         self._offer = HandoverOffer(self.transcript)
         self._last_state: State | None = None  # for when no agent is open
-        self._defaults: Json = {}  # the choices as they were when the agent was opened
+        self._defaults: Json = {}  # the choices as the agent started; empty until it has
         self._keep_until = 0.0
         self._requests = 0  # that are using the agent
         self._stamp: tuple[int, int] | None = None  # of the transcript, when the log had it all
         self._changing = asyncio.Lock()  # opening, closing and catching up take turns
-        self._delivering = asyncio.Lock()  # so that messages arrive in the order sent
-        self._deliveries: set[asyncio.Task[None]] = set()
+        self._redrawing = asyncio.Lock()  # a run that began meanwhile would be forgotten too
         self._run: asyncio.Task[None] | None = None
-        self._has_begun = asyncio.Event()  # the run has its prompt, so later words will follow it
         self._is_ended = False
 
     # --- Looking ---
@@ -96,7 +99,7 @@ class Conversation:
 
     @property
     def is_running(self) -> bool:
-        return bool(self._deliveries or self._run)
+        return self._run is not None
 
     @property
     def is_unused(self) -> bool:
@@ -115,13 +118,19 @@ class Conversation:
 
     async def state(self) -> State:
         await self.catch_up()
-        state = self._agent.state if self._agent else self._last_state
-        assert state
-        return state
+        assert self._last_state
+        if self._agent is None:
+            return self._last_state
+        state = self._agent.state
+        if self._defaults:
+            return state
+        # It is still starting, so it has neither read the transcript nor settled its mode.
+        return replace(self._last_state, waiting=state.waiting, questions=state.questions)
 
-    def _new_agent(self) -> Agent:
+    def _new_agent(self, **instead: str | None) -> Agent:
         """Until it is started it takes no lock and runs nothing."""
         options: Json = {**self._options, **self._record.choices, "resume": self.transcript}
+        options |= {"spent": SPENDING.validate_python(self._record.spending), **instead}
         if self._record.choices.get("permission_mode") == "plan":
             after = self._record.mode_after_plan or _starting_mode(self._options)
             if after != "plan":  # or approving the plan could widen the mode
@@ -138,8 +147,18 @@ class Conversation:
 
     def _on_event(self, event: Event) -> None:
         self.log.extend([self._encode(event.to_json())])
-        if isinstance(event, Prompted | RequestStarted | ToolStarted):
-            self._has_begun.set()
+        if self._agent and isinstance(event, Replied | StateChanged):
+            state = event.state if isinstance(event, StateChanged) else self._agent.state
+            if (spending := SPENDING.dump_python(state.spending)) != self._record.spending:
+                self._record.spending = spending
+                self._save_record()
+
+    def _save_record(self) -> None:
+        self._record.save(self.log.path.with_suffix(".json"))
+
+    def show_output(self, typed: str, output: list[Json]) -> None:
+        """What a /command said is no part of the transcript, but every reader is to see it."""
+        self.log.extend([self._encode({"type": "Output", "typed": typed, "output": output})])
 
     def _encode(self, event: Json) -> bytes:
         return self._secrets.hide(encode(event).decode()).encode()  # as the transcript does
@@ -156,12 +175,25 @@ class Conversation:
 
     def _read_transcript(self) -> tuple[list[bytes], State]:
         """The lines that the log lacks, and the state."""
-        agent = self._new_agent()
+        self._follow_into_plan_mode()
+        try:
+            agent = self._new_agent()
+            model = agent.state.model
+        except SetupError:  # reading needs no model, and a message meets the fault again
+            agent, model = self._new_agent(**NEEDS_NO_KEY), self.choices.get("model", "")
         history = agent.history()
-        state = state_after(history, expected_state(agent, self._options | self._record.choices))
+        state = expected_state(agent, self._options | self._record.choices)
+        state = state_after(history, replace(state, model=model))
         as_logged = [json.loads(self._encode(event.to_json())) for event in history]
         missing = missing_events(self.log.events(), as_logged, state.to_json())
         return list(map(self._encode, missing)), state
+
+    def _follow_into_plan_mode(self) -> None:
+        """The terminal may have left it there, and then only the user may widen the mode."""
+        record, chosen = self._record, self._record.choices.get("permission_mode")
+        if chosen != "plan" and is_in_plan_mode(self.transcript):
+            record.mode_after_plan = chosen
+            record.choices["permission_mode"] = "plan"
 
     def _transcript_stamp(self) -> tuple[int, int]:
         try:
@@ -170,15 +202,22 @@ class Conversation:
             return 0, 0
         return status.st_size, status.st_mtime_ns
 
-    async def redraw(self, agent: Agent) -> None:
-        """Tell readers to forget what they were told, and tell them the history."""
+    async def undo(self, agent: Agent, turn: int | None = None) -> Undone:
+        """Readers are told to forget what they were told, and are told the history."""
 
         def lines() -> list[bytes]:
             return [encode(RESET), *(self._encode(event.to_json()) for event in agent.history())]
 
-        async with self._delivering:  # a run that began meanwhile would be forgotten too
+        async with self._redrawing:
+            if self.is_running:
+                raise busy()
+            if turn not in (None, self.log.turn):
+                message = "The conversation has moved on, so nothing was undone. Look at it again."
+                raise Refusal(409, "turn_changed", message)
+            undone = await agent.undo()
             self.log.extend(await asyncio.to_thread(lines))
-            self.log.append({"type": "StateChanged", "state": agent.state.to_json()})
+            self._on_event(StateChanged(agent.state))
+        return undone
 
     # --- Opening and closing the agent ---
 
@@ -195,7 +234,7 @@ class Conversation:
                 raise
             self._defaults = self._defaults or _choices_in(agent.state)
             yield agent
-            await self._remember_choices(agent)
+            self._remember_choices(agent)
         finally:
             self._requests -= 1
             if self.is_open:
@@ -217,13 +256,17 @@ class Conversation:
                 self._agent.subscribe(self._on_event)
             return self._agent
 
-    async def _remember_choices(self, agent: Agent) -> None:
+    def _remember_choices(self, agent: Agent) -> None:
         chosen, record = _choices_in(agent.state), self._record
         if changed := {key: value for key, value in chosen.items() if value != self._defaults[key]}:
             self._defaults = chosen
             record.choices |= changed
             record.mode_after_plan = agent.state.mode_after_plan
-            await asyncio.to_thread(record.save, self.log.path.with_suffix(".json"))
+            self._save_record()
+
+    def set_mode_after_plan(self, mode: str) -> None:
+        self._record.mode_after_plan = mode
+        self._save_record()
 
     async def tend(self) -> None:
         """Close the agent if it is idle, and pass on to readers what the terminal has done."""
@@ -243,7 +286,7 @@ class Conversation:
     async def release(self) -> None:
         """Close the agent now, so that the terminal can have the conversation."""
         if self.is_running or self._requests:
-            raise BusyError("The agent is at work. Wait for it to finish, or interrupt it.")
+            raise busy()
         await self._close_agent()
 
     async def end(self) -> None:
@@ -266,79 +309,72 @@ class Conversation:
                 await agent.close()
             finally:
                 self._agent, self._last_state, self._keep_until = None, agent.state, 0
-                self._stamp = stamp
+                self._stamp = stamp if self._defaults else None  # or its state was never true
+                self._defaults = {}
                 self._offer.withdraw()
 
     # --- Running ---
 
-    async def send(self, task: list[Block], attach: bool) -> bool:
-        """Start a run, or steer the one under way. Whether it steered. No task carries on."""
+    async def send(self, task: list[Block]) -> bool:
+        """Store the words, and start a run if there is none. Whether there was one."""
+        agent = await self._open()
+        agent.steer(task, as_prompt=True)
         steers = self.is_running
-        delivery = asyncio.create_task(self._reporting(self._deliver(task, attach)))
-        self._deliveries.add(delivery)
-        delivery.add_done_callback(self._deliveries.discard)
-        if steers:
-            await asyncio.wait([delivery], timeout=STEER_SECONDS)
+        self._run = self._run or asyncio.create_task(self._work())
         return steers
 
-    async def _deliver(self, task: list[Block], attach: bool) -> None:
-        async with self._delivering, self.agent() as agent:
-            task = await _with_attachments(agent, task) if attach else task
-            if self._run:
-                agent.steer(task)
-                return
-            self._has_begun.clear()
-            self._run = asyncio.create_task(self._work(agent, task))
-            await self._has_begun.wait()
-
-    async def _work(self, agent: Agent, task: list[Block]) -> None:
+    async def _work(self) -> None:
+        """Its request has been answered, so only the log can tell of a failure."""
+        has_begun = False
         try:
-            outcome = await agent.run(task)
-            while outcome.status == "done" and agent.state.waiting:  # words that came as it ended
+            async with self.agent() as agent:
+                async with self._redrawing:
+                    has_begun = True  # from here on, the agent tells readers how it ends
                 outcome = await agent.run()
-        except SetupError:
-            pass  # the agent has told readers, in `Finished`
-        except Exception:
-            logger.exception("A run of %s failed.", self.id)
+                while outcome.status == "done" and agent.state.waiting:  # they came as it ended
+                    outcome = await agent.run()
+        except (asyncio.CancelledError, Exception) as error:
+            if not isinstance(error, asyncio.CancelledError | SetupError | Refusal):
+                logger.exception("A run of %s failed.", self.id)
+            if not has_begun or isinstance(error, asyncio.CancelledError):
+                self._on_event(Finished(_outcome_of(error)))
         finally:
             self._run = None
-            self._has_begun.set()
-            self._keep_until = time.monotonic() + self._idle_seconds
-        with suppress(SetupError):
-            await self._remember_choices(agent)  # an approved plan changes the mode
-
-    async def _reporting(self, delivery: Coroutine[Any, Any, None]) -> None:
-        """Its request has been answered, so only the log can tell of a failure."""
-        try:
-            await delivery
-        except asyncio.CancelledError:
-            self._report(Outcome("interrupted", "Interrupted.", reason="interrupted"))
-        except Refusal as refusal:
-            self._report(Outcome("failed", refusal.detail, reason="setup_error"))
-        except SetupError as error:
-            self._report(Outcome.of_failure(error))
-        except Exception as error:
-            logger.exception("A message to %s was lost.", self.id)
-            self._report(Outcome("failed", str(error), reason="error"))
-
-    def _report(self, outcome: Outcome) -> None:
-        if not self._run:
-            self._on_event(Finished(outcome))
-        elif outcome.status == "failed":
-            self.log.append({"type": "Notice", "text": f"A message was not sent. {outcome.text}"})
 
     async def interrupt(self) -> Outcome | None:
-        await asyncio.sleep(0)  # so that a delivery that has only just been made has begun
-        work = [*self._deliveries, *filter(None, [self._run])]
-        for delivery in self._deliveries:
-            delivery.cancel()
-        outcome = await self._agent.interrupt() if self._agent else None
-        if work:
-            await asyncio.wait(work)
+        await asyncio.sleep(0)  # so that a run that has only just been made has begun
+        run, agent = self._run, self._agent
+        if run and not (agent and agent.state.is_running):
+            run.cancel()  # it is still waiting for the agent to start
+        outcome = await agent.interrupt() if agent else None
+        if run:
+            await asyncio.wait([run])
         return outcome
 
+    async def withdraw(self) -> list[list[Block]]:
+        """A run could be sending the very words that this would give back."""
+        agent = await self._open()
+        if self.is_running:
+            raise busy()
+        return agent.withdraw_tasks()
+
     def answer(self, question_id: str, answer: Answer) -> bool:
-        return bool(self._agent and self._agent.answer(question_id, answer))
+        """Words beside a yes steer the run, unless they are the answer itself."""
+        if not (agent := self._agent):
+            return False
+        kinds = [question.kind for question in agent.state.questions if question.id == question_id]
+        if answer.approved and kinds and kinds != ["choice"]:
+            agent.steer(answer.feedback, as_prompt=True)
+        return agent.answer(question_id, answer)
+
+
+def _outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, asyncio.CancelledError):
+        return Outcome("interrupted", "Interrupted.", reason="interrupted")
+    if isinstance(error, Refusal):
+        return Outcome("failed", error.detail, reason="setup_error")
+    reason = "setup_error" if isinstance(error, SetupError) else "error"
+    return Outcome("failed", str(error), reason=reason)
 
 
 def expected_state(agent: Agent, options: Json) -> State:
@@ -352,6 +388,10 @@ def _starting_mode(options: Json) -> str:
     return str(settings.permission_mode or options["default_permission_mode"])
 
 
+def busy() -> BusyError:
+    return BusyError("The agent is at work. Wait for it to finish, or interrupt it.")
+
+
 def open_elsewhere() -> Refusal:
     message = "This conversation is open in another program. End that one to carry on here."
     return Refusal(409, "open_elsewhere", message)
@@ -359,10 +399,3 @@ def open_elsewhere() -> Refusal:
 
 def _choices_in(state: State) -> Json:
     return {name: getattr(state, name) for name in CHOICES}
-
-
-async def _with_attachments(agent: Agent, task: list[Block]) -> list[Block]:
-    blocks = []
-    for block in task:
-        blocks += await agent.attach(block["text"]) if block["type"] == "text" else [block]
-    return blocks

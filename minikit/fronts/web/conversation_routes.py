@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Header, Response
 
 from mini_agent import Agent, ContextUse, SetupError, State, Undone
-from minikit.fronts.commands import Commands, SlashCommand
+from minikit.fronts.commands import Commands, SlashCommand, is_command, split_command
 from minikit.fronts.web import shapes
 from minikit.fronts.web.conversation import Conversation
 from minikit.fronts.web.errors import AsciiJson, Refusal, documented
@@ -35,7 +35,8 @@ async def state(conversation: Named) -> Response:
     """Its state, with `read_only` true while another program has it open."""
     read_only = await conversation.is_elsewhere()
     facts = (await conversation.state()).to_json()
-    return AsciiJson(facts | {"is_running": conversation.is_running, "read_only": read_only})
+    facts |= {"is_running": conversation.is_running, "turn": conversation.log.turn}
+    return AsciiJson(facts | {"read_only": read_only})
 
 
 @router.get("/conversations/{id}/events", **served_as("text/event-stream"))
@@ -92,7 +93,7 @@ async def send(
     else:
         given = message if isinstance(message, list) else message.content
         blocks = [block.model_dump() for block in given]
-    return shapes.Accepted(steered=await workspace.send(conversation, blocks, attach=True))
+    return shapes.Accepted(steered=await workspace.send(conversation, blocks))
 
 
 @router.post("/conversations/{id}/resume", status_code=202)
@@ -102,9 +103,9 @@ async def resume(workspace: Own, conversation: Named) -> shapes.Accepted:
 
 
 @router.post("/conversations/{id}/commands", responses=described(shapes.CommandResult))
-async def command(workspace: Own, conversation: Named, entry: shapes.Text) -> Response:
-    """Carry out a /command or a !command. If that makes a prompt, it is sent."""
-    return AsciiJson(await carry_out(workspace, conversation, entry.text))
+async def command(workspace: Own, conversation: Named, entry: shapes.Entry) -> Response:
+    """Carry out a /command or a !command. Any prompt that the entry is, or makes, is sent."""
+    return AsciiJson(await carry_out(workspace, conversation, entry))
 
 
 @router.post("/conversations/{id}/answers")
@@ -131,12 +132,22 @@ async def interrupt(conversation: Named) -> Response:
     return AsciiJson({"outcome": outcome and outcome.to_json()})
 
 
+@router.post("/conversations/{id}/withdraw", responses=described(shapes.Withdrawn))
+async def withdraw(conversation: Named) -> Response:
+    """Take back the words that are waiting, with their images."""
+    blocks = [block for task in await conversation.withdraw() for block in task]
+    as_typed = [text_block(block["typed"]) if "typed" in block else block for block in blocks]
+    return AsciiJson({"content": as_typed})
+
+
 @router.post("/conversations/{id}/undo", responses=described(Undone))
-async def undo(conversation: Named) -> Response:
+async def undo(workspace: Own, conversation: Named, body: shapes.Turn | None = None) -> Response:
     """Take back the last turn, files and all. Readers get Reset, and then the history."""
     async with conversation.agent() as agent:
-        undone = await agent.undo()
-        await conversation.redraw(agent)
+        undone = await conversation.undo(agent, body.turn if body else None)
+        commands = WebCommands(workspace, conversation, agent)
+        commands.show_undone(undone)
+        conversation.show_output("/undo", commands.collected.items)
     return AsciiJson(undone.to_json())
 
 
@@ -158,6 +169,8 @@ async def close(conversation: Named) -> Response:
 class WebCommands(Commands):
     """An id stands for one transcript, so /clear makes another and leaves this agent in place."""
 
+    cost_period = "for this conversation in the service"
+
     def __init__(self, workspace: Workspace, conversation: Conversation, agent: Agent) -> None:
         self.collected = Collected()
         super().__init__(agent, self.collected)
@@ -169,12 +182,17 @@ class WebCommands(Commands):
         self.built_in["exit"] = SlashCommand(self._exit, "", "Free it for use in the terminal")
 
     async def _undo(self, argument: str) -> None:
-        await super()._undo(argument)
-        if not argument:
-            await self._conversation.redraw(self._agent)
+        if argument:
+            await super()._undo(argument)
+        else:
+            self.show_undone(await self._conversation.undo(self._agent))
 
     async def _begin_another(self, _: str) -> None:
-        self.next_conversation = await self._workspace.create(self._conversation.choices)
+        state = self._agent.state
+        choices = self._conversation.choices | {"permission_mode": state.permission_mode}
+        self.next_conversation = await self._workspace.create(choices)
+        another = await self._workspace.find(self.next_conversation)
+        another.set_mode_after_plan(state.mode_after_plan)
 
     async def _exit(self, _: str) -> None:
         self.must_release = True
@@ -215,10 +233,15 @@ async def menu(workspace: Workspace, conversation: Conversation) -> list[Json]:
     return await asyncio.to_thread(with_completions)
 
 
-async def carry_out(workspace: Workspace, conversation: Conversation, entry: str) -> Json:
+async def carry_out(workspace: Workspace, conversation: Conversation, entry: shapes.Entry) -> Json:
+    if not is_command(entry.text, entry.pasted):
+        await workspace.send(conversation, [text_block(entry.text)])
+        return {"output": [], "conversation": conversation.id}
     async with conversation.agent() as agent:
         commands = WebCommands(workspace, conversation, agent)
-        task = await commands.interpret(entry)
+        task = await commands.carry_out(entry.text)
+    if commands.collected.items and split_command(entry.text.strip()):  # a !command has its events
+        conversation.show_output(entry.text, commands.collected.items)
     if task:
         await workspace.send(conversation, task)
     if commands.must_release:

@@ -25,6 +25,7 @@ STALLED_SECONDS = 60  # a reader that takes nothing for this long is dropped, an
 DRAIN_SECONDS = 5  # at shutdown, for readers to get the last events
 RESET = {"type": "Reset"}  # forget all before this; the history follows
 CUT_SHORT = Outcome("interrupted", "The service ended during this run.", reason="interrupted")
+CHANGE_THE_TURN = (b'{"type":"Prompted"', b'{"type":"Reset"')
 EXCERPT_CHARACTERS = 1000
 
 
@@ -38,9 +39,10 @@ class EventLog:
     Readers follow the file, each at its own pace, so the writer keeps nothing for them.
     """
 
-    def __init__(self, path: Path, count: int, size: int) -> None:
+    def __init__(self, path: Path, count: int, size: int, turn: int) -> None:
         self.path = path
         self.count = count
+        self.turn = turn  # the id of the latest event that changed what an undo would take back
         self.readers = 0
         self._size = size
         self._is_closed = False
@@ -50,18 +52,19 @@ class EventLog:
     def load(cls, path: Path) -> Self:
         """Make or reopen it, dropping a line that a crash left unfinished. It blocks."""
         path.touch(0o600)
-        count = size = 0
+        count = size = turn = 0
         with path.open("r+b") as file:
             for line in file:
                 if line.endswith(b"\n"):
                     count, size = count + 1, size + len(line)
+                    turn = count if line.startswith(CHANGE_THE_TURN) else turn
             file.truncate(size)
-        return cls(path, count, size)
+        return cls(path, count, size, turn)
 
     def append(self, event: Json) -> None:
         self.extend([encode(event)])
 
-    def extend(self, lines: Iterable[bytes]) -> None:
+    def extend(self, lines: list[bytes]) -> None:
         """Add what `encode` made. It does not wait for the disk."""
         data = b"".join(lines)
         try:
@@ -70,7 +73,9 @@ class EventLog:
         except OSError:
             os.truncate(self.path, self._size)  # or half a line would spoil the next
             raise
-        self.count += data.count(b"\n")
+        for line in lines:
+            self.count += 1
+            self.turn = self.count if line.startswith(CHANGE_THE_TURN) else self.turn
         self._size += len(data)
         self._wake()
 
@@ -174,6 +179,8 @@ class ReaderState:
                 self.questions.discard(event["question_id"])
             case "RunStarted" | "Finished":
                 self.is_running = event["type"] == "RunStarted"
+            case "UserCommand":
+                self.is_running = event["result"] is None
         if step := _step_of(event):
             self.steps[step] += 1
 
@@ -186,7 +193,7 @@ def state_after(history: list[Event], state: State) -> State:
             prompt = event.text
         if isinstance(event, Prompted | ToolFinished):
             has_work = True
-        elif isinstance(event, Replied):
+        elif isinstance(event, Replied) and event.message.stop_reason != "interrupted":
             reply, has_work = event.message, bool(event.message.calls)
     return replace(
         state,
@@ -231,6 +238,8 @@ def _step_of(event: Json) -> bytes | None:
             facts = [block.get("text") or block.get("id") for block in event["message"]["content"]]
         case "ToolFinished":
             facts = event["call"]["id"]
+        case "UserCommand" if event["result"]:
+            facts = event["command"]
         case "Compacted" if event["kind"] == "summary":
             facts = None
         case _:

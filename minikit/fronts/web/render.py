@@ -11,6 +11,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
 from minikit.common.figures import counted
+from minikit.fronts.wording import verdict
 from minikit.report.content import SafeMarkdown, diff_rows
 from typedefs import Json, text_of
 
@@ -20,18 +21,29 @@ FILE_HEADER = re.compile(r"(?m)^--- .*\n\+\+\+ .*\n(?=@@)")
 
 
 def with_html(event: Json) -> Json:
-    """The event, with `html` for a reply's text, an edit's diff or a question's detail."""
+    """The event, with `html` for a reply, a diff, a plan or a question, and any `verdict`."""
     match event["type"]:
         case "Replied":
             return event | {"html": markdown(text_of(event["message"]["content"]))}
-        case "ToolFinished" if event["result"].get("diff"):
-            return event | {"html": folded_diff(event["result"]["diff"])}
+        case "ToolFinished":
+            return event | _about_result(event["call"], event["result"])
+        case "UserCommand" if event["result"]:
+            return event | _about_result({"name": "Bash"}, event["result"])
         case "Asked":
             question = event["question"]
             return event | {"html": rendered(question["detail"], question["detail_kind"])}
         case "FromSubagent":
             return event | {"event": with_html(event["event"])}
     return event
+
+
+def _about_result(call: Json, result: Json) -> Json:
+    about = {"verdict": verdict(call["name"], text_of(result["content"]), result["is_error"])}
+    if result.get("diff"):
+        about["html"] = folded_diff(result["diff"])
+    elif call["name"] == "ExitPlanMode":
+        about["html"] = markdown(str(call["input"].get("plan", "")))
+    return about
 
 
 def rendered(text: str, kind: str) -> str:

@@ -35,6 +35,14 @@ class Text(Body):
     text: Words
 
 
+class Entry(Text):
+    pasted: bool = Field(False, description="Several lines that begin with a paste are a prompt.")
+
+
+class Turn(Body):
+    turn: int | None = Field(None, description="As the state gave it. If it has changed, 409.")
+
+
 class TextBlock(Text):
     type: Literal["text"]
 
@@ -77,6 +85,10 @@ class Created(BaseModel):
 
 class Accepted(BaseModel):
     steered: bool = Field(description="Whether it joined a run that was under way.")
+
+
+class Withdrawn(BaseModel):
+    content: list[TextBlock | ImageBlock]
 
 
 class Row(Created):

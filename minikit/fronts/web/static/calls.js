@@ -4,13 +4,14 @@ import { counted, h, imagesIn, showRendered, table, textOf, withoutTerminalCodes
 
 const SHOWN_LINES = 8;
 const LIVE_CHARACTERS = 8000;
-const IN_A_DIFF = ["old_string", "new_string", "content", "edits"];
+const IN_THE_HTML = ["old_string", "new_string", "content", "edits", "plan"];
 
 export class CallCard {
   #started;
   #result = null;
   #html = "";
   #live = null;
+  #printed = "";
   #isFilled = false;
   #status = h("span.status", "running");
 
@@ -41,17 +42,19 @@ export class CallCard {
 
   progress(text) {
     this.#live ??= this.element.appendChild(h("div.code.live"));
-    this.#live.textContent = withoutTerminalCodes(this.#live.textContent + text).slice(-LIVE_CHARACTERS);
+    this.#printed = (this.#printed + text).slice(-LIVE_CHARACTERS);
+    this.#live.textContent = withoutTerminalCodes(this.#printed);
     this.element.open = true;
   }
 
-  finish(result, html = "") {
+  /** Takes the event that ends it. */
+  finish({ result, html = "", verdict = "" }) {
     this.#result = result;
     this.#html = html;
     this.#live?.remove();
     this.element.classList.remove("running");
     this.element.classList.toggle("failed", result.is_error);
-    this.#status.replaceChildren(...this.#summary());
+    this.#status.replaceChildren(...this.#summary(verdict));
     const isCommand = this.#started.kind === "execute";
     this.element.open = Boolean(html) || result.is_error || isCommand;
     if (this.element.open) this.#fill();
@@ -63,9 +66,10 @@ export class CallCard {
     this.#status.textContent = "stopped";
   }
 
-  #summary() {
+  #summary(verdict) {
     const { is_error, diff, content } = this.#result;
-    if (is_error) return [h("span.bad", "failed")];
+    if (is_error) return [h("span.bad", verdict || "failed")];
+    if (verdict) return [verdict];
     if (diff) {
       const lines = diff.slice(Math.max(diff.indexOf("@@"), 0)).split("\n");
       const count = (sign) => lines.filter((line) => line[0] === sign).length;
@@ -81,8 +85,9 @@ export class CallCard {
     this.#isFilled = true;
     const rows = this.#arguments();
     if (rows.length) this.element.firstChild.after(table(rows));
-    if (this.#html) return this.element.append(showRendered(h("div.diff"), this.#html));
-    const { content } = this.#result;
+    const { content, diff } = this.#result;
+    if (this.#html) this.element.append(showRendered(h(diff ? "div.diff" : "div.markdown.plan"), this.#html));
+    if (this.#html && diff) return;
     this.element.append(h("div", foldedOutput(textOf(content)), imagesIn(content)));
   }
 
@@ -92,7 +97,7 @@ export class CallCard {
     const isInHeading = (value) => value === subject && !subject.includes("\n");
     return Object.entries(call.input)
       .filter(([name, value]) => !isInHeading(value) && name !== "description")
-      .filter(([name]) => !(this.#html && IN_A_DIFF.includes(name)))
+      .filter(([name]) => !(this.#html && IN_THE_HTML.includes(name)))
       .map(([name, value]) => [name, typeof value === "string" ? value : JSON.stringify(value, null, 2)]);
   }
 }

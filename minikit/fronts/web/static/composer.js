@@ -7,17 +7,27 @@ export class Composer {
   #entry = byId("entry");
   #images = [];
   #key = "";
+  #isPasted = false; // whether several lines came in at once at the start of the text
+  #editsStart = false;
   #host;
   #suggestions;
 
-  /** The host has `submit(text, images)`, `commands()` and `complain(error)`. */
+  /** The host has `submit(text, images, isPasted)`, `commands()` and `complain(error)`. */
   constructor(host) {
     this.#host = host;
     this.#suggestions = new Suggestions(this.#entry, byId("suggestions"), host.commands);
-    this.#entry.addEventListener("input", () => this.#textChanged());
+    this.#entry.addEventListener("beforeinput", () => {
+      this.#editsStart = !this.#entry.value.slice(0, this.#entry.selectionStart).trim();
+    });
+    this.#entry.addEventListener("input", () => this.#textChanged(this.#editsStart));
     this.#entry.addEventListener("keydown", (event) => this.#onKey(event));
     this.#entry.addEventListener("paste", (event) => this.#takeFiles(event, event.clipboardData));
     this.#entry.addEventListener("drop", (event) => this.#takeFiles(event, event.dataTransfer));
+    byId("attach").addEventListener("click", () => byId("chooser").click());
+    byId("chooser").addEventListener("change", (event) => {
+      this.#takeFiles(event, event.target);
+      event.target.value = ""; // so that the same file can be chosen again
+    });
     byId("composer").addEventListener("submit", (event) => {
       event.preventDefault();
       this.#submit();
@@ -51,11 +61,12 @@ export class Composer {
 
   #set(text, images) {
     if (this.#entry.value !== text) this.#entry.value = text;
-    this.#textChanged();
+    this.#textChanged(true);
     this.#setImages(images);
   }
 
-  #textChanged() {
+  #textChanged(isAtStart) {
+    this.#isPasted = (isAtStart || this.#isPasted) && this.#entry.value.trim().includes("\n");
     remember(`draft:${this.#key}`, this.#entry.value);
     this.#entry.style.height = "auto";
     this.#entry.style.height = `${this.#entry.scrollHeight}px`;
@@ -93,12 +104,12 @@ export class Composer {
   }
 
   async #submit() {
-    const [text, images] = [this.#entry.value, this.#images];
+    const [text, images, isPasted] = [this.#entry.value, this.#images, this.#isPasted];
     if (!text.trim() && !images.length) return;
     this.#set("", []);
     this.#suggestions.hide();
     try {
-      await this.#host.submit(text, images);
+      await this.#host.submit(text, images, isPasted);
     } catch (error) {
       this.offer(text, images);
       this.#host.complain(error);

@@ -12,7 +12,7 @@ const MODE_NAMES = {
 const PLACEHOLDERS = {
   idle: "Describe a task, or type / for commands",
   running: "Add to the run under way",
-  readOnly: "Read-only: this conversation is open elsewhere. Close it there to carry on here.",
+  readOnly: "Read-only",
 };
 const NO_TODOS = [];
 let drawnTodos = NO_TODOS;
@@ -28,15 +28,17 @@ export function drawControls(info, conversation, task) {
   byId("welcome").hidden = !isEmpty || Boolean(conversation && (!state || state.last_prompt));
   byId("actions").hidden = isEmpty;
   byId("report").href = `report#conversations/${conversation?.id}`;
-  byId("stop").hidden = isReadOnly || !(isRunning || task);
+  byId("stop").hidden = isReadOnly || !(isRunning || task || conversation?.command);
+  byId("read-only").hidden = !isReadOnly;
   for (const id of ["undo", "compact", "model"]) byId(id).disabled = isRunning || isReadOnly;
-  for (const id of ["entry", "send", "mode"]) byId(id).disabled = isReadOnly;
+  for (const id of ["entry", "attach", "send", "mode"]) byId(id).disabled = isReadOnly;
   byId("entry").placeholder = PLACEHOLDERS[isReadOnly ? "readOnly" : isRunning ? "running" : "idle"];
   setText("send", isRunning ? "Steer" : "Send");
   setText("activity", conversation?.activity || task);
-  setText("model", state?.model ?? info.model ?? "Choose a model");
+  setText("model", state?.model || info.model || "Choose a model");
   setText("usage", state && !isEmpty ? usage(conversation) : "");
-  byId("waiting").replaceChildren(...(state?.waiting ?? []).map((text) => h("li", `Goes with the next request: ${text}`)));
+  byId("waiting").replaceChildren(...(state?.waiting ?? []).map((text) => h("li", `Goes with the next request: ${text || "an image"}`)));
+  byId("take-back").hidden = isRunning || isReadOnly || !state?.waiting.length;
   drawModes(info.modes, state?.permission_mode ?? info.permission_mode ?? "");
   drawTodos(conversation?.todos ?? NO_TODOS);
 }
@@ -55,7 +57,7 @@ function drawTitle(conversation) {
 
 function usage({ state, cost }) {
   const share = Math.round((100 * state.context_tokens) / (state.context_window || 1));
-  return `${share}% of context · ${cost}`;
+  return state.spending.by_model.length ? `${share}% of context · ${cost}` : `${share}% of context`;
 }
 
 function drawModes(modes, current) {

@@ -1,20 +1,21 @@
 // One open conversation: it joins the stream to the timeline and the questions, and knows the state.
 
-import { get } from "./api.js";
-import { byId, dollars, h, soon } from "./dom.js";
+import { get, post } from "./api.js";
+import { byId, dollars, h, soon, textOf } from "./dom.js";
+import { commandOutput } from "./panels.js";
 import { Questions } from "./questions.js";
 import { EventStream } from "./stream.js";
 import { Timeline } from "./timeline.js";
 
-const CHANGE_STATE = ["RunStarted", "Prompted", "Replied", "Asked", "Answered", "Compacted", "StateChanged", "Finished", "Reset"];
+const CHANGE_STATE = ["RunStarted", "Prompted", "Replied", "Asked", "Answered", "Compacted", "StateChanged", "Finished", "Reset", "UserCommand"];
 
 export class Conversation {
   state = null; // until the service has given it
   title = "";
   todos = [];
   #doing = "";
-  #spent = 0;
-  #hasUnpriced = false;
+  command = ""; // the user's own, while it runs
+  #commandsBegun = 0;
   #host;
   #stream;
   #commands = null;
@@ -22,13 +23,14 @@ export class Conversation {
   #refreshSoon = soon(() => this.refresh(), 100);
   #checkAgain = soon(() => this.#isClosed || this.refresh(), 3000); // no event says that it is free
 
-  /** The host has `changed()`, `listChanged()`, `redrawing()`, `connection(words)`, `gone(error)` and `focus()`. */
+  /** The host has `changed()`, `listChanged()`, `redrawing()`, `connection(words)`, `gone(error)`,
+   * `focus()` and `offer(text, images)`. */
   constructor(id, folder, host) {
     this.id = id;
     this.base = `api/conversations/${encodeURIComponent(id)}`;
     this.#host = host;
     this.timeline = new Timeline(byId("timeline"), folder);
-    this.questions = new Questions(byId("questions"), this.base, host.focus);
+    this.questions = new Questions(byId("questions"), this.base, host.focus, host.offer);
     this.#stream = new EventStream(this.base, {
       events: (events) => this.#take(events),
       connected: () => {
@@ -47,24 +49,43 @@ export class Conversation {
 
   get activity() {
     if (this.questions.isWaiting) return "";
-    return this.state?.is_running ? this.#doing || "Working" : "";
+    if (!this.state) return "Loading";
+    if (this.command) return `Running ${this.command.slice(0, 60)}`;
+    return this.state.is_running ? this.#doing || "Working" : "";
   }
 
   get cost() {
-    if (!this.#hasUnpriced) return dollars(this.#spent);
-    return this.#spent ? `${dollars(this.#spent)} + unknown` : "price unknown";
+    const { cost_usd, by_model } = this.state.spending;
+    const known = by_model.reduce((sum, spent) => sum + (spent.cost_usd ?? 0), 0);
+    if (cost_usd !== null) return dollars(cost_usd);
+    return known ? `at least ${dollars(known)}` : "price unknown";
   }
 
   async commands() {
     return (this.#commands ??= (await get(`${this.base}/commands`)).commands);
   }
 
-  /** Shows what a command said, which is no part of the transcript. */
-  async addOutput(...content) {
-    await this.refresh(); // also lets a redrawing that the command caused come first
+  /** The service says what an entry means. Gives the id of the conversation to show next. */
+  async enter(text, pasted) {
+    const begun = this.#commandsBegun;
+    try {
+      return (await post(`${this.base}/commands`, { text, pasted })).conversation;
+    } catch (error) {
+      if (this.#commandsBegun === begun) throw error;
+      return this.id; // the command has a card that says how it ended, and must not be offered again
+    }
+  }
+
+  async stop() {
+    await post(`${this.base}/interrupt`);
+    await this.takeBack();
+  }
+
+  /** Moves the words that are waiting into the message box. */
+  async takeBack() {
     if (this.#isClosed) return;
-    this.timeline.append(h("div.output", ...content));
-    this.#host.changed();
+    const { content } = await post(`${this.base}/withdraw`);
+    if (content.length) this.#host.offer(textOf(content), content.filter(({ type }) => type === "image"));
   }
 
   async refresh() {
@@ -83,7 +104,6 @@ export class Conversation {
       this.timeline.add(event);
       this.questions.add(event);
       this.#note(event);
-      this.#charge(event);
     }
     if (events.some((event) => CHANGE_STATE.includes(event.type))) this.#refreshSoon();
     this.#host.changed();
@@ -93,8 +113,6 @@ export class Conversation {
     this.#host.redrawing();
     this.title = "";
     this.todos = [];
-    this.#spent = 0;
-    this.#hasUnpriced = false;
   }
 
   #note(event) {
@@ -114,15 +132,16 @@ export class Conversation {
       case "ToolFinished":
         if (event.call.name === "TodoWrite" && !event.result.is_error) this.todos = event.call.input.todos;
         return;
+      case "UserCommand":
+        if (!event.result) this.#commandsBegun++;
+        return (this.command = event.result ? "" : event.command);
+      case "Output": {
+        const output = this.timeline.append(h("div.output", h("code.typed", event.typed)));
+        return Promise.all(event.output.map(commandOutput)).then((parts) => output.append(...parts));
+      }
       case "Finished":
+        this.command = "";
         return (this.#doing = "");
     }
-  }
-
-  #charge(event) {
-    if (event.type === "FromSubagent") this.#charge(event.event);
-    if (event.type !== "Replied") return;
-    this.#spent += event.cost_usd ?? 0;
-    this.#hasUnpriced ||= event.cost_usd === null;
   }
 }

@@ -39,8 +39,11 @@ export function imagesIn(blocks) {
 export const textOf = (blocks) =>
   blocks.filter((block) => block.type === "text").map((block) => block.text).join("\n");
 
-export const withoutTerminalCodes = (text) =>
-  text.replace(/\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]/g, "");
+/** Of a line that a progress bar redrew with carriage returns, only its last state is kept. */
+export function withoutTerminalCodes(text) {
+  const lines = text.split("\n").map((line) => line.split("\r").findLast(Boolean) ?? "");
+  return lines.join("\n").replace(/\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]/g, "");
+}
 
 export const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 

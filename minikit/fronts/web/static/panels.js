@@ -49,7 +49,7 @@ export async function showUsage(base, cost) {
     h(
       "dl.totals",
       figure("Context", `${number(total)} tokens`, `of ${number(window)}; compacts near ${number(compacts_at)}`),
-      figure("Cost", cost, "of this conversation's replies"),
+      figure("Cost", cost, "as /cost counts it"),
     ),
     h("div.sources", Object.entries(sources).flatMap(source)),
   ]);
@@ -103,22 +103,7 @@ export function confirmUndo(lastPrompt, undo) {
   confirm("Undo the last turn?", [h("div.prompt.prose", lastPrompt), advice], "Undo it", undo);
 }
 
-function shortened(paths, most = 30) {
-  if (paths.length <= most) return paths;
-  return [...paths.slice(0, most - 1), `and ${paths.length - most + 1} more`];
-}
-
-export function undoneNote({ restored, removed, skipped, kept, note }) {
-  const rows = [
-    ...shortened(restored).map((path) => ["restored", path]),
-    ...shortened(removed).map((path) => ["removed", path]),
-    ...Object.entries(skipped).map(([path, reason]) => ["left alone", `${path}: ${reason}`]),
-    ...(kept ? [["copies kept in", kept]] : []),
-  ];
-  return [h("p", "Took back the last turn."), table(rows), note && h("p", note)];
-}
-
-/** One part of what a /command or !command had to say. */
+/** One part of what a /command had to say. */
 export async function commandOutput(part) {
   if (part.kind === "rows") return table(part.rows);
   if (part.kind === "diff") return h("div", await diffCards(part.diff));

@@ -1,23 +1,27 @@
 // A card for each open question. Answers go to `${base}/answers`, and the stream tells every tab.
 
 import { post, render } from "./api.js";
-import { button, h, showRendered } from "./dom.js";
+import { button, h, recall, remember, showRendered } from "./dom.js";
 
 const HEADINGS = { permission: "Permission", plan: "Plan", choice: "Question", trust: "Trust", approval: "Approval" };
+const READING_TIME = 700; // milliseconds, which is longer than a double click
 const FORMS = { choice: choiceForm, approval: outputForm };
 
 export class Questions {
   #root;
   #base;
   #onLeave;
+  #onUnsent;
+  #timer = null; // while the cards are too new to have been read
   #cards = new Map();
   #settled = new Set();
 
-  /** `onLeave` is called when the card that had the focus goes. */
-  constructor(root, base, onLeave = () => {}) {
+  /** `onLeave` is called when the card that had the focus goes, and `onUnsent` with any words left in one. */
+  constructor(root, base, onLeave = () => {}, onUnsent = () => {}) {
     this.#root = root;
     this.#base = base;
     this.#onLeave = onLeave;
+    this.#onUnsent = onUnsent;
     root.replaceChildren();
   }
 
@@ -37,28 +41,68 @@ export class Questions {
   show(question, html) {
     if (this.#cards.has(question.id) || this.#settled.has(question.id)) return;
     const answer = async (body) => {
-      await post(`${this.#base}/answers`, { question_id: question.id, ...body });
+      const isInWords = body.feedback && (!body.approved || question.kind === "choice");
+      if (this.#timer && !isInWords) return;
+      const draft = takeDraft(question.id); // now, since the stream may settle it before the reply comes
+      try {
+        await post(`${this.#base}/answers`, { question_id: question.id, ...body });
+      } catch (error) {
+        if (this.#cards.has(question.id)) keepDraft(question.id, draft);
+        else if (draft) this.#onUnsent(draft);
+        throw error;
+      }
+      if (draft && !body.feedback) this.#onUnsent(draft);
       this.#settle(question.id);
     };
     this.#cards.set(question.id, this.#root.appendChild(questionCard(question, html, answer)));
+    this.#allowTimeToRead();
+  }
+
+  /** A card has come or moved, so a click that is on its way was meant for something else. */
+  #allowTimeToRead() {
+    const mark = (value) => this.#root.querySelectorAll("button").forEach((each) => (each.ariaDisabled = value));
+    mark("true");
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(() => {
+      this.#timer = null;
+      mark(null);
+    }, READING_TIME);
   }
 
   #settle(id) {
     const card = this.#cards.get(id);
     const hadFocus = card?.contains(document.activeElement);
+    const draft = takeDraft(id);
     card?.remove();
     this.#cards.delete(id);
     this.#settled.add(id);
+    if (card) this.#allowTimeToRead();
+    if (draft) this.#onUnsent(draft);
     if (hadFocus) this.#onLeave();
   }
+}
+
+const keepDraft = (id, text) => remember(`answer:${id}`, text);
+
+function takeDraft(id) {
+  const text = recall(`answer:${id}`);
+  if (text) keepDraft(id, "");
+  return text?.trim();
+}
+
+/** The box for an answer in words. What is typed in it outlasts a reload. */
+function answerBox(id, placeholder, label) {
+  const oninput = ({ target }) => keepDraft(id, target.value);
+  return h("input", { placeholder, "aria-label": label, value: recall(`answer:${id}`), oninput });
 }
 
 function questionCard(question, html, answer) {
   const problem = h("p.bad", { role: "alert" });
   const give = (body) => answer(body).catch((error) => (problem.textContent = error.message));
+  const onkeydown = (event) => event.key === "Escape" && event.preventDefault(); // or it would stop the run
   return h(
     "section.question",
-    { "aria-label": "Question" },
+    { "aria-label": "Question", onkeydown },
     h("p.eyebrow", HEADINGS[question.kind] ?? "Question"),
     h("h2.prose", question.text),
     question.detail && detail(question, html),
@@ -82,14 +126,15 @@ function form(onSubmit, ...children) {
   return h("form", { onsubmit }, ...children);
 }
 
-function approvalForm({ rules }, give) {
-  const words = h("input", { placeholder: "Or say what to do instead", "aria-label": "What to do instead" });
+function approvalForm({ id, rules }, give) {
+  const words = answerBox(id, "Or say what to do instead", "What to do instead");
+  const decide = (decision) => give({ ...decision, feedback: words.value.trim() });
   return form(
-    () => give({ approved: false, feedback: words.value.trim() }),
+    () => decide({ approved: false }),
     h(
       "div.answers",
-      button("button.primary", "Yes", () => give({ approved: true })),
-      rules.length > 0 && button("button", "Always", () => give({ approved: true, always: true })),
+      button("button.primary", "Yes", () => decide({ approved: true })),
+      rules.length > 0 && button("button", "Always", () => decide({ approved: true, always: true })),
       words,
       h("button", "No"),
     ),
@@ -111,13 +156,12 @@ function outputForm({ detail: output }, give) {
   );
 }
 
-function choiceForm({ choices, multiple }, give) {
-  const words = h("input", { placeholder: "Or answer in your own words", "aria-label": "Your own answer" });
+function choiceForm({ id, choices, multiple }, give) {
+  const words = answerBox(id, "Or answer in your own words", "Your own answer");
   const boxes = choices.map(({ label }) => h("input", { type: multiple ? "checkbox" : "radio", name: "choice", value: label }));
   const submit = () => {
     const chosen = boxes.filter((box) => box.checked).map((box) => box.value);
-    const own = words.value.trim();
-    const feedback = multiple ? [...chosen, own].filter(Boolean).join(", ") : own || chosen[0];
+    const feedback = [...chosen, words.value.trim()].filter(Boolean).join(", ");
     if (feedback) give({ approved: true, feedback });
     else words.focus();
   };

@@ -14,7 +14,7 @@ const ADVICE = {
 export class Timeline {
   #root;
   #folder;
-  #calls = new Map(); // those under way, by id
+  #calls = new Map(); // those that have no result yet, by id
   #subagents = new Map(); // their timelines, by the id of the call
   #asking = new Map(); // the id of each question's call
   #reply = null;
@@ -40,6 +40,7 @@ export class Timeline {
     switch (event.type) {
       case "Reset":
         this.endRun();
+        this.#calls.clear();
         return this.#root.replaceChildren();
       case "Prompted":
         return this.append(prompt(event));
@@ -58,6 +59,11 @@ export class Timeline {
         return this.#calls.get(event.call_id)?.progress(event.text);
       case "ToolFinished":
         return this.#finishCall(event);
+      case "UserCommand": {
+        const started = { call: { id: "", name: "!", input: {} }, kind: "execute", subject: event.command };
+        if (!event.result || !this.#calls.has("")) this.#start(started);
+        return event.result && this.#finishCall({ ...event, call: started.call });
+      }
       case "Asked": {
         const { id, kind, call } = event.question;
         // A plan or a choice names no call, and holds up the latest.
@@ -106,16 +112,18 @@ export class Timeline {
   }
 
   #start(started) {
-    this.#calls.get(started.call.id)?.element.remove(); // a job announces a call again once it is answered
+    this.#calls.get(started.call.id)?.element.remove(); // a call is announced again when its run carries on
     const card = new CallCard(started, this.#folder);
     this.#calls.set(started.call.id, card);
     this.append(card.element);
     return card;
   }
 
-  #finishCall({ call, result, html }) {
-    const card = this.#calls.get(call.id) ?? this.#start({ call, subject: "" });
-    card.finish(result, html);
+  #finishCall(finished) {
+    const { call } = finished;
+    // A call that never began was not announced, so its first text stands for its subject.
+    const subject = Object.values(call.input).find((value) => typeof value === "string") ?? "";
+    (this.#calls.get(call.id) ?? this.#start({ call, subject })).finish(finished);
     this.#subagents.get(call.id)?.endRun();
     this.#subagents.delete(call.id);
     this.#calls.delete(call.id);
@@ -132,7 +140,7 @@ export class Timeline {
     this.#endReply();
     for (const card of this.#calls.values()) card.abandon();
     for (const timeline of this.#subagents.values()) timeline.endRun();
-    this.#calls.clear();
+    this.#calls.delete(""); // the model's calls stay, since a later run gives each its result
     this.#subagents.clear();
   }
 
@@ -192,5 +200,6 @@ function prompt({ text, content, steered }) {
 
 function compaction({ kind, tokens_before, tokens_after }) {
   const done = kind === "output" ? "Dropped old tool output" : "Compacted";
+  if (!tokens_after) return h("p.compaction", `${done}.`);
   return h("p.compaction", `${done}: about ${counted(tokens_before, "token")} became ${tokens_after.toLocaleString("en")}.`);
 }
