@@ -160,9 +160,7 @@ class Workspace:
 
     # --- Within the limits ---
 
-    async def send(
-        self, conversation: Conversation, task: list[Block], attach: bool = False
-    ) -> bool:
+    async def send(self, conversation: Conversation, task: list[Block]) -> bool:
         """Start a run, or steer the one under way. Whether it steered."""
         if await conversation.is_elsewhere():
             raise open_elsewhere()
@@ -170,7 +168,7 @@ class Workspace:
         if not conversation.is_running and running >= self.limits.running:
             cure = "Wait for one to finish, interrupt one"
             raise too_many("running conversations", self.limits.running, cure, "--max-running")
-        return await conversation.send(task, attach)
+        return await conversation.send(task)
 
     def admit_reader(self) -> None:
         if sum(each.log.readers for each in self._conversations.values()) >= self.limits.streams:
