@@ -4,7 +4,7 @@ import { get, patch, post, setToken } from "./api.js";
 import { Composer } from "./composer.js";
 import { drawControls } from "./controls.js";
 import { Conversation } from "./conversation.js";
-import { byId, h, soon } from "./dom.js";
+import { byId, soon } from "./dom.js";
 import { complain, guarded, showConnection } from "./notices.js";
 import * as panels from "./panels.js";
 import { Place } from "./place.js";
@@ -28,6 +28,7 @@ const conversationHost = {
   redrawing: () => place.open(current.id),
   connection: showConnection,
   focus: () => composer.focus(),
+  offer: (text, images) => composer.offer(text, images),
   gone() {
     composer.moveTo("");
     history.replaceState(null, "", location.pathname);
@@ -103,26 +104,17 @@ function startAfresh() {
 
 // --- What the user does ---
 
-async function submit(text, images) {
+async function submit(text, images, isPasted) {
   complain(null);
-  if (text.trim() === "/clear") return startAfresh();
   const shown = await conversation();
   place.follow();
-  if (/^[/!]/.test(text) && !images.length) await runCommand(shown, text);
-  else await post(`${shown.base}/messages`, messageOf(text, images));
+  if (images.length) {
+    await post(`${shown.base}/messages`, { content: [...(text.trim() ? [{ type: "text", text }] : []), ...images] });
+  } else {
+    const next = await waitingFor("Working", shown.enter(text, isPasted));
+    if (shown === current && next !== shown.id) location.hash = `c=${next}`;
+  }
   shown.refresh();
-}
-
-function messageOf(text, images) {
-  if (!images.length) return { text };
-  return { content: [...(text.trim() ? [{ type: "text", text }] : []), ...images] };
-}
-
-async function runCommand(shown, text) {
-  const answer = await waitingFor(`Running ${text.slice(0, 60)}`, post(`${shown.base}/commands`, { text }));
-  const parts = await Promise.all(answer.output.map(panels.commandOutput));
-  if (parts.length) shown.addOutput(h("code.typed", text), parts);
-  if (shown === current && answer.conversation !== shown.id) location.hash = `c=${answer.conversation}`;
 }
 
 async function waitingFor(words, request) {
@@ -151,19 +143,21 @@ async function chooseModel() {
   panels.askForModel(byId("model").textContent, names, (model) => configure({ model }));
 }
 
-async function undo() {
+async function undo({ turn }) {
   const shown = current;
-  const undone = await waitingFor("Undoing", post(`${shown.base}/undo`));
-  shown.addOutput(...panels.undoneNote(undone));
+  const undone = await waitingFor("Undoing", post(`${shown.base}/undo`, { turn }));
   if (shown === current) composer.offer(undone.prompt);
 }
 
+const confirmUndo = (state) => panels.confirmUndo(state.last_prompt, guarded(() => undo(state)));
+
 const clicks = {
   new: startAfresh,
-  stop: () => post(`${current.base}/interrupt`),
+  stop: () => current.stop(),
+  "take-back": () => current.takeBack(),
   changes: () => panels.showChanges(current.base),
   usage: () => panels.showUsage(current.base, current.cost),
-  undo: () => panels.confirmUndo(current.state.last_prompt, guarded(undo)),
+  undo: () => current.refresh().then(() => confirmUndo(current.state)),
   compact: () => waitingFor("Compacting", post(`${current.base}/compact`)),
   model: chooseModel,
 };
