@@ -110,7 +110,7 @@ def test_changes_commands_images_the_report_and_undo(serve, model, tab, cli, pro
     page.click("#undo")
     page.get_by_role("button", name="Undo it").click()
     expect(page.locator("#entry")).to_have_value("write it")
-    shows(page, "Took back the last turn.")
+    shows(page, "Took back: write it")
     expect(page.locator(".prompt:visible")).to_have_count(0)
     assert not (project / "new.py").exists()
 
