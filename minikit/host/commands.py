@@ -157,13 +157,13 @@ async def _attachment(session: Session, name: str) -> ToolResult:
 
 async def run_own(session: Session, command: str, seconds: float | None) -> ToolResult:
     """It is the user's own, so no gate stands before it. The model sees it with the next prompt."""
+    result = ToolResult.error(prompt("loop/outcome_unknown"))  # unless it ends, or prints
 
     def keep(so_far: ToolResult) -> None:
         nonlocal result
         result = so_far
 
     await session.secrets.find()
-    result = ToolResult.error(prompt("loop/outcome_unknown"))  # unless it ends, or prints
     session.emit(UserCommand(command))
     try:
         with session.secrets.streaming(lambda text: session.emit(ToolProgress("", text))) as show:
