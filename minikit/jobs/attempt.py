@@ -24,6 +24,7 @@ from mini_agent import (
     SetupError,
     StateChanged,
     ToolCall,
+    enclosing_agents,
 )
 from minikit.common.paths import claude_home, state_folder
 from minikit.jobs.folder import JobFolder
@@ -63,7 +64,10 @@ class Questions:
             text = f"A job cannot wait at this question, so the answer is no: {question.text}"
             self._lease.tell(Notice(text).to_json())
             return Answer(False)
-        return await self.stored_answer(question)
+        answer = await self.stored_answer(question)
+        if answer.approved and question.kind != "trust":  # words beside a yes are for the model
+            enclosing_agents()[-1].steer(answer.feedback, as_prompt=True)
+        return answer
 
     async def stored_answer(self, question: Question) -> Answer:
         """An answer holds only for the very same question, about the very same call."""

@@ -89,10 +89,10 @@ def test_an_unknown_form_is_refused_and_left_intact(cli):
     assert path.read_bytes() == before
 
 
-def approve(system, id, kind):
+def approve(system, id, kind, **more):
     [question] = system.wait(id, "waiting")["questions"]
     assert question["kind"] == kind
-    assert system.post(id, "answers", question_id=question["id"], approved=True).is_success
+    assert system.post(id, "answers", question_id=question["id"], approved=True, **more).is_success
 
 
 @on_sqlite
@@ -101,8 +101,9 @@ def test_a_plan_waits_for_approval(system, model):
     write = Call("Write", file_path="new.txt", content="text")
     model.script(Call("ExitPlanMode", plan="Write a file."), write, "Done.")
     id = system.submit("Plan it", attended=True)
-    approve(system, id, "plan")
+    approve(system, id, "plan", feedback="Keep it short.")
     assert system.wait(id, "done")["outcome"]["changes"]["added"] == ["new.txt"]
+    assert "".join(model.requests[-1].texts).count("Keep it short.") == 1
 
 
 def test_a_workflow_never_repeats_a_finished_step(system, model):
