@@ -103,6 +103,8 @@ async def _sandbox(session: Session) -> list[str]:
     lines = [f"{backend} works." if backend else "None works here."]
     if not shell.has_namespaces:
         lines += _cure_for_namespaces().splitlines()
+    if not backend:
+        lines.append(prompt("doctor/landlock"))
     if backend and not shell.has_listener:
         lines.append(prompt("doctor/listener"))
     if backend:

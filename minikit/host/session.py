@@ -202,7 +202,7 @@ class Session:
         if self.settings.confine:
             await self.shell.require_full_sandbox()
         if self.permissions.sandbox and not await self.gate.has_sandbox():
-            problem = "needs bubblewrap or Landlock, and neither works here. Install bubblewrap"
+            problem = "needs bubblewrap or Landlock, and neither works here. See --doctor"
             if self.settings.sandbox:
                 raise SetupError(f"--sandbox {problem}, or leave the flag out to be asked instead.")
             self.emit(Notice(f"The sandbox that a settings file turns on {problem}."))
