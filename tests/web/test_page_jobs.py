@@ -128,6 +128,8 @@ def test_a_workflow_is_shown_whole_and_its_edit_is_the_result(service, model, ta
     page.get_by_role("button", name="Approve").click()
     expect(page.locator(".question textarea:invalid")).to_be_focused()
     page.fill(".question textarea", f"Better. {HOSTILE}")
+    page.reload()
+    expect(page.locator(".question textarea:visible")).to_have_value(f"Better. {HOSTILE}")
     page.get_by_role("button", name="Approve").click()
     story = ["step: write", "check failed", "check passed", "Finished write", f"step: {HOSTILE}"]
     for _ in ("live", "reloaded"):

@@ -143,9 +143,13 @@ function approvalForm({ id, rules, isForJob }, give) {
 }
 
 /** For the output of a workflow's step. Words that go with a yes replace that output. */
-function outputForm({ detail: output }, give) {
-  const words = h("textarea", { rows: 5, "aria-label": "The step's output" }, output);
+function outputForm({ id, detail: output }, give) {
+  const draft = recall(`answer:${id}`);
+  const oninput = ({ target }) => keepDraft(id, target.value);
+  const words = h("textarea", { rows: 5, "aria-label": "The step's output", oninput }, output);
   const editor = h("details", h("summary.quiet", "Edit it first"), h("div.field", words));
+  if (draft) words.value = draft;
+  editor.open = Boolean(draft);
   // Empty feedback approves the original, so an emptied box cannot be sent.
   words.required = output !== "";
   words.oninvalid = () => (editor.open = true);
