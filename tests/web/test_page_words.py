@@ -170,6 +170,20 @@ def test_a_long_command_is_live_and_is_kept(service, tab):
     expect(page.locator("#entry")).to_have_value("")
 
 
+def test_a_command_that_is_stopped_with_words_waiting_has_one_card(service, tab):
+    page = tab(service.address)
+    say(page, "!echo begun; sleep 1000")
+    shows(page, "begun", ".live")
+    say(page, "Then this")
+    shows(page, "Then this", "#waiting")
+    page.click("#stop")
+    expect(page.locator("#entry")).to_have_value("Then this")
+    for _ in ("live", "reloaded"):
+        shows(page, "Interrupted before it finished")
+        expect(page.locator(".status")).to_have_text(["stopped"])
+        page.reload()
+
+
 def test_with_no_key_a_conversation_is_read_and_a_message_stays_in_the_box(serve, model, tab, cli):
     model.script("Long ago.")
     cli.run("-p", "Hello")

@@ -17,6 +17,7 @@ export class Timeline {
   #calls = new Map(); // those that have no result yet, by id
   #subagents = new Map(); // their timelines, by the id of the call
   #asking = new Map(); // the id of each question's call
+  #openCommand = null; // the user's own, whose result can come after the end of a run that waited for it
   #reply = null;
   #thinking = null;
 
@@ -41,6 +42,7 @@ export class Timeline {
       case "Reset":
         this.endRun();
         this.#calls.clear();
+        this.#openCommand = null;
         return this.#root.replaceChildren();
       case "Prompted":
         return this.append(prompt(event));
@@ -61,7 +63,11 @@ export class Timeline {
         return this.#finishCall(event);
       case "UserCommand": {
         const started = { call: { id: "", name: "!", input: {} }, kind: "execute", subject: event.command };
-        if (!event.result || !this.#calls.has("")) this.#start(started);
+        if (!event.result || event.command !== this.#openCommand) {
+          this.#calls.delete(""); // a command that a kill cut short keeps its card
+          this.#start(started);
+        }
+        this.#openCommand = event.result ? null : event.command;
         return event.result && this.#finishCall({ ...event, call: started.call });
       }
       case "Asked": {
@@ -138,9 +144,8 @@ export class Timeline {
 
   endRun() {
     this.#endReply();
-    for (const card of this.#calls.values()) card.abandon();
+    for (const card of this.#calls.values()) card.abandon(); // each stays, since its result may yet come
     for (const timeline of this.#subagents.values()) timeline.endRun();
-    this.#calls.delete(""); // the model's calls stay, since a later run gives each its result
     this.#subagents.clear();
   }
 
