@@ -177,8 +177,13 @@ def test_a_job_is_limited_continued_and_deleted(serve, cli, model, tab):
     page.click("#continue")
     page.get_by_role("button", name="Yes").click()
     shows(page, "Changed 1 file", "#standing")
-    page.click("#continue")
+    page.route("**/continue", lambda route: held.append(route))
+    page.dblclick("#continue")
+    while len(held) < 2:
+        page.evaluate("0")
+    held[1].continue_()
     shows(page, "Done.")
+    assert len(held) == 2
     page.click("#changes")
     expect(page.locator("#panel summary")).to_have_text(names[1])
     page.keyboard.press("Escape")

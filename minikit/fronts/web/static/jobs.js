@@ -104,7 +104,10 @@ const clicks = {
   continue: carryOn,
   again: submitAgain,
 };
-for (const [id, action] of Object.entries(clicks)) byId(id).addEventListener("click", guarded(() => action(current)));
+for (const [id, action] of Object.entries(clicks)) {
+  const act = guarded(() => action(current));
+  byId(id).addEventListener("click", ({ detail: clickCount }) => clickCount > 1 || act());
+}
 
 addEventListener("hashchange", followAddress);
 followAddress();
