@@ -188,10 +188,14 @@ def test_a_job_is_limited_continued_and_deleted(serve, cli, model, tab):
     expect(page.locator("#panel summary")).to_have_text(names[1])
     page.keyboard.press("Escape")
 
+    other = tab(page.url)
+    shows(other, "Done", "#standing")
     page.click("#delete")
     page.get_by_role("button", name="Delete it").click()
     shows(page, "Jobs appear here", "#jobs")
     assert service.http.get("/api/jobs").json()["jobs"] == []
+    other.click("#changes")
+    shows(other, "may have been deleted", "#problem")
 
 
 def test_the_words_of_two_attempts_stay_apart(serve, model, tab):

@@ -96,7 +96,7 @@ Queue = Annotated[Jobs, Depends(the_jobs)]
 async def named_job(id: str, workspace: Own, jobs: Queue) -> Job:
     job = await jobs.store.find(id) if re.fullmatch(r"[0-9a-f-]{36}", id) else None
     if job is None or job.owner != workspace.user.name:
-        raise Refusal(404, "not_found", "No job has this id. GET /api/jobs lists them.")
+        raise Refusal(404, "not_found", "No job has this id. It may have been deleted.")
     return job
 
 
