@@ -39,7 +39,8 @@ def lose_the_answer(route):
 
 
 def test_a_job_is_submitted_once_answered_and_gives_its_patch(serve, model, tab, project):
-    model.script(Call("Write", file_path="made.txt", content=f"{HOSTILE}\n"), "All **done**.")
+    made = str(project / "made.txt")
+    model.script(Call("Write", file_path=made, content=f"{HOSTILE}\n"), "All **done**.")
     service = serve("--permission-mode", "manual")
     page = open_jobs(tab, service)
     page.fill("[name=task]", HOSTILE)
@@ -59,6 +60,7 @@ def test_a_job_is_submitted_once_answered_and_gives_its_patch(serve, model, tab,
     page.get_by_role("button", name="Yes").click()
     shows(page, "Done", "#standing")
     shows(page, "done", ".reply strong")
+    expect(page.locator(".call summary code")).to_have_text("made.txt")
     expect(page.locator(".question")).to_have_count(0)
     for part in (".prompt", ".call", "#title", "#jobs"):
         shows(page, "<img src=x", part)

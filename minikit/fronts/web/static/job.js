@@ -4,6 +4,7 @@ import { get, post } from "./api.js";
 import { byId, counted, dollars, h, soon, withoutTerminalCodes } from "./dom.js";
 import { showConnection } from "./notices.js";
 import { Questions } from "./questions.js";
+import { info } from "./session.js";
 import { EventStream } from "./stream.js";
 import { Timeline } from "./timeline.js";
 
@@ -32,7 +33,7 @@ export function shownStatus({ status, reason }) {
 export class Job {
   #state = null;
   #host;
-  #timeline = new Timeline(byId("timeline"));
+  #timeline = new Timeline(byId("timeline"), info.folder);
   #questions;
   #stream;
   #requests = 0;
