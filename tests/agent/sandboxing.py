@@ -137,7 +137,12 @@ def machine_fixture(request, cli, sandbox, monkeypatch):
 
 
 def machines(*names):
-    return pytest.mark.parametrize("machine", names or ["full", "no-namespaces"], indirect=True)
+    """The quick suite has only the newest."""
+    each = [
+        pytest.param(name, marks=[] if name == "full" else pytest.mark.slow)
+        for name in names or ["full", "no-namespaces"]
+    ]
+    return pytest.mark.parametrize("machine", each, indirect=True)
 
 
 def turn(cli, *calls, answers=None, **flags):

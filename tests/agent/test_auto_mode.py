@@ -182,7 +182,7 @@ def test_the_model_is_told_once_and_the_system_prompt_is_left_alone(cli, model):
 
 
 def test_what_the_sandbox_stopped_is_reported_with_its_call(cli, model):
-    model.script(Call("Bash", command="touch ~/x"), "ok")
+    model.script(Call("Bash", command="touch ../x"), "ok")
     cli.turn("go")
     [blocked] = [event for event in cli.events if isinstance(event, Blocked)]
     assert blocked.call.name == "Bash" and "--" in blocked.reason

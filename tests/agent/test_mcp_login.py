@@ -103,7 +103,7 @@ def test_a_pasted_sign_in_is_private_shared_refreshed_and_ended(cli, model, serv
     [stored] = tokens.rglob("*.sqlite3")
     model.script(Call("mcp__s__who"), Call("Read", file_path=str(stored)), "ok")
     cli.turn("go", ask=cli.asking(), permission_mode="bypassPermissions")
-    assert cli.results[0].startswith("You are [") and "tokens" in cli.questions[0].text
+    assert cli.results[0].startswith("You are ***") and "tokens" in cli.questions[0].text
     assert server.access not in cli.transcripts[-1].read_text()
     assert "mini-agent --mcp-login other" in cli.notices[0]
 

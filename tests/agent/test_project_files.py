@@ -18,7 +18,7 @@ def test_a_command_is_expanded_in_a_script(cli, model):
     cli.run("-p", "/git:look closely")
     assert cli.last.words == ["See closely: the goods."] and "haiku" in cli.last.model
     cli.turn("/unknown thing")
-    assert cli.last.texts == ["/unknown thing"]
+    assert cli.last.words == ["/unknown thing"]
 
 
 @pytest.mark.parametrize(
