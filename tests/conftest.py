@@ -27,6 +27,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     folder = os.path.dirname(sys.executable)
     parser.addoption("--installed", default=folder, help="the folder that holds mini-agent")
+    parser.addoption("--no-namespaces", action="store_true", help="this machine has them off")
 
 
 @pytest.fixture(autouse=True)
@@ -99,5 +100,5 @@ def receiver(cli):
 
 
 @pytest.fixture
-def sandbox(sandbox_works):
-    sandbox_works("bubblewrap")
+def sandbox(sandbox_works, request):
+    return sandbox_works("landlock" if request.config.getoption("no_namespaces") else "bubblewrap")

@@ -15,7 +15,7 @@ from wcmatch import glob
 
 from minikit.common.fence import OPEN
 from minikit.common.files import remove_tree
-from minikit.host.shell.sandbox.backends import candidates
+from minikit.host.shell.sandbox.backends import TRUNCATE_ABI, candidates
 from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.host.shell.shell import Shell
 from minikit.workspace.undo.journal import Journal
@@ -66,13 +66,21 @@ class Box:
         return await self.run(f"{sys.executable} -S -c {shlex.quote(code)}")
 
 
+def imitation(kind, name, changes, project):
+    """A back end with these changes, if this kernel is new enough for the agent to choose it."""
+    found = candidates(name, os.environ["PATH"], project)
+    if not found:
+        unavailable(kind)
+    backend = replace(found[0], **changes)
+    if backend.abi > found[0].abi or (backend.abi < TRUNCATE_ABI and not backend.has_namespaces):
+        unavailable(kind)
+    return backend
+
+
 @pytest.fixture(name="box", params=KINDS)
 async def box_fixture(request, project):
     name, changes = KINDS[request.param]
-    found = candidates(name, os.environ["PATH"], project)
-    if not found or changes.get("abi", 0) > found[0].abi:
-        unavailable(request.param)
-    box = Box(request.param, replace(found[0], **changes), project)
+    box = Box(request.param, imitation(request.param, name, changes, project), project)
     try:
         if await box.shell.sandbox() != name:
             unavailable(request.param)
@@ -123,11 +131,12 @@ MACHINES = {"full": {}, "older": {"abi": 2}, "no-namespaces": {"abi": 4, "bwrap"
 @pytest.fixture(name="machine", params=MACHINES)
 def machine_fixture(request, cli, sandbox, monkeypatch):
     """For agents in this process. The project is in the home, and neither is in /tmp."""
-    best = candidates("bubblewrap", os.environ["PATH"], cli.project)[0]
-    backend = replace(best, **MACHINES[request.param])
-    if backend.abi > best.abi:
-        unavailable(request.param)
-    monkeypatch.setattr("minikit.host.shell.sandbox.sandbox.candidates", lambda *_: [backend])
+    real = "full" if sandbox == "bubblewrap" else "no-namespaces"
+    if request.param != real:
+        if real != "full":
+            unavailable(request.param)
+        backend = imitation(request.param, sandbox, MACHINES[request.param], cli.project)
+        monkeypatch.setattr("minikit.host.shell.sandbox.sandbox.candidates", lambda *_: [backend])
     top = Path(tempfile.mkdtemp(dir="/var/tmp")).resolve()
     cli.home, cli.project = top / "home", top / "home/code/app"
     cli.project.mkdir(parents=True)

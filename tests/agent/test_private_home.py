@@ -11,6 +11,7 @@ from sandboxing import machine_fixture, machines, turn  # noqa: F401
 
 from harness import wait_until
 from mini_agent import run_agent
+from minikit.host.shell.sandbox.backends import TRUNCATE_ABI, landlock_abi
 from minikit.workspace.sandbox.home import remove_unused
 from scripted import Call
 from typedefs import Answer, Blocked
@@ -301,10 +302,17 @@ def test_git_s_included_settings_are_there_outside_a_repository(cli, machine):
     assert turn(cli, "git config user.name") == ["Ann"]
 
 
+@pytest.fixture
+def namespaces_off(cli, sandbox_works, request):
+    if not request.config.getoption("no_namespaces"):
+        sandbox_works("bubblewrap")
+        wrapper = "bwrap --dev-bind / / --unshare-user --disable-userns --uid 1000 --gid 1000"
+        cli.command = [*wrapper.split(), *cli.command]
+
+
 @pytest.mark.slow
-def test_where_namespaces_are_off_the_start_says_so_and_the_doctor_has_a_cure(cli, sandbox):
-    wrapper = "bwrap --dev-bind / / --unshare-user --disable-userns --uid 1000 --gid 1000"
-    cli.command = [*wrapper.split(), *cli.command]
+@pytest.mark.skipif(landlock_abi() < TRUNCATE_ABI, reason="this kernel is too old")
+def test_where_namespaces_are_off_the_start_says_so_and_the_doctor_has_a_cure(cli, namespaces_off):
     cli.write("~/notes", "SECRET")
     cli.model.script(Call("Bash", command=script(cli, f"cat {cli.home}/notes; touch made")), "ok")
     assert cli.run("-p", "go").stderr.count("User namespaces are off") == 1
@@ -312,6 +320,20 @@ def test_where_namespaces_are_off_the_start_says_so_and_the_doctor_has_a_cure(cl
     report = cli.run("--doctor").stdout
     assert "The mode is auto." in report
     assert any(cure in report for cure in ("--security-opt", "bwrap --unshare", "sudo "))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(landlock_abi() >= TRUNCATE_ABI, reason="scripts/test-kernel runs it")
+def test_where_namespaces_are_off_on_an_old_kernel_commands_ask(cli, namespaces_off):
+    cli.git("init", "-q")
+    cli.model.script(Call("Bash", command=script(cli, "touch made")), "ok")
+    said = cli.run("-p", "go").stderr
+    assert "nobody is here" in cli.results[0] and not (cli.project / "made").exists()
+    assert said.count("No sandbox works here") == 1
+    report = cli.run("--doctor").stdout
+    assert "The mode is acceptEdits." in report and "Linux 6.2" in report
+    assert any(cure in report for cure in ("bwrap --unshare", "sudo sysctl"))
+    assert "--doctor" in cli.fails("-p", "go", "--sandbox")
 
 
 @machines()

@@ -9,6 +9,7 @@ import pytest
 from undoing import bash, edit, picture, repository, talk_fixture, write  # noqa: F401
 
 from harness import wait_until
+from minikit.host.shell.sandbox.backends import NO_NAMESPACES
 from minikit.workspace.undo import plan
 from scripted import Call, Say
 from typedefs import Answer, Blocked
@@ -25,6 +26,11 @@ def start(cli, sandbox):
     return picture(cli.project)
 
 
+def notices(cli):
+    """All but the line with which a machine without namespaces starts."""
+    return [text for text in cli.notices if not text.startswith(NO_NAMESPACES)]
+
+
 def store(cli):
     return cli.home / ".local/state/mini-agent/undo"
 
@@ -33,7 +39,7 @@ def store(cli):
 async def test_a_loss_is_told_in_one_line_and_comes_back_after_a_restart(cli, talk, start, command):
     times = (cli.project / "data/deep/x").stat().st_mtime_ns
     await talk.turn(bash(command))
-    assert cli.notices == [
+    assert notices(cli) == [
         "This turn removed or overwrote 1 file that git does not have (data/). "
         "/undo brings it back."
     ]
@@ -51,7 +57,7 @@ async def test_what_git_has_and_caches_and_moves_are_no_loss(cli, talk, command)
     for name in ("__pycache__/a.pyc", "built/CACHEDIR.TAG", "built/in/a.o", "x.log"):
         cli.write(name, "text")
     await talk.turn(bash(command))
-    assert cli.notices == []
+    assert notices(cli) == []
 
 
 async def test_a_source_comes_back_newer_than_what_was_built_from_it(cli, talk):
@@ -157,7 +163,7 @@ async def test_two_agents_in_one_folder_have_their_own_changes(cli, model, talk)
 async def test_a_background_commands_changes_count(cli, talk, start):
     (cli.home / ".local/bin").mkdir(parents=True)  # which commands can see
     await talk.restart()
-    command = "until ls ~/.local/bin | grep -q go; do sleep 0.01; done; rm -r data"
+    command = f"until ls {cli.home}/.local/bin | grep -q go; do sleep 0.01; done; rm -r data"
     await talk.turn(Call("Bash", command=command, run_in_background=True))
     cli.write("~/.local/bin/go", "")
     await asyncio.to_thread(wait_until, lambda: not (cli.project / "data").exists())
