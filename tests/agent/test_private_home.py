@@ -212,6 +212,21 @@ def test_one_line_says_what_is_missing_and_undo_works(cli, machine):
     assert sum("User namespaces are off" in text for text in cli.notices) == 1
 
 
+@machines()
+def test_a_file_that_is_moved_to_tmp_and_changed_there_comes_back_as_it_was(cli, machine, in_tmp):
+    cli.write("data/only", "kept")
+
+    async def run():
+        cli.model.script(Call("Bash", command=f"mv data {in_tmp}; echo > {in_tmp}/only"), "ok")
+        async with cli.agent() as agent:
+            await agent.run("go")
+            assert not (cli.project / "data").exists()
+            await agent.undo()
+
+    asyncio.run(run())
+    assert (cli.project / "data/only").read_text() == "kept"
+
+
 @machines("full")
 def test_a_home_that_is_a_link_works_and_a_planted_link_is_not_followed(cli, machine):
     cli.write("~/.config/git/ignore", "theirs\n")

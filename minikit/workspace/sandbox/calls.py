@@ -122,8 +122,18 @@ class Reader:
             return []
         steps = _link(path, target) if kind == "link" else _move(path, target, flags)
         if not self._bounds.covers(target):  # under that name it could be changed unseen
-            steps = (Step(LEAVING[step.kind], step.path) for step in steps)
+            steps = self._leaving(steps)
         return [step for step in steps if self._matters(step.path)]
+
+    def _leaving(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """A file that moves out lives on, so a hard link would not keep it. A write has it copied.
+
+        With mounts, such a rename fails, and the program copies the file itself.
+        """
+        for kind, path, _ in steps:
+            if kind == "move" and not self._bounds.has_mounts and stat.S_ISREG(_mode_of(path)):
+                yield Step("write", path)
+            yield Step(LEAVING[kind], path)
 
     def _notice(self, path: str) -> None:
         if not self._bounds.covers(path) and self._bounds.noticed.search(path):
