@@ -11,6 +11,7 @@ from sandboxing import machine_fixture, machines, turn  # noqa: F401
 
 from harness import wait_until
 from mini_agent import run_agent
+from minikit.host.shell.sandbox.backends import TRUNCATE_ABI, landlock_abi
 from minikit.workspace.sandbox.home import remove_unused
 from scripted import Call
 from typedefs import Answer, Blocked
@@ -211,6 +212,21 @@ def test_one_line_says_what_is_missing_and_undo_works(cli, machine):
     assert sum("User namespaces are off" in text for text in cli.notices) == 1
 
 
+@machines()
+def test_a_file_that_is_moved_to_tmp_and_changed_there_comes_back_as_it_was(cli, machine, in_tmp):
+    cli.write("data/only", "kept")
+
+    async def run():
+        cli.model.script(Call("Bash", command=f"mv data {in_tmp}; echo > {in_tmp}/only"), "ok")
+        async with cli.agent() as agent:
+            await agent.run("go")
+            assert not (cli.project / "data").exists()
+            await agent.undo()
+
+    asyncio.run(run())
+    assert (cli.project / "data/only").read_text() == "kept"
+
+
 @machines("full")
 def test_a_home_that_is_a_link_works_and_a_planted_link_is_not_followed(cli, machine):
     cli.write("~/.config/git/ignore", "theirs\n")
@@ -301,10 +317,17 @@ def test_git_s_included_settings_are_there_outside_a_repository(cli, machine):
     assert turn(cli, "git config user.name") == ["Ann"]
 
 
+@pytest.fixture
+def namespaces_off(cli, sandbox_works, request):
+    if not request.config.getoption("no_namespaces"):
+        sandbox_works("bubblewrap")
+        wrapper = "bwrap --dev-bind / / --unshare-user --disable-userns --uid 1000 --gid 1000"
+        cli.command = [*wrapper.split(), *cli.command]
+
+
 @pytest.mark.slow
-def test_where_namespaces_are_off_the_start_says_so_and_the_doctor_has_a_cure(cli, sandbox):
-    wrapper = "bwrap --dev-bind / / --unshare-user --disable-userns --uid 1000 --gid 1000"
-    cli.command = [*wrapper.split(), *cli.command]
+@pytest.mark.skipif(landlock_abi() < TRUNCATE_ABI, reason="this kernel is too old")
+def test_where_namespaces_are_off_the_start_says_so_and_the_doctor_has_a_cure(cli, namespaces_off):
     cli.write("~/notes", "SECRET")
     cli.model.script(Call("Bash", command=script(cli, f"cat {cli.home}/notes; touch made")), "ok")
     assert cli.run("-p", "go").stderr.count("User namespaces are off") == 1
@@ -312,6 +335,20 @@ def test_where_namespaces_are_off_the_start_says_so_and_the_doctor_has_a_cure(cl
     report = cli.run("--doctor").stdout
     assert "The mode is auto." in report
     assert any(cure in report for cure in ("--security-opt", "bwrap --unshare", "sudo "))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(landlock_abi() >= TRUNCATE_ABI, reason="scripts/test-kernel runs it")
+def test_where_namespaces_are_off_on_an_old_kernel_commands_ask(cli, namespaces_off):
+    cli.git("init", "-q")
+    cli.model.script(Call("Bash", command=script(cli, "touch made")), "ok")
+    said = cli.run("-p", "go").stderr
+    assert "nobody is here" in cli.results[0] and not (cli.project / "made").exists()
+    assert said.count("No sandbox works here") == 1
+    report = cli.run("--doctor").stdout
+    assert "The mode is acceptEdits." in report and "Linux 6.2" in report
+    assert any(cure in report for cure in ("bwrap --unshare", "sudo sysctl"))
+    assert "--doctor" in cli.fails("-p", "go", "--sandbox")
 
 
 @machines()
