@@ -210,3 +210,24 @@ def test_the_words_of_two_attempts_stay_apart(serve, model, tab):
     service.stop(signal.SIGKILL)
     service.start()
     expect(page.locator(".reply")).to_have_text(["First words", "Next"])
+
+
+def test_another_tab_follows_a_continued_job_and_a_draft_is_not_overwritten(serve, model, tab):
+    model.script(Call("Write", file_path="a", content="text"), "All done.")
+    page = open_jobs(tab, serve())
+    page.fill("[name=task]", "Write")
+    page.get_by_label("Turns").fill("1")
+    page.click("#submit")
+    shows(page, "At its limit", "#standing")
+    other = tab(page.url)
+    shows(other, "At its limit", "#standing")
+    page.click("#continue")
+    shows(other, "All done.")
+
+    page.click("#new")
+    page.fill("[name=task]", "My draft")
+    page.go_back()
+    page.click("#again")
+    shows(page, "My draft", "#panel")
+    page.get_by_role("button", name="Replace it").click()
+    expect(page.locator("[name=task]")).to_have_value("Write")

@@ -209,3 +209,27 @@ def test_a_message_is_stored_before_the_agent_has_started(service, model, cli):
     service.post(id, "resume")
     wait_until(lambda: model.requests)
     assert cli.last.words == ["Early"]
+
+
+def test_words_that_arrived_are_not_offered_again_if_the_reply_is_lost(service, model, tab):
+    model.script("First.", "Second.")
+    page = tab(service.address)
+    say(page, "again")
+    shows(page, "First.")
+    page.route("**/commands", lambda route: route.abort(), times=1)
+    say(page, "again")
+    expect(page.locator("#entry")).to_have_value("again")
+    page.reload()
+    shows(page, "First.")
+    expect(page.locator("#entry")).to_have_value("again")
+
+    def lose_reply(route):
+        route.fetch()
+        route.abort()
+
+    page.route("**/commands", lose_reply, times=1)
+    say(page, "again")
+    shows(page, "Second.")
+    page.reload()
+    shows(page, "Second.")
+    expect(page.locator("#entry")).to_have_value("")

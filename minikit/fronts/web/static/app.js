@@ -4,7 +4,7 @@ import { patch, post } from "./api.js";
 import { Composer } from "./composer.js";
 import { drawControls } from "./controls.js";
 import { Conversation } from "./conversation.js";
-import { byId, soon } from "./dom.js";
+import { byId, recall, remember, soon } from "./dom.js";
 import { complain, guarded, showConnection } from "./notices.js";
 import * as panels from "./panels.js";
 import { Place } from "./place.js";
@@ -21,7 +21,10 @@ const composer = new Composer({ submit, complain, commands: async () => (await c
 const draw = () => drawControls(info, current, task);
 
 const conversationHost = {
-  changed: draw,
+  changed() {
+    settleDoubt();
+    draw();
+  },
   listChanged: soon(() => sidebar.refresh(), 500),
   redrawing: () => place.open(current.id),
   connection: showConnection,
@@ -88,13 +91,27 @@ async function submit(text, images, isPasted) {
   complain(null);
   const shown = await conversation();
   place.follow();
-  if (images.length) {
-    await post(`${shown.base}/messages`, { content: [...(text.trim() ? [{ type: "text", text }] : []), ...images] });
-  } else {
-    const next = await waitingFor("Working", shown.enter(text, isPasted));
-    if (shown === current && next !== shown.id) location.hash = `c=${next}`;
+  const doubt = { text, times: shown.timesTaken(text) };
+  try {
+    if (images.length) {
+      await post(`${shown.base}/messages`, { content: [...(text.trim() ? [{ type: "text", text }] : []), ...images] });
+    } else {
+      const next = await waitingFor("Working", shown.enter(text, isPasted));
+      if (shown === current && next !== shown.id) location.hash = `c=${next}`;
+    }
+  } catch (error) {
+    if (!error.status) remember(`doubt:${shown.id}`, doubt);
+    throw error;
   }
   shown.refresh();
+}
+
+/** A message whose reply was cut off returns to the box. It leaves again if it had arrived. */
+function settleDoubt() {
+  const doubt = current && recall(`doubt:${current.id}`);
+  if (!doubt || current.timesTaken(doubt.text) <= doubt.times) return;
+  remember(`doubt:${current.id}`, "");
+  composer.withdraw(doubt.text);
 }
 
 async function waitingFor(words, request) {

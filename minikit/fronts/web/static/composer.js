@@ -55,6 +55,11 @@ export class Composer {
     this.focus();
   }
 
+  /** Takes back an offer, unless it has been edited. */
+  withdraw(text) {
+    if (this.#entry.value === text) this.#set("", []);
+  }
+
   focus() {
     this.#entry.focus();
   }

@@ -16,6 +16,7 @@ export class Conversation {
   #doing = "";
   command = ""; // the user's own, while it runs
   #commandsBegun = 0;
+  #prompts = [];
   #host;
   #stream;
   #commands = null;
@@ -59,6 +60,11 @@ export class Conversation {
     const known = by_model.reduce((sum, spent) => sum + (spent.cost_usd ?? 0), 0);
     if (cost_usd !== null) return dollars(cost_usd);
     return known ? `at least ${dollars(known)}` : "price unknown";
+  }
+
+  /** How many messages with this text the service is known to have taken. */
+  timesTaken(text) {
+    return this.#prompts.filter((taken) => taken.trim() === text.trim()).length;
   }
 
   async commands() {
@@ -112,6 +118,7 @@ export class Conversation {
   #forget() {
     this.#host.redrawing();
     this.title = "";
+    this.#prompts = [];
     this.todos = [];
   }
 
@@ -119,6 +126,7 @@ export class Conversation {
     switch (event.type) {
       case "Prompted":
         this.title ||= event.text.slice(0, 200);
+        this.#prompts.push(event.text);
         return;
       case "RequestStarted":
       case "ThinkingDelta":

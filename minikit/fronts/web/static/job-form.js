@@ -37,6 +37,10 @@ export class JobForm {
     if (isShown) this.#fields.task.focus();
   }
 
+  get task() {
+    return this.#fields.task.value;
+  }
+
   /** Takes the body of an earlier submission. */
   fill({ prompt, input, workflow, ...terms }) {
     const kind = workflow ? "workflow" : "prompt";

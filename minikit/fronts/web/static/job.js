@@ -42,7 +42,7 @@ export class Job {
   #refreshSoon = soon(() => this.refresh(), 100);
   #poll = soon(() => this.refresh(), POLL);
 
-  /** The host has `listChanged()`, `redrawing()` and `gone()`. */
+  /** The host has `listChanged()`, `redrawing()`, `continued()` and `gone()`. */
   constructor(id, host) {
     this.id = id;
     this.base = `api/jobs/${encodeURIComponent(id)}`;
@@ -89,11 +89,12 @@ export class Job {
       this.#drawnRequest = request;
       this.#adopt(state);
     }
-    if (!this.#hasEnded) this.#poll();
+    if (!this.#hasEnded || this.#state.can_continue) this.#poll();
   }
 
   #adopt(state) {
     if (JSON.stringify(state) === JSON.stringify(this.#state)) return;
+    if (this.#state?.can_continue) return this.#host.continued(); // perhaps in another tab
     this.#showQuestions(state.questions);
     this.#state = state;
     if (state.status === "cancelled") this.#timeline.endRun();

@@ -23,6 +23,7 @@ const form = new JobForm((id) => (location.hash = `j=${id}`));
 const jobHost = {
   listChanged: soon(() => sidebar.refresh(), 200),
   redrawing: () => place.open(`job:${current.id}`),
+  continued: followAddress,
   gone() {
     history.replaceState(null, "", location.pathname);
     followAddress();
@@ -86,8 +87,12 @@ async function carryOn(job) {
 }
 
 function submitAgain(job) {
-  form.fill(job.request);
-  startAfresh();
+  const fill = () => {
+    form.fill(job.request);
+    startAfresh();
+  };
+  if (!form.task.trim()) return fill();
+  panels.confirm("Replace your draft?", [h("p.prose", form.task)], "Replace it", fill);
 }
 
 function startAfresh() {
