@@ -66,7 +66,8 @@ class Questions:
             return Answer(False)
         answer = await self.stored_answer(question)
         if answer.approved and question.kind != "trust":  # words beside a yes are for the model
-            enclosing_agents()[-1].steer(answer.feedback, as_prompt=True)
+            agents = enclosing_agents() or self._lease.tally.agents  # a check is outside any run
+            agents[-1].steer(answer.feedback, as_prompt=True)
         return answer
 
     async def stored_answer(self, question: Question) -> Answer:
