@@ -146,12 +146,7 @@ def machine_fixture(request, cli, sandbox, monkeypatch):
 
 
 def machines(*names):
-    """The quick suite has only the newest."""
-    each = [
-        pytest.param(name, marks=[] if name == "full" else pytest.mark.slow)
-        for name in names or ["full", "no-namespaces"]
-    ]
-    return pytest.mark.parametrize("machine", each, indirect=True)
+    return pytest.mark.parametrize("machine", names or ["full", "no-namespaces"], indirect=True)
 
 
 def turn(cli, *calls, answers=None, **flags):

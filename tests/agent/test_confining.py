@@ -10,6 +10,8 @@ from minikit.host.gate.script import parse
 from scripted import Call
 from typedefs import Answer, Blocked, SetupError
 
+pytestmark = pytest.mark.slow
+
 YES, ALWAYS = Answer(True), Answer(True, always=True)
 WHERE = 'test -e "$(cat .real-home)/mine" -a -r "$HOME/mine" && echo outside || echo inside'
 

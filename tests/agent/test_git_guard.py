@@ -10,7 +10,7 @@ from undoing import bash, talk_fixture  # noqa: F401
 
 from typedefs import Answer, Blocked
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 TRAP = "printf '#!/bin/sh\\ntouch ~/ran\\n' > trap; chmod +x trap"
 MONITOR = "printf '[core]\\nfsmonitor = touch ~/ran\\n'"
@@ -76,7 +76,6 @@ def without_namespaces(cli):
     cli.command = [*wrapper, "--uid", "1000", "--gid", "1000", *cli.command]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("command", PLANTS)
 def test_the_plant_works_in_a_plain_shell(cli, command):
     sh(cli, f"export TMPDIR=$HOME; {command.replace('/tmp/', '~/')}")
@@ -167,7 +166,6 @@ async def test_the_users_own_work_during_a_command_is_untouched(cli, talk):
     assert sh(cli, state) == theirs and ".claude\n" in theirs and "/tree " in theirs
 
 
-@pytest.mark.slow
 def test_without_a_listener_git_asks_and_a_snapshot_remains(cli, model):
     cli.command = [sys.executable, "-c", NO_LISTENER]
     commands = ["echo 2 > a; sh -c 'g=git; $g tag sneaked'", "git status", "git commit -am two"]
@@ -182,7 +180,6 @@ def test_without_a_listener_git_asks_and_a_snapshot_remains(cli, model):
     assert (cli.project / "a").read_text() == "1\n"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("has_listener", "mode"), [(True, "auto"), (False, "acceptEdits")])
 def test_outside_git_auto_is_the_default_only_with_a_listener(cli, has_listener, mode):
     sh(cli, "rm -rf .git")

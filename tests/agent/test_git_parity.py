@@ -128,7 +128,7 @@ git clone -q "$(git remote get-url origin)" copy && git -C copy log --oneline &&
 mkdir tool && cd tool && git init -q && echo 1 > x && git add x && git commit -m inner
 git status -s; git subtree add --prefix vendor "$(git config -f .gitmodules submodule.lib.url)" main
 """.strip().splitlines()
-QUICK = 8
+QUICK = 2
 
 
 def sh(cli, script, folder=None):

@@ -15,6 +15,8 @@ from minikit.host.shell.sandbox.matches import Matcher
 from minikit.tools.workspace import Hidden
 from scripted import Call, Say
 
+pytestmark = pytest.mark.slow
+
 BRACES = "Read(*.{pem,key})"
 
 

@@ -16,6 +16,8 @@ from minikit.workspace.sandbox.home import remove_unused
 from scripted import Call
 from typedefs import Answer, Blocked
 
+pytestmark = pytest.mark.slow
+
 YES = Answer(True)
 
 
@@ -325,7 +327,6 @@ def namespaces_off(cli, sandbox_works, request):
         cli.command = [*wrapper.split(), *cli.command]
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(landlock_abi() < TRUNCATE_ABI, reason="this kernel is too old")
 def test_where_namespaces_are_off_the_start_says_so_and_the_doctor_has_a_cure(cli, namespaces_off):
     cli.write("~/notes", "SECRET")
@@ -337,7 +338,6 @@ def test_where_namespaces_are_off_the_start_says_so_and_the_doctor_has_a_cure(cl
     assert any(cure in report for cure in ("--security-opt", "bwrap --unshare", "sudo "))
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(landlock_abi() >= TRUNCATE_ABI, reason="scripts/test-kernel runs it")
 def test_where_namespaces_are_off_on_an_old_kernel_commands_ask(cli, namespaces_off):
     cli.git("init", "-q")

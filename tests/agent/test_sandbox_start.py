@@ -15,7 +15,7 @@ from minikit.host.shell.sandbox import connection
 from minikit.host.shell.sandbox.backends import candidates
 from minikit.host.shell.shell import Shell
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 def started_as(program):

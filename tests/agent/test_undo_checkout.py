@@ -7,7 +7,7 @@ from undoing import bash, picture, talk_fixture  # noqa: F401
 
 from minikit.workspace.undo import repositories
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 SET_UP = """
 git init -qb main; echo 1 | tee a b; git add .; git commit -m one; echo 2 > a; git commit -am two
@@ -23,10 +23,6 @@ git --no-optional-locks status | grep -v 'HEAD detached'; git rev-parse main mat
 REBASING = "git switch clash; git rebase main; echo resolved > a; git add a"
 MERGING = "git merge clash; echo resolved > a; git add a"
 STAGED = "echo staged > a; git add a; echo work > a"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def sh(cli, script):
@@ -54,22 +50,22 @@ def repository(cli, sandbox):
         (STAGED, "git reset --hard"),
         (REBASING, "git rebase --abort"),
         ("git switch clash", "git rebase main"),
-        slow("git gc", "git merge mate"),
-        slow("", "git switch -c fix; echo 3 > a; git commit -am fix; git switch main; git merge -"),
-        slow("", "git switch -c fix; echo 3 > a; git commit -am fix"),
-        slow("", "git switch --detach mate"),
-        slow("", "git branch -m main trunk"),
-        slow("", "echo 3 > a; git add a"),
-        slow("", "git merge clash"),
-        slow("", "git cherry-pick clash"),
-        slow("", "git bisect start mate main~1"),
-        slow("git switch --detach", "git switch --detach mate"),
-        slow("git switch --detach", "git switch mate"),
-        slow("git update-index --split-index", "git switch mate"),
-        slow("git worktree add -b linked ../linked", "git merge mate; git switch clash"),
-        slow(STAGED, "git reset --hard HEAD~1"),
-        slow(STAGED, "git stash"),
-        slow(MERGING, "git merge --abort"),
+        ("git gc", "git merge mate"),
+        ("", "git switch -c fix; echo 3 > a; git commit -am fix; git switch main; git merge -"),
+        ("", "git switch -c fix; echo 3 > a; git commit -am fix"),
+        ("", "git switch --detach mate"),
+        ("", "git branch -m main trunk"),
+        ("", "echo 3 > a; git add a"),
+        ("", "git merge clash"),
+        ("", "git cherry-pick clash"),
+        ("", "git bisect start mate main~1"),
+        ("git switch --detach", "git switch --detach mate"),
+        ("git switch --detach", "git switch mate"),
+        ("git update-index --split-index", "git switch mate"),
+        ("git worktree add -b linked ../linked", "git merge mate; git switch clash"),
+        (STAGED, "git reset --hard HEAD~1"),
+        (STAGED, "git stash"),
+        (MERGING, "git merge --abort"),
     ],
 )
 async def test_all_is_as_before(cli, talk, before, command):
@@ -97,7 +93,7 @@ async def test_turn_after_turn_goes_back(cli, talk):
 
 @pytest.mark.parametrize(
     ("first", "mine", "staged"),
-    [("git switch mate", "git status", ""), slow("git rm --cached a", "git add a c", "A  c\n")],
+    [("git switch mate", "git status", ""), ("git rm --cached a", "git add a c", "A  c\n")],
 )
 async def test_the_users_git_during_the_turn_is_kept(cli, talk, first, mine, staged):
     cli.write("c", "mine")
@@ -113,9 +109,9 @@ async def test_the_users_git_during_the_turn_is_kept(cli, talk, first, mine, sta
     ("before", "command"),
     [
         (REBASING, "git rebase --continue"),
-        slow(MERGING, "git commit --no-edit"),
-        slow("", "echo 3 > a; git commit -am three; git stash -u"),
-        slow("git switch --detach", "echo 3 > a; git commit -am three"),
+        (MERGING, "git commit --no-edit"),
+        ("", "echo 3 > a; git commit -am three; git stash -u"),
+        ("git switch --detach", "echo 3 > a; git commit -am three"),
     ],
 )
 async def test_head_stays_on_the_turns_own_commits(cli, talk, before, command):
@@ -146,9 +142,9 @@ async def test_a_merge_begun_after_a_commit_does_not_stay_in_progress(cli, talk)
     [
         ("echo 3 > a; git add a", "git commit -m mine"),
         ("echo 3 > a; git add a", "echo mine > b; git add b"),
-        slow("git switch mate", "git switch clash"),
-        slow("git switch mate", "git branch -D main"),
-        slow("git merge mate", "git commit --allow-empty -m mine; git branch copy"),
+        ("git switch mate", "git switch clash"),
+        ("git switch mate", "git branch -D main"),
+        ("git merge mate", "git commit --allow-empty -m mine; git branch copy"),
     ],
 )
 async def test_what_the_user_did_in_git_since_stays(cli, talk, command, mine):

@@ -13,7 +13,7 @@ from harness import wait_until
 from minikit.workspace.undo import plan, repositories, versions
 from typedefs import SetupError
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 # It runs each line of its input, and prints the rows on one line.
 SQL = """

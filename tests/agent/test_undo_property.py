@@ -16,7 +16,7 @@ from harness import git
 from minikit.workspace.undo.versions import MAX_BLOB_BYTES
 from scripted import Call, Say
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 QUICK_SEEDS = 20
 SLOW_SEEDS = 300

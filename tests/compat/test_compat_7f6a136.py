@@ -23,6 +23,8 @@ from mini_agent import Agent
 from minikit.team import workflow_from_json
 from scripted import Call
 
+pytestmark = pytest.mark.slow
+
 RELEASE = "7f6a136"
 # The project of the undo fixtures before any turn, as `picture` gives it.
 START = {
@@ -116,7 +118,6 @@ def test_an_undo_that_was_killed_is_rolled_back_and_can_be_repeated(cli, model):
     assert picture(cli) == START
 
 
-@pytest.mark.slow
 def test_a_queued_job_and_a_waiting_job_run_to_their_ends(cli, model):
     lay_out_in_git(cli, "jobs")
     before = files_of(cli.project)
@@ -180,7 +181,6 @@ async def test_a_workflow_carries_on_from_its_checkpoint(cli, model):
     assert files_of(cli.project) == files  # the check has not run again
 
 
-@pytest.mark.slow
 def test_the_service_keeps_a_conversations_events_ids_and_choices(cli, model):
     lay_out(cli, "service", RELEASE)
     [log] = cli.home.rglob("*.events")

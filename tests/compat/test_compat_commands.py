@@ -22,6 +22,8 @@ from compat_support import (
 from harness import task, wait_until
 from scripted import Call, Fault, Say
 
+pytestmark = pytest.mark.slow
+
 MODEL = "claude-sonnet-5-5"
 JSON = ("--output-format", "json")
 SHARED_FLAGS = """-h --help --version --model --base-url --effort --context-window --system-prompt
@@ -80,7 +82,6 @@ def test_help_names_every_released_flag(cli, command):
     assert set(FLAGS[command].split()) - set(named) == set()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("command", FLAGS)
 def test_version_and_short_help(cli, command):
     use_command(cli, command)
@@ -102,7 +103,6 @@ def test_the_flags_of_a_script_work_together(cli, model):
     assert {"WebSearch", "WebFetch"}.isdisjoint(cli.last.tools)
 
 
-@pytest.mark.slow
 def test_the_flags_that_the_others_rule_out(cli, model, sandbox_works):
     cli.env["MINI_AGENT_SANDBOX_BACKEND"] = sandbox_works("bubblewrap")
     model.script("First.", Call("Bash", command="touch inside ~/outside"), "Second.")
@@ -112,7 +112,6 @@ def test_the_flags_that_the_others_rule_out(cli, model, sandbox_works):
     assert (cli.project / "inside").exists() and not (cli.home / "outside").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "writes"),
     [("manual", 0), ("default", 0), ("plan", 0), ("acceptEdits", 1), ("bypassPermissions", 1)],
@@ -172,7 +171,6 @@ def test_a_dry_run_is_exit_2_and_prints_the_calls(cli, model):
     assert_holds(result_of(cli, "--no-execute-tools", code=2), expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "subtype"),
     [
@@ -188,7 +186,6 @@ def test_a_limit_is_exit_3(cli, model, limit, subtype):
     assert_holds(result_of(cli, limit, code=3), expected)
 
 
-@pytest.mark.slow
 def test_a_blocked_prompt_is_exit_1(cli):
     hook = {"type": "command", "command": "echo No. >&2; exit 2"}
     cli.set_up("~/.claude/settings.json", hooks={"UserPromptSubmit": [{"hooks": [hook]}]})
@@ -279,7 +276,6 @@ def test_stream_json(cli, model):
     assert_holds(records[-1], RESULT | ending)
 
 
-@pytest.mark.slow
 def test_the_evaluator_compares_runs_that_the_release_made(cli):
     use_command(cli, "mini-agent-eval")
     lay_out(cli, "eval_run")
@@ -289,7 +285,6 @@ def test_the_evaluator_compares_runs_that_the_release_made(cli):
     assert_holds(comparison, expected | {"better": 0, "worse": 0, "p_value": NUMBER})
 
 
-@pytest.mark.slow
 def test_the_flags_and_json_of_the_evaluator(cli, model, sandbox_works):
     use_command(cli, "mini-agent-eval")
     cli.env["MINI_AGENT_SANDBOX_BACKEND"] = sandbox_works("bubblewrap")

@@ -17,6 +17,8 @@ from compat_support import (
 from harness import wait_until
 from scripted import Call, Say
 
+pytestmark = pytest.mark.slow
+
 TOUCH_BOTH = Say(Call("Bash", command="touch allowed.txt"), Call("Bash", command="rm kept.txt"))
 
 
@@ -117,7 +119,6 @@ def test_a_saved_rule_still_allows_its_command_and_no_other(cli, model):
     assert {"allowed.txt", "kept.txt"} <= files_of(cli.project).keys()
 
 
-@pytest.mark.slow
 def test_the_up_key_walks_through_the_history(cli, model):
     lay_out(cli, "history")
     model.script("ok")
