@@ -7,7 +7,7 @@ import pytest
 
 from harness import leave
 from scripted import Call, Say
-from typedefs import Answer, Blocked
+from typedefs import Answer, Blocked, SetupError
 
 EVERYDAY = """\
 ls -la
@@ -171,6 +171,17 @@ def test_the_default_mode(cli):
     assert asyncio.run(mode()) == "acceptEdits"
     cli.set_up(permissions={"defaultMode": "manual"})
     assert asyncio.run(mode(default_permission_mode="auto")) == "manual"
+
+
+def test_the_user_is_told_once_that_no_sandbox_works(cli, model, monkeypatch):
+    monkeypatch.setattr("minikit.host.shell.sandbox.sandbox.candidates", lambda *_: [])
+    model.script(Call("Bash", command="sh one"), Call("Bash", command="sh two"), "ok")
+    cli.turn("go")
+    [notice] = cli.notices
+    assert "commands ask" in notice and "--doctor" in notice
+    with pytest.raises(SetupError, match="--doctor"):
+        cli.turn("go", sandbox=True)
+    assert cli.notices == []
 
 
 def test_the_model_is_told_once_and_the_system_prompt_is_left_alone(cli, model):

@@ -272,16 +272,6 @@ async def test_without_a_back_end_nothing_runs(project):
     assert result.is_error and os.listdir(project) == []
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="no other system is expected to have one")
-async def test_the_user_is_told_once_that_no_back_end_works(project):
-    events = []
-    shell = Shell(project, os.environ, [Backend(0, "/bin/false")], emit=events.append)
-    assert [await shell.sandbox(), await shell.sandbox()] == [None, None]
-    await shell.close()
-    [notice] = events
-    assert "commands ask" in notice.text and "--doctor" in notice.text
-
-
 @only(["landlock"])
 async def test_a_broken_back_end_is_tried_once_and_passed_over(box):
     broken = box.project / "bwrap"

@@ -60,6 +60,8 @@ class Gate:
             return False
         shell = self._shell
         backend = await shell.sandbox()
+        if backend is None:
+            self.permissions.tell_of_no_sandbox()
         # Landlock by itself can protect neither .git nor the files that rules deny.
         self.permissions.lacks_sandbox = not (shell.has_namespaces or shell.has_listener)
         self.permissions.lacks_journal = not shell.has_listener

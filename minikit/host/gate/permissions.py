@@ -17,6 +17,8 @@ from minikit.host.shell.sandbox.confinement import Confinement
 from minikit.workspace.sandbox.folders import own_folders_in
 from typedefs import Emit, Notice, SetupError, Tool, ToolCall
 
+NO_SANDBOX = "No sandbox works here, so commands ask. mini-agent --doctor says how to get one."
+
 
 class Permissions:
     """It begins with what the flags say, and `take_effect` adds the settings files."""
@@ -143,6 +145,11 @@ class Permissions:
         is_default = mode == "plan" or not (self.settings.permission_mode or named)
         is_in_git = repository_root(self.settings.cwd)
         self._needs_journal = self.is_attended and is_default and not is_in_git
+
+    def tell_of_no_sandbox(self) -> None:
+        """Only if it is news. A user who insists on a sandbox is told as the session starts."""
+        if not self.lacks_sandbox and not self.sandbox:
+            self._emit(Notice(NO_SANDBOX))
 
     def _turn_sandbox_on_or_off(self) -> None:
         settings, named = self.settings, self._project.entries("sandbox")

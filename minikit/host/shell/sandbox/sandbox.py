@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -38,7 +37,6 @@ from typedefs import Emit, Notice
 if TYPE_CHECKING:
     from minikit.host.shell.network import Network
 
-NO_SANDBOX = "No sandbox works here, so commands ask. mini-agent --doctor says how to get one."
 RESTARTED = "The sandbox died and was started again. Servers and jobs that ran in it have ended."
 PRIVATE = (
     "A command wrote or installed {paths} in the sandbox's private home, which lasts for this "
@@ -88,7 +86,6 @@ class Sandbox:
             self._masked.append(scratch.parent)
         self._lock = asyncio.Lock()
         self._untried: list[Backend] | None = None
-        self._should_have_one = sys.platform == "linux"  # until the user is told that none works
         self._why_none = "neither bubblewrap nor Landlock is available"
         self._connection: Connection | None = None
         self._store = ""  # holds the devices and the shared memory
@@ -113,9 +110,6 @@ class Sandbox:
                 except (SandboxError, OSError) as error:
                     self._why_none = f"{backend.name} does not work here ({error})"
                 del self._untried[0]  # only now: a cancelled launch has shown nothing
-            if self.backend is None and self._should_have_one and choice != "none":
-                self._should_have_one = False
-                self._emit(Notice(NO_SANDBOX))
 
     async def run(
         self,
