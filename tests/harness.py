@@ -53,6 +53,8 @@ class Cli:
             "OPENAI_API_KEY": KEY,
             "GEMINI_API_KEY": KEY,
         }
+        if installed != (own := os.path.dirname(sys.executable)):
+            self.env["PATH"] += f":{own}"  # so that the sandbox shows the tests' own Python
 
     def use(self, api):
         self.env["MINI_AGENT_MODEL"] = MODELS[api]
