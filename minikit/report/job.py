@@ -14,7 +14,9 @@ Entry = Step | Passage
 EVENTS = ("RunStarted", "Prompted", "Step")
 
 
-def load_job(folder: Path, events: Sequence[Json], settings: Settings) -> StoredRun:
+def load_job(
+    folder: Path, events: Sequence[Json], left_out: list[str], settings: Settings
+) -> StoredRun:
     paths = (path for path in folder.glob("*.jsonl") if path.stat().st_size)
     by_id = {path.stem: load_run(path, settings) for path in paths}
     runs = sorted(by_id.values(), key=lambda run: run.began or 0)
@@ -26,6 +28,11 @@ def load_job(folder: Path, events: Sequence[Json], settings: Settings) -> Stored
         whole.warnings += run.warnings
     for number, step in enumerate(whole.steps, 1):
         step.number = number
+        # A workflow reads this call without running it, and its events say which way it went.
+        step.actions = [action for action in step.actions if action.call.name != "Route"]
+    if left_out:
+        names = text_block("\n".join(left_out))
+        whole.entries.append(Passage("workflow", "Ignored by git, so not in the patch", [names]))
     return whole
 
 

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from harness import Puppet, leave, wait_until
+from harness import Puppet, leave
 from scripted import Call, Fault, Say
 
 pytestmark = pytest.mark.slow
@@ -76,7 +76,7 @@ def test_ctrl_c_stops_the_turn_and_keeps_the_conversation(cli, model):
     child.send("dropped")
     child.sendintr()
     child.send("first\r")
-    wait_until(lambda: model.requests)
+    child.expect("aloud")
     child.sendintr()
     child.expect("Interrupted")
     child.expect(PROMPT)
@@ -84,8 +84,9 @@ def test_ctrl_c_stops_the_turn_and_keeps_the_conversation(cli, model):
     child.expect("Fine")
     child.expect(PROMPT)
     assert leave(child) == 0
-    first, note, second = cli.last.texts[1:]
-    assert (first, second) == ("first", "second") and "interrupted" in note
+    first, reply, note, second = cli.last.texts[1:]
+    assert (first, second) == ("first", "second")
+    assert "Thinking aloud" in reply and "interrupted" in note
 
 
 @pytest.mark.bypass

@@ -126,4 +126,4 @@ async def test_a_check_has_a_time_limit(judge, project, tmp_path):
     files = {"prompt.md": "p", "check.sh": "sleep 1000"}
     [task] = load_tasks(lay_out(tmp_path / "tasks", files), [])
     verdict = await replace(judge, seconds=0.1).of_try(task, project)
-    assert not verdict.passed and verdict.output == "The check took over 0.1 seconds."
+    assert not verdict.passed and verdict.output.endswith("The check took over 0.1 seconds.")

@@ -85,6 +85,7 @@ def test_the_whole_of_a_workflow_is_told_once_and_can_be_deleted(system, model):
     ]
     story += ["step: polish", "Polished", "edited and approved", "Result", "My &lt;words"]
     assert re.search(".*".join(story), report, re.DOTALL)
+    assert 'class="bad"' not in report
     assert "5 requests in all" in report and f"${job['cost_usd']:.4f}" in report
 
     assert system.http.delete(f"/api/jobs/{id}").status_code == 204

@@ -59,7 +59,10 @@ def test_messages_steer_in_order_and_a_run_can_be_stopped(service, model, cli):
     blocks = [{"type": "text", "text": "Third"}]
     assert service.post(id, "messages", content=blocks).status_code == 202
     service.events(id, until="TextDelta", after=events[-1]["id"])
-    assert service.post(id, "interrupt").json()["outcome"]["status"] == "interrupted"
+    earlier, now = events[-2]["id"], service.get(id).json()["seen"]
+    assert service.post(id, "interrupt", seen=earlier).status_code == 409
+    assert service.post(id, "interrupt", seen=now).json()["outcome"]["status"] == "interrupted"
+    assert service.post(id, "commands", text="/undo", seen=earlier).status_code == 409
     assert service.post(id, "interrupt").json() == {"outcome": None}
     never.set()
 

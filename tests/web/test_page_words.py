@@ -134,7 +134,7 @@ def test_undo_names_its_turn_and_the_cost_never_falls(service, model, tab):
     expect(second.locator(".reply")).to_have_count(2)
     is_idle(second)
     button(first, "Undo it").click()
-    shows(first, "nothing was undone", "#problem")
+    shows(first, "has moved on", "#problem")
     expect(first.locator(".prompt:visible")).to_have_text(["One", "Two"])
 
     first.click("#compact")

@@ -202,7 +202,7 @@ class Conversation:
             return 0, 0
         return status.st_size, status.st_mtime_ns
 
-    async def undo(self, agent: Agent, turn: int | None = None) -> Undone:
+    async def undo(self, agent: Agent, seen: int | None) -> Undone:
         """Readers are told to forget what they were told, and are told the history."""
 
         def lines() -> list[bytes]:
@@ -211,9 +211,7 @@ class Conversation:
         async with self._redrawing:
             if self.is_running:
                 raise busy()
-            if turn not in (None, self.log.turn):
-                message = "The conversation has moved on, so nothing was undone. Look at it again."
-                raise Refusal(409, "turn_changed", message)
+            self.log.require_seen("undo", seen)
             undone = await agent.undo()
             self.log.extend(await asyncio.to_thread(lines))
             self._on_event(StateChanged(agent.state))

@@ -35,7 +35,7 @@ async def state(conversation: Named) -> Response:
     """Its state, with `read_only` true while another program has it open."""
     read_only = await conversation.is_elsewhere()
     facts = (await conversation.state()).to_json()
-    facts |= {"is_running": conversation.is_running, "turn": conversation.log.turn}
+    facts |= {"is_running": conversation.is_running, "seen": conversation.log.count}
     return AsciiJson(facts | {"read_only": read_only})
 
 
@@ -126,8 +126,10 @@ async def configure(conversation: Named, choices: shapes.Choices) -> Response:
 
 
 @router.post("/conversations/{id}/interrupt", responses=described(Json))
-async def interrupt(conversation: Named) -> Response:
+async def interrupt(conversation: Named, body: shapes.Seen | None = None) -> Response:
     """Stop the run. `outcome` is null if there was none."""
+    if body and conversation.is_running:
+        conversation.log.require_seen("stop", body.seen)
     outcome = await conversation.interrupt()
     return AsciiJson({"outcome": outcome and outcome.to_json()})
 
@@ -141,10 +143,10 @@ async def withdraw(conversation: Named) -> Response:
 
 
 @router.post("/conversations/{id}/undo", responses=described(Undone))
-async def undo(workspace: Own, conversation: Named, body: shapes.Turn | None = None) -> Response:
+async def undo(workspace: Own, conversation: Named, body: shapes.Seen | None = None) -> Response:
     """Take back the last turn, files and all. Readers get Reset, and then the history."""
     async with conversation.agent() as agent:
-        undone = await conversation.undo(agent, body.turn if body else None)
+        undone = await conversation.undo(agent, body.seen if body else None)
         commands = WebCommands(workspace, conversation, agent)
         commands.show_undone(undone)
         conversation.show_output("/undo", commands.collected.items)
@@ -176,6 +178,7 @@ class WebCommands(Commands):
         super().__init__(agent, self.collected)
         self.next_conversation = conversation.id
         self.must_release = False
+        self.seen: int | None = None  # the last event that the sender of a /undo saw
         self._workspace = workspace
         self._conversation = conversation
         self.built_in["clear"] = replace(self.built_in["clear"], run=self._begin_another)
@@ -185,7 +188,7 @@ class WebCommands(Commands):
         if argument:
             await super()._undo(argument)
         else:
-            self.show_undone(await self._conversation.undo(self._agent))
+            self.show_undone(await self._conversation.undo(self._agent, self.seen))
 
     async def _begin_another(self, _: str) -> None:
         state = self._agent.state
@@ -239,6 +242,7 @@ async def carry_out(workspace: Workspace, conversation: Conversation, entry: sha
         return {"output": [], "conversation": conversation.id}
     async with conversation.agent() as agent:
         commands = WebCommands(workspace, conversation, agent)
+        commands.seen = entry.seen
         task = await commands.carry_out(entry.text)
     if commands.collected.items and split_command(entry.text.strip()):  # a !command has its events
         conversation.show_output(entry.text, commands.collected.items)

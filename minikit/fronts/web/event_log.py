@@ -25,7 +25,11 @@ STALLED_SECONDS = 60  # a reader that takes nothing for this long is dropped, an
 DRAIN_SECONDS = 5  # at shutdown, for readers to get the last events
 RESET = {"type": "Reset"}  # forget all before this; the history follows
 CUT_SHORT = Outcome("interrupted", "The service ended during this run.", reason="interrupted")
-CHANGE_THE_TURN = (b'{"type":"Prompted"', b'{"type":"Reset"')
+# An action is refused if such an event has come since its sender last looked.
+MILESTONES = {
+    "undo": (b'{"type":"Prompted"', b'{"type":"Reset"'),
+    "stop": (b'{"type":"Finished"',),
+}
 EXCERPT_CHARACTERS = 1000
 
 
@@ -39,27 +43,39 @@ class EventLog:
     Readers follow the file, each at its own pace, so the writer keeps nothing for them.
     """
 
-    def __init__(self, path: Path, count: int, size: int, turn: int) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.count = count
-        self.turn = turn  # the id of the latest event that changed what an undo would take back
+        self.count = 0
         self.readers = 0
-        self._size = size
+        self._size = 0
+        self._milestones = dict.fromkeys(MILESTONES, 0)  # the id of the latest of each kind
         self._is_closed = False
         self._grown = asyncio.Event()
 
     @classmethod
     def load(cls, path: Path) -> Self:
         """Make or reopen it, dropping a line that a crash left unfinished. It blocks."""
+        log = cls(path)
         path.touch(0o600)
-        count = size = turn = 0
         with path.open("r+b") as file:
             for line in file:
                 if line.endswith(b"\n"):
-                    count, size = count + 1, size + len(line)
-                    turn = count if line.startswith(CHANGE_THE_TURN) else turn
-            file.truncate(size)
-        return cls(path, count, size, turn)
+                    log._count(line)
+            file.truncate(log._size)
+        return log
+
+    def _count(self, line: bytes) -> None:
+        self.count += 1
+        self._size += len(line)
+        for action, starts in MILESTONES.items():
+            if line.startswith(starts):
+                self._milestones[action] = self.count
+
+    def require_seen(self, action: str, seen: int | None) -> None:
+        """Refuse the action if it would reach a turn other than the one that its sender saw."""
+        if seen is not None and seen < self._milestones[action]:
+            message = f"The conversation has moved on. Look at it again before you {action} a turn."
+            raise Refusal(409, "turn_changed", message)
 
     def append(self, event: Json) -> None:
         self.extend([encode(event)])
@@ -74,9 +90,7 @@ class EventLog:
             os.truncate(self.path, self._size)  # or half a line would spoil the next
             raise
         for line in lines:
-            self.count += 1
-            self.turn = self.count if line.startswith(CHANGE_THE_TURN) else self.turn
-        self._size += len(data)
+            self._count(line)
         self._wake()
 
     def close(self) -> None:

@@ -245,7 +245,9 @@ async def job_patch(jobs: Queue, job: Named) -> Response:
 async def job_report(workspace: Own, jobs: Queue, job: Named) -> Response:
     """The run report, as one page. A workflow's has all of its steps."""
     events, settings = await jobs.store.events_named(job.id, *EVENTS), workspace.settings
-    run = await asyncio.to_thread(load_job, jobs.folder(job.id).transcripts, events, settings)
+    left_out = job.outcome["changes"].get("left_out", []) if job.outcome else []
+    transcripts = jobs.folder(job.id).transcripts
+    run = await asyncio.to_thread(load_job, transcripts, events, left_out, settings)
     run.folder = str(workspace.user.folder)  # whose path the copy had
     page = await asyncio.to_thread(run_html, run, f"Job {job.id}", settings, job.title)
     return HTMLResponse(page, headers={"Content-Security-Policy": REPORT_POLICY})

@@ -35,12 +35,14 @@ class Text(Body):
     text: Words
 
 
-class Entry(Text):
+class Seen(Body):
+    seen: int | None = Field(
+        None, description="The id of the last event seen. If another turn has come since, 409."
+    )
+
+
+class Entry(Text, Seen):
     pasted: bool = Field(False, description="Several lines that begin with a paste are a prompt.")
-
-
-class Turn(Body):
-    turn: int | None = Field(None, description="As the state gave it. If it has changed, 409.")
 
 
 class TextBlock(Text):

@@ -140,9 +140,9 @@ async function chooseModel() {
   panels.askForModel(byId("model").textContent, names, (model) => configure({ model }));
 }
 
-async function undo({ turn }) {
+async function undo({ seen }) {
   const shown = current;
-  const undone = await waitingFor("Undoing", post(`${shown.base}/undo`, { turn }));
+  const undone = await waitingFor("Undoing", post(`${shown.base}/undo`, { seen }));
   if (shown === current) composer.offer(undone.prompt);
 }
 

@@ -75,7 +75,7 @@ export class Conversation {
   async enter(text, pasted) {
     const begun = this.#commandsBegun;
     try {
-      return (await post(`${this.base}/commands`, { text, pasted })).conversation;
+      return (await post(`${this.base}/commands`, { text, pasted, seen: this.#stream.seen })).conversation;
     } catch (error) {
       if (this.#commandsBegun === begun) throw error;
       return this.id; // the command has a card that says how it ended, and must not be offered again
@@ -83,7 +83,7 @@ export class Conversation {
   }
 
   async stop() {
-    await post(`${this.base}/interrupt`);
+    await post(`${this.base}/interrupt`, { seen: this.#stream.seen });
     await this.takeBack();
   }
 

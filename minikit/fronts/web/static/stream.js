@@ -22,6 +22,11 @@ export class EventStream {
     this.#follow();
   }
 
+  /** The id of the last event that it delivered. */
+  get seen() {
+    return Number(this.#lastId) || null;
+  }
+
   close() {
     this.#closed = true;
     removeEventListener("offline", this.#hangUp);
