@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from minikit import __version__
-from minikit.common.fence import OPEN, Fence
+from minikit.common.boundary import UNBOUNDED, Boundary
 from minikit.common.text import valid_unicode
 from minikit.tools import context, planning, shell, web
 from minikit.tools.entry import (
@@ -134,11 +134,11 @@ class CoreTools:
         environ: Mapping[str, str],
         finish: bool = False,
         window: int | None = None,
-        fence: Fence = OPEN,
+        boundary: Boundary = UNBOUNDED,
     ) -> None:
         compact = window is not None and window <= COMPACT_WINDOW
-        self._workspace = Workspace(cwd.resolve(), environ, finish, compact, fence)
-        self._to_thread = fence.to_thread
+        self._workspace = Workspace(cwd.resolve(), environ, finish, compact, boundary)
+        self._to_thread = boundary.to_thread
         self._table: dict[str, Entry] = {}
         self._table_lock = asyncio.Lock()
         self._own_state: Json = {}  # for a client that does not keep the state for us
@@ -255,7 +255,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    from minikit.common.checkout import ensure_environment
+    from minikit.launch import ensure_environment
 
     ensure_environment(__file__)
     main()

@@ -13,13 +13,15 @@ and a dry run need no code of their own, and a sub-agent is the same loop on ano
 
 A prompt goes `Agent.run`, `run_turn`, `agentic_loop`. A call goes `run_calls`, `invoke_tool`, and
 perhaps a callback. Tools, hooks and the system prompt all come from MCP servers.
+
+A tool cannot run a command, ask the user or start a sub-agent by itself. It returns a *callback*,
+which asks the loop to do so. Everything that touches files or commands goes through `Workspace`.
 """
 
 import asyncio
-import gc
-import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -27,22 +29,19 @@ from typing import TYPE_CHECKING, Protocol, Self, TypeVar, Unpack
 
 import adapter
 import core_tools
-from minikit.common.checkout import ensure_environment
-from minikit.common.fence import Fence
+from minikit.common.boundary import Boundary
 from minikit.common.tasks import batches, side_by_side
 from minikit.common.text import clip
 from minikit.config.settings import Settings
-from minikit.host import callbacks, commands
+from minikit.host import commands
 from minikit.host.commands import Command
 from minikit.host.context.compaction import Compactor, ContextUse, SizeEstimate, context_use
-from minikit.host.gate.gate import Permit
-from minikit.host.gate.proposal import Proposal, Toolset
+from minikit.host.conversation import Conversation
 from minikit.host.hooks.dispatch import Hooks
 from minikit.host.limits import Budget, Repeats
-from minikit.host.mcp.servers import BARE_BASH, Route
 from minikit.host.options import Functions, Options
-from minikit.host.runs import ENCLOSING_AGENTS, INTERRUPTED, Work
-from minikit.host.secrets.calls import explanation, unmasking
+from minikit.host.parts import Parts
+from minikit.host.runs import ENCLOSING_AGENTS, INTERRUPTED
 from minikit.host.session import Session
 from minikit.host.transcript import pending
 from minikit.host.transcript.stored import (
@@ -53,13 +52,14 @@ from minikit.host.transcript.stored import (
 )
 from minikit.host.transcript.turns import is_in_plan_mode
 from minikit.host.transcript.writer import Transcript, WriteError
+from minikit.mcp import callbacks
+from minikit.mcp.servers import BARE_BASH, Route
 from minikit.models.model import Model
 from minikit.prompts import prompt
-from minikit.workspace.undo.history import Undone
+from minikit.workspace.workspace import Permit, Proposal, Toolset, Undone, Workspace
 from typedefs import (
     Answer,
     Answered,
-    Ask,
     Asked,
     Block,
     Blocked,
@@ -142,9 +142,9 @@ class Run:
 
 @dataclass
 class Env:
-    """What the loop works with. A sub-agent has its own, on the same session and run."""
+    """What the loop works with. A sub-agent has its own, in the same conversation and run."""
 
-    session: Session  # what outlasts a run: the servers, the gate, the shell and the settings
+    conversation: Conversation
     run: Run
     model: Model
     system: str
@@ -158,65 +158,81 @@ class Env:
     is_batch_stopped: bool = False  # by the user's no to an earlier call of the same reply
 
     @classmethod
-    def of(cls, session: Session, execute_tools: bool | None = None) -> Self:
+    def of(cls, conversation: Conversation, execute_tools: bool | None = None) -> Self:
+        """The main agent's, for a new run."""
+        parts = conversation.parts
         if execute_tools is None:
-            execute_tools = session.settings.execute_tools
-        run = Run(Budget(session.settings, session.ledger), execute_tools)
-        model, transcript = session.models.main, session.transcript
+            execute_tools = parts.settings.execute_tools
         return cls(
-            session, run, model, session.system, transcript, session.emit, session.size_estimate
+            conversation,
+            Run(Budget(parts.settings, parts.ledger), execute_tools),
+            parts.models.main,
+            conversation.system,
+            conversation.transcript,
+            parts.emit,
+            conversation.size_estimate,
         )
 
     @property
+    def parts(self) -> Parts:
+        """What outlasts the conversation: the settings, the models and the servers."""
+        return self.conversation.parts
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.parts.workspace
+
+    @property
     def hooks(self) -> Hooks:
-        return self.session.hooks.of(self.transcript, self.emit, self.lineage)
+        return self.conversation.hooks.of(self.transcript, self.emit, self.lineage)
 
     @property
     def compactor(self) -> Compactor:
+        """It keeps the conversation inside the model's window."""
         summarise = partial(side_request, self, "summary", self.model)
-        parts = (self.transcript, self.size_estimate, self.model, self.hooks, self.emit)
-        return Compactor(*parts, self.request, summarise, partial(self.sandbox_note, []))
-
-    def sandbox_note(self, messages: list[Message]) -> list[Block]:
-        """What a model that has seen these messages has yet to be told of how its commands run."""
-        return self.session.sandbox_note(self.toolset, messages)
+        notes = partial(self.conversation.sandbox_note, self.toolset, [])
+        given = (self.transcript, self.size_estimate, self.model, self.hooks, self.emit)
+        return Compactor(*given, self.request, summarise, notes)
 
     def request(self) -> Request:
         """The system prompt, the conversation and the tools, as they stand."""
-        return self.session.request(self.system, self.transcript, self.toolset)
+        return self.conversation.request(self.system, self.transcript, self.toolset)
 
 
 # --- One prompt -----------------------------------------------------------------------------------
 
 
-async def run_turn(session: Session, task: list[Block], execute_tools: bool | None) -> Outcome:
+async def run_turn(env: Env, task: list[Block]) -> Outcome:
     """Add the task to the transcript and loop. Every expected way of stopping is an outcome."""
-    await session.begin_run()
-    env, seconds = Env.of(session, execute_tools), session.settings.max_seconds
-    outcome = INTERRUPTED
+    seconds, changes = env.parts.settings.max_seconds, Changes()
+    env.workspace.begin_run()
     try:
         async with asyncio.timeout(seconds) as deadline:
             env.emit(RunStarted(env.transcript.session_id))
-            session.announce_state()
+            env.conversation.announce_state()
             outcome = await add_task(env, task) or await agentic_loop(env)
     except (ModelError, WriteError) as error:
         outcome = Outcome.of_failure(error)
     except asyncio.CancelledError:
         pending.note_interruption(env.transcript, env.emit)
+        outcome = INTERRUPTED
     except TimeoutError:
         pending.note_interruption(env.transcript, env.emit)
         if not (seconds and deadline.expired()):
             raise
         outcome = env.run.budget.reached("max_seconds", seconds)
     finally:
-        outcome = await session.end_run(outcome, env.run.budget)  # with its usage and changes
-    return outcome
+        with suppress(asyncio.CancelledError):  # the run is over, so there is nothing left to stop
+            changes = await env.workspace.end_run()
+    spent = env.run.budget.ledger.spending
+    outcome = replace(outcome, usage=spent.usage, cost_usd=spent.cost_usd)
+    return replace(outcome, changes=changes, transcript_path=env.transcript.path)
 
 
 async def agentic_loop(env: Env) -> Outcome:
     """Run the calls that have no result, ask the model, and go round until there is an answer."""
     transcript, run = env.transcript, env.run
-    parts: list[str] = []  # of the answer: one that hits the output limit comes in several
+    pieces: list[str] = []  # of the answer: one that hits the output limit comes in several
     while True:
         # A call that is malformed, or that may have begun before a crash, gets an error result.
         pending.settle_calls(transcript, env.emit)
@@ -231,25 +247,25 @@ async def agentic_loop(env: Env) -> Outcome:
             await add_steering(env)  # whatever the user has said in the meantime
             if limit := limit_reached(env):
                 return limit
-            earlier_parts = parts if transcript.was_cut_off else []
+            earlier_pieces = pieces if transcript.was_cut_off else []
             reply = await call_model(env)
-            parts = [] if reply.calls else [*earlier_parts, reply.text]
+            pieces = [] if reply.calls else [*earlier_pieces, reply.text]
             if reply.stop_reason == "refusal":
                 text = f"The model refused to go on. {reply.text}".strip()
                 return Outcome("failed", text, reason="refusal")
-            if transcript.was_cut_off and len(parts) > MAX_CONTINUATIONS:
+            if transcript.was_cut_off and len(pieces) > MAX_CONTINUATIONS:
                 text = "The answer keeps hitting the model's output limit."
                 return Outcome("limit", text, reason="output_limit")
             if reply.calls or transcript.was_cut_off:
                 continue
-            outcome = Outcome("done", "".join(parts))
+            outcome = Outcome("done", "".join(pieces))
 
         if not env.lineage:
-            if run.early_outcome is None and env.session.ending.tool:
+            if run.early_outcome is None and env.parts.ending.tool:
                 # With --require-finish or --json-schema only a tool may end it: tell the model.
-                env.session.ending.demand(transcript)
+                env.parts.ending.demand(transcript)
                 continue
-            outcome = env.session.ending.checked(outcome)  # against the JSON schema, if any
+            outcome = env.parts.ending.checked(outcome)  # against the JSON schema, if any
         if outcome.status != "done" or not await is_sent_back(env, outcome.text):
             return outcome
 
@@ -257,7 +273,7 @@ async def agentic_loop(env: Env) -> Outcome:
 def limit_reached(env: Env) -> Outcome | None:
     """Too many answers of the wrong form, too much spent, or the same step again and again."""
     return (
-        env.session.ending.given_up()
+        env.parts.ending.given_up()
         or env.run.budget.exhausted()
         or env.repeats.check(env.transcript, env.emit)
     )
@@ -279,9 +295,9 @@ async def is_sent_back(env: Env, answer: str) -> bool:
 
 async def add_task(env: Env, task: list[Block]) -> Outcome | None:
     """A task is a prompt, results for paused calls, both or neither. None if the loop can start."""
-    session, transcript = env.session, env.transcript
+    transcript, waiting = env.transcript, env.conversation.waiting
     words = pending.take_supplied_results(transcript, task)
-    waiting = session.waiting
+    # Words that were stored earlier go first. Only a prompt may pass over paused calls.
     has_prompt = any(each.is_prompt for each in waiting.words)
     while waiting.words and (words or has_prompt or not transcript.pending_calls):
         if refusal := await add_waiting(env, steered=False):
@@ -293,14 +309,14 @@ async def add_task(env: Env, task: list[Block]) -> Outcome | None:
     if not transcript.has_work:
         text = "Nothing to do. Give a prompt with -p or on stdin."
         return Outcome("failed", text, reason="no_task")
-    env.system = session.system = await session.servers.system_prompt(transcript.state)
+    env.system = env.conversation.system = await env.parts.servers.system_prompt(transcript.state)
     return None
 
 
 async def add_steering(env: Env) -> bool:
     """Add the words given to `Agent.steer`. Whether any got past the hooks."""
     is_added = False
-    while env.session.waiting.words and not env.lineage:
+    while env.conversation.waiting.words and not env.lineage:
         if refusal := await add_waiting(env, steered=True):
             env.emit(Blocked(refusal.text))
         is_added = is_added or not refusal
@@ -308,11 +324,15 @@ async def add_steering(env: Env) -> bool:
 
 
 async def add_waiting(env: Env, steered: bool) -> Outcome | None:
-    session, words = env.session, env.session.waiting.words[0]
-    task = await commands.attached_to(session, words.content) if words.is_prompt else words.content
+    """Add the oldest of the words that wait. An outcome if they are refused."""
+    conversation = env.conversation
+    words = conversation.waiting.words[0]
+    task = words.content
+    if words.is_prompt:
+        task = await commands.attached_to(conversation, task)
     refusal = await add_prompt(env, task, steered, words.id)
-    session.waiting.remove(words)  # only now, so that neither a stop nor a crash loses them
-    session.announce_state()
+    conversation.waiting.remove(words)  # only now, so that neither a stop nor a crash loses them
+    conversation.announce_state()
     return refusal
 
 
@@ -331,7 +351,7 @@ async def add_prompt(
         return Outcome.of_failure(error)
     typed = typed_in(words)
     prompted = Prompted(typed, words if text == typed else [text_block(text), *words[1:]], steered)
-    before = [*verdict.before, *env.sandbox_note(env.transcript.messages)]
+    before = [*verdict.before, *env.conversation.sandbox_note(env.toolset, env.transcript.messages)]
     env.transcript.add_prompt(prompted, before, verdict.after, verdict.state, id)
     env.emit(prompted)
     for note in verdict.before + verdict.after:
@@ -341,18 +361,18 @@ async def add_prompt(
 
 async def expand_command(env: Env, line: str) -> str | None:
     """If the line is a /command that a server offers, the text that it stands for."""
-    expansion = await commands.expand(env.session, line)
+    expansion = await commands.expand(env.conversation, line)
     if expansion is None:
         return None
-    env.session.permissions.turn_rules += expansion.rules
-    env.model = env.session.models.named(expansion.model, env.model)
+    env.workspace.permissions.turn_rules += expansion.rules
+    env.model = env.parts.models.named(expansion.model, env.model)
     env.transcript.hold_note([], expansion.state)
     text = ""
     for part in expansion.parts:
         if not isinstance(part, str):  # a shell command, whose output goes in its place
             part = (await invoke_tool(env, ToolCall("", "Bash", part), BARE_BASH)).text
         text += part
-    return await env.session.secrets.screen(text) if text.strip() else None
+    return await env.workspace.secrets.screen(text) if text.strip() else None
 
 
 # --- The model ------------------------------------------------------------------------------------
@@ -364,17 +384,18 @@ async def call_model(env: Env) -> Message:
     if transcript.was_cut_off:
         transcript.hold_note([text_block(prompt("loop/cut_off"))])
     if not env.lineage:
-        for news in env.session.shell.news_of_jobs():
+        for news in env.workspace.shell.news_of_jobs():
             transcript.hold_note([text_block(news)])
             env.emit(Reminder(news))
     transcript.write_held_notes()  # words for the model that had to wait for the calls' results
-    transcript.add_note(explanation(transcript.messages))  # of masks, when the first one appears
+    transcript.add_note(env.workspace.secrets.explain_masks(transcript.messages))
     env.run.budget.count_turn()
-    await env.session.servers.refresh()
+    await env.parts.servers.refresh()
     await env.compactor.make_room()
     while True:
         request = env.request()
         env.emit(RequestStarted(env.model.name))
+        env.parts.prepare_for_commands()
         try:
             with pending.keeping_stopped_reply(transcript, env.emit) as emit:
                 reply = await complete(env, env.model, request, emit)
@@ -398,7 +419,7 @@ async def side_request(env: Env, purpose: str, model: Model, system: str, user: 
 
     if limit := env.run.budget.exhausted(for_turn=False):
         raise ModelError(limit.text)
-    request = Request(system, [Message("user", [text_block(env.session.secrets.hide(user))])])
+    request = Request(system, [Message("user", [text_block(env.workspace.secrets.hide(user))])])
     reply = await complete(env, model, request, emit_all_but_text)
     env.transcript.add_aside(purpose, reply)
     return reply
@@ -406,8 +427,8 @@ async def side_request(env: Env, purpose: str, model: Model, system: str, user: 
 
 async def complete(env: Env, model: Model, request: Request, emit: Emit) -> Message:
     began = time.monotonic()
-    send = partial(adapter.acompletion, model, request, emit, env.session.connections)
-    reply = await env.session.wrapped("request", model.name, request, send, model)
+    send = partial(adapter.acompletion, model, request, emit, env.parts.connections)
+    reply = await env.conversation.wrapped("request", model.name, request, send, model)
     env.run.budget.charge(model, reply, time.monotonic() - began)
     return reply
 
@@ -417,7 +438,7 @@ async def complete(env: Env, model: Model, request: Request, emit: Emit) -> Mess
 
 async def run_calls(env: Env, calls: list[ToolCall]) -> None:
     """Calls that only read run side by side, as do sub-agents. The others run in order."""
-    routes = env.session.routes(env.toolset)  # each tool, and the way to its server
+    routes = env.parts.offer(env.toolset).routes  # each tool, and the way to its server
     env.is_batch_stopped = False
 
     async def answer(call: ToolCall) -> None:
@@ -429,10 +450,10 @@ async def run_calls(env: Env, calls: list[ToolCall]) -> None:
             result = ToolResult.error(prompt("permissions/batch_stopped"))
         elif route:
             invoke = partial(invoke_tool, env, call, route)
-            result = await env.session.wrapped("call", call.name, call, invoke)
+            result = await env.conversation.wrapped("call", call.name, call, invoke)
             result = env.compactor.fitted(result)  # cut down, if it would crowd the window
         else:
-            env.session.servers.retry_failed(call.name)
+            env.parts.servers.retry_failed(call.name)
             known = ", ".join(routes) or "none"
             result = ToolResult.error(prompt("loop/unknown_tool", name=call.name, known=known))
         if result.is_waiting:
@@ -448,34 +469,30 @@ async def run_calls(env: Env, calls: list[ToolCall]) -> None:
 
 
 async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
-    """Hook, gate, call, callback, hook. Every call of every agent comes this way."""
-    session, transcript = env.session, env.transcript
-    call = await session.gate.located(call, route)  # file tools share the commands' /tmp
+    """Hooks, permission, the call itself, hooks. Every call of every agent comes this way."""
+    workspace = env.workspace
+    call = await workspace.locate(call, route)
     before = await env.hooks.before_tool(call)
     if before.updated_input is not None:
         call = replace(call, input=before.updated_input)
     if before.halt:
         env.run.end_with(Outcome("blocked", before.halt, reason="hook"))
 
-    # A mask is never written in its secret's place: the secret comes back, or the call is refused.
-    route = await unmasking(route, session)
-    if refusal := await route.refusal(call.input):
-        return ToolResult.error(refusal)
-
-    # The gate applies the rules and the mode, and asks the user if they leave it open.
-    proposal = Proposal(call, route, before, env.toolset, transcript.state)
-    permit = await session.gate.decide(proposal, env.emit)
+    # The rules and the mode decide, and the user is asked if they leave it open.
+    state = env.transcript.state  # what the servers remember of this conversation
+    proposal = Proposal(call, route, before.decision, before.reason, env.toolset, state)
+    permit = await workspace.authorize(proposal, env.emit)
     if permit.refusal:
         env.is_batch_stopped |= permit.stops_batch
         return ToolResult.error(permit.refusal)
 
     # Undo keeps what the call changes. A hook after it may format the file, so that counts too.
-    async with session.tracker.covering(route.tool, permit) as cover:
-        if cover.refusal:
-            env.emit(Blocked(cover.refusal, call))
-            return ToolResult.error(cover.refusal)
-        result = await session.secrets.screen(await call_tool(env, call, route, permit))
-        cover.has_failed = result.is_error
+    async with workspace.checkpoint(route.tool, permit) as checkpoint:
+        if checkpoint.refusal:
+            env.emit(Blocked(checkpoint.refusal, call))
+            return ToolResult.error(checkpoint.refusal)
+        result = await workspace.secrets.screen(await call_tool(env, call, route, permit))
+        checkpoint.has_failed = result.is_error
         after = await env.hooks.after_tool(call, result)
     if after.halt:
         env.run.end_with(Outcome("blocked", after.halt, reason="hook"))
@@ -487,9 +504,9 @@ async def invoke_tool(env: Env, call: ToolCall, route: Route) -> ToolResult:
 async def call_tool(env: Env, call: ToolCall, route: Route, permit: Permit) -> ToolResult:
     if not callbacks.only_shows_plan(route.tool):  # that can safely be asked again after a crash
         env.transcript.mark_started(call)
-    if env.session.before_call:
-        await env.session.before_call(call)
-    result = await route.call(call.input, env.transcript.state)  # the state is the servers' memory
+    if env.parts.before_call:
+        await env.parts.before_call(call)
+    result = await env.workspace.call(route, call, env.transcript.state)
     try:
         callback = callbacks.callback_in(result, route.tool)
     except ValueError as error:
@@ -509,8 +526,7 @@ async def follow_callback(
         case callbacks.BashCallback():
             return await bash_callback(env, call, permit, callback)
         case callbacks.JobCallback():
-            result = await env.session.shell.check_job(callback.job, callback.stop, callback.wait)
-            return noting_sandbox(env, call, result)
+            return await env.workspace.check_job(call, callback, env.emit)
         case callbacks.PlanCallback():
             return await plan_callback(env, callback)
         case callbacks.QuestionCallback():
@@ -525,42 +541,22 @@ async def bash_callback(
     if call.name != "Bash" or call.input.get("command") != callback.command:
         # The hooks and the gate have not seen this command, so it goes round as a call to Bash.
         return await invoke_tool(env, callback.as_call(call.id), BARE_BASH)
-
-    def keep_output(result: ToolResult) -> None:
-        pending.record_interrupted(env.transcript, call, result, env.emit)
-
-    env.emit(CommandStarted(callback.command, call.id))
-    with env.session.secrets.streaming(lambda text: env.emit(ToolProgress(call.id, text))) as show:
-        result = await env.session.shell.run(
-            permit.parts or callback.command,
-            callback.timeout,
-            callback.background,
-            on_output=show,
-            on_interrupt=keep_output,
-        )
-    return noting_sandbox(env, call, result)
-
-
-def noting_sandbox(env: Env, call: ToolCall, result: ToolResult) -> ToolResult:
-    """Tell the user of anything that the sandbox stopped, and of the flag that would allow it."""
-    if reason := env.session.shell.stopped(result):
-        env.emit(Blocked(reason, call))
-    return result
+    keep_output = partial(pending.record_interrupted, env.transcript, call, emit=env.emit)
+    return await env.workspace.run(call, permit, callback, env.emit, keep_output)
 
 
 async def plan_callback(env: Env, callback: callbacks.PlanCallback) -> ToolResult:
-    session = env.session
-    if session.ask is None:
-        if not session.permissions.plan_mode:
+    if not env.parts.is_attended:
+        if not env.workspace.permissions.plan_mode:
             return ToolResult.of(callback.text_on_accept)
         # Nobody can approve the plan, so it is the answer.
         env.run.end_with(Outcome("done", callback.plan))
         return ToolResult.of(prompt("permissions/plan_unattended"))
     question = Question("plan", "Go ahead with this plan?", callback.plan, detail_kind="markdown")
-    answer = await session.ask(question)
+    answer = await env.parts.questions.ask(question)
     if answer.approved:
-        await session.set_plan_mode(False)
-        session.announce_state()
+        await env.conversation.set_plan_mode(False)
+        env.conversation.announce_state()
         env.transcript.add_to_request(prompt("permissions/plan_approved", plan=callback.plan))
         return ToolResult.of(callback.text_on_accept)
     if not answer.feedback:
@@ -573,7 +569,7 @@ async def plan_callback(env: Env, callback: callbacks.PlanCallback) -> ToolResul
 async def question_callback(env: Env, callback: callbacks.QuestionCallback) -> ToolResult:
     texts = []
     for question in callback.as_questions():
-        answer = await env.session.ask_choice(question)
+        answer = await env.parts.ask_choice(question)
         if not answer.feedback:
             texts.append(prompt("callbacks/question_skipped", question=question.text))
             break
@@ -589,22 +585,22 @@ async def agent_callback(env: Env, call: ToolCall, callback: callbacks.AgentCall
     if callback.digest_only:
         return ToolResult.of("\n\n".join(texts))
 
-    kind, session, brief = callback.subagent_type, env.session, list(map(text_block, texts))
+    kind, brief = callback.subagent_type, list(map(text_block, texts))
     subagent = Env(
-        session,
+        env.conversation,
         env.run,
-        session.models.named(callback.model, env.model),
+        env.parts.models.named(callback.model, env.model),
         callback.system,
         env.transcript.for_subagent(kind, callback.description, call.id),
         lambda event: env.emit(FromSubagent(call.id, callback.description or kind, event)),
         lineage=(*env.lineage, kind),
     )
     try:
-        subagent.toolset = env.toolset.narrowed(callback, session.permissions)
-        subagent.transcript.add_prompt(
-            Prompted(text_of(brief[:1]), brief), subagent.sandbox_note([])
-        )
-        outcome = await session.wrapped("subagent", kind, brief, partial(agentic_loop, subagent))
+        subagent.toolset = env.toolset.narrowed(callback, env.workspace.permissions)
+        note = env.conversation.sandbox_note(subagent.toolset, [])
+        subagent.transcript.add_prompt(Prompted(text_of(brief[:1]), brief), note)
+        work = partial(agentic_loop, subagent)
+        outcome = await env.conversation.wrapped("subagent", kind, brief, work)
     except WriteError:
         raise
     except (ModelError, SetupError) as error:
@@ -620,7 +616,7 @@ async def digest(env: Env, item: str | callbacks.Digest) -> str:
     """Text stays as it is. A digest, such as of a web page, is a small model's answer about it."""
     if isinstance(item, str):
         return item
-    model = env.session.models.digest
+    model = env.parts.models.digest
     content = clip(item.user, 2 * model.window)
     try:
         return (await side_request(env, "digest", model, item.system, content)).text
@@ -633,10 +629,10 @@ async def digest(env: Env, item: str | callbacks.Digest) -> str:
 
 
 def builtin_server(
-    settings: Settings, environ: Mapping[str, str], window: int, fence: Fence
+    settings: Settings, environ: Mapping[str, str], window: int, boundary: Boundary
 ) -> Server:
     finish = settings.require_finish and not settings.json_schema
-    return core_tools.CoreTools(settings.cwd, environ, finish, window, fence)
+    return core_tools.CoreTools(settings.cwd, environ, finish, window, boundary)
 
 
 class Agent:
@@ -644,8 +640,11 @@ class Agent:
 
     def __init__(self, id: str = "main", **options: Unpack[Options]) -> None:
         self._id = id
-        self._session = Session(self, options, builtin_server)
-        self._runs = self._session.runs
+        self._parts = Parts(self, options, builtin_server)
+        self._session = Session(self._parts)
+        self._conversation = self._session.conversation
+        self._workspace = self._parts.workspace
+        self._runs = self._parts.runs
 
     @property
     def id(self) -> str:
@@ -678,19 +677,20 @@ class Agent:
         self, task: Task = None, *, execute_tools: bool | None = None, tools: Functions = ()
     ) -> Outcome:
         """With no task, carry on from where the transcript ends. `tools` are for this run alone."""
-        turn = self._turn(task, execute_tools)
-        return await self._runs.perform(partial(self._session.with_tools, tools, turn))
+        return await self._runs.perform(partial(self._run, blocks_of(task), execute_tools, tools))
 
     def stream(
         self, task: Task = None, *, execute_tools: bool | None = None
     ) -> AsyncGenerator[Event, None]:
         """The events of a run, the last of which is `Finished`."""
-        return self._runs.stream(self._turn(task, execute_tools))
+        return self._runs.stream(partial(self._run, blocks_of(task), execute_tools, ()))
 
-    def _turn(self, task: Task, execute_tools: bool | None) -> Work:
-        session, blocks = self._session, blocks_of(task)
-        turn = partial(run_turn, session, blocks, execute_tools)
-        return partial(session.wrapped, "run", self._id, blocks, turn)
+    async def _run(
+        self, task: list[Block], execute_tools: bool | None, tools: Functions
+    ) -> Outcome:
+        async with self._session.running(tools):
+            turn = partial(run_turn, Env.of(self._conversation, execute_tools), task)
+            return await self._conversation.wrapped("run", self._id, task, turn)
 
     def subscribe(self, listener: Emit) -> Callable[[], None]:
         """Give it every event, until the function that this returns is called."""
@@ -701,8 +701,8 @@ class Agent:
 
         With `as_prompt`, the run that takes them attaches their @paths and skips paused calls.
         """
-        self._session.waiting.add(task, as_prompt)
-        self._session.announce_state()
+        self._conversation.waiting.add(task, as_prompt)
+        self._conversation.announce_state()
 
     def withdraw(self) -> list[str]:
         """Take back the steered words that no run has taken, and give their texts."""
@@ -710,8 +710,8 @@ class Agent:
 
     def withdraw_tasks(self) -> list[list[Block]]:
         """As `withdraw`, but each is given whole, with its images."""
-        taken = self._session.waiting.take_all()
-        self._session.announce_state()
+        taken = self._conversation.waiting.take_all()
+        self._conversation.announce_state()
         return [words.content for words in taken]
 
     async def interrupt(self) -> Outcome | None:
@@ -721,16 +721,17 @@ class Agent:
     @property
     def can_ask(self) -> bool:
         """Whether it was made with `ask` or `attended`."""
-        return self._session.ask is not None
+        return self._parts.is_attended
 
     async def ask(self, question: Question) -> Answer:
         """Put the caller's own question to whoever answers the agent's. With nobody, it is no."""
-        ask = self._session.ask
-        return await self._runs.stoppable(ask(question)) if ask else Answer(False)
+        if not self.can_ask:
+            return Answer(False)
+        return await self._runs.stoppable(self._parts.questions.ask(question))
 
     def answer(self, question_id: str, answer: Answer | bool) -> bool:
         """Whether it counted: only the first answer to an open question does."""
-        return self._session.questions.answer(question_id, answer)
+        return self._parts.questions.answer(question_id, answer)
 
     async def configure(
         self,
@@ -746,92 +747,95 @@ class Agent:
 
     @property
     def state(self) -> State:
-        return self._session.state()
+        return self._conversation.state()
 
     @property
     def tracing(self) -> "Tracing | None":
         """With `otel`, what makes its spans."""
-        return self._session.tracing
+        return self._parts.tracing
 
     @property
     def is_confined(self) -> bool:
-        return self._session.settings.confine
+        return self._parts.settings.confine
 
     @property
     def has_live_commands(self) -> bool:
-        return self._session.shell.has_live_commands
+        return self._workspace.shell.has_live_commands
 
     async def look(self, work: Callable[[], T]) -> T:
         """Do a front's own work on files in a thread, kept to the project if the agent is."""
-        return await self._session.fence.to_thread(work)
+        return await self._workspace.boundary.to_thread(work)
 
     def history(self) -> list[Event]:
         """The conversation so far, as the events that a front would have been shown."""
-        return self._session.history(core_tools.outlines())
+        return [] if self._session.is_reset else self._conversation.history(core_tools.outlines())
 
     async def diff(self, *, peek: bool = False) -> str:
         """What this conversation has changed. A peek takes no lock, and shows only ended runs."""
         if not peek:
             await self._session.ready()
-        return await self._session.tracker.diff(self._session.transcript, peek)
+        return await self._workspace.tracker.diff(self._conversation.transcript, peek)
 
     async def context(self) -> ContextUse:
         """What fills the model's window."""
-        session = self._session
-        await session.ready()
-        env = Env.of(session)
-        env.system = await session.servers.system_prompt(session.transcript.state)
-        return context_use(env.compactor, session.routes(env.toolset))
+        await self._session.ready()
+        env = Env.of(self._conversation)
+        env.system = await self._parts.servers.system_prompt(env.transcript.state)
+        return context_use(env.compactor, self._parts.offer(env.toolset).routes)
 
     async def commands(self) -> list[Command]:
         """Those that servers offer. A task that starts with one's /name runs it."""
-        return await commands.listed(self._session)
+        await self._session.ready()
+        return await commands.listed(self._parts.servers)
 
     async def attach(self, text: str) -> list[Block]:
         """A task made of the text and of each file or folder that it names with @."""
-        return await commands.with_attachments(self._session, text)
+        if "@" in text:
+            await self._session.ready()
+        return await commands.with_attachments(self._conversation, text)
 
     async def read_resource(self, uri: str) -> list[str]:
         """Its texts, from each server that lists it. The host's own schemes give none."""
         await self._session.ready()
-        return await self._session.servers.read(uri, self._session.transcript.state)
+        return await self._parts.servers.read(uri, self._conversation.transcript.state)
 
     async def reconnect(self) -> None:
         """Try again each server that is not connected."""
         await self._session.ready()
-        await self._session.servers.reconnect()
-        self._session.announce_state()
+        await self._parts.servers.reconnect()
+        self._conversation.announce_state()
 
     async def login(self, server: str) -> None:
         """Sign in to a server. A `Notice` gives the address to open."""
         await self._session.ready()
-        await self._session.servers.login(server, self._session.ask_choice)
-        self._session.announce_state()
+        await self._parts.servers.login(server, self._parts.ask_choice)
+        self._conversation.announce_state()
 
     async def logout(self, server: str) -> None:
         """Delete a server's tokens, and have them revoked."""
         await self._session.ready()
-        await self._session.servers.logout(server)
-        self._session.announce_state()
+        await self._parts.servers.logout(server)
+        self._conversation.announce_state()
 
     # Changing the conversation, which raises BusyError during a run
 
     async def undo(self) -> Undone:
         """Take back the last turn, and what it did to files."""
-        return await self._session.between_runs(self._session.undo)
+        return await self._session.between_runs(self._conversation.undo)
 
     async def undo_storage(self, *, clear: bool = False) -> int:
         """The bytes that undo keeps for all projects. After `clear`, no earlier file comes back."""
-        return await self._session.between_runs(lambda: self._session.tracker.store_size(clear))
+        return await self._session.between_runs(partial(self._workspace.tracker.store_size, clear))
 
     async def compact(self, focus: str = "") -> None:
         """Replace the history with a summary."""
-        session = self._session
-        await session.between_runs(lambda: Env.of(session).compactor.compact_on_request(focus))
+        await self._session.between_runs(
+            lambda: Env.of(self._conversation).compactor.compact_on_request(focus)
+        )
 
     async def switch(self, conversation: str | Path | None = None) -> None:
         """Go to the conversation with that id or path, or with None to a new one."""
-        await self._session.between_runs(lambda: self._session.switch(conversation))
+        await self._session.between_runs(partial(self._conversation.switch, conversation))
 
     def reset(self) -> None:
         """As `switch()`, but put off until the conversation is next used."""
@@ -844,11 +848,11 @@ class Agent:
 
         With `gated`, it passes the hooks, the gate and the sandbox, and the model is not told.
         """
-        session = self._session
+        conversation, between_runs = self._conversation, self._session.between_runs
         if not gated:
-            return await session.between_runs(partial(commands.run_own, session, text, timeout))
+            return await between_runs(partial(commands.run_own, conversation, text, timeout))
         call = ToolCall("", "Bash", {"command": text, "timeout": timeout and timeout * 1000})
-        return await session.between_runs(lambda: invoke_tool(Env.of(session), call, BARE_BASH))
+        return await between_runs(lambda: invoke_tool(Env.of(conversation), call, BARE_BASH))
 
 
 def enclosing_agents() -> tuple[Agent, ...]:
@@ -860,7 +864,7 @@ async def doctor(**options: Unpack[Options]) -> str:
     """For a person to read: what an agent made with these keywords would load, and ignore."""
     from minikit.host.doctor import examine
 
-    return await examine(lambda given: Session(None, given, builtin_server), options)
+    return await examine(partial(Parts, None, make_builtin=builtin_server), options)
 
 
 async def run_agent(task_name: str | Path, prompt: str, **options: Unpack[Options]) -> Outcome:
@@ -868,7 +872,7 @@ async def run_agent(task_name: str | Path, prompt: str, **options: Unpack[Option
     from minikit.report.record import recording
 
     agent = Agent(Path(task_name).name, **options)
-    async with recording(task_name, agent._session.settings) as listener, agent:
+    async with recording(task_name, agent._parts.settings) as listener, agent:
         agent.subscribe(listener)
         return await agent.run(prompt)
 
@@ -885,20 +889,6 @@ class Front(Protocol):
     def report(self, outcome: Outcome) -> None: ...
 
 
-async def login_to_server(name: str, settings: Settings, emit: Emit, ask: Ask) -> None:
-    """As `Agent.login`, with no model."""
-    from minikit.host.mcp.login import configured_credentials, login
-
-    await login(await configured_credentials(name, settings, emit), settings, emit, ask)
-
-
-async def logout_of_server(name: str, settings: Settings, emit: Emit) -> None:
-    """As `Agent.logout`, with no model."""
-    from minikit.host.mcp.login import configured_credentials, logout
-
-    await logout(await configured_credentials(name, settings, emit), emit)
-
-
 async def interaction_loop(agent: Agent, front: Front) -> None:
     try:
         await agent.start(wait_for_servers=False)  # so that the user can type while they start
@@ -908,16 +898,8 @@ async def interaction_loop(agent: Agent, front: Front) -> None:
         await agent.close()
 
 
-def main() -> None:
-    from minikit.fronts.cli import start
-
-    gc.freeze()  # or each collection would look through every module again
-    gc.set_threshold(10_000)  # at the usual 700, collecting is a tenth of each import
-    code = start(sys.argv[1:])
-    gc.freeze()  # as would the exit
-    sys.exit(code)
-
-
 if __name__ == "__main__":
+    from minikit.launch import ensure_environment, main
+
     ensure_environment(__file__)
     main()

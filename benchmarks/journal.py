@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 
 from job import table, verdict
-from minikit.common.fence import OPEN
-from minikit.host.shell.sandbox.confinement import Confinement
-from minikit.host.shell.shell import Shell
+from minikit.common.boundary import UNBOUNDED
+from minikit.workspace.sandbox.confinement import Confinement
+from minikit.workspace.shell.shell import Shell
 from minikit.workspace.undo.journal import Journal
 from minikit.workspace.undo.recorder import Recorder
 from minikit.workspace.undo.snapshot import Snapshotter
@@ -61,7 +61,7 @@ async def once(top, command, prepare, has_journal):
     prepare(project)
     os.sync()
     store = Store(top / "store")
-    journal = Journal(project, store, OPEN, 10**9)
+    journal = Journal(project, store, UNBOUNDED, 10**9)
     shell = Shell(project, os.environ, journal=journal if has_journal else None)
     await shell.sandbox()
     if shell.has_listener != has_journal:

@@ -39,11 +39,12 @@ def main():
     load("mini-agent's modules", lambda: import_module("minikit.fronts.cli"))
 
     import mini_agent
+    from minikit import launch
     from minikit.config import schema
-    from minikit.host.gate.gate import Gate
-    from minikit.host.shell.shell import Shell
-    from minikit.host.tracker import Tracker
     from minikit.models.client import import_httpx
+    from minikit.workspace.permissions.gate import Gate
+    from minikit.workspace.shell.shell import Shell
+    from minikit.workspace.undo.tracker import Tracker
 
     load("pydantic", schema.load)
     load("httpx2", import_httpx)
@@ -52,7 +53,7 @@ def main():
     time_calls("Undo", Tracker, "_record")
     time_calls("The command, in the sandbox", Shell, "run")
     try:
-        mini_agent.main()
+        launch.main()
     finally:
         load("prompt_toolkit, at the prompt only", lambda: import_module("prompt_toolkit"))
         with open(os.environ["PHASES"], "a") as file:

@@ -145,13 +145,7 @@ class Tracing:
         if status not in ("done", "paused"):
             self._fail(span, reason or status, text)
 
-    async def wrap(
-        self,
-        conversation: Callable[[], str],
-        operation: Operation,
-        proceed: Callable[[], Awaitable[Any]],
-    ) -> Any:
-        """A run that follows a reset changes the conversation, so that is asked for at the end."""
+    async def wrap(self, operation: Operation, proceed: Callable[[], Awaitable[Any]]) -> Any:
         if isinstance(operation.input, Request):
             return await self._chat(operation, operation.input, proceed)
         if isinstance(operation.input, ToolCall):
@@ -159,10 +153,7 @@ class Tracing:
         attributes = _attributes("invoke_agent", operation, {"gen_ai.agent.name": operation.name})
         with self.spending(f"invoke_agent {operation.name}", attributes) as span:
             self._capture_messages(span, "input", [Message("user", operation.input)])
-            try:
-                outcome: Outcome = await proceed()
-            finally:
-                span.set_attribute("gen_ai.conversation.id", conversation())
+            outcome: Outcome = await proceed()
             self.note_ending(span, outcome.status, outcome.reason, outcome.text)
             if outcome.status == "done":
                 answer = Message("assistant", [{"type": "text", "text": outcome.text}])

@@ -14,7 +14,9 @@ LAYERS = [
     ["minikit.models", "minikit.tracing"],
     ["minikit.config"],
     ["minikit.tools"],
-    ["minikit.servers", "minikit.workspace"],
+    ["minikit.servers"],
+    ["minikit.mcp"],
+    ["minikit.workspace"],
     ["minikit.host"],
     ["minikit.report"],
     ["adapter", "core_tools"],
@@ -22,12 +24,16 @@ LAYERS = [
     ["minikit.team"],
     ["minikit.jobs"],
     ["minikit.fronts", "minikit.evals"],
+    ["minikit.launch"],
 ]
 # These stand on the public `Agent`, so the host is closed to them. Ruff guards private names.
-ABOVE_THE_AGENT = [part for layer in LAYERS[-3:] for part in layer]
+ABOVE_THE_AGENT = [part for layer in LAYERS[-4:] for part in layer]
 # The host reaches the built-in tools only through `Server`.
-CLOSED = [(part, "minikit.host") for part in ABOVE_THE_AGENT] + [("minikit.host", "minikit.tools")]
-LATE_IMPORTS = [("mini_agent", "minikit.fronts.cli")]  # by which `main` reaches its front
+CLOSED = [(part, "minikit.host") for part in ABOVE_THE_AGENT] + [
+    (f"minikit.{part}", "minikit.tools") for part in ("host", "mcp", "workspace")
+]
+# These two can also be run as scripts.
+LATE_IMPORTS = [("mini_agent", "minikit.launch"), ("core_tools", "minikit.launch")]
 RANKS = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from minikit.host.shell.shell import Shell
+from minikit.workspace.shell.shell import Shell
 from scripted import ScriptedModel
 
 IN_CI = os.environ.get("CI") == "true"  # read now: the tests' own environment is cleared

@@ -1,6 +1,5 @@
-"""Gets what a run lacks: a checkout's own environment, or an extra."""
+"""Finds out whether an extra is installed, and says how to get it."""
 
-import os
 import shlex
 import subprocess
 import sys
@@ -21,17 +20,6 @@ EXTRAS = {
     "otel": "opentelemetry.sdk",
     "serve": "dbos",
 }
-
-
-def ensure_environment(script: str) -> None:
-    """Start `script` again in the checkout's own environment, unless this one will do."""
-    script = os.path.realpath(script)
-    root = os.path.dirname(script)
-    launcher = os.path.join(root, "scripts", "python")
-    at_home = sys.prefix == os.path.join(root, ".venv")
-    equipped = all(find_spec(name) for name in ("httpx2", "litellm", "mcp", "wcmatch"))
-    if os.path.exists(launcher) and not at_home and not equipped:
-        os.execv(launcher, [launcher, "run", script, *sys.argv[1:]])
 
 
 def may_install(environ: Mapping[str, str]) -> bool:

@@ -10,7 +10,7 @@ from itertools import chain, takewhile
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from minikit.common.fence import OPEN, Fence
+from minikit.common.boundary import UNBOUNDED, Boundary
 from minikit.common.files import parse_json, read_json, read_text
 from minikit.common.paths import claude_home, main_tree_of, repository_root
 from minikit.common.patterns import expand_braces
@@ -123,8 +123,10 @@ class Entry:
 class Project:
     """Reading the files at once reports their faults before anything has started."""
 
-    def __init__(self, settings: Settings, trust: Trust, emit: Emit, fence: Fence = OPEN) -> None:
-        self._fence = fence
+    def __init__(
+        self, settings: Settings, trust: Trust, emit: Emit, boundary: Boundary = UNBOUNDED
+    ) -> None:
+        self._boundary = boundary
         self.settings = settings
         self.trust = trust
         self.local_path = settings.cwd / ".claude" / "settings.local.json"
@@ -238,10 +240,10 @@ class Project:
         write_local_settings(path, document, self.settings.environ)
 
     def _document(self, path: Path, is_users: bool = False) -> Json:
-        if is_users or not self._fence.is_closed:
+        if is_users or not self._boundary.is_enforced:
             return read_json(path)
         is_inside = os.path.isfile(path) and path.resolve().is_relative_to(self.settings.cwd)
-        return self._fence.call(read_json, path) if is_inside else {}
+        return self._boundary.call(read_json, path) if is_inside else {}
 
     def _read_files(self) -> Iterator[Entry]:
         users = claude_home(self.settings.environ) / "settings.json"

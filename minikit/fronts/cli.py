@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
-from mini_agent import doctor, login_to_server, logout_of_server
+from mini_agent import doctor
 from minikit.common.checkout import require_extra
 from minikit.common.console import Console
 from minikit.common.tasks import in_daemon_thread
@@ -19,6 +19,7 @@ from minikit.fronts.base import (
     settings_of,
     write_stdout,
 )
+from minikit.fronts.early_line import EarlyLine
 from minikit.fronts.flags import parse_flags
 from minikit.fronts.script.front import ScriptFront
 from minikit.fronts.script.json_output import JsonOutput
@@ -40,7 +41,7 @@ NOT_FOR_AN_EDITOR = {
 }
 
 
-def start(arguments: list[str]) -> int:
+def start(arguments: list[str], early_line: EarlyLine) -> int:
     if sys.stderr is None:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     output = _json_output(arguments)
@@ -55,10 +56,11 @@ def start(arguments: list[str]) -> int:
         if flags.mcp_login is not None or flags.mcp_logout is not None:
             return change_login(flags)
         with _workplace(flags):
-            front = _front(flags, output)
+            front = _front(flags, output, early_line)
             code, problem = front.console.serve(front.serve()), "Ended by a signal."
     except SetupError as error:
         code, problem = 1, str(error)
+        early_line.close()
         with suppress(OSError):
             print(f"mini-agent: {problem}", file=sys.stderr)
     if output and not output.is_finished:
@@ -84,7 +86,7 @@ def _workplace(flags: Namespace) -> AbstractContextManager[None]:
     return in_worktree(flags, current_folder())
 
 
-def _front(flags: Namespace, output: JsonOutput | None) -> CommandLineFront:
+def _front(flags: Namespace, output: JsonOutput | None, early_line: EarlyLine) -> CommandLineFront:
     if output and flags.interactive:
         raise SetupError("--output-format is for scripts. Leave out --interactive.")
     by_default = os.isatty(0) and not flags.print and output is None
@@ -92,7 +94,7 @@ def _front(flags: Namespace, output: JsonOutput | None) -> CommandLineFront:
         return ScriptFront(flags, output)
     from minikit.fronts.terminal.interactive import InteractiveFront
 
-    return InteractiveFront(flags)
+    return InteractiveFront(flags, early_line)
 
 
 def _export(flags: Namespace) -> int:
@@ -111,6 +113,8 @@ def _doctor(flags: Namespace) -> int:
 
 def change_login(flags: Namespace) -> int:
     """--mcp-login and --mcp-logout."""
+    from minikit.mcp import login
+
     if flags.prompt is not None:
         raise SetupError("--mcp-login and --mcp-logout take no prompt. Run them first, alone.")
     settings, console = settings_of(flags, resume=None), Console()
@@ -122,9 +126,11 @@ def change_login(flags: Namespace) -> int:
 
     async def work() -> int:
         if flags.mcp_login is not None:
-            await login_to_server(flags.mcp_login, settings, _show, ask)
+            credentials = await login.configured_credentials(flags.mcp_login, settings, _show)
+            await login.login(credentials, settings, _show, ask)
         else:
-            await logout_of_server(flags.mcp_logout, settings, _show)
+            credentials = await login.configured_credentials(flags.mcp_logout, settings, _show)
+            await login.logout(credentials, _show)
         return 0
 
     return console.serve(work())

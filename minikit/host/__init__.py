@@ -1,1 +1,1 @@
-"""Below the agent: a session's transcript, context, servers, hooks, gate, shell and undo."""
+"""One agent and its conversation: the transcript, the context, hooks and limits."""

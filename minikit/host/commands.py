@@ -12,11 +12,12 @@ from urllib.parse import quote
 from minikit.common.figures import counted
 from minikit.common.text import names_in
 from minikit.config.trust import item
-from minikit.host.gate.rules import Rule
-from minikit.host.mcp.handles import is_ordinary
-from minikit.host.mcp.servers import ServerHandle, Servers
-from minikit.host.session import Session
+from minikit.host.conversation import Conversation
+from minikit.mcp.handles import is_ordinary
+from minikit.mcp.servers import ServerHandle, Servers
 from minikit.prompts import prompt
+from minikit.workspace.permissions.rules import Rule
+from minikit.workspace.workspace import Workspace
 from typedefs import (
     STATE_KEY,
     Block,
@@ -25,7 +26,6 @@ from typedefs import (
     Reminder,
     Serialisable,
     SetupError,
-    ToolProgress,
     ToolResult,
     UserCommand,
     text_block,
@@ -52,9 +52,8 @@ class Expansion:
     state: Json  # the files that it attaches count as read
 
 
-async def listed(session: Session) -> list[Command]:
-    await session.ready()
-    handles = _offering(session.servers, "command")
+async def listed(servers: Servers) -> list[Command]:
+    handles = _offering(servers, "command")
     replies = [await _read(handle, "command://list", {}) for handle in handles]
     of_files = [
         Command(each["name"], each.get("description") or "", each.get("argument_hint") or "")
@@ -63,62 +62,61 @@ async def listed(session: Session) -> list[Command]:
     ]
     return of_files + [
         Command(name, each.description, each.hint)
-        for server in session.servers.remotes
+        for server in servers.remotes
         for name, each in server.commands.items()
     ]
 
 
-async def expand(session: Session, line: str) -> Expansion | None:
+async def expand(conversation: Conversation, line: str) -> Expansion | None:
     """None unless the line names a command that a server offers."""
     if not re.match(r"/[\w:.-]+(\s|$)", line):
         return None
-    for server in session.servers.remotes:
+    for server in conversation.parts.servers.remotes:
         if (text := await server.expand(line)) is not None:
             return Expansion([text], None, [], {})
-    uri = f"command://expand/{_quoted(line)}"
-    for handle in _offering(session.servers, "command"):
-        if reply := await _read(handle, uri, session.transcript.state):
-            rules = await _granted(session, reply["allowed_tools"], reply["source"] == "user")
+    workspace, uri = conversation.parts.workspace, f"command://expand/{_quoted(line)}"
+    for handle in _offering(conversation.parts.servers, "command"):
+        if reply := await _read(handle, uri, conversation.transcript.state):
+            rules = await _granted(workspace, reply["allowed_tools"], reply["source"] == "user")
             return Expansion(reply["parts"], reply["model"], rules, _changes(handle, reply))
     return None
 
 
-async def _granted(session: Session, texts: list[str], is_users: bool) -> list[Rule]:
+async def _granted(workspace: Workspace, texts: list[str], is_users: bool) -> list[Rule]:
     """A command's allowed-tools. Like its other allow rules, a project's need the user's trust."""
     if not is_users:
         items = {item("allow during a command", text): text for text in texts}
-        texts = [items[each] for each in await session.project.trust.accepted(list(items))]
-    return session.permissions.readable_rules(texts)
+        texts = [items[each] for each in await workspace.project.trust.accepted(list(items))]
+    return workspace.permissions.readable_rules(texts)
 
 
-async def with_attachments(session: Session, text: str) -> list[Block]:
+async def with_attachments(conversation: Conversation, text: str) -> list[Block]:
     """The text, and each file, folder or server's resource that it names with @."""
-    blocks = [text_block(text)]
+    parts, blocks = conversation.parts, [text_block(text)]
     mentions = names_in(text)
-    names = await asyncio.to_thread(_existing, mentions, session.settings.cwd) if mentions else []
-    names += await _resources_among(session, mentions)
+    names = await asyncio.to_thread(_existing, mentions, parts.settings.cwd) if mentions else []
+    names += _resources_among(parts.servers, mentions)
     if len(names) > MAX_ATTACHMENTS:
-        session.emit(Notice(f"Only the first {MAX_ATTACHMENTS} of the @paths are attached."))
+        parts.emit(Notice(f"Only the first {MAX_ATTACHMENTS} of the @paths are attached."))
     for name in names[:MAX_ATTACHMENTS]:
-        await session.ready()
-        result = await session.secrets.screen(await _attachment(session, name))
+        result = await parts.workspace.secrets.screen(await _attachment(conversation, name))
         if result.is_error:
-            session.emit(Notice(result.text))
+            parts.emit(Notice(result.text))
             continue
         images = [block for block in result.content if block["type"] == "image"]
         contents = prompt("commands/image") if images else result.text
         blocks += [text_block(prompt("reminders/attached", name=name, text=contents)), *images]
-        session.transcript.hold_note([], result.state)  # so that the file counts as read
+        conversation.transcript.hold_note([], result.state)  # so that the file counts as read
         size = "an image" if images else counted(contents.strip().count("\n") + 1, "line")
-        session.emit(Reminder(f"Attached {name} · {size}"))
+        parts.emit(Reminder(f"Attached {name} · {size}"))
     return blocks
 
 
-async def attached_to(session: Session, task: list[Block]) -> list[Block]:
+async def attached_to(conversation: Conversation, task: list[Block]) -> list[Block]:
     """The task, with the attachments of each of its texts after that text."""
     blocks = []
     for block in task:
-        blocks += [block, *(await with_attachments(session, block.get("text", "")))[1:]]
+        blocks += [block, *(await with_attachments(conversation, block.get("text", "")))[1:]]
     return blocks
 
 
@@ -134,28 +132,28 @@ def _existing(mentions: list[str], cwd: Path) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-async def _resources_among(session: Session, mentions: list[str]) -> list[str]:
+def _resources_among(servers: Servers, mentions: list[str]) -> list[str]:
     """Those of the form server:uri."""
     names = [re.sub(r"[.,;!?)\]*'\"]+$", "", mention).lstrip('"') for mention in mentions]
     names = [name for name in dict.fromkeys(names) if is_ordinary(name.partition(":")[2])]
-    if names:
-        await session.ready()
-    servers = {server.name for server in session.servers.remotes}
-    return [name for name in names if name.partition(":")[0] in servers]
+    remotes = {server.name for server in servers.remotes}
+    return [name for name in names if name.partition(":")[0] in remotes]
 
 
-async def _attachment(session: Session, name: str) -> ToolResult:
+async def _attachment(conversation: Conversation, name: str) -> ToolResult:
     server_name, _, uri = name.partition(":")
-    for server in session.servers.remotes:
+    for server in conversation.parts.servers.remotes:
         if server.name == server_name and is_ordinary(uri):
-            return await server.read_for_model(uri, session.transcript.state)
-    for handle in _offering(session.servers, "attachment"):
-        if reply := await _read(handle, f"attachment://{_quoted(name)}", session.transcript.state):
+            return await server.read_for_model(uri, conversation.transcript.state)
+    for handle in _offering(conversation.parts.servers, "attachment"):
+        if reply := await _read(
+            handle, f"attachment://{_quoted(name)}", conversation.transcript.state
+        ):
             return ToolResult(reply["content"], reply["is_error"], _changes(handle, reply))
     return ToolResult.error(f"No server can attach {name}.")
 
 
-async def run_own(session: Session, command: str, seconds: float | None) -> ToolResult:
+async def run_own(conversation: Conversation, command: str, seconds: float | None) -> ToolResult:
     """It is the user's own, so no gate stands before it. The model sees it with the next prompt."""
     result = ToolResult.error(prompt("loop/outcome_unknown"))  # unless it ends, or prints
 
@@ -163,22 +161,15 @@ async def run_own(session: Session, command: str, seconds: float | None) -> Tool
         nonlocal result
         result = so_far
 
-    await session.secrets.find()
-    session.emit(UserCommand(command))
+    workspace, emit = conversation.parts.workspace, conversation.parts.emit
+    await workspace.secrets.find()
+    emit(UserCommand(command))
     try:
-        with session.secrets.streaming(lambda text: session.emit(ToolProgress("", text))) as show:
-            result = await session.shell.run(
-                command,
-                seconds or OWN_COMMAND_SECONDS,
-                confinement=session.gate.confinement_of_own(),
-                on_output=show,
-                on_interrupt=keep,
-            )
-        result = await session.secrets.screen(result)
+        result = await workspace.run_for_user(command, seconds or OWN_COMMAND_SECONDS, keep)
         return result
     finally:
-        session.transcript.add_user_command(command, result)
-        session.emit(UserCommand(command, result))
+        conversation.transcript.add_user_command(command, result)
+        emit(UserCommand(command, result))
 
 
 def _offering(servers: Servers, scheme: str) -> list[ServerHandle]:

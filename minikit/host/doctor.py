@@ -14,7 +14,7 @@ from minikit.common.paths import config_folder
 from minikit.common.secrets import Secrets, safe_message, secrets_in_variables
 from minikit.host.hooks.command_hooks import CommandHooks
 from minikit.host.options import Options
-from minikit.host.session import Session
+from minikit.host.parts import Parts
 from minikit.models.model import Model
 from minikit.prompts import prompt
 from typedefs import Event, Notice, SetupError, Usage
@@ -24,7 +24,7 @@ SETUP_REPORT = "setup://report"
 ANY_MODEL: Options = {"model": "openai/none", "base_url": "http://none.invalid"}
 
 
-async def examine(make_session: Callable[[Options], Session], options: Options) -> str:
+async def examine(assemble: Callable[[Options], Parts], options: Options) -> str:
     notices: list[str] = []
 
     def note(event: Event) -> None:
@@ -33,39 +33,38 @@ async def examine(make_session: Callable[[Options], Session], options: Options) 
 
     options = options | {"on_event": note}
     try:
-        session = make_session(options.copy())
-        model = list(_model(session.models.main))
+        parts = assemble(options.copy())
+        model = list(_model(parts.models.main))
     except SetupError as error:
-        session = make_session(options | ANY_MODEL | {"digest_model": ANY_MODEL["model"]})
+        parts = assemble(options | ANY_MODEL | {"digest_model": ANY_MODEL["model"]})
         model = [f"None: {error}"]
     try:
-        await _connect(session, notices)
-        loaded, ignored = await _project_files(session)
-        variables = (session.settings.environ, *session.project.variables_named)
+        await _connect(parts, notices)
+        loaded, ignored = await _project_files(parts)
+        variables = (parts.settings.environ, *parts.workspace.project.variables_named)
         secrets = [text for each in variables for text in secrets_in_variables(each)]
         notices = [safe_message(text, secrets) for text in notices]
         sections = {
             "Model": model,
-            "Sandbox": [*await _sandbox(session), f"The mode is {session.permissions.mode}."],
-            "Servers": [safe_message(row, secrets) for row in _servers(session)],
-            "Loaded": [*_settings(session), *loaded],
-            "Ignored, or worth knowing": [*_untrusted(session), *ignored, *notices],
+            "Sandbox": [*await _sandbox(parts), f"The mode is {parts.workspace.permissions.mode}."],
+            "Servers": [safe_message(row, secrets) for row in _servers(parts)],
+            "Loaded": [*_settings(parts), *loaded],
+            "Ignored, or worth knowing": [*_untrusted(parts), *ignored, *notices],
         }
     finally:
-        await session.close()
-    lines = [f"mini-agent {__version__} in {session.settings.cwd}"]
+        await parts.close()
+    lines = [f"mini-agent {__version__} in {parts.settings.cwd}"]
     for title, rows in sections.items():
         lines += ["", title, *(f"  {row}" for row in dict.fromkeys(rows or ["Nothing."]))]
     return Secrets(secrets).hide("\n".join(lines), "***")
 
 
-async def _connect(session: Session, notices: list[str]) -> None:
-    project, permissions = session.project, session.permissions
-    await project.ask_for_trust()
-    permissions.take_effect()
-    CommandHooks(project, permissions, {}, session.tracker, session.emit)  # it names any it skips
+async def _connect(parts: Parts, notices: list[str]) -> None:
+    workspace = parts.workspace
+    await workspace.open()
+    CommandHooks(workspace, parts.emit)  # it names any that it skips
     try:
-        await session.servers.connect(project.servers, {}, permissions.hidden)
+        await parts.servers.connect(workspace.project.servers, {}, workspace.permissions.hidden)
     except SetupError as error:
         notices.append(str(error))
 
@@ -94,10 +93,10 @@ def _model(model: Model) -> Iterator[str]:
     yield f"The key is in {model.key_name}." if model.key else "No key is sent."
 
 
-async def _sandbox(session: Session) -> list[str]:
-    shell = session.shell
+async def _sandbox(parts: Parts) -> list[str]:
+    shell = parts.workspace.shell
     backend = await shell.sandbox()
-    await session.gate.has_sandbox()  # which settles the mode
+    await parts.workspace.gate.has_sandbox()  # which settles the mode
     if sys.platform != "linux":
         return ["There is none on this system, so commands ask."]
     lines = [f"{backend} works." if backend else "None works here."]
@@ -108,7 +107,7 @@ async def _sandbox(session: Session) -> list[str]:
     if backend and not shell.has_listener:
         lines.append(prompt("doctor/listener"))
     if backend:
-        home = shell.view(session.permissions.confinement()).home
+        home = shell.view(parts.workspace.permissions.confinement()).home
         lines.append(f"The commands' own home and /tmp are in {home.folder}.")
     return lines
 
@@ -128,38 +127,38 @@ def _cure_for_namespaces() -> str:
     return prompt("doctor/container" if is_container else "doctor/otherwise")
 
 
-def _servers(session: Session) -> Iterator[str]:
-    for server in session.servers.states():
+def _servers(parts: Parts) -> Iterator[str]:
+    for server in parts.servers.states():
         detail = server.failure or counted(len(server.tools), "tool")
         yield f"{server.name}: {server.status}, {detail}"
 
 
-def _settings(session: Session) -> Iterator[str]:
+def _settings(parts: Parts) -> Iterator[str]:
     """Names and counts only, since a value may be a secret."""
-    settings = session.settings
+    settings = parts.settings
     if (config := config_folder(settings.environ) / "config.toml").exists():
         yield f"settings: {config}"
     if variables := sorted(name for name in settings.environ if name.startswith("MINI_AGENT_")):
         yield f"variables: {', '.join(variables)}"
-    for source, kinds in _by_source(session, counts=True):
+    for source, kinds in _by_source(parts, counts=True):
         yield f"settings: {source} ({kinds})"
 
 
-def _untrusted(session: Session) -> Iterator[str]:
-    for source, kinds in _by_source(session, counts=False):
+def _untrusted(parts: Parts) -> Iterator[str]:
+    for source, kinds in _by_source(parts, counts=False):
         yield f"{source} ({kinds}): not trusted yet"
 
 
-def _by_source(session: Session, *, counts: bool) -> Iterator[tuple[str, str]]:
-    entries = session.project.all_entries(counts=counts)
+def _by_source(parts: Parts, *, counts: bool) -> Iterator[tuple[str, str]]:
+    entries = parts.workspace.project.all_entries(counts=counts)
     for source in dict.fromkeys(entry.source for entry in entries):
         kinds = Counter(entry.kind for entry in entries if entry.source == source)
         yield os.fspath(source), ", ".join(f"{kind}: {number}" for kind, number in kinds.items())
 
 
-async def _project_files(session: Session) -> tuple[list[str], list[str]]:
+async def _project_files(parts: Parts) -> tuple[list[str], list[str]]:
     loaded, ignored = [], []
-    for handle in session.servers.named:
+    for handle in parts.servers.named:
         if handle.spec.transport == "builtin" and handle.lists(SETUP_REPORT):
             [text] = await handle.read(SETUP_REPORT, handle.meta({}))
             report = json.loads(text)

@@ -8,8 +8,8 @@ from typing import Any
 
 from minikit.common.files import parse_json, read_text
 from minikit.config.settings import Settings
-from minikit.host.mcp.functions import ToolsOnly
 from minikit.host.transcript.writer import Transcript
+from minikit.mcp.functions import ToolsOnly
 from minikit.prompts import prompt
 from typedefs import Json, Outcome, SetupError, Tool, ToolResult, text_block
 

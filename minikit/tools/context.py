@@ -156,7 +156,7 @@ def _describe(call: Call) -> str:
         return ""
     # Of these only status reads the files, which it passes through the repository's filters.
     # A confined agent's command could add one just after the check.
-    may_look = not call.workspace.fence.is_closed and not config_names_programs(git.root)
+    may_look = not call.workspace.boundary.is_enforced and not config_names_programs(git.root)
     with ThreadPoolExecutor() as pool:
         log = pool.submit(_ask, git, _LOG)
         status = pool.submit(_ask, git, _STATUS) if may_look else None

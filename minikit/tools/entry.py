@@ -169,7 +169,7 @@ class Entry:
     async def _invoke(self, call: Call, arguments: Json) -> str | ToolResult:
         if inspect.iscoroutinefunction(self.function):
             return cast(str, await self.function(call, **arguments))
-        result = await call.workspace.fence.to_thread(self.function, call, **arguments)
+        result = await call.workspace.boundary.to_thread(self.function, call, **arguments)
         return cast(str | ToolResult, result)
 
 

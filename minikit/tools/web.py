@@ -26,7 +26,7 @@ WEB_SEARCH = parameters(
 async def web_fetch(call: Call, url: str, prompt: str, offset: int = 0) -> str:
     from minikit.tools import pages
 
-    is_confined = call.workspace.fence.is_closed
+    is_confined = call.workspace.boundary.is_enforced
     resolver = partial(pages.resolve_public, exempt=None) if is_confined else None
     try:
         page = await pages.fetch(call, url, FETCH_SECONDS, resolver)

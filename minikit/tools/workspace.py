@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from minikit.common.fence import OPEN, Fence
+from minikit.common.boundary import UNBOUNDED, Boundary
 from minikit.common.paths import home
 from minikit.common.patterns import patterns_of
 from typedefs import Json
@@ -80,7 +80,7 @@ class Workspace:
     environ: Mapping[str, str]
     finish: bool = False  # whether only the host's Finish tool ends the run
     compact: bool = False  # for a small window: few tools, and few words
-    fence: Fence = OPEN  # all work on files is done behind it
+    boundary: Boundary = UNBOUNDED  # all work on files is done behind it
     plan_mode: bool = False
     # For the user, about files that were skipped. The next prompt hook takes them.
     warnings: list[str] = field(default_factory=list)

@@ -1,1 +1,1 @@
-"""The project's files: what a command may change in them, and how that is taken back."""
+"""All that knows of shells, git and files. `workspace.Workspace` is the way in."""

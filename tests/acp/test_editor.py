@@ -217,7 +217,7 @@ async def test_a_missing_model_is_an_error_that_names_the_cure(cli):
 def test_a_bad_start_is_one_line_on_stderr(cli):
     assert "Leave out --continue" in cli.fails("--acp", "-c", stdin="")
     assert "needs pipes" in cli.fails("--acp")
-    without_sdk = "import sys, mini_agent; sys.modules['acp'] = None; mini_agent.main()"
+    without_sdk = "import sys, minikit.launch as it; sys.modules['acp'] = None; it.main()"
     cli.command = [sys.executable, "-c", without_sdk]
     error = cli.fails("--acp", stdin="")
     assert "needs the acp extra" in error

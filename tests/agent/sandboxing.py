@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 from wcmatch import glob
 
-from minikit.common.fence import OPEN
+from minikit.common.boundary import UNBOUNDED
 from minikit.common.files import remove_tree
-from minikit.host.shell.sandbox.backends import TRUNCATE_ABI, candidates
-from minikit.host.shell.sandbox.confinement import Confinement
-from minikit.host.shell.shell import Shell
+from minikit.workspace.sandbox.backends import TRUNCATE_ABI, candidates
+from minikit.workspace.sandbox.confinement import Confinement
+from minikit.workspace.shell.shell import Shell
 from minikit.workspace.undo.journal import Journal
 from minikit.workspace.undo.store import Store
 from scripted import Call
@@ -47,7 +47,7 @@ def unavailable(name):
 
 
 def journal(project):
-    return Journal(project, Store(project.with_name("undo")), OPEN, 10**9)
+    return Journal(project, Store(project.with_name("undo")), UNBOUNDED, 10**9)
 
 
 class Box:
@@ -136,7 +136,7 @@ def machine_fixture(request, cli, sandbox, monkeypatch):
         if real != "full":
             unavailable(request.param)
         backend = imitation(request.param, sandbox, MACHINES[request.param], cli.project)
-        monkeypatch.setattr("minikit.host.shell.sandbox.sandbox.candidates", lambda *_: [backend])
+        monkeypatch.setattr("minikit.workspace.sandbox.sandbox.candidates", lambda *_: [backend])
     top = Path(tempfile.mkdtemp(dir="/var/tmp")).resolve()
     cli.home, cli.project = top / "home", top / "home/code/app"
     cli.project.mkdir(parents=True)

@@ -174,7 +174,7 @@ def test_the_default_mode(cli):
 
 
 def test_the_user_is_told_once_that_no_sandbox_works(cli, model, monkeypatch):
-    monkeypatch.setattr("minikit.host.shell.sandbox.sandbox.candidates", lambda *_: [])
+    monkeypatch.setattr("minikit.workspace.sandbox.sandbox.candidates", lambda *_: [])
     model.script(Call("Bash", command="sh one"), Call("Bash", command="sh two"), "ok")
     cli.turn("go")
     [notice] = cli.notices

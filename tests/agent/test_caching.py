@@ -32,7 +32,7 @@ async def test_over_50_steps_with_reminders_and_a_resume(cli, model, api):
             for turn in range(5 * resumes, 5 * resumes + 5):
                 cli.write("AGENTS.md", f"Rule {turn // 3}.")
                 cli.write("a.txt", f"version {turn}\n")
-                await agent._session.set_plan_mode(turn == 3)
+                await agent._conversation.set_plan_mode(turn == 3)
                 read = Call("Read", file_path="a.txt")
                 model.script(
                     Say("Looking.", read, Call("Grep", pattern="version"), thinking="Hm."),

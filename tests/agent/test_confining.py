@@ -5,8 +5,8 @@ import json
 import pytest
 from sandboxing import machine_fixture, machines, turn  # noqa: F401
 
-from minikit.host.gate.lines import pieces_of
-from minikit.host.gate.script import parse
+from minikit.workspace.permissions.lines import pieces_of
+from minikit.workspace.permissions.script import parse
 from scripted import Call
 from typedefs import Answer, Blocked, SetupError
 

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from harness import Puppet, callback_tool, task
-from minikit.host.gate.actions import describe_call
-from minikit.host.gate.rules import Anchors, Rule
+from minikit.workspace.permissions.actions import describe_call
+from minikit.workspace.permissions.rules import Anchors, Rule
 from scripted import Call, Say
 from typedefs import Answer, ToolCall
 

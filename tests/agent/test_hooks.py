@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from harness import KEY, Puppet, lines_of, specific, task
-from minikit.host.mcp.handles import EVENTS
+from minikit.mcp.handles import EVENTS
 from scripted import Call, Say
 from typedefs import Answer
 

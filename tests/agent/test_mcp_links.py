@@ -133,7 +133,7 @@ async def test_a_server_that_comes_back_is_listed_again_and_told_the_plan_mode_f
 async def test_a_server_that_failed_at_the_start_is_tried_again(cli, way):
     puppet = Puppet(cli, fails=["initialize"])
     async with cli.agent(mcp=["builtin", puppet.spec]) as agent:
-        servers = agent._session.servers
+        servers = agent._parts.servers
         assert [link.name for link in servers.failed] == ["puppet"]
         Puppet(cli, tools={"one": OK})
         if way == "reconnect":

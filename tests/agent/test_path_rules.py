@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from wcmatch import glob
 
 from harness import task
-from minikit.host.gate.rules import Anchors, Rule
-from minikit.host.shell.sandbox.matches import Matcher
 from minikit.tools.workspace import Hidden
+from minikit.workspace.permissions.rules import Anchors, Rule
+from minikit.workspace.sandbox.matches import Matcher
 from scripted import Call, Say
 
 pytestmark = pytest.mark.slow

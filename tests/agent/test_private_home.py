@@ -11,7 +11,7 @@ from sandboxing import machine_fixture, machines, turn  # noqa: F401
 
 from harness import wait_until
 from mini_agent import run_agent
-from minikit.host.shell.sandbox.backends import TRUNCATE_ABI, landlock_abi
+from minikit.workspace.sandbox.backends import TRUNCATE_ABI, landlock_abi
 from minikit.workspace.sandbox.home import remove_unused
 from scripted import Call
 from typedefs import Answer, Blocked

@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 from sandboxing import KINDS, MAIN, box_fixture, is_held, only, until  # noqa: F401
 
-from minikit.host.shell.sandbox.backends import VARIABLE, Backend
-from minikit.host.shell.sandbox.confinement import Confinement
-from minikit.host.shell.shell import Shell
+from minikit.workspace.sandbox.backends import VARIABLE, Backend
+from minikit.workspace.sandbox.confinement import Confinement
+from minikit.workspace.shell.shell import Shell
 from typedefs import SetupError, text_of
 
 pytestmark = pytest.mark.anyio

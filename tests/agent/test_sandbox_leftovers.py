@@ -13,7 +13,7 @@ pytestmark = pytest.mark.anyio
 
 AGENT = """
 import asyncio, os, pathlib
-from minikit.host.shell.shell import Shell
+from minikit.workspace.shell.shell import Shell
 async def main():
     shell = Shell(pathlib.Path.cwd(), os.environ)
     await shell.run("(setsid flock lock sh -c 'touch up; sleep 60' &> /dev/null &)", 60)

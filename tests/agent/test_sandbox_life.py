@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from sandboxing import FULL, MAIN, box_fixture, only, patterns, shell_fixture  # noqa: F401
 
-from minikit.host.shell.sandbox.backends import VARIABLE
+from minikit.workspace.sandbox.backends import VARIABLE
 from typedefs import Notice
 
 pytestmark = pytest.mark.anyio
@@ -118,8 +118,8 @@ async def test_a_toolchain_works_and_leaves_the_home_alone(shell, home, program)
 
 AS_NOBODY = """
 import asyncio, os, pathlib, sys
-from minikit.host.shell.sandbox.confinement import Confinement
-from minikit.host.shell.shell import Shell
+from minikit.workspace.sandbox.confinement import Confinement
+from minikit.workspace.shell.shell import Shell
 
 async def main():
     project = pathlib.Path.cwd()

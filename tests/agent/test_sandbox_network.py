@@ -15,8 +15,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from sandboxing import until
 
-from minikit.host.shell.network import Network, listeners, loopback
-from minikit.host.shell.network.access import Access, Address, check_pattern
+from minikit.workspace.network import Network, listeners, loopback
+from minikit.workspace.network.access import Access, Address, check_pattern
 from typedefs import SetupError
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]

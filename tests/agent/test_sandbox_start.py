@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from harness import wait_until
-from minikit.host.shell.sandbox import connection
-from minikit.host.shell.sandbox.backends import candidates
-from minikit.host.shell.shell import Shell
+from minikit.workspace.sandbox import connection
+from minikit.workspace.sandbox.backends import candidates
+from minikit.workspace.shell.shell import Shell
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 

@@ -128,7 +128,8 @@ def watch(event, args):
         print("NETWORK", args[1][0] if event == "socket.connect" else args[0], file=sys.stderr)
 sys.addaudithook(watch)
 import mini_agent
-mini_agent.main()
+from minikit.launch import main
+main()
 """
 
 

@@ -9,7 +9,7 @@ import pytest
 from undoing import bash, edit, picture, repository, talk_fixture, write  # noqa: F401
 
 from harness import wait_until
-from minikit.host.shell.sandbox.backends import NO_NAMESPACES
+from minikit.workspace.sandbox.backends import NO_NAMESPACES
 from minikit.workspace.undo import plan
 from scripted import Call, Say
 from typedefs import Answer, Blocked

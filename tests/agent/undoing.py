@@ -19,7 +19,7 @@ class Talk:
         await self.close()
         latest = self.cli.transcripts[-1] if self.cli.transcripts else None
         self.agent = await self.cli.agent(resume=latest, **flags).__aenter__()
-        self.session = self.agent._session
+        self.session = self.agent._conversation
 
     async def close(self):
         if self.agent:

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from harness import ROOT
-from minikit.common.fence import Fence
+from minikit.common.boundary import Boundary
 from minikit.evals.isolation import Judge, open_workplace
 from minikit.evals.tasks import load_tasks
-from minikit.host.shell.sandbox.backends import candidates
-from minikit.host.shell.sandbox.confinement import Confinement
-from minikit.host.shell.shell import Shell
+from minikit.workspace.sandbox.backends import candidates
+from minikit.workspace.sandbox.confinement import Confinement
+from minikit.workspace.shell.shell import Shell
 from scripted import Call, Say
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
@@ -74,9 +74,9 @@ async def test_landlock_masks_a_folder_but_not_the_project_in_it(
     own = lay_out(tmp_path, files) / "masked/own"
     (tmp_path / "link").symlink_to("masked")
     backend = replace(candidates(landlock, "", own)[0], own_namespaces=own_namespaces)
-    fence = Fence()
-    fence.denied = (tmp_path / "masked",)
-    shell = Shell(own, os.environ, [backend], fence=fence)
+    boundary = Boundary()
+    boundary.denied = (tmp_path / "masked",)
+    shell = Shell(own, os.environ, [backend], boundary=boundary)
     command = "ln ../secret hard; cat hard ../secret ../../link/secret file ../../beside"
     confinement = Confinement((own,), shown=(tmp_path,))
     try:

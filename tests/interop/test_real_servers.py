@@ -82,7 +82,7 @@ def test_calls_large_messages_and_a_changed_list(cli, model, sdk):
 @pytest.mark.anyio
 async def test_a_hook_input_over_the_servers_limit_fails_and_spoils_nothing(cli, sdk, transport):
     async with cli.agent(mcp_config=config(s=sdk.entry)) as agent:
-        handle = agent._session.servers.routes["mcp__s__add"].handle
+        handle = agent._parts.servers.routes["mcp__s__add"].handle
 
         async def judge(size):
             event = {"tool_name": "Write", "tool_input": {"content": "x" * size}}
@@ -102,9 +102,9 @@ async def test_a_change_that_follows_no_call_is_noticed(cli, model, sdk):
     model.script(Call("LS", path="."), "ok")
     async with cli.agent(mcp_config=config(s=sdk.entry)) as agent, asyncio.timeout(30):
         await agent.run("go")
-        while "mcp__s__grown" not in agent._session.servers.routes:
+        while "mcp__s__grown" not in agent._parts.servers.routes:
             await asyncio.sleep(0.01)
-            await agent._session.servers.refresh()
+            await agent._parts.servers.refresh()
 
 
 @pytest.mark.anyio
@@ -117,7 +117,7 @@ async def test_an_interruption_a_death_and_a_restart_are_survived(cli, model, sd
             await agent.run("go")
             return cli.results[-1]
 
-        await agent._session.servers.tell_plan_mode(True, {})
+        await agent._parts.servers.tell_plan_mode(True, {})
         model.script(call("hang", flag=str(flag)))
         run = asyncio.create_task(agent.run("go"))
         await asyncio.to_thread(wait_until, flag.exists)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from harness import wait_until
-from minikit.host.mcp import functions
+from minikit.mcp import functions
 from scripted import Call
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from minikit.host.shell.sandbox.backends import candidates
+from minikit.workspace.sandbox.backends import candidates
 from scripted import Call
 from typedefs import SetupError
 
@@ -66,7 +66,7 @@ def test_where_it_cannot_be_mounted_a_project_that_names_itself_is_refused(
     cli, original, monkeypatch
 ):
     bare = replace(candidates("bubblewrap", os.environ["PATH"], original)[0], bwrap=None)
-    monkeypatch.setattr("minikit.host.shell.sandbox.sandbox.candidates", lambda *_: [bare])
+    monkeypatch.setattr("minikit.workspace.sandbox.sandbox.candidates", lambda *_: [bare])
     with pytest.raises(SetupError, match=f"refers to {original}.* user namespaces"):
         cli.turn("go", copy_of=original)
     shutil.rmtree(cli.project / ".venv")

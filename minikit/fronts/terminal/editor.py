@@ -30,6 +30,7 @@ from prompt_toolkit.widgets import SearchToolbar
 
 from minikit.common.console import Console
 from minikit.common.figures import counted
+from minikit.fronts.early_line import EarlyLine
 from minikit.fronts.terminal.bindings import key_bindings
 from minikit.fronts.terminal.completion import Menu
 from minikit.fronts.terminal.lines import PROMPT, Entry, History, Reader
@@ -46,7 +47,9 @@ MAX_LINES = 10
 class Editor(Reader):
     """What is entered goes to `entries`. Only a line begun after a question can answer it."""
 
-    def __init__(self, console: Console, screen: Screen, history: History, menu: Menu) -> None:
+    def __init__(
+        self, console: Console, screen: Screen, history: History, menu: Menu, early_line: EarlyLine
+    ) -> None:
         self.console, self.screen, self.menu = console, screen, menu
         self.display = LiveDisplay(screen)
         self.entries: deque[Entry] = deque()  # that nobody has taken yet
@@ -55,6 +58,7 @@ class Editor(Reader):
         self.is_idle = False  # the front has nothing to do until the next entry
         self.is_pasted = False  # the line began with a paste of several lines
         self._history = history
+        self._early_line = early_line
         self._labels = PasteLabels()
         self._arrived = asyncio.Event()
         self._has_ended = False  # by Ctrl-D, or with the terminal
@@ -65,11 +69,12 @@ class Editor(Reader):
         earlier = InMemoryHistory([self._labels.fold(text) for text in history.load()])
         self.buffer = Buffer(history=earlier, on_text_changed=self._on_text_changed)
         self.buffer.on_cursor_position_changed += lambda _: menu.close()
+        self._input = Vt100Input(sys.stdin)
         self._app = screen.app = Application[None](
             self._layout(),
             key_bindings=key_bindings(self),
             erase_when_done=True,
-            input=Vt100Input(sys.stdin),
+            input=self._input,
             output=screen,
         )
         self._app.ttimeoutlen = ESCAPE_SECONDS
@@ -218,9 +223,11 @@ class Editor(Reader):
         self._app.invalidate()
 
     def _take_early_keys(self) -> None:
-        """The terminal has echoed what was typed during start-up, and made each Enter a Ctrl-J."""
-        with self._app.input.raw_mode():
-            keys = self._app.input.read_keys()
+        """Until the early line was shown, the terminal made each Enter a Ctrl-J."""
+        typed = self._early_line.close()
+        self._input.vt100_parser.feed(typed.decode(sys.stdin.encoding, "replace"))
+        with self._input.raw_mode():
+            keys = self._input.read_keys()
         if keys:
             self.screen.write_raw("\r\x1b[K")
         enter = KeyPress(Keys.Enter, "\r")

@@ -24,6 +24,7 @@ from minikit.fronts import base, wording
 from minikit.fronts.base import EXIT_CODES, CommandLineFront
 from minikit.fronts.commands import Commands, SlashCommand, model_line, transcript_line
 from minikit.fronts.display import Display
+from minikit.fronts.early_line import EarlyLine
 from minikit.fronts.files import FileIndex
 from minikit.fronts.terminal.completion import Menu
 from minikit.fronts.terminal.lines import Entry, History, LineReader, Reader, ReadlineReader
@@ -48,14 +49,14 @@ RECAP_CHARACTERS = 800
 
 
 class InteractiveFront(CommandLineFront):
-    def __init__(self, flags: Namespace) -> None:
+    def __init__(self, flags: Namespace, early_line: EarlyLine) -> None:
         super().__init__(flags)
         self._line_editor: Editor | None = None  # with it, the line is live during a run
         self._steering: Steering | None = None
         self._display: Display = Display(sys.stdout, streams=True)
         self._reader: Reader = LineReader()
         if os.isatty(0) and os.isatty(1):
-            self._use_terminal()
+            self._use_terminal(early_line)
         self._asker = Asker(self._display, self._reader)
         self.ask = None if self._line_editor else self._asker.ask
         self._outcome = Outcome("done")  # of the latest turn, until it has been acted on
@@ -63,18 +64,19 @@ class InteractiveFront(CommandLineFront):
         self._has_shown_answer = False  # in that turn: not if a tool, such as Finish, gave it
         self._wants_exit = False
 
-    def _use_terminal(self) -> None:
+    def _use_terminal(self, early_line: EarlyLine) -> None:
         settings = self.settings
         history = History(state_folder(os.environ) / "history.jsonl")
         history.keep_out(settings.secrets_in(settings.environ))
         if self.flags.line_editor == "readline" or os.environ.get("TERM", "dumb") == "dumb":
+            early_line.close()
             self._reader = ReadlineReader(history) if find_spec("readline") else self._reader
             return
         from minikit.fronts.terminal.editor import Editor
         from minikit.fronts.terminal.screen import Screen
 
         menu = Menu(FileIndex(settings.cwd, settings.environ))
-        editor = Editor(self.console, Screen(sys.stdout, os.environ), history, menu)
+        editor = Editor(self.console, Screen(sys.stdout, os.environ), history, menu, early_line)
         editor.display.cwd = settings.cwd
         self._line_editor, self._reader, self._display = editor, editor, editor.display
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from minikit.common.text import clip
 from minikit.host.context.clipping import capped_content, without_old_output
 from minikit.host.hooks.dispatch import Hooks
-from minikit.host.mcp.handles import Route
 from minikit.host.transcript import pending
 from minikit.host.transcript.writer import Transcript
+from minikit.mcp.handles import Route
 from minikit.models.model import Model
 from minikit.models.tokens import BYTES_PER_TOKEN, Estimator, estimate_message, estimate_tokens
 from minikit.prompts import prompt

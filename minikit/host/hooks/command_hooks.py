@@ -9,15 +9,14 @@ from contextlib import nullcontext, suppress
 from typing import IO
 from urllib.parse import unquote
 
+from minikit.common import own_path
+from minikit.common.processes import end_sessions
 from minikit.common.text import clip
-from minikit.config.project import CommandHook, Project
+from minikit.config.project import CommandHook
 from minikit.config.schema import AnyText, Fault, PositiveAmount, checked
 from minikit.config.settings import Settings
-from minikit.host.gate.permissions import Permissions
-from minikit.host.mcp.handles import EVENTS
-from minikit.host.shell.processes import end_sessions
-from minikit.host.tracker import Tracker
-from minikit.workspace import own_path
+from minikit.mcp.handles import EVENTS
+from minikit.workspace.workspace import Workspace
 from typedefs import Emit, Json, Notice, SetupError, Tool, ToolCall, ToolResult
 
 DEFAULT_SECONDS = {"UserPromptSubmit": 30.0, "SessionEnd": 1.5}
@@ -41,19 +40,11 @@ class Hook(CommandHook):
 
 
 class CommandHooks:
-    def __init__(
-        self,
-        project: Project,
-        permissions: Permissions,
-        environ: dict[str, str],
-        tracker: Tracker,
-        emit: Emit,
-    ) -> None:
-        """`environ` is the shell's: hooks get it, and SessionStart hooks may add to it."""
-        self._project = project
-        self._permissions = permissions
-        self._tracker = tracker
-        self._environ = environ
+    def __init__(self, workspace: Workspace, emit: Emit) -> None:
+        self._project = project = workspace.project
+        self._permissions = workspace.permissions
+        self._tracker = workspace.tracker
+        self._environ = workspace.shell.environ  # SessionStart hooks may add to it
         self._emit = emit
         self._hooks: list[Hook] = []
         self._running: set[asyncio.Task[None]] = set()  # the async hooks

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal
 from minikit.common.encoding import decode, with_lf
 from minikit.common.text import without_surrogates
 from minikit.config.schema import EMPTY_IS_OBJECT, Check, JsonObject, checked, listed
-from minikit.host.mcp.servers import ServerHandle, Servers
-from minikit.host.transcript.conversation import blocks_in
+from minikit.host.transcript.messages import blocks_in
 from minikit.host.transcript.writer import Transcript
+from minikit.mcp.servers import ServerHandle, Servers
 from minikit.prompts import prompt
 from typedefs import (
     STATE_KEY,

@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from minikit.host.transcript.conversation import EXTRA_FIELD, blocks_in, is_well_formed
+from minikit.host.transcript.messages import EXTRA_FIELD, blocks_in, is_well_formed
 from typedefs import Json, SetupError, as_object
 
 MAX_FILE_BYTES = 2 * 1024**3

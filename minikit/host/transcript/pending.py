@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from minikit.host.transcript.conversation import blocks_in
+from minikit.host.transcript.messages import blocks_in
 from minikit.host.transcript.writer import Transcript, WriteError
 from minikit.prompts import prompt
 from typedefs import (

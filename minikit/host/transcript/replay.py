@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from minikit.common.files import read_json
 from minikit.host.transcript.branches import current_branch
-from minikit.host.transcript.conversation import (
+from minikit.host.transcript.messages import (
     EXTRA_FIELD,
     attached_blocks,
     blocks_in,

@@ -16,7 +16,7 @@ from minikit.common.paths import claude_home, folder_name
 from minikit.common.text import without_surrogates
 from minikit.config.settings import Settings
 from minikit.host.transcript.branches import parse_line
-from minikit.host.transcript.conversation import blocks_in, is_prompt, typed_text
+from minikit.host.transcript.messages import blocks_in, is_prompt, typed_text
 from minikit.host.transcript.writer import Transcript, is_uuid
 from typedefs import Serialisable, SetupError, text_of
 

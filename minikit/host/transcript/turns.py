@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from minikit.host.transcript.branches import current_branch, parse_line
-from minikit.host.transcript.conversation import (
+from minikit.host.transcript.branches import current_branch
+from minikit.host.transcript.messages import (
     EXTRA_FIELD,
     blocks_in,
     is_prompt,
@@ -59,18 +59,6 @@ def is_in_plan_mode(path: Path) -> bool:
 def is_recording_id(value: object) -> bool:
     """It becomes a file's name, and a transcript can come from anywhere."""
     return isinstance(value, str) and bool(re.fullmatch("[0-9a-f]{32}", value))
-
-
-def is_rewound_at(path: Path, offset: int) -> bool:
-    """Whether the first line from there on is one with which undo began a branch."""
-    try:
-        with path.open("rb") as file:
-            file.seek(offset)
-            line = parse_line(file.readline().strip() or file.readline())
-    except FileNotFoundError:
-        return False
-    ours = line.get(EXTRA_FIELD) if line else None
-    return isinstance(ours, dict) and bool(ours.get("rewound"))
 
 
 def _calls_in(line: Json) -> list[Block]:

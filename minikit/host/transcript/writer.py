@@ -5,9 +5,10 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,8 +17,10 @@ from minikit.common.masks import Masks
 from minikit.common.text import without_surrogates
 from minikit.host.context.clipping import capped_content
 from minikit.host.transcript.branches import branch_ending_at, current_branch, parse_line
-from minikit.host.transcript.conversation import EXTRA_FIELD, Conversation
+from minikit.host.transcript.messages import EXTRA_FIELD, MessageLog
+from minikit.host.transcript.turns import turns_in
 from minikit.prompts import prompt
+from minikit.workspace.undo.history import Turn
 from typedefs import (
     Block,
     Json,
@@ -105,7 +108,7 @@ def make_private_folders(folder: Path) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
 
 
-class Transcript(Conversation):
+class Transcript(MessageLog):
     """Each change goes to the file first, so memory never holds what a resume would not."""
 
     def __init__(self, path: Path, cwd: Path, secrets: Masks | None = None) -> None:
@@ -191,16 +194,31 @@ class Transcript(Conversation):
 
     # --- Going back ---
 
-    def as_it_was(self, tip: str | None) -> Conversation:
-        """The conversation up to that line. It blocks."""
-        earlier = Conversation()
-        if tip is not None:
-            with self.path.open("rb") as file:
-                for line in branch_ending_at(tip, self.path, file).lines():
-                    earlier.absorb(line)
-        return earlier
+    @staticmethod
+    def is_rewound_at(path: Path, offset: int) -> bool:
+        """Whether the first line from there on is one with which undo began a branch."""
+        try:
+            with path.open("rb") as file:
+                file.seek(offset)
+                line = parse_line(file.readline().strip() or file.readline())
+        except FileNotFoundError:
+            return False
+        ours = line.get(EXTRA_FIELD) if line else None
+        return isinstance(ours, dict) and bool(ours.get("rewound"))
 
-    def rewind(self, tip: str | None, earlier: Conversation, plan_mode: bool) -> None:
+    def turns(self) -> list[Turn]:
+        return turns_in(self.path)
+
+    def prepare_rewind(self, turn: Turn) -> Callable[[], None]:
+        """Read the conversation as it was before the turn. The function given goes back there."""
+        earlier = MessageLog()
+        if turn.follows is not None:
+            with self.path.open("rb") as file:
+                for line in branch_ending_at(turn.follows, self.path, file).lines():
+                    earlier.absorb(line)
+        return partial(self.rewind, turn.follows, earlier, turn.plan_mode)
+
+    def rewind(self, tip: str | None, earlier: MessageLog, plan_mode: bool) -> None:
         """Begin a new branch at `tip`, where the conversation was `earlier`.
 
         It needs a line of its own: readers follow the leaf's descendants, old ones too.
@@ -317,7 +335,7 @@ class Transcript(Conversation):
             "logicalParentUuid": self.tip,
             "type": "system",
             "subtype": "compact_boundary",
-            "content": "Conversation compacted",
+            "content": "MessageLog compacted",
             "compactMetadata": {"trigger": trigger, "preTokens": before, "postTokens": after},
             "permissionMode": self._mode_name(self.plan_mode),
             EXTRA_FIELD: carried,

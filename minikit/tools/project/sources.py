@@ -85,7 +85,7 @@ def real_path(path: Path) -> Path:
 def checked_path(call: Call, path: Path, boundary: Path | None) -> Path:
     """The real path, if it is within the boundary and not hidden there."""
     real = real_path(path)
-    if call.workspace.fence.is_closed and not real.is_relative_to(call.workspace.cwd):
+    if call.workspace.boundary.is_enforced and not real.is_relative_to(call.workspace.cwd):
         raise ToolError("it is outside the project, to which this agent is confined")
     if boundary is None:
         return real

@@ -1,1 +1,1 @@
-"""Hears from the kernel of each change that a sandboxed command is about to make."""
+"""Confines a command, and hears from the kernel what it will change. See docs/sandbox.md."""

@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from stat import S_ISREG
 
-from minikit.common.fence import Caller
+from minikit.common.boundary import Caller
 from minikit.common.git import Git
 from minikit.common.paths import Alias, folders_of, is_git_folder, is_within
 from minikit.common.patterns import patterns_of
@@ -40,7 +40,7 @@ class Bounds:
     is_recorded: bool  # false for the user's own command
     has_mounts: bool  # without, the listener also guards /tmp, modes and the network
     is_trial: bool
-    is_fenced: bool
+    is_confined: bool
     sockets: tuple[str, ...]  # the folders whose Unix sockets may be used
     lent: tuple[str, ...]  # see View
     places: dict[str, bool]  # likewise, but only those that no mount and no Landlock rule hides
@@ -131,7 +131,7 @@ class Guard:
         if (is_in_git or self._is_for_git(path)) and not self._is_git(thread):
             is_helping = is_in_git and not HISTORY.search(path) and self._is_helper(thread)
             if not is_helping:
-                question = "" if bounds.is_fenced else "history" if is_in_git else "set-up"
+                question = "" if bounds.is_confined else "history" if is_in_git else "set-up"
                 yield Refusal(f"Only git may change {path}.", question)
 
     def _is_denied(self, path: str) -> bool:

@@ -66,7 +66,7 @@ class Sockets:
                 process = hold(os.pidfd_open(_process_of(thread)))
                 taken = hold(_checked(LIBC.syscall(PIDFD_GETFD, process, number, 0)))
             except OSError as error:
-                if error.errno == errno.EBADF or bounds.is_fenced:
+                if error.errno == errno.EBADF or bounds.is_confined:
                     raise
                 return False
             if path:

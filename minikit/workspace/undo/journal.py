@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from minikit.common.fence import Fence
+from minikit.common.boundary import Boundary
 from minikit.common.figures import megabytes
 from minikit.workspace.undo.processes import open_for_writing, user_ticks
 from minikit.workspace.undo.records import UNDER_WAY, Log
@@ -57,12 +57,12 @@ class TooLargeError(Exception):
 class Journal:
     """Its methods block, and each holds `lock`. So whoever holds that has stopped all changes."""
 
-    def __init__(self, cwd: Path, store: Store, fence: Fence, max_copy_bytes: float) -> None:
+    def __init__(self, cwd: Path, store: Store, boundary: Boundary, max_copy_bytes: float) -> None:
         self._cwd = cwd
         self.store = store
         self.lock = threading.RLock()
         self.log: Log | None = None
-        self.inside = fence.worker()  # a confined agent's paths are opened only through this
+        self.inside = boundary.worker()  # a confined agent's paths are opened only through this
         self.max_copy_bytes = max_copy_bytes
         self.approved: set[str] = set()  # files to copy, however large they are
         self.processes: Callable[[], Collection[int]] = tuple  # those of the sandbox's commands

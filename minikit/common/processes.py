@@ -1,0 +1,127 @@
+"""Starts small helper processes of our own, and ends commands with all that they started."""
+
+import asyncio
+import importlib.util
+import marshal
+import os
+import subprocess
+import sys
+import tempfile
+from asyncio.subprocess import Process
+from contextlib import suppress
+from typing import Any
+
+from minikit.common.watchdog import GRACE_SECONDS, POLL_SECONDS, SIGTERM, ProcessTree
+
+BOOTSTRAP = """# mini-agent
+import marshal, sys
+with open(int(sys.argv[1]), "rb") as file:
+    modules = marshal.load(file)
+while modules:
+    name, code = modules.pop(0)
+    sys.modules[name] = module = type(sys)(name)
+    package, _, last = name.rpartition(".")
+    setattr(sys.modules.setdefault(package, type(sys)(package)), last, module)
+    exec(code, vars(module))
+module.main()
+"""
+PIPE_BYTES = 16_384  # what a pipe holds on any system
+
+
+class Helper:
+    """Its code is fixed when this is made, since the project may hold our venv or our source."""
+
+    def __init__(self, *modules: str) -> None:
+        """Each may import those before it. The last has a `main`."""
+        self._python = os.path.realpath(sys.executable)
+        self._code = marshal.dumps([(name, _code_of(name)) for name in modules])
+
+    def prepare(self) -> tuple[list[str], int]:
+        """A command line, and a descriptor for the caller to pass to it and then close."""
+        if len(self._code) <= PIPE_BYTES:  # so neither a full disk nor `ulimit -f` can stop it
+            descriptor, writer = os.pipe()
+            with open(writer, "wb") as pipe:
+                pipe.write(self._code)
+        else:
+            descriptor = nameless_file(self._code)
+        return [self._python, "-I", "-S", "-c", BOOTSTRAP, str(descriptor)], descriptor
+
+
+def nameless_file(data: bytes) -> int:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("mini-agent")
+    else:
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(data)
+        file.seek(0)
+    return descriptor
+
+
+def _code_of(module: str) -> object:
+    spec: Any = importlib.util.find_spec(module)
+    return spec.loader.get_code(module)
+
+
+async def end_sessions(leaders: list[Process]) -> None:
+    """TERM, then KILL, each process in the sessions that these processes were started to lead."""
+    tree = ProcessTree({leader.pid: leader.returncode is not None for leader in leaders})
+    try:
+        if tree.send(SIGTERM):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(GRACE_SECONDS):
+                    while tree.members():
+                        await asyncio.sleep(POLL_SECONDS)
+    finally:
+        tree.kill()
+    with suppress(TimeoutError):  # a setuid leader may be beyond our signals
+        async with asyncio.timeout(GRACE_SECONDS):
+            for leader in leaders:
+                await leader.wait()
+
+
+class Watchdog:
+    """A process that waits for our end of a pipe to close, as it does even at `kill -9`."""
+
+    def __init__(self) -> None:
+        # The name is unique, so that the commands of an agent that a command starts carry both.
+        self._marker = f"MINI_AGENT_COMMAND_{os.urandom(8).hex()}"
+        self.variables = {self._marker: "1"}  # for commands, so that their daemons can be found
+        argv, code = Helper("minikit.common.watchdog").prepare()
+        try:
+            self._process = subprocess.Popen(
+                argv,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[code],
+                cwd="/",
+                env={},
+                start_new_session=True,
+            )
+        finally:
+            os.close(code)
+        self._watches: set[asyncio.Task[int]] = set()
+        self._tell(self._marker)
+
+    def watch(self, leader: Process) -> None:
+        self._tell(leader.pid)
+        watch = asyncio.create_task(leader.wait())
+        watch.add_done_callback(lambda _: self._tell(-leader.pid))
+        watch.add_done_callback(self._watches.discard)
+        self._watches.add(watch)
+
+    def close(self) -> None:
+        """For when the commands have been ended already. It ends the daemons that they left."""
+        ProcessTree({}, self._marker.encode()).end()
+        for watch in self._watches:
+            watch.cancel()
+        with self._process:
+            self._process.kill()
+
+    def _tell(self, line: int | str) -> None:
+        assert self._process.stdin
+        with suppress(OSError, ValueError):  # somebody has killed it, or it is closed
+            self._process.stdin.write(f"{line}\n".encode())

@@ -1,0 +1,65 @@
+"""Stands in for the prompt while the program loads. It imports almost nothing."""
+
+import os
+import select
+import termios
+import threading
+
+BRACKET_PASTES, PLAIN_PASTES, CLEAR_LINE = b"\x1b[?2004h", b"\x1b[?2004l", b"\r\x1b[K"
+
+
+class EarlyLine:
+    """It echoes keys and keeps their bytes. The real editor then replays those."""
+
+    def __init__(self) -> None:
+        self._typed = b""
+        self._modes: list[
+            int | list[bytes | int]
+        ] = []  # the terminal's own, while the line is shown
+        self._reading = threading.Lock()
+
+    def show(self) -> None:
+        self._modes, modes = termios.tcgetattr(0), termios.tcgetattr(0)
+        modes[0] &= ~termios.ICRNL
+        modes[3] &= ~(termios.ICANON | termios.ECHO)
+        modes[6][termios.VMIN] = 1
+        termios.tcsetattr(0, termios.TCSANOW, modes)
+        os.write(1, BRACKET_PASTES + b"> ")
+        threading.Thread(target=self._echo, daemon=True).start()
+
+    def close(self) -> bytes:
+        """Erase the line, put the terminal back as it was, and give what was typed."""
+        with self._reading:
+            modes, typed, self._modes, self._typed = self._modes, self._typed, [], b""
+        try:
+            if modes:
+                os.write(1, CLEAR_LINE + PLAIN_PASTES)
+                termios.tcsetattr(0, termios.TCSANOW, modes)
+        except (OSError, termios.error):
+            pass  # the terminal has gone
+        return typed
+
+    def _echo(self) -> None:
+        try:
+            while select.select([0], [], []):
+                with self._reading:
+                    if not self._modes or not (keys := os.read(0, 65536)):
+                        return
+                    self._typed += keys
+                    os.write(1, CLEAR_LINE + b"> " + _last_line(self._typed).encode())
+        except OSError:
+            pass  # the terminal has gone
+
+
+def _last_line(typed: bytes) -> str:
+    """As much of its end as fits on one row, which is all that `close` can erase."""
+    line, is_in_code = "", False
+    for key in typed[-1000:].decode(errors="ignore"):
+        if key == "\x1b" or is_in_code:  # an arrow key, or the mark around a paste
+            is_in_code = key in "\x1b[O;" or key.isdigit()
+        elif key in "\x7f\b":
+            line = line[:-1]
+        else:
+            line += key if key.isprintable() else " "
+    columns = os.get_terminal_size(1).columns or 80
+    return line[-max((columns - 3) // (1 if line.isascii() else 2), 1) :]

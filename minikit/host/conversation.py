@@ -1,0 +1,237 @@
+"""The conversation that an agent is in: its transcript, its mode, and how it looks from outside."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from minikit.host.context.compaction import SizeEstimate
+from minikit.host.hooks.dispatch import Hooks
+from minikit.host.parts import Parts
+from minikit.host.transcript import stored
+from minikit.host.transcript.waiting import Waiting
+from minikit.host.transcript.writer import Transcript
+from minikit.models.model import Model
+from minikit.prompts import prompt
+from minikit.workspace.permissions import briefing
+from minikit.workspace.workspace import Toolset, Undone
+from typedefs import (
+    Block,
+    Event,
+    Message,
+    Notice,
+    Operation,
+    OperationKind,
+    Request,
+    Rules,
+    State,
+    StateChanged,
+    Tool,
+    text_block,
+    text_of,
+    typed_in,
+)
+
+T = TypeVar("T")
+
+EXCERPT_CHARACTERS = 1000
+
+
+class Conversation:
+    """`switch` puts another transcript in this one's place, so keep none for longer than a run."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        self._workspace = parts.workspace
+        self._permissions = parts.workspace.permissions
+        self._source = stored.named_transcript(parts.settings)  # what it resumes or forks
+        self.transcript, self.waiting = self._stores(
+            stored.path_to_write(self._source, parts.settings)
+        )
+        self.size_estimate = SizeEstimate()
+        self.system = ""  # the system prompt of the latest turn
+        self._is_loaded = False
+        self._has_begun = False  # whether a SessionStart awaits its SessionEnd
+
+    def _stores(self, path: Path) -> tuple[Transcript, Waiting]:
+        secrets = self._workspace.secrets
+        return Transcript(path, self.parts.settings.cwd, secrets), Waiting(path, secrets)
+
+    # --- Entering and leaving ---
+
+    async def load(self) -> None:
+        await self._read(self._source, self.transcript)
+        self.waiting.load()  # whoever held the transcript until now may have taken some
+        self._is_loaded = True
+
+    async def begin(self) -> None:
+        """A conversation comes back in the mode that it was left in, unless a flag says not."""
+        settings, transcript = self.parts.settings, self.transcript
+        is_resumed = transcript.messages and "permission_mode" not in settings.flagged
+        plan_mode = transcript.plan_mode if is_resumed else self._permissions.starts_in_plan_mode
+        if transcript.plan_mode and not plan_mode:
+            news = "The conversation was in plan mode, which --permission-mode ends."
+            self.parts.emit(Notice(news))
+        source = "fork" if settings.fork_session else "resume"
+        await self._enter(source if transcript.messages else "startup", plan_mode)
+        self.announce_state()
+
+    async def end(self, reason: str) -> None:
+        try:
+            if self._has_begun:
+                self._has_begun = False
+                await self.hooks.fire("SessionEnd", reason=reason)
+        finally:
+            self.transcript.close()
+
+    async def switch(self, name: str | Path | None, takes_words: bool = False) -> None:
+        """Leave this conversation for a stored one, or with None for a new one."""
+        settings, source = self.parts.settings, None
+        if name is not None:
+            source = await asyncio.to_thread(stored.find_transcript, str(name), settings)
+        if source == self.transcript.path:
+            return
+        transcript, waiting = self._stores(source or stored.path_to_write(None, settings))
+        await self._read(source, transcript)
+        for words in self.waiting.take_all() if takes_words else ():
+            waiting.add(words.content, words.is_prompt)
+        self.waiting = waiting
+        reason = "resume" if source else "clear"
+        await self._workspace.shell.end_commands()
+        await self.end(reason)
+        self.transcript, self.size_estimate = transcript, SizeEstimate()
+        await self._enter(reason, transcript.plan_mode if source else self._permissions.plan_mode)
+
+    async def _read(self, source: Path | None, transcript: Transcript) -> None:
+        if source:
+            for news in await asyncio.to_thread(stored.load, transcript, source):
+                self.parts.emit(Notice(news))
+
+    async def _enter(self, source: str, plan_mode: bool) -> None:
+        await self._workspace.tracker.follow(self.transcript)
+        await self.set_plan_mode(plan_mode)
+        self._has_begun = True
+        await self.hooks.on_session_start(source)
+
+    # --- For the loop ---
+
+    @property
+    def hooks(self) -> Hooks:
+        parts, mode = self.parts, self._permissions.mode.replace("manual", "default")
+        common = {"permission_mode": mode, "model": parts.models.main.name}
+        return Hooks(parts.servers, self.transcript, parts.emit, common)
+
+    def request(self, system: str, transcript: Transcript, toolset: Toolset) -> Request:
+        tools = self.parts.offer(toolset).tools(transcript.state)
+        cache_key = transcript.agent_id or transcript.session_id
+        return Request(system, list(transcript.messages), tools, cache_key)
+
+    def sandbox_note(self, toolset: Toolset, messages: list[Message]) -> list[Block]:
+        """What a model that has seen these messages has yet to be told of how its commands run."""
+        route = self.parts.offer(toolset).routes.get("Bash")
+        if route is None or not route.tool.callbacks or self._workspace.gate.hides(route):
+            return []
+        return briefing.sandbox_note(self._permissions, messages)
+
+    async def wrapped(
+        self,
+        kind: OperationKind,
+        name: str,
+        input: Any,
+        work: Callable[[], Awaitable[T]],
+        model: Model | None = None,
+    ) -> T:
+        """Do a run, sub-agent, request or call inside the caller's `wrap` and a trace's span."""
+        operation = Operation(kind, name, self.transcript.session_id, input)
+        if model:
+            operation = replace(operation, provider=model.provider, cost_of=model.cost_of)
+        if wrapper := self.parts.wrapper:
+            work = partial(wrapper, operation, work)
+        if tracing := self.parts.tracing:
+            work = partial(tracing.wrap, operation, work)
+        return await work()
+
+    # --- Changes that the user makes ---
+
+    async def undo(self) -> Undone:
+        undone = await self._workspace.undo()
+        self.size_estimate = SizeEstimate()
+        await self.set_plan_mode(self.transcript.plan_mode or self._permissions.plan_mode)
+        return undone
+
+    async def change_model(self, model: str | None, effort: str | None) -> None:
+        await self.parts.models.change(model, effort)
+        await self.parts.servers.renew_builtin()
+        if self._permissions.plan_mode:
+            await self.parts.servers.tell_plan_mode(True, self.transcript.state)
+        self.size_estimate = SizeEstimate()
+
+    async def set_mode(self, mode: str) -> None:
+        if mode != "plan":
+            self._permissions.set_mode_after_plan(mode)
+        if self.parts.runs.is_running and self._permissions.plan_mode != (mode == "plan"):
+            # Servers tell the model of plan mode at a prompt, and none may come for a while.
+            news = prompt(f"permissions/plan_mode_{'began' if mode == 'plan' else 'ended'}")
+            self.transcript.hold_note([text_block(news)])
+        await self.set_plan_mode(mode == "plan")
+        await self._workspace.gate.has_sandbox()  # so that the state is true from here on
+        self.announce_state()
+
+    async def set_plan_mode(self, on: bool) -> None:
+        has_changed = on != self._permissions.plan_mode
+        self._permissions.plan_mode = on
+        self.transcript.set_plan_mode(on)
+        if has_changed:
+            await self.parts.servers.tell_plan_mode(on, self.transcript.state)
+
+    # --- Seen from outside ---
+
+    def announce_state(self) -> None:
+        if self.parts.runs.has_listeners:
+            self.parts.emit(StateChanged(self.state()))
+
+    def state(self) -> State:
+        parts, permissions = self.parts, self._permissions
+        transcript, model = self.transcript, parts.models.main
+        request = self.request(self.system, transcript, Toolset())
+        rules = (permissions.deny, permissions.ask, permissions.allow)
+        reply = transcript.last_reply
+        return State(
+            conversation=transcript.session_id,
+            transcript_path=transcript.path,
+            folders=tuple(permissions.folders),
+            model=model.name,
+            digest_model=parts.models.digest.name,
+            effort=model.options.effort,
+            permission_mode=permissions.mode,
+            mode_after_plan=permissions.mode_after_plan,
+            sandbox=self._workspace.shell.backend_name if permissions.uses_sandbox else None,
+            rules=Rules(*(tuple(rule.text for rule in each) for each in rules)),
+            servers=parts.servers.states(),
+            tools=tuple(tool.name for tool in request.tools),
+            spending=parts.ledger.spending,
+            context_tokens=self.size_estimate.estimate(request) + self.size_estimate.unseen,
+            context_window=model.window,
+            is_running=parts.runs.is_running,
+            has_work=transcript.has_work,
+            is_paused=bool(transcript.pending_calls) and not parts.runs.is_running,
+            questions=parts.questions.open,
+            waiting=tuple(typed_in(words.content) for words in self.waiting.words),
+            last_prompt=(transcript.typed or text_of(transcript.request[:1]))[:EXCERPT_CHARACTERS],
+            last_answer=reply.text[:EXCERPT_CHARACTERS] if reply else "",
+        )
+
+    def history(self, usual_tools: list[Tool]) -> list[Event]:
+        from minikit.host.transcript.replay import history_of
+
+        def price(reply: Message) -> float | None:
+            model = self.parts.models.main
+            return model.cost_of(reply) if reply.model == model.stored_name else None
+
+        routes = self.parts.offer(Toolset()).routes | self.parts.servers.routes
+        tools = {tool.name: tool for tool in usual_tools}
+        tools |= {name: route.tool for name, route in routes.items()}
+        path = self.transcript.path if self._is_loaded else self._source
+        return history_of(path, tools, price) if path else []

@@ -1,0 +1,128 @@
+"""Puts an agent together from its keywords: the models, the workspace and the servers."""
+
+import asyncio
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from minikit.common.boundary import Boundary
+from minikit.config.settings import Settings, load_settings, tracing_for
+from minikit.host.ending import Ending
+from minikit.host.hooks.command_hooks import CommandHooks
+from minikit.host.limits import Ledger
+from minikit.host.model_choice import Models
+from minikit.host.options import Options
+from minikit.host.runs import Questions, Runs
+from minikit.host.transcript.stored import sessions_folder
+from minikit.mcp.functions import FunctionServer
+from minikit.mcp.handles import Route, User
+from minikit.mcp.offer import Offer
+from minikit.mcp.servers import Servers
+from minikit.models.client import Connections
+from minikit.workspace.workspace import Toolset, Workspace
+from typedefs import Answer, Question, Server, Spending
+
+SENDING_SECONDS = 0.02  # for a request to get on its way, before other work can hold it up
+
+# From the settings, the environment that it may see, the model's window, and the agent's boundary.
+MakeBuiltin = Callable[[Settings, Mapping[str, str], int, Boundary], Server]
+
+
+class Parts:
+    """What an agent keeps from one conversation to the next. Making it starts nothing."""
+
+    def __init__(self, agent: object, options: Options, make_builtin: MakeBuiltin) -> None:
+        self.runs = Runs(agent)
+        self.emit = emit = self.runs.emit
+        if listener := options.pop("on_event", None):
+            self.runs.subscribe(listener)
+        asker, self._shows_choices = options.pop("ask", None), options.pop("attended", False)
+        self.questions = Questions(self.runs, asker)
+        self.is_attended = bool(asker or self._shows_choices)  # whether anybody answers
+        self.wrapper = options.pop("wrap", None)
+        self.before_call = options.pop("before_call", None)
+        self.ledger = Ledger.after(options.pop("spent", Spending()))
+        self._warms_sandbox = options.pop("warm_sandbox", True)
+        self._functions = FunctionServer(options.pop("tools", ()))
+        self._make_builtin = make_builtin
+        cwd, environ = Path(options.pop("cwd", ".")).resolve(), options.pop("environ", os.environ)
+        self.settings = settings = load_settings(cwd, environ, options)
+
+        ask, transcripts = self.questions.ask, sessions_folder(cwd, settings.environ)
+        self.models = Models(settings, emit, ask if self.is_attended else None)
+        self.connections = Connections()
+        self.workspace = workspace = Workspace(settings, emit, ask, self.is_attended, transcripts)
+        permissions = workspace.permissions
+        user = User(ask, workspace.approver.can_ask, self._shows_choices, permissions.folders)
+        self.servers = Servers(settings, self._builtin, emit, user)
+        permissions.also_readable = self.servers.readable
+        self.ending = Ending(settings)
+        self.runs.screen = workspace.secrets.in_event
+        self.tracing = tracing_for(settings, workspace.secrets)
+        self._warming: asyncio.Task[None] | None = None  # loads what the first request needs
+        self._preparing: asyncio.Task[None] | None = None
+
+    def _builtin(self) -> Server:
+        settings, workspace = self.settings, self.workspace
+        environ = settings.without_keys(settings.environ) | workspace.project.timeouts
+        window = self.models.main.window
+        return self._make_builtin(settings, environ, window, workspace.shell.boundary)
+
+    async def open(self) -> None:
+        """Settle all that may need a question."""
+        await self.workspace.open()
+        await self.models.prepare()
+        await self.workspace.require_sandbox()
+        if self.settings.alias and await self.workspace.take_originals_path():
+            self.servers.alias = self.settings.alias
+
+    async def start_servers(self) -> None:
+        workspace = self.workspace
+        own: dict[str, Server] = {
+            "ending": self.ending,
+            "functions": self._functions,
+            "settings": CommandHooks(workspace, self.emit),
+        }
+        await self.servers.connect(workspace.project.servers, own, workspace.permissions.hidden)
+        self._warming = asyncio.create_task(self.connections.warm_up(self.models.main))
+
+    def prepare_for_commands(self) -> None:
+        """While the model thinks, start the sandbox and look for secrets."""
+        if not self._preparing or self._preparing.done():
+            self._preparing = asyncio.create_task(self._prepare())
+
+    async def _prepare(self) -> None:
+        if self._warming:
+            await asyncio.wait([self._warming])
+        await asyncio.sleep(SENDING_SECONDS)
+        if self._warms_sandbox and self.workspace.permissions.uses_sandbox:
+            self._warms_sandbox = False
+            await self.workspace.gate.has_sandbox()
+            self.runs.on_change()
+        await self.workspace.secrets.find()
+
+    async def close(self) -> None:
+        await cancel(self._warming, self._preparing)
+        await asyncio.gather(
+            self.workspace.close(), self.servers.close(), self.connections.aclose()
+        )
+
+    def offer(self, toolset: Toolset) -> Offer:
+        """A tool that only puts questions is for a main agent whose front can show them."""
+        can_choose = self._shows_choices and toolset.parent is None
+
+        def is_given(route: Route) -> bool:
+            only_asks = route.tool.callbacks == ("question_callback",)
+            return toolset.offers(route) and (can_choose or not only_asks)
+
+        return Offer(self.servers, is_given, self.workspace.gate.hides)
+
+    async def ask_choice(self, question: Question) -> Answer:
+        return await self.questions.ask(question) if self._shows_choices else Answer(False)
+
+
+async def cancel(*tasks: asyncio.Task[Any] | None) -> None:
+    for task in filter(None, tasks):
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

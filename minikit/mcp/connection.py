@@ -1,0 +1,288 @@
+"""One session with a server in another process, through the MCP SDK. It never opens twice."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+import mcp_types as types
+from mcp import Client, MCPError
+from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.shared.message import SessionMessage
+
+from minikit import __version__
+from minikit.common.text import without_surrogates
+from minikit.config.servers import ServerSpec
+from minikit.config.settings import Settings
+from minikit.mcp import remote_content
+from minikit.mcp.elicitation import Responder
+from minikit.mcp.handles import T
+from minikit.mcp.oauth import Credentials
+from minikit.mcp.remote_content import Prompt
+from minikit.mcp.transports import EXIT_SECONDS, HttpTransport, StdioTransport, Streams
+from typedefs import Block, Json, Tool, ToolResult
+
+MAX_PAGES = 1000
+CHANGES = {
+    "notifications/tools/list_changed": "tools",
+    "notifications/resources/list_changed": "resources",
+    "notifications/prompts/list_changed": "prompts",
+}
+
+
+class LostError(ConnectionError):
+    """The connection is gone. The request may have had its effect."""
+
+
+class ForgottenError(ConnectionError):
+    """The server no longer knows this session, so it did nothing."""
+
+
+class Connection:
+    def __init__(
+        self,
+        spec: ServerSpec,
+        settings: Settings,
+        responder: Responder,
+        credentials: Credentials | None,
+    ) -> None:
+        self.stale: set[str] = set()  # the values of CHANGES that should be listed again
+        self.is_retired = False  # it takes no new work, and closes when its requests are done
+        self._spec = spec
+        self._responder = responder
+        self._transport: StdioTransport | HttpTransport
+        if spec.transport == "stdio":
+            self._transport = StdioTransport(spec, settings)
+        else:
+            self._transport = HttpTransport(spec, self._end, credentials)
+        self._capabilities = types.ServerCapabilities()
+        self._client: Client | None = None
+        self._settled = asyncio.Event()  # there is a client, or there never will be
+        self._requests = 0  # in flight
+        self._is_ending = False
+        self._error: BaseException = ConnectionError("Connection closed")
+        # The SDK wants a session opened and closed by one task.
+        self._owner = asyncio.create_task(self._hold())
+        self._owner.add_done_callback(self._on_closed)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._owner.done()
+
+    @property
+    def tools_may_change(self) -> bool:
+        return bool(self._capabilities.tools and self._capabilities.tools.list_changed)
+
+    @property
+    def instructions(self) -> str:
+        return (self._client and self._client.instructions) or ""
+
+    @property
+    def logged_error(self) -> str:
+        return self._transport.logged_error() if isinstance(self._transport, StdioTransport) else ""
+
+    async def open(self) -> None:
+        await self._settled.wait()
+        if self._client is None:
+            raise LostError(self._explain(self._error))
+
+    def retire(self) -> None:
+        self.is_retired = True
+        if not self._requests:
+            self._end()
+
+    async def close(self) -> None:
+        self._end()
+        await asyncio.wait([self._owner], timeout=EXIT_SECONDS + 0.5)
+        self._owner.cancel()  # a server that never answers our goodbye must not hold us up
+        await asyncio.wait([self._owner], timeout=EXIT_SECONDS)
+
+    async def list_tools(self) -> list[Tool]:
+        self.stale.discard("tools")
+        tools = await self._list("tools", lambda client: client.list_tools)
+        return [remote_content.tool(tool) for tool in tools]
+
+    async def list_resources(self) -> list[str]:
+        return await self.list_fixed_resources() + await self.list_templates()
+
+    async def list_fixed_resources(self) -> list[str]:
+        """Asked whatever the server declares: one with only templates may declare nothing."""
+        return [item.uri for item in await self._list("resources", lambda c: c.list_resources)]
+
+    async def list_templates(self) -> list[str]:
+        templates = await self._list("resource_templates", lambda c: c.list_resource_templates)
+        return [item.uri_template for item in templates]
+
+    async def describe_resources(self) -> dict[str, str]:
+        """Each URI or template, with what the server says of it."""
+        fixed = await self._list("resources", lambda c: c.list_resources)
+        templates = await self._list("resource_templates", lambda c: c.list_resource_templates)
+        listed = {item.uri: item for item in fixed} | {t.uri_template: t for t in templates}
+        return {uri: remote_content.resource_summary(item) for uri, item in listed.items()}
+
+    async def list_prompts(self) -> list[Prompt]:
+        self.stale.discard("prompts")
+        if not self._capabilities.prompts:
+            return []
+        prompts = await self._list("prompts", lambda client: client.list_prompts)
+        return [remote_content.prompt(prompt) for prompt in prompts]
+
+    async def get_prompt(self, name: str, arguments: dict[str, str]) -> str:
+        sent = without_surrogates(arguments)
+        reply = await self._request(lambda client: client.get_prompt(name, sent))
+        return await asyncio.to_thread(remote_content.prompt_text, reply)
+
+    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
+        # A lone surrogate cannot be sent.
+        arguments, sent = without_surrogates([arguments, meta or None])
+        result = await self._request(lambda client: client.call_tool(name, arguments, meta=sent))
+        return await asyncio.to_thread(remote_content.result, result)
+
+    async def read_resource(self, uri: str, meta: Json) -> list[str]:
+        sent = without_surrogates(meta or None)
+        reply = await self._request(lambda client: client.read_resource(uri, meta=sent))
+        return [remote_content.resource_text(content) for content in reply.contents]
+
+    async def resource_blocks(self, uri: str, meta: Json) -> list[Block]:
+        """As a model takes it, images included."""
+        uri, sent = without_surrogates([uri, meta or None])
+        reply = await self._request(lambda client: client.read_resource(uri, meta=sent))
+        return [await asyncio.to_thread(remote_content.block, part) for part in reply.contents]
+
+    async def _list(
+        self, field: str, method: Callable[[Client], Callable[..., Awaitable[Any]]]
+    ) -> list[Any]:
+        async def every_page(client: Client) -> list[Any]:
+            items: list[Any] = []
+            cursors: list[str | None] = [None]
+            while len(cursors) <= MAX_PAGES:
+                try:
+                    page = await method(client)(cursor=cursors[-1])
+                except MCPError as error:
+                    if error.code == types.METHOD_NOT_FOUND:
+                        break
+                    raise
+                items += getattr(page, field)
+                if not page.next_cursor or page.next_cursor in cursors:
+                    break
+                cursors.append(page.next_cursor)
+            return items
+
+        return await self._request(every_page)
+
+    async def _request(self, send: Callable[[Client], Awaitable[T]]) -> T:
+        if self._client is None:
+            raise LostError(self._explain(self._error))
+        self._requests += 1
+        try:
+            return await send(self._client)
+        except SessionNotFoundError as error:
+            self.is_retired = True
+            raise ForgottenError(self._explain(error)) from error
+        except ConnectionClosedError as error:
+            self.is_retired = True
+            raise LostError(self._explain(error)) from error
+        except MCPError as error:
+            if self.is_retired:
+                raise LostError(self._explain(error)) from error
+            if isinstance(self._transport, HttpTransport):
+                raise ConnectionError(self._explain(error)) from error
+            raise
+        finally:
+            self._requests -= 1
+            if not self._requests:  # so nothing is left that could use an answer
+                self._responder.withdraw_questions()
+            if self.is_retired:
+                self.retire()
+
+    def _end(self) -> None:
+        self.is_retired = True
+        if not self._is_ending:  # a second cancellation would cut the goodbye short
+            self._is_ending = True
+            self._owner.cancel()
+
+    async def _hold(self) -> None:
+        await self._serve("auto")
+        # Early servers exit when asked for their version in the new way.
+        if self._spec.transport == "stdio" and not (self._client or self.is_retired):
+            await self._serve("legacy")
+
+    def _on_closed(self, owner: asyncio.Task[None]) -> None:
+        self.is_retired = True
+        self._client = None
+        self._settled.set()
+
+    async def _serve(self, mode: str) -> None:
+        client = Client(
+            self._watched_streams(),
+            mode=mode,
+            cache=None,
+            elicitation_callback=self._responder.elicit,
+            list_roots_callback=self._responder.list_roots,
+            client_info=types.Implementation(name="mini-agent", version=__version__),
+            validate_tool_results=False,  # the call has run, so the model should see what came
+        )
+        try:
+            async with client:
+                self._client, self._capabilities = client, client.server_capabilities
+                self._settled.set()
+                await self._listen(client)
+                await asyncio.Future()
+        except Exception as error:
+            self._error = error
+
+    async def _listen(self, client: Client) -> None:
+        """Servers of the 2026 protocol send news of changes only on a stream that we hold open."""
+        declared = self._capabilities
+        lists = (declared.tools, declared.resources, declared.prompts)
+        if not any(each and each.list_changed for each in lists):
+            return
+        try:
+            async with client.listen(
+                tools_list_changed=True, resources_list_changed=True, prompts_list_changed=True
+            ) as news:
+                async for _ in news:
+                    pass  # `_watch` has seen it
+        except SubscriptionLost:
+            self.retire()  # the server may have started afresh
+        except (ListenNotSupportedError, MCPError):
+            pass
+
+    @asynccontextmanager
+    async def _watched_streams(self) -> AsyncIterator[Streams]:
+        """The SDK tells of a session's end only to the next request, which is then lost."""
+
+        async def forward() -> None:
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError), sender:
+                async for message in reader:
+                    self._watch(message)
+                    await sender.send(message)
+            if self._client:
+                self.retire()
+
+        async with self._transport.open() as (reader, writer):
+            sender, receiver = anyio.create_memory_object_stream[SessionMessage | Exception]()
+            forwarding = asyncio.create_task(forward())
+            try:
+                yield receiver, writer
+            finally:
+                forwarding.cancel()
+
+    def _watch(self, item: SessionMessage | Exception) -> None:
+        message = item.message if isinstance(item, SessionMessage) else None
+        if isinstance(message, types.JSONRPCNotification) and message.method in CHANGES:
+            self.stale.add(CHANGES[message.method])
+        elif isinstance(message, types.JSONRPCResponse):
+            remote_content.mend_tool_list(message.result)
+            # The 2026 protocol says to assume this, but the SDK would refuse the result.
+            if self._client and self._client.protocol_version >= "2026":
+                message.result.setdefault("resultType", "complete")
+
+    def _explain(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, ConnectionClosedError) and error.__cause__:
+            error = error.__cause__
+        return self._transport.explain(error)

@@ -1,0 +1,190 @@
+"""Signing in to a server and out of it. It happens only when the user asks."""
+
+import asyncio
+import secrets
+import shlex
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, closing, suppress
+from urllib.parse import parse_qs, urlsplit
+
+from mcp.client.oauth import OAuthError
+
+from minikit.common.text import did_you_mean
+from minikit.config.project import Project
+from minikit.config.servers import ServerSpec, configured_specs, flag_specs
+from minikit.config.settings import Settings
+from minikit.config.trust import Trust
+from minikit.mcp.handles import ServerHandle
+from minikit.mcp.oauth import Credentials, uses_oauth
+from minikit.mcp.remote import RemoteHandle, silence_sdk_logs
+from typedefs import Ask, Emit, Notice, Question, SetupError
+
+LOGIN_SECONDS = 600
+PASTE = "If the browser ends on a page that does not load, paste that page's address here."
+DONE = b"HTTP/1.0 200 OK\r\nContent-Type: text/plain\r\n\r\nYou can go back to mini-agent now."
+NOT_FOUND = b"HTTP/1.0 404 Not Found\r\n\r\n"
+
+
+def spec_named(name: str, specs: Iterable[ServerSpec]) -> ServerSpec:
+    """Raises SetupError unless it is a server that one can sign in to."""
+    by_name = {spec.name: spec for spec in specs}
+    if not (spec := by_name.get(name)):
+        known = ", ".join(by_name) or "none"
+        hint = did_you_mean(name, by_name)
+        raise SetupError(f"There is no MCP server {name}.{hint} The servers are: {known}.")
+    if spec.fault:
+        raise SetupError(f"MCP server {name} cannot be used: {spec.fault}.")
+    if not spec.url:
+        raise SetupError(f"MCP server {name} has no sign-in, which is only for servers with a URL.")
+    if not uses_oauth(spec):
+        raise SetupError(
+            f"MCP server {name} has credentials in its URL or an Authorization header. "
+            "Remove them to sign in instead."
+        )
+    return spec
+
+
+@asynccontextmanager
+async def reconnecting(name: str, handles: list[ServerHandle]) -> AsyncIterator[Credentials]:
+    """The credentials of a running agent's server, which connects anew once they have changed."""
+    spec = spec_named(name, (handle.spec for handle in handles))
+    handle = next(handle for handle in handles if handle.spec is spec)
+    assert isinstance(handle, RemoteHandle) and handle.credentials
+    yield handle.credentials
+    await handle.connect_afresh()
+
+
+async def configured_credentials(name: str, settings: Settings, emit: Emit) -> Credentials:
+    """Finds the server as an agent would, but needs no model and starts nothing."""
+    silence_sdk_logs()
+    project = Project(settings, Trust(settings, None, emit), emit)
+    await project.ask_for_trust()
+    named, notices = await asyncio.to_thread(configured_specs, settings, project.servers)
+    for notice in notices:
+        emit(Notice(notice))
+    specs = flag_specs(settings, (spec.name for spec in named)) + named
+    return Credentials(spec_named(name, specs), settings.environ)
+
+
+async def login(credentials: Credentials, settings: Settings, emit: Emit, ask: Ask) -> None:
+    spec = credentials.spec
+    try:
+        async with asyncio.timeout(LOGIN_SECONDS):
+            if spec.oauth.needs_person:
+                await _authorize(credentials, settings, emit, ask)
+            else:
+                await credentials.auth.refresh()
+    except TimeoutError:
+        raise SetupError(
+            f"The sign-in to {spec.name} was not finished in time. Try again."
+        ) from None
+    except OAuthError as error:
+        reason = spec.without_secrets(credentials.explain(error))
+        raise SetupError(f"Cannot sign in to {spec.name}: {reason}.") from None
+    credentials.forget_refusal()
+    emit(Notice(f"Signed in to {spec.name}."))
+
+
+async def logout(credentials: Credentials, emit: Emit) -> None:
+    name = credentials.spec.name
+    try:
+        had_tokens = await credentials.auth.get_tokens() is not None
+        is_revoked = await credentials.auth.delete_tokens()
+    except OAuthError as error:
+        raise SetupError(f"Cannot sign out of {name}: {credentials.explain(error)}.") from None
+    credentials.forget_refusal()
+    if not had_tokens:
+        emit(Notice(f"You were not signed in to {name}."))
+    else:
+        fate = "revoked" if is_revoked else "deleted here, but its issuer did not revoke them"
+        emit(Notice(f"Signed out of {name}. The tokens are {fate}."))
+
+
+async def _authorize(credentials: Credentials, settings: Settings, emit: Emit, ask: Ask) -> None:
+    await credentials.prepare_login()
+    auth, session, redirect = credentials.auth, secrets.token_hex(16), _Redirect()
+    async with redirect.listening(credentials.entry.callbackPort) as port:
+        address = f"http://127.0.0.1:{port}/{{issuer_hash}}/callback"
+        if credentials.has_fixed_redirect:
+            address = f"http://localhost:{port}/callback"
+        request = await auth.start_authorization(
+            credentials.challenge, session_id=session, redirect_uri=address
+        )
+        redirect.state = request.state
+        emit(Notice(f"To sign in to {credentials.spec.name}, open this address:\n{request.url}"))
+        _open_browser(request.url, settings)
+        pasting = asyncio.create_task(redirect.ask_for_it(ask))
+        try:
+            arrived = await redirect.address
+        finally:
+            pasting.cancel()
+            await asyncio.gather(pasting, return_exceptions=True)
+    await auth.finish_authorization(arrived, session_id=session)
+
+
+class _Redirect:
+    """Where the browser is sent in the end: it comes to our port, or the user pastes it.
+
+    The SDK's own listener does not give out the address to print, and takes nothing pasted.
+    """
+
+    def __init__(self) -> None:
+        self.state = ""
+        self.address: asyncio.Future[str] = asyncio.Future()
+
+    @asynccontextmanager
+    async def listening(self, port: int) -> AsyncIterator[int]:
+        try:
+            server = await asyncio.start_server(self._serve, "127.0.0.1", port)
+        except OSError as error:
+            raise OAuthError(
+                f'cannot listen on port {port} ({error.strerror}). Free it, or set "callbackPort"'
+            ) from None
+        with closing(server):
+            yield server.sockets[0].getsockname()[1]
+
+    async def ask_for_it(self, ask: Ask) -> None:
+        text = PASTE
+        while (answer := await ask(Question("choice", text))).approved:
+            if self._take(answer.feedback.strip()):
+                return
+            text = f"That is not where this sign-in ends. {PASTE}"
+
+    def _take(self, address: str) -> bool:
+        try:
+            is_ours = parse_qs(urlsplit(address).query).get("state") == [self.state]
+        except ValueError:
+            return False
+        if is_ours and not self.address.done():
+            self.address.set_result(address)
+        return is_ours
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # Browsers open spare connections, and leave them silent until we end.
+        faults = (OSError, EOFError, ValueError, asyncio.LimitOverrunError, asyncio.CancelledError)
+        with closing(writer), suppress(*faults):
+            head = await reader.readuntil(b"\r\n\r\n")
+            _, target, _ = head.decode("latin-1").split(" ", 2)
+            writer.write(DONE if self._take(f"http://127.0.0.1{target}") else NOT_FOUND)
+
+
+def _open_browser(url: str, settings: Settings) -> None:
+    """Python's webbrowser would give the terminal to a text browser, and our keys to any."""
+    environ = settings.without_keys(settings.environ)
+    has_display = environ.get("DISPLAY") or environ.get("WAYLAND_DISPLAY")
+    usual = "open" if sys.platform == "darwin" else "xdg-open" if has_display else ""
+    with suppress(OSError, ValueError):  # the address has been printed
+        if command := shlex.split(environ.get("BROWSER") or usual):
+            nowhere = subprocess.DEVNULL
+            browser = subprocess.Popen(
+                [*command, url],
+                env=environ,
+                stdin=nowhere,
+                stdout=nowhere,
+                stderr=nowhere,
+                start_new_session=True,
+            )
+            threading.Thread(target=browser.wait, daemon=True).start()

@@ -1,0 +1,221 @@
+"""One agent's tools: all that it may call, and those whose definitions a request carries."""
+
+import asyncio
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from minikit.mcp.handles import HOST, HostTools, Route, is_ordinary
+from minikit.mcp.servers import Servers
+from minikit.prompts import prompt
+from typedefs import Json, Tool, ToolResult
+
+if TYPE_CHECKING:
+    from minikit.mcp.remote import RemoteHandle
+
+Test = Callable[[Route], bool]
+LIST, READ = "ListMcpResourcesTool", "ReadMcpResourceTool"  # as Claude Code's rules name them
+NAME = "ToolSearch"
+MAX_TOOLS = 30
+MAX_BYTES = 10_000
+MAX_STAND_IN_BYTES = 20_000  # a server in the built-in one's place has that one's room too
+MAX_NAMES_CHARACTERS = 5_500
+MATCHES, MAX_MATCHES = 5, 20
+SUMMARY_CHARACTERS = 120
+
+SCHEMA: Json = {
+    "type": "object",
+    "properties": {
+        "query": {"type": "string"},
+        "max_results": {"type": "integer", "description": f"Default {MATCHES}"},
+    },
+    "required": ["query"],
+}
+
+
+class Offer:
+    """The servers' tools and the host's own for resources and search, within an agent's limits."""
+
+    def __init__(self, servers: Servers, is_given: Test, is_denied: Test) -> None:
+        self.routes = {name: route for name, route in servers.routes.items() if is_given(route)}
+        self._servers = servers
+        self._is_denied = is_denied
+        self._search: ToolSearch | None = None
+        if servers.remotes:
+            self._add_resource_tools(is_given)
+            self._add_search()
+
+    def tools(self, state: Json) -> list[Tool]:
+        tools = [route.tool for route in self._allowed()]
+        return self._search.offered(tools, state) if self._search else tools
+
+    def _allowed(self) -> list[Route]:
+        return [route for route in self.routes.values() if not self._is_denied(route)]
+
+    def _add_resource_tools(self, is_given: Test) -> None:
+
+        # A rule that denies a whole server covers any name with its prefix, and so this one.
+        probe = Tool("*", "", {})
+        servers = [
+            server
+            for server in self._servers.remotes
+            if any(map(is_ordinary, server.resources))
+            and not self._is_denied(Route(probe, server, probe.name))
+        ]
+        for name, route in Resources(servers).routes.items() if servers else ():
+            if is_given(route):
+                self.routes.setdefault(name, route)
+
+    def _add_search(self) -> None:
+        """It gives no more than the agent has, so a sub-agent's list need not name it."""
+
+        settings = self._servers.settings
+        if not settings.tool_search or NAME in self.routes:
+            return
+        if deferred := to_defer(self._allowed(), has_builtin="builtin" in settings.mcp):
+            search = ToolSearch(deferred)
+            if not self._is_denied(search.routes[NAME]):
+                self._search = search
+                self.routes |= search.routes
+
+
+class Resources(HostTools):
+    """Two tools that list and read outside servers' resources, all but those for the host."""
+
+    def __init__(self, servers: Sequence["RemoteHandle"]) -> None:
+        self._servers = {server.name: server for server in servers}
+        text = {"type": "string"}
+        to_list = {"type": "object", "properties": {"server": text}}
+        to_read = {
+            "type": "object",
+            "properties": {"server": text, "uri": text},
+            "required": ["server", "uri"],
+        }
+        listing = prompt("servers/list_resources", servers=", ".join(self._servers))
+        reading = prompt("servers/read_resource")
+        super().__init__(
+            [
+                Tool(LIST, listing, to_list, read_only=True, subject="server"),
+                Tool(READ, reading, to_read, read_only=True, subject="uri"),
+            ]
+        )
+
+    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
+        server = self._servers.get(str(arguments.get("server")))
+        if server is None and (name == READ or arguments.get("server")):
+            known = ", ".join(self._servers)
+            return ToolResult.error(prompt("servers/unknown_server", servers=known))
+        if server and name == READ:
+            return await server.read_for_model(str(arguments.get("uri")), {})
+        servers = [server] if server else self._servers.values()
+        return ToolResult.of("\n\n".join(await asyncio.gather(*map(_listing, servers))))
+
+
+async def _listing(server: "RemoteHandle") -> str:
+    try:
+        described = await server.ask(lambda connection: connection.describe_resources())
+    except ConnectionError as error:
+        return prompt("loop/server_failed", name=server.name, reason=error)
+    lines = [f"- {uri} {about}" for uri, about in described.items() if is_ordinary(uri)]
+    return "\n".join([f"{server.name}:", *lines])
+
+
+def to_defer(routes: Sequence[Route], has_builtin: bool) -> dict[str, Route]:
+    """Those of an agent's tools whose definitions wait for a search."""
+    outside = [route for route in routes if route.handle.spec.transport != "builtin"]
+    if not has_builtin:
+        stand_ins = [route for route in outside if not route.handle.spec.prefixed]
+        if _fit(stand_ins, MAX_STAND_IN_BYTES):
+            outside = [route for route in outside if route.handle.spec.prefixed]
+    return {} if _fit(outside, MAX_BYTES) else {route.tool.name: route for route in outside}
+
+
+def _fit(routes: Sequence[Route], max_bytes: int) -> bool:
+    definitions = [(r.tool.name, r.tool.description, r.tool.input_schema) for r in routes]
+    return len(routes) <= MAX_TOOLS and len(json.dumps(definitions)) <= max_bytes
+
+
+class ToolSearch(HostTools):
+    """Keeps many tools cheap: a request carries their names, and this loads the ones wanted.
+
+    Its state has the names found, in the order found.
+    """
+
+    def __init__(self, deferred: Mapping[str, Route]) -> None:
+        self._deferred = deferred
+        # The description ignores what has been found, so that the provider's cache holds.
+        description = prompt("servers/tool_search", names=self._names())
+        tool = Tool(NAME, description, SCHEMA, read_only=True, kind="search", subject="query")
+        super().__init__([tool])
+
+    def offered(self, tools: list[Tool], state: Json) -> list[Tool]:
+        """Those found come last, where they spoil least of the provider's cache."""
+        found = [name for name in state.get(HOST.name, {}) if name in self._deferred]
+        rest = [tool for tool in tools if tool.name not in self._deferred]
+        return rest + [self._deferred[name].tool for name in found]
+
+    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
+        query, limit = str(arguments.get("query") or "").strip(), arguments.get("max_results")
+        unknown: list[str] = []
+        if query.startswith("select:"):
+            wanted = re.findall(r"[^\s,]+", query.removeprefix("select:"))
+            found = [full for each in wanted for full in self._named(each)]
+            unknown = [each for each in wanted if not self._named(each)]
+        else:
+            limit = min(limit, MAX_MATCHES) if isinstance(limit, int) and limit > 0 else MATCHES
+            found = self._named(query) or self._ranked(query)[:limit]
+        lines = "\n".join(map(self._summary, found))
+        text = prompt("servers/tools_found" if found else "servers/no_tools_found", tools=lines)
+        if unknown:
+            text += "\n" + prompt("servers/tools_unknown", names=", ".join(unknown))
+        return replace(ToolResult.of(text), state=dict.fromkeys(found, True))
+
+    def _named(self, name: str) -> list[str]:
+        if name in self._deferred:
+            return [name]
+        return [full for full in self._deferred if _split(full)[1] == name]
+
+    def _ranked(self, query: str) -> list[str]:
+        """A word counts for more in a name than in a description, and the rarer it is."""
+        scores: dict[str, float] = defaultdict(float)
+        for word in dict.fromkeys(re.findall(r"[^\W_]+", query.lower())):
+            weights = {
+                name: 2 * (word in name.lower()) + (word in route.tool.description.lower())
+                for name, route in self._deferred.items()
+            }
+            hits = [name for name in weights if weights[name]]
+            for name in hits:
+                scores[name] += weights[name] / len(hits)
+        return sorted(scores, key=lambda name: -scores[name])
+
+    def _summary(self, name: str) -> str:
+        description = " ".join(self._deferred[name].tool.description.split())
+        return f"- {name}: {description[:SUMMARY_CHARACTERS]}"
+
+    def _names(self) -> str:
+        """A line for each prefix. Short lines go first, and leave their spare room to the rest."""
+        groups: dict[str, list[str]] = defaultdict(list)
+        for prefix, short_name in map(_split, self._deferred):
+            groups[prefix].append(short_name)
+        lines: list[str] = []
+        for prefix in sorted(groups, key=lambda prefix: len(groups[prefix])):
+            room = (MAX_NAMES_CHARACTERS - sum(map(len, lines))) // (len(groups) - len(lines))
+            lines.append(f"{prefix or '(no prefix)'}: {_within(groups[prefix], room)}")
+        return "\n".join(lines)
+
+
+def _split(name: str) -> tuple[str, str]:
+    prefix = match[0] if (match := re.match(r"mcp__.+?__", name)) else ""
+    return prefix, name.removeprefix(prefix)
+
+
+def _within(names: list[str], room: int) -> str:
+    for count, name in enumerate(names):
+        room -= len(name) + 1
+        if room < 0:
+            more = prompt("servers/more_tools", count=len(names) - count)
+            return " ".join([*names[:count], more])
+    return " ".join(names)

@@ -1,0 +1,267 @@
+"""All of an agent's servers as one: their tools under unique names, and their resources."""
+
+import asyncio
+import hashlib
+import importlib
+import re
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from minikit.common.paths import Alias
+from minikit.common.text import clip
+from minikit.config.servers import ServerSpec, configured_specs, flag_specs
+from minikit.config.settings import Settings
+from minikit.mcp.callbacks import KINDS, BareBash
+from minikit.mcp.handles import HOST, Absent, Route, ServerHandle, User, is_ordinary
+from minikit.prompts import prompt
+from typedefs import Ask, Emit, Json, Notice, Server, ServerState, SetupError, Tool
+
+if TYPE_CHECKING:
+    from minikit.mcp.remote import RemoteHandle
+
+__all__ = ["BARE_BASH", "Route", "ServerHandle", "Servers"]
+
+REFRESH_SECONDS = 5.0  # a slower list is taken in at a later request
+MAX_TOOL_NAME = 64
+MAX_INSTRUCTIONS_CHARACTERS = 2000  # of each server
+
+BARE_BASH = Route(BareBash.tool, ServerHandle(HOST, BareBash()), "Bash")
+
+
+class Servers:
+    def __init__(
+        self, settings: Settings, builtin: Callable[[], Server], emit: Emit, user: User
+    ) -> None:
+        self.handles: list[ServerHandle] = []
+        self.named: list[ServerHandle] = []  # those of the handles that are the user's choice
+        self.routes: dict[str, Route] = {}
+        self.settings = settings
+        self.alias = Alias()  # set once a copy has its original's path, which the model is told
+        self._builtin = builtin
+        self._bundled = _bundled_servers(settings, emit)
+        self._emit = emit
+        self._user = user
+        self.remotes: list[RemoteHandle] = []
+        self._routed: list[list[Tool]] = []  # the lists that `routes` was made from
+        # (server, tool) -> offered name. It only grows, so that a name never changes its meaning
+        # and new tools come last, where they spoil least of the provider's cache.
+        self._names: dict[tuple[str, str], str] = {}
+
+    async def connect(
+        self, project_servers: Json, own: dict[str, Server], hidden: list[str]
+    ) -> None:
+        """Side by side. A server that fails costs only its own tools, unless none is left.
+
+        `own` are the host's servers, which come last and which the user did not name.
+        """
+        named, notices = await asyncio.to_thread(configured_specs, self.settings, project_servers)
+        specs = flag_specs(self.settings, (spec.name for spec in named)) + named
+        for notice in notices:
+            self._emit(Notice(notice))
+        self.named = [await self._handle_for(spec, hidden) for spec in specs]
+        self._add_bundled(hidden)
+        self.handles = self.named + [
+            ServerHandle(ServerSpec(name, "builtin"), own[name]) for name in own
+        ]
+        await asyncio.gather(*(handle.connect() for handle in self.handles))
+        failures = [f"MCP server {handle.name} failed: {handle.failure}" for handle in self.failed]
+        if failures and len(failures) == len(self.named):
+            cure = "Check the command or address yourself, or add --mcp builtin."
+            raise SetupError(f"{'; '.join(failures)}. {cure}")
+        if self.settings.mcp and not {"builtin", "none"} & set(self.settings.mcp):
+            self._emit(Notice("The builtin server is left out. Add --mcp builtin to keep it."))
+        for handle in self.named:
+            if unused := ", ".join(handle.unused_offers()):
+                self._emit(
+                    Notice(f"MCP server {handle.name} offers {unused}, which is never used.")
+                )
+        for failure in failures:
+            self._emit(Notice(f"{failure}. Going on without it."))
+        self._route()
+        for name, route in self.routes.items():
+            if route.handle not in self.named and name != route.name_on_server:
+                raise SetupError(f"Two tools are named {route.name_on_server}. Rename one of them.")
+
+    @asynccontextmanager
+    async def including(self, name: str, server: Server) -> AsyncIterator[None]:
+        """One more of the host's own servers, for a while."""
+        handle = ServerHandle(ServerSpec(name, "builtin"), server)
+        await handle.connect()
+        for tool in handle.tools:
+            if tool.name in self.routes:
+                raise SetupError(f"Two tools are named {tool.name}. Rename one of them.")
+        self.handles.append(handle)
+        self._route()
+        try:
+            yield
+        finally:
+            self.handles.remove(handle)
+            self._route()
+
+    @property
+    def failed(self) -> list[ServerHandle]:
+        return [handle for handle in self.handles if handle.failure]
+
+    @property
+    def readable(self) -> list[Path]:
+        """The folders that bundled servers open to the model."""
+        servers = self._bundled.values()
+        return [path.resolve() for server in servers for path in getattr(server, "readable", ())]
+
+    async def read(self, uri: str, state: Json) -> list[str]:
+        return await self._read_all(uri, state) if is_ordinary(uri) else []
+
+    def states(self) -> tuple[ServerState, ...]:
+        def state_of(handle: ServerHandle) -> ServerState:
+            tools = tuple(name for name, route in self.routes.items() if route.handle is handle)
+            if handle.login_needed:
+                return ServerState(handle.name, "needs-auth", tools, handle.login_needed)
+            if handle.failure:
+                return ServerState(handle.name, "failed", tools, handle.failure)
+            return ServerState(handle.name, "connected" if self._routed else "connecting", tools)
+
+        return tuple(map(state_of, self.named))
+
+    async def close(self) -> None:
+        await asyncio.gather(
+            *(remote.close() for remote in self.remotes),
+            *(server.aclose() for server in self._bundled.values() if hasattr(server, "aclose")),
+        )
+
+    async def refresh(self) -> None:
+        """Before each request: take in any change to the servers' lists."""
+        if updates := [task for remote in self.remotes if (task := remote.start_update())]:
+            await asyncio.wait(updates, timeout=REFRESH_SECONDS)
+        self._route()
+
+    def retry_failed(self, tool_name: str | None = None) -> None:
+        """In the background: all of them, or the one that has this tool's prefix."""
+        for remote in self.remotes:
+            is_wanted = tool_name is None or tool_name.startswith(f"mcp__{remote.name}__")
+            if remote.failure and is_wanted:
+                remote.start_connecting()
+
+    async def reconnect(self) -> None:
+        """Tries each server that is not connected, and waits to see."""
+        await asyncio.gather(*(remote.connect() for remote in self.remotes))
+        await self.refresh()
+
+    async def login(self, name: str, ask: Ask) -> None:
+        from minikit.mcp import login
+
+        async with login.reconnecting(name, self.named) as credentials:
+            await login.login(credentials, self.settings, self._emit, ask)
+        await self.refresh()
+
+    async def logout(self, name: str) -> None:
+        from minikit.mcp import login
+
+        async with login.reconnecting(name, self.named) as credentials:
+            await login.logout(credentials, self._emit)
+        await self.refresh()
+
+    async def renew_builtin(self) -> None:
+        """For another model, whose window may call for other tools."""
+        for handle in self.named:
+            if handle.name == "builtin" and handle.spec.transport == "builtin":
+                handle.server = self._builtin()
+                await handle.connect()
+        self._route()
+
+    async def system_prompt(self, state: Json) -> str:
+        own = self.settings.system_prompt
+        texts = await self._read_all("system-prompt://main", state) if own is None else [own]
+        for remote in self.remotes:
+            if own is None and remote.instructions.strip():
+                text = clip(remote.instructions.strip(), MAX_INSTRUCTIONS_CHARACTERS)
+                texts.append(prompt("servers/instructions", name=remote.name, text=text))
+        texts = [text.replace(self.alias.copy, self.alias.original) for text in texts]
+        texts.append(self.settings.append_system_prompt or "")
+        return "\n\n".join(text.strip() for text in texts if text.strip())
+
+    async def tell_plan_mode(self, on: bool, state: Json) -> None:
+        uri = f"plan-mode://set/{'true' if on else 'false'}"
+        for remote in self.remotes:
+            remote.greeting = (uri, state)
+        await self._read_all(uri, state)
+
+    async def _read_all(self, uri: str, state: Json) -> list[str]:
+        async def read(handle: ServerHandle) -> list[str]:
+            try:
+                return await handle.read(uri, handle.meta(state))
+            except ConnectionError as error:
+                self._emit(Notice(f"MCP server {handle.name} failed on {uri}: {error}"))
+                return []
+
+        replies = await asyncio.gather(
+            *(read(handle) for handle in self.handles if handle.lists(uri))
+        )
+        return [text for texts in replies for text in texts]
+
+    async def _handle_for(self, spec: ServerSpec, hidden: list[str]) -> ServerHandle:
+        if spec.fault:
+            return ServerHandle(spec, Absent(spec.fault))
+        if spec.transport == "builtin":
+            return ServerHandle(spec, self._builtin(), hidden=hidden)
+        await asyncio.to_thread(importlib.import_module, "minikit.mcp.remote")
+        from minikit.mcp.remote import RemoteHandle
+
+        self.remotes.append(RemoteHandle(spec, self.settings, hidden, self._emit, self._user))
+        return self.remotes[-1]
+
+    def _add_bundled(self, hidden: list[str]) -> None:
+        """Just after the built-in server, so that no later one takes their tools' names."""
+        taken = [handle.name for handle in self.named]
+        place = taken.index("builtin") + 1 if "builtin" in taken else 0
+        for name, server in reversed(self._bundled.items()):
+            spec = ServerSpec(f"bundled-{name}" if name in taken else name, "builtin")
+            self.named.insert(place, ServerHandle(spec, server, hidden=hidden))
+
+    def _route(self) -> None:
+        lists = [handle.tools for handle in self.handles]
+        if lists == self._routed:
+            return
+        routes: dict[str, Route] = {}
+        for handle in self.handles:
+            for tool in handle.tools:
+                key = (handle.name, tool.name)
+                if key not in self._names:
+                    self._names[key] = _offered_name(tool.name, handle.spec, self._names.values())
+                name = self._names[key]
+                callbacks = KINDS if handle.spec.callbacks else tool.callbacks
+                routes[name] = Route(
+                    replace(tool, name=name, callbacks=callbacks), handle, tool.name
+                )
+        self.routes = {name: routes[name] for name in self._names.values() if name in routes}
+        self._routed = lists
+
+
+def _bundled_servers(settings: Settings, emit: Emit) -> dict[str, Server]:
+    """Those of --with. Making one starts nothing."""
+    if not settings.with_:
+        return {}
+    from minikit.servers import BUNDLED, make_bundled
+
+    for name in settings.with_:
+        if name not in BUNDLED:
+            raise SetupError(f"--with takes one of {', '.join(BUNDLED)}, not {name[:30]!r}.")
+    environ = settings.without_keys(settings.environ)
+    return {
+        name: make_bundled(name, settings.cwd, environ, settings.confine, emit)
+        for name in dict.fromkeys(settings.with_)
+    }
+
+
+def _offered_name(name: str, spec: ServerSpec, taken: Collection[str]) -> str:
+    """A name that every provider accepts, and that is the same from run to run."""
+    full = f"mcp__{spec.name}__{name}"
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", full)
+    for candidate in [plain] if spec.prefixed else [name, plain]:
+        is_valid = re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]*", candidate)
+        if is_valid and len(candidate) <= MAX_TOOL_NAME and candidate not in taken:
+            return candidate
+    digest = hashlib.sha256(full.encode("utf-8", "replace")).hexdigest()[:8]
+    return f"{plain[: MAX_TOOL_NAME - 9]}_{digest}"

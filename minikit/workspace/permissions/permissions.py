@@ -1,0 +1,255 @@
+"""What the user permits: the mode, the rules and the project's folders. Each is kept here alone."""
+
+import asyncio
+import glob
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from minikit.common.paths import claude_home, home, repository_root, tokens_folder
+from minikit.common.text import split_rules
+from minikit.config.project import MODES, Entry, Project
+from minikit.workspace.permissions.actions import EDIT_TOOLS, Action, describe_call
+from minikit.workspace.permissions.rules import Anchors, Rule
+from minikit.workspace.sandbox.confinement import Confinement
+from minikit.workspace.sandbox.folders import own_folders_in
+from typedefs import Emit, Notice, SetupError, Tool, ToolCall
+
+NO_SANDBOX = "No sandbox works here, so commands ask. mini-agent --doctor says how to get one."
+
+
+class Permissions:
+    """It begins with what the flags say, and `take_effect` adds the settings files."""
+
+    def __init__(self, project: Project, emit: Emit, is_attended: bool) -> None:
+        self.settings = settings = project.settings
+        self.home = home(settings.environ)
+        self.plan_mode = False
+        self.is_attended = is_attended
+        # Whether auto and plan mode's trials must do without. Until the sandbox has been tried,
+        # this says only what is known without trying.
+        has_none = settings.environ.get("MINI_AGENT_SANDBOX_BACKEND") == "none"
+        self.lacks_sandbox = has_none or sys.platform != "linux"
+        self._is_turned_off = False
+        self.lacks_journal = False  # whether the sandbox has been found to have no listener
+        self._needs_journal = False  # true where auto is only the default, outside git
+        self.starts_in_plan_mode = False
+        self.never_asks = False
+        self.sandbox = settings.sandbox or settings.confine  # whether the user insists on it
+        self.deny = self.rules(settings.disallowed_tools, restricts=True)
+        self.allow = self.rules(settings.allowed_tools, restricts=False)
+        self.ask: list[Rule] = []
+        self.turn_rules: list[Rule] = []  # allowed by the slash command that is running
+        self.folders = [settings.cwd, *map(self._added_folder, settings.add_dir)]
+        self.own_folders: list[Path] = []  # the user's settings, where those hold them
+        self.excluded: list[Rule] = []  # commands that are kept out of the sandbox
+        self.also_readable: list[Path] = []  # the bundled servers' own folders
+        self._also_shown: list[Path] = []  # to confined commands
+        self.also_writable: list[Path] = []  # for confined commands, besides the folders
+        # A confined agent's shell masks these instead, which lets its project show through.
+        self._unreadable = [] if settings.confine else [*map(self._folder, settings.deny_read)]
+        self._unwritable: list[Path] = []
+        self._denied_globs: list[Rule] = []  # those of sandbox.filesystem, which bind only commands
+        self._chosen_mode = "acceptEdits" if is_attended else "auto"
+        self._project = project
+        self._emit = emit
+
+    @property
+    def mode(self) -> str:
+        return "plan" if self.plan_mode else self.mode_after_plan
+
+    @property
+    def mode_after_plan(self) -> str:
+        """The mode, whenever plan mode is off."""
+        is_unavailable = self.lacks_sandbox or (self._needs_journal and self.lacks_journal)
+        return (
+            "acceptEdits" if self._chosen_mode == "auto" and is_unavailable else self._chosen_mode
+        )
+
+    @property
+    def uses_sandbox(self) -> bool:
+        """Whether commands would be confined, as things stand, if a sandbox works."""
+        is_free = self._is_turned_off or self.mode == "bypassPermissions"
+        return self.sandbox or not is_free
+
+    @property
+    def asks_about_paths(self) -> bool:
+        """Whether a command that names one outside the sandbox asks. If not, it does without."""
+        is_settled = self.settings.confine or self.mode_after_plan == "bypassPermissions"
+        return self.is_attended and not is_settled
+
+    @property
+    def accepts_edits(self) -> bool:
+        """Whether making a file in the project needs no approval."""
+        limits = [rule for rule in self.deny + self.ask if rule.pattern is None]
+        is_limited = any(rule.names(EDIT_TOOLS) for rule in limits)
+        return self.mode in ("acceptEdits", "auto") and not is_limited
+
+    @property
+    def file_denials(self) -> list[Rule]:
+        """The deny rules that the sandbox enforces."""
+        return [rule for rule in self.deny if rule.pattern and rule.tool in ("Read", *EDIT_TOOLS)]
+
+    def confinement(self) -> Confinement:
+        rules = self.file_denials + self._denied_globs
+        reads = [regex for rule in rules if rule.tool == "Read" for regex in rule.path_regexes]
+        writes = [regex for rule in rules if rule.tool != "Read" for regex in rule.path_regexes]
+        return Confinement(
+            writable=(*self.folders, *self.also_writable),
+            shown=(*self._also_shown, *self.skill_folders),
+            unreadable=tuple(self._unreadable),
+            unwritable=tuple(self._unwritable),
+            unreadable_patterns=tuple(reads),
+            unwritable_patterns=tuple(writes),
+            is_trial=self.plan_mode,
+        )
+
+    @property
+    def hidden(self) -> list[str]:
+        """See HIDDEN_KEY."""
+        rules = [rule for rule in self.deny if rule.tool == "Read" and rule.pattern]
+        return [regex for rule in rules for regex in rule.path_regexes]
+
+    @property
+    def skill_folders(self) -> list[Path]:
+        """The user's, with links followed. The project's are in the project."""
+        if self.settings.confine:
+            return []
+        top = claude_home(self.settings.environ) / "skills"
+        with suppress(OSError):
+            return [path.resolve() for path in (top, *top.iterdir())]
+        return []
+
+    def take_effect(self) -> None:
+        project = self._project
+        for entry in project.entries("deny", "ask", "allow"):
+            self._add_rule(entry)
+        self.folders += [self._folder(entry.value) for entry in project.entries("folder")]
+        self.own_folders = own_folders_in(self.folders, self.settings.environ)
+        tokens = tokens_folder(self.settings.environ).resolve()
+        if tokens.exists() and any(map(tokens.is_relative_to, self.folders)):
+            self.deny += self.rules([f"Read(/{tokens}/**)"], restricts=True)  # searches skip them
+        self._turn_sandbox_on_or_off()
+        self._take_sandbox_settings()
+        default = self.settings.default_permission_mode or self._chosen_mode
+        named = [entry.value for entry in project.entries("mode")]
+        mode = self.settings.permission_mode or (named[-1] if named else default)
+        self.never_asks = mode == "dontAsk"
+        self.starts_in_plan_mode = mode == "plan"
+        if mode != "plan":
+            self.set_mode_after_plan(mode)
+        elif default != "plan":
+            self.set_mode_after_plan(default)
+        is_default = mode == "plan" or not (self.settings.permission_mode or named)
+        is_in_git = repository_root(self.settings.cwd)
+        self._needs_journal = self.is_attended and is_default and not is_in_git
+
+    def tell_of_no_sandbox(self) -> None:
+        """Only if it is news. A user who insists on a sandbox is told as the session starts."""
+        if not self.lacks_sandbox and not self.sandbox:
+            self._emit(Notice(NO_SANDBOX))
+
+    def _turn_sandbox_on_or_off(self) -> None:
+        settings, named = self.settings, self._project.entries("sandbox")
+        if self.sandbox or settings.no_sandbox:
+            self._is_turned_off = not self.sandbox
+        elif named:
+            self.sandbox, self._is_turned_off = named[-1].value, not named[-1].value
+            if self._is_turned_off:
+                self._emit(Notice(f"{named[-1].source} turns the sandbox off."))
+        self.lacks_sandbox |= self._is_turned_off
+
+    def _take_sandbox_settings(self) -> None:
+        entries = self._project.entries
+        for path in map(self._path_in, entries("allow read")):
+            self._also_shown += map(Path, glob.glob(str(path), recursive=True) or [str(path)])
+        for entry in entries("allow write"):
+            if (path := self._real(self._path_in(entry))).exists():
+                self.also_writable.append(path)
+            else:
+                self._emit(Notice(f"{entry.source}: allowWrite names {path}. Make that first."))
+        for entry in entries("deny read", "deny write"):
+            path, is_read = self._path_in(entry), entry.kind == "deny read"
+            if glob.has_magic(entry.value):
+                text = f"{'Read' if is_read else 'Edit'}(/{path})"
+                self._denied_globs.append(Rule.parse(text, self._anchors, restricts=True))
+            else:
+                (self._unreadable if is_read else self._unwritable).append(self._real(path))
+        for entry in entries("excluded command"):
+            text = f"Bash({entry.value}{'' if '*' in entry.value else ':*'})"
+            self.excluded.append(Rule.parse(text, self._anchors, restricts=True))
+
+    def _path_in(self, entry: Entry) -> Path:
+        """A path of sandbox.filesystem. Unlike in a rule, one slash makes it absolute."""
+        name = str(entry.value).removesuffix("/**")
+        if name.partition("/")[0] == "~":
+            return self.home / name[2:]
+        base = entry.source.parent if entry.is_users else entry.source.parent.parent
+        return Path("/", name.lstrip("/")) if name.startswith("/") else base / name
+
+    def set_mode_after_plan(self, mode: str) -> None:
+        if mode == "bypassPermissions" and (bans := self._project.entries("no bypass")):
+            raise SetupError(f"{bans[0].source} disables bypassPermissions. Choose another mode.")
+        self._chosen_mode, self._needs_journal = MODES[mode], False
+
+    @property
+    def _anchors(self) -> Anchors:
+        return Anchors(self.settings.cwd, self.home, self.settings.cwd, self.settings.alias)
+
+    def describe(self, call: ToolCall, names: tuple[str, ...], tool: Tool | None = None) -> Action:
+        return describe_call(call, names, self.settings.cwd, self.home, tool, self.settings.alias)
+
+    def rules(self, texts: Iterable[str], *, restricts: bool) -> list[Rule]:
+        single = (rule for text in texts for rule in split_rules(text))
+        return [Rule.parse(text, self._anchors, restricts=restricts) for text in single]
+
+    def readable_rules(self, texts: Iterable[str]) -> list[Rule]:
+        """Allow rules from an agent's or a command's file. One that is malformed allows nothing."""
+        rules = []
+        for text in texts:
+            try:
+                rules += self.rules([text], restricts=False)
+            except SetupError as error:
+                self._emit(Notice(str(error)))
+        return rules
+
+    async def allow_always(self, texts: tuple[str, ...]) -> None:
+        for text in texts:
+            self._add_rule(Entry("allow", text, self._project.local_path, is_users=False))
+        try:
+            await asyncio.to_thread(self._project.save_allow_rules, texts)
+        except SetupError as error:
+            self._emit(Notice(f"The rule holds for this session only. {error}"))
+
+    async def allow_host_always(self, host: str) -> None:
+        try:
+            await asyncio.to_thread(self._project.save_host, host)
+        except SetupError as error:
+            self._emit(Notice(f"The host is allowed for this session only. {error}"))
+
+    def _add_rule(self, entry: Entry) -> None:
+        cwd = self.settings.cwd if entry.is_users else entry.source.parent.parent
+        root = entry.source.parent if entry.is_users else cwd
+        anchors = Anchors(cwd, self.home, root, self.settings.alias)
+        try:
+            rule = Rule.parse(str(entry.value), anchors, restricts=entry.kind != "allow")
+        except SetupError as error:
+            if entry.kind != "allow":  # going on without it would be unsafe
+                raise SetupError(f"{entry.source}: {error}") from None
+            self._emit(Notice(f"{entry.source}: {error}"))
+        else:
+            {"deny": self.deny, "ask": self.ask, "allow": self.allow}[entry.kind].append(rule)
+
+    def _added_folder(self, name: str) -> Path:
+        folder = self._folder(name)
+        if not folder.is_dir():
+            raise SetupError(f"--add-dir: {folder} is not a folder. Make it, or check the name.")
+        return folder
+
+    def _folder(self, name: str) -> Path:
+        return self._real(self.settings.cwd / os.path.expanduser(name))
+
+    def _real(self, path: Path) -> Path:
+        return Path(self.settings.alias.resolve(str(path)))

@@ -1,0 +1,223 @@
+"""What is known of common programs: which only read, which launch others, which change files."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from itertools import pairwise
+
+from minikit.workspace.permissions.script import Command, Word
+
+# Each program that only reads, and the options with which it does more, or follows links.
+READERS = dict.fromkeys(
+    """basename cat cmp comm cut df dirname echo false head ls nl od pwd readlink realpath rev seq
+    sleep stat tac tail tr true uname which whoami cd""".split(),  # noqa: SIM905
+    "",
+) | {
+    "diff": "-r --recursive",
+    "du": "--files0-from",
+    "wc": "--files0-from",
+    "grep": "-R --dereference-recursive",
+    "rg": "-z -L --pre --hostname-bin --search-zip --follow",
+    "sort": "-o -T --output --compress-program --temporary-directory --files0-from",
+}
+FIND_ACTIONS = re.compile(r"-(exec|ok|delete|fprint|fls|follow|files0|L$|H$)")
+GIT_READERS = {
+    *("status", "log", "diff", "show", "blame", "rev-parse", "ls-files", "shortlog", "grep"),
+    *("check-ignore", "merge-base"),
+}
+GIT_LISTINGS = re.compile(
+    r"(branch( -[arv]+| --all| --list| --show-current)*|remote( -v)?|stash list"
+    r"|tag( (-l|--list)( [^-\s]\S*)*)?|remote get-url \w+|worktree list"
+    r"|config( --local| --global)? --get(-all)? \w\S*)"
+)
+# Not those, such as yarn and cargo, for which a file in the project can choose the program.
+VERSIONED = re.compile(r"python[\d.]*|pip3?|uv|node|npm|git|gcc|clang|make|java|ruby|perl|bash|jq")
+JQ_REACHES_OUT = re.compile(r"(?<![.\w])(env|ENV|import|include|modulemeta)\b")
+GIT_RISKY = "--output --ext-diff --textconv --no-index --show-signature --help --submodule"
+GIT_RISKY += " -O --open-files-in-pager"
+
+# A rule against reading a file has no quarrel with these, which show nothing of what is in it.
+SHOWS_NO_CONTENT = re.compile(
+    r"(basename|cd|dirname|du|find|ls|realpath|stat|test|git (check-ignore|ls-files|status))( |$)"
+)
+SHOWS_CONTENT = {
+    *(
+        "awk",
+        "base64",
+        "cat",
+        "cut",
+        "diff",
+        "egrep",
+        "fgrep",
+        "grep",
+        "head",
+        "jq",
+        "less",
+        "more",
+    ),
+    *("nl", "od", "paste", "rev", "rg", "sed", "sort", "strings", "tac", "tail", "uniq", "xxd"),
+}
+TAKES_NO_PATH = ("echo", "printf", "tr")
+# The options of grep and rg whose value may be the next word.
+SEARCH_OPTION = re.compile(
+    r"-\w*[ABCDMTdefgjmt]|--(regexp|file|include|exclude(-dir|-from)?|i?glob|type(-not|-add)?"
+    r"|(after-|before-)?context|max-\w+|ignore-file|directories|devices|label|sort|replace)"
+)
+
+HARMLESS_LAUNCHER = re.compile(r"timeout \d+[smh]? |time |nice |nohup ")
+HARMLESS_VARIABLE = re.compile(
+    r"(CI|LANG|LC_ALL|NODE_ENV|NO_COLOR|PYTHONUNBUFFERED|RUST_BACKTRACE|RUST_LOG|TZ)=[\w.:-]*"
+    r"|(GH_|GIT_)?PAGER=(cat)?"
+)
+COPIERS = ("cp", "install", "mv")
+FILE_CHANGERS = (*COPIERS, "chmod", "ln", "mkdir", "rm", "rmdir", "tee", "touch", "truncate")
+# For these, "always" covers the subcommand with any arguments.
+SUBCOMMANDS = re.compile(
+    r"((uv|poetry|pdm|pipenv) run |npx |bunx |(pnpm|bundle) exec )?([\w./-]*/)?"
+    r"(git (add|commit|switch)|(npm|pnpm|yarn|bun) (test|run \w[\w:-]*)"
+    r"|(python[\d.]* -m )?(pytest|unittest|mypy|ruff (check|format))"
+    r"|(cargo|go|dotnet) (build|test|check|vet|fmt|clippy)|jest|vitest|mocha|eslint|tsc|rspec"
+    r"|(gradlew?|mvnw?) (test|build|check|compile|verify))(?= |$)"
+)
+
+
+def core(command: Command) -> Command:
+    """The command without the variables and launchers that make no difference to a rule."""
+    assignments = tuple(a for a in command.assignments if not HARMLESS_VARIABLE.fullmatch(a))
+    words = command.words
+    while found := HARMLESS_LAUNCHER.match(spelling(words)):
+        words = words[len(found[0].split()) :]
+    return Command(assignments, words)
+
+
+def spelling(words: tuple[Word, ...]) -> str:
+    """The text that rules match. Quotes stay where they make a difference."""
+    return " ".join(shlex.quote(word.text) if _needs_quotes(word) else word.text for word in words)
+
+
+def _needs_quotes(word: Word) -> bool:
+    return word.known and not word.pattern and not re.fullmatch(r"[^\s*?\[$`'\"]+", word.text)
+
+
+def readings(command: Command) -> Iterator[tuple[Word, ...]]:
+    """Every command that this one might amount to, for a deny rule to look at."""
+    for words in command.launched():
+        program, rest = Word(os.path.basename(words[0].text).rstrip('"')), words[1:]
+        yield words
+        yield (program, *rest)
+        while program.text == "git" and rest and rest[0].text.startswith("-"):
+            rest = rest[2 if rest[0].text in ("-C", "-c", "--git-dir", "--work-tree") else 1 :]
+            yield (program, *rest)
+
+
+def only_reads(words: list[str]) -> bool:
+    program, *arguments = words
+    if arguments == ["--version"] and VERSIONED.fullmatch(program):
+        return True
+    match program:
+        case "printf":  # -v and %n set variables
+            return bool(arguments) and not re.search(r"^-|%[^a-zA-Z%]*[hjlLtz]*n", arguments[0])
+        case "jq":
+            reads_program = _uses(arguments, "-f -L --from-file --library-path --run-tests")
+            return not reads_program and not any(map(JQ_REACHES_OUT.search, arguments))
+        case "find":
+            return not any(map(FIND_ACTIONS.match, arguments))
+        case "sed":
+            is_listing = re.fullmatch(r"-n [\d,$]+p", " ".join(arguments[:2]))
+            return bool(is_listing) and not any(word.startswith("-") for word in arguments[2:])
+        case "date":
+            return all(word.startswith("+") or word == "-u" for word in arguments)
+        case "test":
+            return len(arguments) == 2 and arguments[0] in ("-d", "-e", "-f", "-s", "-x")
+        case "command":
+            return arguments[:1] == ["-v"]
+        case "uniq":  # a second operand is written to
+            return all(re.fullmatch(r"-[cdiu]+", word) for word in arguments)
+        case "git" if arguments[:1] == ["--no-pager"]:
+            return only_reads(["git", *arguments[1:]])
+        case "git" if arguments and arguments[0] in GIT_READERS:
+            return not _uses(arguments, GIT_RISKY) and not any("%G" in word for word in arguments)
+        case "git":
+            return bool(GIT_LISTINGS.fullmatch(" ".join(arguments)))
+    return program in READERS and not _uses(arguments, READERS[program])
+
+
+def searches_folders(words: list[str]) -> bool:
+    """Whether it would show the contents of files that it does not name."""
+    recursive = "-r -R -d --recursive --dereference-recursive --directories"
+    return (
+        words[0] == "rg"
+        or words[:2] == ["git", "grep"]
+        or (words[0] in ("grep", "egrep", "fgrep") and _uses(words[1:], recursive))
+    )
+
+
+def searched_paths(words: list[str]) -> list[str]:
+    """What a search is told to look through. With none, it looks through the current folder."""
+    arguments = words[2:] if words[0] == "git" else words[1:]
+    operands = [
+        word
+        for before, word in pairwise(["", *arguments])
+        if not word.startswith("-") and not SEARCH_OPTION.fullmatch(before)
+    ]
+    return operands if _uses(arguments, "-e -f --regexp --file") else operands[1:]
+
+
+def feeds_paths(words: list[str]) -> bool:
+    """Whether it gives what it launches the names of files, which its own words do not show."""
+    return "xargs" in words or (words[0] == "find" and any(map(FIND_ACTIONS.match, words)))
+
+
+def changes_files(words: list[str]) -> bool:
+    if words[0] in ("sed", "perl"):
+        return _uses(words[1:], "-i --in-place")
+    return words[0] in FILE_CHANGERS or (words[0] == "find" and "-delete" in words)
+
+
+def possible_paths(words: list[str]) -> Iterator[str]:
+    """Every part of the arguments that could name a file."""
+    program, *arguments = words
+    if program in TAKES_NO_PATH:
+        return
+    if words[:2] == ["git", "-C"] and len(words) > 3:
+        yield from (os.path.join(words[2], name) for name in possible_paths(["git", *words[3:]]))
+    if program == "cut":
+        arguments = [word for word in arguments if not word.startswith("-d")]
+    if program in ("grep", "rg") and not _uses(arguments, "-e -f --regexp --file --files"):
+        pattern = next((word for word in arguments if not word.startswith("-")), None)
+        if pattern is not None:
+            arguments.remove(pattern)
+    for word in arguments:
+        yield word
+        yield from re.split("[=:]", word)[1:]
+        if re.match(r"-\w", word):  # as in -f/etc/passwd
+            yield from (word[at:] for at in range(2, min(len(word), 12)))
+
+
+def changed_paths(words: list[str]) -> list[str]:
+    operands = [word for word in words[1:] if not word.startswith("-")]
+    if words[0] in COPIERS and _uses(words[1:], "-t --target-directory"):
+        return list(possible_paths(words))  # any of them may be the target
+    if words[0] in COPIERS and operands:
+        *sources, target = operands
+        inside = [os.path.join(target, os.path.basename(source)) for source in sources]
+        return [target, *inside, *(sources if words[0] == "mv" else [])]
+    if words[0] == "ln" and operands[1:]:
+        return operands[-1:]
+    if words[0] == "dd":
+        return [word.removeprefix("of=") for word in operands if word.startswith("of=")]
+    return operands if words[0] != "find" and changes_files(words) else []
+
+
+def _uses(arguments: list[str], options: str) -> bool:
+    """Short options may be run together, and long ones may be abbreviated."""
+    for option in options.split():
+        for word in arguments:
+            if option.startswith("--"):
+                name = word.partition("=")[0]
+                if len(name) > 2 and option.startswith(name):
+                    return True
+            elif re.match(rf"-\w*{option[1]}", word):
+                return True
+    return False

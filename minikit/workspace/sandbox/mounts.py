@@ -1,0 +1,181 @@
+"""Builds the file system that a command sees. It is part of the supervisor.
+
+Unlike Landlock, a mount stops chmod, and can protect or hide a path inside a writable folder.
+"""
+
+import os
+import struct
+
+from minikit.workspace.sandbox.kernel import CLONE_NEWNS, call
+
+MS_NOSUID, MS_REMOUNT, MS_REC, MS_PRIVATE = 2, 32, 1 << 14, 1 << 18
+AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
+OPEN_TREE_CLONE, MOVE_MOUNT_F_EMPTY_PATH = 1, 4
+READ_ONLY, NO_DEVICES = 1, 4
+
+DEVICES = [b"/dev/null", b"/dev/zero", b"/dev/full", b"/dev/random", b"/dev/urandom", b"/dev/tty"]
+DEVICE_LINKS = {
+    b"ptmx": b"pts/ptmx",
+    b"fd": b"/proc/self/fd",
+    b"stdin": b"/proc/self/fd/0",
+    b"stdout": b"/proc/self/fd/1",
+    b"stderr": b"/proc/self/fd/2",
+}
+
+# A layer is one of these kinds, the path whose contents it shows, and where it shows them.
+WRITABLE = "writable"
+DISCARDING = "discarding"  # takes writes and forgets them, or else is read-only
+VISIBLE = "visible"  # read-only
+PROTECTED = "protected"  # read-only, and shows what the layers before it put there
+EMPTY = "empty"  # a folder or a file with nothing in it
+UNREADABLE = "unreadable"  # as EMPTY, but opening a file fails
+AGAIN = "again"  # what the layers before it put at its source
+LINK = "link"  # a symbolic one, if nothing is there
+Layer = tuple[str, bytes, bytes]
+
+
+def enter_mount_namespace() -> None:
+    call("unshare", CLONE_NEWNS)
+    call("mount", None, b"/", None, MS_REC | MS_PRIVATE, None)  # or the host would see our mounts
+
+
+def mount_new(kind: bytes, target: bytes, options: bytes | None = None) -> None:
+    call("mount", kind, target, kind, MS_NOSUID, options)
+
+
+def prepare_store(store: bytes, overlays: list[tuple[bytes, bytes]]) -> list[bool]:
+    """Makes what all commands share. Says of each overlay whether it could be made."""
+    for name in (b"dev", b"dev/pts", b"shm", b"trial"):
+        os.makedirs(store + b"/" + name, exist_ok=True)
+    mount_new(b"tmpfs", store + b"/shm")
+    mount_new(b"tmpfs", store + b"/dev", b"mode=755")
+    for name in (b"pts", b"shm"):
+        os.mkdir(store + b"/dev/" + name)
+    mount_new(b"devpts", store + b"/dev/pts", b"newinstance,ptmxmode=0666")
+    for device in filter(os.path.exists, DEVICES):
+        _attach(_copy(device, READ_ONLY), store + device)  # root owns them, and could chmod them
+    for name, target in DEVICE_LINKS.items():
+        os.symlink(target, store + b"/dev/" + name)
+    return [_overlay(lower, folder) for lower, folder in overlays]
+
+
+def refresh(overlay: bytes) -> None:
+    """Has it forget the names that it has looked up, so that it shows what the user has changed."""
+    call("mount", None, overlay + b"/merged", None, MS_REMOUNT | MS_NOSUID, None)
+
+
+def arrange(layers: list[Layer], pinned: list[bytes], store: bytes) -> None:
+    """Everything is read-only but for what `layers`, outermost first, say."""
+    call("unshare", CLONE_NEWNS)
+    if any(kind == DISCARDING for kind, _, _ in layers):
+        mount_new(b"tmpfs", store + b"/trial")
+    held: list[int] = []
+    try:
+        _stack(layers, pinned, store, held)
+    finally:
+        for descriptor in held:
+            os.close(descriptor)
+
+
+def _stack(layers: list[Layer], pinned: list[bytes], store: bytes, held: list[int]) -> None:
+    """Adds to `held` the descriptors that it leaves open."""
+    # The sources are copied first, since one layer may cover the source of the next.
+    trees = []
+    for number, layer in enumerate(layers):
+        trees.append(tree := _source(layer, b"%s/trial/%d" % (store, number)))
+        if tree is not None:
+            held.append(tree)
+    for path in pinned:
+        # A mount point cannot be renamed. This one gets covered, so files can still move across.
+        _attach(_copy(path), path)
+    if (WRITABLE, b"/", b"/") not in layers:
+        _restrict(AT_FDCWD, b"/", READ_ONLY, AT_RECURSIVE)
+
+    to_seal = []  # once the mount points in them have been made
+    for (kind, source, target), tree in zip(layers, trees, strict=True):
+        if tree is not None:
+            _attach(os.dup(tree), target)
+        elif kind == AGAIN:
+            _attach(_copy(source), target)
+        elif kind == LINK:
+            if not os.path.lexists(target):
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                os.symlink(source, target)
+        elif not os.path.lexists(target):
+            continue  # an earlier layer hides it
+        elif kind == PROTECTED:
+            _attach(_copy(target, READ_ONLY), target)
+        elif os.path.isdir(target):
+            mount_new(b"tmpfs", target, b"mode=755")
+            held.append(folder := os.open(target, os.O_PATH))
+            to_seal.append(folder)
+        else:
+            _attach(_copy(b"/dev/null", READ_ONLY | NO_DEVICES * (kind == UNREADABLE)), target)
+    for folder in to_seal:
+        _restrict(folder, b"", READ_ONLY, AT_EMPTY_PATH)
+
+
+def _source(layer: Layer, spare_folder: bytes) -> int | None:
+    kind, source, target = layer
+    if kind not in (WRITABLE, DISCARDING, VISIBLE):
+        return None
+    if kind == DISCARDING and _overlay(source, spare_folder):
+        return _copy(spare_folder + b"/merged")
+    if kind == WRITABLE or target == b"/dev":  # which may need a mount point made in it
+        return _copy(source)
+    return _copy(source, READ_ONLY)
+
+
+def _overlay(lower: bytes, folder: bytes) -> bool:
+    """Shows `lower` at `folder`/merged, and keeps what is written there in `folder`."""
+    if not os.path.isdir(lower):
+        return False
+    try:
+        for name in (b"/upper", b"/work", b"/merged"):
+            os.makedirs(folder + name, exist_ok=True)
+        # By descriptor, since a comma or a colon in a name would be taken for syntax.
+        ends = [os.open(path, os.O_PATH) for path in (lower, folder + b"/upper", folder + b"/work")]
+        options = b"lowerdir=%s,upperdir=%s,workdir=%s" % tuple(
+            b"/proc/self/fd/%d" % end for end in ends
+        )
+        # Unless it is volatile, its end would flush the whole disk.
+        options += b",volatile,index=off" + b",userxattr" * bool(os.geteuid())
+        try:
+            mount_new(b"overlay", folder + b"/merged", options)
+        finally:
+            for end in ends:
+                os.close(end)
+    except OSError:
+        return False
+    return True
+
+
+def _copy(path: bytes, restrictions: int = 0) -> int:
+    flags = OPEN_TREE_CLONE | AT_RECURSIVE | AT_SYMLINK_NOFOLLOW | os.O_CLOEXEC
+    try:
+        tree = call("open_tree", AT_FDCWD, path, flags)
+    except OSError as error:
+        raise OSError(f"{os.fsdecode(path)}: {error}") from None
+    if restrictions:
+        _restrict(tree, b"", restrictions, AT_EMPTY_PATH | AT_RECURSIVE)
+    return tree
+
+
+def _restrict(start: int, path: bytes, restrictions: int, flags: int) -> None:
+    change = struct.pack("4Q", restrictions, 0, 0, 0)
+    call("mount_setattr", start, path, flags, change, len(change))
+
+
+def _attach(tree: int, target: bytes) -> None:
+    try:
+        if not os.path.lexists(target):
+            if os.path.isdir(tree):
+                os.makedirs(target, exist_ok=True)
+            else:
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                os.close(os.open(target, os.O_CREAT))
+        call("move_mount", tree, b"", AT_FDCWD, target, MOVE_MOUNT_F_EMPTY_PATH)
+    except OSError as error:
+        raise OSError(f"{os.fsdecode(target)}: {error}") from None
+    finally:
+        os.close(tree)

@@ -1,0 +1,213 @@
+"""One agent's secrets, kept up to date: keys, variables, `.env` files and denied files."""
+
+import asyncio
+import os
+import re
+import stat
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from minikit.common.boundary import Boundary
+from minikit.common.files import decode
+from minikit.common.git import Git, with_trusted_path
+from minikit.common.masks import MASK, Masks, Names, spelled
+from minikit.common.paths import repository_root
+from minikit.common.secrets import distinctive_lines, secrets_in_text, secrets_of_variable
+from minikit.config.project import Project
+from minikit.prompts import prompt
+from minikit.workspace.permissions.permissions import Permissions
+from minikit.workspace.secrets import search
+from typedefs import (
+    Block,
+    Blocked,
+    Event,
+    FromSubagent,
+    Message,
+    Notice,
+    Prompted,
+    Reminder,
+    ToolFinished,
+    UserCommand,
+    text_block,
+)
+
+if TYPE_CHECKING:
+    from minikit.workspace.sandbox.matches import Matcher
+
+T = TypeVar("T")
+
+MAX_FILES = 100  # of each kind
+MAX_SECRETS = 500  # values, and as many lines, since each is looked for in every text
+SETTLED_NANOSECONDS = 50_000_000  # what changed this lately may change again in the same tick
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a file holds or has held. An old secret stays known, since a diff may show it."""
+
+    values: dict[str, str] = field(default_factory=dict)
+    lines: dict[str, str] = field(default_factory=dict)  # only of a denied file
+
+
+class KnownSecrets(Masks):
+    """Until `find` has searched the project, it knows only the `.env` files at the top."""
+
+    def __init__(
+        self,
+        project: Project,
+        permissions: Permissions,
+        commands_environ: Names,
+        boundary: Boundary,
+    ) -> None:
+        self.settings = settings = project.settings
+        keys: dict[str, str] = {}
+        for variables in (*project.variables_named, settings.environ):
+            keys |= settings.secrets_in(variables)
+        super().__init__(keys, settings.environ)
+        self._permissions = permissions
+        self._commands_environ = commands_environ  # settings files and hooks add to it
+        self.boundary = boundary
+        self._variables: dict[tuple[str, str], Names] = {}  # the secrets of each name and value
+        # The search runs in a thread, so these are only ever added to or replaced whole.
+        self._files: dict[str, Contents] = {}
+        self._versions: dict[str, object] = {}  # of the files and folders, when last read
+        self._denied: set[str] = set()
+        self._tracked: dict[str, Git] = {}
+        self._is_common: dict[str, bool] = {}  # for each denied line that has turned up
+        self._matcher: tuple[tuple[str, ...], Matcher] | None = None
+        self._search: asyncio.Task[None] | None = None
+
+    def begin_run(self) -> None:
+        if self._search and self._search.done():
+            self._search = None
+
+    async def find(self) -> None:
+        """Search the project, once a run."""
+        self._search = self._search or asyncio.create_task(self.boundary.to_thread(self._find))
+        await asyncio.shield(self._search)
+
+    async def screen(self, value: T) -> T:
+        """As `hide`, but it spares a denied file's line that other tracked files have too."""
+        await self.find()
+        if lines := [line for line in self._lines() if line not in self._is_common]:
+            text = str(value)
+            if seen := [line for line in lines if line in text or repr(line)[1:-1] in text]:
+                common = await self.boundary.to_thread(self._common_among, seen)
+                self._is_common |= {line: line in common for line in seen}
+        return self.hide(value)
+
+    def in_event(self, event: Event) -> Event:
+        """The model's words stay. So do questions, or a command could be approved unseen."""
+        if isinstance(event, FromSubagent):
+            return replace(event, event=self.in_event(event.event))
+        quotes = isinstance(
+            event, Prompted | Reminder | Notice | Blocked | ToolFinished | UserCommand
+        )
+        return self.hide(event) if quotes else event
+
+    @staticmethod
+    def explain_masks(messages: list[Message]) -> list[Block]:
+        """A note on what a mask is, if the last message holds the first that the model sees."""
+        if not re.search(MASK, str(messages[-1].content)):
+            return []
+        note = text_block(prompt("secrets/explanation"))
+        return [] if any(note in message.content for message in messages) else [note]
+
+    def known(self) -> Names:
+        """It looks at each file again, so that a value is known as soon as it is written."""
+        self._read_changes()
+        private = set(self._files) - (self._tracked.keys() - self._denied)
+        known = self._lines() | _merged(self._files[path].values for path in sorted(private))
+        for pair in (*self._commands_environ.items(), *self.settings.environ.items()):
+            if pair not in self._variables:
+                is_passed = pair[0] in self.settings.pass_env
+                self._variables[pair] = spelled(secrets_of_variable(*pair, is_passed))
+            known |= self._variables[pair]
+        return known | self._keys
+
+    def _lines(self) -> dict[str, str]:
+        lines = _merged(contents.lines for contents in list(self._files.values()))
+        return {line: name for line, name in lines.items() if not self._is_common.get(line)}
+
+    def _read_changes(self) -> None:
+        beside = {os.path.dirname(path) for path in list(self._files)}
+        for folder in beside.union(map(str, self._permissions.folders)):
+            with suppress(OSError):
+                if self._has_changed(folder, os.stat(folder)):
+                    for name in filter(search.is_env_file, os.listdir(folder)):
+                        self._files.setdefault(os.path.join(folder, name), Contents())
+        for path in list(self._files):
+            self._read(path)
+
+    def _read(self, path: str) -> None:
+        with suppress(OSError):
+            status = os.stat(path)
+            is_small = stat.S_ISREG(status.st_mode) and status.st_size <= search.MAX_BYTES
+            if is_small and self._has_changed(path, status):
+                self._add(path, decode(self.boundary.call(Path(path).read_bytes), "replace"))
+
+    def _has_changed(self, path: str, status: os.stat_result) -> bool:
+        version = (status.st_ino, status.st_ctime_ns, path in self._denied)
+        is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NANOSECONDS
+        last, self._versions[path] = self._versions.get(path), version if is_settled else None
+        return version != last
+
+    def _add(self, path: str, text: str) -> None:
+        if "\0" in text:
+            return
+        name = os.path.basename(path)
+        if path.endswith("/.git/config"):  # where a branch's name can look like a secret
+            text = "\n".join(re.findall(r"(?im)://[^\s/]+@|^\s*extraheader\b.*", text))
+        values = spelled(secrets_in_text(text, name))
+        lines = dict.fromkeys(distinctive_lines(text) if path in self._denied else (), name)
+        old = self._files.get(path, Contents())
+        self._files[path] = Contents(old.values | values, old.lines | lines)
+
+    def _find(self) -> None:
+        found = (entry.path for entry in search.files_in(self._permissions.folders))
+        env_files = (path for path in found if search.is_env_file(path.rpartition("/")[2]))
+        self._denied = self._denied.union(self._denied_files()[:MAX_FILES])
+        paths = sorted(self._denied.union(islice(env_files, MAX_FILES)))
+        earlier, self._tracked = self._tracked, search.tracked(paths, self._git_environ)
+        for path in paths:
+            self._read(path)
+        for root in filter(None, map(repository_root, self._permissions.folders)):
+            self._read(f"{root}/.git/config")  # a remote's address may hold a token
+        for path in (self._denied & self._tracked.keys()) - earlier.keys():
+            self._add(path, search.committed_text(path, self._tracked[path]))
+
+    def _denied_files(self) -> list[str]:
+        confinement = self._permissions.confinement()
+        # `deny_read` keeps agents apart, or an eval from its solution. Their text is no secret.
+        apart = (self.settings.cwd / os.path.expanduser(name) for name in self.settings.deny_read)
+        paths = set(map(str, set(confinement.unreadable) - {path.resolve() for path in apart}))
+        if patterns := confinement.unreadable_patterns:
+            from minikit.workspace.sandbox.matches import Matcher
+
+            if not self._matcher or self._matcher[0] != patterns:
+                self._matcher = (patterns, Matcher(patterns))
+            paths |= self._matcher[1].find(list(map(str, self._permissions.folders)))
+        nearest = sorted(paths, key=lambda path: (path.count("/"), path))[:MAX_FILES]
+        return search.smallest(file for path in nearest for file in search.files_denied(path))
+
+    def _common_among(self, lines: list[str]) -> set[str]:
+        common = set()
+        for root in set(map(repository_root, self._permissions.folders)):
+            if git := root and Git.at(root, self._git_environ):
+                common |= search.lines_elsewhere(lines, git, but=self._denied)
+        return common
+
+    @property
+    def _git_environ(self) -> dict[str, str]:
+        return with_trusted_path(self.settings.environ, self._permissions.folders)
+
+
+def _merged(of_files: Iterable[Names]) -> dict[str, str]:
+    """The files with the fewest go first, so that a table of data cannot crowd out a key."""
+    pairs = (pair for names in sorted(of_files, key=len) for pair in names.items())
+    return dict(islice(pairs, MAX_SECRETS))

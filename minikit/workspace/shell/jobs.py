@@ -1,0 +1,134 @@
+"""A running command, and a bounded record of what it prints."""
+
+import asyncio
+import codecs
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, BinaryIO
+
+from minikit.prompts import prompt
+from minikit.workspace.sandbox.confinement import Part
+
+if TYPE_CHECKING:
+    from minikit.workspace.sandbox.connection import Command
+    from minikit.workspace.sandbox.layout import Layout
+
+KEPT_BYTES = 14_500  # of the head, and of the tail: with the notes, under 30,000 characters
+TAIL_BYTES = 400
+MAX_SAVED_BYTES = 32 * 1024**2
+FEED_BYTES = 8192
+FEED_SECONDS = 0.1
+READ_BYTES = 1024**2  # at least what a pipe holds
+
+
+class Output:
+    """The head and tail of what was printed since the last `take`. The rest goes to a file."""
+
+    def __init__(self, new_file: Callable[[], BinaryIO]) -> None:
+        self._new_file = new_file
+        self._kept = bytearray()  # at most twice KEPT_BYTES
+        self._size = 0
+        self._file: BinaryIO | None = None
+
+    def add(self, data: bytes) -> None:
+        self._kept += data
+        self._size += len(data)
+        if self._size > 2 * KEPT_BYTES:
+            with suppress(OSError):  # with a full disk, the head and tail still serve
+                self._save(data)
+            del self._kept[KEPT_BYTES:-KEPT_BYTES]
+
+    def _save(self, data: bytes) -> None:
+        if self._file is None:
+            self._file = self._new_file()
+            data = bytes(self._kept)
+        self._file.write(data[: max(MAX_SAVED_BYTES - self._file.tell(), 0)])
+
+    def tail(self, size: int = TAIL_BYTES) -> str:
+        return self._kept[-size:].decode("utf-8", "replace")
+
+    def take(self) -> str:
+        kept, cut = bytes(self._kept), self._size - len(self._kept)
+        if cut:
+            note = prompt("shell/output_cut", count=f"{cut:,}")
+            if self._file:
+                saved = f"{self._file.tell():,}"
+                note += " " + prompt("shell/output_saved", count=saved, path=self._file.name)
+            kept = kept[:KEPT_BYTES] + os.fsencode(f"\n[{note}]\n") + kept[KEPT_BYTES:]
+        self.close()
+        self._kept, self._size = bytearray(), 0
+        return kept.decode("utf-8", "replace").rstrip()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+
+class Feed:
+    """Passes a command's output on as it comes, a few times a second. Of a flood, only the end."""
+
+    def __init__(self, listener: Callable[[str], None]) -> None:
+        self._listener = listener
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unsent = b""
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, data: bytes) -> None:
+        self._unsent = (self._unsent + data[-FEED_BYTES:])[-FEED_BYTES:]
+        self._timer = self._timer or asyncio.get_running_loop().call_later(FEED_SECONDS, self.flush)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        text, self._unsent, self._timer = self._decoder.decode(self._unsent), b"", None
+        if text:
+            self._listener(text)
+
+
+class Job:
+    """A command and its pipe. The pipe is drained for as long as any child holds it."""
+
+    def __init__(
+        self, process: "asyncio.subprocess.Process | Command", pipe: int, output: Output
+    ) -> None:
+        self.process = process
+        self.output = output
+        self.layout: Layout | None = None  # set if it is confined
+        self.parts: list[Part] = []  # of its line, up to itself
+        self.is_end_known = False  # to the model
+        self.feed: Feed | None = None  # set while somebody watches
+        self.pipe: int | None = pipe
+        os.set_blocking(pipe, False)
+        asyncio.get_running_loop().add_reader(pipe, self.drain)
+
+    def drain(self) -> None:
+        if self.pipe is None:
+            return
+        try:
+            data = os.read(self.pipe, READ_BYTES)
+        except BlockingIOError:
+            return
+        if not data:
+            self.close_pipe()
+            return
+        self.output.add(data)
+        if self.feed:
+            self.feed.add(data)
+
+    def end_feed(self) -> None:
+        self.drain()
+        if self.feed:
+            self.feed.flush()
+        self.feed = None
+
+    def take_output(self) -> str:
+        self.drain()
+        return self.output.take()
+
+    def close_pipe(self) -> None:
+        if self.pipe is not None:
+            asyncio.get_running_loop().remove_reader(self.pipe)
+            os.close(self.pipe)
+            self.pipe = None

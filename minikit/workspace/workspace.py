@@ -1,0 +1,195 @@
+"""The one way to the project's files and commands: authorize, checkpoint, run and undo."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from pathlib import Path
+
+from minikit.common import own_path
+from minikit.common.boundary import UNBOUNDED, Boundary
+from minikit.config.project import Project
+from minikit.config.settings import Settings
+from minikit.config.trust import Trust
+from minikit.mcp.callbacks import BashCallback, JobCallback
+from minikit.mcp.handles import Route
+from minikit.workspace.network import Network
+from minikit.workspace.permissions.gate import Approver, Gate, Permit
+from minikit.workspace.permissions.permissions import Permissions
+from minikit.workspace.permissions.proposal import Proposal, Toolset
+from minikit.workspace.secrets.calls import UnmaskingRoute
+from minikit.workspace.secrets.known import KnownSecrets
+from minikit.workspace.shell.shell import Shell
+from minikit.workspace.shell.variables import Variables
+from minikit.workspace.undo.history import Undone
+from minikit.workspace.undo.tracker import Checkpoint, Tracker
+from typedefs import (
+    Ask,
+    Blocked,
+    Changes,
+    CommandStarted,
+    Emit,
+    Json,
+    Notice,
+    SetupError,
+    Tool,
+    ToolCall,
+    ToolProgress,
+    ToolResult,
+)
+
+__all__ = ["Permit", "Proposal", "Toolset", "Undone", "Workspace"]
+
+OnInterrupt = Callable[[ToolResult], None]  # is given what a command had printed
+
+
+class Workspace:
+    """Making one starts nothing, and the project's settings files count only after `open`."""
+
+    def __init__(
+        self, settings: Settings, emit: Emit, ask: Ask, is_attended: bool, transcripts: Path
+    ) -> None:
+        self._settings = settings
+        self._emit = emit
+        self.boundary = boundary = _boundary_for(settings)
+        trust = Trust(settings, ask if is_attended else None, emit)
+        self.project = Project(settings, trust, emit, boundary)
+        self.permissions = Permissions(self.project, emit, is_attended)
+        self.approver = Approver(self.permissions, ask)
+        self.tracker = Tracker(settings, emit, boundary, transcripts)
+        environ = settings.without_keys(settings.environ)
+        may_reach = self.approver.may_reach if is_attended else None
+        self._network = Network(settings.allow_host, environ, may_reach, emit, settings.confine)
+        self.shell = Shell(
+            settings.cwd,
+            environ,
+            emit=emit,
+            network=self._network,
+            boundary=boundary,
+            journal=self.tracker.journal,
+            alias=settings.alias,
+            ask=self.approver.may_go_on,
+        )
+        self.gate = Gate(self.permissions, self.shell, self.approver, boundary)
+        self.secrets = KnownSecrets(self.project, self.permissions, self.shell.environ, boundary)
+
+    # --- From start to close ---
+
+    async def open(self) -> None:
+        """Ask whether the project is trusted, and apply its settings."""
+        await self.project.ask_for_trust()
+        self.permissions.take_effect()
+        for entry in self.project.entries("host"):
+            try:
+                self._network.allow(entry.value)
+            except SetupError as error:
+                self._emit(Notice(f"{entry.source}: {error}"))
+        self.shell.environ.update(self._settings.without_keys(self.project.env))
+        self.shell.variables = Variables.of(self.project)
+
+    async def require_sandbox(self) -> None:
+        """Where the user insists on one, find out now whether it works."""
+        if self._settings.confine:
+            await self.shell.require_full_sandbox()
+        if self.permissions.sandbox and not await self.gate.has_sandbox():
+            problem = "needs bubblewrap or Landlock, and neither works here. See --doctor"
+            if self._settings.sandbox:
+                raise SetupError(f"--sandbox {problem}, or leave the flag out to be asked instead.")
+            self._emit(Notice(f"The sandbox that a settings file turns on {problem}."))
+
+    async def take_originals_path(self) -> bool:
+        """Whether a copy can have its original's path. If not, it must not refer to that path."""
+        from minikit.workspace.copies import require_no_reference
+
+        alias = self._settings.alias
+        lacks_mounts = await self.gate.has_sandbox() and not self.shell.has_namespaces
+        launcher = () if lacks_mounts else await asyncio.to_thread(own_path.launcher, *alias)
+        if launcher:
+            return True
+        await asyncio.to_thread(require_no_reference, alias)
+        return False
+
+    def begin_run(self) -> None:
+        self.permissions.turn_rules = []
+        self.tracker.begin_run()
+        self.secrets.begin_run()
+
+    async def end_run(self) -> Changes:
+        changes = await self.tracker.end_run()
+        await self._network.withdraw_questions()  # or one would take the next prompt as its answer
+        return changes
+
+    async def close(self) -> None:
+        await self._network.withdraw_questions()
+        await self.shell.close()
+        await self.tracker.close()
+
+    # --- One call ---
+
+    async def locate(self, call: ToolCall, route: Route) -> ToolCall:
+        """Commands have their own /tmp and home. This points a file tool at the same files."""
+        return await self.gate.located(call, route)
+
+    async def authorize(self, proposal: Proposal, emit: Emit) -> Permit:
+        """Apply the rules and the mode, and ask the user if they leave it open."""
+        await self.secrets.find()  # now, since the call may move or delete their files
+        route = UnmaskingRoute.of(proposal.route, self.secrets)
+        if refusal := await route.refusal(proposal.call.input):
+            return Permit(refusal)
+        return await self.gate.decide(replace(proposal, route=route), emit)
+
+    def checkpoint(self, tool: Tool, permit: Permit) -> AbstractAsyncContextManager[Checkpoint]:
+        """What is changed inside the block can be undone."""
+        return self.tracker.checkpoint(tool, permit)
+
+    async def call(self, route: Route, call: ToolCall, state: Json) -> ToolResult:
+        """Call the tool, with each mask in its arguments turned back into the secret."""
+        return await UnmaskingRoute.of(route, self.secrets).call(call.input, state)
+
+    async def run(
+        self, call: ToolCall, permit: Permit, bash: BashCallback, emit: Emit, keep: OnInterrupt
+    ) -> ToolResult:
+        """Run the model's command, in the sandbox or outside it as the permit says."""
+        emit(CommandStarted(bash.command, call.id))
+        with self.secrets.streaming(lambda text: emit(ToolProgress(call.id, text))) as show:
+            result = await self.shell.run(
+                permit.parts or bash.command,
+                bash.timeout,
+                bash.background,
+                on_output=show,
+                on_interrupt=keep,
+            )
+        return self._telling_of_stops(call, result, emit)
+
+    async def check_job(self, call: ToolCall, job: JobCallback, emit: Emit) -> ToolResult:
+        result = await self.shell.check_job(job.job, job.stop, job.wait)
+        return self._telling_of_stops(call, result, emit)
+
+    def _telling_of_stops(self, call: ToolCall, result: ToolResult, emit: Emit) -> ToolResult:
+        """The user hears of what the sandbox stopped, and of the flag that would allow it."""
+        if reason := self.shell.stopped(result):
+            emit(Blocked(reason, call))
+        return result
+
+    async def run_for_user(self, command: str, seconds: float, keep: OnInterrupt) -> ToolResult:
+        """The user's own command asks nothing, and only a confined agent sandboxes it."""
+        confinement = None
+        if self._settings.confine:
+            confinement = replace(self.permissions.confinement(), is_trial=False, is_recorded=False)
+        with self.secrets.streaming(lambda text: self._emit(ToolProgress("", text))) as show:
+            result = await self.shell.run(
+                command, seconds, confinement=confinement, on_output=show, on_interrupt=keep
+            )
+        return await self.secrets.screen(result)
+
+    async def undo(self) -> Undone:
+        """Take back the last turn. Files and conversation go back together, or neither does."""
+        return await self.tracker.undo()
+
+
+def _boundary_for(settings: Settings) -> Boundary:
+    if not settings.confine:
+        return UNBOUNDED
+    from minikit.workspace.sandbox.boundary import LandlockBoundary  # it loads ctypes
+
+    return LandlockBoundary.of(settings)
