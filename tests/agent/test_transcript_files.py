@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from harness import ROOT
 from minikit.host.transcript.writer import Transcript
+from minikit.workspace.undo.history import Turn
 from typedefs import Message, Prompted, SetupError, ToolResult, Usage, text_block, text_of
 
 
@@ -212,7 +213,7 @@ def test_the_user_is_told_once_of_history_that_is_left_out(cli, model, fork):
 def test_what_undo_took_back_stays_out_without_a_notice(tmp_path, lines, tip, expected):
     path = tmp_path / "t.jsonl"
     transcript, _ = load(path, encode(lines))
-    transcript.rewind(tip, transcript.as_it_was(tip), plan_mode=False)
+    transcript.prepare_rewind(Turn(tip))()
     transcript.close()
     again, repairs = load(path, path.read_bytes())
     assert (outline(again), repairs) == (expected, [])
