@@ -1,11 +1,12 @@
 """Stands in for the prompt while the program loads. It imports almost nothing."""
 
+import _thread  # noqa: PLC2701  # `threading` would delay the prompt by a tenth
 import os
 import select
 import termios
-import threading
 
 BRACKET_PASTES, PLAIN_PASTES, CLEAR_LINE = b"\x1b[?2004h", b"\x1b[?2004l", b"\r\x1b[K"
+CTRL_C, SIGINT = b"\x03", 2
 
 
 class EarlyLine:
@@ -16,16 +17,16 @@ class EarlyLine:
         self._modes: list[
             int | list[bytes | int]
         ] = []  # the terminal's own, while the line is shown
-        self._reading = threading.Lock()
+        self._reading = _thread.allocate_lock()
 
     def show(self) -> None:
         self._modes, modes = termios.tcgetattr(0), termios.tcgetattr(0)
         modes[0] &= ~termios.ICRNL
-        modes[3] &= ~(termios.ICANON | termios.ECHO)
+        modes[3] &= ~(termios.ICANON | termios.ECHO | termios.ISIG)
         modes[6][termios.VMIN] = 1
         termios.tcsetattr(0, termios.TCSANOW, modes)
         os.write(1, BRACKET_PASTES + b"> ")
-        threading.Thread(target=self._echo, daemon=True).start()
+        _thread.start_new_thread(self._echo, ())
 
     def close(self) -> bytes:
         """Erase the line, put the terminal back as it was, and give what was typed."""
@@ -45,7 +46,10 @@ class EarlyLine:
                 with self._reading:
                     if not self._modes or not (keys := os.read(0, 65536)):
                         return
-                    self._typed += keys
+                    if CTRL_C in keys and not _last_line(self._typed):
+                        os.kill(os.getpid(), SIGINT)
+                    else:
+                        self._typed += keys
                     os.write(1, CLEAR_LINE + b"> " + _last_line(self._typed).encode())
         except OSError:
             pass  # the terminal has gone
@@ -59,6 +63,8 @@ def _last_line(typed: bytes) -> str:
             is_in_code = key in "\x1b[O;" or key.isdigit()
         elif key in "\x7f\b":
             line = line[:-1]
+        elif key in "\x03\x15":  # Ctrl-C and Ctrl-U
+            line = ""
         else:
             line += key if key.isprintable() else " "
     columns = os.get_terminal_size(1).columns or 80

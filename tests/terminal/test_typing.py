@@ -221,3 +221,45 @@ def test_the_editor_gets_the_terminal_and_history_keeps_no_key(cli, model):
     history = cli.home / ".local/state/mini-agent/history.jsonl"
     assert "and ended" in history.read_text() and KEY not in history.read_text()
     assert history.stat().st_mode & 0o777 == 0o600
+
+
+SLOW_IMPORT = """
+import os, sys, time
+
+def wait(event, arguments):
+    while event == "import" and arguments[0] == "mini_agent" and not os.path.exists("go"):
+        time.sleep(0.01)
+
+sys.addaudithook(wait)
+"""
+
+
+@pytest.fixture
+def loading(cli):
+    """A window whose program cannot finish loading until the file `go` is made."""
+    cli.write("~/site/sitecustomize.py", SLOW_IMPORT)
+    cli.env["PYTHONPATH"] = str(cli.home / "site")
+    window = Window(cli)
+    window.see(">")
+    return window
+
+
+def test_keys_typed_while_it_loads_are_shown_and_kept(cli, model, loading):
+    model.fallback = lambda seen: "Noted."
+    long = "".join(f"line {number} é\n" for number in range(1000))
+    loading.type("helo\x7flo wörld")
+    loading.see("> hello wörld")
+    loading.type(f" {pasted(long)} end")
+    loading.see("line 999 é  end")
+    cli.write("go", "")
+    loading.see("Ctrl-D leaves")
+    loading.type("!\r")
+    loading.see("Noted.")
+    loading.leave()
+    assert cli.last.words == [f"hello wörld {long} end!"]
+    assert loading.text.count("hello wörld") == 1
+
+
+def test_ctrl_c_while_it_loads_leaves_the_terminal_as_it_was(loading):
+    loading.child.sendintr()
+    assert loading.ended() == 130
