@@ -35,9 +35,9 @@ from minikit.common.text import clip
 from minikit.config.settings import Settings
 from minikit.host import commands
 from minikit.host.commands import Command
-from minikit.host.context.compaction import Compactor, ContextUse, SizeEstimate, context_use
+from minikit.host.compaction import Compactor, ContextUse, SizeEstimate, context_use
 from minikit.host.conversation import Conversation
-from minikit.host.hooks.dispatch import Hooks
+from minikit.host.hooks import Hooks
 from minikit.host.limits import Budget, Repeats
 from minikit.host.options import Functions, Options
 from minikit.host.parts import Parts

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from minikit.host.context.compaction import SizeEstimate
-from minikit.host.hooks.dispatch import Hooks
+from minikit.host.compaction import SizeEstimate
+from minikit.host.hooks import Hooks
 from minikit.host.parts import Parts
 from minikit.host.transcript import stored
-from minikit.host.transcript.waiting import Waiting
+from minikit.host.transcript.pending import Waiting
 from minikit.host.transcript.writer import Transcript
 from minikit.models.model import Model
 from minikit.prompts import prompt

@@ -8,9 +8,8 @@ from typing import Any
 
 from minikit.common.boundary import Boundary
 from minikit.config.settings import Settings, load_settings, tracing_for
-from minikit.host.ending import Ending
-from minikit.host.hooks.command_hooks import CommandHooks
-from minikit.host.limits import Ledger
+from minikit.host.command_hooks import CommandHooks
+from minikit.host.limits import Ending, Ledger
 from minikit.host.model_choice import Models
 from minikit.host.options import Options
 from minikit.host.runs import Questions, Runs

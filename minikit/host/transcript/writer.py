@@ -15,9 +15,8 @@ from typing import BinaryIO
 from minikit import __version__
 from minikit.common.masks import Masks
 from minikit.common.text import without_surrogates
-from minikit.host.context.clipping import capped_content
 from minikit.host.transcript.branches import branch_ending_at, current_branch, parse_line
-from minikit.host.transcript.messages import EXTRA_FIELD, MessageLog
+from minikit.host.transcript.messages import EXTRA_FIELD, MessageLog, capped_content
 from minikit.host.transcript.turns import turns_in
 from minikit.prompts import prompt
 from minikit.workspace.undo.history import Turn

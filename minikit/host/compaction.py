@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from minikit.common.text import clip
-from minikit.host.context.clipping import capped_content, without_old_output
-from minikit.host.hooks.dispatch import Hooks
+from minikit.host.hooks import Hooks
 from minikit.host.transcript import pending
+from minikit.host.transcript.messages import capped_content, without_old_output
 from minikit.host.transcript.writer import Transcript
 from minikit.mcp.handles import Route
 from minikit.models.model import Model

@@ -1,1 +1,0 @@
-"""Keeps a conversation inside the model's window."""

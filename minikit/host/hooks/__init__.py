@@ -1,1 +1,0 @@
-"""Tells servers and command hooks of events, and combines what they answer."""
