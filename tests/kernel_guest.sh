@@ -10,7 +10,7 @@ ip link set lo up
 
 mapfile -t files < <(grep . /chosen-tests)
 ((${#files[@]})) || files=(tests/agent/test_{private_home,confining,sandbox,undo_journal}.py)
-abi=$(.venv/bin/python -c 'from minikit.host.shell.sandbox import backends
+abi=$(.venv/bin/python -c 'from minikit.workspace.sandbox import backends
 print(backends.landlock_abi())')
 imitated="older or -abi- or bubblewrap-alone"
 core="(not slow or private_home or confining) and not (namespaces_are_off or $imitated)"

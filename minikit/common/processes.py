@@ -9,6 +9,7 @@ import sys
 import tempfile
 from asyncio.subprocess import Process
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from minikit.common.watchdog import GRACE_SECONDS, POLL_SECONDS, SIGTERM, ProcessTree
@@ -62,6 +63,22 @@ def nameless_file(data: bytes) -> int:
 def _code_of(module: str) -> object:
     spec: Any = importlib.util.find_spec(module)
     return spec.loader.get_code(module)
+
+
+@lru_cache(64)
+def own_path_launcher(original: str, copy: str) -> tuple[str, ...]:
+    """What goes before a command to give a copy its original's path, if anything can. It blocks."""
+    if original == copy or not os.path.isdir(original):
+        return ()
+    script = os.path.join(os.path.dirname(__file__), "kernel.py")
+    python = (sys.executable, "-I", "-S", script, original, copy)
+    # AppArmor may allow bubblewrap what it does not allow Python.
+    mounts = ("--dev-bind", "/", "/", "--bind", copy, original)
+    for words in (python, ("/usr/bin/bwrap", *mounts, "--chdir", original)):
+        with suppress(FileNotFoundError, subprocess.CalledProcessError):
+            subprocess.run([*words, "/bin/sh", "-c", ":"], env={}, capture_output=True, check=True)
+            return words
+    return ()
 
 
 async def end_sessions(leaders: list[Process]) -> None:

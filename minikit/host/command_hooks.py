@@ -9,8 +9,7 @@ from contextlib import nullcontext, suppress
 from typing import IO
 from urllib.parse import unquote
 
-from minikit.common import own_path
-from minikit.common.processes import end_sessions
+from minikit.common.processes import end_sessions, own_path_launcher
 from minikit.common.text import clip
 from minikit.config.project import CommandHook
 from minikit.config.schema import AnyText, Fault, PositiveAmount, checked
@@ -190,7 +189,7 @@ async def _shell(
         stdin.write(text.encode() + b"\n")
         stdin.seek(0)
         process = await asyncio.create_subprocess_exec(
-            *own_path.launcher(*settings.alias),
+            *own_path_launcher(*settings.alias),
             *("/bin/sh", "-c", command),
             stdin=stdin,
             stdout=stdout,

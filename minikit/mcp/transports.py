@@ -20,8 +20,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
-from minikit.common import own_path
-from minikit.common.processes import end_sessions
+from minikit.common.processes import end_sessions, own_path_launcher
 from minikit.common.secrets import Secrets
 from minikit.common.text import without_surrogates
 from minikit.config.servers import ServerSpec
@@ -66,7 +65,7 @@ class StdioTransport:
         self._env = settings.without_keys(settings.environ) | spec.env
         self._spec = spec
         self._cwd = settings.cwd
-        self._command = [*own_path.launcher(*settings.alias), *spec.command]
+        self._command = [*own_path_launcher(*settings.alias), *spec.command]
         self._pipes: _Pipes | None = None
         self._has_spoken = False
 

@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from minikit.common import own_path
 from minikit.common.boundary import UNBOUNDED, Boundary
+from minikit.common.processes import own_path_launcher
 from minikit.config.project import Project
 from minikit.config.settings import Settings
 from minikit.config.trust import Trust
@@ -17,10 +17,10 @@ from minikit.workspace.network import Network
 from minikit.workspace.permissions.gate import Approver, Gate, Permit
 from minikit.workspace.permissions.permissions import Permissions
 from minikit.workspace.permissions.proposal import Proposal, Toolset
+from minikit.workspace.sandbox.confinement import NO_FULL_SANDBOX
 from minikit.workspace.secrets.calls import UnmaskingRoute
 from minikit.workspace.secrets.known import KnownSecrets
 from minikit.workspace.shell.shell import Shell
-from minikit.workspace.shell.variables import Variables
 from minikit.workspace.undo.history import Undone
 from minikit.workspace.undo.tracker import Checkpoint, Tracker
 from typedefs import (
@@ -84,13 +84,14 @@ class Workspace:
                 self._network.allow(entry.value)
             except SetupError as error:
                 self._emit(Notice(f"{entry.source}: {error}"))
-        self.shell.environ.update(self._settings.without_keys(self.project.env))
-        self.shell.variables = Variables.of(self.project)
+        self.shell.take_variables(self.project)
 
     async def require_sandbox(self) -> None:
         """Where the user insists on one, find out now whether it works."""
-        if self._settings.confine:
-            await self.shell.require_full_sandbox()
+        if self._settings.confine and not (
+            await self.shell.sandbox() and self.shell.has_namespaces
+        ):
+            raise SetupError(NO_FULL_SANDBOX)
         if self.permissions.sandbox and not await self.gate.has_sandbox():
             problem = "needs bubblewrap or Landlock, and neither works here. See --doctor"
             if self._settings.sandbox:
@@ -103,7 +104,7 @@ class Workspace:
 
         alias = self._settings.alias
         lacks_mounts = await self.gate.has_sandbox() and not self.shell.has_namespaces
-        launcher = () if lacks_mounts else await asyncio.to_thread(own_path.launcher, *alias)
+        launcher = () if lacks_mounts else await asyncio.to_thread(own_path_launcher, *alias)
         if launcher:
             return True
         await asyncio.to_thread(require_no_reference, alias)
@@ -152,30 +153,26 @@ class Workspace:
         """Run the model's command, in the sandbox or outside it as the permit says."""
         emit(CommandStarted(bash.command, call.id))
         with self.secrets.streaming(lambda text: emit(ToolProgress(call.id, text))) as show:
-            result = await self.shell.run(
+            return await self.shell.run(
                 permit.parts or bash.command,
                 bash.timeout,
                 bash.background,
                 on_output=show,
                 on_interrupt=keep,
+                on_blocked=lambda reason: emit(Blocked(reason, call)),
             )
-        return self._telling_of_stops(call, result, emit)
 
     async def check_job(self, call: ToolCall, job: JobCallback, emit: Emit) -> ToolResult:
-        result = await self.shell.check_job(job.job, job.stop, job.wait)
-        return self._telling_of_stops(call, result, emit)
-
-    def _telling_of_stops(self, call: ToolCall, result: ToolResult, emit: Emit) -> ToolResult:
-        """The user hears of what the sandbox stopped, and of the flag that would allow it."""
-        if reason := self.shell.stopped(result):
-            emit(Blocked(reason, call))
-        return result
+        return await self.shell.check_job(
+            job.job, job.stop, job.wait, on_blocked=lambda reason: emit(Blocked(reason, call))
+        )
 
     async def run_for_user(self, command: str, seconds: float, keep: OnInterrupt) -> ToolResult:
         """The user's own command asks nothing, and only a confined agent sandboxes it."""
         confinement = None
         if self._settings.confine:
-            confinement = replace(self.permissions.confinement(), is_trial=False, is_recorded=False)
+            confinement = self.permissions.confinement()
+            confinement = confinement._replace(is_dry_run=False, is_recorded=False)
         with self.secrets.streaming(lambda text: self._emit(ToolProgress("", text))) as show:
             result = await self.shell.run(
                 command, seconds, confinement=confinement, on_output=show, on_interrupt=keep

@@ -96,10 +96,12 @@ async def shell_fixture(box, home):
     shell = Shell(
         box.project, os.environ, [box.backend], emit=events.append, journal=journal(box.project)
     )
-    shell.events = events
+    shell.events, shell.blocked = events, []
 
     async def confined(command, **limits):
-        return await shell.run(command, 60, confinement=Confinement((box.project,), **limits))
+        confinement, note = Confinement((box.project,), **limits), shell.blocked.append
+        shell.blocked.clear()
+        return await shell.run(command, 60, confinement=confinement, on_blocked=note)
 
     shell.confined = confined
     yield shell

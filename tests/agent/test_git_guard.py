@@ -52,7 +52,7 @@ git commit --allow-empty -m mine; cd n && git status && git commit --allow-empty
 # It takes the one listener that a process can have, as an agent around this one would.
 NO_LISTENER = """
 import os, struct, sys
-from minikit.workspace.sandbox import kernel
+from minikit.common import kernel
 kernel.set_option(kernel.PR_SET_NO_NEW_PRIVS, 1)
 held = kernel.make_listener(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
 from mini_agent import main

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from sandboxing import KINDS, MAIN, box_fixture, is_held, only, until  # noqa: F401
 
-from minikit.workspace.sandbox.backends import VARIABLE, Backend
-from minikit.workspace.sandbox.confinement import Confinement
+from minikit.workspace.sandbox.backends import Backend
+from minikit.workspace.sandbox.confinement import VARIABLE, Confinement
 from minikit.workspace.shell.shell import Shell
 from typedefs import SetupError, text_of
 

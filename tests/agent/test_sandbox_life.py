@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from sandboxing import FULL, MAIN, box_fixture, only, patterns, shell_fixture  # noqa: F401
 
-from minikit.workspace.sandbox.backends import VARIABLE
+from minikit.workspace.sandbox.confinement import VARIABLE
 from typedefs import Notice
 
 pytestmark = pytest.mark.anyio
@@ -30,7 +30,7 @@ def lay_out(folder, files):
 async def test_commands_share_a_loopback_a_tmp_and_processes_but_not_with_a_trial(shell):
     await shell.confined(SERVE)
     assert not (await shell.confined(f"until {CONNECT}; do sleep 0.01; done")).is_error
-    assert (await shell.confined(CONNECT, is_trial=True)).is_error
+    assert (await shell.confined(CONNECT, is_dry_run=True)).is_error
     killing = f"kill $(< /tmp/pid) && while {CONNECT}; do sleep 0.01; done"
     assert not (await shell.confined(killing)).is_error
 
@@ -53,7 +53,8 @@ async def test_deny_rules_hold_for_any_program(shell, project):
         assert "OPEN" in result.text and "SECRET" not in result.text
         lay_out(project, {"later/.env": "SECRET"})
     assert {p.name: p.read_text() for p in (project / "a/secrets").iterdir()} == {"key": "kept"}
-    assert "deny rule" in shell.stopped(await shell.confined("cat .env", **rules))
+    await shell.confined("cat .env", **rules)
+    assert "deny rule" in shell.blocked[0]
 
 
 @only(MAIN)
@@ -69,7 +70,7 @@ async def test_credentials_cannot_be_read_even_where_the_home_can(shell, home):
 @only(MAIN)
 async def test_no_write_of_a_trial_lasts(shell, project):
     lay_out(project, {"old": "old"})
-    result = await shell.confined("echo new > old; touch made; cat old", is_trial=True)
+    result = await shell.confined("echo new > old; touch made; cat old", is_dry_run=True)
     assert result.text == "new" if shell.has_namespaces else "plan mode" in result.text
     assert {path.name: path.read_text() for path in project.iterdir()} == {"old": "old"}
 
@@ -88,8 +89,10 @@ async def test_a_dead_sandbox_is_started_again(shell):
 
 @only(FULL)
 async def test_what_was_stopped_is_named_and_new_set_up_is_refused(shell, project):
-    assert f"--add-dir {project.parent} " in shell.stopped(await shell.confined("touch ../new"))
-    assert shell.stopped(await shell.confined("false")) is None
+    await shell.confined("touch ../new")
+    assert f"--add-dir {project.parent} " in shell.blocked[0]
+    await shell.confined("false")
+    assert shell.blocked == []
     assert "refused" in (await shell.confined("echo {} > .mcp.json")).text
     assert not (project / ".mcp.json").exists()
 
@@ -125,8 +128,8 @@ async def main():
     project = pathlib.Path.cwd()
     shell = Shell(project, os.environ)
     rules = {"unreadable": (project / ".env",)}
-    for command, is_trial in [(sys.argv[1], False), ("echo gone > made; cat made", True)]:
-        limits = Confinement((project,), is_trial=is_trial, **rules)
+    for command, is_dry_run in [(sys.argv[1], False), ("echo gone > made; cat made", True)]:
+        limits = Confinement((project,), is_dry_run=is_dry_run, **rules)
         print((await shell.run(command, 60, confinement=limits)).text)
     await shell.close()
 

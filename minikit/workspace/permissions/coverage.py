@@ -11,7 +11,7 @@ from minikit.workspace.permissions import programs
 from minikit.workspace.permissions.actions import READ_TOOLS, Action, expand, plain_words
 from minikit.workspace.permissions.rules import Rule, full_spelling
 from minikit.workspace.permissions.script import Command, Script
-from minikit.workspace.sandbox.folders import PROTECTED
+from minikit.workspace.sandbox.confinement import PROTECTED
 
 
 @dataclass(frozen=True)

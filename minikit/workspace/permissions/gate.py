@@ -141,7 +141,7 @@ class Gate:
             return Permit(ruling.reason)
         places = [part.confinement for part in ruling.parts]
         if places:
-            is_watched = all(c and (c.is_trial or self._shell.has_listener) for c in places)
+            is_watched = all(c and (c.is_dry_run or self._shell.has_listener) for c in places)
         else:
             is_watched = ruling.is_own_file
         return Permit(parts=ruling.parts, is_watched=is_watched, edited=ruling.edited)

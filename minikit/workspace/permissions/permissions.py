@@ -13,8 +13,7 @@ from minikit.common.text import split_rules
 from minikit.config.project import MODES, Entry, Project
 from minikit.workspace.permissions.actions import EDIT_TOOLS, Action, describe_call
 from minikit.workspace.permissions.rules import Anchors, Rule
-from minikit.workspace.sandbox.confinement import Confinement
-from minikit.workspace.sandbox.folders import own_folders_in
+from minikit.workspace.sandbox.confinement import Confinement, own_folders_in
 from typedefs import Emit, Notice, SetupError, Tool, ToolCall
 
 NO_SANDBOX = "No sandbox works here, so commands ask. mini-agent --doctor says how to get one."
@@ -103,7 +102,7 @@ class Permissions:
             unwritable=tuple(self._unwritable),
             unreadable_patterns=tuple(reads),
             unwritable_patterns=tuple(writes),
-            is_trial=self.plan_mode,
+            is_dry_run=self.plan_mode,
         )
 
     @property

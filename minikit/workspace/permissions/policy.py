@@ -90,8 +90,7 @@ class Policy:
         subcommands = {words[1] for words in risks.git_calls(action)}
         meets_denied = permissions.hidden and not subcommands.isdisjoint(GIT_READING_FILES)
         usual = permissions.confinement()
-        confinement = replace(
-            usual,
+        confinement = usual._replace(
             shown=(*usual.shown, *shown),
             withheld=tuple(unseen),
             written=tuple(risks.written_paths(action)),

@@ -3,20 +3,11 @@
 import os
 import shutil
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from minikit.common.processes import Helper
 from minikit.workspace.sandbox.seccomp import ARCHITECTURES, build_filter, build_listening_filter
-from typedefs import SetupError
-
-VARIABLE = "MINI_AGENT_SANDBOX_BACKEND"
-CHOICES = ("bubblewrap", "landlock", "none")
-NO_FULL_SANDBOX = (
-    "A confined agent needs the full sandbox, which does not work here. "
-    "Use Linux 6.2 or later, with Landlock on and namespaces allowed, and install bubblewrap."
-)
 
 NO_NAMESPACES = (
     "User namespaces are off here, so commands share your /tmp and your ports, and cannot install "
@@ -39,13 +30,13 @@ BWRAP_OPTIONS = [
 ]
 
 
-class SandboxError(Exception):
-    """The command could not be confined, and so has not run."""
-
-
 def _supervisor() -> Helper:
-    own = ("kernel", "mounts", "spawner", "supervisor")
-    return Helper("minikit.common.watchdog", *(f"minikit.workspace.sandbox.{name}" for name in own))
+    own = ("mounts", "spawner", "supervisor")
+    return Helper(
+        "minikit.common.watchdog",
+        "minikit.common.kernel",
+        *(f"minikit.workspace.sandbox.{name}" for name in own),
+    )
 
 
 @dataclass(frozen=True)
@@ -98,13 +89,6 @@ class Backend:
         )
 
 
-def forced_choice(environ: Mapping[str, str]) -> str | None:
-    choice = environ.get(VARIABLE) or None
-    if choice not in (None, *CHOICES):
-        raise SetupError(f"{VARIABLE} is {choice!r}. Unset it, or use one of {', '.join(CHOICES)}.")
-    return choice
-
-
 def candidates(choice: str | None, search_path: str, project: Path) -> list[Backend]:
     """Best first. Only running one shows whether it works."""
     if sys.platform != "linux" or os.uname().machine not in ARCHITECTURES:
@@ -121,7 +105,7 @@ def candidates(choice: str | None, search_path: str, project: Path) -> list[Back
 
 
 def landlock_abi() -> int:
-    from minikit.workspace.sandbox.kernel import call  # ctypes stays off the start-up path
+    from minikit.common.kernel import call  # ctypes stays off the start-up path
 
     try:
         return call("landlock_create_ruleset", None, 0, 1)

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Self
 
 import minikit
+from minikit.common import kernel
 from minikit.common.boundary import Boundary, Caller, P, T
 from minikit.common.paths import claude_home, config_folder, home, repository_root, state_folder
 from minikit.common.secrets import is_credential
 from minikit.config.settings import Settings
-from minikit.workspace.sandbox import kernel
-from minikit.workspace.sandbox.backends import NO_FULL_SANDBOX, TRUNCATE_ABI, landlock_abi
+from minikit.workspace.sandbox.backends import TRUNCATE_ABI, landlock_abi
+from minikit.workspace.sandbox.confinement import NO_FULL_SANDBOX
 from typedefs import SetupError
 
 SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc", "/nix/store", "/dev/urandom")

@@ -13,7 +13,8 @@ from typing import Any
 
 from minikit.common.processes import nameless_file
 from minikit.common.watchdog import SIGKILL, ProcessTree
-from minikit.workspace.sandbox.backends import Backend, SandboxError
+from minikit.workspace.sandbox.backends import Backend
+from minikit.workspace.sandbox.confinement import SandboxError
 
 ANSWER_SECONDS = 20  # an answer takes milliseconds, unless the supervisor is stuck
 EXIT_SECONDS = 2
@@ -94,13 +95,13 @@ class Connection:
         return overlaid
 
     async def run(
-        self, plan: dict[str, object], is_trial: bool, output: int, listen: Callable[[int], None]
+        self, plan: dict[str, object], is_dry_run: bool, output: int, listen: Callable[[int], None]
     ) -> Command:
         """Returns once the command is confined."""
         command = Command(self, next(self._numbers), listen)
         self._commands[command.number] = command
         with open(nameless_file(marshal.dumps(plan)), "rb") as file:
-            self._send(command.number, "run", is_trial, [file.fileno(), output])
+            self._send(command.number, "run", is_dry_run, [file.fileno(), output])
         try:
             command.pid = await self._answer(command.number)
         except asyncio.CancelledError:

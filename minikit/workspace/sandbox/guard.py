@@ -39,7 +39,7 @@ class Bounds:
     private: tuple[str, ...]  # the agent's own folders, which are neither guarded nor recorded
     is_recorded: bool  # false for the user's own command
     has_mounts: bool  # without, the listener also guards /tmp, modes and the network
-    is_trial: bool
+    is_dry_run: bool
     is_confined: bool
     sockets: tuple[str, ...]  # the folders whose Unix sockets may be used
     lent: tuple[str, ...]  # see View
@@ -109,7 +109,7 @@ class Guard:
         bounds, entry = self.bounds, entry_of_tmp(step.path)
         if bounds.has_mounts:
             return
-        if entry is None or entry in bounds.lent or bounds.is_trial:
+        if entry is None or entry in bounds.lent or bounds.is_dry_run:
             if entry or (step.kind == "mode" and not is_within(step.path, ["/dev"])):
                 yield Refusal("")
         elif not self._claims(entry) and not _holds_only_locks(entry):

@@ -22,8 +22,14 @@ from pathlib import Path
 from minikit.common.files import remove_tree
 from minikit.common.paths import Alias, is_within, main_tree_of, outermost
 from minikit.common.secrets import without_secrets
-from minikit.workspace.sandbox.folders import SYSTEM, TMP
-from minikit.workspace.sandbox.toolchains import SETTINGS, TOOLS_FOLDERS, Toolchains, is_users
+from minikit.workspace.sandbox.toolchains import (
+    SETTINGS,
+    SYSTEM,
+    TMP,
+    TOOLS_FOLDERS,
+    Toolchains,
+    is_users,
+)
 
 TMP_SECONDS = 10 * 24 * 3600  # that an untouched entry stays, as on most systems
 PYTHONS = "pythons"

@@ -19,18 +19,12 @@ from minikit.common.paths import (
     repository_root,
     tokens_folder,
 )
-from minikit.workspace.sandbox.confinement import Confinement
-from minikit.workspace.sandbox.folders import (
-    SET_UP,
-    SHARED_MEMORY,
-    TMP,
-    credential_stores,
-    own_folders_in,
-)
+from minikit.workspace.sandbox.confinement import SET_UP, Confinement, own_folders_in
 from minikit.workspace.sandbox.git_settings import NamedPaths
 from minikit.workspace.sandbox.guard import Bounds
 from minikit.workspace.sandbox.home import PrivateHome
 from minikit.workspace.sandbox.matches import Denials
+from minikit.workspace.sandbox.toolchains import SHARED_MEMORY, TMP, credential_stores
 from minikit.workspace.sandbox.view import View
 
 
@@ -44,7 +38,7 @@ class Layout:
     protected: set[str]  # set-up that no listener guards, read-only where there are mounts
     unwritable: set[str]  # by a rule
     unreadable: set[str]  # by a rule
-    is_trial: bool
+    is_dry_run: bool
     is_confined: bool  # the agent is confined, so no path of the project's is believed
 
     def may_write(self, path: str) -> bool:
@@ -109,7 +103,7 @@ class LayoutBuilder:
         if has_listener:
             bounds = self._bounds(confinement, folders, repositories, view, unreadable)
             bounds = replace(bounds, closed=(*protected, *sorted(unwritable), *bounds.closed))
-        if not has_listener or confinement.is_trial:
+        if not has_listener or confinement.is_dry_run:
             named = (self._boundary.call(self._named.of, root) for root in repositories.roots)
             protected.update(_set_up_in(folders), repositories.git_folders, *named)
         if self._boundary.is_enforced:
@@ -121,7 +115,7 @@ class LayoutBuilder:
             protected=set(filter(os.path.lexists, protected)),
             unwritable=unwritable,
             unreadable=unreadable,
-            is_trial=confinement.is_trial,
+            is_dry_run=confinement.is_dry_run,
             is_confined=self._boundary.is_enforced,
         )
 
@@ -133,7 +127,7 @@ class LayoutBuilder:
         has_listener: bool,
         unreadable: set[str],
     ) -> View:
-        for_git = repositories.beyond if has_listener and not confinement.is_trial else []
+        for_git = repositories.beyond if has_listener and not confinement.is_dry_run else []
         writable = outermost([*folders, *for_git, self._scratch])
         shown = (*map(str, confinement.shown), *repositories.beyond)
         existing = (path for path in self._credentials if os.access(path, os.F_OK))
@@ -154,7 +148,7 @@ class LayoutBuilder:
         view: View,
         unreadable: set[str],
     ) -> Bounds:
-        home, is_trial = self._home, confinement.is_trial
+        home, is_dry_run = self._home, confinement.is_dry_run
         private = (self._scratch, home.pythons, *home.private.values())
         tracked = self._tracked(repositories.roots, unreadable)
         places = dict.fromkeys(tracked, False)
@@ -169,17 +163,17 @@ class LayoutBuilder:
         for_git = [*(tree for tree in beyond if tree not in folders), *_set_up_in(folders)]
         mounted = (*home.mounted, home.tmp, TMP, SHARED_MEMORY) if home.has_mounts else ()
         return Bounds(
-            folders=() if is_trial else tuple(folders),
-            for_git=() if is_trial else tuple(for_git),
-            git_folders=() if is_trial else tuple(repositories.git_folders),
+            folders=() if is_dry_run else tuple(folders),
+            for_git=() if is_dry_run else tuple(for_git),
+            git_folders=() if is_dry_run else tuple(repositories.git_folders),
             closed=tuple(map(str, confinement.unwritable)),
             denied=confinement.unwritable_patterns,
             private=private,
             is_recorded=confinement.is_recorded,
             has_mounts=home.has_mounts,
-            is_trial=is_trial,
+            is_dry_run=is_dry_run,
             is_confined=self._boundary.is_enforced,
-            sockets=(*private, *mounted, *(() if is_trial and not mounted else view.writable)),
+            sockets=(*private, *mounted, *(() if is_dry_run and not mounted else view.writable)),
             lent=tuple(sorted(view.lent)),
             places={} if all(places.values()) else places,
             tracked=tuple(tracked),

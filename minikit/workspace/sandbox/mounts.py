@@ -6,9 +6,9 @@ Unlike Landlock, a mount stops chmod, and can protect or hide a path inside a wr
 import os
 import struct
 
-from minikit.workspace.sandbox.kernel import CLONE_NEWNS, call
+from minikit.common.kernel import CLONE_NEWNS, call
 
-MS_NOSUID, MS_REMOUNT, MS_REC, MS_PRIVATE = 2, 32, 1 << 14, 1 << 18
+MS_NOSUID, MS_REMOUNT = 2, 32
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
 OPEN_TREE_CLONE, MOVE_MOUNT_F_EMPTY_PATH = 1, 4
 READ_ONLY, NO_DEVICES = 1, 4
@@ -32,11 +32,6 @@ UNREADABLE = "unreadable"  # as EMPTY, but opening a file fails
 AGAIN = "again"  # what the layers before it put at its source
 LINK = "link"  # a symbolic one, if nothing is there
 Layer = tuple[str, bytes, bytes]
-
-
-def enter_mount_namespace() -> None:
-    call("unshare", CLONE_NEWNS)
-    call("mount", None, b"/", None, MS_REC | MS_PRIVATE, None)  # or the host would see our mounts
 
 
 def mount_new(kind: bytes, target: bytes, options: bytes | None = None) -> None:

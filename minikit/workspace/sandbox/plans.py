@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from minikit.common.paths import folders_of, is_within
 from minikit.workspace.sandbox import mounts
-from minikit.workspace.sandbox.folders import SHARED_MEMORY, TMP
 from minikit.workspace.sandbox.layout import Layout
+from minikit.workspace.sandbox.toolchains import SHARED_MEMORY, TMP
 
 Layer = tuple[str, str, str]
 
@@ -25,7 +25,7 @@ def with_mounts(layout: Layout, store: str, overlaid: Collection[str]) -> dict[s
     hidden |= {store, *view.beside, *(view.lent - view.places.keys())}
 
     # Of two layers at one path, the later wins.
-    write = mounts.DISCARDING if layout.is_trial else mounts.WRITABLE
+    write = mounts.DISCARDING if layout.is_dry_run else mounts.WRITABLE
     layers: list[Layer] = [(mounts.VISIBLE, f"{store}/dev", "/dev")]
     layers += [(write, source, path) for path, source in private.items()]
     layers += [(mounts.EMPTY, "", path) for path in sorted(hidden)]
@@ -72,7 +72,7 @@ def without_mounts(layout: Layout, temporary: str) -> dict[str, object]:
     """For Landlock alone. It cannot discard writes, so a trial may not write in the project."""
     view, home = layout.view, layout.view.home
     private = [home.pythons, *home.private.values()]
-    writable = [temporary] if layout.is_trial else layout.writable
+    writable = [temporary] if layout.is_dry_run else layout.writable
     readable = [*layout.writable, *private, *view.shown, *home.clean_settings]
     hidden = {*layout.unreadable, *view.hidden}
     kept = layout.unwritable | {path for path in layout.protected if path.endswith("/.git")}
@@ -82,7 +82,7 @@ def without_mounts(layout: Layout, temporary: str) -> dict[str, object]:
         kept, shared = set(), [*shared, TMP]
     return {
         "writable": _encoded(p for p in writable + private if not is_within(p, layout.unwritable)),
-        "shared": _encoded([] if layout.is_trial else shared),
+        "shared": _encoded([] if layout.is_dry_run else shared),
         "readable": _encoded(readable),
         "unreadable": _encoded(hidden),
         "unwritable": _encoded(kept),

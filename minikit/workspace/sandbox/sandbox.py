@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
@@ -14,28 +14,28 @@ from pathlib import Path
 from stat import S_ISDIR
 from typing import TYPE_CHECKING
 
-from minikit.common.boundary import Boundary
 from minikit.common.files import remove_tree
 from minikit.common.git import with_trusted_path
-from minikit.common.paths import Alias, is_within, outermost, state_folder
+from minikit.common.paths import is_within, outermost, state_folder
 from minikit.common.watchdog import ProcessTree
+from minikit.prompts import prompt
 from minikit.workspace.network.listeners import is_served_by
 from minikit.workspace.sandbox import plans
-from minikit.workspace.sandbox.backends import Backend, SandboxError, candidates
-from minikit.workspace.sandbox.confinement import Confinement
+from minikit.workspace.sandbox.backends import Backend, candidates
+from minikit.workspace.sandbox.confinement import Confinement, SandboxError
 from minikit.workspace.sandbox.connection import Command, Connection
-from minikit.workspace.sandbox.folders import TMP
 from minikit.workspace.sandbox.git_settings import NamedPaths
 from minikit.workspace.sandbox.home import INSTALLED, PrivateHome
 from minikit.workspace.sandbox.layout import Layout, LayoutBuilder
 from minikit.workspace.sandbox.listener import Listener
-from minikit.workspace.sandbox.toolchains import NAMES_PROGRAMS, Toolchains
+from minikit.workspace.sandbox.symptoms import diagnose
+from minikit.workspace.sandbox.toolchains import NAMES_PROGRAMS, TMP, Toolchains
 from minikit.workspace.sandbox.view import View
-from minikit.workspace.undo.journal import Journal
-from typedefs import Emit, Notice
+from minikit.workspace.shell.jobs import Job
+from typedefs import Notice
 
 if TYPE_CHECKING:
-    from minikit.workspace.network import Network
+    from minikit.workspace.shell.shell import Shell
 
 RESTARTED = "The sandbox died and was started again. Servers and jobs that ran in it have ended."
 PRIVATE = (
@@ -46,60 +46,46 @@ MAX_PATHS = 3  # that are named after one command
 
 
 class Sandbox:
-    def __init__(
-        self,
-        cwd: Path,
-        environ: Mapping[str, str],
-        for_commands: Mapping[str, str],
-        scratch: Path,
-        masked: Sequence[Path],
-        emit: Emit,
-        network: "Network | None",
-        journal: Journal | None,
-        ask: Callable[[str], Coroutine[None, None, bool]],
-        boundary: Boundary,
-        alias: Alias,
-    ) -> None:
-        """`environ` is the user's own, so that a project's variables cannot move what is hidden.
-
-        Those `for_commands` only add the toolchains that they name.
-        """
-        self._for_commands = for_commands
+    def __init__(self, shell: "Shell") -> None:
         self.backend: Backend | None = None
         self.listener: Listener | None = None  # None if it cannot work
-        self._journal = journal
-        if journal:
-            journal.processes = self._processes
-        self.cwd = cwd
-        self._environ = environ
-        self._trusted = with_trusted_path(environ, [cwd])
+        self.home: PrivateHome | None = None
+        self._shell = shell
+        self._for_commands = shell.confined_environ()
+        self._journal = shell.journal
+        if shell.journal:
+            shell.journal.processes = self._processes
+        self.cwd, self._environ, self._scratch = shell.cwd, shell.users_environ, shell.scratch
+        self._trusted = with_trusted_path(self._environ, [shell.cwd])
         self._named = NamedPaths(self._trusted)
-        self._scratch = scratch
-        self._emit = emit
-        self.network = network
-        self._ask = ask
+        self._emit, self.network, self._ask = shell.emit, shell.network, shell.ask_about_change
         self._loop = asyncio.get_running_loop()
-        self._boundary = boundary.widened(scratch)
-        self._alias = alias
-        self._masked = list(masked)
-        if boundary.is_enforced and scratch.parent != Path(TMP):  # other agents' are beside it
-            self._masked.append(scratch.parent)
+        self._boundary = shell.boundary
+        self._alias = shell.alias
+        self._masked = list(shell.boundary.denied)
+        if shell.boundary.is_enforced and shell.scratch.parent != Path(TMP):
+            self._masked.append(shell.scratch.parent)  # other agents' are beside it
         self._lock = asyncio.Lock()
         self._untried: list[Backend] | None = None
         self._why_none = "neither bubblewrap nor Landlock is available"
         self._connection: Connection | None = None
         self._store = ""  # holds the devices and the shared memory
-        self.home: PrivateHome | None = None
         self._overlaid: list[str] = []
         self._has_told = False  # of an installation
         self._placeholders: dict[Command, list[str]] = {}
 
-    async def start(self, choice: str | None, backends: Sequence[Backend] | None) -> None:
-        """Tries each back end once, until one works. `backends` replace this machine's own."""
+    async def start(self) -> None:
+        """Tries each back end once, until one works."""
         async with self._lock:
             if self._untried is None:
-                where = (choice, self._environ.get("PATH", os.defpath), self.cwd)
-                self._untried = list(backends or await asyncio.to_thread(candidates, *where))
+                where = (
+                    self._shell.forced_backend,
+                    self._environ.get("PATH", os.defpath),
+                    self.cwd,
+                )
+                self._untried = list(
+                    self._shell.backends or await asyncio.to_thread(candidates, *where)
+                )
             while self._untried and self.backend is None:
                 backend = self._untried[0]
                 try:
@@ -112,11 +98,7 @@ class Sandbox:
                 del self._untried[0]  # only now: a cancelled launch has shown nothing
 
     async def run(
-        self,
-        argv: list[str],
-        environ: Mapping[str, str],
-        confinement: Confinement,
-        output: int,
+        self, argv: list[str], confinement: Confinement, output: int
     ) -> tuple[Command, Layout]:
         if self.backend is None:
             raise SandboxError(self._why_none)
@@ -131,8 +113,9 @@ class Sandbox:
             assert self._connection
             connection = self._connection
         view = layout.view
+        environ = self._shell.confined_environ()
         environ = {**environ, **view.home.variables(environ, layout.writable)}
-        if self.network and not layout.is_trial:
+        if self.network and not layout.is_dry_run:
             environ |= await self.network.before_command(environ)
         self._remove_placeholders()
         placeholders = view.placeholders(map(str, confinement.shown))
@@ -141,7 +124,7 @@ class Sandbox:
         plan = self._plan(self.backend, layout, argv, environ)
         if self.listener:
             self.listener.before_command()
-        command = await connection.run(plan, layout.is_trial, output, self._listening(layout))
+        command = await connection.run(plan, layout.is_dry_run, output, self._listening(layout))
         if placeholders:
             self._placeholders[command] = placeholders
         return command, layout
@@ -150,7 +133,36 @@ class Sandbox:
         self._remove_placeholders()
         return self._layouts.view(confinement, self.listener is not None)
 
-    def private_writes(self, named: Iterable[Path]) -> list[str]:
+    def remarks_on(self, job: Job, output: str) -> Iterator[tuple[str, str]]:
+        """What the sandbox did to a command, in words for the model and in words for the user."""
+        confinements = [part.confinement for part in job.parts if part.confinement]
+        if not confinements:
+            return
+        has_failed = bool(job.process.returncode and job.layout)
+        if has_failed and confinements[-1].hint and not confinements[-1].is_dry_run:
+            yield confinements[-1].hint, ""
+        if has_failed and (unset := self._shell.withheld_in(f"{job.parts[-1].command}\n{output}")):
+            names, flags = ", ".join(unset), " ".join(f"--pass-env {name}" for name in unset)
+            for_user = f"The sandbox withholds {names}. To allow it: {flags}"
+            yield prompt("shell/withheld", names=names, flags=flags), for_user
+        if hosts := self.network.take_denials(output) if self.network else []:
+            names, flags = ", ".join(hosts), " ".join(f"--allow-host {host}" for host in hosts)
+            for_user = f"The sandbox stopped a connection to {names}. {flags} would allow it."
+            yield prompt("shell/hosts_refused", hosts=names), for_user
+        if written := self._private_writes(path for c in confinements for path in c.written):
+            yield prompt("shell/written_privately", paths=written), ""
+        withheld = [str(path) for c in confinements for path in c.withheld]
+        if reasons := " ".join(self.listener.take_refusals() if self.listener else []):
+            for_user = f"The sandbox refused a change. {reasons}"
+            yield prompt("shell/change_refused", reasons=reasons), for_user
+        elif paths := ", ".join(withheld[:MAX_PATHS]):
+            for_user = prompt("shell/cure_withheld", paths=paths)
+            yield prompt("shell/paths_withheld", paths=paths), for_user
+        elif job.layout and (reason := diagnose(output, has_failed, self.cwd, job.layout)):
+            name = "shell/trial_stopped" if job.layout.is_dry_run else "shell/sandbox_stopped"
+            yield prompt(name), "" if hosts else reason
+
+    def _private_writes(self, named: Iterable[Path]) -> str:
         """What commands have just put in the private home, and somebody may expect in the real one.
 
         The user is told of each, but of only one installation.
@@ -164,9 +176,10 @@ class Sandbox:
         if installed and not self._has_told:
             self._has_told = True
             others.append(installed[0])
-        if home and (others := outermost(others)[:MAX_PATHS]):
-            self._emit(Notice(PRIVATE.format(paths=", ".join(others), folder=home.folder)))
-        return others
+        listed = ", ".join(outermost(others)[:MAX_PATHS])
+        if home and listed:
+            self._emit(Notice(PRIVATE.format(paths=listed, folder=home.folder)))
+        return listed
 
     def _remove_placeholders(self) -> None:
         """Or a later command would find an empty file where an earlier one was shown the user's."""
@@ -195,6 +208,8 @@ class Sandbox:
             self.backend, self._untried, self._why_none = None, [], "the agent is closed"
             if self._connection:
                 await self._connection.close()
+            if self.network:
+                await self.network.close()
             self._remove_placeholders()
             if self._store:
                 await asyncio.to_thread(remove_tree, self._store)
@@ -255,10 +270,10 @@ class Sandbox:
         except CancelledError:
             return False
 
-    async def _may_use_port(self, port: int, is_trial: bool) -> bool:
+    async def _may_use_port(self, port: int, is_dry_run: bool) -> bool:
         if await asyncio.to_thread(is_served_by, self._processes, port):
             return True
-        return not is_trial and self.network is not None and await self.network.permits(port)
+        return not is_dry_run and self.network is not None and await self.network.permits(port)
 
     async def _prove(self, backend: Backend, connection: Connection) -> None:
         """Some machines allow namespaces and then refuse the mounts, so one command is tried.
@@ -286,13 +301,13 @@ class Sandbox:
         arguments = (confinement, self.listener is not None)
         rules = confinement.unreadable_patterns + confinement.unwritable_patterns
         searches = rules or confinement.unreadable or confinement.unwritable
-        if searches or confinement.is_trial or not self.listener:  # the last two run git
+        if searches or confinement.is_dry_run or not self.listener:  # the last two run git
             return await asyncio.to_thread(self._layouts.build, *arguments)
         return self._layouts.build(*arguments)
 
     def _temporary(self, layout: Layout) -> str:
         """Where a trial cannot have an overlay, its files are kept apart from the others'."""
-        if layout.is_trial and not (self.backend and self.backend.has_namespaces):
+        if layout.is_dry_run and not (self.backend and self.backend.has_namespaces):
             (self._scratch / "trial").mkdir(exist_ok=True)
             return f"{self._scratch}/trial"
         return str(self._scratch)

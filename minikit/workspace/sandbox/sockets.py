@@ -98,7 +98,7 @@ class Sockets:
             host = (isinstance(host, IPv6Address) and host.ipv4_mapped) or host
             if not host.is_loopback and not host.is_unspecified:
                 raise OSError(errno.ENETUNREACH, "other hosts are reached through the proxy")
-            if not self._may_use_port(int.from_bytes(address[2:4]), bounds.is_trial):
+            if not self._may_use_port(int.from_bytes(address[2:4]), bounds.is_dry_run):
                 raise OSError(errno.ECONNREFUSED, "no allowed server listens there")
 
     def check_signal(self, target: int) -> None:

@@ -9,7 +9,8 @@ thread, because the supervisor is not dumpable.
 import _thread  # noqa: PLC2701
 import os
 
-from minikit.workspace.sandbox import kernel, mounts
+from minikit.common import kernel
+from minikit.workspace.sandbox import mounts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -17,8 +17,9 @@ import select
 import struct
 import sys
 
+from minikit.common import kernel
 from minikit.common.watchdog import ProcessTree
-from minikit.workspace.sandbox import kernel, mounts
+from minikit.workspace.sandbox import mounts
 from minikit.workspace.sandbox.spawner import Spawner
 
 TYPE_CHECKING = False
@@ -96,14 +97,14 @@ class Supervisor:
             if pid in self._running:
                 self.answer(-self._running.pop(pid), os.waitstatus_to_exitcode(status))
 
-    def _run(self, number: int, is_trial: bool, plan_file: int, output: int) -> None:
+    def _run(self, number: int, is_dry_run: bool, plan_file: int, output: int) -> None:
         plan = marshal.loads(os.read(plan_file, os.fstat(plan_file).st_size))
         for overlay in self.overlays:
             mounts.refresh(overlay)
         # Without mounts, Landlock's rules list the files of the moment, so they cannot be kept.
-        is_kept = self._store and not is_trial
+        is_kept = self._store and not is_dry_run
         rules = plan["rules"]
-        spawner = self._resident_for(rules) if is_kept else self._new_spawner(rules, is_trial)
+        spawner = self._resident_for(rules) if is_kept else self._new_spawner(rules, is_dry_run)
         try:
             pid = spawner.spawn(plan, output)
             self._pids[number], self._running[pid] = pid, number
@@ -119,15 +120,15 @@ class Supervisor:
         if self._resident and not self._resident.fits(rules):
             self._resident.close()
             self._resident = None
-        self._resident = self._resident or self._new_spawner(rules, is_trial=False)
+        self._resident = self._resident or self._new_spawner(rules, is_dry_run=False)
         return self._resident
 
-    def _new_spawner(self, rules: "dict[str, Any]", is_trial: bool) -> Spawner:
-        if is_trial and self._store and self._trial_network is None:
+    def _new_spawner(self, rules: "dict[str, Any]", is_dry_run: bool) -> Spawner:
+        if is_dry_run and self._store and self._trial_network is None:
             self._trial_network = _spare_network()
         spawner = Spawner()
         try:
-            network = self._trial_network if is_trial else None
+            network = self._trial_network if is_dry_run else None
             spawner.confine(rules, self._abi, self._store, network)
         except OSError:
             spawner.close()
@@ -153,13 +154,13 @@ def receive(channel: _socket.socket) -> tuple[bytes, list[int]]:
 
 
 def _become_first_process() -> None:
-    kernel.enter_namespaces()
+    kernel.enter_namespaces(kernel.CLONE_NEWNS | kernel.CLONE_NEWIPC | kernel.CLONE_NEWPID)
     if child := os.fork():
         os.close(0)  # so that the agent sees the socket close when the child dies
         os.waitpid(child, 0)
         os._exit(0)
     kernel.enter_empty_network()
-    mounts.enter_mount_namespace()
+    kernel.keep_mounts_private()
     mounts.mount_new(b"proc", b"/proc")
 
 

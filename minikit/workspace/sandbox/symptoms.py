@@ -2,14 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from minikit.common.paths import is_within
 from minikit.prompts import prompt
 from minikit.workspace.sandbox.layout import Layout
-from minikit.workspace.sandbox.sandbox import MAX_PATHS, Sandbox
-from minikit.workspace.shell.jobs import Job
 
 WRITING = (
     r"(?i)read-only file system|\bEROFS\b|cross-device link"
@@ -31,38 +28,7 @@ CREDENTIALS = r"could not read Username|\(publickey|failed to sign|Could not res
 UNCONFINED = prompt("shell/cure_outside")
 
 
-def remarks_on(
-    job: Job, output: str, sandbox: Sandbox, variables: list[str]
-) -> Iterator[tuple[str, str]]:
-    """Each for the model, and for the user. `variables` are the withheld ones that it names."""
-    confinements = [part.confinement for part in job.parts if part.confinement]
-    has_failed = bool(job.process.returncode and job.layout)
-    if has_failed and confinements[-1].hint and not confinements[-1].is_trial:
-        yield confinements[-1].hint, ""
-    if has_failed and variables:
-        names, flags = ", ".join(variables), " ".join(f"--pass-env {name}" for name in variables)
-        for_user = f"The sandbox withholds {names}. To allow it: {flags}"
-        yield prompt("shell/withheld", names=names, flags=flags), for_user
-    if hosts := sandbox.network.take_denials(output) if sandbox.network else []:
-        names, flags = ", ".join(hosts), " ".join(f"--allow-host {host}" for host in hosts)
-        for_user = f"The sandbox stopped a connection to {names}. {flags} would allow it."
-        yield prompt("shell/hosts_refused", hosts=names), for_user
-    if written := sandbox.private_writes(path for c in confinements for path in c.written):
-        yield prompt("shell/written_privately", paths=", ".join(written)), ""
-    if reasons := " ".join(sandbox.listener.take_refusals() if sandbox.listener else []):
-        for_user = f"The sandbox refused a change. {reasons}"
-        yield prompt("shell/change_refused", reasons=reasons), for_user
-    elif paths := ", ".join([str(path) for c in confinements for path in c.withheld][:MAX_PATHS]):
-        yield (
-            prompt("shell/paths_withheld", paths=paths),
-            prompt("shell/cure_withheld", paths=paths),
-        )
-    elif job.layout and (reason := _diagnose(output, has_failed, sandbox.cwd, job.layout)):
-        name = "shell/trial_stopped" if job.layout.is_trial else "shell/sandbox_stopped"
-        yield prompt(name), "" if hosts else reason
-
-
-def _diagnose(output: str, failed: bool, cwd: Path, layout: Layout) -> str | None:
+def diagnose(output: str, failed: bool, cwd: Path, layout: Layout) -> str | None:
     """What was stopped and what would allow it, for the user."""
     for line in output.splitlines():
         complaint = re.match(COMPLAINT, line)
@@ -80,7 +46,7 @@ def _diagnose_line(line: str, cwd: Path, layout: Layout) -> str | None:
     if re.search(CREDENTIALS, line):
         return f"The sandbox keeps your credentials from commands. {UNCONFINED}"
     if re.search(NETWORK, line):
-        if layout.is_trial:
+        if layout.is_dry_run:
             return "The sandbox stopped a connection. In plan mode there is no network."
         return f"The sandbox stopped a connection that did not use its proxy. {UNCONFINED}"
     if masked := re.match(MASKED, line):
@@ -99,9 +65,9 @@ def _diagnose_line(line: str, cwd: Path, layout: Layout) -> str | None:
     if is_write or "permission denied" in line.lower():
         for word in re.findall(PATH, line):
             path = os.path.normpath(cwd / word)
-            if not layout.may_write(path) or (layout.is_trial and is_write):
+            if not layout.may_write(path) or (layout.is_dry_run and is_write):
                 return _about_path(path, layout)
-        if layout.is_trial:
+        if layout.is_dry_run:
             return "The sandbox stopped a write. In plan mode no write lasts."
     if is_write or re.search(OTHER, line):
         return f"The sandbox stopped part of a command. {UNCONFINED}"
@@ -111,7 +77,7 @@ def _diagnose_line(line: str, cwd: Path, layout: Layout) -> str | None:
 def _about_path(path: str, layout: Layout) -> str:
     if is_within(path, layout.unreadable | layout.unwritable):
         return f"The sandbox kept a command from {path}, which a deny rule covers."
-    if layout.is_trial:
+    if layout.is_dry_run:
         return f"The sandbox stopped a write to {path}. In plan mode no write lasts."
     if is_within(path, layout.protected):
         return f"The sandbox kept a command from {path}, which is protected. {UNCONFINED}"

@@ -1,4 +1,4 @@
-"""Finds the user's toolchains: all that commands are shown of the home and of other folders."""
+"""What commands get of the user's files: the system and toolchains, but no credential store."""
 
 import os
 import re
@@ -7,8 +7,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from minikit.common import paths
 from minikit.common.git import Git, GitError, with_trusted_path
-from minikit.common.paths import home, is_git_folder, is_within, outermost, repository_root
+from minikit.common.paths import is_git_folder, is_within, outermost, repository_root
+
+TMP, SHARED_MEMORY = "/tmp", "/dev/shm"
+# The folders in `/` that commands can see. Any other may hold the user's files.
+SYSTEM = (
+    *("bin", "boot", "dev", "etc", "gnu", "lib", "lib32", "lib64", "libx32", "nix", "opt"),
+    *("proc", "run", "sbin", "snap", "sys", "tmp", "usr", "var"),
+)
+USERS_IN_SYSTEM = ("/run/media", "/run/secrets", "/run/user", "/var/home", "/var/mail", "/var/tmp")
 
 # Each of these is named from the home.
 PROGRAMS = """
@@ -66,7 +75,46 @@ GIT_FILES = re.compile(
     r"|init\.templatedir|http\.(.+\.)?sslcainfo"
 )
 
+CREDENTIALS_IN_HOME = (
+    *(".ssh", ".gnupg", ".password-store", ".local/share/keyrings", ".netrc", ".git-credentials"),
+    *(".aws", ".azure", ".kube", ".oci", ".docker/config.json", ".vault-token"),
+    *(".terraform.d/credentials.tfrc.json", ".pgpass", ".my.cnf", ".pypirc", ".gem/credentials"),
+    *(".cargo/credentials", ".cargo/credentials.toml", ".m2/settings-security.xml"),
+    *(".cache/huggingface/token", ".cache/huggingface/stored_tokens"),
+    *(".local/share/uv/credentials", ".codex/auth.json", ".claude.json", ".claude.json.backup"),
+    *(".claude/.credentials.json", ".claude/backups", ".mozilla"),
+)
+CREDENTIALS_IN_CONFIG = (
+    *("gh/hosts.yml", "glab-cli", "git/credentials", "gcloud", "op", "rclone"),
+    *("google-chrome", "chromium"),
+)
+MOVED_CREDENTIALS = {  # a variable, and the store's path under the one that it names
+    "GNUPGHOME": "",
+    "NETRC": "",
+    "AWS_SHARED_CREDENTIALS_FILE": "",
+    "KUBECONFIG": "",
+    "DOCKER_CONFIG": "config.json",
+    "CARGO_HOME": "credentials.toml",
+    "HF_HOME": "token",
+}
+
 Entry = tuple[str, str, str]  # of git's settings: its file, its key and its value
+
+
+def credential_stores(environ: Mapping[str, str]) -> list[Path]:
+    """Whether or not they exist."""
+    user, claude = paths.home(environ), paths.claude_home(environ)
+    state = paths.state_folder(environ)
+    config = Path(environ.get("XDG_CONFIG_HOME") or user / ".config")
+    stores = [user / name for name in CREDENTIALS_IN_HOME]
+    stores += [config / name for name in CREDENTIALS_IN_CONFIG]
+    stores += [Path(environ[v], name) for v, name in MOVED_CREDENTIALS.items() if environ.get(v)]
+    stores += [claude / ".credentials.json", claude / ".claude.json"]
+    stores += [paths.tokens_folder(environ), state / "undo", state / "homes"]
+    with suppress(OSError):  # without a token it only names a registry, which npm needs to know
+        if b"_auth" in (npmrc := user / ".npmrc").read_bytes() or b"_pass" in npmrc.read_bytes():
+            stores.append(npmrc)
+    return [path for path in dict.fromkeys(stores) if path.is_absolute()]
 
 
 def is_users(name: str) -> bool:
@@ -80,7 +128,7 @@ class Toolchains:
     def __init__(self, cwd: Path, environ: Mapping[str, str], is_confined: bool) -> None:
         """A confined agent's project has no say, since its files could name another user's."""
         self._environ = environ
-        self.home = str(home(environ))
+        self.home = str(paths.home(environ))
         # By variable: the home, and the parts of it that are elsewhere.
         self.roots = {
             name: os.path.normpath(path)
@@ -142,19 +190,19 @@ class Toolchains:
     def _fetched_from(self, root: Path, git: Git | None, entries: list[Entry]) -> Iterator[str]:
         """The git folders on this machine that the project takes objects from."""
         urls = [url for _, key, url in entries if re.fullmatch(r"(remote|submodule)\..+\.url", key)]
-        paths = [f"{root / self._expanded(url)}" for url in urls]
-        if git and (local := next(filter(os.path.isdir, paths), None)):
+        folders = [f"{root / self._expanded(url)}" for url in urls]
+        if git and (local := next(filter(os.path.isdir, folders), None)):
             # Submodules count only then, or any clone could name the user's other projects.
             modules = _settings_of(git, "--file", str(root / ".gitmodules"))
-            paths += [
+            folders += [
                 os.path.normpath(os.path.join(local, self._expanded(url)))
                 for _, key, url in modules
                 if key.endswith(".url")
             ]
         with suppress(OSError):
             alternates = (root / ".git/objects/info/alternates").read_bytes()
-            paths += map(os.path.dirname, os.fsdecode(alternates).splitlines())
-        for path in paths:
+            folders += map(os.path.dirname, os.fsdecode(alternates).splitlines())
+        for path in folders:
             yield from filter(is_git_folder, (path, f"{path}/.git", f"{path}.git"))
 
     def _expanded(self, name: str) -> str:

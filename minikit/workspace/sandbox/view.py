@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from minikit.common.paths import folders_of, is_within
-from minikit.workspace.sandbox.folders import SYSTEM, TMP, USERS_IN_SYSTEM
 from minikit.workspace.sandbox.home import PrivateHome
+from minikit.workspace.sandbox.toolchains import SYSTEM, TMP, USERS_IN_SYSTEM
 
 
 def is_shown(path: str, places: Mapping[str, bool]) -> bool:

@@ -3,8 +3,8 @@
 import asyncio
 import codecs
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
 from minikit.prompts import prompt
@@ -88,44 +88,44 @@ class Feed:
 
 
 class Job:
-    """A command and its pipe. The pipe is drained for as long as any child holds it."""
+    """A command line and its pipe. The pipe is drained for as long as any child holds it."""
 
-    def __init__(
-        self, process: "asyncio.subprocess.Process | Command", pipe: int, output: Output
-    ) -> None:
-        self.process = process
+    process: "asyncio.subprocess.Process | Command"  # of the latest part
+
+    def __init__(self, output: Output) -> None:
         self.output = output
-        self.layout: Layout | None = None  # set if it is confined
-        self.parts: list[Part] = []  # of its line, up to itself
+        self.parts: list[Part] = []  # those that have started
+        self.layout: Layout | None = None  # set if the latest part is confined
         self.is_end_known = False  # to the model
-        self.feed: Feed | None = None  # set while somebody watches
-        self.pipe: int | None = pipe
-        os.set_blocking(pipe, False)
-        asyncio.get_running_loop().add_reader(pipe, self.drain)
+        self.pipe: int | None = None
+        self._feed: Feed | None = None
+
+    @contextmanager
+    def open_pipe(self, on_output: Callable[[str], None] | None) -> Iterator[int]:
+        """Gives the end that the parts write to. `on_output` hears them until the block ends."""
+        self.pipe, writer = os.pipe()
+        self._feed = Feed(on_output) if on_output else None
+        os.set_blocking(self.pipe, False)
+        asyncio.get_running_loop().add_reader(self.pipe, self.drain)
+        try:
+            yield writer
+        finally:
+            os.close(writer)
+            self.drain()
+            if self._feed:
+                self._feed.flush()
+            self._feed = None
 
     def drain(self) -> None:
         if self.pipe is None:
             return
-        try:
+        with suppress(BlockingIOError):
             data = os.read(self.pipe, READ_BYTES)
-        except BlockingIOError:
-            return
-        if not data:
-            self.close_pipe()
-            return
-        self.output.add(data)
-        if self.feed:
-            self.feed.add(data)
-
-    def end_feed(self) -> None:
-        self.drain()
-        if self.feed:
-            self.feed.flush()
-        self.feed = None
-
-    def take_output(self) -> str:
-        self.drain()
-        return self.output.take()
+            self.output.add(data)
+            if self._feed:
+                self._feed.add(data)
+            if not data:
+                self.close_pipe()
 
     def close_pipe(self) -> None:
         if self.pipe is not None:

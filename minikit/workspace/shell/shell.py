@@ -2,45 +2,42 @@
 
 import asyncio
 import os
+import re
 import shutil
 import signal
 import tempfile
-from collections import deque
+from asyncio.subprocess import Process
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from minikit.common import own_path
 from minikit.common.boundary import UNBOUNDED, Boundary
 from minikit.common.paths import Alias
-from minikit.common.processes import Watchdog, end_sessions
+from minikit.common.processes import Watchdog, end_sessions, own_path_launcher
+from minikit.common.secrets import is_credential, without_secrets
 from minikit.common.text import escape_reminder_end, in_locale
+from minikit.config.project import Project
 from minikit.prompts import prompt
-from minikit.workspace.sandbox.backends import (
-    NO_FULL_SANDBOX,
-    Backend,
-    SandboxError,
-    forced_choice,
-)
-from minikit.workspace.sandbox.confinement import Confinement, Part
-from minikit.workspace.shell.jobs import Feed, Job, Output
-from minikit.workspace.shell.variables import Variables
-from minikit.workspace.undo.journal import Journal
-from typedefs import Emit, SetupError, ToolResult, text_block
+from minikit.workspace.network import Network
+from minikit.workspace.sandbox.confinement import Confinement, Part, SandboxError, forced_choice
+from minikit.workspace.shell.jobs import Job, Output
+from typedefs import Emit, ToolResult, text_block
 
 if TYPE_CHECKING:  # the sandbox's modules are loaded when it starts, after the first request
-    from minikit.workspace.network import Network
-    from minikit.workspace.sandbox.connection import Command
+    from minikit.workspace.sandbox.backends import Backend
     from minikit.workspace.sandbox.sandbox import Sandbox
     from minikit.workspace.sandbox.view import View
+    from minikit.workspace.undo.journal import Journal
+
+OnBlocked = Callable[[str], None]  # is told what the sandbox stopped, and what would allow it
 
 MAX_ARGUMENT_BYTES = 100_000  # Linux allows 128 kB
 JOB_WAIT_SECONDS = 2
 MAX_JOB_WAIT_SECONDS = 3600
 NEWS_BYTES = 2000  # of a job's last output
 TICK_SECONDS = 0.1  # how often a waiting command looks whether the user is being asked
-REMEMBERED_STOPS = 32
 
 # Nobody is there to page, edit or type a password.
 UNATTENDED = {
@@ -61,54 +58,49 @@ class Shell:
         self,
         cwd: Path,
         environ: Mapping[str, str],
-        backends: Sequence[Backend] | None = None,
+        backends: "Sequence[Backend]" = (),
         emit: Emit = lambda event: None,
-        network: "Network | None" = None,
+        network: Network | None = None,
         boundary: Boundary = UNBOUNDED,
-        journal: Journal | None = None,
+        journal: "Journal | None" = None,
         ask: Callable[[str, str], Coroutine[None, None, bool]] | None = None,
         alias: Alias | None = None,
     ) -> None:
         """`backends` are the sandboxes to try, if not those that this machine seems to have.
 
-        `network` is closed with the shell, and may also be set later, until the sandbox starts.
         With an enforced `boundary`, no command runs outside the sandbox. `ask` is given a reason
         for stopping a command and its text, and says whether it may go on.
         """
-        self._journal = journal
-        self._alias = alias or Alias(str(cwd), str(cwd))
+        self.cwd = cwd
+        self.alias = alias or Alias(str(cwd), str(cwd))
+        self.users_environ = dict(environ)  # no project's variables can move what this hides
+        self.environ = {**boundary.variables(environ), **UNATTENDED, "PWD": str(cwd)}
+        self.backends = backends
+        self.forced_backend = forced_choice(environ)
+        self.emit = emit
+        self.network = network
+        self.journal = journal
+        self._boundary = boundary
         self._ask = ask
+        self._passed: set[str] = set()  # the variables that commands get, whatever they look like
+        self._agents_own: dict[str, str] = {}  # its variables, with the models' keys
+        self._is_credential = cache(is_credential)
         self._waited_for: list[str] = []  # the confined commands in the foreground
         self._questions: set[asyncio.Task[object]] = set()
-        self.environ = {
-            **boundary.variables(environ),
-            **UNATTENDED,
-            "PWD": str(cwd),
-        }  # for commands
-        self.variables = Variables()  # chooses among those for a confined command
-        self.network = network
-        self._cwd = cwd
-        self._users_environ = dict(environ)
-        self._backends = backends
-        self._boundary = boundary
-        self._emit = emit
-        self._choice = forced_choice(environ)
         self._jobs: list[Job] = []  # every command so far: any may have left children
+        self._unconfined: list[Process] = []
         self._background: dict[str, Job] = {}
         self._scratch: Path | None = None
         self._sandbox: Sandbox | None = None
         self._watchdog: Watchdog | None = None
-        self._stops: deque[tuple[ToolResult, str]] = deque(maxlen=REMEMBERED_STOPS)
 
     @property
     def scratch(self) -> Path:
         """A private folder that lasts as long as the session."""
         if self._scratch is None:
-            parent = self.environ.get("TMPDIR", "")
-            made = tempfile.mkdtemp(
-                prefix="mini-agent-", dir=parent if os.path.isdir(parent) else None
-            )
-            self._scratch = Path(made).resolve()
+            named = self.environ.get("TMPDIR", "")
+            parent = named if os.path.isdir(named) else None
+            self._scratch = Path(tempfile.mkdtemp(prefix="mini-agent-", dir=parent)).resolve()
         return self._scratch
 
     @property
@@ -121,6 +113,36 @@ class Shell:
 
     def new_output_file(self) -> BinaryIO:
         return (self.scratch / f"output-{os.urandom(4).hex()}.txt").open("xb", buffering=0)
+
+    # --- Variables ---
+
+    def take_variables(self, project: Project) -> None:
+        """A project's trusted `env` is meant for its commands. The user's is for every project."""
+        settings = project.settings
+        added = settings.without_keys(project.env)
+        latest = {name: entry for entry in project.entries("env") for name in entry.value}
+        self.environ.update(added)
+        self._passed = {*settings.pass_env, *(name for name in added if not latest[name].is_users)}
+        self._agents_own = {**settings.environ, **project.env}
+
+    def confined_environ(self) -> dict[str, str]:
+        given = self._passed_variables()
+        for name, value in self.environ.items():
+            if name in self._passed or not self._is_credential(name, value):
+                given[name] = value
+            elif name.startswith("GIT_CONFIG_"):
+                given[name] = without_secrets(value)  # git fails if one of its series is missing
+        return given
+
+    def withheld_in(self, text: str) -> list[str]:
+        """The names in this text of the variables that are set, but not in the sandbox."""
+        withheld = {*self._agents_own, *self.environ} - self.confined_environ().keys()
+        return sorted(withheld.intersection(re.findall(r"\w+", text)))
+
+    def _passed_variables(self) -> dict[str, str]:
+        return {name: value for name, value in self._agents_own.items() if name in self._passed}
+
+    # --- The sandbox ---
 
     @property
     def backend_name(self) -> str | None:
@@ -144,75 +166,14 @@ class Shell:
         if self._sandbox is None:
             from minikit.workspace.sandbox.sandbox import Sandbox
 
-            self._sandbox = Sandbox(
-                self._cwd,
-                self._users_environ,
-                self.variables.in_sandbox(self.environ),
-                self.scratch,
-                self._boundary.denied,
-                self._emit,
-                self.network,
-                self._journal,
-                self._ask_about_change,
-                self._boundary,
-                self._alias,
-            )
-        await self._sandbox.start(self._choice, self._backends)
+            self._sandbox = Sandbox(self)
+        await self._sandbox.start()
         return self.backend_name
 
     def view(self, confinement: Confinement) -> "View":
         """What such a command would see. The sandbox must have started."""
         assert self._sandbox
         return self._sandbox.view(confinement)
-
-    async def require_full_sandbox(self) -> None:
-        await self.sandbox()
-        if not self.has_namespaces:
-            raise SetupError(NO_FULL_SANDBOX)
-
-    async def run(
-        self,
-        command: str | Sequence[Part],
-        timeout: float,
-        background: bool = False,
-        confinement: Confinement | None = None,
-        on_output: Callable[[str], None] | None = None,
-        on_interrupt: Callable[[ToolResult], None] | None = None,
-    ) -> ToolResult:
-        """Returns when the shell exits, even if children of it live on.
-
-        Given a `confinement`, the command runs in the sandbox or not at all. If the caller is
-        cancelled, `on_interrupt` is given what the command had printed.
-        """
-        parts = [Part(command, confinement)] if isinstance(command, str) else command
-        job: Job | None = None
-        code: int | None = 0
-        for part in parts:
-            if code is None or part.operator == ("&&" if code else "||"):
-                continue
-            is_waited_for = part.confinement and not background
-            with self._open_to_questions(part.command) if is_waited_for else nullcontext():
-                try:
-                    job = await self._start(part, job)
-                except SandboxError as error:
-                    return ToolResult.error(prompt("shell/sandbox_failed", reason=error))
-                except (OSError, ValueError) as error:
-                    return ToolResult.error(prompt("shell/command_not_started", reason=error))
-                if background:
-                    job_id = f"job{len(self._background) + 1}"
-                    self._background[job_id] = job
-                    return ToolResult.of(prompt("shell/job_started", id=job_id))
-                try:
-                    code = await self._watch(job, timeout, on_output)
-                except asyncio.CancelledError:
-                    if on_interrupt and job.output.tail():
-                        on_interrupt(self._report(job, prompt("shell/command_interrupted"), True))
-                    raise
-        assert job
-        if code is None:
-            status = prompt("shell/command_timed_out", seconds=f"{timeout:g}")
-            return self._report(job, status, is_error=True)
-        return self._report(job, _exit_status(code) if code else "", is_error=bool(code))
 
     @contextmanager
     def _open_to_questions(self, command: str) -> Iterator[None]:
@@ -225,7 +186,7 @@ class Shell:
             for question in [] if self._waited_for else list(self._questions):
                 question.cancel()
 
-    async def _ask_about_change(self, reason: str) -> bool:
+    async def ask_about_change(self, reason: str) -> bool:
         question = asyncio.current_task()
         if not (self._ask and self._waited_for and question):
             return False
@@ -233,21 +194,60 @@ class Shell:
         question.add_done_callback(self._questions.discard)
         return await self._ask(reason, self._waited_for[-1])
 
-    def stopped(self, result: ToolResult) -> str | None:
-        """What the sandbox seems to have stopped, and the flag that would allow it.
+    # --- Commands ---
 
-        `result` is the very object that `run` or `check_job` lately returned.
+    async def run(
+        self,
+        command: str | Sequence[Part],
+        timeout: float,
+        background: bool = False,
+        confinement: Confinement | None = None,
+        on_output: Callable[[str], None] | None = None,
+        on_interrupt: Callable[[ToolResult], None] | None = None,
+        on_blocked: OnBlocked | None = None,
+    ) -> ToolResult:
+        """Returns when the shell exits, even if children of it live on.
+
+        Given a `confinement`, the command runs in the sandbox or not at all. If the caller is
+        cancelled, `on_interrupt` is given what the command had printed.
         """
-        return next((reason for known, reason in self._stops if known is result), None)
+        parts = [Part(command, confinement)] if isinstance(command, str) else command
+        job = Job(Output(self.new_output_file))
+        try:
+            with job.open_pipe(None if background else on_output) as pipe:
+                if background:
+                    await self._start(job, parts[0], pipe)
+                    job_id = f"job{len(self._background) + 1}"
+                    self._background[job_id] = job
+                    return ToolResult.of(prompt("shell/job_started", id=job_id))
+                code = await self._run_parts(job, parts, pipe, timeout)
+        except SandboxError as error:
+            return ToolResult.error(prompt("shell/sandbox_failed", reason=error))
+        except (OSError, ValueError) as error:
+            return ToolResult.error(prompt("shell/command_not_started", reason=error))
+        except asyncio.CancelledError:
+            if on_interrupt and job.parts and job.output.tail():
+                on_interrupt(self._report(job, prompt("shell/command_interrupted"), is_error=True))
+            raise
+        status = _exit_status(code) if code else ""
+        if code is None:
+            status = prompt("shell/command_timed_out", seconds=f"{timeout:g}")
+        return self._report(job, status, on_blocked, is_error=code != 0)
 
-    async def check_job(self, job_id: str, stop: bool, wait: float | None = None) -> ToolResult:
+    async def check_job(
+        self,
+        job_id: str,
+        stop: bool,
+        wait: float | None = None,
+        on_blocked: OnBlocked | None = None,
+    ) -> ToolResult:
         """What a background job has printed since it was last checked."""
         job = self._background.get(job_id)
         if job is None:
             known = ", ".join(self._background) or "none"
             return ToolResult.error(prompt("shell/job_unknown", id=job_id, known=known))
         if stop:
-            await self._end(job)
+            await _end(job)
         if wait is None:  # a little, so that a model that polls does not spin
             wait = 0 if job.output.tail() else JOB_WAIT_SECONDS
         with suppress(TimeoutError):
@@ -256,7 +256,7 @@ class Shell:
         code = job.process.returncode
         job.is_end_known = stop or code is not None
         status = "Stopped" if stop else "Running" if code is None else _exit_status(code)
-        return self._report(job, status, is_waiting=code is None)
+        return self._report(job, status, on_blocked, is_waiting=code is None)
 
     @property
     def has_live_commands(self) -> bool:
@@ -278,11 +278,8 @@ class Shell:
     async def end_commands(self) -> None:
         for job in self._background.values():
             job.is_end_known = True  # another conversation has no use for the news
-        children = [
-            job.process for job in self._jobs if isinstance(job.process, asyncio.subprocess.Process)
-        ]
         confined = [self._sandbox.end_commands()] if self._sandbox else []
-        await asyncio.gather(end_sessions(children), *confined)
+        await asyncio.gather(end_sessions(self._unconfined), *confined)
 
     async def close(self) -> None:
         await self.end_commands()
@@ -291,68 +288,58 @@ class Shell:
         if self._sandbox:
             await self._sandbox.close()
         if self.network:
-            await self.network.close()
+            await self.network.withdraw_questions()
         for job in self._jobs:
             job.close_pipe()
             job.output.close()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _bash(self, command: str) -> list[str]:
-        """A long command goes in several arguments, since one has a limit."""
-        command = in_locale(command)
-        if len(os.fsencode(command)) < MAX_ARGUMENT_BYTES:
-            return ["bash", "-c", "--", command]
-        size = MAX_ARGUMENT_BYTES // 4  # in characters
-        pieces = [command[at : at + size] for at in range(0, len(command), size)]
-        return ["bash", "-c", 'eval "set --; $(printf %s "$@")"', "bash", *pieces]
+    async def _run_parts(
+        self, job: Job, parts: Sequence[Part], pipe: int, seconds: float
+    ) -> int | None:
+        """The exit code, or None if the time ran out."""
+        code: int | None = 0
+        for part in parts:
+            if code is not None and part.operator != ("&&" if code else "||"):
+                with self._open_to_questions(part.command) if part.confinement else nullcontext():
+                    await self._start(job, part, pipe)
+                    code = await self._wait(job, seconds)
+        return code
 
-    async def _start(self, part: Part, earlier: Job | None) -> Job:
-        """The parts of a line are reported together, so it goes on where the `earlier` left off."""
-        argv, confinement = self._bash(part.command), part.confinement
-        reader, writer = os.pipe()
-        process: asyncio.subprocess.Process | Command
-        try:
-            if confinement:
-                await self.sandbox()
-                assert self._sandbox
-                environ = self.variables.in_sandbox(self.environ)
-                process, layout = await self._sandbox.run(argv, environ, confinement, writer)
-            elif self._boundary.is_enforced:
-                raise SandboxError("this agent runs nothing outside it")
-            else:
-                process, layout = await self._spawn(argv, writer), None
-        except BaseException:
-            os.close(reader)
-            raise
-        finally:
-            os.close(writer)
-        job = Job(process, reader, earlier.output if earlier else Output(self.new_output_file))
-        job.layout, job.parts = layout, [*(earlier.parts if earlier else ()), part]
-        self._jobs.append(job)
-        return job
+    async def _start(self, job: Job, part: Part, pipe: int) -> None:
+        argv = _bash(part.command)
+        if part.confinement:
+            await self.sandbox()
+            assert self._sandbox
+            job.process, job.layout = await self._sandbox.run(argv, part.confinement, pipe)
+        elif self._boundary.is_enforced:
+            raise SandboxError("this agent runs nothing outside it")
+        else:
+            job.process, job.layout = await self._spawn(argv, pipe), None
+        if not job.parts:
+            self._jobs.append(job)
+        job.parts.append(part)
 
-    async def _spawn(self, argv: list[str], output: int) -> asyncio.subprocess.Process:
+    async def _spawn(self, argv: list[str], output: int) -> Process:
         self._watchdog = self._watchdog or Watchdog()
         # A new session has no controlling terminal, so nothing can prompt on /dev/tty.
         process = await asyncio.create_subprocess_exec(
-            *own_path.launcher(*self._alias),
+            *own_path_launcher(*self.alias),
             *argv,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            cwd=self._cwd,
-            env=self.variables.in_sandbox({}) | self.environ | self._watchdog.variables,
+            cwd=self.cwd,
+            env=self._passed_variables() | self.environ | self._watchdog.variables,
             start_new_session=True,
         )
         self._watchdog.watch(process)
+        self._unconfined.append(process)
         return process
 
-    async def _watch(
-        self, job: Job, seconds: float, on_output: Callable[[str], None] | None
-    ) -> int | None:
-        """The exit code, or None if the time ran out. Time that the user takes does not count."""
-        job.feed = Feed(on_output) if on_output else None
+    async def _wait(self, job: Job, seconds: float) -> int | None:
+        """The time that the user takes over a question does not count."""
         clock = asyncio.get_running_loop().time
         try:
             while seconds > 0:
@@ -366,31 +353,38 @@ class Shell:
             return None
         finally:
             if job.process.returncode is None:
-                await self._end(job)
-            job.end_feed()
+                await _end(job)
 
     def _report(
-        self, job: Job, status: str, is_error: bool = False, is_waiting: bool = False
+        self,
+        job: Job,
+        status: str,
+        on_blocked: OnBlocked | None = None,
+        is_error: bool = False,
+        is_waiting: bool = False,
     ) -> ToolResult:
-        output = job.take_output()
-        remarks = []
-        if self._sandbox and any(part.confinement for part in job.parts):
-            from minikit.workspace.sandbox.symptoms import remarks_on
-
-            names = self.variables.withheld_in(f"{job.parts[-1].command}\n{output}", self.environ)
-            remarks = list(remarks_on(job, output, self._sandbox, names))
+        job.drain()
+        output = job.output.take()
+        remarks = list(self._sandbox.remarks_on(job, output)) if self._sandbox else []
+        if on_blocked and (reason := " ".join(for_user for _, for_user in remarks if for_user)):
+            on_blocked(reason)
         texts = [status, output, *(for_model for for_model, _ in remarks)]
         text = "\n".join(filter(None, texts)) or prompt("shell/no_output")
-        result = ToolResult([text_block(text)], is_error=is_error, is_waiting=is_waiting)
-        if reason := " ".join(for_user for _, for_user in remarks if for_user):
-            self._stops.append((result, reason))
-        return result
+        return ToolResult([text_block(text)], is_error=is_error, is_waiting=is_waiting)
 
-    async def _end(self, job: Job) -> None:
-        if isinstance(job.process, asyncio.subprocess.Process):
-            await end_sessions([job.process])
-        else:
-            await job.process.end()
+
+async def _end(job: Job) -> None:
+    await (end_sessions([job.process]) if isinstance(job.process, Process) else job.process.end())
+
+
+def _bash(command: str) -> list[str]:
+    """A long command goes in several arguments, since one has a limit."""
+    command = in_locale(command)
+    if len(os.fsencode(command)) < MAX_ARGUMENT_BYTES:
+        return ["bash", "-c", "--", command]
+    size = MAX_ARGUMENT_BYTES // 4  # in characters
+    pieces = [command[at : at + size] for at in range(0, len(command), size)]
+    return ["bash", "-c", 'eval "set --; $(printf %s "$@")"', "bash", *pieces]
 
 
 def _exit_status(code: int) -> str:

@@ -1,14 +1,19 @@
 """The system calls that confine a process: namespaces, capabilities, Landlock and seccomp.
 
-This is part of the supervisor, which stays in memory, so it imports as little as it can.
+This is part of the sandbox's supervisor, which stays in memory, so it imports as little as it can.
+As a script, it runs a command with a copy of a project mounted at the original's path.
 """
 
 import ctypes
 import os
 import struct
+import sys
+
+IS_ARM = os.uname().machine == "aarch64"
 
 CLONE_NEWNS, CLONE_NEWIPC, CLONE_NEWUSER = 1 << 17, 1 << 27, 1 << 28
 CLONE_NEWPID, CLONE_NEWNET = 1 << 29, 1 << 30
+MS_BIND, MS_REC, MS_PRIVATE = 1 << 12, 1 << 14, 1 << 18
 AF_INET, SOCK_DGRAM, SIOCSIFFLAGS, IFF_UP = 2, 2, 0x8914, 1
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_SECCOMP = 1, 4, 22
 PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 36, 38, 2
@@ -17,9 +22,10 @@ CAPABILITY_VERSION_3, CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
 
 # libc may have no wrapper for these. The later ones have the same number on every architecture.
 SYSCALLS = {
-    "seccomp": 317 if os.uname().machine == "x86_64" else 277,
+    "seccomp": 277 if IS_ARM else 317,
     "open_tree": 428,
     "move_mount": 429,
+    "pidfd_getfd": 438,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
     "landlock_add_rule": 445,
@@ -58,7 +64,7 @@ def call(name: str, *arguments: object) -> int:
         function = getattr(LIBC, name)
     result: int = function(*[ctypes.c_long(a) if isinstance(a, int) else a for a in arguments])
     if result < 0:
-        raise OSError(f"{name}: {os.strerror(ctypes.get_errno())}")
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return result
 
 
@@ -92,15 +98,19 @@ def spawn(program: bytes, argv: list[bytes], environ: list[bytes], output: int) 
     return pid.value
 
 
-def enter_namespaces() -> None:
-    """What bubblewrap would do. Only the next child is in the new list of processes."""
+def enter_namespaces(kinds: int) -> None:
+    """Anybody but root also needs a user namespace, and keeps the same ids in it."""
     user, group = os.geteuid(), os.getegid()
-    call("unshare", CLONE_NEWIPC | CLONE_NEWPID | (CLONE_NEWUSER if user else 0))
+    call("unshare", kinds | (CLONE_NEWUSER if user else 0))
     if user:
         maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
         for name, text in maps.items():
             with open(f"/proc/self/{name}", "wb") as file:
                 file.write(text.encode())
+
+
+def keep_mounts_private() -> None:
+    call("mount", None, b"/", None, MS_REC | MS_PRIVATE, None)
 
 
 def enter_empty_network() -> None:
@@ -187,3 +197,20 @@ def all_but(excepted: list[bytes], folder: bytes) -> list[bytes]:
     except OSError:
         return []
     return [path for entry in entries for path in all_but(inside, entry)]
+
+
+def _run_at_own_path(original: str, copy: str, *command: str) -> None:
+    enter_namespaces(CLONE_NEWNS)
+    keep_mounts_private()
+    call("mount", os.fsencode(copy), os.fsencode(original), None, MS_BIND | MS_REC, None)
+    os.chdir(original)
+    for number in IGNORED_BY_PYTHON:
+        call("signal", number, None)  # restores the default action
+    os.execvpe(command[0], command, os.environ | {"PWD": original})
+
+
+if __name__ == "__main__":
+    try:
+        _run_at_own_path(*sys.argv[1:])
+    except (OSError, AttributeError) as error:  # the second, where there is no `unshare`
+        sys.exit(f"The copy cannot take its project's path: {error}")
