@@ -17,18 +17,18 @@ from minikit import __version__
 from minikit.common.boundary import UNBOUNDED, Boundary
 from minikit.common.text import valid_unicode
 from minikit.tools import context, planning, shell, web
-from minikit.tools.entry import (
+from minikit.tools.call import Call, Hidden, Memory, Workspace
+from minikit.tools.files import edit, read
+from minikit.tools.project import agents, definitions, skills, sources
+from minikit.tools.project.instructions import report
+from minikit.tools.schemas import (
     AGENT_CALLBACK,
     BASH_CALLBACK,
     PLAN_CALLBACK,
     QUESTION_CALLBACK,
     Entry,
 )
-from minikit.tools.files import edit, read
-from minikit.tools.project import agents, definitions, skills, sources
-from minikit.tools.project.instructions import report
 from minikit.tools.search import grep, listing
-from minikit.tools.workspace import Call, Hidden, Memory, Workspace
 from typedefs import HIDDEN_KEY, STATE_KEY, Json, Tool, ToolResult
 
 # Each tool's description is in minikit/prompts/tools.md. Task and Skill are not here,

@@ -26,8 +26,8 @@ from minikit.common.paths import (
 from minikit.common.secrets import SHORTEST_KEY, secrets_in_variables
 from minikit.common.text import escape_reminder_end, valid_unicode
 from minikit.prompts import prompt
-from minikit.tools.entry import STRING, check, parameters
-from minikit.tools.workspace import Hidden, ToolError
+from minikit.tools.call import Hidden, ToolError
+from minikit.tools.schemas import STRING, check, parameters
 from typedefs import HIDDEN_KEY, STATE_KEY, Json, SetupError, Tool, ToolResult
 
 MAX_CHARACTERS = 10_000

@@ -14,11 +14,11 @@ from minikit.common.paths import repository_root
 from minikit.common.text import names_in, valid_unicode
 from minikit.prompts import prompt
 from minikit.tools import planning
-from minikit.tools.entry import reminder
+from minikit.tools.call import Call, Workspace, printable
 from minikit.tools.files import seen
 from minikit.tools.files.seen import fingerprint
 from minikit.tools.project import instructions, sources
-from minikit.tools.workspace import Call, Workspace, printable
+from minikit.tools.schemas import reminder
 from typedefs import Json, text_block
 
 MAX_WARNINGS = 20

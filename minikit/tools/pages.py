@@ -16,7 +16,7 @@ from markdownify import MarkdownConverter
 from minikit import __version__
 from minikit.common.addresses import proxy_for, public_addresses
 from minikit.common.encoding import decode, marked_encoding
-from minikit.tools.workspace import Call, ToolError
+from minikit.tools.call import Call, ToolError
 
 MAX_BYTES = 5_000_000  # counted after decompression
 MAX_REDIRECTS = 10

@@ -1,7 +1,8 @@
 """TodoWrite, ExitPlanMode and AskUserQuestion, and the reminders that go with them."""
 
 from minikit.prompts import prompt
-from minikit.tools.entry import (
+from minikit.tools.call import Call
+from minikit.tools.schemas import (
     BOOLEAN,
     NONEMPTY,
     PLAN_CALLBACK,
@@ -12,7 +13,6 @@ from minikit.tools.entry import (
     parameters,
     reminder,
 )
-from minikit.tools.workspace import Call
 from typedefs import Json
 
 # By the second prompt after an update, one whole turn has gone by without another.

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from minikit.tools.entry import (
+from minikit.tools.call import Call, ToolError
+from minikit.tools.schemas import (
     BASH_CALLBACK,
     BOOLEAN,
     NATURAL,
@@ -13,7 +14,6 @@ from minikit.tools.entry import (
     callback,
     parameters,
 )
-from minikit.tools.workspace import Call, ToolError
 
 DEFAULT_TIMEOUT_MS = 120_000
 

@@ -9,7 +9,7 @@ from mcp.server.lowlevel import Server as SdkServer
 from mcp.server.stdio import stdio_server
 
 from minikit import __version__
-from minikit.tools.entry import QUESTION_CALLBACK
+from minikit.tools.schemas import QUESTION_CALLBACK
 from typedefs import (
     ASKS_KEY,
     CALLBACKS_KEY,

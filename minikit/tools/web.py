@@ -6,8 +6,8 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from minikit import prompts
-from minikit.tools.entry import NATURAL, NONEMPTY, STRINGS, agent_callback, parameters
-from minikit.tools.workspace import Call, ToolError
+from minikit.tools.call import Call, ToolError
+from minikit.tools.schemas import NATURAL, NONEMPTY, STRINGS, agent_callback, parameters
 from typedefs import Json
 
 FETCH_SECONDS = 30

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from wcmatch import glob
 
 from harness import task
-from minikit.tools.workspace import Hidden
+from minikit.tools.call import Hidden
 from minikit.workspace.permissions.rules import Anchors, Rule
 from minikit.workspace.sandbox.matches import Matcher
 from scripted import Call, Say

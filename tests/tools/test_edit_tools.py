@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from minikit.tools.call import ToolError
 from minikit.tools.files import disk
-from minikit.tools.workspace import ToolError
 
 
 def edit(tools, content, old, new, **options):

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from minikit.common import diffs
 from minikit.tools import web
+from minikit.tools.call import Call, Memory, ToolError, Workspace
 from minikit.tools.files import edit, read
 from minikit.tools.search import grep, listing
-from minikit.tools.workspace import Call, Memory, ToolError, Workspace
 
 pytestmark = pytest.mark.slow
 

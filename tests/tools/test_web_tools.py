@@ -10,7 +10,7 @@ from tools_site import Site
 
 from minikit.common.addresses import is_public
 from minikit.tools import pages, web
-from minikit.tools.workspace import Call, Memory, ToolError, Workspace
+from minikit.tools.call import Call, Memory, ToolError, Workspace
 
 
 def fetch(tools, url, **options):

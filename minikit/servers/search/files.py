@@ -13,8 +13,8 @@ from pathlib import Path
 
 from minikit.common.encoding import decode
 from minikit.common.paths import common_folder, git_folder, repository_root
+from minikit.tools.call import Hidden
 from minikit.tools.search.scope import Rules
-from minikit.tools.workspace import Hidden
 
 EVERYTHING = ""  # the path of the top folder, which must be among those watched
 

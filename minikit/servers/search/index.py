@@ -18,7 +18,7 @@ from minikit.servers.search.passages import (
     passages,
     path_words,
 )
-from minikit.tools.workspace import ToolError
+from minikit.tools.call import ToolError
 from typedefs import Emit, Progress
 
 FORMAT = 1  # part of the file's name. Raise it when columns, passages or the model change.

@@ -28,8 +28,8 @@ from minikit.servers.search.index import (
     ranked,
 )
 from minikit.servers.search.passages import MAX_CHARACTERS, MAX_LINES, Passage
-from minikit.tools.entry import NONEMPTY, POSITIVE, STRING, check, parameters
-from minikit.tools.workspace import Hidden, ToolError, printable, require_valid_path
+from minikit.tools.call import Hidden, ToolError, printable, require_valid_path
+from minikit.tools.schemas import NONEMPTY, POSITIVE, STRING, check, parameters
 from typedefs import (
     HIDDEN_KEY,
     Emit,

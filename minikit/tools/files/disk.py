@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from minikit.tools.workspace import ToolError
+from minikit.tools.call import ToolError
 
 # Larger files can be read in parts, but are never held in memory whole.
 MAX_FILE_BYTES = 50_000_000

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from minikit.common.encoding import Encoding, line_separator, with_lf
 from minikit.common.text import valid_unicode
-from minikit.tools.entry import BOOLEAN, NONEMPTY, STRING, parameters
+from minikit.tools.call import Call, ToolError
 from minikit.tools.files import disk, notebooks, seen
 from minikit.tools.files.matching import ENDINGS_KEPT, substitute
 from minikit.tools.files.read import decode_as, not_found
-from minikit.tools.workspace import Call, ToolError
+from minikit.tools.schemas import BOOLEAN, NONEMPTY, STRING, parameters
 from typedefs import Json, ToolResult, text_block
 
 MAX_SHOWN_LINES = 40

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from minikit.common.encoding import line_separator, with_lf
+from minikit.tools.call import Call, ToolError
 from minikit.tools.files.disk import MAX_FILE_BYTES, OVER_THE_LIMIT
-from minikit.tools.workspace import Call, ToolError
 
 # Characters that a model cannot tell apart, or cannot type back.
 _LOOKALIKES = ("'\u2018\u2019", '"\u201c\u201d', " \u00a0\u202f")

@@ -10,8 +10,8 @@ from typing import Any
 
 from minikit.common import images
 from minikit.common.text import valid_unicode
+from minikit.tools.call import Call, ToolError
 from minikit.tools.files.matching import occurs, substitute
-from minikit.tools.workspace import Call, ToolError
 from typedefs import Block, Json, text_block
 
 MAX_OUTPUT_CHARS = 4_000

@@ -8,7 +8,7 @@ from pypdf import PageObject, PdfReader
 from pypdf.errors import DependencyError
 
 from minikit.common.text import valid_unicode
-from minikit.tools.workspace import Call, ToolError
+from minikit.tools.call import Call, ToolError
 
 MAX_PAGES = 20
 MAX_CHARS = 80_000

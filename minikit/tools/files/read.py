@@ -15,9 +15,9 @@ from minikit.common.encoding import (
     marked_encoding,
     whole_lines,
 )
-from minikit.tools.entry import NATURAL, NONEMPTY, POSITIVE, STRING, parameters
+from minikit.tools.call import Call, ToolError
 from minikit.tools.files import disk, notebooks, seen
-from minikit.tools.workspace import Call, ToolError
+from minikit.tools.schemas import NATURAL, NONEMPTY, POSITIVE, STRING, parameters
 from typedefs import ToolResult
 
 DEFAULT_LINES = 2_000

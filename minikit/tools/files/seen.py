@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from minikit.common.encoding import decode, with_lf
+from minikit.tools.call import Call, ToolError, printable
 from minikit.tools.files import disk
-from minikit.tools.workspace import Call, ToolError, printable
 
 MAX_SNAPSHOTS = 128
 MAX_SNAPSHOT_BYTES = 200_000

@@ -6,7 +6,10 @@ from functools import partial
 
 from minikit import prompts
 from minikit.tools import context
-from minikit.tools.entry import (
+from minikit.tools.call import Call, Memory
+from minikit.tools.project import definitions, instructions, skills, sources
+from minikit.tools.project.definitions import Definition, Definitions
+from minikit.tools.schemas import (
     AGENT_CALLBACK,
     NONEMPTY,
     STRING,
@@ -16,9 +19,6 @@ from minikit.tools.entry import (
     parameters,
     reminder,
 )
-from minikit.tools.project import definitions, instructions, skills, sources
-from minikit.tools.project.definitions import Definition, Definitions
-from minikit.tools.workspace import Call, Memory
 
 GENERAL = "general-purpose"
 READING_TOOLS = ["Read", "Glob", "Grep", "LS"]

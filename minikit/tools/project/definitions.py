@@ -14,8 +14,8 @@ from textwrap import dedent
 
 from minikit.common.text import split_rules, valid_unicode
 from minikit.prompts import prompt
+from minikit.tools.call import Call, ToolError, printable
 from minikit.tools.project import sources
-from minikit.tools.workspace import Call, ToolError, printable
 
 _KEY = r"""(?m)^["']?([A-Za-z][\w-]*)["']?[ \t]*:"""
 _RULE_OR_MARKUP = r"""(?P<rule>\((?:[^()]|\([^()]*\))*+\)?)|(?<![^\s,\["'])#.*|[\[\]"']"""

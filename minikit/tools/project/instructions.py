@@ -12,11 +12,11 @@ from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
 from minikit.common.text import names_in, valid_unicode, without_comments
-from minikit.tools.entry import reminder
+from minikit.tools.call import Call, ToolError, Workspace, printable
 from minikit.tools.files.seen import fingerprint
 from minikit.tools.project import definitions, sources
+from minikit.tools.schemas import reminder
 from minikit.tools.search.scope import at_any_depth, matching
-from minikit.tools.workspace import Call, ToolError, Workspace, printable
 from typedefs import Json
 
 USER_NAMES = ("CLAUDE.md", "AGENTS.md")

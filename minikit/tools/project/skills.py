@@ -12,12 +12,12 @@ from textwrap import dedent
 from minikit.common.images import ImageError
 from minikit.common.text import names_in, valid_unicode
 from minikit.prompts import prompt
-from minikit.tools.entry import NONEMPTY, STRING, Entry, parameters
+from minikit.tools.call import Call, ToolError, printable
 from minikit.tools.files import read
 from minikit.tools.project import definitions, sources
 from minikit.tools.project.definitions import Definition, Definitions
+from minikit.tools.schemas import NONEMPTY, STRING, Entry, parameters
 from minikit.tools.search import listing
-from minikit.tools.workspace import Call, ToolError, printable
 from typedefs import Json, ToolResult
 
 # A command in a line, or a fenced block of them.

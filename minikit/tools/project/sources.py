@@ -12,8 +12,8 @@ from pathlib import Path
 from minikit.common.encoding import decode, with_lf
 from minikit.common.paths import claude_home, repository_root
 from minikit.common.text import valid_unicode
+from minikit.tools.call import Call, ToolError, Workspace, printable, require_valid_path
 from minikit.tools.files import disk
-from minikit.tools.workspace import Call, ToolError, Workspace, printable, require_valid_path
 
 MAX_BYTES = 500_000
 MANAGED_FOLDERS = ("/etc/claude-code", "/Library/Application Support/ClaudeCode")

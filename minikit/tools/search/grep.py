@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from minikit.common.encoding import SAMPLE_BYTES, marked_text
-from minikit.tools.entry import BOOLEAN, NATURAL, NONEMPTY, STRING, one_of, parameters
+from minikit.tools.call import Call, ToolError
+from minikit.tools.schemas import BOOLEAN, NATURAL, NONEMPTY, STRING, one_of, parameters
 from minikit.tools.search.ripgrep import Declined, Engine, Line, Query, Ripgrep
 from minikit.tools.search.scope import Scope, at_any_depth
-from minikit.tools.workspace import Call, ToolError
 
 DEFAULT_RESULTS = 200
 MAX_RESULTS = 2_000

@@ -9,10 +9,10 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from minikit.tools.entry import NONEMPTY, STRING, STRINGS, parameters
+from minikit.tools.call import Call, ToolError, printable
+from minikit.tools.schemas import NONEMPTY, STRING, STRINGS, parameters
 from minikit.tools.search.ripgrep import Declined, Ripgrep
 from minikit.tools.search.scope import Scope, at_any_depth, is_dir, matching
-from minikit.tools.workspace import Call, ToolError, printable
 
 MAX_FILES = 200
 MAX_TREE_ENTRIES = 200

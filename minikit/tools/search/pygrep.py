@@ -12,10 +12,10 @@ from itertools import islice
 import regex
 
 from minikit.common.encoding import SAMPLE_BYTES, marked_text
+from minikit.tools.call import ToolError
 from minikit.tools.files import disk
 from minikit.tools.search.ripgrep import Line, Query
 from minikit.tools.search.scope import Scope
-from minikit.tools.workspace import ToolError
 
 # `regex`, unlike `re`, can be stopped when a pattern backtracks without end.
 MAX_MATCH_SECONDS = 2.0

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minikit.common.paths import common_folder, git_folder, repository_root
+from minikit.tools.call import Call, ToolError
 from minikit.tools.files import disk
 from minikit.tools.files.read import not_found
-from minikit.tools.workspace import Call, ToolError
 
 # A pattern for a file's own name that ripgrep and wcmatch are known to read alike.
 _PLAIN_NAME = r"(?!.*\*\*)[\w.*-]*(\{[\w.*-]+(,[\w.*-]+)+\})?[\w.*-]*"

@@ -11,7 +11,7 @@ from typing import Any, cast
 from minikit.common.images import ImageError
 from minikit.common.text import escape_reminder_end, valid_unicode
 from minikit.prompts import prompt
-from minikit.tools.workspace import Call, ToolError
+from minikit.tools.call import Call, ToolError
 from typedefs import Json, Tool, ToolKind, ToolResult
 
 STRING: Json = {"type": "string"}
