@@ -4,18 +4,18 @@ import asyncio
 import json
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field, is_dataclass
+from collections.abc import Container, Iterator
+from dataclasses import field, fields
 from itertools import chain, takewhile
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 from minikit.common.boundary import UNBOUNDED, Boundary
 from minikit.common.files import parse_json, read_json, read_text
 from minikit.common.paths import claude_home, main_tree_of, repository_root
 from minikit.common.patterns import expand_braces
 from minikit.config import schema
-from minikit.config.schema import AnyText, Check, JsonObject, Name, OnlyTrue
+from minikit.config.schema import AnyText, Check, Fault, JsonObject, Name, OnlyTrue, checked
 from minikit.config.settings import Settings
 from minikit.config.trust import Trust, item, scripts_of
 from typedefs import Emit, Json, Notice, SetupError
@@ -23,25 +23,13 @@ from typedefs import Emit, Json, Notice, SetupError
 MODES = {"default": "manual", "dontAsk": "manual"} | {
     mode: mode for mode in ("manual", "acceptEdits", "auto", "plan", "bypassPermissions")
 }
-FILE_NAMES = ("settings", "settings.local")
-# Each key that only restricts, and the kind of its entries.
-RESTRICTIONS = {
-    "permissions.deny": "deny",
-    "permissions.ask": "ask",
-    "sandbox.filesystem.denyRead": "deny read",
-    "sandbox.filesystem.denyWrite": "deny write",
-}
-# A confined agent takes these from nobody's file.
-WAYS_OUT = ("folder", "allow read", "allow write", "excluded command")
+RESTRICTIONS = ("deny", "ask", "deny read", "deny write")  # the kinds of entry that only restrict
+WAYS_OUT = ("folder", "allow read", "allow write", "excluded command")  # of a confined agent
 # A notice names their members one by one, and any other object whole.
 SECTIONS = ("permissions", "sandbox", "sandbox.filesystem", "sandbox.network")
 MAX_KEY_LENGTH = 60
 
-M = TypeVar("M", bound=JsonObject)
 Mode = Annotated[Annotated[str, schema.one_of(MODES)] | None, Check(before=lambda m: m or None)]
-
-
-# --- The files' form. A key has an effect here if a model has a field for it. ---------------------
 
 
 class CommandHook(JsonObject):
@@ -57,63 +45,44 @@ class HookGroup(JsonObject):
     matcher: Any = ""
 
 
-class PermissionsSection(JsonObject):
-    deny: list[Any] = field(default_factory=list)
-    ask: list[Any] = field(default_factory=list)
-    allow: list[Any] = field(default_factory=list)
-    additionalDirectories: list[AnyText] = field(default_factory=list)
-    defaultMode: Mode = None
-    disableBypassPermissionsMode: str = ""
+# Each key that has an effect, with the kind of the entries that it makes and the form of its value.
+KEYS: dict[str, tuple[str, object]] = {
+    "permissions.disableBypassPermissionsMode": ("no bypass", str),
+    "sandbox.enabled": ("sandbox", Any),
+    "sandbox.network.allowedDomains": ("host", list[Name]),
+    "sandbox.filesystem.allowRead": ("allow read", list[Name]),
+    "sandbox.filesystem.allowWrite": ("allow write", list[Name]),
+    "sandbox.filesystem.denyWrite": ("deny write", list[Name]),
+    "sandbox.filesystem.denyRead": ("deny read", list[Name]),
+    "sandbox.excludedCommands": ("excluded command", list[Name]),
+    "permissions.deny": ("deny", list[Any]),
+    "permissions.ask": ("ask", list[Any]),
+    "permissions.allow": ("allow", list[Any]),
+    "permissions.additionalDirectories": ("folder", list[AnyText]),
+    "permissions.defaultMode": ("mode", Mode),
+    "env": ("env", Json),
+    "disableAllHooks": ("no hooks", OnlyTrue),
+    "hooks": ("hook", dict[str, list[HookGroup] | None]),
+    "disabledMcpjsonServers": ("", list[Any]),
+}
 
 
-class FilesystemSection(JsonObject):
-    allowRead: list[Name] = field(default_factory=list)
-    allowWrite: list[Name] = field(default_factory=list)
-    denyWrite: list[Name] = field(default_factory=list)
-    denyRead: list[Name] = field(default_factory=list)
-
-
-class NetworkSection(JsonObject):
-    allowedDomains: list[Name] = field(default_factory=list)
-
-
-class SandboxSection(JsonObject):
-    enabled: Any = None
-    excludedCommands: list[Name] = field(default_factory=list)
-    filesystem: FilesystemSection = field(default_factory=FilesystemSection)
-    network: NetworkSection = field(default_factory=NetworkSection)
-
-
-class SettingsFile(JsonObject):
-    permissions: PermissionsSection = field(default_factory=PermissionsSection)
-    sandbox: SandboxSection = field(default_factory=SandboxSection)
-    env: Json = field(default_factory=dict)
-    hooks: dict[str, list[HookGroup] | None] = field(default_factory=dict)
-    disableAllHooks: OnlyTrue = False
-    disabledMcpjsonServers: list[Any] = field(default_factory=list)
-
-
-class ServersFile(JsonObject):
-    mcpServers: Json = field(default_factory=dict)
-
-
-# --- What they say --------------------------------------------------------------------------------
-
-
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One thing that a settings file says."""
 
-    kind: str  # server, or one that _settings_in or _sandbox_settings_in gives
+    kind: str  # "server", or one of the kinds in KEYS
     value: Any
     source: Path
     is_users: bool
 
     @property
+    def restricts(self) -> bool:
+        return self.kind in (*RESTRICTIONS, "no bypass")
+
+    @property
     def needs_trust(self) -> bool:
         is_strict_mode = self.kind == "mode" and MODES[self.value] in ("manual", "plan")
-        restricts = is_strict_mode or self.kind in (*RESTRICTIONS.values(), "no bypass")
-        return not (self.is_users or restricts)
+        return not (self.is_users or self.restricts or is_strict_mode)
 
     @property
     def item(self) -> str:
@@ -170,8 +139,7 @@ class Project:
         return scripts_of(entry.value, self.settings.cwd) if runs else []
 
     async def _removed_restrictions(self) -> list[Entry]:
-        kinds = (*RESTRICTIONS.values(), "no bypass")
-        now = {e.item: str(e.source) for e in self._read if e.kind in kinds and not e.is_users}
+        now = {e.item: str(e.source) for e in self._read if e.restricts and not e.is_users}
         removed = []
         for text, source in (await self.trust.still_binding(now)).items():
             kind, _, value = text.partition(": ")
@@ -213,15 +181,13 @@ class Project:
         return [entry.value for entry in self._read if entry.kind == "env"]
 
     def save_allow_rules(self, texts: tuple[str, ...]) -> None:
-        """It blocks."""
         self._save("allow", texts, "permissions", "allow")
 
     def save_host(self, host: str) -> None:
-        """It blocks."""
         self._save("host", (host,), "sandbox", "network", "allowedDomains")
 
     def _save(self, kind: str, texts: tuple[str, ...], *keys: str) -> None:
-        """Add to a list in the local file, and trust what was added."""
+        """Adds to a list in the local file, and trusts what was added. It blocks."""
         from minikit.config.local_settings import write_local_settings
 
         if self.settings.confine:
@@ -231,7 +197,7 @@ class Project:
         if path.resolve() != path:
             raise SetupError(f"{path} is behind a link, which is not written through.")
         document = section = read_json(path)
-        _checked(SettingsFile, document, path)
+        _checked_keys(document, path)
         for key in keys[:-1]:
             section[key] = section.get(key) or {}
             section = section[key]
@@ -254,14 +220,15 @@ class Project:
         if self.settings.settings:
             layers.append((*_given_settings(self.settings.settings, self.settings.cwd), True))
         for path, document, is_users in layers:
-            unwanted += _checked(SettingsFile, document, path).disabledMcpjsonServers
-            for kind, value in _settings_in(document, path):
-                yield Entry(kind, value, path, is_users)
-            self._ignored[path] = _ignored_keys(document, _keys_of(SettingsFile))
-        yield from (entry for entry in self._rules_from_above() if entry.source != users)
+            given = _checked_keys(document, path)
+            unwanted += given.get("disabledMcpjsonServers", [])
+            yield from _entries_in(given, path, is_users)
+            self._ignored[path] = _ignored_keys(given, KEYS) + _ignored_in_hooks(document)
+        yield from (entry for entry in self._restrictions_from_above() if entry.source != users)
         path = self.settings.cwd / ".mcp.json"
         try:
-            servers = _checked(ServersFile, self._document(path), path).mcpServers
+            written = self._document(path).get("mcpServers")
+            servers = {} if written is None else _checked(Json, written, path, "mcpServers")
         except SetupError as error:
             self._emit(Notice(f"{error} Going on without its servers."))
             return
@@ -269,20 +236,20 @@ class Project:
             if name not in unwanted:
                 yield Entry("server", {name: servers[name]}, path, is_users=False)
 
-    def _rules_from_above(self) -> Iterator[Entry]:
+    def _restrictions_from_above(self) -> Iterator[Entry]:
         """Starting in a subfolder or a worktree must not shed the repository's restrictions."""
         cwd = self.settings.cwd
         root = repository_root(cwd) or cwd
         top = main_tree_of(root)
+        honoured = [key for key, (kind, _) in KEYS.items() if kind in RESTRICTIONS]
         for folder in (folder for folder in cwd.parents if folder.is_relative_to(top)):
-            for path in (folder / ".claude" / f"{name}.json" for name in FILE_NAMES):
-                document = self._document(path)
-                for kind, value in _settings_in(document, path):
-                    if kind in RESTRICTIONS.values():
-                        yield Entry(kind, value, path, is_users=False)
+            for path in (folder / ".claude/settings.json", folder / ".claude/settings.local.json"):
+                given = _checked_keys(self._document(path), path)
+                entries = _entries_in(given, path, is_users=False)
+                yield from (entry for entry in entries if entry.kind in RESTRICTIONS)
                 # The user's own file may be among these, and that one counts in full.
                 if folder.is_relative_to(root):
-                    self._ignored.setdefault(path, _ignored_keys(document, frozenset(RESTRICTIONS)))
+                    self._ignored.setdefault(path, _ignored_keys(given, honoured))
 
 
 def _given_settings(given: str, cwd: Path) -> tuple[Path, Json]:
@@ -295,100 +262,91 @@ def _given_settings(given: str, cwd: Path) -> tuple[Path, Json]:
     return path, parse_json(read_text(path), str(path))
 
 
-def _settings_in(document: Json, path: Path) -> Iterator[tuple[str, Any]]:
-    if "deny" in document:
+def _checked_keys(table: Json, path: Path, *section: str) -> Json:
+    """Returns a file's values under dotted names. Those that KEYS has are checked."""
+    if "deny" in table and not section:
         raise SetupError(f'{path}: "deny" belongs inside "permissions".')
-    file = _checked(SettingsFile, document, path)
-    permissions = file.permissions
-    if permissions.disableBypassPermissionsMode == "disable":
-        yield "no bypass", True
-    yield from _sandbox_settings_in(file.sandbox)
-    for kind in ("deny", "ask", "allow"):
-        yield from ((kind, rule) for rule in getattr(permissions, kind))
-    yield from (
-        ("folder", folder.replace("\0", "")) for folder in permissions.additionalDirectories
-    )
-    if permissions.defaultMode:
-        yield "mode", permissions.defaultMode
-    for name, value in file.env.items():
-        if not name or "=" in name or "\0" in f"{name}{value}":
-            shown = re.sub("=.*", "=...", name, flags=re.DOTALL)
-            raise SetupError(f"{path}: {shown!r} in env cannot be a variable. Mend or remove it.")
-        yield "env", {name: value if isinstance(value, str) else json.dumps(value)}
-    if file.disableAllHooks:
-        yield "no hooks", True
-    for event, groups in file.hooks.items():
-        for group in groups or []:
-            for hook in group.hooks:
-                yield "hook", hook | {"event": event, "matcher": group.matcher or ""}
+    given: Json = {}
+    for key, value in table.items():
+        if value is None or key == "$schema":
+            continue
+        keys = (*section, key)
+        name = ".".join(map(_shown, keys))
+        if name in SECTIONS:
+            given |= _checked_keys(_checked(Json, value, path, *keys), path, *keys)
+        else:
+            given[name] = _checked(KEYS[name][1], value, path, *keys) if name in KEYS else value
+    return given
 
 
-def _sandbox_settings_in(sandbox: SandboxSection) -> Iterator[tuple[str, Any]]:
-    if isinstance(sandbox.enabled, bool):
-        yield "sandbox", sandbox.enabled
-    lists = {
-        "host": sandbox.network.allowedDomains,
-        "allow read": sandbox.filesystem.allowRead,
-        "allow write": sandbox.filesystem.allowWrite,
-        "deny write": sandbox.filesystem.denyWrite,
-        "deny read": sandbox.filesystem.denyRead,
-        "excluded command": sandbox.excludedCommands,
-    }
-    for kind, texts in lists.items():
-        for text in (text.replace("\0", "") for text in texts):
-            if kind in ("allow read", "allow write"):
-                yield from ((kind, path) for path in expand_braces(text))
-            elif kind in ("deny read", "deny write"):  # a file may have braces in its name
-                yield from ((kind, path) for path in dict.fromkeys([text, *expand_braces(text)]))
-            else:
-                yield kind, text
-
-
-def _checked(model: type[M], document: Json, path: Path) -> M:
+def _checked(form: object, value: object, path: Path, *keys: str) -> Any:
     try:
-        return schema.checked(model, document) if document else model()
-    except schema.Fault as fault:
-        keys = map(str, takewhile(lambda key: isinstance(key, str), fault.keys))
-        place = schema.place_of(keys, path, read_text(path)) if path.is_file() else path.name
+        return checked(form, value, *keys)
+    except Fault as fault:
+        names = map(str, takewhile(lambda key: isinstance(key, str), fault.keys))
+        place = schema.place_of(names, path, read_text(path)) if path.is_file() else path.name
         raise SetupError(f"{place}: {fault}.{fault.hint}") from None
 
 
-# --- The keys that have no effect -----------------------------------------------------------------
+def _entries_in(given: Json, path: Path, is_users: bool) -> Iterator[Entry]:
+    for key, (kind, _) in KEYS.items():
+        if kind and key in given:
+            yield from (
+                Entry(kind, value, path, is_users) for value in _values(kind, given[key], path)
+            )
 
 
-def _keys_of(model: Any) -> frozenset[str]:
-    """Dotted, for those of a section."""
-    keys: set[str] = set()
-    for name, kind in schema.keys_of(model).items():
-        keys |= {f"{name}.{key}" for key in _keys_of(kind)} if is_dataclass(kind) else {name}
-    return frozenset(keys)
+def _values(kind: str, given: Any, path: Path) -> list[Any]:
+    """Splits what one key says into the values of its entries."""
+    match kind:
+        case "deny" | "ask" | "allow":
+            return list(given)
+        case "no bypass":
+            return [True] if given == "disable" else []
+        case "sandbox":
+            return [given] if isinstance(given, bool) else []
+        case "mode" | "no hooks":
+            return [given] if given else []
+        case "env":
+            return [_variable(name, value, path) for name, value in given.items()]
+        case "hook":
+            return [
+                hook | {"event": event, "matcher": group.matcher or ""}
+                for event, groups in given.items()
+                for group in groups or []
+                for hook in group.hooks
+            ]
+    texts = [text.replace("\0", "") for text in given]
+    if kind in ("allow read", "allow write"):
+        return [each for text in texts for each in expand_braces(text)]
+    if kind in ("deny read", "deny write"):  # a file may have braces in its name
+        return [each for text in texts for each in dict.fromkeys([text, *expand_braces(text)])]
+    return texts
 
 
-def _ignored_keys(document: Json, honoured: frozenset[str]) -> list[str]:
-    """Dotted names, each once. The document's form must have been checked."""
-    keys = [key for key in _keys_in(document) if key not in honoured]
-    if "hooks" in honoured:
-        keys += _ignored_in_hooks(document.get("hooks") or {})
-    return list(dict.fromkeys(keys))
+def _variable(name: str, value: object, path: Path) -> dict[str, str]:
+    if not name or "=" in name or "\0" in f"{name}{value}":
+        shown = re.sub("=.*", "=...", name, flags=re.DOTALL)
+        raise SetupError(f"{path}: {shown!r} in env cannot be a variable. Mend or remove it.")
+    return {name: value if isinstance(value, str) else json.dumps(value)}
 
 
-def _keys_in(table: Json, prefix: str = "") -> Iterator[str]:
-    for key, value in table.items():
-        name = prefix + _shown(key)
-        if name in SECTIONS and isinstance(value, dict):
-            yield from _keys_in(value, f"{name}.")
-        elif key != "$schema" and value not in (None, [], {}):
-            yield name
+def _ignored_keys(given: Json, honoured: Container[str]) -> list[str]:
+    return [name for name, value in given.items() if name not in honoured and value not in ([], {})]
 
 
-def _ignored_in_hooks(hooks: Json) -> Iterator[str]:
-    for event, groups in hooks.items():
+def _ignored_in_hooks(document: Json) -> list[str]:
+    """The document's form must have been checked."""
+    honoured = [member.metadata.get("alias", member.name) for member in fields(CommandHook)]
+    names = []
+    for event, groups in (document.get("hooks") or {}).items():
         for group in groups or []:
-            keys = [key for key in group if key not in _keys_of(HookGroup)]
+            keys = [key for key in group if key not in ("hooks", "matcher")]
             for hook in group["hooks"]:
                 if "command" in hook:  # any other hook is skipped whole, with its own notice
-                    keys += [key for key in hook if key not in _keys_of(CommandHook)]
-            yield from (f"hooks.{_shown(event)}.{_shown(key)}" for key in keys)
+                    keys += [key for key in hook if key not in honoured]
+            names += [f"hooks.{_shown(event)}.{_shown(key)}" for key in keys]
+    return list(dict.fromkeys(names))
 
 
 def _shown(key: str) -> str:

@@ -1,19 +1,18 @@
 """Checks outside data against annotated types with pydantic, and says in words what is wrong.
 
-Models are plain dataclasses, so that declaring one does not import pydantic. The first check does.
+It gives schemas straight to pydantic_core, which loads in a quarter of the time that TypeAdapter
+takes. Models are plain dataclasses, so nothing loads before the first check.
 """
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, dataclass_transform
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, dataclass_transform, get_args, get_origin
 
 from minikit.common.text import did_you_mean
-
-if TYPE_CHECKING:
-    from pydantic import GetCoreSchemaHandler, TypeAdapter
 
 # What each of pydantic's errors asks for. A Check words its own.
 WANTED = {
@@ -21,12 +20,11 @@ WANTED = {
     "string_type": "text, in quotes",
     "list_type": "a list, in brackets",
     "dict_type": "an object, in braces",
-    "dataclass_type": "an object, in braces",
 }
 
 
 class Fault(ValueError):
-    """Where a value is wrong and what it must be. Any value but a choice may be a secret."""
+    """Where a value is wrong and what it must be. Only a choice is quoted, as it is no secret."""
 
     def __init__(self, keys: tuple[str | int, ...], wanted: str, value: object) -> None:
         self.keys, self.wanted, self.hint = keys, wanted, ""
@@ -39,28 +37,90 @@ class Fault(ValueError):
         super().__init__(text)
 
 
-def checked(kind: Any, value: object) -> Any:
-    """`value` as a `kind`, which is a model or any annotation. Raises the first Fault."""
-    from pydantic import ValidationError
+@dataclass_transform(kw_only_default=True, field_specifiers=(field,))
+class JsonObject:
+    """A subclass is a dataclass for a JSON object or TOML table, less unknown keys and nulls."""
+
+    def __init_subclass__(cls) -> None:
+        # Each further method would be compiled at the start, for every subclass.
+        dataclass(kw_only=True, eq=False, repr=False)(cls)
+
+
+@dataclass(eq=False, repr=False)
+class Check:
+    """Goes in `Annotated`, beside the type that it refines."""
+
+    wanted: str = ""  # ends the sentence "It must be ...", whatever the fault
+    before: Callable[[Any], object] | None = None  # converts the value first
+    limits: dict[str, Any] = field(default_factory=dict)  # as pydantic's core schema names them
+
+
+def checked(kind: Any, value: object, *keys: str) -> Any:
+    """Returns `value` as a `kind`, or raises the first Fault. `keys` say where the value lies."""
+    from pydantic_core import ValidationError
 
     try:
-        return _adapter(kind).validate_python(value)
+        return _validator(kind)(value)
     except ValidationError as errors:
-        error = errors.errors()[0]
+        error = errors.errors(include_url=False)[0]
         wanted = WANTED.get(error["type"], error["msg"].removeprefix("Input should be "))
-        raise Fault(error["loc"], wanted, error["input"]) from None
+        raise Fault((*keys, *error["loc"]), wanted, error["input"]) from None
 
 
 def load() -> None:
-    """Do now the imports that the first check would do."""
+    """Does now the imports that the first check would do."""
     checked(Text, "")
 
 
 @cache
-def _adapter(kind: Any) -> "TypeAdapter[Any]":
-    from pydantic import TypeAdapter
+def _validator(kind: Any) -> Callable[[object], Any]:
+    from pydantic_core import SchemaValidator
 
-    return TypeAdapter(kind)
+    return SchemaValidator(_schema(kind)).validate_python
+
+
+def _schema(kind: Any) -> Any:
+    from pydantic_core import core_schema as core
+
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        schema = _schema(parts[0])
+        for check in (part for part in parts[1:] if isinstance(part, Check)):
+            schema |= check.limits
+            if check.before:
+                schema = core.no_info_before_validator_function(check.before, schema)
+            if check.wanted:
+                schema = core.custom_error_schema(schema, "rule", custom_error_message=check.wanted)
+        return schema
+    if origin in (Union, UnionType):
+        schema = core.union_schema([_schema(part) for part in parts if part is not NoneType])
+        return core.nullable_schema(schema) if NoneType in parts else schema
+    if origin is Literal:
+        return core.literal_schema(list(parts))
+    if origin is list:
+        return core.list_schema(_schema(parts[0]))
+    if origin is tuple:
+        return core.tuple_variable_schema(_schema(parts[0]))
+    if origin is dict:
+        return core.dict_schema(_schema(parts[0]), _schema(parts[1]))
+    if is_dataclass(kind) and isinstance(kind, type):
+        members = {
+            member.name: core.typed_dict_field(
+                _schema(member.type),
+                required=member.default is MISSING and member.default_factory is MISSING,
+                validation_alias=member.metadata.get("alias"),
+            )
+            for member in fields(kind)
+        }
+        table = core.no_info_before_validator_function(_no_nulls, core.typed_dict_schema(members))
+        return core.no_info_after_validator_function(lambda values: kind(**values), table)
+    return {"type": kind.__name__.lower()}  # for Any, str, bool, int and float
+
+
+def _no_nulls(table: object) -> object:
+    if not isinstance(table, dict):
+        return table
+    return {key: value for key, value in table.items() if value is not None}
 
 
 def place_of(keys: Iterable[str], path: Path, text: str) -> str:
@@ -73,50 +133,6 @@ def place_of(keys: Iterable[str], path: Path, text: str) -> str:
         end = found.end()
     line = text.count("\n", 0, end) + 1
     return f"{path}:{line}"
-
-
-@dataclass_transform(kw_only_default=True, field_specifiers=(field,))
-class JsonObject:
-    """A subclass is a dataclass for a JSON object or TOML table, less unknown keys and nulls."""
-
-    def __init_subclass__(cls) -> None:
-        # Each further method would be compiled at start-up, for some thirty classes.
-        dataclass(kw_only=True, eq=False, repr=False)(cls)
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: "GetCoreSchemaHandler") -> Any:
-        keys = keys_of(source)
-
-        def known(value: object) -> object:
-            if not isinstance(value, dict):
-                return value
-            return {key: value[key] for key in keys if value.get(key) is not None}
-
-        return Check(before=known).__get_pydantic_core_schema__(source, handler)
-
-
-def keys_of(model: Any) -> dict[str, Any]:
-    """Each key as the JSON spells it, with its type."""
-    return {member.metadata.get("alias", member.name): member.type for member in fields(model)}
-
-
-@dataclass(frozen=True, eq=False)
-class Check:
-    """Goes in `Annotated`, beside the type that it refines."""
-
-    wanted: str = ""  # ends the sentence "It must be ...", whatever the fault
-    before: Callable[[Any], object] | None = None  # converts the value first
-    limits: dict[str, Any] = field(default_factory=dict)  # as pydantic's core schema names them
-
-    def __get_pydantic_core_schema__(self, source: Any, handler: "GetCoreSchemaHandler") -> Any:
-        from pydantic_core import core_schema
-
-        schema: Any = {**handler(source), **self.limits}
-        if self.before:
-            schema = core_schema.no_info_before_validator_function(self.before, schema)
-        if not self.wanted:
-            return schema
-        return core_schema.custom_error_schema(schema, "rule", custom_error_message=self.wanted)
 
 
 def one_of(choices: Iterable[str]) -> Check:

@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -27,13 +28,11 @@ from minikit.config.settings import Settings
 from typedefs import Json, SetupError
 
 RESERVED_NAMES = ("builtin", "settings", "host")
-VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+VARIABLE = r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}"
 HTTP_TYPES = ("http", "streamable-http", "streamable_http", "streamableHttp")
 PUBLISHED_URL = r"https://[\w.:-]+(/[\w~-][\w.~-]*)+/?"
 PRIVATE_URL = r"https://|http://(localhost|127\.0\.0\.1)(:\d+)?/"  # nobody can listen in
 HANDWRITTEN_BYTES = 16_000  # a larger .claude.json is Claude Code's work, and is plain JSON
-
-
 GRANT_KEYS = {  # what each grant type needs
     "authorization_code": (),
     "client_credentials": ("clientId", "issuer"),
@@ -43,7 +42,7 @@ GRANT_KEYS = {  # what each grant type needs
 
 class OAuthEntry(JsonObject):
     clientId: str = ""
-    clientSecret: str = field(default="", repr=False)
+    clientSecret: str = ""
     callbackPort: Annotated[int, Check("a port number", limits={"ge": 0, "le": 65535})] = 0
     scopes: str = ""
     authServerMetadataUrl: str = ""
@@ -51,25 +50,21 @@ class OAuthEntry(JsonObject):
     skipIssuerCheck: OnlyTrue = False
     clientMetadataUrl: str = ""
     grantType: Annotated[str, schema.one_of(GRANT_KEYS)] = "authorization_code"
-    privateKey: str = field(default="", repr=False)
+    privateKey: str = ""
     signingAlgorithm: str = "RS256"
-    idToken: str = field(default="", repr=False)
+    idToken: str = ""
     idpTokenUrl: str = ""
     idpClientId: str = ""
 
-    @property
-    def needs_person(self) -> bool:
-        return self.grantType == "authorization_code"
 
-
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class ServerSpec:
     name: str
     transport: Literal["builtin", "stdio", "http", "sse"]
     command: tuple[str, ...] = ()
-    env: dict[str, str] = field(default_factory=dict, repr=False)
-    url: str = field(default="", repr=False)
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    env: dict[str, str] = field(default_factory=dict)
+    url: str = ""
+    headers: dict[str, str] = field(default_factory=dict)
     oauth: OAuthEntry = field(default_factory=OAuthEntry)
     prefixed: bool = False  # whether its tools are named mcp__server__tool
     callbacks: bool = False  # whether any of its tools may return any callback
@@ -89,6 +84,13 @@ class ServerSpec:
         return safe_message(without_url_details(message), secrets)
 
 
+def all_specs(settings: Settings, project: Json) -> tuple[list[ServerSpec], list[str]]:
+    """Returns the servers of --mcp and then those of files, and what to tell the user."""
+    notices: list[str] = []
+    named = _configured_specs(settings, project, notices)
+    return flag_specs(settings, (spec.name for spec in named)) + named, notices
+
+
 # --- From --mcp -----------------------------------------------------------------------------------
 
 
@@ -97,17 +99,14 @@ def flag_specs(settings: Settings, configured: Iterable[str]) -> list[ServerSpec
     specs: list[ServerSpec] = []
     taken = {*RESERVED_NAMES, *configured}
     for text in dict.fromkeys(settings.mcp):
-        if text == "none":
-            continue
-        spec = _parse_flag(text, settings)
-        if spec.transport != "builtin":
-            spec = replace(spec, callbacks=settings.allow_callbacks)
-        name, number = spec.name, 1
-        while name in taken and spec.transport != "builtin":
-            number += 1
-            name = f"{spec.name}{number}"
-        taken.add(name)
-        specs.append(replace(spec, name=name))
+        if text == "builtin":
+            specs.append(ServerSpec("builtin", "builtin"))
+        elif text != "none":
+            spec = _parse_flag(text, settings)
+            names = chain([spec.name], (f"{spec.name}{number}" for number in count(2)))
+            name = next(name for name in names if name not in taken)
+            taken.add(name)
+            specs.append(replace(spec, name=name, callbacks=settings.allow_callbacks))
     return specs
 
 
@@ -117,12 +116,10 @@ def url_spec(url: str) -> ServerSpec:
         raise ValueError("the URL is not valid. Write it as https://HOST/PATH")
     parts = urlsplit(url)
     is_sse = parts.path.rstrip("/").endswith("/sse")
-    return ServerSpec(plain_name(str(parts.hostname)), "sse" if is_sse else "http", url=url)
+    return ServerSpec(_plain_name(str(parts.hostname)), "sse" if is_sse else "http", url=url)
 
 
 def _parse_flag(text: str, settings: Settings) -> ServerSpec:
-    if text == "builtin":
-        return ServerSpec("builtin", "builtin")
     if re.match(r"https?://", text):
         try:
             return url_spec(text)
@@ -153,10 +150,10 @@ def _name_of(words: list[str]) -> str:
     """The script or package that a command runs, past any launcher."""
     launcher = re.compile(r"(python[\d.]*|node|npx|uv|uvx|run|bash|sh|env|-.*|\w+=.*)")
     telling = (word for word in words if not launcher.fullmatch(os.path.basename(word)))
-    return plain_name(Path(next(telling, words[0])).stem)
+    return _plain_name(Path(next(telling, words[0])).stem)
 
 
-def plain_name(name: str) -> str:
+def _plain_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "server"
 
 
@@ -168,17 +165,13 @@ Word = Annotated[str, Check(before=lambda v: json.dumps(v) if isinstance(v, int 
 Words = Annotated[dict[str, Word], EMPTY_IS_OBJECT]
 
 
-class StdioEntry(JsonObject):
-    command: Word
+class ServerEntry(JsonObject):
+    command: Word = ""
     args: Annotated[list[Word], Check(before=lambda args: args or [])] = field(default_factory=list)
     env: Words = field(default_factory=dict)
-    callbacks: OnlyTrue = False
-
-
-class RemoteEntry(JsonObject):
-    url: Word
+    url: Word = ""
     headers: Words = field(default_factory=dict)
-    oauth: Annotated[Json, EMPTY_IS_OBJECT] = field(default_factory=dict)
+    oauth: Annotated[OAuthEntry, EMPTY_IS_OBJECT] = field(default_factory=OAuthEntry)
     callbacks: OnlyTrue = False
 
 
@@ -190,18 +183,17 @@ class UserConfig(JsonObject):
     disabledMcpServers: Any = None
 
 
-def configured_specs(settings: Settings, project: Json) -> tuple[list[ServerSpec], list[str]]:
-    """The servers, and what to tell the user. Of two with one name, the more specific wins."""
+def _configured_specs(settings: Settings, project: Json, notices: list[str]) -> list[ServerSpec]:
+    """Of two with one name, the more specific wins."""
     given: Json = {}
     for text in settings.mcp_config:
         given |= _given_servers(text, settings.cwd)
-    notices: list[str] = []
     # With no servers at all the caller wants a plain chat.
     standing = _standing_servers(settings, project, notices) if settings.mcp else {}
     specs: dict[str, ServerSpec] = {}
     environ = {**settings.environ, "CLAUDE_PROJECT_DIR": str(settings.cwd)}
     for written, entry in (standing | given).items():
-        name = plain_name(written)
+        name = _plain_name(written)
         if isinstance(entry, dict) and entry.get("disabled") is True:
             continue
         if name in RESERVED_NAMES or name in specs:
@@ -210,20 +202,15 @@ def configured_specs(settings: Settings, project: Json) -> tuple[list[ServerSpec
             continue
         try:
             spec = _spec(entry, environ)
-            if unset := _unset_in(entry, environ):
+            if unset := _unset_in(entry, ("args", "env", "headers"), environ):
                 notices.append(
                     f"MCP server {name} starts with {', '.join(unset)} not set, and gets "
                     "the name as it is written. Set it, or write ${NAME:-default}."
                 )
-        except schema.Fault as fault:
-            whose = "each of its" if fault.keys[1:] else "its"
-            spec = ServerSpec(
-                name, "stdio", fault=f'{whose} "{fault.keys[0]}" must be {fault.wanted}'
-            )
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             spec = ServerSpec(name, "stdio", fault=str(error))
         specs[name] = replace(spec, name=name, prefixed=True)
-    return list(specs.values()), notices
+    return list(specs.values())
 
 
 def _given_servers(text: str, cwd: Path) -> Json:
@@ -258,56 +245,48 @@ def _standing_servers(settings: Settings, project: Json, notices: list[str]) -> 
     return {name: entry for name, entry in servers.items() if name not in disabled}
 
 
-def _read_user_config(path: Path) -> Json:
+def _read_user_config(path: Path) -> object:
     """Claude Code keeps its history there too, so the file may be megabytes with no server."""
     if not path.exists() or path.stat().st_size <= HANDWRITTEN_BYTES:
         return files.read_json(path)
     data = path.read_bytes()
     if not re.search(rb'"(?:mcpServers"\s*:\s*\{|disabledMcpServers"\s*:\s*\[)\s*"', data):
         return {}
-    config = json.loads(data)
-    if not isinstance(config, dict):
-        raise ValueError("it must hold one JSON object")
-    return config
+    return json.loads(data)
 
 
-def _spec(entry: Any, environ: Mapping[str, str]) -> ServerSpec:
+def _spec(written: object, environ: Mapping[str, str]) -> ServerSpec:
     """A ValueError names the fault and quotes no value, since any may be a secret."""
-    if not isinstance(entry, dict):
+    if not isinstance(written, dict):
         raise ValueError('its entry must be an object with a "command" or a "url"')
-    kind = entry.get("type") or ("url" if "url" in entry else "stdio")
-    if kind == "stdio":
-        return _stdio_spec(schema.checked(StdioEntry, entry), environ)
-    if kind not in ("url", "sse", *HTTP_TYPES):
+    kind = written.get("type") or ("url" if "url" in written else "stdio")
+    if kind not in ("stdio", "url", "sse", *HTTP_TYPES):
         raise ValueError('its "type" must be stdio, http or sse')
-    spec = _remote_spec(schema.checked(RemoteEntry, entry), environ)
-    return spec if kind == "url" else replace(spec, transport="sse" if kind == "sse" else "http")
-
-
-def _stdio_spec(entry: StdioEntry, environ: Mapping[str, str]) -> ServerSpec:
-    program = _expand(entry.command, environ, required=True)
-    arguments = [_expand(word, environ) for word in entry.args]
-    env = {name: _expand(value, environ) for name, value in entry.env.items()}
-    command = (os.path.expanduser(program), *arguments)
-    return ServerSpec("", "stdio", command, env, callbacks=entry.callbacks)
-
-
-def _remote_spec(entry: RemoteEntry, environ: Mapping[str, str]) -> ServerSpec:
-    spec = url_spec(_expand(entry.url, environ, required=True).strip())
-    headers = {name: _expand(value, environ).strip() for name, value in entry.headers.items()}
+    needed = "command" if kind == "stdio" else "url"
+    if not written.get(needed):
+        raise ValueError(f'its "{needed}" must be given')
+    if unset := _unset_in(written, [needed], environ):
+        raise ValueError(f"{unset[0]} is not set. Set it, or write ${{{unset[0]}:-default}}")
+    try:
+        entry = schema.checked(ServerEntry, _expanded(written, environ))
+    except schema.Fault as fault:
+        is_item = fault.keys[1:] and fault.keys[0] != "oauth"
+        place = f'each of its "{fault.keys[0]}"' if is_item else f'its "{fault.place}"'
+        raise ValueError(f"{place} must be {fault.wanted}") from None
+    if kind == "stdio":
+        command = (os.path.expanduser(entry.command), *entry.args)
+        return ServerSpec("", "stdio", command, entry.env, callbacks=entry.callbacks)
+    spec = url_spec(entry.url.strip())
+    headers = {name: value.strip() for name, value in entry.headers.items()}
     for name, value in headers.items():
         if not (re.fullmatch(r"[!-9;-~]+", name) and value.isascii() and value.isprintable()):
             raise ValueError('each of its "headers" must be a name and one line of ASCII')
-    oauth = _oauth_entry(entry.oauth, environ)
-    return replace(spec, headers=headers, oauth=oauth, callbacks=entry.callbacks)
+    _check_oauth(entry.oauth)
+    spec = replace(spec, headers=headers, oauth=entry.oauth, callbacks=entry.callbacks)
+    return spec if kind == "url" else replace(spec, transport="sse" if kind == "sse" else "http")
 
 
-def _oauth_entry(written: Json, environ: Mapping[str, str]) -> OAuthEntry:
-    expanded = {k: _expand(v, environ) if isinstance(v, str) else v for k, v in written.items()}
-    try:
-        entry: OAuthEntry = schema.checked(OAuthEntry, expanded)
-    except schema.Fault as fault:
-        raise ValueError(f'its "oauth.{fault.place}" must be {fault.wanted}') from None
+def _check_oauth(entry: OAuthEntry) -> None:
     for key in GRANT_KEYS[entry.grantType]:
         if not getattr(entry, key):
             raise ValueError(f'its "oauth.{key}" must be given for {entry.grantType}')
@@ -317,23 +296,22 @@ def _oauth_entry(written: Json, environ: Mapping[str, str]) -> OAuthEntry:
         raise ValueError('its "oauth.clientMetadataUrl" must be https://HOST/PATH')
     if entry.idpTokenUrl and not re.match(PRIVATE_URL, entry.idpTokenUrl):
         raise ValueError('its "oauth.idpTokenUrl" must begin with https://')
-    return entry
 
 
-def _unset_in(entry: Json, environ: Mapping[str, str]) -> list[str]:
-    found = VARIABLE.finditer(json.dumps([entry.get(key) for key in ("args", "env", "headers")]))
+def _unset_in(entry: Json, keys: Iterable[str], environ: Mapping[str, str]) -> list[str]:
+    found = re.finditer(VARIABLE, json.dumps([entry.get(key) for key in keys]))
     return sorted({each[1] for each in found if each[2] is None and each[1] not in environ})
 
 
-def _expand(text: str, environ: Mapping[str, str], required: bool = False) -> str:
+def _expanded(value: object, environ: Mapping[str, str]) -> object:
     """As in Claude Code, a variable that is not set stays as it is written."""
 
     def substitute(found: re.Match[str]) -> str:
         name, default = found[1], found[2]
-        if default is not None:
-            return environ.get(name) or default
-        if required and name not in environ:
-            raise ValueError(f"{name} is not set. Set it, or write ${{{name}:-default}}")
-        return environ.get(name, found[0])
+        return environ.get(name, found[0]) if default is None else environ.get(name) or default
 
-    return VARIABLE.sub(substitute, text)
+    if isinstance(value, dict):
+        return {key: _expanded(each, environ) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_expanded(each, environ) for each in value]
+    return re.sub(VARIABLE, substitute, value) if isinstance(value, str) else value

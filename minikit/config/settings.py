@@ -5,11 +5,11 @@ import json
 import os
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any
 
 from minikit.common.checkout import require_extra
 from minikit.common.files import read_text, read_toml
@@ -26,14 +26,13 @@ if TYPE_CHECKING:
     from minikit.tracing import Tracing
 
 PERMISSION_MODES = ("manual", "default", "acceptEdits", "auto", "plan", "bypassPermissions")
-# Marks a restriction: one that was set for good must not vanish because a run adds another.
-ADDS_UP = object()
+# A restriction that was set for good must not vanish because a run adds another.
+ADDS_UP = ("disallowed_tools", "deny_read")
 
 Effort = Annotated[str, schema.one_of(EFFORTS)]
-Mode = Annotated[
-    Annotated[str, schema.one_of(PERMISSION_MODES)],
-    schema.Check(before=lambda mode: "manual" if mode == "default" else mode),  # Claude Code's name
-]
+# "default" is Claude Code's name for "manual".
+RENAMED_MODE = schema.Check(before=lambda mode: "manual" if mode == "default" else mode)
+Mode = Annotated[str, schema.one_of(PERMISSION_MODES), RENAMED_MODE]
 JsonText = Annotated[
     Name, schema.Check(before=lambda v: json.dumps(v) if isinstance(v, dict) else v)
 ]
@@ -54,13 +53,13 @@ class LastingSettings:
     tool_search: Switch = True  # whether many outside tools are offered by name alone
     permission_mode: Mode | None = None
     allowed_tools: Names = ()
-    disallowed_tools: Annotated[Names, ADDS_UP] = ()
+    disallowed_tools: Names = ()
     add_dir: Names = ()
     sandbox: Switch = False
     no_sandbox: Switch = False
     allow_host: Names = ()  # that sandboxed commands may reach
     pass_env: Names = ()  # variables that sandboxed commands get, though they look like credentials
-    deny_read: Annotated[Names, ADDS_UP] = ()  # folders that sandboxed commands may not read
+    deny_read: Names = ()  # folders that sandboxed commands may not read
     max_undo_copy_mb: PositiveAmount = 500  # of one file, without asking
     system_prompt: schema.Text | None = None
     append_system_prompt: schema.Text | None = None
@@ -116,13 +115,13 @@ PER_MODEL: Json = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Settings(LastingSettings, RunSettings):
     """All that was chosen for one agent, checked."""
 
     cwd: Path
-    environ: Mapping[str, str] = field(repr=False)  # with the variables of env_file
-    model_tables: dict[str, Json] = field(default_factory=dict, repr=False)
+    environ: Mapping[str, str]  # with the variables of env_file
+    model_tables: dict[str, Json] = field(default_factory=dict)
     flagged: frozenset[str] = frozenset()  # the names that a flag set
     overridden: frozenset[str] = frozenset()  # or that a flag or a variable set
 
@@ -178,23 +177,18 @@ def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any
         if environ.get(variable := f"MINI_AGENT_{key.rstrip('_').upper()}")
     }
     config = _read_config(config_folder(environ) / "config.toml")
+    layers = (config, variables, given)
     chosen = config | variables | given
-    for key, kind in LASTING.items():
-        if ADDS_UP in get_args(kind):
-            chosen[key] = sum((layer.get(key, ()) for layer in (config, variables, given)), ())
-    _settle_sandbox(chosen, (config, variables, given))
-    flagged, overridden = frozenset(given), frozenset(variables | given)
-    return Settings(cwd, environ, **chosen, flagged=flagged, overridden=overridden)
-
-
-def _settle_sandbox(chosen: Json, layers: Sequence[Json]) -> None:
-    """The last layer that turns it on or off decides."""
-    for layer in layers:
+    for key in ADDS_UP:
+        chosen[key] = tuple(each for layer in layers for each in layer.get(key, ()))
+    for layer in layers:  # the last one that turns the sandbox on or off decides
         is_on, is_off = layer.get("sandbox") or layer.get("confine"), layer.get("no_sandbox")
         if is_on and is_off:
             raise SetupError("--no-sandbox cannot go with --sandbox or confine. Choose one.")
         if is_on or is_off:
             chosen |= {"sandbox": bool(layer.get("sandbox")), "no_sandbox": bool(is_off)}
+    flagged, overridden = frozenset(given), frozenset(variables | given)
+    return Settings(cwd, environ, **chosen, flagged=flagged, overridden=overridden)
 
 
 def tracing_for(settings: Settings, secrets: Masks | None = None) -> "Tracing | None":

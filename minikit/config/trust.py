@@ -15,11 +15,11 @@ from minikit.config.settings import Settings
 from typedefs import Ask, Emit, Json, Notice, Question, SetupError
 
 FORMAT = 2  # 1 had neither scripts nor restrictions
-SCRIPT_SUFFIX = re.compile(r"(\.((ba|z)?sh|py|[cm]?[jt]s|rb|pl|php|lua|go))?")
+SCRIPT_SUFFIX = r"(\.((ba|z)?sh|py|[cm]?[jt]s|rb|pl|php|lua|go))?"
 
 
 class Trust:
-    """Item by item, so that a change is asked about and the rest goes on working.
+    """Trust is given item by item, so that a change is asked about and the rest still works.
 
     An item is the text that the user is shown. Its hash is kept, outside the project.
     """
@@ -106,14 +106,13 @@ def scripts_of(value: object, cwd: Path) -> list[str]:
     for name in re.findall(r"\.claude/[^\s\"'\\;|&)]+", json.dumps(value, ensure_ascii=False)):
         top = cwd / name if os.path.isdir(cwd / name) else (cwd / name).parent
         for folder, inner, files in os.walk(top):
-            is_top = top == cwd / ".claude"
-            inner[:] = (
-                [] if is_top else [each for each in inner if not is_cache(f"{folder}/{each}")]
-            )
+            inner[:] = [each for each in inner if not is_cache(f"{folder}/{each}")]
             found.update(Path(folder, file) for file in files)
+            if top == cwd / ".claude":
+                break  # its subfolders belong to other things
     items = []
     for path in sorted(filter(os.path.isfile, found)):
-        if SCRIPT_SUFFIX.fullmatch(path.suffix) or os.access(path, os.X_OK):
+        if re.fullmatch(SCRIPT_SUFFIX, path.suffix) or os.access(path, os.X_OK):
             with suppress(OSError):
                 digest = hashlib.sha256(path.read_bytes()).hexdigest()[:32]
                 items.append(item("script", {os.path.relpath(path, cwd): digest}))
@@ -121,7 +120,7 @@ def scripts_of(value: object, cwd: Path) -> list[str]:
 
 
 def item(kind: str, value: object) -> str:
-    """As JSON, so that no control character can hide a part of it from the user."""
+    """The value is shown as JSON, so that no control character can hide a part of it."""
     return f"{kind}: {json.dumps(value, sort_keys=True)}"
 
 

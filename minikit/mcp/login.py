@@ -14,7 +14,7 @@ from mcp.client.oauth import OAuthError
 
 from minikit.common.text import did_you_mean
 from minikit.config.project import Project
-from minikit.config.servers import ServerSpec, configured_specs, flag_specs
+from minikit.config.servers import ServerSpec, all_specs
 from minikit.config.settings import Settings
 from minikit.config.trust import Trust
 from minikit.mcp.handles import ServerHandle
@@ -62,10 +62,9 @@ async def configured_credentials(name: str, settings: Settings, emit: Emit) -> C
     silence_sdk_logs()
     project = Project(settings, Trust(settings, None, emit), emit)
     await project.ask_for_trust()
-    named, notices = await asyncio.to_thread(configured_specs, settings, project.servers)
+    specs, notices = await asyncio.to_thread(all_specs, settings, project.servers)
     for notice in notices:
         emit(Notice(notice))
-    specs = flag_specs(settings, (spec.name for spec in named)) + named
     return Credentials(spec_named(name, specs), settings.environ)
 
 
@@ -73,7 +72,7 @@ async def login(credentials: Credentials, settings: Settings, emit: Emit, ask: A
     spec = credentials.spec
     try:
         async with asyncio.timeout(LOGIN_SECONDS):
-            if spec.oauth.needs_person:
+            if spec.oauth.grantType == "authorization_code":
                 await _authorize(credentials, settings, emit, ask)
             else:
                 await credentials.auth.refresh()

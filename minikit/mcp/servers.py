@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from minikit.common.paths import Alias
 from minikit.common.text import clip
-from minikit.config.servers import ServerSpec, configured_specs, flag_specs
+from minikit.config.servers import ServerSpec, all_specs
 from minikit.config.settings import Settings
 from minikit.mcp.callbacks import KINDS, BareBash
 from minikit.mcp.handles import HOST, Absent, Route, ServerHandle, User, is_ordinary
@@ -57,8 +57,7 @@ class Servers:
 
         `own` are the host's servers, which come last and which the user did not name.
         """
-        named, notices = await asyncio.to_thread(configured_specs, self.settings, project_servers)
-        specs = flag_specs(self.settings, (spec.name for spec in named)) + named
+        specs, notices = await asyncio.to_thread(all_specs, self.settings, project_servers)
         for notice in notices:
             self._emit(Notice(notice))
         self.named = [await self._handle_for(spec, hidden) for spec in specs]
