@@ -47,10 +47,10 @@ from minikit.host.transcript import pending
 from minikit.host.transcript.stored import (
     ConversationIndex,
     ConversationInfo,
+    is_in_plan_mode,
     is_in_use,
     list_conversations,
 )
-from minikit.host.transcript.turns import is_in_plan_mode
 from minikit.host.transcript.writer import Transcript, WriteError
 from minikit.mcp import callbacks
 from minikit.mcp.servers import BARE_BASH, Route
@@ -869,7 +869,7 @@ async def doctor(**options: Unpack[Options]) -> str:
 
 async def run_agent(task_name: str | Path, prompt: str, **options: Unpack[Options]) -> Outcome:
     """Run one prompt, and write <task_name>.json and <task_name>.html."""
-    from minikit.report.record import recording
+    from minikit.report.page import recording
 
     agent = Agent(Path(task_name).name, **options)
     async with recording(task_name, agent._parts.settings) as listener, agent:

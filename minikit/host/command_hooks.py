@@ -4,8 +4,8 @@ import asyncio
 import json
 import os
 import re
-import tempfile
 from contextlib import nullcontext, suppress
+from tempfile import NamedTemporaryFile, TemporaryFile
 from typing import IO
 from urllib.parse import unquote
 
@@ -13,10 +13,9 @@ from minikit.common.processes import end_sessions, own_path_launcher
 from minikit.common.text import clip
 from minikit.config.project import CommandHook
 from minikit.config.schema import AnyText, Fault, PositiveAmount, checked
-from minikit.config.settings import Settings
 from minikit.mcp.handles import EVENTS
 from minikit.workspace.workspace import Workspace
-from typedefs import Emit, Json, Notice, SetupError, Tool, ToolCall, ToolResult
+from typedefs import Emit, Json, Notice, SetupError, Tool, ToolCall, ToolResult, as_object
 
 DEFAULT_SECONDS = {"UserPromptSubmit": 30.0, "SessionEnd": 1.5}
 USUAL_SECONDS = 600.0
@@ -24,7 +23,7 @@ MAX_OUTPUT_BYTES = 8 * 1024**2
 MAX_TEXT = 30_000
 MATCHED_FIELDS = ("tool_name", "source", "trigger", "reason", "agent_type")
 CLAUDE_CODES_NAMES = {"Task": "Agent", "MultiEdit": "Edit"}  # a guard written for it must hold
-DECISION = re.compile(r"""["'](permissionDecision|decision)["']\s*:\s*["'](deny|block|ask)""")
+DECISION = r"""["'](permissionDecision|decision)["']\s*:\s*["'](deny|block|ask)"""
 STDOUT_IS_CONTEXT = ("SessionStart", "UserPromptSubmit", "PreCompact")
 DELIVERY_EVENTS = ("UserPromptSubmit", "PostToolUse")  # which pass on what async hooks have said
 FORMATTING_EVENTS = ("PostToolUse", "Stop", "SubagentStop")  # what their hooks change is undone too
@@ -32,7 +31,7 @@ GRACE_SECONDS = 1.0  # for the async hooks that are still running when the conve
 
 
 class Hook(CommandHook):
-    """With what its place in the file says."""
+    """Its event and matcher come from its place in the file."""
 
     event: str
     matcher: AnyText
@@ -95,8 +94,7 @@ class CommandHooks:
         for output in await self._outputs(hook, text, session_id):
             if message := output.get("systemMessage"):
                 self._emit(Notice(str(message)))
-            specific = output.get("hookSpecificOutput")
-            if isinstance(specific, dict) and (context := specific.get("additionalContext")):
+            if context := as_object(output.get("hookSpecificOutput")).get("additionalContext"):
                 self._late.append({"hookSpecificOutput": {"additionalContext": context}})
 
     async def _end_background(self) -> list[Json]:
@@ -135,18 +133,14 @@ class CommandHooks:
                 raise ValueError("a script of its has changed since you trusted it.")
             async with asyncio.timeout(seconds):
                 code, out, err = await self._run(event, command, text, session_id)
-            if code != 2 and DECISION.search(out) and not _object_in(out):
+            if code != 2 and re.search(DECISION, out) and not _object_in(out):
                 raise ValueError("it printed a decision, but not as one JSON object and no more.")
         except (TimeoutError, OSError, ValueError) as error:
             failure = f"The {event} hook `{command}` failed: "
             failure += str(error) or f"it did not end in {seconds:g} s."
             asks = {"permissionDecision": "ask", "permissionDecisionReason": failure}
-            return [
-                {
-                    "systemMessage": failure,
-                    "hookSpecificOutput": asks if event == "PreToolUse" else {},
-                }
-            ]
+            specific = asks if event == "PreToolUse" else {}
+            return [{"systemMessage": failure, "hookSpecificOutput": specific}]
 
         outputs = []
         if parsed := _object_in(out):
@@ -161,60 +155,52 @@ class CommandHooks:
         return outputs
 
     async def _run(self, event: str, command: str, text: str, session: str) -> tuple[int, str, str]:
-        settings = self._permissions.settings
-        cwd = str(settings.cwd)
+        cwd = str(self._permissions.settings.cwd)
         env = self._environ | {"CLAUDE_PROJECT_DIR": cwd, "CLAUDE_CODE_SESSION_ID": session}
         if event != "SessionStart":
-            return await _shell(command, text, settings, env)
-        with tempfile.NamedTemporaryFile() as exports:
-            result = await _shell(command, text, settings, env | {"CLAUDE_ENV_FILE": exports.name})
+            return await self._shell(command, text, env)
+        with NamedTemporaryFile() as exports:
+            result = await self._shell(command, text, env | {"CLAUDE_ENV_FILE": exports.name})
             if os.path.getsize(exports.name):
-                # Read once, now: a file that later commands sourced could be changed under them.
+                # It is read only now, as a file that later commands sourced could be changed.
                 dump = f"bash -c '. \"$0\" >&2; env -0' {exports.name}"
-                listing = (await _shell(dump, "", settings, env))[1]
+                _, listing, _ = await self._shell(dump, "", env)
                 pairs = (entry.partition("=") for entry in listing.split("\0") if "=" in entry)
                 self._environ |= {name: value for name, _, value in pairs if env.get(name) != value}
         return result
 
-
-async def _shell(
-    command: str, text: str, settings: Settings, env: dict[str, str]
-) -> tuple[int, str, str]:
-    # Files and not pipes, so that neither an unread input nor a lingering child holds us up.
-    with (
-        tempfile.TemporaryFile() as stdin,
-        tempfile.TemporaryFile() as stdout,
-        tempfile.TemporaryFile() as stderr,
-    ):
-        stdin.write(text.encode() + b"\n")
-        stdin.seek(0)
-        process = await asyncio.create_subprocess_exec(
-            *own_path_launcher(*settings.alias),
-            *("/bin/sh", "-c", command),
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            cwd=settings.cwd,
-            env=env,
-            start_new_session=True,
-        )
-        try:
-            code = await process.wait()
-        except asyncio.CancelledError:
-            await end_sessions([process])
-            raise
-        return code, _contents(stdout), _contents(stderr)
+    async def _shell(self, command: str, text: str, env: dict[str, str]) -> tuple[int, str, str]:
+        settings = self._permissions.settings
+        # With files and not pipes, neither an unread input nor a lingering child holds us up.
+        with TemporaryFile() as stdin, TemporaryFile() as stdout, TemporaryFile() as stderr:
+            stdin.write(text.encode() + b"\n")
+            stdin.seek(0)
+            process = await asyncio.create_subprocess_exec(
+                *own_path_launcher(*settings.alias),
+                *("/bin/sh", "-c", command),
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                cwd=settings.cwd,
+                env=env,
+                start_new_session=True,
+            )
+            try:
+                code = await process.wait()
+            except asyncio.CancelledError:
+                await end_sessions([process])
+                raise
+            return code, _contents(stdout), _contents(stderr)
 
 
 def _contents(file: IO[bytes]) -> str:
     return os.pread(file.fileno(), MAX_OUTPUT_BYTES, 0).decode("utf-8-sig", "replace").strip()
 
 
-def _object_in(text: str) -> Json | None:
+def _object_in(text: str) -> Json:
     with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    return None
+        return as_object(json.loads(text))
+    return {}
 
 
 def _matches(matcher: str, subject: str) -> bool:

@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from minikit.common.figures import counted
@@ -14,10 +14,9 @@ from minikit.common.text import names_in
 from minikit.config.trust import item
 from minikit.host.conversation import Conversation
 from minikit.mcp.handles import is_ordinary
-from minikit.mcp.servers import ServerHandle, Servers
+from minikit.mcp.servers import Servers
 from minikit.prompts import prompt
 from minikit.workspace.permissions.rules import Rule
-from minikit.workspace.workspace import Workspace
 from typedefs import (
     STATE_KEY,
     Block,
@@ -28,6 +27,7 @@ from typedefs import (
     SetupError,
     ToolResult,
     UserCommand,
+    as_object,
     text_block,
 )
 
@@ -44,8 +44,7 @@ class Command(Serialisable):
     argument_hint: str
 
 
-@dataclass(frozen=True)
-class Expansion:
+class Expansion(NamedTuple):
     parts: list[str | Json]  # texts, and {"command": ...} whose output goes in its place
     model: str | None
     rules: list[Rule]  # that it allows while it runs
@@ -53,13 +52,8 @@ class Expansion:
 
 
 async def listed(servers: Servers) -> list[Command]:
-    handles = _offering(servers, "command")
-    replies = [await _read(handle, "command://list", {}) for handle in handles]
-    of_files = [
-        Command(each["name"], each.get("description") or "", each.get("argument_hint") or "")
-        for reply in replies
-        for each in reply or []
-    ]
+    reply, _ = await _ask(servers, "command://list", {})
+    of_files = [Command(**each) for each in reply or []]
     return of_files + [
         Command(name, each.description, each.hint)
         for server in servers.remotes
@@ -74,20 +68,17 @@ async def expand(conversation: Conversation, line: str) -> Expansion | None:
     for server in conversation.parts.servers.remotes:
         if (text := await server.expand(line)) is not None:
             return Expansion([text], None, [], {})
-    workspace, uri = conversation.parts.workspace, f"command://expand/{_quoted(line)}"
-    for handle in _offering(conversation.parts.servers, "command"):
-        if reply := await _read(handle, uri, conversation.transcript.state):
-            rules = await _granted(workspace, reply["allowed_tools"], reply["source"] == "user")
-            return Expansion(reply["parts"], reply["model"], rules, _changes(handle, reply))
-    return None
-
-
-async def _granted(workspace: Workspace, texts: list[str], is_users: bool) -> list[Rule]:
-    """A command's allowed-tools. Like its other allow rules, a project's need the user's trust."""
-    if not is_users:
-        items = {item("allow during a command", text): text for text in texts}
-        texts = [items[each] for each in await workspace.project.trust.accepted(list(items))]
-    return workspace.permissions.readable_rules(texts)
+    parts, uri = conversation.parts, f"command://expand/{_quoted(line)}"
+    reply, changes = await _ask(parts.servers, uri, conversation.transcript.state)
+    if not reply:
+        return None
+    allowed = reply["allowed_tools"]
+    if reply["source"] != "user":  # like its other allow rules, a project's need the user's trust
+        items = {item("allow during a command", text): text for text in allowed}
+        accepted = await parts.workspace.project.trust.accepted(list(items))
+        allowed = [items[each] for each in accepted]
+    rules = parts.workspace.permissions.readable_rules(allowed)
+    return Expansion(reply["parts"], reply["model"], rules, changes)
 
 
 async def with_attachments(conversation: Conversation, text: str) -> list[Block]:
@@ -121,7 +112,7 @@ async def attached_to(conversation: Conversation, task: list[Block]) -> list[Blo
 
 
 def _existing(mentions: list[str], cwd: Path) -> list[str]:
-    """Any other, such as @alice or @dataclass, is only a word."""
+    """The mentions that name a path. Any other, such as @alice or @dataclass, is only a word."""
     names = []
     for mention in mentions:
         name = mention.replace("\\ ", " ").strip('"')
@@ -133,7 +124,7 @@ def _existing(mentions: list[str], cwd: Path) -> list[str]:
 
 
 def _resources_among(servers: Servers, mentions: list[str]) -> list[str]:
-    """Those of the form server:uri."""
+    """The mentions that have the form server:uri."""
     names = [re.sub(r"[.,;!?)\]*'\"]+$", "", mention).lstrip('"') for mention in mentions]
     names = [name for name in dict.fromkeys(names) if is_ordinary(name.partition(":")[2])]
     remotes = {server.name for server in servers.remotes}
@@ -141,16 +132,15 @@ def _resources_among(servers: Servers, mentions: list[str]) -> list[str]:
 
 
 async def _attachment(conversation: Conversation, name: str) -> ToolResult:
+    servers, state = conversation.parts.servers, conversation.transcript.state
     server_name, _, uri = name.partition(":")
-    for server in conversation.parts.servers.remotes:
+    for server in servers.remotes:
         if server.name == server_name and is_ordinary(uri):
-            return await server.read_for_model(uri, conversation.transcript.state)
-    for handle in _offering(conversation.parts.servers, "attachment"):
-        if reply := await _read(
-            handle, f"attachment://{_quoted(name)}", conversation.transcript.state
-        ):
-            return ToolResult(reply["content"], reply["is_error"], _changes(handle, reply))
-    return ToolResult.error(f"No server can attach {name}.")
+            return await server.read_for_model(uri, state)
+    reply, changes = await _ask(servers, f"attachment://{_quoted(name)}", state)
+    if not reply:
+        return ToolResult.error(f"No server can attach {name}.")
+    return ToolResult(reply["content"], reply["is_error"], changes)
 
 
 async def run_own(conversation: Conversation, command: str, seconds: float | None) -> ToolResult:
@@ -172,22 +162,18 @@ async def run_own(conversation: Conversation, command: str, seconds: float | Non
         emit(UserCommand(command, result))
 
 
-def _offering(servers: Servers, scheme: str) -> list[ServerHandle]:
-    prefix = f"{scheme}://"
-    return [h for h in servers.handles if any(uri.startswith(prefix) for uri in h.resources)]
-
-
-def _changes(handle: ServerHandle, reply: Json) -> Json:
-    return {handle.name: reply[STATE_KEY]} if reply.get(STATE_KEY) else {}
-
-
 def _quoted(text: str) -> str:
     return quote(text, safe="", errors="replace")
 
 
-async def _read(handle: ServerHandle, uri: str, state: Json) -> Any:
-    try:
-        contents = await handle.read(uri, handle.meta(state))
-        return json.loads(contents[0]) if contents else None
-    except (ConnectionError, ValueError) as error:
-        raise SetupError(f"MCP server {handle.name} failed on {uri[:60]}: {error}") from error
+async def _ask(servers: Servers, uri: str, state: Json) -> tuple[Any, Json]:
+    """Read a private resource of the built-in server. Gives its reply and its changes of state."""
+    for handle in (handle for handle in servers.handles if handle.lists(uri)):
+        try:
+            for text in await handle.read(uri, handle.meta(state)):
+                reply = json.loads(text)
+                changes = as_object(reply).get(STATE_KEY)
+                return reply, {handle.name: changes} if changes else {}
+        except (ConnectionError, ValueError) as error:
+            raise SetupError(f"MCP server {handle.name} failed on {uri[:60]}: {error}") from error
+    return None, {}

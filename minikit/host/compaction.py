@@ -1,9 +1,10 @@
 """Keeps a conversation inside the model's window: first drops old tool output, then summarises."""
 
 import json
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from minikit.common.text import clip
 from minikit.host.hooks import Hooks
@@ -45,26 +46,24 @@ TOO_MUCH_TO_KEEP = (
 SideRequest = Callable[[str, str], Awaitable[Message]]  # system prompt and user's text
 
 MAX_PARTS = 8  # of a history too long for one request; past them, its middle is left out
-MAX_RECORD_CHARACTERS = 3_000_000
 MAX_SHRINKS = 3
 TOOL_CHARACTERS = 1_500
 
 
-@dataclass
 class SizeEstimate:
     """What has been learnt of one conversation's size, in tokens."""
 
-    unseen: int = 0  # how far the provider's count was above our estimate at the last reply
-    refused: int | None = None  # the smallest size that the provider called too large
-    last_try: int = 0  # the size after the last compaction, or attempt at one
-    estimate: Estimator = field(default_factory=Estimator)
+    def __init__(self) -> None:
+        self.unseen = 0  # how far the provider's count was above our estimate at the last reply
+        self.refused: int | None = None  # the smallest size that the provider called too large
+        self.last_try = 0  # the size after the last compaction, or attempt at one
+        self.estimate = Estimator()
 
     def observe(self, request: Request, reply: Message) -> None:
         self.unseen = max(reply.usage.total_input - self.estimate(request), 0)
 
 
-@dataclass(frozen=True)
-class Compactor:
+class Compactor(NamedTuple):
     transcript: Transcript
     size_estimate: SizeEstimate
     model: Model
@@ -90,14 +89,11 @@ class Compactor:
         limit = int(ONE_RESULT * self.room * BYTES_PER_TOKEN)
         if len(result.text) <= limit:
             return result
-        content = [
-            *capped_content(result.content, limit),
-            text_block(prompt("compaction/result_cut")),
-        ]
-        return replace(result, content=content)
+        advice = text_block(prompt("compaction/result_cut"))
+        return replace(result, content=[*capped_content(result.content, limit), advice])
 
     async def make_room(self) -> None:
-        """Before each request. A failure is not fatal, since the request may fit after all."""
+        """It comes before each request, which may fit even if this fails."""
         size, room = self.size, self.room
         if size < max(FULL * room, self.size_estimate.last_try + LEAST_GROWTH * room):
             return
@@ -109,7 +105,7 @@ class Compactor:
         self.size_estimate.last_try = self.size
 
     async def recover(self, error: ContextFullError) -> None:
-        """After the provider has refused a request. Raises unless the next one is smaller."""
+        """It comes after a request was refused, and raises unless the next one is smaller."""
         before = self.size
         if not self._summary_would_help(0.8 * before):
             raise ContextFullError(f"{error} {TOO_MUCH_TO_KEEP}", error.status)
@@ -137,9 +133,9 @@ class Compactor:
         if verdict.blocks:
             raise ModelError(f"A PreCompact hook stopped the compaction: {verdict.reason}")
         focus = f"{focus}\n{text_of(verdict.before + verdict.after)}".strip()
-        summary = await summarise(transcript.messages, focus, self.room, self.side_request)
+        summary = await self._summarise(focus)
         blocks = [text_block(prompt("compaction/summary_intro", summary=summary))]
-        if steps := latest_steps(transcript.messages, RECENT_STEPS * self.room * BYTES_PER_TOKEN):
+        if steps := _latest_steps(transcript.messages, RECENT_STEPS * self.room * BYTES_PER_TOKEN):
             blocks.append(text_block(prompt("compaction/latest_steps", steps=steps)))
         blocks += self.standing_notes()
         state = {}
@@ -155,6 +151,37 @@ class Compactor:
         transcript.add_summary(blocks, state, trigger, before, after)
         self.size_estimate.unseen = self.size_estimate.last_try = 0
         self.emit(Compacted("summary", trigger, before, after))
+
+    async def _summarise(self, focus: str) -> str:
+        history, room = "\n\n".join(_texts(self.transcript.messages, TOOL_CHARACTERS)), self.room
+        try:
+            for _ in range(MAX_SHRINKS):
+                try:
+                    return await self._summarise_in_parts(history, focus, room)
+                except ContextFullError:
+                    room //= 2
+            return await self._summarise_in_parts(history, focus, room)
+        except ModelError as error:
+            raise ModelError(f"Could not compact, so nothing was replaced: {error}") from error
+
+    async def _summarise_in_parts(self, history: str, focus: str, room: int) -> str:
+        """Each request has the summary so far and the next part, within `room` tokens."""
+        width = 1 if history.isascii() else len(history.encode(errors="replace")) / len(history)
+        part_size = max(int(0.7 * room * BYTES_PER_TOKEN / width), 200)
+        history = clip(history, MAX_PARTS * part_size)
+        system = prompt("compaction/summarise", words=min(room // 12, 2000))
+        if focus:
+            system += "\n\n" + prompt("compaction/summary_focus", focus=focus)
+        summary = ""
+        for start in range(0, len(history) or 1, part_size):
+            earlier = f"[summary of what came before]\n{summary}\n\n" if summary else ""
+            part = earlier + history[start : start + part_size]
+            request = prompt("compaction/summary_request", history=part)
+            reply = await self.side_request(system, request)
+            summary = reply.text.strip()
+            if not summary or reply.stop_reason in ("max_tokens", "refusal"):
+                raise ModelError("the model's summary was empty or unfinished.")
+        return summary
 
     def _drop_old_output(self) -> bool:
         """Does nothing, and returns False, unless that would be enough."""
@@ -181,7 +208,7 @@ class Compactor:
 
 @dataclass(frozen=True)
 class ContextUse(Serialisable):
-    """In tokens, which are estimates."""
+    """What fills the window. The figures are estimates, in tokens."""
 
     total: int
     window: int
@@ -194,9 +221,8 @@ def context_use(compactor: Compactor, routes: Mapping[str, Route]) -> ContextUse
     sizes = Counter({"System prompt": estimate_tokens(Request(request.system, []))})
     sizes["Counted only by the provider"] = compactor.size_estimate.unseen
     for tool in request.tools:
-        sizes[f"Tools of {routes[tool.name].handle.name}"] += estimate_tokens(
-            Request("", [], [tool])
-        )
+        server = routes[tool.name].handle.name
+        sizes[f"Tools of {server}"] += estimate_tokens(Request("", [], [tool]))
     tool_names: dict[str, str] = {}
     for message in request.messages:
         tool_names |= {call.id: call.name for call in message.calls}
@@ -221,63 +247,7 @@ def _source_of(block: Block, tool_names: dict[str, str]) -> str:
     return "Prompts and summaries"
 
 
-async def summarise(
-    messages: list[Message], focus: str, room: int, side_request: SideRequest
-) -> str:
-    """`room` is the number of tokens that one request may have. Raises ModelError."""
-    history = _record(messages)
-    try:
-        for _ in range(MAX_SHRINKS):
-            try:
-                return await _in_parts(history, focus, room, side_request)
-            except ContextFullError:
-                room //= 2
-        return await _in_parts(history, focus, room, side_request)
-    except ModelError as error:
-        raise ModelError(f"Could not compact, so nothing was replaced: {error}") from error
-
-
-async def _in_parts(history: str, focus: str, room: int, side_request: SideRequest) -> str:
-    """Each request has the summary so far and the next part."""
-    bytes_per_character = (
-        1 if history.isascii() else len(history.encode(errors="replace")) / len(history)
-    )
-    part_size = max(int(0.7 * room * BYTES_PER_TOKEN / bytes_per_character), 200)
-    history = clip(history, MAX_PARTS * part_size)
-    system = prompt("compaction/summarise", words=min(room // 12, 2000))
-    if focus:
-        system += "\n\n" + prompt("compaction/summary_focus", focus=focus)
-    summary = ""
-    for start in range(0, len(history) or 1, part_size):
-        earlier = f"[summary of what came before]\n{summary}\n\n" if summary else ""
-        part = earlier + history[start : start + part_size]
-        reply = await side_request(system, prompt("compaction/summary_request", history=part))
-        summary = reply.text.strip()
-        if not summary or reply.stop_reason in ("max_tokens", "refusal"):
-            raise ModelError("the model's summary was empty or unfinished.")
-    return summary
-
-
-def _record(messages: list[Message]) -> str:
-    """The history as text. Of a vast one, only its beginning and its end."""
-    head: list[str] = []
-    tail: deque[str] = deque()
-    head_size = tail_size = left_out = 0
-    for text in (text for message in messages for text in _texts(message, TOOL_CHARACTERS)):
-        if head_size < MAX_RECORD_CHARACTERS // 4:
-            head.append(text)
-            head_size += len(text)
-            continue
-        tail.append(text)
-        tail_size += len(text)
-        while head_size + tail_size > MAX_RECORD_CHARACTERS and len(tail) > 1:
-            tail_size -= len(tail.popleft())
-            left_out += 1
-    gap = [f"[... {left_out:,} entries left out ...]"] if left_out else []
-    return "\n\n".join([*head, *gap, *tail])
-
-
-def latest_steps(messages: list[Message], characters: float) -> str:
+def _latest_steps(messages: list[Message], characters: float) -> str:
     """The newest calls with their results, as text, which is valid for any provider."""
     steps: list[str] = []
     for at in range(len(messages) - 2, -1, -2):
@@ -285,8 +255,7 @@ def latest_steps(messages: list[Message], characters: float) -> str:
         if not reply.calls:
             break
         only_results = [block for block in results.content if block["type"] == "tool_result"]
-        both = (reply, Message("user", only_results))
-        step = "\n".join(text for message in both for text in _texts(message, int(characters)))
+        step = "\n".join(_texts([reply, Message("user", only_results)], int(characters)))
         if steps and len(step) > characters:
             break
         steps.append(clip(step, int(characters)))
@@ -296,17 +265,16 @@ def latest_steps(messages: list[Message], characters: float) -> str:
     return "\n\n".join(reversed(steps))
 
 
-def _texts(message: Message, tool_characters: int) -> Iterator[str]:
-    for block in message.content:
-        if block["type"] == "text":
-            yield f"[{message.role}]\n{block['text']}"
-        elif block["type"] in ("tool_use", "tool_result"):
-            yield clip(_tool_text(block), tool_characters)
-        elif block["type"] in ("image", "document"):
-            yield f"[{message.role}'s {block['type']}]"
-
-
-def _tool_text(block: Block) -> str:
-    if block["type"] == "tool_use":
-        return f"[call] {block['name']} {json.dumps(block['input'], ensure_ascii=False)}"
-    return f"[{'error' if block.get('is_error') else 'result'}] {text_of(block['content'])}"
+def _texts(messages: list[Message], tool_characters: int) -> Iterator[str]:
+    for message in messages:
+        for block in message.content:
+            if block["type"] == "text":
+                yield f"[{message.role}]\n{block['text']}"
+            elif block["type"] == "tool_use":
+                arguments = json.dumps(block["input"], ensure_ascii=False)
+                yield clip(f"[call] {block['name']} {arguments}", tool_characters)
+            elif block["type"] == "tool_result":
+                label = "error" if block.get("is_error") else "result"
+                yield clip(f"[{label}] {text_of(block['content'])}", tool_characters)
+            elif block["type"] in ("image", "document"):
+                yield f"[{message.role}'s {block['type']}]"

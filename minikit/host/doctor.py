@@ -20,7 +20,7 @@ from minikit.prompts import prompt
 from typedefs import Event, Notice, SetupError, Usage
 
 SETUP_REPORT = "setup://report"
-# Stands in where no model is set up, so that the rest can still be looked at.
+# It stands in where no model is set up, so that the rest can still be looked at.
 ANY_MODEL: Options = {"model": "openai/none", "base_url": "http://none.invalid"}
 
 
@@ -39,17 +39,24 @@ async def examine(assemble: Callable[[Options], Parts], options: Options) -> str
         parts = assemble(options | ANY_MODEL | {"digest_model": ANY_MODEL["model"]})
         model = [f"None: {error}"]
     try:
-        await _connect(parts, notices)
+        workspace, project = parts.workspace, parts.workspace.project
+        await workspace.open()
+        CommandHooks(workspace, parts.emit)  # it names any that it skips
+        try:
+            await parts.servers.connect(project.servers, {}, workspace.permissions.hidden)
+        except SetupError as error:
+            notices.append(str(error))
         loaded, ignored = await _project_files(parts)
-        variables = (parts.settings.environ, *parts.workspace.project.variables_named)
+        variables = (parts.settings.environ, *project.variables_named)
         secrets = [text for each in variables for text in secrets_in_variables(each)]
         notices = [safe_message(text, secrets) for text in notices]
+        untrusted = [f"{row}: not trusted yet" for row in _settings_files(parts, counts=False)]
         sections = {
             "Model": model,
-            "Sandbox": [*await _sandbox(parts), f"The mode is {parts.workspace.permissions.mode}."],
+            "Sandbox": [*await _sandbox(parts), f"The mode is {workspace.permissions.mode}."],
             "Servers": [safe_message(row, secrets) for row in _servers(parts)],
             "Loaded": [*_settings(parts), *loaded],
-            "Ignored, or worth knowing": [*_untrusted(parts), *ignored, *notices],
+            "Ignored, or worth knowing": [*untrusted, *ignored, *notices],
         }
     finally:
         await parts.close()
@@ -59,33 +66,20 @@ async def examine(assemble: Callable[[Options], Parts], options: Options) -> str
     return Secrets(secrets).hide("\n".join(lines), "***")
 
 
-async def _connect(parts: Parts, notices: list[str]) -> None:
-    workspace = parts.workspace
-    await workspace.open()
-    CommandHooks(workspace, parts.emit)  # it names any that it skips
-    try:
-        await parts.servers.connect(workspace.project.servers, {}, workspace.permissions.hidden)
-    except SetupError as error:
-        notices.append(str(error))
-
-
 def _model(model: Model) -> Iterator[str]:
     route = "directly" if model.direct else "through litellm"
     server = urlsplit(model.base_url or "").netloc.rpartition("@")[2] or model.provider
-    yield f"{model.name}, " + (
-        "run on this machine" if model.is_embedded else f"{route} at {server}"
-    )
+    place = "run on this machine" if model.is_embedded else f"{route} at {server}"
+    yield f"{model.name}, {place}"
     if model.takes_after:
         yield f"The catalogue does not know it, so it takes after {model.takes_after}."
     else:
         yield "The catalogue knows it." if model.facts else "The catalogue does not know it."
     yield f"Window {model.window:,} tokens, replies up to {model.max_output_tokens:,}."
     yield f"Images: {'yes' if model.vision else 'no'}. Effort: {model.effort or 'its default'}."
-    prices = [model.cost(usage) for usage in (Usage(1000), Usage(0, 1000))]
-    if None not in prices:
-        yield "${:g} in and ${:g} out, for a million tokens.".format(
-            *(1000 * (p or 0) for p in prices)
-        )
+    price_in, price_out = model.cost(Usage(1000)), model.cost(Usage(0, 1000))
+    if price_in is not None and price_out is not None:
+        yield f"${1000 * price_in:g} in and ${1000 * price_out:g} out, for a million tokens."
     elif model.priced:
         yield "Its price comes with each reply."
     else:
@@ -103,13 +97,11 @@ async def _sandbox(parts: Parts) -> list[str]:
     if not shell.has_namespaces:
         lines += _cure_for_namespaces().splitlines()
     if not backend:
-        lines.append(prompt("doctor/landlock"))
-    if backend and not shell.has_listener:
+        return [*lines, prompt("doctor/landlock")]
+    if not shell.has_listener:
         lines.append(prompt("doctor/listener"))
-    if backend:
-        home = shell.view(parts.workspace.permissions.confinement()).home
-        lines.append(f"The commands' own home and /tmp are in {home.folder}.")
-    return lines
+    home = shell.view(parts.workspace.permissions.confinement()).home
+    return [*lines, f"The commands' own home and /tmp are in {home.folder}."]
 
 
 def _cure_for_namespaces() -> str:
@@ -134,26 +126,21 @@ def _servers(parts: Parts) -> Iterator[str]:
 
 
 def _settings(parts: Parts) -> Iterator[str]:
-    """Names and counts only, since a value may be a secret."""
+    """It gives only names and counts, since a value may be a secret."""
     settings = parts.settings
     if (config := config_folder(settings.environ) / "config.toml").exists():
         yield f"settings: {config}"
     if variables := sorted(name for name in settings.environ if name.startswith("MINI_AGENT_")):
         yield f"variables: {', '.join(variables)}"
-    for source, kinds in _by_source(parts, counts=True):
-        yield f"settings: {source} ({kinds})"
+    yield from (f"settings: {row}" for row in _settings_files(parts, counts=True))
 
 
-def _untrusted(parts: Parts) -> Iterator[str]:
-    for source, kinds in _by_source(parts, counts=False):
-        yield f"{source} ({kinds}): not trusted yet"
-
-
-def _by_source(parts: Parts, *, counts: bool) -> Iterator[tuple[str, str]]:
+def _settings_files(parts: Parts, *, counts: bool) -> Iterator[str]:
+    """Each file, with how many entries of each kind it has that count, or that do not."""
     entries = parts.workspace.project.all_entries(counts=counts)
     for source in dict.fromkeys(entry.source for entry in entries):
         kinds = Counter(entry.kind for entry in entries if entry.source == source)
-        yield os.fspath(source), ", ".join(f"{kind}: {number}" for kind, number in kinds.items())
+        yield f"{source} ({', '.join(f'{kind}: {number}' for kind, number in kinds.items())})"
 
 
 async def _project_files(parts: Parts) -> tuple[list[str], list[str]]:

@@ -4,13 +4,11 @@ import asyncio
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from minikit.common.encoding import decode, with_lf
 from minikit.common.text import without_surrogates
-from minikit.config.schema import EMPTY_IS_OBJECT, Check, JsonObject, checked, listed
 from minikit.host.transcript.messages import blocks_in
 from minikit.host.transcript.writer import Transcript
 from minikit.mcp.servers import ServerHandle, Servers
@@ -28,58 +26,31 @@ from typedefs import (
 )
 
 MAX_STOP_CONTINUATIONS = 8
+MAX_FILE_BYTES = 1_000_000  # of a larger file, the fields that need all of it are null
 
 Decision = Literal["allow", "ask", "deny"] | None
 DECISIONS: tuple[Decision, ...] = (None, "allow", "ask", "deny")  # each beats those before it
 # The values of `decision`. Only "approve" allows, but any way of objecting counts.
-OLD_DECISIONS: dict[str | None, Decision] = {
-    None: None,
-    "": None,
+OLD_DECISIONS: dict[str, Decision] = {
     "allow": None,
     "approve": "allow",
     "ask": "ask",
     "block": "deny",
     "deny": "deny",
 }
-MAX_FILE_BYTES = 1_000_000  # of a larger file, the fields that need all of it are null
 
 
-class SpecificOutput(JsonObject):
-    permissionDecision: Annotated[Decision, Check("one of allow, ask, deny")] = None
-    permissionDecisionReason: Any = None
-    updatedInput: Any = None
-    additionalContextPre: Any = None
-    additionalContext: Any = None
-
-
-class HookOutput(JsonObject):
-    """Most fields take anything, since a fault in one of them must not void an objection."""
-
-    hookSpecificOutput: Annotated[SpecificOutput, EMPTY_IS_OBJECT] = field(
-        default_factory=SpecificOutput
-    )
-    permissionDecision: Any = None  # misplaced here, so it counts only as an objection
-    permissionDecisionReason: Any = None
-    decision: Any = None
-    reason: Any = None
-    goes_on: Any = field(default=True, metadata={"alias": "continue"})
-    continue_: Any = True  # as Claude's Python SDK spells it
-    stopReason: Any = None
-    systemMessage: Any = None
-    state: Any = field(default=None, metadata={"alias": STATE_KEY})
-
-
-@dataclass
 class Verdict:
     """The outputs of all the hooks for one event."""
 
-    decision: Decision = None  # "deny" also stands for a block
-    reasons: list[str] = field(default_factory=list)  # of the decision that won
-    halt: str | None = None  # the reason, if a hook said not to continue
-    updated_input: Json | None = None
-    before: list[Block] = field(default_factory=list)
-    after: list[Block] = field(default_factory=list)
-    state: Json = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.decision: Decision = None  # "deny" also stands for a block
+        self.reasons: list[str] = []  # of the decision that won
+        self.halt: str | None = None  # the reason, if a hook said not to continue
+        self.updated_input: Json | None = None
+        self.before: list[Block] = []
+        self.after: list[Block] = []
+        self.state: Json = {}
 
     @property
     def blocks(self) -> bool:
@@ -90,33 +61,37 @@ class Verdict:
         silence = "A hook asks for approval." if self.decision == "ask" else "A hook objected."
         return "\n".join(self.reasons) or silence
 
-    def decide(self, decision: Decision, reason: Any) -> None:
+    def decide(self, decision: Any, reason: Any) -> None:
+        if decision not in DECISIONS:
+            raise ValueError(f"the decision {decision!r:.40} is not allow, ask or deny")
         if DECISIONS.index(decision) > DECISIONS.index(self.decision):
             self.decision, self.reasons = decision, []
         if decision and decision == self.decision and reason:
             self.reasons.append(str(reason))
 
-    def include(self, output: HookOutput, server: str) -> None:
-        specific = output.hookSpecificOutput
-        self.decide(specific.permissionDecision, specific.permissionDecisionReason)
-        if output.permissionDecision in ("ask", "deny"):
-            self.decide(output.permissionDecision, output.permissionDecisionReason)
-        if output.decision not in tuple(OLD_DECISIONS):
-            raise ValueError(f"decision {output.decision!r} is not approve or block")
-        self.decide(OLD_DECISIONS[output.decision], output.reason)
-        if output.goes_on is False or output.continue_ is False:
-            reason = str(output.stopReason or "A hook stopped the run.")
+    def include(self, output: Any, server: str) -> None:
+        """Most fields take anything, since a fault in one of them must not void an objection."""
+        specific = (output.get("hookSpecificOutput") or {}) if isinstance(output, dict) else None
+        if not isinstance(specific, dict):
+            raise ValueError("its output and any hookSpecificOutput must be objects, in braces")
+        self.decide(specific.get("permissionDecision"), specific.get("permissionDecisionReason"))
+        if output.get("permissionDecision") in ("ask", "deny"):  # it is misplaced, but it objects
+            self.decide(output["permissionDecision"], output.get("permissionDecisionReason"))
+        if (old := output.get("decision")) not in (None, ""):
+            self.decide(OLD_DECISIONS.get(str(old), old), output.get("reason"))
+        # The second is the spelling of Claude's Python SDK.
+        if output.get("continue") is False or output.get("continue_") is False:
+            reason = str(output.get("stopReason") or "A hook stopped the run.")
             self.halt = f"{self.halt}\n{reason}" if self.halt else reason
-        if isinstance(specific.updatedInput, dict):
-            self.updated_input = specific.updatedInput
-        self.before += _context(specific.additionalContextPre)
-        self.after += _context(specific.additionalContext)
-        if isinstance(output.state, dict):
-            self.state.setdefault(server, {}).update(output.state)
+        if isinstance(specific.get("updatedInput"), dict):
+            self.updated_input = specific["updatedInput"]
+        self.before += _context(specific.get("additionalContextPre"))
+        self.after += _context(specific.get("additionalContext"))
+        if isinstance(output.get(STATE_KEY), dict):
+            self.state.setdefault(server, {}).update(output[STATE_KEY])
 
 
-@dataclass(frozen=True)
-class Hooks:
+class Hooks(NamedTuple):
     """The hooks as one agent, main or sub-agent, fires them."""
 
     servers: Servers
@@ -171,55 +146,41 @@ class Hooks:
         self.transcript.hold_note(verdict.before + verdict.after, verdict.state)
 
     async def fire(self, event: str, **fields: Any) -> Verdict:
-        verdict = Verdict()
+        verdict, transcript = Verdict(), self.transcript
         handles = self._listeners(event, fields.get("tool_name"))
         if not handles:
             return verdict
-        payload = without_surrogates(self._input(event) | fields)
-        reads = (
-            handle.read_hook(event, payload, self.transcript.state, _timeout(handle, event))
-            for handle in handles
-        )
+        place = {
+            "session_id": transcript.session_id,
+            "transcript_path": str(transcript.main_path),
+            "cwd": str(transcript.cwd),
+            "hook_event_name": event,
+        }
+        payload = without_surrogates(place | self.common | fields)
+        reads = (h.read_hook(event, payload, transcript.state, _timeout(h, event)) for h in handles)
         replies = await asyncio.gather(*reads, return_exceptions=True)
-        for handle, outputs in zip(handles, replies, strict=True):
-            if isinstance(outputs, BaseException):
-                self._failed(verdict, event, handle, outputs)
+        for handle, texts in zip(handles, replies, strict=True):
+            if isinstance(texts, BaseException):
+                self._failed(verdict, event, handle.name, texts)
                 continue
-            for output in outputs:
+            for text in texts:
                 try:
-                    self._include(verdict, output, handle)
+                    output = json.loads(text.strip() or "{}")
+                    verdict.include(output, handle.name)
+                    if message := output.get("systemMessage"):
+                        self.emit(Notice(str(message)))
                 except (ValueError, RecursionError) as error:
-                    self._failed(verdict, event, handle, error)
+                    self._failed(verdict, event, handle.name, error)
         return verdict
 
     def _listeners(self, event: str, tool: str | None) -> list[ServerHandle]:
         return [handle for handle in self.servers.handles if _wants(handle, event, tool)]
 
-    def _include(self, verdict: Verdict, text: str, handle: ServerHandle) -> None:
-        if (document := json.loads(text.strip() or "{}")) == {}:
-            return
-        output = checked(HookOutput, document)
-        verdict.include(output, handle.name)
-        if output.systemMessage:
-            self.emit(Notice(str(output.systemMessage)))
-
-    def _failed(
-        self, verdict: Verdict, event: str, handle: ServerHandle, error: BaseException
-    ) -> None:
-        failure = prompt("permissions/hook_failed", event=event, name=handle.name, reason=error)
+    def _failed(self, verdict: Verdict, event: str, server: str, error: BaseException) -> None:
+        failure = prompt("permissions/hook_failed", event=event, name=server, reason=error)
         self.emit(Notice(failure))
         if event == "PreToolUse":  # the model chooses the input, so it could make a guard fail
             verdict.decide("ask", failure)
-
-    def _input(self, event: str) -> Json:
-        transcript = self.transcript
-        common = {
-            "session_id": transcript.session_id,
-            "transcript_path": str(transcript.main.path),
-            "cwd": str(transcript.cwd),
-            "hook_event_name": event,
-        }
-        return common | self.common
 
     def _pass_on(self, notes: list[Block], state: Json) -> None:
         self._show(notes)
@@ -239,9 +200,8 @@ def _timeout(handle: ServerHandle, event: str) -> float:
 def _feedback(event: str, verdict: Verdict) -> list[Block]:
     notes = verdict.before + verdict.after
     if verdict.blocks:
-        notes.append(
-            text_block(prompt("permissions/hook_feedback", event=event, reason=verdict.reason))
-        )
+        objection = prompt("permissions/hook_feedback", event=event, reason=verdict.reason)
+        notes.append(text_block(objection))
     return notes
 
 
@@ -253,19 +213,20 @@ def _wants(handle: ServerHandle, event: str, tool: str | None) -> bool:
     """A server that lists `hook://Event/{input}#Read,Edit` hears only of those tools."""
     if not handle.has_hook(event):
         return False
-    lists = [
-        uri.partition("}#")[2] for uri in handle.resources if uri.startswith(f"hook://{event}/")
-    ]
+    uris = [uri for uri in handle.resources if uri.startswith(f"hook://{event}/")]
+    lists = [uri.partition("}#")[2] for uri in uris]
     return not (tool and lists and all(lists)) or any(tool in each.split(",") for each in lists)
 
 
 def _context(value: Any) -> list[Block]:
-    blocks = blocks_in([text_block(x) if isinstance(x, str) else x for x in listed(value)])
+    """A hook may give a text, a block, or a list of either."""
+    items = value if isinstance(value, list) else [value]
+    blocks = (block for item in items for block in blocks_in(item))
     return [text_block(b["text"]) for b in blocks if b["type"] == "text" and b["text"].strip()]
 
 
 def tool_response(call: ToolCall, result: ToolResult, cwd: Path) -> Json:
-    """With the fields that hooks for Claude Code look for. It blocks."""
+    """A result, with the fields that hooks for Claude Code look for. It blocks."""
     given = call.input
     if call.name == "Bash":
         return {"stdout": result.text, "stderr": "", "interrupted": False, "isImage": False}
@@ -286,10 +247,8 @@ def tool_response(call: ToolCall, result: ToolResult, cwd: Path) -> Json:
         "userModified": False,
     }
     if call.name == "Write":
-        return response | {
-            "type": "create" if is_new else "update",
-            "content": given.get("content"),
-        }
+        kind = "create" if is_new else "update"
+        return response | {"type": kind, "content": given.get("content")}
     if call.name == "MultiEdit":
         return response | {"edits": given.get("edits")}
     return response | {

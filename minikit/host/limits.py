@@ -1,9 +1,9 @@
-"""What has been spent, and when a run must stop: at a limit, or going round in circles."""
+"""What has been spent, when a run must stop, and what must happen before it may."""
 
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from minikit.common.figures import total_cost
@@ -24,12 +24,13 @@ from typedefs import (
     Spent,
     Tool,
     ToolResult,
-    Usage,
     text_block,
 )
 
 WARN_AT_REPEATS = 3
 STOP_AT_REPEATS = 5
+MAX_MISSES = 5
+SUMMARY = {"type": "object", "properties": {"summary": {"type": "string"}}, "required": ["summary"]}
 
 # Each limit's flag, by the `reason` of the outcome that it gives.
 FLAGS = {
@@ -40,43 +41,36 @@ FLAGS = {
 }
 
 
-@dataclass
 class Ledger:
-    by_model: dict[str, Spent] = field(default_factory=dict)
-    turns: int = 0
-    seconds: float = 0.0  # waiting for models
-
-    @classmethod
-    def after(cls, earlier: Spending) -> "Ledger":
-        by_model = {spent.model: spent for spent in earlier.by_model}
-        return cls(by_model, earlier.turns, earlier.seconds)
+    def __init__(self, earlier: Spending) -> None:
+        self.spending = earlier
 
     def charge(self, model: Model, reply: Message, seconds: float) -> None:
-        earlier = self.by_model.get(model.name, Spent())
-        cost = total_cost(earlier.cost_usd, model.cost_of(reply))
-        usage = earlier.usage + reply.usage
-        self.by_model[model.name] = Spent(usage, cost, model.name, model.window)
-        self.seconds += seconds
-
-    @property
-    def spending(self) -> Spending:
-        each = tuple(self.by_model.values())
-        usage = sum((spent.usage for spent in each), Usage())
-        cost = total_cost(*(spent.cost_usd for spent in each))
-        return Spending(usage, cost, self.turns, self.seconds, each)
+        total, cost = self.spending, model.cost_of(reply)
+        by_model = {spent.model: spent for spent in total.by_model}
+        own = by_model.get(model.name, Spent())
+        own_cost = total_cost(own.cost_usd, cost)
+        by_model[model.name] = Spent(own.usage + reply.usage, own_cost, model.name, model.window)
+        self.spending = Spending(
+            usage=total.usage + reply.usage,
+            cost_usd=total_cost(total.cost_usd, cost),
+            turns=total.turns,
+            seconds=total.seconds + seconds,
+            by_model=tuple(by_model.values()),
+        )
 
 
 class Budget:
-    """One for a run: sub-agents, digests and summaries all draw on it."""
+    """A run has one, on which its sub-agents, digests and summaries all draw."""
 
     def __init__(self, settings: Settings, of_session: Ledger) -> None:
-        self.ledger = Ledger()
+        self.ledger = Ledger(Spending())
         self._settings = settings
         self._ledgers = (self.ledger, of_session)
 
     def count_turn(self) -> None:
         for ledger in self._ledgers:
-            ledger.turns += 1
+            ledger.spending = replace(ledger.spending, turns=ledger.spending.turns + 1)
 
     def charge(self, model: Model, reply: Message, seconds: float) -> None:
         for ledger in self._ledgers:
@@ -127,12 +121,8 @@ class Repeats:
         return None
 
 
-MAX_MISSES = 5
-SUMMARY = {"type": "object", "properties": {"summary": {"type": "string"}}, "required": ["summary"]}
-
-
 class Ending(ToolsOnly):
-    """The server of StructuredOutput and Finish."""
+    """It serves the one tool that may end a run under `--require-finish` or `--json-schema`."""
 
     def __init__(self, settings: Settings) -> None:
         self.tool = "Finish" if settings.require_finish else None
@@ -213,7 +203,6 @@ def _checked_schema(settings: Settings) -> Json:
     try:
         validator_for(schema).check_schema(schema)
     except SchemaError as error:
-        raise SetupError(
-            f"--json-schema is not valid at {error.json_path}: {error.message}."
-        ) from None
+        fault = f"--json-schema is not valid at {error.json_path}: {error.message}."
+        raise SetupError(fault) from None
     return schema

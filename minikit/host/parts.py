@@ -8,7 +8,6 @@ from typing import Any
 
 from minikit.common.boundary import Boundary
 from minikit.config.settings import Settings, load_settings, tracing_for
-from minikit.host.command_hooks import CommandHooks
 from minikit.host.limits import Ending, Ledger
 from minikit.host.model_choice import Models
 from minikit.host.options import Options
@@ -41,7 +40,7 @@ class Parts:
         self.is_attended = bool(asker or self._shows_choices)  # whether anybody answers
         self.wrapper = options.pop("wrap", None)
         self.before_call = options.pop("before_call", None)
-        self.ledger = Ledger.after(options.pop("spent", Spending()))
+        self.ledger = Ledger(options.pop("spent", Spending()))
         self._warms_sandbox = options.pop("warm_sandbox", True)
         self._functions = FunctionServer(options.pop("tools", ()))
         self._make_builtin = make_builtin
@@ -78,11 +77,11 @@ class Parts:
 
     async def start_servers(self) -> None:
         workspace = self.workspace
-        own: dict[str, Server] = {
-            "ending": self.ending,
-            "functions": self._functions,
-            "settings": CommandHooks(workspace, self.emit),
-        }
+        own: dict[str, Server] = {"ending": self.ending, "functions": self._functions}
+        if workspace.project.hooks:
+            from minikit.host.command_hooks import CommandHooks
+
+            own["settings"] = CommandHooks(workspace, self.emit)
         await self.servers.connect(workspace.project.servers, own, workspace.permissions.hidden)
         self._warming = asyncio.create_task(self.connections.warm_up(self.models.main))
 

@@ -42,7 +42,7 @@ class Runs:
         self.screen: Callable[[Event], Event] = lambda event: event  # masks what it quotes
         self._agent = agent
         self._listeners: dict[object, Emit] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._task: asyncio.Task[Outcome] | None = None
         self._ended: asyncio.Future[Outcome] | None = None  # of the run under way
@@ -85,7 +85,7 @@ class Runs:
         self.check_caller()
         context = copy_context()
         context.run(ENCLOSING_AGENTS.set, (*ENCLOSING_AGENTS.get(), self._agent))
-        async with self._turn:
+        async with self._lock:
             unsubscribe = self.subscribe(listener) if listener else lambda: None
             task = self._task = asyncio.create_task(work(), context=context)
             ended = self._ended = asyncio.Future[Outcome]()
@@ -133,17 +133,17 @@ class Runs:
         return await asyncio.shield(ended) if ended else None
 
     async def between_runs(self, change: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """For a change to the conversation. A run that comes meanwhile waits for it."""
+        """Make a change to the conversation. A run that comes meanwhile waits for it."""
         self.check_caller()
-        if self._turn.locked():
+        if self._lock.locked():
             raise BusyError("The agent is at work. Wait for it to finish, or interrupt it.")
-        async with self._turn:
+        async with self._lock:
             result = await self.stoppable(change())
         self.on_change()
         return result
 
     async def stoppable(self, work: Coroutine[Any, Any, T]) -> T:
-        """Work outside a run. If `stop` ends it, its caller gets a SetupError."""
+        """Do some work outside a run. If `stop` ends it, its caller gets a SetupError."""
         task = asyncio.create_task(work)
         self._other_work.add(task)
         try:

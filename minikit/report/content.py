@@ -3,28 +3,27 @@
 import json
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from itertools import accumulate
 from math import ceil
 
 from markdown_it import MarkdownIt
 
+import core_tools
 from minikit.common import figures
-from minikit.common.diffs import unified
 from minikit.common.images import IMAGE_TYPES
-from minikit.host.transcript.replay import Action, Step
-from typedefs import Block, Usage, as_object
+from minikit.host.transcript.replay import Step
+from typedefs import Block, ToolCall, ToolStarted, Usage
 
 SHOWN_LINES = 10
 SHOWN_CHARACTERS = 1000
 SHOWN_DIFF_LINES = 24
 SHOWN_DIFF_CHARACTERS = 2400
 HEADLINE_CHARACTERS = 160
-# The argument that says most about a call, best first.
-SUBJECTS = ("command", "pattern", "file_path", "url", "query", "description", "path", "skill")
-IN_A_DIFF = ("old_string", "new_string", "content", "edits")
+TOOLS = {tool.name: tool for tool in core_tools.outlines()}
 TERMINAL_CODES = r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x0c\x0e-\x1f\x7f]"
 MAX_BARS = 100  # thinner ones can be neither seen nor clicked
+
+Parts = dict[str, float]  # one step's figure, by series; empty if it is unknown
 
 
 class SafeMarkdown(MarkdownIt):
@@ -38,49 +37,36 @@ class SafeMarkdown(MarkdownIt):
         return url.lower().startswith(("http://", "https://"))
 
 
-@dataclass(frozen=True)
-class Fold:
-    head: str
-    rest: str = ""
-    label: str = ""  # says how much the rest is
-
-
-@dataclass(frozen=True)
 class Totals:
-    requests: int
-    usage: Usage
-    cost: float  # of the requests whose price is known
-    unpriced: int  # how many others there are
-    calls: int
-    failed_calls: int
-
-    @classmethod
-    def of(cls, steps: Iterable[Step]) -> "Totals":
+    def __init__(self, steps: Iterable[Step]) -> None:
         steps = list(steps)
         results = [action.result for step in steps for action in step.actions]
-        return cls(
-            requests=len(steps),
-            usage=sum((step.usage for step in steps), Usage()),
-            cost=sum(step.cost or 0 for step in steps),
-            unpriced=sum(step.cost is None for step in steps),
-            calls=len(results),
-            failed_calls=sum(result.is_error for result in results if result),
-        )
+        self.requests = len(steps)
+        self.usage = sum((step.reply.usage for step in steps), Usage())
+        self.tokens = self.usage.total_input + self.usage.output_tokens
+        self.cost = sum(step.cost or 0 for step in steps)  # of the requests whose price is known
+        self.unpriced = sum(step.cost is None for step in steps)
+        self.calls = len(results)
+        self.failed_calls = sum(result.is_error for result in results if result)
 
     @property
-    def tokens(self) -> int:
-        return self.usage.total_input + self.usage.output_tokens
+    def shown_cost(self) -> str:
+        """A sum that leaves requests out must not pass for the whole."""
+        if not self.unpriced:
+            return figures.dollars(self.cost)
+        return f"{figures.dollars(self.cost)} + unknown" if self.cost else "unknown"
 
 
-def folded(text: str) -> Fold:
+def folded(text: str) -> tuple[str, str, str]:
+    """What shows at once, the rest, and a label that says how much the rest is."""
     text = re.sub(TERMINAL_CODES, "", text).strip("\n")
     head = "\n".join(text.split("\n", SHOWN_LINES)[:SHOWN_LINES])[:SHOWN_CHARACTERS]
     rest = text[len(head) :]
-    if rest.count("\n") <= 2 and len(rest) <= SHOWN_CHARACTERS // 4:  # not worth a click
-        return Fold(text)
+    if rest.count("\n") <= 2 and len(rest) <= SHOWN_CHARACTERS // 4:  # it is not worth a click
+        return text, "", ""
     if rest.startswith("\n"):
-        return Fold(head, rest[1:], figures.counted(rest.count("\n"), "more line"))
-    return Fold(head, rest, figures.counted(len(rest), "more character"))
+        return head, rest[1:], figures.counted(rest.count("\n"), "more line")
+    return head, rest, figures.counted(len(rest), "more character")
 
 
 def diff_rows(diff: str) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
@@ -92,42 +78,17 @@ def diff_rows(diff: str) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
     return rows[:shown], rows[shown:]
 
 
-def diff_in(action: Action) -> str:
-    """The diff that the tool reported. For a call that has none, what it asked to replace."""
-    arguments = action.call.input
-    if action.patch or "file_path" not in arguments:
-        return action.patch
-    edits = arguments["edits"] if isinstance(arguments.get("edits"), list) else [arguments]
-    lines: list[str] = []
-    for edit in map(as_object, edits):
-        old, new = edit.get("old_string", ""), edit.get("new_string", edit.get("content", ""))
-        lines += unified(str(old).splitlines(), str(new).splitlines())
-    # These hunks count lines from the start of an edit's text, which is not the file's.
-    return re.sub(r"(?m)^@@.*", "@@", "\n".join(lines)).removeprefix("@@\n")
-
-
 def headline(text: str) -> str:
     line = " ".join(text[: 10 * HEADLINE_CHARACTERS].split())
     return line if len(line) <= HEADLINE_CHARACTERS else line[: HEADLINE_CHARACTERS - 1] + "…"
 
 
-def subject_of(action: Action) -> str:
-    values = (action.call.input.get(name) for name in SUBJECTS)
-    return next((headline(value) for value in values if isinstance(value, str)), "")
+def subject_of(call: ToolCall) -> str:
+    return headline(ToolStarted.of(call, TOOLS.get(call.name)).subject)
 
 
-def arguments_of(action: Action, has_diff: bool) -> dict[str, str]:
-    """Those that neither the call's headline nor its diff shows in full."""
-    subject = subject_of(action)
-    return {
-        name: value if isinstance(value, str) else as_json(value)
-        for name, value in action.call.input.items()
-        if not (name in SUBJECTS and value == subject) and not (has_diff and name in IN_A_DIFF)
-    }
-
-
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, indent=2)
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
 
 
 def image_url(block: Block) -> str:
@@ -137,87 +98,54 @@ def image_url(block: Block) -> str:
     return f"data:{kind};base64,{data}" if is_inline and kind in IMAGE_TYPES else ""
 
 
-def total_cost(totals: Totals) -> str:
-    """A sum that leaves requests out must not pass for the whole."""
-    if not totals.unpriced:
-        return figures.dollars(totals.cost)
-    return f"{figures.dollars(totals.cost)} + unknown" if totals.cost else "unknown"
-
-
-@dataclass(frozen=True)
-class Bar:
-    step: int
-    hint: str
-    heights: dict[str, float]  # by series, in per cent of the chart's
-
-
-@dataclass(frozen=True)
 class Chart:
-    title: str
-    peak: str
-    series: list[str]  # those that appear in it
-    bars: list[Bar]  # empty when nothing is known
-    steps_per_bar: int
-    unknown: int  # how many steps have no figure
+    """It has a bar for each step, stacked from the parts of a figure."""
 
+    def __init__(self, title: str, parts: list[Parts], show: Callable[[float], str]) -> None:
+        self.title = title
+        self.show = show
+        self.unknown = parts.count({})
+        self.steps_per_bar = size = ceil(len(parts) / MAX_BARS) or 1
+        # A bar that stands for several steps shows the largest, as a mean would hide the spikes.
+        numbered = list(enumerate(parts, 1))
+        groups = (numbered[at : at + size] for at in range(0, len(parts), size))
+        largest = (max(group, key=lambda step: sum(step[1].values())) for group in groups)
+        self.bars = dict(largest) if any(parts) else {}  # by the number of the step
+        self.peak = max((sum(bar.values()) for bar in self.bars.values()), default=0)
+        names = next(filter(None, parts), {})
+        self.series = [name for name in names if any(bar.get(name) for bar in self.bars.values())]
 
-# A step's figure in parts, or None if it is unknown.
-Measure = Callable[[Step], dict[str, float] | None]
+    def hint(self, bar: Parts) -> str:
+        details = ", ".join(f"{name} {self.show(value)}" for name, value in bar.items() if value)
+        return details or (self.show(0) if bar else "unknown")
 
 
 def charts_of(steps: list[Step]) -> list[Chart]:
     return [
-        _chart("Tokens", steps, _tokens, figures.count),
-        _chart("Cost", steps, _cost, figures.dollars),
-        _chart("Time", steps, _time, figures.duration),
+        Chart("Tokens", list(map(_tokens, steps)), figures.count),
+        Chart("Cost", list(map(_cost, steps)), figures.dollars),
+        Chart("Time", list(map(_time, steps)), figures.duration),
     ]
 
 
-def _tokens(step: Step) -> dict[str, float]:
+def _tokens(step: Step) -> Parts:
+    usage = step.reply.usage
     return {
-        "cached": step.usage.cache_read_input_tokens,
-        "input": step.usage.input_tokens + step.usage.cache_creation_input_tokens,
-        "output": step.usage.output_tokens,
-        "sub-agents": Totals.of(step.delegated()).tokens,
+        "cached": usage.cache_read_input_tokens,
+        "input": usage.input_tokens + usage.cache_creation_input_tokens,
+        "output": usage.output_tokens,
+        "sub-agents": Totals(step.delegated()).tokens,
     }
 
 
-def _cost(step: Step) -> dict[str, float] | None:
-    delegated = Totals.of(step.delegated())
+def _cost(step: Step) -> Parts:
+    delegated = Totals(step.delegated())
     if step.cost is None or delegated.unpriced:
-        return None
+        return {}
     return {"model": step.cost, "sub-agents": delegated.cost}
 
 
-def _time(step: Step) -> dict[str, float] | None:
+def _time(step: Step) -> Parts:
     if step.model_seconds is None:
-        return None
+        return {}
     return {"model": step.model_seconds, "tools": step.tool_seconds}
-
-
-def _chart(title: str, steps: list[Step], measure: Measure, show: Callable[[float], str]) -> Chart:
-    parts = {step.number: measure(step) or {} for step in steps}
-    sums = {number: sum(values.values()) for number, values in parts.items()}
-    peak = max(sums.values(), default=0)
-
-    def bar(number: int) -> Bar:
-        present = {name: value for name, value in parts[number].items() if value > 0}
-        details = ", ".join(f"{name} {show(value)}" for name, value in present.items())
-        hint = f"Step {number}: {details or (show(0) if parts[number] else 'unknown')}"
-        return Bar(
-            number, hint, {name: 100 * value / (peak or 1) for name, value in present.items()}
-        )
-
-    # A bar that stands for several steps shows the largest: a mean would hide the spikes.
-    size = ceil(len(steps) / MAX_BARS) or 1
-    groups = (steps[at : at + size] for at in range(0, len(steps), size))
-    bars = [bar(max((step.number for step in group), key=sums.__getitem__)) for group in groups]
-    names = next((values for values in parts.values() if values), {})
-    return Chart(
-        title,
-        peak=show(peak),
-        series=[name for name in names if any(name in bar.heights for bar in bars)],
-        bars=bars if names else [],
-        steps_per_bar=size,
-        unknown=sum(not values for values in parts.values()),
-    )

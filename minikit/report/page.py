@@ -1,19 +1,23 @@
-"""Writes a transcript as one HTML page, which has no script and loads nothing."""
+"""Writes a transcript as one HTML page, which has no script and loads nothing, and as JSON."""
 
+import asyncio
+import json
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from minikit.common import figures
-from minikit.common.files import write_text
+from minikit.common.files import read_text, write_text
 from minikit.config.settings import Settings
-from minikit.host.transcript.replay import Passage, Step, StoredRun
+from minikit.host.transcript.replay import Action, StoredRun
 from minikit.host.transcript.stored import named_transcript
 from minikit.report import content
-from minikit.report.content import charts_of
 from minikit.report.loading import Keys, load_run
-from typedefs import SetupError, text_of
+from typedefs import Emit, Event, Finished, Json, Outcome, SetupError, text_of
 
 
 def export(target: Path, settings: Settings) -> None:
@@ -28,18 +32,15 @@ def export(target: Path, settings: Settings) -> None:
     write_report(source, target, settings)
 
 
-def report_html(transcript: Path, settings: Settings) -> str:
-    return run_html(load_run(transcript, settings), transcript.name, settings)
-
-
-def run_html(run: StoredRun, name: str, settings: Settings, title: str = "") -> str:
-    page = _render(run, name, title)
-    # Once more, since Markdown's escapes can spell a key that the transcript does not hold.
-    return Keys(settings).clean_text(page)
-
-
 def write_report(transcript: Path, target: Path, settings: Settings) -> None:
-    _check_target(transcript, target)
+    cure = "Name an .html file for the report."
+    both_exist = os.path.exists(target) and os.path.exists(transcript)
+    if both_exist and os.path.samefile(target, transcript):
+        raise SetupError(f"{target} is the transcript itself. {cure}")
+    if os.path.realpath(target).endswith(".jsonl"):
+        raise SetupError(f"{target} is named like a transcript. {cure}")
+    if os.path.lexists(target) and not os.path.isfile(target):
+        raise SetupError(f"{target} is not a plain file. {cure}")
     page = report_html(transcript, settings)
     try:
         write_text(target, page)
@@ -47,17 +48,11 @@ def write_report(transcript: Path, target: Path, settings: Settings) -> None:
         raise SetupError(f"{error} Name another place for the report.") from error
 
 
-def _check_target(transcript: Path, target: Path) -> None:
-    both_exist = os.path.exists(target) and os.path.exists(transcript)
-    if both_exist and os.path.samefile(target, transcript):
-        raise SetupError(f"{target} is the transcript itself. Name an .html file for the report.")
-    if os.path.realpath(target).endswith(".jsonl"):
-        raise SetupError(f"{target} is named like a transcript. Name an .html file for the report.")
-    if os.path.lexists(target) and not os.path.isfile(target):
-        raise SetupError(f"{target} is not a plain file. Name an .html file for the report.")
+def report_html(transcript: Path, settings: Settings) -> str:
+    return run_html(load_run(transcript, settings), transcript.name, settings)
 
 
-def _render(run: StoredRun, name: str, title: str) -> str:
+def run_html(run: StoredRun, name: str, settings: Settings, title: str = "") -> str:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -65,24 +60,75 @@ def _render(run: StoredRun, name: str, title: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(
-        content=content,
-        figures=figures,
-        markdown=content.SafeMarkdown().render,
-        text_of=text_of,
-        totals_of=content.Totals.of,
-    )
-    templates.tests["step"] = lambda entry: isinstance(entry, Step)
-
-    prompts = [e for e in run.entries if isinstance(e, Passage) and e.kind == "prompt"]
+    markdown = content.SafeMarkdown().render
+    templates.globals.update(content=content, figures=figures, markdown=markdown, text_of=text_of)
+    prompts = [entry for entry in run.entries if entry.kind == "prompt"]
     times = [step.seconds for step in run.steps if step.seconds is not None]
-    return templates.get_template("page.html").render(
+    page = templates.get_template("page.html").render(
         run=run,
         name=name,
         title=title or (prompts and content.headline(text_of(prompts[0].content))) or name,
         prompts=prompts,
-        models=dict.fromkeys(step.model for step in run.all_steps() if step.model),
-        totals=content.Totals.of(run.all_steps()),
+        models=dict.fromkeys(step.reply.model for step in run.all_steps() if step.reply.model),
         seconds=sum(times) if times else None,
-        charts=charts_of(run.steps),
     )
+    # Markdown's escapes can spell a key that the transcript does not hold.
+    return Keys(settings).clean_text(page)
+
+
+@asynccontextmanager
+async def recording(task_name: str | Path, settings: Settings) -> AsyncIterator[Emit]:
+    """Gives a listener. If that hears of a run's end, the page and the JSON are written."""
+    # The place is checked first, so that no run is paid for whose record cannot be kept.
+    path, record = Path(task_name), Path(f"{task_name}.json")
+    if not path.name or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise SetupError(f"Cannot write {record}. Give a task name in a folder that is writable.")
+    if record.exists() and not read_text(record).startswith('{\n  "task_name"'):
+        raise SetupError(f"{record} exists and is not a run's record. Give another task name.")
+    outcomes: list[Outcome] = []
+
+    def listener(event: Event) -> None:
+        if isinstance(event, Finished):
+            outcomes.append(event.outcome)
+
+    try:
+        yield listener
+    finally:
+        if outcomes:
+            await asyncio.to_thread(_write_records, task_name, outcomes[-1], settings)
+
+
+def _write_records(task_name: str | Path, outcome: Outcome, settings: Settings) -> None:
+    transcript = outcome.transcript_path
+    steps = []
+    if transcript and transcript.exists():  # a blocked prompt leaves none
+        steps = step_records(load_run(transcript, settings))
+        write_report(transcript, Path(f"{task_name}.html"), settings)
+    record = {"task_name": Path(task_name).name, "outcome": outcome.to_json(), "steps": steps}
+    write_text(Path(f"{task_name}.json"), json.dumps(record, indent=2) + "\n")
+
+
+def step_records(run: StoredRun) -> list[Json]:
+    """One for each of the agent's requests. The shape is public: see docs/transcripts.md."""
+    return [
+        {
+            "step": number,
+            "thought": "\n\n".join(filter(None, [step.thinking, step.reply.text])),
+            "action": [{"tool": a.call.name, "input": a.call.input} for a in step.actions],
+            "result": [_result(action) for action in step.actions],
+            "tokens": asdict(step.reply.usage),
+            "model": step.reply.model,
+            "cost_usd": step.cost,
+            "seconds": None if step.seconds is None else round(step.seconds, 3),
+        }
+        for number, step in enumerate(run.steps, 1)
+    ]
+
+
+def _result(action: Action) -> Json | None:
+    if action.result is None:
+        return None
+    result: Json = {"text": action.result.text, "is_error": action.result.is_error}
+    if action.subagent:
+        result["steps"] = step_records(action.subagent)
+    return result

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from harness import lines_of, todos, wait_until
-from minikit.host.transcript.branches import parse_line
+from minikit.host.transcript.messages import parse_line
 from scripted import Call, Say
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 from PIL import Image
 
 from minikit.config.settings import Settings
-from minikit.report.page import write_report
-from minikit.report.record import step_records
+from minikit.report.loading import load_run
+from minikit.report.page import step_records, write_report
 
 SESSION = "11111111-2222-4333-8444-555555555555"
 # A token in costs $0.001 and a token out $0.01, so that sums can be checked by eye.
@@ -68,7 +68,7 @@ class Sample:
         return Settings(self.path.parent, environ or {}, model_tables=tables)
 
     def records(self, **settings):
-        return step_records(self.path, self.settings(**settings))
+        return step_records(load_run(self.path, self.settings(**settings)))
 
     def export(self, **settings):
         target = self.path.with_suffix(".html")
@@ -124,6 +124,7 @@ def hostile(folder, url):
     sample.reply(thinking(words), words, {"type": words}, named, edit, model=words)
     sample.subagent("x", "a", words, words).reply(words)
     sample.result("a", [text(words), remote], is_error=True)
+    sample.result("b", words, miniAgent={"diff": words})
     sample.compact(words)
     sample.prompt(words)
     return sample

@@ -127,6 +127,7 @@ def test_it_fits_a_narrow_screen_in_either_scheme(page, tmp_path, scheme):
     )
     sample.subagent("1", "a", description=wide).reply(wide, call("b", "Bash", command=wide))
     sample.result("a", wide)
+    sample.result("e", "Edited", miniAgent={"diff": f"-x\n+{wide}"})
     page.set_viewport_size({"width": 340, "height": 4000})
     page.emulate_media(color_scheme=scheme)
     page.goto(sample.export().as_uri())

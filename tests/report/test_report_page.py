@@ -46,7 +46,8 @@ def test_it_shows_each_part_of_a_conversation(sample):
     assert texts(page, "h1, .prompt .prose") == ["Mend the parser"] * 2
     assert texts(page, ".note .code") == ["A hook's reminder"]
     assert texts(page, ".thinking .prose, .markdown strong") == ["Hmm", "fix"]
-    assert texts(page, ".removed, .added, .hunk") == ["-old", "+new", "@@ line 40", "-was", "+is"]
+    assert texts(page, ".removed, .added, .hunk") == ["@@ line 40", "-was", "+is"]
+    assert texts(page, ".failed .arguments dd") == ["x old", "x new"]
     assert texts(page, ".result") == ["No match", "Written", "A picture"]
     assert texts(page, ".failed > header code") == ["a.py"]
     assert page.select_one(".result img")["src"].startswith("data:image/png;base64,iVBOR")
@@ -66,6 +67,8 @@ def test_long_output_folds_and_none_is_lost(sample, output):
 def test_a_diff_folds_when_its_lines_are_many_or_long(sample):
     many, long = "line\n" * 30, f"short\n{'x' * 5000}"
     sample.reply(*(call(new[:4], "Write", file_path="f", content=new) for new in (many, long)))
+    for new in (many, long):
+        sample.result(new[:4], "Created", toolUseResult={"type": "create", "content": new})
     assert texts(page_of(sample), ".diff summary") == ["6 more lines", "1 more line"]
 
 

@@ -7,7 +7,8 @@ from report_samples import Sample, call, thinking
 
 from harness import task
 from minikit.config.settings import Settings
-from minikit.report.record import step_records
+from minikit.report.loading import load_run
+from minikit.report.page import step_records
 from scripted import Call, Say
 
 
@@ -87,12 +88,12 @@ def test_subagents_nest_under_their_calls_even_if_one_names_its_own_call(tmp_pat
     outer.reply("outer", call("deep", "Agent"), call("a", "Agent"))
     outer.result("deep", "found")
     inner.reply("inner")
-    sample.subagent("no-call-id", "").reply("by its id")
+    sample.subagent("3", "b").reply("beside it")
     sample.result("a", "one")
-    sample.result("b", "two", toolUseResult={"agentId": "no-call-id"})
+    sample.result("b", "two")
     first, second = sample.records()[0]["result"]
     assert first["steps"][0]["result"][0]["steps"][0]["thought"] == "inner"
-    assert second["steps"][0]["thought"] == "by its id"
+    assert second["steps"][0]["thought"] == "beside it"
 
 
 def test_odd_lines_still_give_strict_json(sample):
@@ -112,7 +113,7 @@ def test_a_run_of_our_own(cli, model):
     write = Call("Write", file_path="made.txt", content="new\n")
     model.script(Say("First", write, thinking="Plan"), task("look"), "Seen", "All done")
     outcome = cli.turn("Go")
-    records = step_records(outcome.transcript_path, Settings(cli.project, {}))
+    records = step_records(load_run(outcome.transcript_path, Settings(cli.project, {})))
     assert [record["thought"] for record in records] == ["Plan\n\nFirst", "", "All done"]
     [delegated] = records[1]["result"][0]["steps"]
     assert delegated["thought"] == "Seen"

@@ -24,7 +24,7 @@ from minikit.jobs.lease import LIMITS, tightest
 from minikit.jobs.queue import Jobs
 from minikit.jobs.store import Declined, Job, Status
 from minikit.jobs.worker import submission, tracing_of
-from minikit.report.job import EVENTS, load_job
+from minikit.report.loading import EVENTS, load_job
 from minikit.report.page import run_html
 from minikit.team import check_definition
 from typedefs import Json

@@ -1,4 +1,4 @@
-"""What a transcript's lines add up to. Live runs and resumes both build it here, line by line.
+"""A transcript's lines, and the messages that they add up to, in live runs and resumes alike.
 
 Stored content holds only blocks that Anthropic's API accepts, because Claude Code sends them on
 unchanged. The rest is in a line's `miniAgent` field, which is a stored format:
@@ -21,7 +21,11 @@ unchanged. The rest is in a line's `miniAgent` field, which is a stored format:
     userCommand           on a note: the `command` that the user ran, its `output`, and `isError`
 """
 
+import codecs
+import json
+from collections.abc import Iterator
 from dataclasses import fields, replace
+from pathlib import Path
 from sys import intern
 from typing import Any
 
@@ -56,6 +60,12 @@ HARNESS_ATTACHMENTS = {
     "skill_listing",
 }
 LOCAL_COMMAND_TAGS = ("<command-name>", "<local-command-", "<bash-", "[Request interrupted")
+MESSAGES = ("user", "assistant")
+
+MAX_RESULT_CHARACTERS = 200_000
+SHORT_RESULT_CHARACTERS = 200  # dropping so little is not worth it
+SHORT_ERROR_CHARACTERS = 1500  # an error this short stays, since a refusal holds the user's words
+IRREPLACEABLE = ("Task", "Agent", "Skill", "ExitPlanMode")  # their results are more than output
 
 
 class MessageLog:
@@ -69,7 +79,6 @@ class MessageLog:
         self.entries = 0  # how many prompts and summaries `messages` holds
         self.awaits_reply = False  # whether the model has yet to see a prompt or a result
         self.started: set[str] = set()  # the calls of the last reply that may have begun
-        self.recording = ""  # the id of the latest record of changes to files
         self._reply_id: str | None = None  # of the last reply, until something but results follows
 
     @property
@@ -95,7 +104,7 @@ class MessageLog:
         return self.awaits_reply or self.was_cut_off or bool(self.pending_calls)
 
     def absorb(self, line: Json) -> None:
-        ours = line.get(EXTRA_FIELD) or {}
+        ours = extras(line)
         if line["type"] == "assistant" and not is_synthetic(line):
             self._add_reply(line)
         elif line["type"] == "user" and "rewound" not in ours:
@@ -115,14 +124,10 @@ class MessageLog:
             self.plan_mode = line["permissionMode"] == "plan"
         if "started" in ours:
             self.started.add(ours["started"])
-        self.recording = ours.get("recording", self.recording)
         for server, changes in ours.get("state", {}).items():
-            self._update_state(server, changes)
-
-    def _update_state(self, server: str, changes: Json) -> None:
-        # A new dict, because a server may be reading the old one in another thread.
-        merged = self.state.get(server, {}) | changes
-        self.state[server] = {key: value for key, value in merged.items() if value is not None}
+            # It is a new dict, because a server may be reading the old one in another thread.
+            merged = self.state.get(server, {}) | changes
+            self.state[server] = {key: value for key, value in merged.items() if value is not None}
 
     def _add_reply(self, line: Json) -> None:
         reply = reply_in(line)
@@ -141,14 +146,13 @@ class MessageLog:
             self.started.update(call.id for call in reply.calls)
 
     def _add_user_line(self, line: Json) -> None:
-        blocks = [_capped(block) for block in blocks_in(line["message"]["content"])]
+        blocks = [_capped(block) for block in content_of(line)]
         self._add_user_blocks(blocks)
         if is_prompt(line):
             self.request = [*self.request, *blocks] if is_steering(line) else blocks
             self.typed = self.typed if is_steering(line) else typed_text(line)
             self.entries += 1
             self._reply_id = None
-        if is_prompt(line) or any(block["type"] == "tool_result" for block in blocks):
             self.awaits_reply = True
 
     def _add_user_blocks(self, blocks: list[Block]) -> None:
@@ -159,7 +163,33 @@ class MessageLog:
             blocks = self.messages.pop().content + blocks
         if has_results:
             blocks = sorted(blocks, key=lambda block: block["type"] != "tool_result")
+            self.awaits_reply = True
         self.messages.append(Message("user", blocks))
+
+
+def parse_line(raw: bytes) -> Json | None:
+    """The record on a line, or None if it is damaged."""
+    text = raw.strip(b"\0 \t\r\n\x1a").removeprefix(codecs.BOM_UTF8).decode("utf-8", "replace")
+    try:
+        line = as_object(json.loads(text))
+    except (ValueError, RecursionError):
+        return None
+    lacks_content = line.get("type") in MESSAGES and "content" not in as_object(line.get("message"))
+    return line if isinstance(line.get("type"), str) and not lacks_content else None
+
+
+def lines_in(path: Path) -> Iterator[Json]:
+    """Each record that is not damaged, on whatever branch it is."""
+    with path.open("rb") as file:
+        yield from filter(None, map(parse_line, file))
+
+
+def extras(line: Json) -> Json:
+    return as_object(line.get(EXTRA_FIELD))
+
+
+def content_of(line: Json) -> list[Block]:
+    return blocks_in(line["message"]["content"])
 
 
 def blocks_in(content: Any) -> list[Block]:
@@ -194,7 +224,7 @@ def is_prompt(line: Json) -> bool:
     """Whether a line holds words that the user addressed to the model."""
     if line["type"] != "user" or line.get("isMeta") or line.get("isCompactSummary"):
         return False
-    blocks = blocks_in(line["message"]["content"])
+    blocks = content_of(line)
     if any(block["type"] == "tool_result" for block in blocks):
         return False
     return EXTRA_FIELD in line or not text_of(blocks).startswith(LOCAL_COMMAND_TAGS)
@@ -202,25 +232,23 @@ def is_prompt(line: Json) -> bool:
 
 def typed_text(line: Json) -> str:
     """A prompt as the user typed it: with no attachments, and no command expanded."""
-    blocks = blocks_in(line["message"]["content"])
+    texts = [block for block in content_of(line) if block["type"] == "text"]
     if EXTRA_FIELD not in line:  # Claude Code may put an editor's note before the user's words
-        return text_of(blocks)
-    texts = [block for block in blocks if block.get("type") == "text"]
-    return str(as_object(line[EXTRA_FIELD]).get("typed") or text_of(texts[:1]))
+        return text_of(texts)
+    return str(extras(line).get("typed") or text_of(texts[:1]))
 
 
 def is_steering(line: Json) -> bool:
     """Whether a prompt joined a run that was under way."""
-    return bool(as_object(line.get(EXTRA_FIELD)).get("steered"))
+    return bool(extras(line).get("steered"))
 
 
 def reply_in(line: Json) -> Message:
-    message, ours = line["message"], line.get(EXTRA_FIELD) or {}
-    stored = message.get("usage")
-    counts = [stored.get(f.name) for f in fields(Usage)] if isinstance(stored, dict) else []
+    message, ours = line["message"], extras(line)
+    counts = [as_object(message.get("usage")).get(field.name) for field in fields(Usage)]
     return Message(
         "assistant",
-        blocks_in(message["content"]),
+        content_of(line),
         model=intern(str(message.get("model") or "")),
         usage=Usage(*(count if isinstance(count, int) else 0 for count in counts)),
         stop_reason=str(message.get("stop_reason") or ""),
@@ -242,19 +270,10 @@ def is_synthetic(line: Json) -> bool:
 
 
 def attached_blocks(line: Json) -> list[Block]:
-    attachment, rendered = line.get("attachment"), line.get("rendered")
-    if not isinstance(attachment, dict) or not isinstance(rendered, list):
+    kind, rendered = as_object(line.get("attachment")).get("type"), line.get("rendered")
+    if str(kind) in HARNESS_ATTACHMENTS or not isinstance(rendered, list):
         return []
-    if str(attachment.get("type")) in HARNESS_ATTACHMENTS:
-        return []
-    parts = (part.get("content") for part in rendered if isinstance(part, dict))
-    return [block for part in parts for block in blocks_in(part)]
-
-
-MAX_RESULT_CHARACTERS = 200_000
-SHORT_RESULT_CHARACTERS = 200  # not worth dropping
-SHORT_ERROR_CHARACTERS = 1500  # nor safe to: a refusal holds the user's words
-IRREPLACEABLE = ("Task", "Agent", "Skill", "ExitPlanMode")  # results that are not just output
+    return [block for part in rendered for block in blocks_in(as_object(part).get("content"))]
 
 
 def capped_content(content: list[Block], limit: int = MAX_RESULT_CHARACTERS) -> list[Block]:
@@ -268,7 +287,6 @@ def capped_content(content: list[Block], limit: int = MAX_RESULT_CHARACTERS) -> 
 def without_old_output(messages: list[Message], keep: int) -> list[Message]:
     """The history with a note in place of each long result, except in the last `keep` messages."""
     note = [text_block(prompt("compaction/output_dropped"))]
-
     uses = (b for message in messages for b in message.content if b["type"] == "tool_use")
     spared = {use["id"] for use in uses if use["name"] in IRREPLACEABLE}
 
@@ -281,9 +299,8 @@ def without_old_output(messages: list[Message], keep: int) -> list[Message]:
     def lighter(message: Message) -> Message:
         if not any(map(is_long, message.content)):
             return message
-        return Message(
-            "user", [b | {"content": note} if is_long(b) else b for b in message.content]
-        )
+        content = [b | {"content": note} if is_long(b) else b for b in message.content]
+        return Message("user", content)
 
     old = messages[: max(len(messages) - keep, 0)]
     return list(map(lighter, old)) + messages[len(old) :]

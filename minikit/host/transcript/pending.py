@@ -1,16 +1,16 @@
-"""Answers the calls at the end of a transcript that must not, or need not, run."""
+"""What waits at a transcript's end: calls with no result, and words that no run has taken."""
 
 import asyncio
 import json
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from minikit.common.files import read_json, write_text
 from minikit.common.masks import Masks
-from minikit.host.transcript.messages import blocks_in
+from minikit.host.transcript.messages import blocks_in, lines_in
 from minikit.host.transcript.writer import Transcript, WriteError, make_private_folders
 from minikit.prompts import prompt
 from typedefs import (
@@ -46,7 +46,9 @@ def take_supplied_results(transcript: Transcript, blocks: list[Block]) -> list[B
     return [b for b in blocks if b["type"] != "tool_result" and b.get("text", "-").strip()]
 
 
-def settle_calls(transcript: Transcript, emit: Emit, *, moving_on: bool = False) -> None:
+def settle_calls(
+    transcript: Transcript, emit: Emit, *, moving_on: bool = False, warns: bool = True
+) -> None:
     """Leave pending only the calls that are whole and never began; with `moving_on`, none."""
     broken = transcript.last_reply.broken_calls if transcript.last_reply else {}
     for call in transcript.pending_calls:
@@ -54,7 +56,8 @@ def settle_calls(transcript: Transcript, emit: Emit, *, moving_on: bool = False)
             result = ToolResult.error(broken[call.id])
         elif call.id in transcript.started:
             result = ToolResult.error(prompt("loop/outcome_unknown"))
-            emit(Notice(f"A {call.name} call was cut short; its outcome is marked as unknown."))
+            if warns:
+                emit(Notice(f"A {call.name} call was cut short; its outcome is marked as unknown."))
         elif moving_on:
             result = ToolResult.error(prompt("loop/not_run"))
         else:
@@ -65,14 +68,9 @@ def settle_calls(transcript: Transcript, emit: Emit, *, moving_on: bool = False)
 
 def note_interruption(transcript: Transcript, emit: Emit) -> None:
     """Tell the model, or it would take up the abandoned work beside the next prompt."""
-
-    def emit_results(event: Event) -> None:  # the user needs no notice of their own stop
-        if isinstance(event, ToolFinished):
-            emit(event)
-
     if transcript.has_work:
         with suppress(WriteError):  # the next write meets the same fault, and reports it
-            settle_calls(transcript, emit_results, moving_on=True)
+            settle_calls(transcript, emit, moving_on=True, warns=False)  # the user stopped them
             transcript.add_note([text_block(prompt("loop/interrupted"))])
 
 
@@ -108,16 +106,17 @@ def record_interrupted(
             emit(ToolFinished(call, result))
 
 
-@dataclass(frozen=True)
-class Words:
+class Words(NamedTuple):
     """The id becomes that of their line in the transcript, so a crash cannot send them twice."""
 
     content: list[Block]
     is_prompt: bool  # see `Agent.steer`
-    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    id: str
 
 
 class Waiting:
+    """The words are kept in a file beside the transcript."""
+
     def __init__(self, transcript: Path, secrets: Masks) -> None:
         self.words: list[Words] = []
         self._transcript = transcript
@@ -128,7 +127,9 @@ class Waiting:
     def load(self) -> None:
         try:
             stored = read_json(self._path)["waiting"] if self._path.exists() else []
-            self.words = [Words(**each) for each in stored if not self._is_sent(each["id"])]
+            lines = lines_in(self._transcript) if stored and self._transcript.exists() else ()
+            sent = {str(line.get("uuid")) for line in lines}
+            self.words = [Words(**each) for each in stored if each["id"] not in sent]
         except (KeyError, TypeError, OSError) as error:
             raise SetupError(f"Cannot read the words in {self._path}. Remove it.") from error
 
@@ -137,7 +138,7 @@ class Waiting:
         if any(block["type"] == "tool_result" for block in blocks):
             raise SetupError("steer takes text and images. Give results for paused calls to run.")
         if content := [block for block in blocks if block.get("text", "-").strip()]:
-            self._store([*self.words, Words(content, is_prompt)])
+            self._store([*self.words, Words(content, is_prompt, str(uuid.uuid4()))])
 
     def remove(self, words: Words) -> None:
         self.words = [each for each in self.words if each is not words]
@@ -152,7 +153,7 @@ class Waiting:
     def _store(self, words: list[Words]) -> None:
         try:
             if words:
-                stored = self._secrets.hide([asdict(each) for each in words])
+                stored = self._secrets.hide([each._asdict() for each in words])
                 make_private_folders(self._path.parent)
                 write_text(self._path, json.dumps({"waiting": stored}))
             else:
@@ -160,9 +161,3 @@ class Waiting:
         except OSError as error:
             raise SetupError(f"Cannot write {self._path}: {error.strerror}.") from error
         self.words = words
-
-    def _is_sent(self, id: str) -> bool:
-        if not self._transcript.exists():
-            return False
-        with self._transcript.open("rb") as file:
-            return any(f'"uuid":"{id}"'.encode() in line for line in file)

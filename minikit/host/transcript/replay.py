@@ -1,21 +1,24 @@
-"""Adds up a transcript, ours or Claude Code's, into steps and calls, and tells those as events.
+"""Reads a whole conversation back, ours or Claude Code's: as steps, as events and as turns.
 
-The report and the history both stand on it. Times are seconds since the epoch.
+It reaches past any compactions, blocks, and takes no lock. Times are seconds since the epoch.
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
 from minikit.common.files import read_json
-from minikit.host.transcript.branches import current_branch
+from minikit.host.transcript.branches import read_branch
 from minikit.host.transcript.messages import (
     EXTRA_FIELD,
     attached_blocks,
     blocks_in,
+    content_of,
+    extras,
     is_prompt,
     is_steering,
     is_synthetic,
@@ -23,6 +26,7 @@ from minikit.host.transcript.messages import (
     typed_text,
 )
 from minikit.host.transcript.writer import is_uuid
+from minikit.workspace.undo.history import Turn
 from typedefs import (
     Block,
     CommandStarted,
@@ -42,7 +46,6 @@ from typedefs import (
     ToolFinished,
     ToolResult,
     ToolStarted,
-    Usage,
     UserCommand,
     as_object,
     text_block,
@@ -60,35 +63,28 @@ class Action:
     began: float | None = None
     ended: float | None = None
     result: ToolResult | None = None  # None if the run stopped first
-    patch: str = ""  # the change as it was made, from our diff or from Claude Code's hunks
-    agent_id: str = ""  # Claude Code's other way to name a call's sub-agent
     subagent: "StoredRun | None" = None
 
     @property
     def seconds(self) -> float | None:
-        return seconds_between(self.began, self.ended)
+        return _seconds_between(self.began, self.ended)
 
 
 @dataclass
 class Step:
     """One request to a model, and the calls that its reply made."""
 
-    number: int
+    kind: ClassVar[Literal["step"]] = "step"
     asked: float | None
-    answered: float | None = None
-    model: str = ""
-    usage: Usage = field(default_factory=Usage)
+    reply: Message
+    model_seconds: float | None = None
     cost: float | None = None  # None when the price is unknown
-    billed: float | None = None  # the cost, if the provider gave it
-    stop_reason: str = ""
-    thinking: str = ""
-    content: list[Block] = field(default_factory=list)  # all but thinking and calls
     actions: list[Action] = field(default_factory=list)
-    replies: list[Message] = field(default_factory=list)  # as stored, one for each line
 
     @property
-    def model_seconds(self) -> float | None:
-        return seconds_between(self.asked, self.answered)
+    def thinking(self) -> str:
+        thoughts = [self.reply.reasoning, *(block.get("thinking") for block in self.reply.content)]
+        return "\n\n".join(dict.fromkeys(str(text) for text in thoughts if text))
 
     @property
     def tool_seconds(self) -> float:
@@ -118,7 +114,7 @@ class Passage:
     kind: Literal["prompt", "note", "compaction", "error", "workflow"]
     label: str
     content: list[Block] = field(default_factory=list)
-    event: Event | None = None  # by which a front heard of it
+    events: list[Event] = field(default_factory=list)  # by which a front heard of it
 
 
 @dataclass(eq=False)
@@ -128,9 +124,9 @@ class StoredRun:
     entries: list[Step | Passage] = field(default_factory=list)
     began: float | None = None
     folder: str = ""
-    agent_type: str = ""  # this and the next three are for sub-agents
+    session_id: str = ""
+    agent_type: str = ""  # this and the next two are for sub-agents
     description: str = ""
-    agent_id: str = ""
     call_id: str = ""  # empty for a digest or a summary
     # For the main agent: digests, summaries, and sub-agents whose call is not on the branch.
     asides: "list[StoredRun]" = field(default_factory=list)
@@ -148,195 +144,155 @@ class StoredRun:
             yield from aside.all_steps()
 
 
-def seconds_between(start: float | None, end: float | None) -> float | None:
-    return None if start is None or end is None else max(end - start, 0)
-
-
-def replay(transcript: Path, clean: Clean = lambda record: record) -> StoredRun:
-    """From the beginning, through any compactions. It blocks, and takes no lock."""
-    run, session_id = _read(transcript, clean)
+def replay(transcript: Path, price: Price, clean: Clean = lambda record: record) -> StoredRun:
+    run = _Reader(price, clean).read(transcript)
     # A session's files are under its id, which a transcript with a name of its own holds inside.
-    name = session_id if is_uuid(session_id) and not is_uuid(transcript.stem) else transcript.stem
-    unplaced = []
-    for path in sorted((transcript.parent / name / "subagents").glob("agent-*.jsonl")):
+    has_own_name = is_uuid(run.session_id) and not is_uuid(transcript.stem)
+    folder = transcript.parent / (run.session_id if has_own_name else transcript.stem)
+    subagents = []
+    for path in sorted(folder.glob("subagents/agent-*.jsonl")):
         try:
-            unplaced.append(_read_subagent(path, clean))
-            run.warnings += unplaced[-1].warnings
+            subagents.append(_Reader(price, clean).read_subagent(path))
+            run.warnings += subagents[-1].warnings
         except SetupError as error:
             run.warnings.append(f"A sub-agent is left out. {error}")
-    unplaced.sort(key=lambda subagent: subagent.began or 0)
 
-    _place_under(run, unplaced)
-    while unplaced:
-        run.asides.append(unplaced.pop(0))
-        _place_under(run.asides[-1], unplaced)
+    # A sub-agent begins after its caller, whose calls are therefore listed by the time it comes.
+    actions = [action for step in run.steps for action in step.actions]
+    for subagent in sorted(subagents, key=lambda subagent: subagent.began or 0):
+        callers = (a for a in actions if a.call.id == subagent.call_id and not a.subagent)
+        if caller := next(callers, None):
+            caller.subagent = subagent
+        else:
+            run.asides.append(subagent)
+        actions += [action for step in subagent.steps for action in step.actions]
     return run
-
-
-def _read(path: Path, clean: Clean) -> tuple[StoredRun, str]:
-    """The run, and the id of its session."""
-    if not os.path.isfile(path):
-        raise SetupError(f"There is no transcript at {path}. Name a .jsonl file that exists.")
-    reader = _Reader()
-    try:
-        with path.open("rb") as file:
-            branch = current_branch(path, file, whole=True)
-            for line in branch.lines():
-                reader.absorb(clean(line))
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}. Mend its permissions.") from error
-    reader.run.warnings = branch.repairs
-    return reader.run, branch.session_id or ""
-
-
-def _read_subagent(path: Path, clean: Clean) -> StoredRun:
-    run, _ = _read(path, clean)
-    try:
-        meta = clean(read_json(path.with_suffix(".meta.json")))
-    except SetupError as error:
-        meta = {}  # its tokens were spent all the same
-        run.warnings.append(str(error))
-    run.agent_type = str(meta.get("agentType") or "sub-agent")
-    run.description = str(meta.get("description") or "")
-    run.agent_id, run.call_id = path.stem.removeprefix("agent-"), str(meta.get("toolUseId") or "")
-    return run
-
-
-def _place_under(run: StoredRun, unplaced: list[StoredRun]) -> None:
-    """Moves each sub-agent that `run` started to its call. None is placed twice."""
-    for action in (action for step in run.steps for action in step.actions):
-        for subagent in unplaced:
-            by_call = subagent.call_id and subagent.call_id == action.call.id
-            if by_call or (action.agent_id and subagent.agent_id == action.agent_id):
-                unplaced.remove(subagent)
-                action.subagent = subagent
-                _place_under(subagent, unplaced)
-                break
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self.run = StoredRun()
-        self._count = 0
+    """It reads one file."""
+
+    def __init__(self, price: Price, clean: Clean) -> None:
+        self._price = price
+        self._clean = clean
+        self._entries: list[Step | Passage] = []
         self._clock: float | None = None  # the latest time seen
         self._replies: dict[str, Step] = {}  # by message id, since the last prompt
         self._actions: dict[str, Action] = {}  # the latest with each id
+        self._summary: list[Block] = []  # the content of the latest compaction
 
-    def absorb(self, line: Json) -> None:
-        if EXTRA_FIELD in line:
-            line = line | {EXTRA_FIELD: as_object(line[EXTRA_FIELD])}
-        time = _time_of(line)
-        if line["type"] == "assistant":
-            self._add_reply(line, time)
-        elif line["type"] == "user" and "rewound" not in line.get(EXTRA_FIELD, {}):
-            self._add_user_line(line, time)
-        elif line["type"] == "attachment":
-            self._add_note(attached_blocks(line))
-        elif line["type"] == "system":
-            self._add_system_line(line, time)
-        self.run.began = self.run.began or time
-        self.run.folder = self.run.folder or str(line.get("cwd") or "")
-        self._clock = max(self._clock or 0, time or 0) or None
+    def read(self, path: Path) -> StoredRun:
+        if not os.path.isfile(path):
+            raise SetupError(f"There is no transcript at {path}. Name a .jsonl file that exists.")
+        try:
+            branch = read_branch(path, whole=True)
+        except OSError as error:
+            fault = f"Cannot read {path}: {error.strerror}. Mend its permissions."
+            raise SetupError(fault) from error
+        run = StoredRun(self._entries, session_id=branch.session_id or "", warnings=branch.repairs)
+        for line in map(self._clean, branch.lines()):
+            time = _time_of(line)
+            if line["type"] == "assistant":
+                self._add_reply(line, time)
+            elif line["type"] == "user" and "rewound" not in extras(line):
+                self._add_user_line(line, time)
+            elif line["type"] == "attachment":
+                self._add_note(attached_blocks(line), {})
+            elif line["type"] == "system":
+                self._add_system_line(line, time)
+            run.began = run.began or time
+            run.folder = run.folder or str(line.get("cwd") or "")
+            self._clock = max(self._clock or 0, time or 0) or None
+        return run
+
+    def read_subagent(self, path: Path) -> StoredRun:
+        run, meta = self.read(path), {}
+        try:
+            meta = self._clean(read_json(path.with_suffix(".meta.json")))
+        except SetupError as error:  # its tokens were spent all the same
+            run.warnings.append(str(error))
+        run.agent_type = str(meta.get("agentType") or "sub-agent")
+        run.description = str(meta.get("description") or "")
+        run.call_id = str(meta.get("toolUseId") or "")
+        return run
 
     def _add_reply(self, line: Json, time: float | None) -> None:
-        reply = reply_in(line)
-        if is_synthetic(line):  # Claude Code's own words: an error, or a filler
+        reply, reply_id = reply_in(line), str(line["message"].get("id") or "")
+        if is_synthetic(line):
             if line.get("isApiErrorMessage"):
-                self.run.entries.append(Passage("error", "The request failed", reply.content))
+                self._entries.append(Passage("error", "The request failed", reply.content))
             return
-        step = self._step_for(str(line["message"].get("id") or ""))
-        step.replies.append(reply)
-        # Claude Code writes a line for each block, and each repeats the usage so far.
-        step.model, step.usage, step.stop_reason = reply.model, reply.usage, reply.stop_reason
-        step.answered, step.billed = time, reply.native.get("cost")
-        thoughts = [step.thinking, reply.reasoning]
-        for block in reply.content:
-            if block["type"] == "tool_use":
-                call = ToolCall(block["id"], block["name"], block["input"])
-                # Our own transcripts say later when a call began, if it ever did.
-                self._actions[call.id] = Action(call, began=None if EXTRA_FIELD in line else time)
-                step.actions.append(self._actions[call.id])
-            elif block["type"] in ("thinking", "redacted_thinking"):
-                thoughts.append(block.get("thinking", ""))
-            else:
-                step.content.append(block)
-        step.thinking = "\n\n".join(dict.fromkeys(str(text) for text in thoughts if text))
-
-    def _step_for(self, reply_id: str) -> Step:
-        if not reply_id or reply_id not in self._replies:
-            self._count += 1
-            self._replies[reply_id] = Step(self._count, asked=self._clock)
-            self.run.entries.append(self._replies[reply_id])
-        return self._replies[reply_id]
+        if reply_id and (step := self._replies.get(reply_id)):
+            # Claude Code writes a line for each block, and each repeats the usage so far.
+            step.reply = replace(reply, content=step.reply.content + reply.content)
+        else:
+            step = self._replies[reply_id] = Step(self._clock, reply)
+            self._entries.append(step)
+        step.model_seconds, step.cost = _seconds_between(step.asked, time), self._price(reply)
+        for call in reply.calls:
+            # Our own transcripts say later when a call began, if it ever did.
+            self._actions[call.id] = Action(call, began=None if EXTRA_FIELD in line else time)
+            step.actions.append(self._actions[call.id])
 
     def _add_user_line(self, line: Json, time: float | None) -> None:
-        blocks = blocks_in(line["message"]["content"])
+        blocks = content_of(line)
         if is_prompt(line):
             self._replies.clear()
             prompted = Prompted(typed_text(line), blocks, is_steering(line))
-            self.run.entries.append(Passage("prompt", "Prompt", blocks, prompted))
-        elif line.get("isCompactSummary") and (compaction := self._last_passage("compaction")):
-            compaction.content += blocks
-        elif event := _event_of_note(line.get(EXTRA_FIELD, {})):
-            self.run.entries.append(Passage("note", "Added for the model", blocks, event))
+            self._entries.append(Passage("prompt", "Prompt", blocks, [prompted]))
+        elif line.get("isCompactSummary"):
+            self._summary += blocks
         else:
             for block in blocks:
                 if block["type"] == "tool_result":
                     self._add_result(block, line, time)
-                else:
-                    self._add_note([block])
+            self._add_note([b for b in blocks if b["type"] != "tool_result"], extras(line))
 
     def _add_result(self, block: Block, line: Json, time: float | None) -> None:
         content = blocks_in(block.get("content"))
         action = self._actions.get(block["tool_use_id"])
         if action is None or action.result:
-            self.run.entries.append(Passage("error", "A result with no call", content))
-            return
-        diff = str(line.get(EXTRA_FIELD, {}).get("diff") or "")
-        action.result = ToolResult(content, bool(block.get("is_error")), diff=diff)
-        action.ended = time
-        details = as_object(line.get("toolUseResult"))
-        action.patch = diff or _patch(details.get("structuredPatch"))
-        action.agent_id = str(details.get("agentId") or "")
+            self._entries.append(Passage("error", "A result with no call", content))
+        else:
+            action.result = ToolResult(content, bool(block.get("is_error")), diff=_diff_in(line))
+            action.ended = time
 
-    def _add_note(self, blocks: list[Block]) -> None:
-        if (note := self._last_passage("note")) and not note.event:
-            note.content += blocks
-        elif blocks:
-            self.run.entries.append(Passage("note", "Added for the model", blocks))
+    def _add_note(self, blocks: list[Block], ours: Json) -> None:
+        events: list[Event] = [Reminder(b["text"]) for b in blocks if b["type"] == "text"]
+        if ran := as_object(ours.get("userCommand")):
+            result = ToolResult([text_block(str(ran.get("output")))], bool(ran.get("isError")))
+            events = [UserCommand(str(ran.get("command")), result)]
+        elif shown := str(ours.get("stoppedReply", "")):
+            events = [TextDelta(shown), Replied.stopped_at(shown)]
+        if blocks:
+            self._entries.append(Passage("note", "Added for the model", blocks, events))
 
     def _add_system_line(self, line: Json, time: float | None) -> None:
-        ours = line.get(EXTRA_FIELD, {})
+        ours = extras(line)
         if line.get("subtype") == "compact_boundary":
             facts = as_object(line.get("compactMetadata"))
             sizes = [facts.get(name) for name in ("preTokens", "postTokens")]
             before, after = (size if isinstance(size, int) else 0 for size in sizes)
             event = Compacted("summary", str(facts.get("trigger") or "auto"), before, after)
             label = f"History{f' of {before:,} tokens' if before else ''} replaced by a summary"
-            self.run.entries.append(Passage("compaction", label, event=event))
+            self._summary = []
+            self._entries.append(Passage("compaction", label, self._summary, [event]))
         elif "keepOutputOf" in ours:
-            self.run.entries.append(Passage("compaction", "Old tool output dropped from history"))
+            self._entries.append(Passage("compaction", "Old tool output dropped from history"))
         elif "started" in ours and (action := self._actions.get(str(ours["started"]))):
             action.began = time
 
-    def _last_passage(self, kind: str) -> Passage | None:
-        last = self.run.entries[-1] if self.run.entries else None
-        return last if isinstance(last, Passage) and last.kind == kind else None
 
-
-def _event_of_note(ours: Json) -> Event | None:
-    if ran := as_object(ours.get("userCommand")):
-        result = ToolResult([text_block(str(ran.get("output")))], bool(ran.get("isError")))
-        return UserCommand(str(ran.get("command")), result)
-    return Replied.stopped_at(str(ours["stoppedReply"])) if "stoppedReply" in ours else None
-
-
-def _patch(hunks: Any) -> str:
-    lines: list[str] = []
+def _diff_in(line: Json) -> str:
+    """The change that a call made, from our own diff or from Claude Code's account of it."""
+    details, rows = as_object(line.get("toolUseResult")), []
+    if details.get("type") == "create":
+        rows = [f"+{row}" for row in str(details.get("content")).splitlines()]
+    hunks = details.get("structuredPatch")
     for hunk in map(as_object, hunks if isinstance(hunks, list) else []):
         if isinstance(hunk.get("lines"), list):
-            lines += [f"@@ line {hunk.get('newStart')}", *map(str, hunk["lines"])]
-    return "\n".join(lines)
+            rows += [f"@@ line {hunk.get('newStart')}", *map(str, hunk["lines"])]
+    return str(extras(line).get("diff") or "\n".join(rows))
 
 
 def _time_of(line: Json) -> float | None:
@@ -347,35 +303,30 @@ def _time_of(line: Json) -> float | None:
         return None
 
 
+def _seconds_between(start: float | None, end: float | None) -> float | None:
+    return None if start is None or end is None else max(end - start, 0)
+
+
 def history_of(path: Path, tools: Mapping[str, Tool], price: Price) -> list[Event]:
-    """From the beginning, through any compactions. It blocks, and takes no lock."""
-    return list(_events(replay(path), tools, price)) if os.path.isfile(path) else []
+    """The events that a front was shown."""
+    return list(_events(replay(path, price), tools)) if os.path.isfile(path) else []
 
 
-def _events(run: StoredRun, tools: Mapping[str, Tool], price: Price) -> Iterator[Event]:
+def _events(run: StoredRun, tools: Mapping[str, Tool]) -> Iterator[Event]:
     for entry in run.entries:
-        if isinstance(entry, Step):
-            for reply in entry.replies:
-                yield from _reply(reply, price)
-            for action in entry.actions:
-                yield from _call(action, tools, price)
-        elif entry.event:
-            if isinstance(entry.event, Replied):
-                yield TextDelta(entry.event.message.text)
-            yield entry.event
-        elif entry.kind == "note":
-            yield from (Reminder(b["text"]) for b in entry.content if b["type"] == "text")
+        if isinstance(entry, Passage):
+            yield from entry.events
+            continue
+        if entry.thinking:
+            yield ThinkingDelta(entry.thinking)
+        if entry.reply.text:
+            yield TextDelta(entry.reply.text)
+        yield Replied(entry.reply, entry.cost)
+        for action in entry.actions:
+            yield from _events_of_call(action, tools)
 
 
-def _reply(reply: Message, price: Price) -> Iterator[Event]:
-    thoughts = [reply.reasoning, *(block.get("thinking") for block in reply.content)]
-    yield from (ThinkingDelta(str(text)) for text in dict.fromkeys(thoughts) if text)
-    if reply.text:
-        yield TextDelta(reply.text)
-    yield Replied(reply, price(reply))
-
-
-def _call(action: Action, tools: Mapping[str, Tool], price: Price) -> Iterator[Event]:
+def _events_of_call(action: Action, tools: Mapping[str, Tool]) -> Iterator[Event]:
     if action.result is None:
         return
     call = action.call
@@ -385,6 +336,33 @@ def _call(action: Action, tools: Mapping[str, Tool], price: Price) -> Iterator[E
         yield CommandStarted(started.subject, call.id)
     if subagent := action.subagent:
         name = subagent.description or subagent.agent_type
-        events = (e for e in _events(subagent, tools, price) if not isinstance(e, Prompted))
+        events = (event for event in _events(subagent, tools) if not isinstance(event, Prompted))
         yield from (FromSubagent(call.id, name, event) for event in events)
     yield ToolFinished(call, action.result)
+
+
+def turns_in(path: Path) -> list[Turn]:
+    """A turn is a prompt and all that follows it, up to the next that did not steer a run."""
+    turns = [Turn(None)]  # the first takes whatever precedes any prompt
+    previous: str | None = None
+    # A run may write notes and change files before its prompt. They count to the last turn until
+    # that prompt comes, so this holds the line before the run and that turn's recordings till then.
+    opening: tuple[str | None, int] | None = None
+    for line in read_branch(path, whole=True).lines():
+        ours, last = extras(line), turns[-1]
+        here = (previous, len(last.recordings))
+        if ours.get("opensRun") or line["type"] == "assistant" or not ours:
+            opening = here if ours.get("opensRun") else None
+        if is_prompt(line) and not is_steering(line):
+            (follows, kept), opening = opening or here, None
+            plan_mode = line.get("permissionMode") == "plan"
+            turns.append(Turn(follows, typed_text(line), plan_mode, last.recordings[kept:]))
+            del last.recordings[kept:]
+        # The id becomes a file's name, and a transcript can come from anywhere.
+        recording = ours.get("recording")
+        if isinstance(recording, str) and re.fullmatch("[0-9a-f]{32}", recording):
+            turns[-1].recordings.append(recording)
+        if line["type"] == "assistant" and not ours and reply_in(line).calls:
+            turns[-1].has_foreign_calls = True
+        previous = line.get("uuid") or previous
+    return turns[1:]

@@ -15,15 +15,13 @@ from minikit.common.handover import HandoverOffer
 from minikit.common.paths import claude_home, folder_name
 from minikit.common.text import without_surrogates
 from minikit.config.settings import Settings
-from minikit.host.transcript.branches import parse_line
-from minikit.host.transcript.messages import blocks_in, is_prompt, typed_text
+from minikit.host.transcript.messages import content_of, is_prompt, lines_in, typed_text
 from minikit.host.transcript.writer import Transcript, is_uuid
 from typedefs import Serialisable, SetupError, text_of
 
 HANDOVER_SECONDS = 5
 MAX_REPAIRS_SHOWN = 10
-LISTING_BYTES = 1024**2  # how far into a file to look for its first prompt
-LONGEST_LISTED_LINE = 64 * 1024**2
+LISTING_LINES = 1000  # how far into a file to look for its first prompt
 
 
 @dataclass(frozen=True)
@@ -46,11 +44,8 @@ def _folder_of(settings: Settings) -> Path:
 
 def named_transcript(settings: Settings) -> Path | None:
     """The one that --resume or -c stands for, or that --session-id is to begin."""
-    if (
-        settings.session_id
-        and (settings.resume or settings.continue_)
-        and not settings.fork_session
-    ):
+    resumes = settings.resume or settings.continue_
+    if settings.session_id and resumes and not settings.fork_session:
         raise SetupError("With --resume or -c, --session-id names a copy. Add --fork-session.")
     if settings.resume and settings.confine and os.path.isabs(settings.resume):
         return Path(settings.resume)  # the caller's own choice
@@ -74,7 +69,7 @@ def path_to_write(source: Path | None, settings: Settings) -> Path:
 
 
 def _path_of_new_id(id: str, settings: Settings) -> Path:
-    if not is_uuid(id.lower()):
+    if not is_uuid(id):
         raise SetupError(f"--session-id takes a UUID, such as {uuid.uuid4()}, not {id[:80]!r}.")
     path = _folder_of(settings) / f"{id.lower()}.jsonl"
     if any(path.parent.parent.glob(f"*/{path.name}")):
@@ -85,11 +80,13 @@ def _path_of_new_id(id: str, settings: Settings) -> Path:
 def load(transcript: Transcript, source: Path) -> list[str]:
     """Resume or fork. Returns what the user should be told."""
     is_stored_by_id = is_uuid(source.stem) and source.parent.parent.name == "projects"
-    if source == transcript.path and is_stored_by_id and not source.exists():
+    if source != transcript.path:
+        repairs = transcript.fork(source)
+    elif is_stored_by_id and not source.exists():
         return []  # --session-id named it, so there is nothing to load
-    if source == transcript.path:
+    else:
         _ask_holder_for(source)
-    repairs = transcript.resume() if source == transcript.path else transcript.fork(source)
+        repairs = transcript.resume()
     shown, rest = repairs[:MAX_REPAIRS_SHOWN], repairs[MAX_REPAIRS_SHOWN:]
     return [*shown, f"... and {len(rest)} more repairs."] if rest else shown
 
@@ -110,7 +107,7 @@ def find_transcript(name: str, settings: Settings) -> Path:
     path = settings.cwd / os.path.expanduser(name)
     if path.suffix == ".jsonl" or os.path.isfile(path):
         return path
-    if is_uuid(name.lower()):
+    if is_uuid(name):
         files = (f"{name}.jsonl", f"{name.lower()}.jsonl")
         elsewhere = (path for file in files for path in folder.parent.glob(f"*/{file}"))
         for path in (folder / files[0], *elsewhere):
@@ -123,13 +120,10 @@ def find_transcript(name: str, settings: Settings) -> Path:
 
 
 def _own_transcript(name: str, folder: Path, cwd: Path) -> Path:
-    path = folder / (f"{name.lower()}.jsonl" if is_uuid(name.lower()) else name)
-    if path.parent == folder and is_uuid(path.stem):
-        with suppress(OSError), path.open("rb") as file:
-            folders = (line.get("cwd") for line in map(parse_line, file) if line)
-            if not _is_other_project(next(filter(None, folders), None), cwd):
-                return path
-    raise SetupError(f"This project has no conversation {name[:80]!r}.")
+    path = folder / (f"{name.lower()}.jsonl" if is_uuid(name) else name)
+    if path.parent != folder or not is_uuid(path.stem) or _Indexed(path, cwd).first_prompt is None:
+        raise SetupError(f"This project has no conversation {name[:80]!r}.")
+    return path
 
 
 def list_conversations(
@@ -139,33 +133,41 @@ def list_conversations(
     return list(islice(ConversationIndex(cwd, environ=environ).find(), limit))
 
 
-@dataclass
 class _Indexed:
     """One version of a transcript. Each fact is read when it is first wanted."""
 
-    path: Path
-    project: Path
-    modified: float
-    size: int
+    def __init__(self, path: Path, project: Path) -> None:
+        self._path = path
+        self._project = project
 
     @cached_property
     def first_prompt(self) -> str | None:
-        return _first_prompt(self.path, self.project)
+        """It is empty if no prompt has words, and None for what is not this project's conversation."""
+        found = None
+        with suppress(OSError):
+            for line in islice(lines_in(self._path), LISTING_LINES):
+                if _is_other_project(line.get("cwd"), self._project):
+                    return None
+                if "message" in line and not line.get("isSidechain"):
+                    found = ""
+                    if is_prompt(line) and typed_text(line).strip():
+                        return typed_text(line)
+        return found
 
     @cached_property
     def words(self) -> str:
         """Each word of its prompts and replies, once."""
         words: set[str] = set()
-        with suppress(OSError), self.path.open("rb") as file:
-            for line in filter(None, map(parse_line, file)):
+        with suppress(OSError):
+            for line in lines_in(self._path):
                 if is_prompt(line):
                     words.update(typed_text(line).split())
                 elif line["type"] == "assistant":
-                    words.update(text_of(blocks_in(line["message"]["content"])).split())
+                    words.update(text_of(content_of(line)).split())
         return " ".join(words).casefold()
 
     def matches(self, query: str) -> bool:
-        return self.path.stem.startswith(query) or all(word in self.words for word in query.split())
+        return self._path.stem.startswith(query) or all(w in self.words for w in query.split())
 
 
 class ConversationIndex:
@@ -176,7 +178,7 @@ class ConversationIndex:
     ) -> None:
         self._project = Path(cwd).resolve()
         self._folder = folder or sessions_folder(self._project, environ)
-        self._known: dict[Path, _Indexed] = {}
+        self._known: dict[tuple[float, Path, int], _Indexed] = {}  # by time, path and size
 
     def find(self, query: str = "") -> Iterator[ConversationInfo]:
         """Those with all of these words, or whose id begins so, the newest first. It blocks."""
@@ -184,13 +186,12 @@ class ConversationIndex:
         for path in self._folder.glob("*.jsonl"):
             if is_uuid(path.stem) and path.is_file():
                 status = path.stat()
-                latest = _Indexed(path, self._project, status.st_mtime, status.st_size)
-                entries[path] = self._known[path] if self._known.get(path) == latest else latest
+                version = (status.st_mtime, path, status.st_size)
+                entries[version] = self._known.get(version) or _Indexed(path, self._project)
         self._known = entries
-        for path in sorted(entries, key=lambda path: (entries[path].modified, path), reverse=True):
-            entry = entries[path]
+        for (modified, path, _), entry in sorted(entries.items(), reverse=True):
             if entry.first_prompt is not None and entry.matches(query.strip().casefold()):
-                yield ConversationInfo(path.stem, path, entry.modified, entry.first_prompt)
+                yield ConversationInfo(path.stem, path, modified, entry.first_prompt)
 
 
 def is_in_use(transcript: Path) -> bool:
@@ -203,24 +204,13 @@ def is_in_use(transcript: Path) -> bool:
     return False
 
 
-def _first_prompt(path: Path, cwd: Path) -> str | None:
-    """None if the file holds no conversation of `cwd`; empty if no prompt has words."""
-    try:
-        with path.open("rb") as file:
-            # A long line is read to its end, because its folder comes after its message.
-            head = file.read(LISTING_BYTES) + file.readline(LONGEST_LISTED_LINE)
-    except OSError:
-        return None
-    has_messages = len(head) >= LISTING_BYTES
-    for raw in head.split(b"\n"):
-        line = parse_line(raw) if b'"message"' in raw else None
-        if line and not line.get("isSidechain"):
-            if _is_other_project(line.get("cwd"), cwd):
-                return None
-            if is_prompt(line) and (text := typed_text(line)).strip():
-                return text
-            has_messages = True
-    return "" if has_messages else None
+def is_in_plan_mode(path: Path) -> bool:
+    """Whether the conversation was left in plan mode. It blocks, and takes no lock."""
+    from minikit.host.transcript.branches import read_branch
+
+    lines = read_branch(path).lines() if path.is_file() else ()
+    modes = [line["permissionMode"] for line in lines if "permissionMode" in line]
+    return modes[-1:] == ["plan"]
 
 
 def _is_other_project(recorded: object, cwd: Path) -> bool:

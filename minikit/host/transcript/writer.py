@@ -5,21 +5,26 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from minikit import __version__
 from minikit.common.masks import Masks
 from minikit.common.text import without_surrogates
-from minikit.host.transcript.branches import branch_ending_at, current_branch, parse_line
-from minikit.host.transcript.messages import EXTRA_FIELD, MessageLog, capped_content
-from minikit.host.transcript.turns import turns_in
+from minikit.host.transcript.messages import (
+    EXTRA_FIELD,
+    MessageLog,
+    capped_content,
+    extras,
+    lines_in,
+    parse_line,
+)
 from minikit.prompts import prompt
-from minikit.workspace.undo.history import Turn
 from typedefs import (
     Block,
     Json,
@@ -32,6 +37,9 @@ from typedefs import (
     text_of,
 )
 
+if TYPE_CHECKING:
+    from minikit.workspace.undo.history import Turn
+
 FORMAT = 1
 QUOTING_FIELDS = ("diff", "typed", "addToRequest", "stoppedReply", "userCommand")
 
@@ -40,86 +48,20 @@ class WriteError(SetupError):
     """The transcript could not be written, so the run must not go on."""
 
 
-class Journal:
-    """An append-only JSONL file with one writer. It is made at `open` or the first `append`."""
-
-    def __init__(self, path: Path, secrets: Masks) -> None:
-        self.path = path
-        self.secrets = secrets
-        self._file: BinaryIO | None = None
-        self._mid_line = False  # whether the file may end in a fragment
-
-    def open(self) -> None:
-        """Become the only writer. The lock ends with the process, however that ends."""
-        try:
-            make_private_folders(self.path.parent)
-            descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise self._failure(error) from error
-        file = os.fdopen(descriptor, "ab", buffering=0)
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            raise SetupError(
-                f"{self.path} is in use by another agent. End that one, or add --fork-session."
-            ) from None
-        except OSError:
-            pass  # some network file systems have no locks
-        size = os.fstat(descriptor).st_size
-        self._mid_line = size > 0 and os.pread(descriptor, 1, size - 1) != b"\n"
-        self._file = file
-
-    def append(self, lines: list[Json]) -> None:
-        if self._file is None:
-            self.open()
-        assert self._file
-        data = b"\n" * self._mid_line + b"".join(map(self._encode, lines))
-        self._mid_line = True
-        try:
-            while data:
-                data = data[self._file.write(data) :]
-        except OSError as error:
-            raise self._failure(error) from error
-        self._mid_line = False
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-            self._file = None
-
-    def _encode(self, line: Json) -> bytes:
-        # Compact, because some readers of the format match raw bytes.
-        text = json.dumps(line, ensure_ascii=False, separators=(",", ":"))
-        # A reply is stored as it came, for its signatures, but a key to a model is never stored.
-        return self.secrets.hide_keys(text).encode("utf-8", "backslashreplace") + b"\n"
-
-    def _failure(self, error: OSError) -> WriteError:
-        return WriteError(
-            f"Cannot write the transcript {self.path}: {error.strerror}. Make room or mend its "
-            "permissions (CLAUDE_CONFIG_DIR moves the folder), then resume."
-        )
-
-
-def make_private_folders(folder: Path) -> None:
-    if not folder.is_dir():
-        make_private_folders(folder.parent)
-        folder.mkdir(mode=0o700, exist_ok=True)
-
-
 class Transcript(MessageLog):
     """Each change goes to the file first, so memory never holds what a resume would not."""
 
     def __init__(self, path: Path, cwd: Path, secrets: Masks | None = None) -> None:
         super().__init__()
         self.path = path
+        self.main_path = path  # of the main agent's transcript
         self.cwd = cwd
         self.session_id = path.stem if is_uuid(path.stem) else str(uuid.uuid4())
         self.agent_id: str | None = None  # set for a sub-agent
-        self.main = self  # the transcript of the main agent
         self.tip: str | None = None  # the line that the next one follows
         self.opens_run = False  # whether the next line is the first of a run
-        self._journal = Journal(path, secrets or Masks({}, {}))
+        self._secrets = secrets or Masks({}, {})
+        self._file: BinaryIO | None = None  # it is made at the first line, or by a resume
         self._held: list[Json] = []  # notes that wait for the last pending result
         self._must_name_leaf = False  # whether a `last-prompt` line may point at another branch
 
@@ -127,44 +69,41 @@ class Transcript(MessageLog):
 
     def resume(self) -> list[str]:
         """Take over the file and load it. Returns what the user should be told."""
-        if os.path.exists(self.path) and not os.path.isfile(self.path):
-            raise SetupError(f"{self.path} is not a file. Name a .jsonl transcript.")
+        from minikit.host.transcript.branches import read_branch
+
         is_new = not os.path.exists(self.path)
-        self._journal.open()
+        if not is_new and not os.path.isfile(self.path):
+            raise SetupError(f"{self.path} is not a file. Name a .jsonl transcript.")
+        with _writing(self.path):
+            self._file = self._file or _open_locked(self.path)
         try:
-            with self.path.open("rb") as file:
-                branch = current_branch(self.path, file)
-                for line in branch.lines():
-                    self._absorb_stored(line)
-                self.tip = branch.tip
+            branch = read_branch(self.path)
+            for line in branch.lines():
+                self._absorb_stored(line)
         except BaseException:
             self.close()
             raise
-        self._must_name_leaf = True
+        self.tip, self._must_name_leaf = branch.tip, True
         if branch.session_id and not is_uuid(self.path.stem):
             self.session_id = branch.session_id
         return [f"{self.path} did not exist; starting it."] if is_new else branch.repairs
 
     def fork(self, source: Path) -> list[str]:
-        """Start as a copy of `source`, which may be in use. Lines keep their ids, so that tools
-        that count tokens count them once."""
+        """Start as a copy of `source`. Lines keep their ids, so that their tokens count once."""
+        from minikit.host.transcript.branches import read_branch
+
         own = {"sessionId": self.session_id, "cwd": str(self.cwd)}
         try:
-            with source.open("rb") as file:
-                repairs = current_branch(source, file).repairs
-                file.seek(0)
-                for line in filter(None, map(parse_line, file)):
-                    renamed = {key: value for key, value in own.items() if key in line}
-                    self._journal.append([line | renamed])
+            repairs = read_branch(source).repairs
+            for line in lines_in(source):
+                self._append([line | {key: own[key] for key in own if key in line}])
         except OSError as error:
             raise SetupError(f"Cannot fork {source}: {error.strerror}.") from error
-        self.close()
         self.resume()  # it finds nothing in the copy that was not found in the source
         return repairs
 
     def _absorb_stored(self, line: Json) -> None:
-        ours = line.get(EXTRA_FIELD)
-        if isinstance(ours, dict) and ours.get("format") in range(FORMAT + 1, 1000):
+        if extras(line).get("format") in range(FORMAT + 1, 1000):
             raise SetupError(f"{self.path} was written by a later mini-agent. Upgrade to open it.")
         try:
             self.absorb(line)
@@ -176,20 +115,19 @@ class Transcript(MessageLog):
 
     def for_subagent(self, agent_type: str, description: str, call_id: str) -> "Transcript":
         agent_id = uuid.uuid4().hex[:17]
-        folder = self.main.path.parent / self.session_id / "subagents"
-        child = Transcript(folder / f"agent-{agent_id}.jsonl", self.cwd, self._journal.secrets)
-        child.session_id, child.agent_id, child.main = self.session_id, agent_id, self.main
-        meta = Journal(child.path.with_suffix(".meta.json"), self._journal.secrets)
-        try:
-            meta.append(
-                [{"agentType": agent_type, "description": description, "toolUseId": call_id}]
-            )
-        finally:
-            meta.close()
+        folder = self.main_path.parent / self.session_id / "subagents"
+        child = Transcript(folder / f"agent-{agent_id}.jsonl", self.cwd, self._secrets)
+        child.session_id, child.agent_id = self.session_id, agent_id
+        child.main_path = self.main_path
+        meta = {"agentType": agent_type, "description": description, "toolUseId": call_id}
+        with _writing(child.path), _open_locked(child.path.with_suffix(".meta.json")) as file:
+            file.write(self._encode(meta))
         return child
 
     def close(self) -> None:
-        self._journal.close()
+        if self._file:
+            self._file.close()
+            self._file = None
 
     # --- Going back ---
 
@@ -202,33 +140,30 @@ class Transcript(MessageLog):
                 line = parse_line(file.readline().strip() or file.readline())
         except FileNotFoundError:
             return False
-        ours = line.get(EXTRA_FIELD) if line else None
-        return isinstance(ours, dict) and bool(ours.get("rewound"))
+        return bool(line and extras(line).get("rewound"))
 
-    def turns(self) -> list[Turn]:
+    def turns(self) -> "list[Turn]":
+        from minikit.host.transcript.replay import turns_in
+
         return turns_in(self.path)
 
-    def prepare_rewind(self, turn: Turn) -> Callable[[], None]:
+    def prepare_rewind(self, turn: "Turn") -> Callable[[], None]:
         """Read the conversation as it was before the turn. The function given goes back there."""
+        from minikit.host.transcript.branches import read_branch
+
         earlier = MessageLog()
         if turn.follows is not None:
-            with self.path.open("rb") as file:
-                for line in branch_ending_at(turn.follows, self.path, file).lines():
-                    earlier.absorb(line)
-        return partial(self.rewind, turn.follows, earlier, turn.plan_mode)
+            for line in read_branch(self.path, tip=turn.follows).lines():
+                earlier.absorb(line)
+        return partial(self._rewind, turn.follows, earlier, turn.plan_mode)
 
-    def rewind(self, tip: str | None, earlier: MessageLog, plan_mode: bool) -> None:
-        """Begin a new branch at `tip`, where the conversation was `earlier`.
-
-        It needs a line of its own: readers follow the leaf's descendants, old ones too.
-        """
+    def _rewind(self, tip: str | None, earlier: MessageLog, plan_mode: bool) -> None:
+        """The new branch needs a line of its own, since readers follow a leaf's descendants."""
         self._must_name_leaf = True
-        mode = self._mode_name(plan_mode)
-        # Claude Code ignores a branch that has no message, so an empty one gets a filler.
-        [empty] = _notes([text_block(prompt("loop/no_content"))])
-        empty[EXTRA_FIELD] = {"rewound": True}
-        line = _system_line({"rewound": True}) if earlier.messages else empty
-        self._write(line | {"parentUuid": tip, "permissionMode": mode})
+        line = _system_line({"rewound": True})
+        if not earlier.messages:  # Claude Code ignores a branch that has no message
+            [line] = _notes([text_block(prompt("loop/no_content"))], rewound=True)
+        self._write(line | {"parentUuid": tip} | _mode(plan_mode))
         vars(self).update(vars(earlier))
         self.plan_mode, self._held = plan_mode, []
         self._must_name_leaf = True  # again with the next prompt, for readers that want a message
@@ -244,23 +179,22 @@ class Transcript(MessageLog):
         id: str | None = None,
     ) -> None:
         """The user's words, between the reminders that hooks put around them."""
-        line = _user_line(prompted.content) | {"permissionMode": self._mode_name(self.plan_mode)}
         typed = "" if prompted.text == text_of(prompted.content[:1]) else prompted.text
-        extra = {"state": state, "steered": prompted.steered, "typed": typed}
+        ours = {"state": state, "steered": prompted.steered, "typed": typed}
+        line = _user_line(prompted.content, ours) | _mode(self.plan_mode) | {"uuid": id}
         self.write_held_notes()
-        line |= {"uuid": id, EXTRA_FIELD: extra}
-        self._write(*_notes(list(before)), line, *_notes(list(after)))
+        self._write(*_notes(before), line, *_notes(after))
 
     def add_stopped_reply(self, text: str) -> None:
         """It is a note and not a reply, so that the prompt still awaits its answer."""
-        [note] = _notes([text_block(prompt("loop/stopped_reply", text=text))])
-        self._write(note | {EXTRA_FIELD: {"stoppedReply": text}})
+        self._write(
+            *_notes([text_block(prompt("loop/stopped_reply", text=text))], stoppedReply=text)
+        )
 
     def add_user_command(self, command: str, result: ToolResult) -> None:
         text = prompt("commands/own_command", command=command, output=result.text)
         facts = {"command": command, "output": result.text, "isError": result.is_error}
-        [note] = _notes([text_block(text)])
-        self._held.append(note | {EXTRA_FIELD: {"userCommand": facts}})
+        self._held += _notes([text_block(text)], userCommand=facts)
         self.write_held_notes()
 
     def add_note(self, blocks: list[Block], state: Json | None = None) -> None:
@@ -297,10 +231,8 @@ class Transcript(MessageLog):
             "native": reply.native,
             "brokenCalls": reply.broken_calls,
         }
-        request_id = f"req_{uuid.uuid4().hex}"
-        self._write(
-            {"type": "assistant", "message": message, "requestId": request_id, EXTRA_FIELD: ours}
-        )
+        line = {"type": "assistant", "message": message, "requestId": f"req_{uuid.uuid4().hex}"}
+        self._write(line | {EXTRA_FIELD: ours})
 
     def mark_started(self, call: ToolCall) -> None:
         """From here on, the call is never run again."""
@@ -316,9 +248,7 @@ class Transcript(MessageLog):
         block: Block = {"type": "tool_result", "tool_use_id": call_id, "content": content}
         if result.is_error:
             block["is_error"] = True
-        self._write(
-            _user_line([block]) | {EXTRA_FIELD: {"state": result.state, "diff": result.diff}}
-        )
+        self._write(_user_line([block], {"state": result.state, "diff": result.diff}))
         self.write_held_notes()
 
     def drop_old_output(self, keep: int) -> None:
@@ -334,32 +264,23 @@ class Transcript(MessageLog):
             "logicalParentUuid": self.tip,
             "type": "system",
             "subtype": "compact_boundary",
-            "content": "MessageLog compacted",
+            "content": "Conversation compacted",
             "compactMetadata": {"trigger": trigger, "preTokens": before, "postTokens": after},
-            "permissionMode": self._mode_name(self.plan_mode),
+            **_mode(self.plan_mode),
             EXTRA_FIELD: carried,
         }
         self._must_name_leaf = True
-        self._write(
-            boundary, _user_line(blocks) | {"isCompactSummary": True, EXTRA_FIELD: {"state": state}}
-        )
+        self._write(boundary, _user_line(blocks, {"state": state}) | {"isCompactSummary": True})
 
     def add_aside(self, kind: str, reply: Message) -> None:
         """Record a reply from outside the conversation, for those who add up tokens."""
-        aside = self.for_subagent(kind, kind, "")
-        try:
+        with closing(self.for_subagent(kind, kind, "")) as aside:
             aside.add_reply(reply)
-        finally:
-            aside.close()
 
     def set_plan_mode(self, on: bool) -> None:
         if self.messages and on != self.plan_mode:
-            self._write(_system_line({}) | {"permissionMode": self._mode_name(on)})
+            self._write(_system_line({}) | _mode(on))
         self.plan_mode = on
-
-    @staticmethod
-    def _mode_name(plan_mode: bool) -> str:
-        return "plan" if plan_mode else "default"
 
     def _write(self, *records: Json) -> None:
         lines, tip = [], self.tip
@@ -369,7 +290,7 @@ class Transcript(MessageLog):
         if self.opens_run:
             lines[0][EXTRA_FIELD]["opensRun"] = True
         leaf = {"type": "last-prompt", "leafUuid": tip, "sessionId": self.session_id}
-        self._journal.append([*lines, leaf] if self._must_name_leaf else lines)
+        self._append([*lines, leaf] if self._must_name_leaf else lines)
         self.tip, self._must_name_leaf, self.opens_run = tip, False, False
         for line in lines:
             self.absorb(line)
@@ -378,15 +299,15 @@ class Transcript(MessageLog):
         """Whatever enters the conversation passes here. Only the model's replies stay whole."""
         if record["type"] == "assistant":
             return record
-        ours = record.get(EXTRA_FIELD, {})
+        ours = extras(record)
         texts = {key: ours[key] for key in QUOTING_FIELDS if ours.get(key)}
         message = {"message": record["message"]} if "message" in record else {}
         if texts or message:
-            texts, message = self._journal.secrets.hide([texts, message])
+            texts, message = self._secrets.hide([texts, message])
         return record | message | {EXTRA_FIELD: ours | texts}
 
     def _stamped(self, record: Json, parent: str | None) -> Json:
-        ours = {key: value for key, value in record.get(EXTRA_FIELD, {}).items() if value}
+        ours = {key: value for key, value in extras(record).items() if value}
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         line = {
             "parentUuid": parent,
@@ -402,20 +323,73 @@ class Transcript(MessageLog):
         }
         return line | {"agentId": self.agent_id} if self.agent_id else line
 
+    def _append(self, lines: list[Json]) -> None:
+        data = b"".join(map(self._encode, lines))
+        with _writing(self.path):
+            file = self._file = self._file or _open_locked(self.path)
+            size = os.fstat(file.fileno()).st_size
+            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                data = b"\n" + data  # a crash or a full disk has left a fragment
+            while data:
+                data = data[file.write(data) :]
+
+    def _encode(self, line: Json) -> bytes:
+        # It is compact, because some readers of the format match raw bytes.
+        text = json.dumps(line, ensure_ascii=False, separators=(",", ":"))
+        # A reply is stored as it came, for its signatures, but a key to a model is never stored.
+        return self._secrets.hide_keys(text).encode("utf-8", "backslashreplace") + b"\n"
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(
+            f"Cannot write the transcript {path}: {error.strerror}. Make room or mend its "
+            "permissions (CLAUDE_CONFIG_DIR moves the folder), then resume."
+        ) from error
+
+
+def _open_locked(path: Path) -> BinaryIO:
+    """Become the file's only writer. The lock ends with the process, however that ends."""
+    make_private_folders(path.parent)
+    file = os.fdopen(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "ab", buffering=0)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        cure = "End that one, or add --fork-session."
+        raise SetupError(f"{path} is in use by another agent. {cure}") from None
+    except OSError:
+        pass  # some network file systems have no locks
+    return file
+
+
+def make_private_folders(folder: Path) -> None:
+    if not folder.is_dir():
+        make_private_folders(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+
 
 def is_uuid(text: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text.lower()))
 
 
-def _user_line(blocks: list[Block]) -> Json:
+def _mode(plan_mode: bool) -> Json:
+    return {"permissionMode": "plan" if plan_mode else "default"}
+
+
+def _user_line(blocks: Sequence[Block], ours: Json) -> Json:
     blocks = _valid(blocks)
     is_plain = len(blocks) == 1 and blocks[0]["type"] == "text"
     content = blocks[0]["text"] if is_plain else blocks
-    return {"type": "user", "message": {"role": "user", "content": content}}
+    return {"type": "user", "message": {"role": "user", "content": content}, EXTRA_FIELD: ours}
 
 
-def _notes(blocks: list[Block]) -> list[Json]:
-    return [_user_line(blocks) | {"isMeta": True}] if _valid(blocks) else []
+def _notes(blocks: Sequence[Block], **ours: object) -> list[Json]:
+    """A line that is for the model and is not the user's, or none if the blocks are blank."""
+    return [_user_line(blocks, ours) | {"isMeta": True}] if _valid(blocks) else []
 
 
 def _system_line(ours: Json) -> Json:
@@ -423,7 +397,7 @@ def _system_line(ours: Json) -> Json:
     return {"type": "system", "subtype": "mini_agent", "isMeta": True, EXTRA_FIELD: ours}
 
 
-def _valid(blocks: list[Block]) -> list[Block]:
-    """Claude Code sends stored blocks as they are, and these two faults would earn it a 400."""
+def _valid(blocks: Sequence[Block]) -> list[Block]:
+    """Claude Code sends stored blocks as they are, and the API refuses blanks and surrogates."""
     kept = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
     return list(without_surrogates(kept))
