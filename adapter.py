@@ -2,16 +2,15 @@
 
 import asyncio
 import random
+from importlib import import_module
 
-from minikit.models import litellm_route
 from minikit.models.client import Connections
 from minikit.models.failures import Failure
-from minikit.models.formats import anthropic, chat, constrained, responses
 from minikit.models.model import Model
 from minikit.models.repair import History, Omissions
 from minikit.models.reply import Reply
 from minikit.models.tokens import estimate_tokens
-from typedefs import Emit, Message, ModelError, Notice, Request, Retrying
+from typedefs import Emit, Message, Notice, Request, Retrying
 
 __all__ = ["Connections", "acompletion"]
 
@@ -19,19 +18,24 @@ MAX_RETRIES = 6
 FIRST_DELAY = 0.5
 MAX_DELAY = 30.0
 MAX_RETRY_AFTER = 300.0  # a longer wait is the user's to decide on
-
-FORMATS = {"anthropic": anthropic, "chat": chat, "responses": responses}
+MIN_OUTPUT_TOKENS = 1024  # with less room than this, it is the prompt that must shrink
 
 
 async def acompletion(
     model: Model, request: Request, emit: Emit, connections: Connections
 ) -> Message:
     """The model's whole reply. Raises ModelError, or ContextFullError for too long a request."""
+    if not model.direct:
+        from minikit.models.litellm_route import warn_of_ignored_variables
+
+        warn_of_ignored_variables(model, request, emit)
     max_retries = MAX_RETRIES if model.options.max_retries is None else model.options.max_retries
     omit = Omissions(model, request)
-    _warn_of_ignored_variables(model, request, emit)
     history = connections.history(model, request.cache_key)
-    model = connections.rate_limits.fit(model, request)
+    # A rate limit counts the output that a request allows, so even a short prompt can be over it.
+    if limit := connections.rate_limits.get(model.name):
+        room = max(limit - estimate_tokens(request), MIN_OUTPUT_TOKENS)
+        model = model.with_options(max_output_tokens=min(room, model.max_output_tokens))
     retries, has_asked_for_less = 0, False
     while True:
         try:
@@ -41,13 +45,17 @@ async def acompletion(
             if left_out := omit.widen(failure):
                 emit(Notice(f"Leaving out {left_out}, which {model.name} rejected: {reason}"))
                 continue
-            if not has_asked_for_less and (
-                smaller := connections.rate_limits.learn(model, failure)
-            ):
-                model, has_asked_for_less = smaller, True
-                emit(Notice(f"Asking {model.name} for shorter replies: {reason}"))
-                continue
-            delay = _delay(failure, retries)
+            if failure.over_rate_limit and not has_asked_for_less:
+                limit, requested = failure.over_rate_limit
+                connections.rate_limits[model.name] = limit
+                room = model.max_output_tokens - (requested - limit)
+                if room >= MIN_OUTPUT_TOKENS:
+                    # A little is held back, since the next request's count may differ.
+                    model = model.with_options(max_output_tokens=int(0.95 * room))
+                    has_asked_for_less = True
+                    emit(Notice(f"Asking {model.name} for shorter replies: {reason}"))
+                    continue
+            delay = _backoff(retries) if failure.retry_after is None else failure.retry_after
             if not failure.transient or retries >= max_retries or delay > MAX_RETRY_AFTER:
                 raise failure.final(model, retries) from None
             retries += 1
@@ -66,60 +74,32 @@ async def _attempt(
     emit: Emit,
     connections: Connections,
 ) -> Message:
-    wire = FORMATS[model.api if model.direct else "chat"]  # litellm takes the chat format
-    body = (constrained if omit.uses_json_replies else wire).body(model, request, omit, history)
-    is_json = omit.uses_json_replies and omit.offered_tools
-    reply = (constrained.ConstrainedReply if is_json else Reply)(model, request, emit)
+    # Only the format in use is loaded. litellm takes the chat format for every provider.
+    wire = import_module(f"minikit.models.formats.{model.api if model.direct else 'chat'}")
+    if omit.uses_json_replies:
+        from minikit.models.formats import constrained
+
+        body = constrained.body(model, request, omit, history)
+        reply_class = constrained.ConstrainedReply if omit.offered_tools else Reply
+    else:
+        body, reply_class = wire.body(model, request, omit, history), Reply
     omit.remove_fields(body)
+    reply = reply_class(model, request, emit)
     if model.is_embedded:
-        if model.weights is None:
-            raise ModelError(f"{model.name} is not downloaded. Run once with --model {model.name}.")
-        engine = connections.engine(model.weights, model.window, model.environ)
-        await engine.stream(body, model.timeout, lambda chunk: wire.read(chunk, reply))
+        await connections.engine(model).stream(body, model.timeout, lambda e: wire.read(e, reply))
     elif model.direct:
-        url, headers = wire.url(model), wire.headers(model)
-        headers = anthropic.with_betas({**headers, **model.headers}, body)
+        url, headers = wire.endpoint(model, body)
         await connections.stream(model, url, headers, body, lambda e: wire.read(e, reply))
     else:
+        from minikit.models import litellm_route
+
         await litellm_route.stream(model, body, omit, reply)
-    _warn_of_ollama(model, request, reply, emit)
     return reply.message(omit.record, history.stored_ids)
 
 
-def _delay(failure: Failure, retries: int) -> float:
-    if failure.retry_after is not None:
-        return failure.retry_after
+def _backoff(retries: int) -> float:
     # The jitter keeps sub-agents that failed together from coming back together.
     return min(FIRST_DELAY * 2.0 ** min(retries, 16), MAX_DELAY) * random.uniform(0.75, 1)
-
-
-def _is_first_request(model: Model, request: Request) -> bool:
-    """Of a conversation, to this model."""
-    has_replied = any(message.model == model.stored_name for message in request.messages)
-    return bool(request.cache_key) and not has_replied
-
-
-def _warn_of_ignored_variables(model: Model, request: Request, emit: Emit) -> None:
-    if model.direct or not _is_first_request(model, request):
-        return
-    if names := litellm_route.ignored_variables(model):
-        emit(
-            Notice(
-                f"For {model.name}, litellm takes {', '.join(names)} from the process's "
-                "environment, which differs from this agent's. Set them there before starting."
-            )
-        )
-
-
-def _warn_of_ollama(model: Model, request: Request, reply: Reply, emit: Emit) -> None:
-    """It gets here only if it was not recognised at the start."""
-    if reply.fingerprint == "fp_ollama" and _is_first_request(model, request):
-        emit(
-            Notice(
-                "This is Ollama's OpenAI-style API, which cuts a prompt to the server's own window "
-                f"without saying so. With --model ollama_chat/{model.id} it is told the window."
-            )
-        )
 
 
 def _warn_if_trimmed(model: Model, request: Request, message: Message, emit: Emit) -> None:
@@ -128,9 +108,8 @@ def _warn_if_trimmed(model: Model, request: Request, message: Message, emit: Emi
         return
     read, sent = message.usage.total_input, estimate_tokens(request)
     if sent > 4000 and read < 0.4 * sent:
-        emit(
-            Notice(
-                f"{model.name} read {read:,} tokens of about {sent:,}, so its server may be "
-                "cutting the prompt. Raise the server's window, or give it with --context-window."
-            )
+        text = (
+            f"{model.name} read {read:,} tokens of about {sent:,}, so its server may be cutting "
+            "the prompt. Raise the server's window. For Ollama, use --model ollama_chat/NAME."
         )
+        emit(Notice(text))

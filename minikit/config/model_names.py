@@ -4,7 +4,7 @@ import json
 from functools import cache
 
 from minikit.config.settings import Settings
-from minikit.models.catalogue import CATALOGUE_FILE, litellm_folder
+from minikit.models.catalogue import catalogue_file
 from minikit.models.model import PROVIDERS, first_set
 from typedefs import Json
 
@@ -17,19 +17,31 @@ def full_name(name: str, settings: Settings) -> str:
     """What an alias stands for. A server or a table of the user's own keeps the name as typed."""
     if name not in ALIASES or settings.base_url or name in settings.model_tables:
         return name
-    environ, anthropic = settings.environ, PROVIDERS["anthropic"]
-    has_anthropic = first_set((*anthropic.keys, *anthropic.urls), environ)
-    if first_set(PROVIDERS["openai"].urls, environ) and not has_anthropic:
+    if first_set(PROVIDERS["openai"].urls, settings.environ) and not _has_anthropic(settings):
         return name
-    return environ.get(f"ANTHROPIC_DEFAULT_{name.upper()}_MODEL") or ALIASES[name]
+    return settings.environ.get(f"ANTHROPIC_DEFAULT_{name.upper()}_MODEL") or ALIASES[name]
+
+
+def name_in_environ(settings: Settings) -> str | None:
+    """Claude Code's variable, which names a model at Anthropic's server or at its stand-in."""
+    name = settings.environ.get("ANTHROPIC_MODEL", "").strip()
+    if not name or not _has_anthropic(settings):
+        return None
+    name = name.removesuffix("[1m]")  # Claude Code's way to ask for the whole window
+    is_clear = name in ALIASES or name in settings.model_tables or name.startswith("claude-")
+    return name if is_clear else f"anthropic/{name}"
+
+
+def _has_anthropic(settings: Settings) -> bool:
+    anthropic = PROVIDERS["anthropic"]
+    return bool(first_set((*anthropic.keys, *anthropic.urls), settings.environ))
 
 
 @cache
 def suggested_names() -> tuple[str, ...]:
     """The first call reads the whole catalogue, so make it in a thread."""
     # Without a hook in Python, the parser would hold up every other thread until it had finished.
-    text = (litellm_folder() / CATALOGUE_FILE).read_bytes()
-    catalogue = json.loads(text, object_hook=_as_verdict)
+    catalogue = json.loads(catalogue_file().read_bytes(), object_hook=_as_verdict)
     listed = (name for name in catalogue if catalogue[name] is True and not name.startswith("ft:"))
     return (*ALIASES, *sorted(listed), "local")
 

@@ -7,15 +7,13 @@ import json
 import mmap
 import re
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from minikit.common.addresses import is_web_address
-from minikit.models.local.weights import find_weights, is_local, trained_window
 from minikit.models.model import (
     OTHER_KEYS,
     PROVIDERS,
@@ -32,11 +30,6 @@ from typedefs import EFFORTS, Json, ModelOptions, SetupError
 
 UNKNOWN_WINDOW = 32_768
 UNKNOWN_CLAUDE_WINDOW = 200_000
-# Memory is taken for the whole window, and a processor is slow to read a longer prompt.
-EMBEDDED_WINDOW = 16_384
-# Models allow more, but what is set aside for the reply is lost to the conversation.
-USUAL_OUTPUT_TOKENS = 32_000
-CATALOGUE_FILE = "model_prices_and_context_window_backup.json"
 USUAL_ENTRY_BYTES = 32_000
 # OpenRouter's names for makers, where they are not litellm's.
 MAKERS = {
@@ -47,6 +40,11 @@ MAKERS = {
     "x-ai": "xai",
     "z-ai": "zai",
 }
+NO_MODEL = (
+    "No model to use. Set ANTHROPIC_API_KEY, OPENAI_API_KEY or GEMINI_API_KEY, or name one with "
+    "--model (and --base-url, for a server of your own). --model local needs no key: it "
+    "downloads a small model and runs it here."
+)
 
 
 def default_model(environ: Mapping[str, str]) -> str | None:
@@ -66,6 +64,10 @@ def provider_key_names(environ: Mapping[str, str]) -> set[str]:
     return {name for name in known.union(OTHER_KEYS) if name in environ}
 
 
+def is_local(name: str) -> bool:
+    return name == "local" or name.startswith("local/")
+
+
 def implies_provider(name: str) -> bool:
     """Whether the name alone says who serves the model."""
     return is_local(name) or _identify(name, has_base_url=False)[0] is not None
@@ -79,28 +81,34 @@ def resolve_model(name: str, options: ModelOptions, environ: Mapping[str, str]) 
         raise SetupError(f"Unknown effort {options.effort!r}. Use one of: {', '.join(EFFORTS)}.")
     # With a base URL, `local` is just what somebody's server calls its model.
     if is_local(name) and not options.base_url:
-        return _embedded(name, options, environ)
+        from minikit.models.local.weights import local_model
+
+        return local_model(name, options, environ)
 
     named_provider, id, facts = _identify(name, has_base_url=bool(options.base_url))
-    if (
-        named_provider == "vertex_ai"
-        and name.startswith("gemini-")
-        and first_set(PROVIDERS["gemini"].keys, environ)
-    ):
-        named_provider, facts = "gemini", facts_of("gemini", id)
+    has_gemini_key = first_set(PROVIDERS["gemini"].keys, environ)
+    if named_provider == "vertex_ai" and name.startswith("gemini-") and has_gemini_key:
+        named_provider, facts = "gemini", _facts_of("gemini", id)
     provider = named_provider or _provider_of_server(name, options, environ)
+    known = find_provider(provider)
     base_url = _base_url(provider, options, environ)
-    # --base-url with a name of no provider's is somebody else's server: it gets no provider's key.
-    foreign = named_provider is None and bool(options.base_url)
-    key_name, key = _key(name, provider, options, environ, foreign=foreign, own=not base_url)
     if provider == "vertex_ai" and not base_url:
         _require_google_auth(name)
+
+    # --base-url with a name of no provider's is somebody else's server: it gets no provider's key.
+    foreign = named_provider is None and bool(options.base_url)
+    key_names = (options.api_key_env,) if options.api_key_env else () if foreign else known.keys
+    key_name = first_set(key_names, environ) or next(iter(key_names), "")
+    key = environ.get(key_name, "").strip()
+    if not key and (options.api_key_env or (known.needs_key and not base_url)):
+        raise SetupError(f"The model {name} needs a key. Set {key_name}, or choose another.")
+    if not (key.isascii() and key.isprintable()):
+        raise SetupError(f"{key_name} holds characters that no key has. Copy the key again.")
     headers = checked_headers({} if foreign else headers_in(environ, provider), "the environment")
     headers |= checked_headers(options.headers or {}, f"the table of {name}")
 
     claude = "claude" in id.lower()
     window = options.context_window or facts.get("max_input_tokens")
-    window = int(window or (UNKNOWN_CLAUDE_WINDOW if claude else UNKNOWN_WINDOW))
     vision = bool(facts.get("supports_vision", claude))
     api = _api(provider, id, facts, base_url)
     if options.tool_calling is False and api != "chat":
@@ -109,49 +117,18 @@ def resolve_model(name: str, options: ModelOptions, environ: Mapping[str, str]) 
         name=name,
         provider=provider,
         id=id,
+        window=int(window or (UNKNOWN_CLAUDE_WINDOW if claude else UNKNOWN_WINDOW)),
+        options=options,
+        environ=environ,
+        facts=facts,
         api=api,
         direct=route == "direct" and provider in ("anthropic", "openai", "openrouter"),
-        window=window,
-        max_output_tokens=options.max_output_tokens or _output_limit(facts, window, options.effort),
         vision=vision if options.vision is None else options.vision,
-        options=options,
+        tool_calling=options.tool_calling is not False,
         base_url=base_url,
         key_name=key_name,
         key=key,
-        facts=facts,
-        environ=environ,
-        tool_calling=options.tool_calling is not False,
         headers=headers,
-    )
-
-
-def with_window(model: Model, window: int) -> Model:
-    limit = _output_limit(model.facts, window, model.options.effort)
-    return replace(model, window=window, max_output_tokens=model.options.max_output_tokens or limit)
-
-
-def _embedded(name: str, options: ModelOptions, environ: Mapping[str, str]) -> Model:
-    """Until its weights are on disk, its window is a guess."""
-    weights = find_weights(name, environ)
-    trained = trained_window(weights) if weights else EMBEDDED_WINDOW
-    window = options.context_window or min(trained, EMBEDDED_WINDOW)
-    return Model(
-        name=name,
-        provider="local",
-        id=weights.stem if weights else name,
-        api="chat",
-        direct=True,
-        window=window,
-        max_output_tokens=options.max_output_tokens or _output_limit({}, window, None),
-        vision=False,
-        options=replace(options, input_price=0, output_price=0),
-        base_url=None,
-        key_name="",
-        key="",
-        facts={},
-        environ=environ,
-        tool_calling=False,
-        weights=weights,
     )
 
 
@@ -162,25 +139,25 @@ def _identify(name: str, has_base_url: bool) -> tuple[str | None, str, Json]:
         raise SetupError(f"{name!r} names no model. Pass one with --model, such as gpt-6.2-sol.")
     if not slash:
         facts = find_entry(name)
-        provider = listed_provider(facts) or _guessed_provider(name)
+        provider = _listed_provider(facts) or _guessed_provider(name)
         if has_base_url and provider not in ("anthropic", "openai"):
             provider = None
-        return provider, name, facts or (facts_of(provider, name) if provider else {})
+        return provider, name, facts or (_facts_of(provider, name) if provider else {})
 
     provider = SYNONYMS.get(prefix, prefix)
     if provider == "ollama_chat":
         # Ollama's window is whatever we ask for, and its models cost nothing to run.
         return provider, rest, {}
-    facts = (find_entry(name) if prefix != provider else {}) or facts_of(provider, rest)
+    facts = (find_entry(name) if prefix != provider else {}) or _facts_of(provider, rest)
     # On a server of one's own, a name like `nvidia/nemotron` gives the maker, not a provider.
-    litellm_has_it = prefix.isidentifier() and (litellm_folder() / "llms" / prefix).is_dir()
+    litellm_has_it = prefix.isidentifier() and (catalogue_file().parent / "llms" / prefix).is_dir()
     if provider in PROVIDERS or facts or (litellm_has_it and not has_base_url):
         return provider, rest, facts
     return None, name, {}
 
 
 def _guessed_provider(name: str) -> str | None:
-    """For models newer than the catalogue."""
+    """A model that is newer than the catalogue is known by how its name begins."""
     if re.match(r"claude-[a-z]+-\d", name):
         return "anthropic"
     if re.match(r"gemini-\d", name):
@@ -227,29 +204,6 @@ def _base_url(provider: str, options: ModelOptions, environ: Mapping[str, str]) 
     return url if versioned or not known.version else f"{url}/{known.version}"
 
 
-def _key(
-    name: str,
-    provider: str,
-    options: ModelOptions,
-    environ: Mapping[str, str],
-    *,
-    foreign: bool,
-    own: bool,
-) -> tuple[str, str]:
-    """The name of the key's variable and its value. `own` is for the provider's own server."""
-    known = find_provider(provider)
-    names = (options.api_key_env,) if options.api_key_env else () if foreign else known.keys
-    variable = first_set(names, environ)
-    if variable is None:
-        if options.api_key_env or (own and known.needs_key):
-            raise SetupError(f"The model {name} needs a key. Set {names[0]}, or choose another.")
-        return (names[0] if names else ""), ""
-    key = environ[variable].strip()
-    if not (key.isascii() and key.isprintable()):
-        raise SetupError(f"{variable} holds characters that no key has. Copy the key again.")
-    return variable, key
-
-
 def _api(provider: str, id: str, facts: Json, base_url: str | None) -> Api:
     resold_claude = provider in ("bedrock", "vertex_ai", "azure_ai") and "claude" in id
     if provider == "anthropic" or resold_claude:
@@ -265,11 +219,6 @@ def _api(provider: str, id: str, facts: Json, base_url: str | None) -> Api:
     return "responses" if base_url is None and not id.startswith("ft:") else "chat"
 
 
-def _output_limit(facts: Json, window: int, effort: str | None) -> int:
-    usual = USUAL_OUTPUT_TOKENS * (2 if effort in ("xhigh", "max") else 1)
-    return max(1, min(int(facts.get("max_output_tokens") or usual), usual, window // 4))
-
-
 class Release(NamedTuple):
     """A name in three parts, such as `gpt-`, 6.2 and `-sol`."""
 
@@ -278,14 +227,14 @@ class Release(NamedTuple):
     variant: str
 
 
-def facts_of(provider: str, id: str) -> Json:
+def _facts_of(provider: str, id: str) -> Json:
     """The model's own entry, or else its maker's or its nearest relative's, without prices."""
     if facts := _listed(provider, id):
         return facts
     if provider == "openrouter":
         maker, _, name = id.removeprefix("~").partition(":")[0].partition("/")
         name = name.replace(".", "-") if maker == "anthropic" else name
-        facts = facts_of(MAKERS.get(maker, maker), name) if name else {}
+        facts = _facts_of(MAKERS.get(maker, maker), name) if name else {}
         return facts and _without_prices(facts) | {"litellm_provider": provider}
     for relative in _relatives(provider, id):
         facts = _listed(provider, relative)
@@ -294,7 +243,7 @@ def facts_of(provider: str, id: str) -> Json:
     return {}
 
 
-def listed_provider(facts: Json) -> str | None:
+def _listed_provider(facts: Json) -> str | None:
     # The catalogue divides some providers, as in vertex_ai-language-models.
     provider: str = facts.get("litellm_provider", "")
     provider = "vertex_ai" if provider.startswith("vertex_ai") else provider
@@ -306,7 +255,7 @@ def _listed(provider: str, id: str) -> Json:
     is_bare = provider in ("anthropic", "openai")
     for name in (id, f"{provider}/{id}") if is_bare else (f"{provider}/{id}", id):
         facts = find_entry(name)
-        if facts and (name != id or listed_provider(facts) == provider):
+        if facts and (name != id or _listed_provider(facts) == provider):
             return facts
     return {}
 
@@ -329,7 +278,7 @@ def _relatives(provider: str, id: str) -> list[str]:
     wanted = _release(id)
     if wanted is None:
         return []
-    text = (litellm_folder() / CATALOGUE_FILE).read_text(encoding="utf-8")
+    text = catalogue_file().read_text(encoding="utf-8")
     key = rf'"(?:{re.escape(provider)}/)?({re.escape(wanted.family)}\d[^"]*)"\s*:\s*{{'
     family = {name: found for name in re.findall(key, text) if (found := _release(name))}
     # An old version with a strange ending, such as gpt-4-local, is somebody's own model.
@@ -342,18 +291,18 @@ def _relatives(provider: str, id: str) -> list[str]:
     return [name for *_, name in sorted(ranked)]
 
 
-def litellm_folder() -> Path:
+@cache
+def catalogue_file() -> Path:
     spec = find_spec("litellm")
     if spec is None or spec.origin is None:
         raise SetupError("litellm is not installed, and its catalogue is needed. Reinstall.")
-    return Path(spec.origin).parent
+    return Path(spec.origin).with_name("model_prices_and_context_window_backup.json")
 
 
-def find_entry(name: str, path: Path | None = None) -> Json:
+def find_entry(name: str) -> Json:
     """The entry of exactly this name, with an alias followed. Empty if there is none."""
-    path = path or litellm_folder() / CATALOGUE_FILE
-    entry = {} if name == "sample_spec" else _read_entry(name, path)
-    return dict(_read_entry(entry["alias_of"], path) if "alias_of" in entry else entry)
+    entry = {} if name == "sample_spec" else _read_entry(name, catalogue_file())
+    return dict(_read_entry(entry["alias_of"], catalogue_file()) if "alias_of" in entry else entry)
 
 
 @lru_cache(maxsize=64)  # start-up asks about the same few names many times

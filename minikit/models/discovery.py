@@ -4,28 +4,31 @@ Each kind of server has its own address for this. All are tried at once, and mos
 """
 
 import asyncio
-import contextlib
 import re
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from minikit.common.addresses import is_loopback
-from minikit.models.catalogue import UNKNOWN_WINDOW, with_window
+from minikit.models.catalogue import UNKNOWN_WINDOW
 from minikit.models.client import Connections
-from minikit.models.formats import chat
 from minikit.models.model import Model
 from typedefs import Json
 
 OLLAMA_URL = "http://localhost:11434"
 ASKED = ("openai", "ollama_chat", "hosted_vllm", "lm_studio")
+TIMEOUT = 2.0
 
 
-@dataclass(frozen=True)
-class Findings:
+class Findings(NamedTuple):
     window: Any = None  # as the server gave it
     tool_calling: bool | None = None
     is_ollama: bool = False
     is_runner: bool = True  # known to run the model itself, and so not a proxy for a paid one
+
+
+Reader = Callable[[Json, str], Findings]  # takes a server's answer and the model's id
 
 
 async def discover(model: Model) -> Model:
@@ -40,36 +43,36 @@ async def discover(model: Model) -> Model:
         return model
     model = replace(model, runs_on_server=found.is_runner)
     if type(found.window) is int and found.window > 0:
-        model = with_window(model, found.window)
+        model = replace(model, window=found.window)
     if model.options.tool_calling is None and found.tool_calling is not None:
         model = replace(model, tool_calling=found.tool_calling)
     if found.is_ollama and model.base_url:
         # Only its own API takes a window. The other cuts the prompt to a small one, silently.
         model = replace(model, provider="ollama_chat", direct=False, base_url=root)
     if found.is_runner and is_loopback(url) and not model.priced:
-        model = replace(model, options=replace(model.options, input_price=0, output_price=0))
+        model = model.with_options(input_price=0, output_price=0)
     return model
 
 
 async def _ask(model: Model, url: str, root: str) -> Findings | None:
-    questions = [
-        (_ollama, f"{root}/api/show", {"model": model.id}),
-        (_llama_server, f"{root}/props", None),
-        (_lm_studio, f"{root}/api/v0/models", None),
-        (_vllm, f"{url}/models", None),
-    ]
-    connections, headers = Connections(), chat.headers(model)
-    try:
-        answers = await asyncio.gather(
-            *(connections.get_json(model, where, headers, body) for _, where, body in questions)
+    async def ask(read: Reader, address: str, body: Json | None = None) -> Findings | None:
+        # A failure, or an answer of another shape, means that this is another kind of server.
+        with suppress(Exception):
+            client = await connections.client(model, address)
+            async with asyncio.timeout(TIMEOUT):
+                method, headers = "POST" if body else "GET", model.bearer_headers
+                response = await client.request(method, address, headers=headers, json=body)
+            return read(response.raise_for_status().json(), model.id)
+        return None
+
+    async with aclosing(Connections()) as connections:
+        findings = await asyncio.gather(
+            ask(_ollama, f"{root}/api/show", {"model": model.id}),
+            ask(_llama_server, f"{root}/props"),
+            ask(_lm_studio, f"{root}/api/v0/models"),
+            ask(_vllm, f"{url}/models"),
         )
-    finally:
-        await connections.aclose()
-    for (read, _, _), answer in zip(questions, answers, strict=True):
-        # An answer of another shape is from another kind of server.
-        with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError):
-            return read(answer, model.id)
-    return None
+    return next(filter(None, findings), None)
 
 
 def _ollama(shown: Json, id: str) -> Findings:
@@ -92,7 +95,7 @@ def _llama_server(properties: Json, id: str) -> Findings:
 def _lm_studio(listing: Json, id: str) -> Findings:
     [entry] = [entry for entry in listing["data"] if entry["id"] == id and "state" in entry]
     tools = "tool_use" in entry["capabilities"] if "capabilities" in entry else None
-    # Not max_context_length: a model that is loaded on demand may be given far less.
+    # A model that is loaded on demand may be given far less than its max_context_length.
     return Findings(entry.get("loaded_context_length"), tools)
 
 

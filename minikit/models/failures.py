@@ -55,45 +55,27 @@ class Failure(Exception):
         message: str,
         status: int | None = None,
         *,
-        detail: str = "",
+        detail: str | None = "",
         retry_after: float | None = None,
         permanent: bool = False,
     ) -> None:
+        """A `detail` of None says that the message is not a provider's, and is not to be read."""
         super().__init__(message)
         self.status = status
-        self.text = f"{message} {detail}"  # all that the server said, codes included
+        self.text = "" if detail is None else f"{message} {detail}"
         self.retry_after = _wait_in(self.text) if retry_after is None else retry_after
         self.permanent = permanent
+        self.bad_sample = bool(re.search(BAD_SAMPLE, self.text, re.IGNORECASE))
+        self.no_credit = status == 402 or self.says(NO_CREDIT)
+        self.bad_key = status in (401, 403) or self.says(BAD_KEY)
+        self.over_rate_limit = _over_rate_limit(self.text)
+        is_too_long = status == 413 or (status != 429 and self.says(OVERFLOW))
+        self.overflow = is_too_long or bool(self.over_rate_limit)
 
     def says(self, pattern: str) -> bool:
         if self.bad_sample:  # it quotes the model, whose words must not be taken for the server's
             return False
         return bool(re.search(pattern, self.text, re.IGNORECASE | re.DOTALL))
-
-    @property
-    def bad_sample(self) -> bool:
-        return bool(re.search(BAD_SAMPLE, self.text, re.IGNORECASE))
-
-    @property
-    def no_credit(self) -> bool:
-        return self.status == 402 or self.says(NO_CREDIT)
-
-    @property
-    def bad_key(self) -> bool:
-        return self.status in (401, 403) or self.says(BAD_KEY)
-
-    @property
-    def over_rate_limit(self) -> tuple[int, int] | None:
-        """The tokens allowed and those requested, if no wait would let this request through."""
-        match = re.search(OVER_RATE_LIMIT, self.text[:4000], re.IGNORECASE)
-        limit, requested = map(int, match.groups()) if match else (0, 0)
-        return (limit, requested) if requested > limit else None
-
-    @property
-    def overflow(self) -> bool:
-        if self.over_rate_limit:
-            return True
-        return self.status == 413 or (self.status != 429 and self.says(OVERFLOW))
 
     @property
     def transient(self) -> bool:
@@ -131,15 +113,15 @@ class Failure(Exception):
         return ModelError(message, self.status)
 
 
-def from_response(status: int, body: str, headers: Mapping[str, str]) -> Failure:
+def from_response(status: int, body: str, headers: Mapping[str, str], codes: str = "") -> Failure:
     try:
         message = _message_in(json.loads(body))
     except ValueError:
         message = re.sub(r"<[^<>]*>", " ", body)  # a proxy's page, perhaps
     message = message.strip() or "The server gave no reason"
     permanent = headers.get("x-should-retry") == "false"
-    wait = retry_after(headers)
-    return Failure(message, status, detail=body, retry_after=wait, permanent=permanent)
+    wait = _retry_after(headers)
+    return Failure(message, status, detail=f"{body} {codes}", retry_after=wait, permanent=permanent)
 
 
 def from_event(error: Any) -> Failure:
@@ -147,12 +129,6 @@ def from_event(error: Any) -> Failure:
     fields = error if isinstance(error, dict) else {}
     status = _status_of(str(fields.get("code"))) or _status_of(str(fields.get("type"))) or 500
     return Failure(_message_in(error), status, detail=json.dumps(error))
-
-
-def from_finish_reason(reason: str) -> Failure:
-    """A reply that ended in the ordinary way, with a reason that means failure."""
-    blames_request = "signature" in reason.lower()
-    return Failure(f"The provider broke off the reply ({reason})", 400 if blames_request else None)
 
 
 def _status_of(kind: str) -> int | None:
@@ -170,6 +146,13 @@ def _message_in(error: Any) -> str:
     return error if isinstance(error, str) else json.dumps(error)
 
 
+def _over_rate_limit(text: str) -> tuple[int, int] | None:
+    """The tokens allowed and those requested, if no wait would let this request through."""
+    match = re.search(OVER_RATE_LIMIT, text[:4000], re.IGNORECASE)
+    limit, requested = map(int, match.groups()) if match else (0, 0)
+    return (limit, requested) if requested > limit else None
+
+
 def _wait_in(text: str) -> float | None:
     """The seconds in words such as "try again in 1m3.5s"."""
     match = re.search(WAIT, text, re.IGNORECASE)
@@ -182,7 +165,7 @@ def _wait_in(text: str) -> float | None:
     return seconds
 
 
-def retry_after(headers: Mapping[str, str]) -> float | None:
+def _retry_after(headers: Mapping[str, str]) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         if re.fullmatch(r"\d+(\.\d*)?", headers.get(name, "")):
             return float(headers[name]) * unit

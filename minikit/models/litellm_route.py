@@ -10,13 +10,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from minikit.models.encoding import encode_body
 from minikit.models.failures import Failure, from_event, from_response
 from minikit.models.formats import chat, responses
 from minikit.models.model import CUSTOM_HEADERS, OPENAI_HEADERS, Model, find_provider, first_set
-from minikit.models.repair import Omissions
+from minikit.models.repair import Omissions, encode_body
 from minikit.models.reply import Reply
-from typedefs import Json
+from typedefs import Emit, Json, Notice, Request
 
 # litellm's arguments for each cloud, and the variables that they stand for.
 AWS = {
@@ -60,7 +59,7 @@ NETWORK = r"(?i:(https?|all|no)_proxy)$|SSL_"
 
 async def stream(model: Model, body: Json, omit: Omissions, reply: Reply) -> None:
     litellm = await asyncio.to_thread(import_litellm)
-    # Through JSON, since litellm alters what it is given, and cannot encode a lone surrogate.
+    # The body is copied, since litellm alters what it is given and cannot encode a lone surrogate.
     arguments = {**json.loads(encode_body(body)), **_arguments(model, omit)}
     chunks = None
     try:
@@ -111,15 +110,13 @@ def _arguments(model: Model, omit: Omissions) -> Json:
         **_from_environ(model),
     }
     if model.base_url:
-        arguments["api_base"] = model.base_url
+        added_by_litellm = "/v1" if model.provider == "anthropic" else ""
+        arguments["api_base"] = model.base_url.removesuffix(added_by_litellm)
     if not model.key and _needs_dummy_key(model):
         arguments["api_key"] = "none"
-    if model.provider == "anthropic" and model.base_url:
-        arguments["api_base"] = model.base_url.removesuffix("/v1")
-    if model.key_name == "ANTHROPIC_AUTH_TOKEN":
-        arguments["extra_headers"] = {"authorization": f"Bearer {model.key}"}
-    if model.headers:
-        arguments["extra_headers"] = {**arguments.get("extra_headers", {}), **model.headers}
+    headers = model.bearer_headers if model.key_name == "ANTHROPIC_AUTH_TOKEN" else model.headers
+    if headers:
+        arguments["extra_headers"] = dict(headers)
     if model.provider == "ollama_chat":
         arguments["num_ctx"] = model.window  # its own default is small, and it trims to fit
         arguments["extra_body"] = {"truncate": False, "shift": False}  # an error, if it is recent
@@ -170,8 +167,11 @@ def _needs_dummy_key(model: Model) -> bool:
     return model.provider not in CLOUDS and any(re.search(CREDENTIAL, name) for name in others)
 
 
-def ignored_variables(model: Model) -> list[str]:
-    """Those in which the agent differs from the process, and that no argument can carry."""
+def warn_of_ignored_variables(model: Model, request: Request, emit: Emit) -> None:
+    """Names, once, those in which the agent differs from the process and that no argument takes."""
+    has_replied = any(message.model == model.stored_name for message in request.messages)
+    if has_replied or not request.cache_key:
+        return
     variables = _variables(model).values()
     carried = {name for names in variables if first_set(names, model.environ) for name in names}
     provider = find_provider(model.provider)
@@ -180,11 +180,13 @@ def ignored_variables(model: Model) -> list[str]:
     prefixes = {name.partition("_")[0] for names in variables for name in names}
     prefixes.add(model.provider.partition("_")[0].upper())
     relevant = re.compile(rf"{NETWORK}|({'|'.join(prefixes)})_")
-    return sorted(
-        name
-        for name in {*model.environ, *os.environ} - carried
-        if relevant.match(name) and model.environ.get(name) != os.environ.get(name)
-    )
+    others = sorted(filter(relevant.match, {*model.environ, *os.environ} - carried))
+    if ignored := [name for name in others if model.environ.get(name) != os.environ.get(name)]:
+        text = (
+            f"For {model.name}, litellm takes {', '.join(ignored)} from the process's "
+            "environment, which differs from this agent's. Set them there before starting."
+        )
+        emit(Notice(text))
 
 
 def _failure(error: Exception) -> Failure:
@@ -198,13 +200,12 @@ def _failure(error: Exception) -> Failure:
         return Failure(f"{type(error).__name__} in litellm: {text}", permanent=True)
     response = getattr(error, "response", None)
     headers = getattr(error, "litellm_response_headers", None) or getattr(response, "headers", {})
-    failure = from_response(status, _providers_words(text), headers)
-    failure.text += f" {type(error).__name__} {getattr(error, 'code', '')}"
-    return failure
+    codes = f"{type(error).__name__} {getattr(error, 'code', '')}"
+    return from_response(status, _providers_words(text), headers, codes)
 
 
 def _providers_words(text: str) -> str:
-    """Without the class names that litellm puts first, and its habit of printing bytes as such."""
+    """litellm puts class names before them, and prints bytes as Python does."""
     text = re.sub(r"^([\w.]+(Error|Exception)( \w+Error)?\s*[:-]\s*)+", "", text)
     if text.startswith(("b'", 'b"')):
         with contextlib.suppress(SyntaxError, ValueError):

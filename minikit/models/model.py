@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from minikit.common.secrets import SECRET_NAME
@@ -14,31 +14,46 @@ Api = Literal["anthropic", "chat", "responses"]
 
 # Staying under a lower price tier than this would leave too little room to work in.
 LEAST_TIER = 100_000
+# Models allow more, but what is set aside for the reply is lost to the conversation.
+USUAL_OUTPUT_TOKENS = 32_000
 USUAL_EFFORTS = ("low", "medium", "high")
 CUSTOM_HEADERS = "ANTHROPIC_CUSTOM_HEADERS"
 OPENAI_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # a repr would show the key
 class Model:
     name: str  # as the user gave it
     provider: str  # litellm's name for it
     id: str  # the provider's name for the model
-    api: Api  # whose rules a request follows; litellm turns "chat" into any other provider's format
-    direct: bool  # False for the litellm route
     window: int
-    max_output_tokens: int
-    vision: bool
     options: ModelOptions
-    base_url: str | None = field(repr=False)  # None for the provider's own; may hold a password
-    key_name: str  # the variable that holds the key, or that would
-    key: str = field(repr=False)
-    facts: Json = field(repr=False, compare=False)  # its entry in the catalogue, if it has one
-    environ: Mapping[str, str] = field(repr=False, compare=False)  # the agent's own
+    environ: Mapping[str, str] = field(compare=False)  # the agent's own
+    facts: Json = field(default_factory=dict, compare=False)  # its entry in the catalogue
+    api: Api = "chat"  # whose rules a request follows; litellm turns "chat" into any other format
+    direct: bool = True  # False for the litellm route
+    vision: bool = False
     tool_calling: bool = True  # without it, replies are held to a JSON schema
+    base_url: str | None = None  # None for the provider's own; may hold a password
+    key_name: str = ""  # the variable that holds the key, or that would
+    key: str = ""
+    headers: Mapping[str, str] = field(default_factory=dict, compare=False)  # added by the user
     weights: Path | None = None  # of a model that we run ourselves, once they are on disk
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)  # added
     runs_on_server: bool | None = None  # as its server says; False if that only passes requests on
+
+    def with_options(self, **changes: Any) -> "Model":
+        return replace(self, options=replace(self.options, **changes))
+
+    @property
+    def max_output_tokens(self) -> int:
+        usual = USUAL_OUTPUT_TOKENS * (2 if self.options.effort in ("xhigh", "max") else 1)
+        limit = min(int(self.facts.get("max_output_tokens") or usual), usual, self.window // 4)
+        return self.options.max_output_tokens or max(1, limit)
+
+    @property
+    def bearer_headers(self) -> dict[str, str]:
+        key = {"authorization": f"Bearer {self.key}"} if self.key else {}
+        return {**key, **self.headers}
 
     @property
     def is_embedded(self) -> bool:
@@ -66,10 +81,6 @@ class Model:
         return "claude" in self.id.lower()
 
     @property
-    def is_gemini(self) -> bool:
-        return "gemini" in self.name.lower()
-
-    @property
     def is_mistral(self) -> bool:
         return bool(re.search("stral|[mp]ixtral", self.name.lower()))
 
@@ -78,10 +89,6 @@ class Model:
         """Whether this is one of OpenAI's own, which take fields that other servers reject."""
         listed = self.facts.get("litellm_provider") == "openai"
         return self.provider == "openai" and (listed or self.base_url is None)
-
-    @property
-    def is_openrouter(self) -> bool:
-        return self.provider == "openrouter"
 
     @property
     def takes_after(self) -> str | None:
@@ -101,9 +108,8 @@ class Model:
 
     @property
     def temperature(self) -> float | None:
-        return (
-            self.options.temperature if self.facts.get("supports_sampling_params", True) else None
-        )
+        is_taken = self.facts.get("supports_sampling_params", True)
+        return self.options.temperature if is_taken else None
 
     @property
     def effort(self) -> str | None:
@@ -131,7 +137,7 @@ class Model:
     @property
     def priced(self) -> bool:
         """Whether the cost of a reply will be known."""
-        return (self.is_openrouter and self.direct) or self.cost(Usage()) is not None
+        return (self.provider == "openrouter" and self.direct) or self.cost(Usage()) is not None
 
     def cost_of(self, reply: Message) -> float | None:
         return self.cost(reply.usage, reply.native.get("cost"))
@@ -280,7 +286,7 @@ OTHER_KEYS = (
 
 
 def find_provider(name: str) -> Provider:
-    """One that is not listed has its key where litellm usually looks."""
+    """A provider that is not listed has its key where litellm usually looks."""
     keys = tuple(f"{name.upper()}_{end}" for end in ("API_KEY", "API_TOKEN", "APIKEY"))
     keys += ("HF_TOKEN",) if name == "huggingface" else ()
     return PROVIDERS.get(name) or Provider(keys, needs_key=False, version="")
@@ -292,7 +298,7 @@ def first_set(names: tuple[str, ...], environ: Mapping[str, str]) -> str | None:
 
 
 def headers_in(environ: Mapping[str, str], provider: str) -> dict[str, str]:
-    """Those that the provider's own SDK would take from these variables."""
+    """The headers that the provider's own SDK would take from these variables."""
     if provider == "anthropic":
         lines = (line.partition(":") for line in environ.get(CUSTOM_HEADERS, "").split("\n"))
         return {name.strip(): value for name, colon, value in lines if colon}
@@ -301,7 +307,7 @@ def headers_in(environ: Mapping[str, str], provider: str) -> dict[str, str]:
 
 
 def checked_headers(headers: Mapping[str, str], source: str) -> dict[str, str]:
-    """In lower case, so that each replaces any other of its name."""
+    """Names are put in lower case, so that each header replaces any other of its name."""
     checked = {name.lower(): value.strip() for name, value in headers.items()}
     for name, value in checked.items():
         if not (re.fullmatch(r"[a-z0-9_.-]+", name) and value.isascii() and value.isprintable()):

@@ -19,18 +19,22 @@ to that model read the record, and so leave out the same things without being re
 """
 
 import hashlib
+import json
 import re
 import zlib
 from collections.abc import Callable
+from functools import cached_property
+from typing import Any
 
 from minikit.common.images import IMAGE_TYPES
-from minikit.models.encoding import CachedJson, is_blank, to_json
+from minikit.common.text import valid_unicode
 from minikit.models.failures import Failure
 from minikit.models.model import Model
 from minikit.models.schemas import normalise
 from minikit.prompts import prompt
 from typedefs import Block, Json, Message, Request, Tool, text_block
 
+MARKER = {"cache_control": {"type": "ephemeral"}}
 BAD_THINKING = (
     r"signature|reasoning.details|encrypted.content"
     r"|`(redacted_)?thinking`.*block|of type .reasoning"
@@ -101,9 +105,8 @@ class Omissions:
     def widen(self, failure: Failure) -> str | None:
         """Leaves out what the failure blames, and says what. None if there is nothing to try."""
         # llama-server answers 500 to an image that it cannot take.
-        if failure.status not in (400, 413, 415, 422, 500) or failure.no_credit or failure.bad_key:
-            return None
-        if failure.bad_sample:
+        blames_request = failure.status in (400, 413, 415, 422, 500)
+        if not blames_request or failure.no_credit or failure.bad_key or failure.bad_sample:
             return None
         if failure.overflow and not (failure.status == 413 and failure.says(BAD_IMAGE)):
             return None
@@ -166,10 +169,41 @@ def _has_images(message: Message) -> bool:
     return any(block.get("type") in ("image", "document") for block in blocks)
 
 
+class CachedJson(Json):
+    """A part that request after request repeats unchanged, and that is encoded only once."""
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return to_json(self).encode()
+
+
 class Turn(CachedJson):
     """{"role": ..., "content": [block, ...]}"""
 
     translated: list[CachedJson] | None = None  # kept by a format that has another shape for it
+
+
+def encode_body(body: Json) -> bytes:
+    def encode(value: Any) -> bytes:
+        if not isinstance(value, list):
+            return to_json(value).encode()
+        items = [item.encoded if isinstance(item, CachedJson) else encode(item) for item in value]
+        return b"[%s]" % b",".join(items)
+
+    return b"{%s}" % b",".join(b"%s:%s" % (encode(key), encode(body[key])) for key in body)
+
+
+def to_json(value: Any) -> str:
+    """JSON that every server can read, whatever Python's strings and floats held."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except ValueError:  # NaN or infinity, which JSON does not have
+        return to_json(json.loads(json.dumps(value), parse_constant=str))
+    return valid_unicode(text)
+
+
+def is_blank(text: str) -> bool:
+    return not text or text.isspace()
 
 
 class History:
@@ -185,7 +219,7 @@ class History:
         self._omitted = omitted
         self._settled: list[Message] = []  # what `_turns` was made from; it ends in a reply
         self._turns: list[Turn] = []
-        self._ids = _WireIds(self._model)
+        self._sent_ids: set[str] = set()
         self.stored_ids: set[str] = set()  # of every call in the latest request
         self._calls: list[tuple[str, Block]] = []  # of that reply: stored id, and block as sent
 
@@ -203,23 +237,34 @@ class History:
             own = message.model == model.stored_name
             blocks = _assistant_blocks(message, model, own, own and index >= omit.thinking_before)
             if blocks:
-                self._turns += [
-                    _user_turn(self._calls, since),
-                    Turn(role="assistant", content=blocks),
-                ]
-                self._calls = [self._ids.assign(b) for b in blocks if b["type"] == "tool_use"]
-                self.stored_ids.update(stored for stored, _ in self._calls)
+                self._turns.append(_user_turn(self._calls, since))
+                self._turns.append(Turn(role="assistant", content=blocks))
+                self._calls = [self._assign_id(b) for b in blocks if b["type"] == "tool_use"]
                 self._settled += messages[len(self._settled) : index + 1]
                 since = []
         turns = [*self._turns, _user_turn(self._calls, since)]
         return turns if omit.offered_tools else _without_tools(turns)
 
     def tools(self, tools: list[Tool], shape: Callable[[Tool, Json], Json]) -> list[CachedJson]:
-        """Each in the form that `shape` makes of it and of its schema, repaired for the model."""
+        """Each tool as `shape` makes it from the tool and a schema that the model takes."""
         if tools != self._tools:
             schemas = (normalise(tool.input_schema, self._model) for tool in tools)
             self._tools, self._wire_tools = tools, list(map(CachedJson, map(shape, tools, schemas)))
         return self._wire_tools
+
+    def _assign_id(self, call: Block) -> tuple[str, Block]:
+        """Gives the call an id that the provider takes and that no earlier call has."""
+        stored, received = call["id"], call.pop("received_id", "")
+        if self._model.is_mistral:
+            choices = [(received, "[A-Za-z0-9]{9}"), (stored, "[A-Za-z0-9]{9}")]
+        else:
+            # Some models, such as Kimi, go wrong unless they see ids in their own style.
+            choices = [(received, "[!-~]{1,40}"), (stored, "[A-Za-z0-9_-]{1,40}")]
+        valid = [id for id, form in choices if re.fullmatch(form, id) and id not in self._sent_ids]
+        call["id"] = valid[0] if valid else fresh_id(stored, self._sent_ids)
+        self._sent_ids.add(call["id"])
+        self.stored_ids.add(stored)
+        return stored, call
 
 
 def _user_turn(calls: list[tuple[str, Block]], blocks: list[Block]) -> Turn:
@@ -274,7 +319,7 @@ def _plain_block(block: Block, model: Model, images: bool) -> list[Block]:
 
 
 def _assistant_blocks(message: Message, model: Model, own: bool, signed: bool) -> list[Block]:
-    """`own`: this model wrote it. `signed`: and its signatures may go back."""
+    """`own` says that this model wrote it, and `signed` that its signatures may go back too."""
     native = message.native if own and model.api != "anthropic" else {}
     items = native.get("reasoning", []) if signed and model.api == "responses" else []
     # With thinking off, a request cannot ask the server to drop blocks that no longer fit.
@@ -308,7 +353,7 @@ def _call(block: Block, native: Json, signed: bool) -> Block:
     call = {
         "type": "tool_use",
         "id": id,
-        "name": re.sub(r"[^A-Za-z0-9_-]", "_", str(block.get("name") or "unnamed"))[:64],
+        "name": valid_name(str(block.get("name") or "")),
         "input": arguments if isinstance(arguments, dict) else {},
     }
     kept = native.get("calls", {}).get(id, {})
@@ -319,28 +364,9 @@ def _call(block: Block, native: Json, signed: bool) -> Block:
     return call
 
 
-class _WireIds:
-    """Gives each call an id that the provider takes and that no earlier call has."""
-
-    def __init__(self, model: Model) -> None:
-        self._used: set[str] = set()
-        mistral = model.is_mistral
-        self._valid = re.compile("[A-Za-z0-9]{9}" if mistral else "[A-Za-z0-9_-]{1,40}")
-        # Some models, such as Kimi, go wrong unless they see ids in their own style.
-        self._valid_if_own = self._valid if mistral else re.compile("[!-~]{1,40}")
-
-    def assign(self, call: Block) -> tuple[str, Block]:
-        stored: str = call["id"]
-        received = call.pop("received_id", "")
-        if self._valid_if_own.fullmatch(received) and received not in self._used:
-            id = received
-        elif self._valid.fullmatch(stored) and stored not in self._used:
-            id = stored
-        else:
-            id = fresh_id(stored, self._used)
-        self._used.add(id)
-        call["id"] = id
-        return stored, call
+def valid_name(name: str) -> str:
+    """The name of a call, in a form that every provider takes."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
 
 
 def fresh_id(seed: str, used: set[str]) -> str:
@@ -349,6 +375,19 @@ def fresh_id(seed: str, used: set[str]) -> str:
     while (id := hashlib.sha256(id.encode()).hexdigest()[:9]) in used:
         pass
     return id
+
+
+def marked(turns: list[Turn]) -> list[Turn]:
+    """Puts cache markers on the last two turns of the user's.
+
+    The last one writes the cache. The one before is where the last request wrote it: Anthropic
+    looks back only twenty blocks from a marker, and a step with many calls adds more than that.
+    """
+    turns = list(turns)
+    for index in (-1, -3)[: (len(turns) + 1) // 2]:
+        *rest, last = turns[index]["content"]
+        turns[index] = Turn(role="user", content=[*rest, {**last, **MARKER}])
+    return turns
 
 
 def _without_tools(turns: list[Turn]) -> list[Turn]:

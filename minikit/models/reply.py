@@ -12,16 +12,15 @@
 
 import json
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from minikit.common.text import valid_unicode
-from minikit.models.encoding import is_blank, to_json
 from minikit.models.failures import Failure
 from minikit.models.model import Model
-from minikit.models.repair import fresh_id
-from minikit.models.schemas import accepted_types, parameters_of
+from minikit.models.repair import fresh_id, is_blank, to_json, valid_name
+from minikit.models.schemas import accepted_types
 from minikit.models.tokens import estimate_message, estimate_tokens
 from minikit.prompts import prompt
 from typedefs import (
@@ -29,7 +28,6 @@ from typedefs import (
     Emit,
     Json,
     Message,
-    Notice,
     Request,
     TextDelta,
     ThinkingDelta,
@@ -45,11 +43,11 @@ Kind = Literal["text", "thinking", "redacted_thinking", "call"]
 class Part:
     """A text, a thought or a call, as far as it has arrived."""
 
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: Kind, name: str = "", pieces: Sequence[str] = ()) -> None:
         self.kind = kind
-        self.pieces: list[str] = []  # of its text, or of a call's arguments
+        self.name = name
+        self.pieces = list(pieces)  # of its text, or of a call's arguments
         self.id = ""
-        self.name = ""
         self.signature = ""  # Anthropic's
         self.encrypted = ""  # OpenAI's
         self.phase = ""
@@ -66,10 +64,9 @@ class Reply:
         self.parts: list[Part] = []
         self.usage: dict[str, int] = {}  # with the names of Usage
         self.stop_reason = ""  # set only when the provider says that it has finished
-        self.fingerprint = ""  # of the server's software, if it gives one
         self.native: Json = {}  # what a format has to keep, by the keys above
+        self.emit = emit
         self._request = request
-        self._emit = emit
         self._tools = {tool.name: tool for tool in request.tools}
         self._open: dict[Hashable, Part] = {}
 
@@ -87,13 +84,9 @@ class Reply:
             return
         self.part(key, kind).pieces.append(piece)
         if kind == "text":
-            self._emit(TextDelta(valid_unicode(piece)))
+            self.emit(TextDelta(valid_unicode(piece)))
         elif kind == "thinking":
-            self._emit(ThinkingDelta(valid_unicode(piece)))
-
-    def explain_refusal(self, explanation: str) -> None:
-        """These are the provider's words, so they stay out of the model's reply."""
-        self._emit(Notice(f"{self.model.name} refused: {valid_unicode(explanation)}"))
+            self.emit(ThinkingDelta(valid_unicode(piece)))
 
     def message(self, omitted: Json, used_ids: set[str]) -> Message:
         if not self.stop_reason:
@@ -114,7 +107,7 @@ class Reply:
             if part.kind == "call":
                 arguments, problem = self._arguments(part, last=index == said[-1])
                 id = _stored_id(part, used, native)
-                content.append(ToolCall(id, _stored_name(part), arguments).block())
+                content.append(ToolCall(id, valid_name(part.name.strip()), arguments).block())
                 broken.update({id: problem} if problem else {})
             elif part.kind == "text":
                 if part.phase:
@@ -146,22 +139,19 @@ class Reply:
         said = [part for part in self.parts if part.kind in ("text", "call")]
         if [part.kind for part in said] != ["text"]:
             return
-        calls = calls_in_text(said[0].text, self._tools)
-        if calls:
+        if calls := _calls_in_text(said[0].text, self._tools):
             self.parts.remove(said[0])
-        for name, arguments in calls:
-            call = self.start(None, "call")
-            call.name, call.pieces = name, [arguments]
+            self.parts += calls
 
     def _arguments(self, call: Part, last: bool) -> tuple[Json, str]:
         """The arguments, or else what to tell the model."""
         if self.stop_reason == "refusal":
             return {}, prompt("history/filtered")
-        # Even if it parses: some servers close the JSON of a call that they cut off.
+        # It may parse all the same, since some servers close the JSON of a call that they cut off.
         if self.stop_reason == "max_tokens" and last:
             return {}, prompt("history/cut_off")
         try:
-            return parse_arguments(call.text, self._tools.get(call.name)), ""
+            return _parse_arguments(call.text, self._tools.get(call.name)), ""
         except ValueError as error:
             return {}, prompt("history/broken_arguments", problem=error, start=call.text[:200])
 
@@ -185,17 +175,13 @@ def _stored_id(call: Part, used: set[str], native: Json) -> str:
     return id
 
 
-def _stored_name(call: Part) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", call.name.strip())[:64] or "unnamed"
-
-
 def _thinking_block(part: Part) -> Block:
     if part.kind == "redacted_thinking":
         return {"type": "redacted_thinking", "data": part.signature}
     return {"type": "thinking", "thinking": part.text, "signature": part.signature}
 
 
-def parse_arguments(text: str, tool: Tool | None) -> Json:
+def _parse_arguments(text: str, tool: Tool | None) -> Json:
     """Raises ValueError for anything but a JSON object. Broken JSON is never guessed at."""
     value = {} if is_blank(text) else _loads(text)
     if isinstance(value, str):  # encoded twice
@@ -221,8 +207,7 @@ def _loads(text: str) -> Any:
 
 def _decoded(text: str, name: str, tool: Tool, types: set[str]) -> Any:
     """The JSON in `text`, if the parameter wants one of `types` and takes no string."""
-    schema = tool.input_schema
-    wanted = accepted_types(parameters_of(schema).get(name), schema)
+    wanted = accepted_types(tool.input_schema, name)
     if "string" in wanted or not wanted & types:
         return text
     try:
@@ -231,8 +216,8 @@ def _decoded(text: str, name: str, tool: Tool, types: set[str]) -> Any:
         return text
 
 
-def calls_in_text(text: str, tools: dict[str, Tool]) -> list[tuple[str, str]]:
-    """Names and arguments, if the text is calls to known tools and nothing else.
+def _calls_in_text(text: str, tools: dict[str, Tool]) -> list[Part]:
+    """The calls, if the text is calls to known tools and nothing else.
 
     Small models print calls when their server fails to parse them. With any prose around it, a call
     may be an example, so it does not count.
@@ -247,7 +232,7 @@ def calls_in_text(text: str, tools: dict[str, Tool]) -> list[tuple[str, str]]:
     return [call for call in calls if call] if all(calls) else []
 
 
-def _json_call(text: str, tools: dict[str, Tool]) -> tuple[str, str] | None:
+def _json_call(text: str, tools: dict[str, Tool]) -> Part | None:
     try:
         value = _loads(text)
     except ValueError:
@@ -255,11 +240,11 @@ def _json_call(text: str, tools: dict[str, Tool]) -> tuple[str, str] | None:
     match value:
         case {"name": str(name), "arguments": given} | {"name": str(name), "parameters": given}:
             if name in tools and value.keys() <= {"name", "arguments", "parameters", "type", "id"}:
-                return name, to_json(given)
+                return Part("call", name, [to_json(given)])
     return None
 
 
-def _xml_call(text: str, tools: dict[str, Tool]) -> tuple[str, str] | None:
+def _xml_call(text: str, tools: dict[str, Tool]) -> Part | None:
     call = re.fullmatch(r"<function=([\w-]+)>(.*)</function>", text, re.DOTALL)
     if not call or call[1] not in tools:
         return None
@@ -267,5 +252,6 @@ def _xml_call(text: str, tools: dict[str, Tool]) -> tuple[str, str] | None:
     if not is_blank(parameter.sub("", call[2])):
         return None
     typed = {"array", "object", "integer", "number", "boolean"}
-    pairs = parameter.findall(call[2])
-    return call[1], to_json({k: _decoded(v, k, tools[call[1]], typed) for k, v in pairs})
+    tool, pairs = tools[call[1]], parameter.findall(call[2])
+    arguments = {name: _decoded(value, name, tool, typed) for name, value in pairs}
+    return Part("call", tool.name, [to_json(arguments)])

@@ -5,6 +5,7 @@ The result may allow more than the original. The tool's server still checks what
 
 import json
 from collections.abc import Iterable
+from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,13 +24,19 @@ GEMINI_KEYWORDS = (
 
 def normalise(schema: Json, model: Model) -> Json:
     top = _as_object(schema, schema, depth=0)
-    return _Inliner(schema).simplify(top, (), 0) if model.is_gemini else _with_items(top, 0)
+    return _simplified(top, schema) if "gemini" in model.name.lower() else _with_items(top, 0)
 
 
 def for_grammar(schema: Json) -> Json:
-    """Shapes alone: a server that turns a schema into a grammar fails on much of the rest."""
-    simple = _Inliner(schema).simplify(_as_object(schema, schema, depth=0), (), 0)
+    """Keeps only shapes, since a server that makes a grammar of it fails on much of the rest."""
+    simple = _simplified(_as_object(schema, schema, depth=0), schema)
     return _shape({"properties": {}, "required": [], **simple})
+
+
+def accepted_types(schema: Json, parameter: str) -> set[str]:
+    """The JSON types that one of a tool's parameters takes. In doubt, it takes a string."""
+    node = _simplified(_as_object(schema, schema, depth=0)["properties"].get(parameter), schema)
+    return {str(branch.get("type", "string")) for branch in node.get("anyOf", [node])}
 
 
 def _shape(node: Json) -> Json:
@@ -91,29 +98,25 @@ def _with_items(node: Any, depth: int) -> Any:
     return node
 
 
-class _Inliner:
+def _simplified(top: Any, root: Json) -> Json:
     """Gemini takes a subset of OpenAPI: no references, one type a value, enums of strings only."""
+    inlined = count(1)
 
-    def __init__(self, root: Json) -> None:
-        self._root = root
-        self._budget = MAX_INLINED
-
-    def simplify(self, node: Any, within: tuple[str, ...], depth: int) -> Json:
+    def simplify(node: Any, within: tuple[str, ...], depth: int) -> Json:
         node = as_object(node)
         if reference := node.get("$ref"):
-            self._budget -= 1
-            if within.count(reference) > 1 or self._budget < 0:
+            if next(inlined) > MAX_INLINED or within.count(reference) > 1:
                 return {"type": "object"}
-            within, node = (*within, reference), _dereferenced(node, self._root)
+            within, node = (*within, reference), _dereferenced(node, root)
         if depth > MAX_DEPTH:
             return {"type": "object"}
 
         def inner(part: Any) -> Json:
-            return self.simplify(part, within, depth + 1)
+            return simplify(part, within, depth + 1)
 
         simple = {key: node[key] for key in GEMINI_KEYWORDS if key in node}
         if parts := _listing(node.get("allOf")):
-            merged = inner(parts[0] if len(parts) == 1 else _as_object(node, self._root, 0))
+            merged = inner(parts[0] if len(parts) == 1 else _as_object(node, root, 0))
             return {**merged, **simple}
         types = _types(node)
         branches = _listing(node.get("anyOf") or node.get("oneOf"))
@@ -137,16 +140,7 @@ class _Inliner:
             simple["required"] = [n for n in _listing(node.get("required")) if str(n) in properties]
         return simple
 
-
-def accepted_types(node: Any, root: Json, depth: int = 0) -> set[str]:
-    """The JSON types that a schema names, through references and unions."""
-    node = _dereferenced(node, root) if depth < MAX_DEPTH // 2 else {}
-    branches = [branch for union in UNIONS for branch in _listing(node.get(union))]
-    return set(_types(node)).union(*(accepted_types(part, root, depth + 1) for part in branches))
-
-
-def parameters_of(schema: Json) -> Json:
-    return as_object(_as_object(schema, schema, depth=0)["properties"])
+    return simplify(top, (), 0)
 
 
 def _dereferenced(node: Any, root: Json) -> Json:
@@ -158,10 +152,9 @@ def _dereferenced(node: Any, root: Json) -> Json:
         document, _, pointer = str(merged.pop("$ref")).partition("#")
         target: Any = {} if document else root
         for step in unquote(pointer).split("/")[1:]:
-            steps = (
-                {str(i): x for i, x in enumerate(target)} if isinstance(target, list) else target
-            )
-            target = as_object(steps).get(step.replace("~1", "/").replace("~0", "~"))
+            if isinstance(target, list):
+                target = {str(index): item for index, item in enumerate(target)}
+            target = as_object(target).get(step.replace("~1", "/").replace("~0", "~"))
         merged = {**as_object(target), **merged}
     merged.pop("$ref", None)
     return merged

@@ -27,7 +27,7 @@ def weights():
         if not isinstance(event, Progress):
             print(event.text)
 
-    asyncio.run(Setup(os.environ, show, None).ready(FALLBACK.name))
+    asyncio.run(Setup(os.environ, show, None).ready(f"local/{FALLBACK.repo}"))
     return FALLBACK.on_disk(os.environ)
 
 

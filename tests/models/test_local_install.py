@@ -6,42 +6,31 @@ import io
 import pytest
 
 from minikit.fronts import display
-from minikit.models.local import processes
+from minikit.models.local import setup
 from typedefs import Progress, SetupError
 
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
-    """Runs a build that prints these lines, and ends once a step of it has been shown."""
-    script, shown = tmp_path / "build.py", tmp_path / "shown"
-    monkeypatch.setattr(processes, "INSTALLER", script)
-    monkeypatch.setattr(processes, "REFRESH_SECONDS", 0.005)
+    """Runs a build that prints these lines."""
+    script = tmp_path / "build.py"
+    monkeypatch.setattr(setup, "INSTALLER", script)
 
     def run(*lines, code=0):
         script.write_text(
-            "import os, sys, time\n"
-            f"print(*{lines!r}, sep='\\n', file=sys.stderr)\n"
-            f"while {len(lines) > 1} and not os.path.exists({str(shown)!r}): time.sleep(0.005)\n"
-            f"sys.exit({code})"
+            f"import sys\nprint(*{lines!r}, sep='\\n', file=sys.stderr)\nsys.exit({code})"
         )
         events = []
-
-        def emit(event):
-            events.append(event)
-            if event.done:
-                shown.touch()
-
-        asyncio.run(processes.install("local", {}, emit))
+        asyncio.run(setup.Setup({}, events.append, None).install("local"))
         return events
 
     return run
 
 
-@pytest.mark.parametrize(("step", "label"), [("[3/40]", "3/40"), ("[  7%]", "7/100")])
-def test_the_builds_steps_are_shown_with_the_time(build, step, label):
-    *_, under_way, last = build("Collecting llama-cpp-python==0.3.38", f"  {step} Building")
-    assert under_way.label.startswith(f"Compiling llama.cpp {label}, 0:")
-    assert 0 < under_way.done < under_way.total and last.done == last.total
+@pytest.mark.parametrize(("step", "done", "total"), [("[3/40]", 3, 40), ("[  7%]", 7, 100)])
+def test_the_builds_steps_are_shown(build, step, done, total):
+    events = build("Collecting llama-cpp-python==0.3.38", f"  {step} Building")
+    assert events == [Progress("Compiling llama.cpp", done, total)]
 
 
 def test_nothing_is_shown_when_nothing_is_compiled(build):

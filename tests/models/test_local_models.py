@@ -24,7 +24,7 @@ from local_harness import (
 import adapter
 from harness import ROOT, is_running, wait_until
 from minikit.config.settings import load_settings
-from minikit.host.model_choice import choose_models, prepare_models
+from minikit.host.model_choice import Models
 from minikit.models.local.setup import CHECKPOINT_FILES
 from minikit.models.local.weights import DEFAULT, FALLBACK
 from scripted.hub import ScriptedHub
@@ -65,8 +65,9 @@ def stored(cli):
 async def preparing(cli, model=None, ask=None):
     cli.events = []
     settings = load_settings(cli.project, cli.env, {"model": model})
-    models = choose_models(settings, attended=ask is not None)
-    return (await prepare_models(models, settings, cli.events.append, ask))[0]
+    models = Models(settings, cli.events.append, ask)
+    await models.prepare()
+    return models.main
 
 
 def prepared(cli, **flags):

@@ -10,11 +10,10 @@ import pytest
 from model_harness import CLAUDE, GEMINI, GPT, KEY, KEYS, LOCAL, READ, image, result, user
 
 from minikit.models.catalogue import (
-    CATALOGUE_FILE,
+    catalogue_file,
     default_digest_model,
     default_model,
     find_entry,
-    litellm_folder,
     provider_key_names,
     resolve_model,
 )
@@ -143,7 +142,7 @@ def test_an_unknown_model_has_no_price_until_it_is_given_one():
 
 
 def test_the_quick_look_up_agrees_with_a_full_parse():
-    catalogue = json.loads((litellm_folder() / CATALOGUE_FILE).read_bytes())
+    catalogue = json.loads(catalogue_file().read_bytes())
     names = [*list(catalogue)[::197], list(catalogue)[-1], "bedrock/claude-opus-latest"]
     for name in set(names) - {"sample_spec", "fallback_generalizations"}:
         assert find_entry(name) == catalogue[catalogue[name].get("alias_of", name)]
@@ -152,11 +151,14 @@ def test_the_quick_look_up_agrees_with_a_full_parse():
 
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("size", [0, 100_000])
-def test_a_catalogue_in_another_layout_is_still_read(indent, size, tmp_path):
+def test_a_catalogue_in_another_layout_is_still_read(indent, size, tmp_path, monkeypatch):
     entry = {"litellm_provider": "p", "comment": "x" * size}
     catalogue = {"b": {"litellm_provider": "q", "a": {"n": 1}}, "a": entry}
     (tmp_path / "catalogue.json").write_text(json.dumps(catalogue, indent=indent))
-    assert find_entry("a", tmp_path / "catalogue.json") == entry
+    monkeypatch.setattr(
+        "minikit.models.catalogue.catalogue_file", lambda: tmp_path / "catalogue.json"
+    )
+    assert find_entry("a") == entry
 
 
 def test_estimates_lean_high_and_count_images_as_images():
@@ -212,7 +214,13 @@ def run_program(folder, *names, **environ):
 
 def test_the_direct_route_imports_nothing_heavy(project):
     modules = run_program(project, CLAUDE, GPT, LOCAL)["modules"]
-    assert not {"litellm", "pydantic", "mcp", "openai"} & set(modules)
+    assert not {"litellm", "pydantic", "mcp", "openai", "h2"} & set(modules)
+
+
+def test_a_request_loads_only_its_own_format(project):
+    modules = run_program(project, CLAUDE)["modules"]
+    optional = ("minikit.models.formats.", "minikit.models.local", "minikit.models.litellm_route")
+    assert [name for name in modules if name.startswith(optional)] == [f"{optional[0]}anthropic"]
 
 
 @pytest.mark.slow

@@ -56,15 +56,15 @@ async def test_a_whole_reply_stands_though_its_connection_then_breaks():
         raise ConnectionResetError
 
     seen = []
-    await read_events(chunks(), lambda event: seen.append(event) or event["last"])
+    await read_events(chunks(), lambda event: seen.append(event) or event["last"], 60)
     assert seen == [{"last": True}]
     with pytest.raises(ConnectionResetError):
-        await read_events(chunks(), lambda event: False)
+        await read_events(chunks(), lambda event: False, 60)
 
 
 @pytest.mark.anyio
-async def test_a_kept_connection_that_closes_under_a_request_is_replaced_once():
-    async with talking_to(CHAT, max_retries=0) as talk:
+async def test_a_kept_connection_that_closes_under_a_request_is_retried():
+    async with talking_to(CHAT, max_retries=1) as talk:
         talk.script("First.", Fault.closed(), "Second.", Fault.closed(), Fault.closed())
         await talk.ask("Go.")
         assert (await talk.ask("More.")).text == "Second."

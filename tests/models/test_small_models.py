@@ -14,7 +14,7 @@ from minikit.models import discovery
 from minikit.models.catalogue import resolve_model
 from minikit.models.formats import chat, constrained
 from scripted import Fault, Say
-from typedefs import Message, ModelOptions, Notice, Request, TextDelta, Tool, text_block
+from typedefs import Message, ModelOptions, Request, TextDelta, Tool, text_block
 
 CALL = '{"name": "Read", "arguments": {"path": "a}"}}'
 
@@ -90,7 +90,7 @@ def test_what_is_known_already_is_not_asked(model):
 
 
 def test_an_address_that_hangs_does_not_hide_the_others(model, monkeypatch):
-    monkeypatch.setattr("minikit.models.client.DISCOVERY_TIMEOUT", 1.5)
+    monkeypatch.setattr("minikit.models.discovery.TIMEOUT", 1.5)
     model.pages = {**llama_server(), "/api/show": threading.Event()}
     assert discovered(model).window == 8192
 
@@ -106,18 +106,6 @@ async def test_ollama_behind_a_base_url_is_told_the_window_and_not_to_trim():
         body = talk.seen.body
         assert (body["options"]["num_ctx"], body["truncate"], body["shift"]) == (8192, False, False)
         assert body["format"] == constrained.reply_schema([READ])
-
-
-@pytest.mark.anyio
-async def test_ollama_that_was_not_recognised_earns_one_warning():
-    choice = {"delta": {"content": "Hi."}, "finish_reason": "stop"}
-    chunk = json.dumps({"system_fingerprint": "fp_ollama", "choices": [choice]})
-    async with talking_to(LOCAL, context_window=30_000) as talk:
-        talk.server.fallback = lambda seen: Fault.raw(200, f"data: {chunk}\n\n")
-        await talk.ask("one")
-        await talk.ask("two")
-        [notice] = talk.emitted(Notice)
-        assert f"--model ollama_chat/{LOCAL}" in notice.text
 
 
 @pytest.mark.parametrize("tools", [True, False])

@@ -30,6 +30,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def begin(self, status):
         self.send_response(status)
+        self.send_header(
+            "content-type", "text/event-stream" if status == 200 else "application/json"
+        )
         self.end_headers()
 
     def do_GET(self):

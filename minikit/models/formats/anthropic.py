@@ -1,13 +1,12 @@
 """Anthropic's Messages API: the request, and the events of the reply."""
 
-from minikit.models.encoding import is_blank, to_json
+from minikit.common.text import valid_unicode
 from minikit.models.failures import from_event
 from minikit.models.model import Model
-from minikit.models.repair import History, Omissions, Turn
+from minikit.models.repair import MARKER, History, Omissions, Turn, is_blank, marked, to_json
 from minikit.models.reply import Reply
-from typedefs import Json, Request, Tool, Usage, text_block
+from typedefs import Json, Notice, Request, Tool, Usage, text_block
 
-MARKER = {"cache_control": {"type": "ephemeral"}}
 MIN_BUDGET = 1024
 # For models that take a number of thinking tokens in place of an effort.
 BUDGETS = {"minimal": MIN_BUDGET, "low": 2048, "medium": 8192, "high": 16_000}
@@ -18,25 +17,15 @@ BINDING = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
-def url(model: Model) -> str:
-    return f"{model.base_url or 'https://api.anthropic.com/v1'}/messages"
-
-
-def headers(model: Model) -> dict[str, str]:
-    version = {"anthropic-version": "2023-06-01"}
-    if not model.key:
-        return version
-    if model.key_name == "ANTHROPIC_AUTH_TOKEN":
-        return {**version, "authorization": f"Bearer {model.key}"}
-    return {**version, "x-api-key": model.key}
-
-
-def with_betas(headers: dict[str, str], body: Json) -> dict[str, str]:
-    """Adds the beta that `body` needs to any that the user asked for."""
-    if "block_binding" not in body.get("thinking", {}):
-        return headers
-    name = next((name for name in headers if name.lower() == "anthropic-beta"), "anthropic-beta")
-    return {**headers, name: ",".join(filter(None, [headers.get(name), BINDING_BETA]))}
+def endpoint(model: Model, body: Json) -> tuple[str, Json]:
+    """The address and the headers of a request."""
+    is_api_key = model.key and model.key_name != "ANTHROPIC_AUTH_TOKEN"
+    added = {"x-api-key": model.key, **model.headers} if is_api_key else model.bearer_headers
+    headers = {"anthropic-version": "2023-06-01", **added}
+    if "block_binding" in body.get("thinking", {}):
+        betas = [headers.get("anthropic-beta"), BINDING_BETA]
+        headers["anthropic-beta"] = ",".join(filter(None, betas))
+    return f"{model.base_url or 'https://api.anthropic.com/v1'}/messages", headers
 
 
 def body(model: Model, request: Request, omit: Omissions, history: History) -> Json:
@@ -52,19 +41,6 @@ def body(model: Model, request: Request, omit: Omissions, history: History) -> J
 
 def _tool(tool: Tool, schema: Json) -> Json:
     return {"name": tool.name, "description": tool.description, "input_schema": schema}
-
-
-def marked(turns: list[Turn]) -> list[Turn]:
-    """With cache markers on the last two turns of the user's.
-
-    The last one writes the cache. The one before is where the last request wrote it: Anthropic
-    looks back only twenty blocks from a marker, and a step with many calls adds more than that.
-    """
-    turns = list(turns)
-    for index in (-1, -3)[: (len(turns) + 1) // 2]:
-        *rest, last = turns[index]["content"]
-        turns[index] = Turn(role="user", content=[*rest, {**last, **MARKER}])
-    return turns
 
 
 def sampling(model: Model, turns: list[Turn]) -> Json:
@@ -89,9 +65,9 @@ def _thinking(model: Model, turns: list[Turn]) -> Json:
     if effort is None or not _turn_began_with_thinking(turns):
         return {}
     budget = min(BUDGETS.get(effort, BUDGETS["high"]), model.max_output_tokens // 2)
-    return (
-        {"thinking": {"type": "enabled", "budget_tokens": budget}} if budget >= MIN_BUDGET else {}
-    )
+    if budget < MIN_BUDGET:
+        return {}
+    return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
 
 def _turn_began_with_thinking(turns: list[Turn]) -> bool:
@@ -106,8 +82,14 @@ def read(event: Json, reply: Reply) -> bool:
     """Takes in one event. True if it is the last."""
     index = event.get("index")
     match event:
-        case {"type": "content_block_delta", "delta": delta}:
-            _read_delta(index, delta, reply)
+        case {"delta": {"type": "text_delta"} as delta}:
+            reply.add(index, "text", delta["text"])
+        case {"delta": {"type": "thinking_delta"} as delta}:
+            reply.add(index, "thinking", delta["thinking"])
+        case {"delta": {"type": "signature_delta"} as delta}:
+            reply.part(index, "thinking").signature = delta["signature"]
+        case {"delta": {"type": "input_json_delta"} as delta}:
+            reply.add(index, "call", delta["partial_json"])
         case {"type": "content_block_start", "content_block": block}:
             _read_start(index, block, reply)
         case {"type": "message_start", "message": message}:
@@ -117,7 +99,8 @@ def read(event: Json, reply: Reply) -> bool:
             if reason := delta.get("stop_reason"):
                 reply.stop_reason = STOP_REASONS.get(reason, reason)
             if explanation := (delta.get("stop_details") or {}).get("explanation"):
-                reply.explain_refusal(explanation)
+                # These are the provider's words, so they stay out of the model's reply.
+                reply.emit(Notice(f"{reply.model.name} refused: {valid_unicode(explanation)}"))
         case {"type": "message_stop"}:
             return True
         case {"error": error}:
@@ -140,18 +123,6 @@ def _read_start(index: int | None, block: Json, reply: Reply) -> None:
             call.id, call.name = block.get("id") or "", block["name"]
             if block.get("input"):  # some compatible servers send it whole
                 call.pieces.append(to_json(block["input"]))
-
-
-def _read_delta(index: int | None, delta: Json, reply: Reply) -> None:
-    match delta["type"]:
-        case "text_delta":
-            reply.add(index, "text", delta["text"])
-        case "thinking_delta":
-            reply.add(index, "thinking", delta["thinking"])
-        case "signature_delta":
-            reply.part(index, "thinking").signature = delta["signature"]
-        case "input_json_delta":
-            reply.add(index, "call", delta["partial_json"])
 
 
 def _read_usage(holder: Json, reply: Reply) -> None:

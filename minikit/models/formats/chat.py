@@ -4,20 +4,23 @@ import json
 import math
 import re
 
-from minikit.models.encoding import CachedJson, is_blank, to_json
-from minikit.models.failures import from_event, from_finish_reason
-from minikit.models.formats import anthropic
+from minikit.models.failures import Failure, from_event
 from minikit.models.model import Model
-from minikit.models.repair import History, Omissions, Turn
+from minikit.models.repair import (
+    MARKER,
+    CachedJson,
+    History,
+    Omissions,
+    Turn,
+    is_blank,
+    marked,
+    to_json,
+)
 from minikit.models.reply import Reply
 from minikit.prompts import prompt
 from typedefs import Block, Json, Request, Tool, text_block, text_of
 
-STOP_REASONS = {
-    "length": "max_tokens",
-    "model_length": "max_tokens",
-    "content_filter": "refusal",
-}
+STOP_REASONS = {"length": "max_tokens", "model_length": "max_tokens", "content_filter": "refusal"}
 FAILED_REASONS = (
     *("error", "abort", "network_error", "insufficient_system_resource"),
     *("malformed_function_call", "malformed_response"),
@@ -31,31 +34,27 @@ TAKES_REASONING = ("openai", "deepseek", "moonshot", "zai", "hosted_vllm", "olla
 CALL_EXTRAS = ("extra_content", "provider_specific_fields")
 
 
-def url(model: Model) -> str:
-    own = "https://openrouter.ai/api/v1" if model.is_openrouter else "https://api.openai.com/v1"
-    return f"{model.base_url or own}/chat/completions"
-
-
-def headers(model: Model) -> dict[str, str]:
-    key = {"authorization": f"Bearer {model.key}"} if model.key else {}
-    return {**key, **model.headers}
+def endpoint(model: Model, body: Json) -> tuple[str, Json]:
+    is_openrouter = model.provider == "openrouter"
+    own = "https://openrouter.ai/api/v1" if is_openrouter else "https://api.openai.com/v1"
+    return f"{model.base_url or own}/chat/completions", model.bearer_headers
 
 
 def body(model: Model, request: Request, omit: Omissions, history: History) -> Json:
     turns = history.turns(request.messages, omit)
     system = [] if is_blank(request.system) else [text_block(request.system)]
-    if model.is_claude and request.cache_key and (model.is_openrouter or not model.direct):
-        turns = anthropic.marked(turns)
-        system = [{**block, **anthropic.MARKER} for block in system]
+    if (
+        model.is_claude
+        and request.cache_key
+        and (model.provider == "openrouter" or not model.direct)
+    ):
+        turns = marked(turns)
+        system = [{**block, **MARKER} for block in system]
 
     fields: Json = {"model": model.id, "stream": True, "stream_options": {"include_usage": True}}
-    if model.api == "anthropic":
-        fields.update(anthropic.sampling(model, turns))
-    else:
-        fields.update(_sampling(model))
-    if request.cache_key and (
-        model.is_openai or model.api == "responses" or model.provider == "mistral"
-    ):
+    fields |= _sampling(model, turns)
+    takes_cache_key = model.is_openai or model.api == "responses" or model.provider == "mistral"
+    if request.cache_key and takes_cache_key:
         fields["prompt_cache_key"] = request.cache_key
     if tools := omit.offered_tools:
         fields["tools"] = history.tools(tools, _tool)
@@ -69,11 +68,16 @@ def _tool(tool: Tool, schema: Json) -> Json:
     return {"type": "function", "function": function}
 
 
-def _sampling(model: Model) -> Json:
+def _sampling(model: Model, turns: list[Turn]) -> Json:
+    if model.api == "anthropic":  # which litellm passes on as it is
+        from minikit.models.formats import anthropic
+
+        return anthropic.sampling(model, turns)
     fields: Json = {"temperature": model.temperature, "reasoning_effort": model.effort}
     # For an unknown model the limit is a guess, and vLLM rejects one that does not fit.
     # OpenRouter, given none, wants credit for the longest reply that the model could write.
-    if model.is_openrouter or model.options.max_output_tokens or "max_output_tokens" in model.facts:
+    is_known = model.options.max_output_tokens or "max_output_tokens" in model.facts
+    if is_known or model.provider == "openrouter":
         name = "max_completion_tokens" if model.is_openai else "max_tokens"
         fields[name] = model.max_output_tokens
     return {name: value for name, value in fields.items() if value is not None}
@@ -171,7 +175,7 @@ def content_of(blocks: list[Block]) -> str | list[Json]:
 
 
 def _marker(block: Block) -> Json:
-    return anthropic.MARKER if "cache_control" in block else {}
+    return MARKER if "cache_control" in block else {}
 
 
 def image_url(image: Block) -> str:
@@ -183,11 +187,10 @@ def read(chunk: Json, reply: Reply) -> bool:
     """Takes in one chunk. None is known to be the last: usage may follow the finish reason."""
     if chunk.get("error") or chunk.get("object") == "error":
         raise from_event(chunk.get("error") or chunk)
-    reply.fingerprint = chunk.get("system_fingerprint") or reply.fingerprint
     if usage := chunk.get("usage"):
         details = dict(usage.get("prompt_tokens_details") or {})
         details["cached_tokens"] = details.get("cached_tokens") or usage.get("cached_tokens")
-        if reply.model.is_openrouter:  # other servers' `cost` has other shapes and units
+        if reply.model.provider == "openrouter":  # other servers' `cost` has other units
             _read_cost(usage, reply)
         read_usage(usage.get("prompt_tokens"), usage.get("completion_tokens"), details, reply)
     for choice in chunk.get("choices") or []:
@@ -195,8 +198,9 @@ def read(chunk: Json, reply: Reply) -> bool:
         if reason := choice.get("finish_reason"):
             # litellm turns a reason that OpenAI lacks into "stop", and keeps the original here.
             original = (choice.get("provider_specific_fields") or {}).get("native_finish_reason")
-            if (original or reason).lower() in FAILED_REASONS:
-                raise from_finish_reason(original or reason)
+            if (cause := original or reason).lower() in FAILED_REASONS:
+                status = 400 if "signature" in cause.lower() else None  # the request is at fault
+                raise Failure(f"The provider broke off the reply ({cause})", status)
             reply.stop_reason = STOP_REASONS.get(reason, "end_turn")
     return False
 

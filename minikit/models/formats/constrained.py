@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from minikit.models.formats import chat
 from minikit.models.model import Model
 from minikit.models.repair import History, Omissions, Turn
-from minikit.models.reply import Kind, Reply
+from minikit.models.reply import Kind, Part, Reply
 from minikit.models.schemas import for_grammar
 from minikit.prompts import prompt
 from typedefs import Block, Emit, Json, Message, Notice, Request, Tool, text_block, text_of
@@ -43,7 +43,7 @@ def body(model: Model, request: Request, omit: Omissions, history: History) -> J
         "stream": True,
         "stream_options": {"include_usage": True},
         "temperature": TEMPERATURE if model.temperature is None else model.temperature,
-        # Always sent, since a small model may never close a string.
+        # A limit is always sent, since a small model may never close a string.
         "max_tokens": model.max_output_tokens,
         "messages": messages,
     }
@@ -107,14 +107,14 @@ def _user_content(turn: Turn) -> str | list[Json]:
             blocks += [part for part in block["content"] if part["type"] == "image"]
         else:
             blocks.append(block)
-    # One string where possible: many chat templates take nothing else.
+    # The texts are joined, since many chat templates take only one string.
     text = "\n\n".join(block["text"] for block in blocks if block["type"] == "text")
     images = [block for block in blocks if block["type"] == "image"]
     return chat.content_of([text_block(text), *images])
 
 
 def _assistant_content(turn: Turn, as_json: bool) -> str:
-    """Spaced as models write JSON, so that it matches what is in the server's cache."""
+    """JSON is spaced as models write it, so that it matches what is in the server's cache."""
     blocks = turn["content"]
     if not as_json:
         return text_of(blocks)
@@ -157,11 +157,10 @@ class ConstrainedReply(Reply):
             return
         # Arguments that are broken or cut off are dealt with as any model's are.
         arguments = re.sub(r'^\s*,\s*"arguments"\s*:|}\s*$', "", self._raw[opening.end() :])
-        call = self.start(0, "call")
-        call.name, call.pieces = opening[1], [self._without_invented_folder(arguments)]
+        self.parts.append(Part("call", opening[1], [self._without_invented_folder(arguments)]))
 
     def _without_invented_folder(self, arguments: str) -> str:
-        """Told of notes.txt, a small model asks for /home/user/notes.txt. The gate comes later."""
+        """A small model that is told of notes.txt asks for /home/user/notes.txt."""
         found = re.search(r'"file_path"\s*:\s*"(/[^"\\]*/)([^"\\/]+)"', arguments)
         if not found:
             return arguments
@@ -171,5 +170,5 @@ class ConstrainedReply(Reply):
         sources = [self._request.system, *(message.content for message in heard)]
         if not is_named or any(folder[:-1] in str(text) for text in sources):
             return arguments
-        self._emit(Notice(f"The model made up the folder {folder}, so {name} is the project's."))
+        self.emit(Notice(f"The model made up the folder {folder}, so {name} is the project's."))
         return arguments[: found.start(1)] + arguments[found.end(1) :]

@@ -1,10 +1,9 @@
 """OpenAI's Responses API, which its reasoning models need in order to think and use tools."""
 
-from minikit.models.encoding import CachedJson, is_blank, to_json
 from minikit.models.failures import from_event
 from minikit.models.formats import chat
 from minikit.models.model import Model
-from minikit.models.repair import History, Omissions, Turn
+from minikit.models.repair import CachedJson, History, Omissions, Turn, is_blank, to_json
 from minikit.models.reply import Reply
 from typedefs import Block, Json, Request, Tool, text_of
 
@@ -12,11 +11,9 @@ from typedefs import Block, Json, Request, Tool, text_of
 STATELESS = {"store": False, "include": ["reasoning.encrypted_content"]}
 MIN_OUTPUT_TOKENS = 16
 
-headers = chat.headers
 
-
-def url(model: Model) -> str:
-    return f"{model.base_url or 'https://api.openai.com/v1'}/responses"
+def endpoint(model: Model, body: Json) -> tuple[str, Json]:
+    return f"{model.base_url or 'https://api.openai.com/v1'}/responses", model.bearer_headers
 
 
 def body(model: Model, request: Request, omit: Omissions, history: History) -> Json:
@@ -32,9 +29,8 @@ def body(model: Model, request: Request, omit: Omissions, history: History) -> J
         fields["instructions"] = request.system
     if tools := omit.offered_tools:
         fields["tools"] = history.tools(tools, _tool)
-    turns = history.turns(request.messages, omit)
     fields["input"] = []
-    for turn in turns:
+    for turn in history.turns(request.messages, omit):
         turn.translated = turn.translated or list(map(CachedJson, _items(turn)))
         fields["input"] += turn.translated
     return fields

@@ -1,7 +1,7 @@
 """A program that lists and downloads files on Hugging Face, and prints lines of JSON.
 
     hub.py list REPO FOLDER                      prints {"files": {path: [size, SHA-256]}}
-    hub.py get REPO PATH SIZE SHA256 TARGET      prints {"done": bytes} as it goes
+    hub.py get REPO PATH SIZE SHA256 TARGET      prints {"progress": [label, bytes, size]}
 
 Either may end with {"error": message, "unavailable": whether another model is worth trying}.
 It is a program because huggingface_hub blocks, and takes its settings from the environment.
@@ -12,13 +12,11 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, NoReturn
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, hf_hub_url
-from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
+from huggingface_hub import HfApi, RepoFile, constants, get_session, hf_hub_url
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 
 def report(**fields: object) -> None:
@@ -31,56 +29,49 @@ def fail(message: str, *, unavailable: bool) -> NoReturn:
 
 
 def list_files(repo: str, folder: str) -> None:
-    try:
-        entries = list(HfApi().list_repo_tree(repo, folder or None))
-    except HfHubHTTPError:
-        raise
-    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, KeyError, TypeError) as error:
-        cure = "Check the network, and HF_ENDPOINT if it is set."
-        fail(f"Cannot list {repo} on Hugging Face ({reason(error)}). {cure}", unavailable=True)
     files = {
         entry.path: [entry.size, entry.lfs.sha256 if entry.lfs else ""]
-        for entry in entries
+        for entry in HfApi().list_repo_tree(repo, folder or None)
         if isinstance(entry, RepoFile) and not {"", ".."} & set(entry.path.split("/"))
     }
     report(files=files)
 
 
-class ProgressLines(tqdm):
-    def __init__(self, initial: int = 0, **_: Any) -> None:
-        super().__init__(disable=True)  # type: ignore[no-untyped-call]
-        self.done = initial
-
-    def update(self, n: float | None = 1) -> None:
-        self.done += int(n or 0)
-        report(done=self.done)
-
-
-def download(repo: str, path: str, size: int, sha256: str, target: Path) -> None:
-    """Not by hf_hub_download, which starts afresh after an interruption and checks no hash."""
+def download(url: str, size: int, sha256: str, target: Path) -> None:
+    """hf_hub_download will not do, since it starts afresh when interrupted and checks no hash."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Named by its content, so that the start of one version never gets the end of another.
+    # It is named by its content, so that the start of one version never gets the end of another.
     part = target.with_name(f"{target.name}.{sha256[:12] or size}.part")
-    with part.open("a+b", buffering=0) as file:
-        try:
-            if (had := file.tell()) < size:
-                url, headers = hf_hub_url(repo, path), build_hf_headers()
-                http_get(url, file, resume_size=had, headers=headers, tqdm_class=ProgressLines)
-        except HfHubHTTPError:
-            raise
-        except httpx2.HTTPError as error:
-            message = f"The download of {target.name} stopped ({reason(error)})."
-            fail(f"{message} Run again to carry on.", unavailable=not file.tell())
-        os.fsync(file.fileno())
+    with part.open("a+b") as file:
+        while (had := file.tell()) < size:
+            try:
+                fetch_rest(url, file, f"Downloading {target.name}", size)
+                break
+            except httpx2.RequestError as error:
+                if file.tell() <= had:  # an attempt that got further earns another
+                    message = f"The download of {target.name} stopped ({reason(error)})."
+                    fail(f"{message} Run again to carry on.", unavailable=not file.tell())
         file.seek(0)
+        os.fsync(file.fileno())
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if part.stat().st_size != size or sha256 not in ("", digest):
         part.unlink()
-        fail(
-            f"{target.name} arrived damaged, and was deleted. Run again to retry.",
-            unavailable=False,
-        )
+        message = f"{target.name} arrived damaged, and was deleted. Run again to retry."
+        fail(message, unavailable=False)
     part.replace(target)
+
+
+def fetch_rest(url: str, file: IO[bytes], label: str, size: int) -> None:
+    headers = build_hf_headers() | ({"range": f"bytes={file.tell()}-"} if file.tell() else {})
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
+        if response.raise_for_status().status_code == 200:  # the server sends all of it
+            file.seek(0)
+            file.truncate()
+        for chunk in response.iter_bytes(constants.DOWNLOAD_CHUNK_SIZE):
+            file.write(chunk)
+            file.flush()
+            report(progress=[label, min(file.tell(), size), size])
 
 
 def reason(error: Exception) -> str:
@@ -92,13 +83,15 @@ def main(command: str, repo: str, path: str, *rest: str) -> None:
         if command == "list":
             list_files(repo, path)
         else:
-            download(repo, path, int(rest[0]), rest[1], Path(rest[2]))
-    except HfHubHTTPError as error:
-        status = error.response.status_code
-        cure = "Check the name; a gated or private model needs HF_TOKEN."
-        if status == 429 or status >= 500:
-            cure = "Try again later."
-        fail(f"Hugging Face did not give {repo} (HTTP {status}). {cure}", unavailable=True)
+            download(hf_hub_url(repo, path), int(rest[0]), rest[1], Path(rest[2]))
+    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, KeyError, TypeError) as error:
+        cause, cure = reason(error), "Check the network, and HF_ENDPOINT if it is set."
+        if response := getattr(error, "response", None):
+            cause = f"HTTP {response.status_code}"
+            cure = "Check the name; a gated or private model needs HF_TOKEN."
+            if response.status_code == 429 or response.is_server_error:
+                cure = "Try again later."
+        fail(f"Hugging Face did not give {repo} ({cause}). {cure}", unavailable=True)
 
 
 if __name__ == "__main__":

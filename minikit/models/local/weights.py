@@ -3,29 +3,28 @@
 import mmap
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from minikit.common.paths import home
-from typedefs import SetupError
+from minikit.models.model import Model
+from typedefs import ModelOptions, SetupError
 
-# Most wanted first: four bits lose little, and are half the size of eight.
+# Memory is taken for the whole window, and a processor is slow to read a longer prompt.
+USUAL_WINDOW = 16_384
+# The most wanted comes first. Four bits lose little, and are half the size of eight.
 QUANTISATIONS = ("q4_k_m", "q4_k", "q4_0", "q5_k", "q8_0", "")
 # The window is stated near the start of a file, though it may follow the vocabulary.
 HEADER_BYTES = 64_000_000
 _SEGMENT = r"\w[\w.-]*"
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """A repository on Hugging Face, and perhaps one of its files."""
 
     repo: str
     file: str = ""
-
-    @property
-    def name(self) -> str:
-        return f"local/{self.repo}/{self.file}".removesuffix("/")
 
     def folder(self, environ: Mapping[str, str]) -> Path:
         cache = environ.get("XDG_CACHE_HOME") or home(environ) / ".cache"
@@ -43,8 +42,14 @@ DEFAULT = Source("unsloth/Qwen3-4B-Instruct-2507-GGUF", "Qwen3-4B-Instruct-2507-
 FALLBACK = Source("HuggingFaceTB/SmolLM2-1.7B-Instruct")
 
 
-def is_local(name: str) -> bool:
-    return name == "local" or name.startswith("local/")
+def local_model(name: str, options: ModelOptions, environ: Mapping[str, str]) -> Model:
+    """Until its weights are on disk, its window is a guess."""
+    weights = find_weights(name, environ)
+    trained = _trained_window(weights) if weights else USUAL_WINDOW
+    window = options.context_window or min(trained, USUAL_WINDOW)
+    id = weights.stem if weights else name
+    free = replace(options, input_price=0, output_price=0)
+    return Model(name, "local", id, window, free, environ, tool_calling=False, weights=weights)
 
 
 def sources(name: str) -> list[Source]:
@@ -69,14 +74,14 @@ def find_weights(name: str, environ: Mapping[str, str]) -> Path | None:
 
 
 def best_file(names: Iterable[str]) -> str | None:
-    """Of a repository's files. Image encoders, and models in several parts, do not count."""
+    """Picks a repository's file. Image encoders, and models in several parts, do not count."""
     usable = [name for name in sorted(names) if name.endswith(".gguf")]
     usable = [name for name in usable if not re.search(r"mmproj|imatrix|-\d{5}-of-", name)]
     return next((name for kind in QUANTISATIONS for name in usable if kind in name.lower()), None)
 
 
-def trained_window(path: Path) -> int:
-    """Found by searching, since a parser takes seconds to get through the vocabulary."""
+def _trained_window(path: Path) -> int:
+    """It is found by searching, since a parser takes seconds to get through the vocabulary."""
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             key = re.compile(rb"\.context_length[\x04\x0a]\0\0\0(....)", re.DOTALL)  # 32 or 64 bits
