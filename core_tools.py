@@ -5,91 +5,60 @@ The agent calls `CoreTools` in process. Run as a program, this serves the same o
 """
 
 import asyncio
+import inspect
 import json
 import os
 import signal
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from minikit import __version__
 from minikit.common.boundary import UNBOUNDED, Boundary
 from minikit.common.text import valid_unicode
-from minikit.tools import context, planning, shell, web
-from minikit.tools.call import Call, Hidden, Memory, Workspace
-from minikit.tools.files import edit, read
-from minikit.tools.project import agents, definitions, skills, sources
-from minikit.tools.project.instructions import report
-from minikit.tools.schemas import (
-    AGENT_CALLBACK,
-    BASH_CALLBACK,
-    PLAN_CALLBACK,
-    QUESTION_CALLBACK,
-    Entry,
-)
-from minikit.tools.search import grep, listing
-from typedefs import HIDDEN_KEY, STATE_KEY, Json, Tool, ToolResult
+from minikit.prompts import prompt
+from minikit.tools import callbacks, context, schemas
+from minikit.tools.call import Call, Hidden, Project, ToolError
+from minikit.tools.project import definitions, instructions, sources
+from typedefs import HIDDEN_KEY, STATE_KEY, Json, Tool, ToolKind, ToolResult
 
-# Each tool's description is in minikit/prompts/tools.md. Task and Skill are not here,
-# because they depend on the project's files.
-TOOLS = (
-    Entry("Read", read.read, read.READ, "read", "file_path", read_only=True),
-    Entry("Write", edit.write, edit.WRITE, "edit", "file_path"),
-    Entry("Edit", edit.edit, edit.EDIT, "edit", "file_path"),
-    Entry("MultiEdit", edit.multi_edit, edit.MULTI_EDIT, "edit", "file_path"),
-    Entry("Glob", listing.glob, listing.GLOB, "search", "pattern", read_only=True),
-    Entry("Grep", grep.grep, grep.GREP, "search", "pattern", read_only=True),
-    Entry("LS", listing.ls, listing.LS, "read", "path", read_only=True),
-    Entry("Bash", shell.bash, shell.BASH, "execute", "command", callback=BASH_CALLBACK),
-    Entry(
-        "BashOutput",
-        shell.bash_output,
-        shell.BASH_OUTPUT,
-        "other",
-        "bash_id",
-        read_only=True,
-        callback=BASH_CALLBACK,
+
+class Entry(NamedTuple):
+    """A tool's function takes a Call and the arguments by name, and returns a text or a result."""
+
+    function: str  # as module:name under minikit.tools, so that it is imported only when called
+    kind: ToolKind
+    subject: str = ""
+    callback: str = ""
+    read_only: bool = False
+
+
+# Each tool's description is in minikit/prompts/tools.md, and its parameters in tools/schemas.py.
+TOOLS = {
+    "Read": Entry("files.read:read", "read", "file_path", read_only=True),
+    "Write": Entry("files.edit:write", "edit", "file_path"),
+    "Edit": Entry("files.edit:edit", "edit", "file_path"),
+    "MultiEdit": Entry("files.edit:multi_edit", "edit", "file_path"),
+    "Glob": Entry("search.listing:glob", "search", "pattern", read_only=True),
+    "Grep": Entry("search.grep:grep", "search", "pattern", read_only=True),
+    "LS": Entry("search.listing:ls", "read", "path", read_only=True),
+    "Bash": Entry("callbacks:bash", "execute", "command", callbacks.BASH),
+    "BashOutput": Entry(
+        "callbacks:bash_output", "other", "bash_id", callbacks.BASH, read_only=True
     ),
-    Entry(
-        "KillShell", shell.kill_shell, shell.KILL_SHELL, "other", "shell_id", callback=BASH_CALLBACK
-    ),
-    Entry("TodoWrite", planning.todo_write, planning.TODO_WRITE, "think", read_only=True),
-    Entry(
-        "ExitPlanMode",
-        planning.exit_plan,
-        planning.EXIT_PLAN,
-        "think",
-        read_only=True,
-        callback=PLAN_CALLBACK,
-    ),
-    Entry(
-        "AskUserQuestion",
-        planning.ask_user,
-        planning.ASK_USER,
-        "think",
-        read_only=True,
-        callback=QUESTION_CALLBACK,
-    ),
-    Entry(
-        "WebFetch",
-        web.web_fetch,
-        web.WEB_FETCH,
-        "fetch",
-        "url",
-        read_only=True,
-        callback=AGENT_CALLBACK,
-    ),
-    Entry(
-        "WebSearch",
-        web.web_search,
-        web.WEB_SEARCH,
-        "search",
-        "query",
-        read_only=True,
-        callback=AGENT_CALLBACK,
-    ),
-)
+    "KillShell": Entry("callbacks:kill_shell", "other", "shell_id", callbacks.BASH),
+    "TodoWrite": Entry("context:todo_write", "think", read_only=True),
+    "ExitPlanMode": Entry("callbacks:exit_plan", "think", "", callbacks.PLAN, read_only=True),
+    "AskUserQuestion": Entry("callbacks:ask_user", "think", "", callbacks.QUESTION, read_only=True),
+    "WebFetch": Entry("web:web_fetch", "fetch", "url", callbacks.AGENT, read_only=True),
+    "WebSearch": Entry("web:web_search", "search", "query", callbacks.AGENT, read_only=True),
+    "Task": Entry("project.agents:task", "other", "description", callbacks.AGENT, read_only=True),
+    "Skill": Entry("project.skills:use", "other", "skill", read_only=True),
+}
 
 # A window no larger than this gets only these tools, with only these optional parameters.
 COMPACT_WINDOW = 16_384
@@ -101,6 +70,7 @@ HOOKS = {
     "hook://PostToolUse/": context.post_tool_use,
 }
 HOOKED_TOOLS = {"hook://PostToolUse/": "#Read,Write,Edit,MultiEdit"}  # other calls cost nothing
+PREVIEWS = {f"preview://{name}/": name for name in TOOLS if TOOLS[name].kind == "edit"}
 SETUP_REPORT = "setup://report"
 SYSTEM_PROMPT = "system-prompt://main"
 PLAN_MODE = "plan-mode://set/"
@@ -113,16 +83,11 @@ PLAN_MODE = "plan-mode://set/"
 COMMAND_LIST = "command://list"
 COMMAND_EXPAND = "command://expand/"
 ATTACHMENT = "attachment://"
-PREVIEWS = {
-    f"preview://{entry.name}/": replace(entry, function=entry.function.preview)
-    for entry in TOOLS
-    if isinstance(entry.function, edit.EditTool)
-}
 
 
 def outlines() -> list[Tool]:
     """Enough of each tool to show a stored call to it, with no server started."""
-    return [Tool(entry.name, "", {}, kind=entry.kind, subject=entry.subject) for entry in TOOLS]
+    return [Tool(name, "", {}, kind=row.kind, subject=row.subject) for name, row in TOOLS.items()]
 
 
 class CoreTools:
@@ -137,26 +102,19 @@ class CoreTools:
         boundary: Boundary = UNBOUNDED,
     ) -> None:
         compact = window is not None and window <= COMPACT_WINDOW
-        self._workspace = Workspace(cwd.resolve(), environ, finish, compact, boundary)
-        self._to_thread = boundary.to_thread
-        self._table: dict[str, Entry] = {}
-        self._table_lock = asyncio.Lock()
+        self._project = Project(cwd.resolve(), environ, finish, compact, boundary)
+        self._offered: dict[str, Tool] = {}
+        self._offer_lock = asyncio.Lock()
         self._own_state: Json = {}  # for a client that does not keep the state for us
 
     async def list_tools(self) -> list[Tool]:
-        entries = (await self._tools()).values()
-        if self._workspace.compact:
-            return [entry.describe_briefly(COMPACT_TOOLS[entry.name]) for entry in entries]
-        return [entry.describe() for entry in entries]
+        tools = list((await self._tools()).values())
+        return [_in_brief(tool) for tool in tools] if self._project.compact else tools
 
     async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
-        tools = await self._tools()
-        if name not in tools:
-            known = ", ".join(tools)
-            return ToolResult.error(valid_unicode(f"Unknown tool {name}. The tools are: {known}."))
         call = self._call(meta)
-        result = await tools[name].run(call, arguments)
-        return replace(result, state=self._changes(call))
+        result = await self._run(call, name, arguments)
+        return replace(result, state=_changes(call))
 
     async def list_resources(self) -> list[str]:
         return [
@@ -175,59 +133,103 @@ class CoreTools:
         if uri == SYSTEM_PROMPT:
             return [context.system_prompt(call)]
         if uri in (f"{PLAN_MODE}true", f"{PLAN_MODE}false"):
-            self._workspace.plan_mode = uri.endswith("true")
+            self._project.plan_mode = uri.endswith("true")
             return []
-        if uri == COMMAND_LIST:
-            return [json.dumps(await self._to_thread(skills.listed, call))]
-        if uri == SETUP_REPORT:
-            return [json.dumps(await self._to_thread(report, call))]
-        for prefix, preview in PREVIEWS.items():
+        for prefix, name in PREVIEWS.items():
             if uri.startswith(prefix):
-                result = await preview.run(call, json.loads(unquote(uri.removeprefix(prefix))))
-                return [] if result.is_error else [result.text]
-        await self._tools()  # so that the prompt hook can name the files that were skipped
-        output = await self._to_thread(_answer, call, uri)
-        if output is None:
-            return []
-        if changes := self._changes(call):
+                call.is_preview = True
+                result = await self._run(call, name, json.loads(unquote(uri.removeprefix(prefix))))
+                return [] if result.is_error else [result.diff]
+        if uri.startswith("hook://"):
+            await self._tools()  # so that the hook can name the files that were skipped
+        output = await self._project.boundary.to_thread(_answer, call, uri)
+        if changes := _changes(call):
             output[STATE_KEY] = changes
-        return [json.dumps(output)]
+        return [] if output is None else [json.dumps(output)]
 
-    async def _tools(self) -> dict[str, Entry]:
-        """Made once: providers cache by prefix, so a description must not change in a session."""
-        async with self._table_lock:
-            if not self._table:
-                self._table = await self._to_thread(_table, self._call({}))
-        return self._table
+    async def _tools(self) -> dict[str, Tool]:
+        """They are described once, since providers cache by prefix."""
+        async with self._offer_lock:
+            if not self._offered:
+                self._offered = await self._project.boundary.to_thread(_describe, self._call({}))
+        return self._offered
 
     def _call(self, meta: Json) -> Call:
-        hidden = Hidden(meta.get(HIDDEN_KEY) or ())
-        if STATE_KEY in meta:
-            return Call(self._workspace, Memory(meta[STATE_KEY] or {}), hidden)
-        return Call(self._workspace, Memory({}, changes=self._own_state), hidden)
+        # Writes go to the chain's first map, so the client's state is never changed.
+        memory = ChainMap({}, meta[STATE_KEY] or {}) if STATE_KEY in meta else self._own_state
+        return Call(self._project, memory, Hidden(meta.get(HIDDEN_KEY) or ()))
 
-    def _changes(self, call: Call) -> Json:
-        return {} if call.memory.changes is self._own_state else call.memory.changes
+    async def _run(self, call: Call, name: str, arguments: Json) -> ToolResult:
+        tools = await self._tools()
+        try:
+            if name not in tools:
+                raise ToolError(f"Unknown tool {name}. The tools are: {', '.join(tools)}.")
+            arguments = schemas.check(arguments, tools[name].input_schema)
+            function = await asyncio.to_thread(
+                resolve_name, f"minikit.tools.{TOOLS[name].function}"
+            )
+            if inspect.iscoroutinefunction(function):
+                reply = await function(call, **arguments)
+            else:
+                reply = await self._project.boundary.to_thread(function, call, **arguments)
+            return reply if isinstance(reply, ToolResult) else ToolResult.of(valid_unicode(reply))
+        except ToolError as error:
+            problem = str(error)
+        except OSError as error:
+            problem = f"{name} failed: {error.strerror or error}"
+            problem += f": {error.filename}" if error.filename else "."
+        except Exception as error:  # a fault in one tool must not end the conversation
+            problem = f"{name} failed: {type(error).__name__}: {error}"
+        finally:
+            call.abandoned = True
+        return ToolResult.error(valid_unicode(problem))
 
 
-def _table(call: Call) -> dict[str, Entry]:
+def _changes(call: Call) -> Json:
+    """What the client must merge into the state that it keeps."""
+    if not isinstance(call.memory, ChainMap):
+        return {}
+    written, stored = call.memory.maps
+    return {key: value for key, value in written.items() if value != stored.get(key)}
+
+
+def _describe(call: Call) -> dict[str, Tool]:
     sources.name_unused(call)
-    details = {"timeout": shell.timeout_ms(call.workspace.environ)}
-    entries = [
-        *(replace(entry, details=details) for entry in TOOLS),
-        agents.entry(definitions.agents(call)),
-        *skills.entries(definitions.commands(call) | definitions.skills(call)),
-    ]
-    if call.workspace.compact:
-        entries = [entry for entry in entries if entry.name in COMPACT_TOOLS]
-    return {entry.name: entry for entry in entries}
+    agents, skills = definitions.agents(call), definitions.for_the_model(call)
+    call.project.listed = {"agents": agents, "skills": skills}
+    menus = {"Task": definitions.about_agents(agents), "Skill": definitions.about_skills(skills)}
+    parameters = schemas.PARAMETERS | {"Task": schemas.task_parameters(list(menus["Task"]))}
+    timeout = callbacks.timeout_ms(call.project.environ)
+    tools = {}
+    for name in COMPACT_TOOLS if call.project.compact else TOOLS:
+        entry, menu = TOOLS[name], definitions.menu(menus.get(name, {}))
+        description = prompt(f"tools/{name}", menu=menu, timeout=timeout)
+        kinds = (entry.callback,) if entry.callback else ()
+        tools[name] = Tool(
+            name, description, parameters[name], entry.read_only, kinds, entry.kind, entry.subject
+        )
+    return {name: tool for name, tool in tools.items() if skills or name != "Skill"}
 
 
-def _answer(call: Call, uri: str) -> Json | None:
-    """The resources that take an input in their address, and may change the state."""
+def _in_brief(tool: Tool) -> Tool:
+    """The tool for a small window. A call may still give the parameters that this leaves out."""
+    schema = tool.input_schema
+    kept = (*schema["required"], *COMPACT_TOOLS[tool.name])
+    brief = {**schema, "properties": {name: schema["properties"][name] for name in kept}}
+    return replace(tool, description=prompt(f"compact/{tool.name}"), input_schema=brief)
+
+
+def _answer(call: Call, uri: str) -> Any:
+    """The value of a resource that works on files, or None for no content."""
     for prefix, hook in HOOKS.items():
         if uri.startswith(prefix):
             return hook(call, json.loads(unquote(uri.removeprefix(prefix))))
+    if uri == SETUP_REPORT:
+        return instructions.report(call)
+    from minikit.tools.project import skills
+
+    if uri == COMMAND_LIST:
+        return skills.listed(call)
     if uri.startswith(COMMAND_EXPAND):
         return skills.expand(call, unquote(uri.removeprefix(COMMAND_EXPAND)))
     if uri.startswith(ATTACHMENT):

@@ -5,10 +5,9 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
-SAMPLE_BYTES = 65_536
 SAMPLE_LINES = 500
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
@@ -23,8 +22,7 @@ _MARKS = {
 _LEGACY = ["cp1252", "cp1251", "koi8_r", "cp1253", "cp932", "euc_jp", "gb18030", "big5", "cp949"]
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(NamedTuple):
     codec: str = "utf-8"
     mark: bytes = b""
     is_guess: bool = False  # it gives back the bytes that were read, but may be wrong for new ones
@@ -71,13 +69,6 @@ def marked_encoding(data: bytes) -> Encoding | None:
     return next((Encoding(_MARKS[mark], mark) for mark in marks), None)
 
 
-def marked_text(file: io.BufferedReader) -> io.TextIOWrapper:
-    """A file as ripgrep reads it: as UTF-8, unless it has a byte-order mark."""
-    encoding = marked_encoding(file.peek(4)) or Encoding()
-    file.seek(len(encoding.mark))
-    return io.TextIOWrapper(file, encoding.codec, errors="replace", newline="\n")
-
-
 def _named(codec: str, data: bytes) -> Encoding:
     """Raises LookupError if there is no such encoding."""
     "".encode(codec)  # unlike `lookup`, this refuses codecs that are not for text, such as hex
@@ -112,13 +103,6 @@ def _candidates(data: bytes) -> Iterator[Encoding]:
         for match in from_bytes(sample, cp_isolation=_LEGACY):
             yield Encoding(match.encoding, is_guess=True)
     yield Encoding("cp1252", is_guess=True)
-
-
-def whole_lines(sample: bytes) -> bytes:
-    """A sample of SAMPLE_BYTES without its last line, which may end in half a character."""
-    if len(sample) < SAMPLE_BYTES:
-        return sample
-    return sample[: sample.rfind(b"\n") + 1] or sample
 
 
 def line_separator(text: str) -> str:

@@ -1,16 +1,7 @@
 """What a tool works with: the project, one conversation's memory, and the paths it may see.
 
-The memory travels in `_meta["mini-agent/state"]`. For requests without that key, the server keeps
-one memory of its own. Besides the entries in files/seen.py, it holds:
-
-    todos, todos_age      the list, and the prompts since it was last written or shown
-    instructions          fingerprints of the instruction files given
-    instruction_problems  the warnings given about those
-    warnings              the other warnings given about project files
-    git                   a fingerprint of the last Git reminder
-    plan_mode             whether the model was last told that it is on
-    began                 the date, and whether the folder was a repository, so that the system
-                          prompt never changes
+The memory travels in `_meta["mini-agent/state"]`. Its entries are described in the modules that
+write them: context.py, files/seen.py and project/instructions.py.
 """
 
 import os
@@ -18,19 +9,15 @@ import re
 import sys
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from minikit.common.boundary import UNBOUNDED, Boundary
 from minikit.common.paths import home
 from minikit.common.patterns import patterns_of
 from typedefs import Json
-
-if TYPE_CHECKING:
-    from minikit.tools.project.instructions import RuleFile
 
 MAX_CALL_SECONDS = 60
 
@@ -56,7 +43,7 @@ class Hidden:
         return covers(str(path)) or covers(real)
 
     def covers_file(self, path: str) -> bool:
-        """For the many results of a search: this does not touch the disk."""
+        """This does not touch the disk, so it suits the many results of a search."""
         return self._patterns.matches(path) or self._covers_folder(os.path.dirname(path))
 
     def _covers_folder(self, folder: str) -> bool:
@@ -72,41 +59,56 @@ class ToolError(Exception):
     """A failure for the model to read. The message says what to do instead."""
 
 
-@dataclass
-class Workspace:
+@dataclass(eq=False, repr=False)
+class Project:
     """What all of one server's conversations share."""
 
     cwd: Path
     environ: Mapping[str, str]
     finish: bool = False  # whether only the host's Finish tool ends the run
-    compact: bool = False  # for a small window: few tools, and few words
+    compact: bool = False  # whether the window is small, and so gets few tools and few words
     boundary: Boundary = UNBOUNDED  # all work on files is done behind it
     plan_mode: bool = False
-    # For the user, about files that were skipped. The next prompt hook takes them.
+    # The definitions that Task and Skill listed, under "agents" and "skills".
+    listed: dict[str, Any] = field(default_factory=dict)
+    # The next hook takes these to the user. They name files that were skipped.
     warnings: list[str] = field(default_factory=list)
-    # The rules that wait for a matching file, as of the last prompt. None until they are read.
-    scoped_rules: list["RuleFile"] | None = None
-    # (conversation, file) for the instructions that a file tool has brought in since the last
-    # prompt. Calls that run side by side do not see each other's state.
-    just_given: set[tuple[str, str]] = field(default_factory=set)
+    # Calls that run side by side do not see each other's memory, so this has the conversation and
+    # the file for the instructions that a file tool has brought in since the last prompt.
+    just_given: set[tuple[str, Path]] = field(default_factory=set)
     # What the latest new conversation's system prompt said, until a hook can store it.
     beginning: Json | None = None
-    # Held from the check that a file is unchanged until its new bytes are in place.
+    # It is held from the check that a file is unchanged until its new bytes are in place.
     edit_lock: threading.Lock = field(default_factory=threading.Lock)
     # Recent file contents by fingerprint, oldest first. They serve only to make diffs.
-    snapshots: OrderedDict[str, bytes] = field(default_factory=OrderedDict)
+    snapshots: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """One request to the server."""
+
+    project: Project
+    memory: MutableMapping[str, Any]  # an entry is removed by setting it to None
+    hidden: Hidden = field(default_factory=Hidden)
+    is_preview: bool = False  # whether an edit is only to give its diff
+    abandoned: bool = False  # the event loop sets it, since a thread cannot be cancelled
+    started: float = field(default_factory=time.monotonic)
+    ignored: dict[Path, str] = field(default_factory=dict)  # set-up files passed over, and why
 
     @property
-    def home(self) -> Path:
-        return home(self.environ)
+    def cwd(self) -> Path:
+        return self.project.cwd
 
     def resolve(self, name: str) -> Path:
         """The real path, with links followed, of a name that the model gave."""
         require_valid_path(name)
         if name == "~" or name.startswith("~/"):
-            name = f"{self.home}{name[1:]}"
+            name = f"{home(self.project.environ)}{name[1:]}"
         path = os.path.realpath(self.cwd / name)
-        unescaped = re.sub(r"\\x([0-9a-f]{2})", _unescape, path)
+        unescaped = re.sub(
+            r"\\x([0-9a-f]{2})", lambda byte: os.fsdecode(bytes.fromhex(byte[1])), path
+        )
         # An escaped spelling must not reach what a permission check of the name would not see:
         # neither the far side of a link, nor a file whose name can be spelt plainly.
         if (
@@ -122,6 +124,30 @@ class Workspace:
     def show(self, path: Path) -> str:
         """How to spell a path for the model: relative inside the project."""
         return printable(str(path.relative_to(self.cwd) if path.is_relative_to(self.cwd) else path))
+
+    def remembered(self, prefix: str) -> dict[str, Any]:
+        """The memory's entries whose keys start with `prefix`, under the rest of their keys."""
+        return {
+            key.removeprefix(prefix): self.memory[key]
+            for key in list(self.memory)
+            if key.startswith(prefix) and self.memory[key] is not None
+        }
+
+    def require_visible(self, path: Path) -> None:
+        """Call this before any look at the path, so that no answer says whether it exists."""
+        if self.hidden.covers(path):
+            raise ToolError("A permission rule hides that path.")
+
+    def checkpoint(self) -> None:
+        """Long work calls this often, so that it ends when nobody is waiting for it."""
+        if self.abandoned or time.monotonic() - self.started > MAX_CALL_SECONDS:
+            raise ToolError(f"Stopped after {MAX_CALL_SECONDS} seconds. Ask for less at a time.")
+
+    def checked(self, items: Iterable[T]) -> Iterator[T]:
+        """The items, with a checkpoint before each."""
+        for item in items:
+            self.checkpoint()
+            yield item
 
 
 def require_valid_path(name: str) -> None:
@@ -141,54 +167,3 @@ def require_valid_path(name: str) -> None:
 def printable(name: str) -> str:
     r"""A file name on one line of valid Unicode. Other bytes become \xNN, which `resolve` takes."""
     return re.sub("[\x01-\x1f\udc80-\udcff]", lambda odd: f"\\x{ord(odd[0]) & 0xFF:02x}", name)
-
-
-def _unescape(escape: re.Match[str]) -> str:
-    return os.fsdecode(bytes.fromhex(escape[1]))
-
-
-@dataclass
-class Memory:
-    """One conversation's state. `stored` is never changed; in `changes`, None removes an entry."""
-
-    stored: Mapping[str, Any]
-    changes: Json = field(default_factory=dict)
-
-    def get(self, key: str) -> Any:
-        return self.changes.get(key, self.stored.get(key))
-
-    def set(self, key: str, value: object) -> None:
-        if value != self.get(key):
-            self.changes[key] = value
-
-    def keys_with(self, prefix: str) -> list[str]:
-        entries = {**self.stored, **self.changes}
-        return [key for key in entries if key.startswith(prefix) and entries[key] is not None]
-
-
-@dataclass
-class Call:
-    """One request to the server."""
-
-    workspace: Workspace
-    memory: Memory
-    hidden: Hidden = field(default_factory=Hidden)
-    abandoned: bool = False  # set from the event loop, since a thread cannot be cancelled
-    started: float = field(default_factory=time.monotonic)
-    ignored: dict[Path, str] = field(default_factory=dict)  # set-up files passed over, and why
-
-    def require_visible(self, path: Path) -> None:
-        """Comes before any look at the path, so that the answer does not say whether it exists."""
-        if self.hidden.covers(path):
-            raise ToolError("A permission rule hides that path.")
-
-    def checkpoint(self) -> None:
-        """Long work calls this often, so that it ends when nobody is waiting for it."""
-        if self.abandoned or time.monotonic() - self.started > MAX_CALL_SECONDS:
-            raise ToolError(f"Stopped after {MAX_CALL_SECONDS} seconds. Ask for less at a time.")
-
-    def checked(self, items: Iterable[T]) -> Iterator[T]:
-        """The items, with a checkpoint before each."""
-        for item in items:
-            self.checkpoint()
-            yield item

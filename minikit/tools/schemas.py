@@ -1,18 +1,12 @@
-"""A row of the table of tools: its schema, its check, how it is run, and the forms of replies."""
+"""The parameters of each tool, and the check of a call's arguments against them."""
 
-import inspect
 import json
 import re
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
-from minikit.common.images import ImageError
-from minikit.common.text import escape_reminder_end, valid_unicode
-from minikit.prompts import prompt
-from minikit.tools.call import Call, ToolError
-from typedefs import Json, Tool, ToolKind, ToolResult
+from minikit.tools.call import ToolError
+from typedefs import Json
 
 STRING: Json = {"type": "string"}
 NONEMPTY: Json = {"type": "string", "minLength": 1}
@@ -21,11 +15,8 @@ NATURAL: Json = {"type": "integer", "minimum": 0}
 POSITIVE: Json = {"type": "integer", "minimum": 1}
 STRINGS: Json = {"type": "array", "items": STRING}
 
+MAX_ENUM = 200  # providers refuse long ones
 _TYPES = {"string": str, "integer": int, "boolean": bool, "array": list, "object": dict}
-BASH_CALLBACK = "bash_callback"
-AGENT_CALLBACK = "agent_callback"
-PLAN_CALLBACK = "plan_callback"
-QUESTION_CALLBACK = "question_callback"
 
 
 def parameters(required: Json, optional: Json | None = None) -> Json:
@@ -35,6 +26,72 @@ def parameters(required: Json, optional: Json | None = None) -> Json:
 
 def one_of(*words: str) -> Json:
     return {"type": "string", "enum": list(words)}
+
+
+_TEXTS = {"old_string": STRING, "new_string": STRING}
+_EDITS = {"type": "array", "minItems": 1, "items": parameters(_TEXTS, {"replace_all": BOOLEAN})}
+_TODO = parameters(
+    {"content": NONEMPTY, "status": one_of("pending", "in_progress", "completed")},
+    {"activeForm": STRING},
+)
+_OPTION = parameters({"label": NONEMPTY}, {"description": STRING})
+_QUESTION = parameters(
+    {"question": NONEMPTY, "options": {"type": "array", "minItems": 1, "items": _OPTION}},
+    {"header": STRING, "multiSelect": BOOLEAN},
+)
+# Task is not here, since it lists the project's agents.
+PARAMETERS = {
+    "Read": parameters(
+        {"file_path": NONEMPTY},
+        {"offset": NATURAL, "limit": POSITIVE, "pages": STRING, "encoding": STRING},
+    ),
+    "Write": parameters({"file_path": NONEMPTY, "content": STRING}, {"encoding": STRING}),
+    "Edit": parameters(
+        {"file_path": NONEMPTY, **_TEXTS}, {"replace_all": BOOLEAN, "encoding": STRING}
+    ),
+    "MultiEdit": parameters({"file_path": NONEMPTY, "edits": _EDITS}, {"encoding": STRING}),
+    "Glob": parameters({"pattern": NONEMPTY}, {"path": STRING}),
+    "Grep": parameters(
+        {"pattern": NONEMPTY},
+        {
+            **dict.fromkeys(("path", "glob", "type"), STRING),
+            "output_mode": one_of("files_with_matches", "content", "count"),
+            **dict.fromkeys(("-A", "-B", "-C", "context", "head_limit", "offset"), NATURAL),
+            **dict.fromkeys(("-i", "-n", "-o", "multiline"), BOOLEAN),
+        },
+    ),
+    "LS": parameters({}, {"path": STRING, "ignore": STRINGS}),
+    "Bash": parameters(
+        {"command": NONEMPTY},
+        {
+            "timeout": POSITIVE,
+            "description": STRING,
+            "run_in_background": BOOLEAN,
+            "dangerouslyDisableSandbox": BOOLEAN,
+        },
+    ),
+    "BashOutput": parameters({"bash_id": NONEMPTY}, {"wait": NATURAL}),
+    "KillShell": parameters({"shell_id": NONEMPTY}),
+    "TodoWrite": parameters({"todos": {"type": "array", "items": _TODO}}),
+    "ExitPlanMode": parameters({"plan": NONEMPTY}),
+    "AskUserQuestion": parameters(
+        {"questions": {"type": "array", "minItems": 1, "maxItems": 4, "items": _QUESTION}}
+    ),
+    "WebFetch": parameters({"url": NONEMPTY, "prompt": NONEMPTY}, {"offset": NATURAL}),
+    "WebSearch": parameters(
+        {"query": NONEMPTY}, {"allowed_domains": STRINGS, "blocked_domains": STRINGS}
+    ),
+    "Skill": parameters({"skill": NONEMPTY}, {"args": STRING}),
+}
+
+
+def task_parameters(kinds: list[str]) -> Json:
+    kind = one_of(*kinds) if len(kinds) <= MAX_ENUM else NONEMPTY
+    # Only aliases are offered, so that the model cannot send the conversation to another provider.
+    model = one_of("haiku", "sonnet", "opus")
+    return parameters(
+        {"description": STRING, "prompt": NONEMPTY}, {"subagent_type": kind, "model": model}
+    )
 
 
 def check(arguments: Json, schema: Json) -> Json:
@@ -57,17 +114,17 @@ def _check_object(value: Json, schema: Json, prefix: str, problems: list[str]) -
             checked[name] = _check_value(item, properties[name], prefix + name, problems)
     for name in schema["required"]:
         if name not in checked:
-            expected = _expected(properties[name])
+            expected = _unmet(None, properties[name])
             problems.append(f"Missing parameter `{prefix}{name}`: expected {expected}.")
     return checked
 
 
 def _check_value(given: Any, schema: Json, name: str, problems: list[str]) -> Any:
     value = _forgive(given, schema["type"])
-    if not _fits(value, schema):
+    if expected := _unmet(value, schema):
         shown = json.dumps(given, ensure_ascii=False)
         shown = shown if len(shown) <= 80 else f"{shown[:80]}..."
-        problems.append(f"Wrong parameter `{name}`: expected {_expected(schema)}, got {shown}.")
+        problems.append(f"Wrong parameter `{name}`: expected {expected}, got {shown}.")
     elif isinstance(value, dict):
         return _check_object(value, schema, f"{name}.", problems)
     elif isinstance(value, list):
@@ -93,110 +150,20 @@ def _forgive(value: Any, kind: str) -> Any:
     return value
 
 
-def _fits(value: Any, schema: Json) -> bool:
-    # Not isinstance, to which True is an integer.
-    if type(value) is not _TYPES[schema["type"]]:
-        return False
-    if "enum" in schema:
-        return value in schema["enum"]
-    if "maxItems" in schema and len(cast(list[Any], value)) > schema["maxItems"]:
-        return False
-    if "minimum" in schema:
-        return bool(value >= schema["minimum"])
-    return bool(value) or not _must_be_filled(schema)
-
-
-def _must_be_filled(schema: Json) -> bool:
-    return "minLength" in schema or "minItems" in schema
-
-
-def _expected(schema: Json) -> str:
+def _unmet(value: Any, schema: Json) -> str | None:
+    """What the schema asks for, in words, if the value is not that."""
     kind = schema["type"]
+    is_of_kind = type(value) is _TYPES[kind]  # to isinstance, True is an integer
     if "enum" in schema:
-        return "one of " + ", ".join(schema["enum"])
+        return None if value in schema["enum"] else "one of " + ", ".join(schema["enum"])
     if "minimum" in schema:
-        return f"an integer of at least {schema['minimum']}"
+        least = schema["minimum"]
+        return None if is_of_kind and value >= least else f"an integer of at least {least}"
     if "maxItems" in schema:
-        return f"an array of {schema['minItems']} to {schema['maxItems']} items"
-    if _must_be_filled(schema):
-        return f"a non-empty {kind}"
-    return f"an {kind}" if kind[0] in "aeiou" else f"a {kind}"
-
-
-@dataclass(frozen=True)
-class Entry:
-    """`function` takes a Call and the arguments by name. Unless it is async, it gets a thread."""
-
-    name: str
-    function: Callable[..., str | ToolResult | Awaitable[str]]
-    schema: Json
-    kind: ToolKind
-    subject: str = ""
-    read_only: bool = False
-    callback: str | None = None
-    menu: str = ""  # the agents or skills, for a description that lists them
-    details: Json = field(default_factory=dict)  # other values in its description
-
-    def describe(self) -> Tool:
-        callbacks = (self.callback,) if self.callback else ()
-        description = prompt(f"tools/{self.name}", menu=self.menu, **self.details)
-        return Tool(
-            self.name, description, self.schema, self.read_only, callbacks, self.kind, self.subject
-        )
-
-    def describe_briefly(self, optional: tuple[str, ...]) -> Tool:
-        """With only these of its optional parameters. A call may still give the others."""
-        kept = (*self.schema["required"], *optional)
-        schema = {**self.schema, "properties": {n: self.schema["properties"][n] for n in kept}}
-        description = prompt(f"compact/{self.name}")
-        return replace(self.describe(), description=description, input_schema=schema)
-
-    async def run(self, call: Call, arguments: Json) -> ToolResult:
-        try:
-            reply = await self._invoke(call, check(arguments, self.schema))
-            return ToolResult.of(valid_unicode(reply)) if isinstance(reply, str) else reply
-        except (ToolError, ImageError) as error:
-            problem = str(error)
-        except OSError as error:
-            problem = f"{self.name} failed: {error.strerror or error}"
-            problem += f": {error.filename}" if error.filename else "."
-        except Exception as error:  # a fault in one tool must not end the conversation
-            problem = f"{self.name} failed: {type(error).__name__}: {error}"
-        finally:
-            call.abandoned = True
-        return ToolResult.error(valid_unicode(problem))
-
-    async def _invoke(self, call: Call, arguments: Json) -> str | ToolResult:
-        if inspect.iscoroutinefunction(self.function):
-            return cast(str, await self.function(call, **arguments))
-        result = await call.workspace.boundary.to_thread(self.function, call, **arguments)
-        return cast(str | ToolResult, result)
-
-
-def callback(kind: str, **fields: object) -> str:
-    return json.dumps({"kind": kind, **fields}, ensure_ascii=False)
-
-
-def agent_callback(
-    subagent_type: str,
-    description: str,
-    tools: list[str] | None,
-    system_content: list[str],
-    user_content: list[str | Json],
-    **more: object,
-) -> str:
-    return callback(
-        AGENT_CALLBACK,
-        subagent_type=subagent_type,
-        callback_description=description,
-        tools=tools,
-        system_content=system_content,
-        user_content=user_content,
-        **more,
-    )
-
-
-def reminder(name: str, /, **values: object) -> str:
-    """Its first line is a title, which the user is shown too."""
-    text = escape_reminder_end(prompt(f"reminders/{name}", **values))
-    return f"<system-reminder>\n{text}\n</system-reminder>"
+        least, most = schema["minItems"], schema["maxItems"]
+        fits = is_of_kind and least <= len(value) <= most
+        return None if fits else f"an array of {least} to {most} items"
+    if "minLength" in schema or "minItems" in schema:
+        return None if is_of_kind and value else f"a non-empty {kind}"
+    article = "an" if kind[0] in "aeiou" else "a"
+    return None if is_of_kind else f"{article} {kind}"

@@ -1,7 +1,5 @@
 """Serves a `typedefs.Server` to any MCP client over stdio, through the official SDK."""
 
-import re
-from dataclasses import replace
 from typing import Any
 
 from mcp import MCPError, types
@@ -9,7 +7,7 @@ from mcp.server.lowlevel import Server as SdkServer
 from mcp.server.stdio import stdio_server
 
 from minikit import __version__
-from minikit.tools.schemas import QUESTION_CALLBACK
+from minikit.tools.callbacks import QUESTION
 from typedefs import (
     ASKS_KEY,
     CALLBACKS_KEY,
@@ -25,18 +23,22 @@ from typedefs import (
 )
 
 HOST_NAME = "mini-agent"
-LAST_HOST_WITHOUT_QUESTIONS = (0, 1, 0)
+_REFUSAL = (
+    "{name} cannot work in this client, so nothing was done. Use the client's own tool. "
+    "{name} hands its work back as a callback, and this client has not said that it follows "
+    f'callbacks, with _meta["{CALLBACKS_KEY}"].'
+)
 
 
 async def serve(server: Server, name: str) -> None:
     async def list_tools(context: Any, params: Any) -> types.ListToolsResult:
-        tools = [tool for tool in await server.list_tools() if _is_listed(tool, context)]
-        return types.ListToolsResult(tools=[_tool(_as_offered(tool, context)) for tool in tools])
+        tools = await server.list_tools()
+        return types.ListToolsResult(tools=[_tool(tool, context) for tool in tools])
 
     async def call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         tools = {tool.name: tool for tool in await server.list_tools()}
         if params.name in tools and not _can_use(tools[params.name], context):
-            result = ToolResult.error(_refusal(params.name))
+            result = ToolResult.error(_REFUSAL.format(name=params.name))
         else:
             meta = dict(params.meta or {})
             result = await server.call_tool(params.name, params.arguments or {}, meta)
@@ -90,53 +92,27 @@ def _can_use(tool: Tool, context: Any) -> bool:
         if isinstance(kinds, list):
             return all(kind in kinds for kind in tool.callbacks)
         # `true` is older than questions, so it cannot be a promise to follow them.
-        return kinds is True and QUESTION_CALLBACK not in tool.callbacks
+        return kinds is True and QUESTION not in tool.callbacks
     # Our host need not say so. It lists tools with no `_meta`, and a proxy may hide its name.
     client = context.session.client_params
-    is_our_host = client is not None and client.client_info.name == HOST_NAME
-    if QUESTION_CALLBACK in tool.callbacks:
-        return is_our_host and _release(client.client_info.version) > LAST_HOST_WITHOUT_QUESTIONS
-    return STATE_KEY in meta or is_our_host
+    return STATE_KEY in meta or (client is not None and client.client_info.name == HOST_NAME)
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d{1,9}", version)[:3])
-
-
-def _is_listed(tool: Tool, context: Any) -> bool:
-    """A host that does not know of questions would offer the tool, and give its model the JSON."""
-    return QUESTION_CALLBACK not in tool.callbacks or _can_use(tool, context)
-
-
-def _as_offered(tool: Tool, context: Any) -> Tool:
-    """A sub-agent may write. Task is read-only just for a host that checks each of its calls."""
-    if tool.name == "Task" and not _can_use(tool, context):
-        return replace(tool, read_only=False)
-    return tool
-
-
-def _refusal(name: str) -> str:
-    return (
-        f"{name} cannot work in this client, so nothing was done. Use the client's own tool. "
-        f"{name} hands its work back as a callback, and this client has not said that it follows "
-        f'callbacks, with _meta["{CALLBACKS_KEY}"].'
-    )
-
-
-def _tool(tool: Tool) -> types.Tool:
+def _tool(tool: Tool, context: Any) -> types.Tool:
+    # A sub-agent may write, so Task is read-only just for a host that checks each of its calls.
+    read_only = tool.read_only and (tool.name != "Task" or _can_use(tool, context))
+    meta = {
+        CALLBACKS_KEY: list(tool.callbacks),
+        KIND_KEY: tool.kind,
+        SUBJECT_KEY: tool.subject,
+        ASKS_KEY: tool.asks,
+    }
     return types.Tool(
         name=tool.name,
         description=tool.description,
         input_schema=tool.input_schema,
-        annotations=types.ToolAnnotations(read_only_hint=tool.read_only),
-        _meta=_filled(
-            {
-                CALLBACKS_KEY: list(tool.callbacks),
-                KIND_KEY: tool.kind,
-                SUBJECT_KEY: tool.subject,
-                ASKS_KEY: tool.asks,
-            }
-        ),
+        annotations=types.ToolAnnotations(read_only_hint=read_only),
+        _meta=_filled(meta),
     )
 
 

@@ -216,6 +216,8 @@ print(*sys.modules)
     output = subprocess.check_output([sys.executable, "-c", script], cwd=project, text=True)
     slow = {"mcp", "pydantic", "httpx2", "wcmatch", "regex", "bs4", "ddgs", "PIL", "difflib"}
     assert (slow | {"yaml"}) & set(output.split()) == set()
+    late = ("files.read", "files.edit", "search", "web", "project.skills", "project.agents")
+    assert {f"minikit.tools.{name}" for name in late} & set(output.split()) == set()
 
 
 def test_the_program_gives_help_and_its_version():

@@ -1,11 +1,11 @@
-"""AskUserQuestion, and who is offered it."""
+"""AskUserQuestion, and who can use it."""
 
 from types import SimpleNamespace
 
 import pytest
 
 from minikit.tools import stdio
-from typedefs import CALLBACKS_KEY, STATE_KEY
+from typedefs import CALLBACKS_KEY
 
 QUESTION = {
     "question": "Which?",
@@ -31,21 +31,19 @@ def test_there_are_one_to_four(local, count):
 
 
 @pytest.mark.parametrize(
-    ("name", "version", "meta", "listed"),
+    ("name", "meta", "works"),
     [
-        ("mini-agent", "0.1.0", {STATE_KEY: {}}, False),
-        ("mini-agent", "0.2.0.dev1", None, True),
-        ("mini-agent", "unknown", None, False),
-        ("other", "9", None, False),
-        ("other", "9", {CALLBACKS_KEY: True}, False),
-        ("other", "9", {CALLBACKS_KEY: ["bash_callback"]}, False),
-        ("other", "9", {CALLBACKS_KEY: ["question_callback"]}, True),
+        ("mini-agent", None, True),
+        ("other", None, False),
+        ("other", {CALLBACKS_KEY: True}, False),
+        ("other", {CALLBACKS_KEY: ["bash_callback"]}, False),
+        ("other", {CALLBACKS_KEY: ["question_callback"]}, True),
     ],
 )
-def test_it_is_listed_only_for_a_client_that_can_ask(local, name, version, meta, listed):
-    client = SimpleNamespace(client_info=SimpleNamespace(name=name, version=version))
+def test_it_works_only_for_a_client_that_can_ask(local, name, meta, works):
+    client = SimpleNamespace(client_info=SimpleNamespace(name=name))
     context = SimpleNamespace(meta=meta, session=SimpleNamespace(client_params=client))
-    assert stdio._is_listed(local.offered()["AskUserQuestion"], context) == listed
+    assert stdio._can_use(local.offered()["AskUserQuestion"], context) == works
 
 
 def test_bash_output_passes_on_how_long_to_wait(tools):

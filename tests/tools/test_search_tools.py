@@ -264,8 +264,9 @@ def test_glob_finds_what_its_pattern_names_or_says_why_not(searcher):
     assert glob(searcher, "dist/**/*.js") == ["dist/a/b.js"]
     for pattern in ("app/[lang]/*.tsx", "**/[lang]/*", "inside/**/*.tsx"):
         assert glob(searcher, pattern) == ["app/[lang]/p.tsx"]
-    assert "outside is a link" in searcher.ok("Glob", pattern="outside/*.js")
-    assert "such as dist/a/b.js" in searcher.ok("Glob", pattern="**/*.js")
+    nothing = "No files match. Ignored folders and links are skipped unless given as `path`."
+    for pattern in ("outside/*.js", "**/*.js"):
+        assert searcher.ok("Glob", pattern=pattern) == nothing
     searcher.hide("dist")
     for pattern in ("dist/**/*.js", "**/*.js"):
-        assert searcher.ok("Glob", pattern=pattern) == "No files match."
+        assert searcher.ok("Glob", pattern=pattern) == nothing

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from minikit.common import diffs
 from minikit.tools import web
-from minikit.tools.call import Call, Memory, ToolError, Workspace
+from minikit.tools.call import Call, Project, ToolError
 from minikit.tools.files import edit, read
 from minikit.tools.search import grep, listing
 
@@ -33,7 +33,7 @@ class StoppedCall(Call):
 
 @pytest.fixture
 def stopped(project):
-    return StoppedCall(Workspace(project, {"PATH": ""}), Memory({}))
+    return StoppedCall(Project(project, {"PATH": ""}), {})
 
 
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n"], ids=repr)

@@ -9,8 +9,8 @@ import pytest
 from tools_site import Site
 
 from minikit.common.addresses import is_public
-from minikit.tools import pages, web
-from minikit.tools.call import Call, Memory, ToolError, Workspace
+from minikit.tools import web
+from minikit.tools.call import Call, Project, ToolError
 
 
 def fetch(tools, url, **options):
@@ -162,15 +162,15 @@ def test_a_download_goes_to_the_address_that_was_checked_on_each_hop(portal, sit
     site.page("/end", '<a href="next">On</a>')
     start = site.redirect("/start", "/end").replace("127.0.0.1", "site.invalid")
     answers += ["127.0.0.1"] * 2
-    call = Call(Workspace(Path(), {}), Memory({}))
-    page = portal.call(pages.fetch, call, start, 30, resolver)
+    call = Call(Project(Path(), {}), {})
+    page = portal.call(web.fetch, call, start, 30, resolver)
     assert page.text == f"[On](http://site.invalid:{site.server_port}/next)"
     assert site.host == f"site.invalid:{site.server_port}"
 
     site.requests.clear()
     answers.append("127.0.0.1")
     with pytest.raises(ToolError, match="moved"):
-        portal.call(pages.fetch, call, start, 30, resolver)
+        portal.call(web.fetch, call, start, 30, resolver)
     assert [path for path, _ in site.requests] == ["/start"]
 
 

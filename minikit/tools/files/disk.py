@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from minikit.tools.call import ToolError
+from minikit.tools.call import Call, ToolError
 
 # Larger files can be read in parts, but are never held in memory whole.
 MAX_FILE_BYTES = 50_000_000
@@ -38,6 +38,20 @@ def read_whole(path: Path, limit: int = MAX_FILE_BYTES) -> bytes | None:
         if os.fstat(file.fileno()).st_size > limit:
             return None
         return file.read()
+
+
+def not_found(call: Call, path: Path) -> ToolError:
+    from difflib import get_close_matches
+
+    message = f"{call.show(path)} does not exist."
+    siblings = os.listdir(path.parent) if path.parent.is_dir() else []
+    names = call.checked(siblings)
+    for close in get_close_matches(path.name, names, n=len(siblings) or 1, cutoff=0.75):
+        if not call.hidden.covers(path.parent / close):
+            return ToolError(f"{message} Did you mean {call.show(path.parent / close)}?")
+    # Shown a long path, a small model makes up others like it.
+    start = "the project folder" if call.project.compact else call.cwd
+    return ToolError(f"{message} Relative paths start at {start}.")
 
 
 def create(path: Path, data: bytes) -> None:
@@ -70,7 +84,7 @@ def replace(path: Path, old: bytes, new: bytes) -> None:
 
 @contextmanager
 def _unchanged(path: Path, old: bytes | None) -> Iterator[None]:
-    """The last look before a write. Other agents take the same lock for theirs."""
+    """This is the last check before a write. Other agents take the same lock for theirs."""
     busy = ToolError(f"Somebody else is changing {path}, so nothing was written. Read it again.")
     try:
         with open(path, "xb") if old is None else open_regular(path) as file:

@@ -4,206 +4,154 @@ import ast
 import json
 import os
 import re
+import tomllib
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
 
+from minikit.common import diffs
 from minikit.common.encoding import Encoding, line_separator, with_lf
 from minikit.common.text import valid_unicode
 from minikit.tools.call import Call, ToolError
-from minikit.tools.files import disk, notebooks, seen
+from minikit.tools.files import disk, documents, seen
 from minikit.tools.files.matching import ENDINGS_KEPT, substitute
-from minikit.tools.files.read import decode_as, not_found
-from minikit.tools.schemas import BOOLEAN, NONEMPTY, STRING, parameters
+from minikit.tools.files.read import decode_as
 from typedefs import Json, ToolResult, text_block
 
 MAX_SHOWN_LINES = 40
 MAX_SHOWN_CHARS = 300  # of each line
-
-_STRINGS = {"old_string": STRING, "new_string": STRING}
-_EDITS = {"type": "array", "minItems": 1, "items": parameters(_STRINGS, {"replace_all": BOOLEAN})}
-
-WRITE = parameters({"file_path": NONEMPTY, "content": STRING}, {"encoding": STRING})
-EDIT = parameters({"file_path": NONEMPTY, **_STRINGS}, {"replace_all": BOOLEAN, "encoding": STRING})
-MULTI_EDIT = parameters({"file_path": NONEMPTY, "edits": _EDITS}, {"encoding": STRING})
-MAX_CHARS = 1_000_000
+MAX_PARSED_CHARS = 1_000_000
 MAX_YAML_CHARS = 200_000  # its parser is far slower than the others
-MAX_FAULT_CHARS = 300
+LANGUAGES = {
+    ".py": "Python",
+    ".pyi": "Python",
+    ".json": "JSON",
+    ".ipynb": "JSON",
+    ".toml": "TOML",
+    ".yaml": "YAML",
+    ".yml": "YAML",
+}
 
 
-@dataclass(frozen=True)
-class Change:
-    """An edit that has passed its checks and is not yet made."""
+class _File:
+    """A file that the model may change. `old` has its bytes, or None if it is new."""
 
-    path: Path
-    old: bytes | None  # None for a new file
-    new: bytes
-    codec: str  # the encoding that the model named, if any
-    diff: str
-    report: str  # for the model
-    is_known: bool = True  # False if the model has not read the file, so may not Write over it
+    def __init__(self, call: Call, name: str, codec: str, may_be_unread: bool = False) -> None:
+        self.call = call
+        self.path = call.resolve(name)
+        self.shown = call.show(self.path)
+        exists = os.path.lexists(self.path)
+        self.is_unread = exists and not seen.recall(call, "read", self.path)
+        self.old = self._current(may_be_unread) if exists else None
+        self.codec = codec or (seen.recall(call, "encoding", self.path) if exists else "")
+        decoded = decode_as(self.old or b"", self.codec)
+        self.is_binary = decoded is None
+        self.text, self.encoding = decoded or ("", Encoding())
+
+    def _current(self, may_be_unread: bool) -> bytes:
+        data = disk.read_whole(self.path)
+        if data is None:
+            raise ToolError(f"{self.shown} is {disk.OVER_THE_LIMIT}. Use Bash.")
+        if self.is_unread and may_be_unread:
+            self.call.require_visible(self.path)  # the result, or a hint, would show its lines
+        elif self.is_unread:
+            raise ToolError(
+                f"{self.shown} exists and has not been read. Read it first, to see what it holds."
+            )
+        elif seen.recall(self.call, "read", self.path) != seen.fingerprint(data):
+            raise ToolError(f"{self.shown} has changed since you read it. Read it again first.")
+        return data
+
+    def save(self, text: str, report: str) -> ToolResult:
+        """A preview does all but the write, so the diff that a user approves is the edit made."""
+        _require_no_guess(self.text, text, self.encoding)
+        new = self.encoding.encode(text)
+        if len(new) > disk.MAX_FILE_BYTES:
+            raise ToolError(f"{self.shown} is {disk.OVER_THE_LIMIT}. Use Bash.")
+        before, after = with_lf(self.text), with_lf(text)
+        diff = valid_unicode(diffs.between(before, after))
+        if self.old is not None and new != self.old:
+            disk.require_writable(self.path)
+            report += _syntax_warning(self.path.suffix, before, after)
+        if self.is_unread:
+            report += f"\nYou had not read it. The change, with the lines around it:\n{_cut(diff)}"
+        if not self.call.is_preview:
+            self._write(new)
+        return ToolResult([text_block(report)], diff=diff)
+
+    def _write(self, new: bytes) -> None:
+        self.call.checkpoint()
+        if self.old is None:
+            disk.create(self.path, new)
+        elif new != self.old:
+            disk.replace(self.path, self.old, new)
+        if not self.is_unread:  # an edit does not entitle the model to Write over the rest
+            seen.remember(self.call, self.path, new, self.codec)
 
 
-@dataclass(frozen=True)
-class EditTool:
-    """A call and its preview share `plan`, so the diff that a user approves is the edit made."""
-
-    plan: Callable[..., Change]
-
-    def __call__(self, call: Call, **arguments: object) -> ToolResult:
-        with call.workspace.edit_lock:
-            change = self.plan(call, **arguments)
-            call.checkpoint()
-            if change.old is None:
-                disk.create(change.path, change.new)
-            elif change.new != change.old:
-                disk.replace(change.path, change.old, change.new)
-            if change.is_known:
-                seen.remember(call, change.path, change.new, change.codec)
-        return ToolResult([text_block(change.report)], diff=change.diff)
-
-    def preview(self, call: Call, **arguments: object) -> str:
-        return self.plan(call, **arguments).diff
-
-
-@EditTool
-def write(call: Call, file_path: str, content: str, encoding: str = "") -> Change:
+def write(call: Call, file_path: str, content: str, encoding: str = "") -> ToolResult:
     if file_path.endswith("/"):
         raise ToolError(f"{file_path} names a folder. Give the path of a file.")
-    path = call.workspace.resolve(file_path)
-    shown = call.workspace.show(path)
-    old = _current(call, path)
-    codec = encoding or ("" if old is None else seen.chosen_codec(call, path))
-    text, taken = decode_as(old or b"", codec) or ("", Encoding())
-    if "\ufffd" in content and valid_unicode(text) != text:
-        raise ToolError(
-            "The file has bytes that are not valid text, which Read shows as \ufffd. "
-            "Writing that back would destroy them. Use Edit on the text around them."
-        )
-    _require_encodable(content, taken)
-    if taken.mark:
-        content = content.removeprefix("\ufeff")
-    if old and content != text and with_lf(content) == with_lf(text):
-        return Change(path, old, old, codec, "", f"{shown} is unchanged. {ENDINGS_KEPT}")
-    if "\r" not in content:
-        content = content.replace("\n", _usual_ending(text))
-    _require_no_guess(text, content, taken)
-    new = _encoded(call, path, old, content, taken)
-    report = f"{'Created' if old is None else 'Overwrote'} {shown}."
-    if old is not None:
-        report += _syntax_warning(path, text, content)
-    return Change(path, old, new, codec, _diff(text, content), report)
+    with call.project.edit_lock:
+        file = _File(call, file_path, encoding)
+        if "\ufffd" in content and valid_unicode(file.text) != file.text:
+            raise ToolError(
+                "The file has bytes that are not valid text, which Read shows as \ufffd. "
+                "Writing that back would destroy them. Use Edit on the text around them."
+            )
+        _require_encodable(content, file.encoding)
+        if file.encoding.mark:
+            content = content.removeprefix("\ufeff")
+        if content != file.text and with_lf(content) == with_lf(file.text):
+            return file.save(file.text, f"{file.shown} is unchanged. {ENDINGS_KEPT}")
+        if "\r" not in content:
+            content = content.replace("\n", _usual_ending(file.text))
+        return file.save(content, f"{'Created' if file.old is None else 'Overwrote'} {file.shown}.")
 
 
-@EditTool
-def edit(
-    call: Call,
-    file_path: str,
-    old_string: str,
-    new_string: str,
-    replace_all: bool = False,
-    encoding: str = "",
-) -> Change:
-    change = {"old_string": old_string, "new_string": new_string, "replace_all": replace_all}
-    return multi_edit.plan(call, file_path, [change], encoding)
+def edit(call: Call, file_path: str, encoding: str = "", **change: object) -> ToolResult:
+    return multi_edit(call, file_path, [change], encoding)
 
 
-@EditTool
-def multi_edit(call: Call, file_path: str, edits: list[Json], encoding: str = "") -> Change:
-    path = call.workspace.resolve(file_path)
-    shown = call.workspace.show(path)
+def multi_edit(call: Call, file_path: str, edits: list[Json], encoding: str = "") -> ToolResult:
     # Text that occurs once names its place, so the file need not have been read.
-    old = _current(call, path, may_be_unread=not any(each.get("replace_all") for each in edits))
-    is_known = old is None or seen.was_read(call, path)
-    codec = encoding or ("" if old is None else seen.chosen_codec(call, path))
-    if old is None and edits[0]["old_string"]:
-        raise ToolError(f"{not_found(call, path)} To make a new file, use Write.")
-    decoded = decode_as(old or b"", codec)
-    if decoded is None:
-        raise ToolError(f"{shown} is a binary file, so it cannot be edited as text.")
-    text, taken = decoded
-    edited, places = text, []
-    for number, change in enumerate(edits, 1):
-        try:
-            edited, place = _apply(call, path, edited, taken, **change)
-        except ToolError as error:
-            if len(edits) == 1:
-                raise
-            failed = f"Edit {number} of {len(edits)} failed, so none was made."
-            raise ToolError(f"{failed} {error}") from error
-        places.append(place)
-    _require_no_guess(text, edited, taken)
-    new = _encoded(call, path, old, edited, taken)
-    report = f"Created {shown}." if old is None else f"Edited {shown} {', '.join(places)}."
-    diff = _diff(text, edited)
-    if old is not None:
-        report += _syntax_warning(path, text, edited)
-    if not is_known:
-        report += f"\nYou had not read it. The change, with the lines around it:\n{_excerpt(diff)}"
-    return Change(path, old, new, codec, diff, report, is_known)
-
-
-def _excerpt(diff: str) -> str:
-    lines = diff.split("\n")
-    more = ["[The rest is left out.]"] if len(lines) > MAX_SHOWN_LINES else []
-    return "\n".join([line[:MAX_SHOWN_CHARS] for line in lines[:MAX_SHOWN_LINES]] + more)
+    may_be_unread = not any(change.get("replace_all") for change in edits)
+    with call.project.edit_lock:
+        file = _File(call, file_path, encoding, may_be_unread)
+        if file.old is None and edits[0]["old_string"]:
+            raise ToolError(f"{disk.not_found(call, file.path)} To make a new file, use Write.")
+        if file.is_binary:
+            raise ToolError(f"{file.shown} is a binary file, so it cannot be edited as text.")
+        text, places = file.text, []
+        for number, change in enumerate(edits, 1):
+            try:
+                text, place = _apply(file, text, **change)
+            except ToolError as error:
+                if len(edits) == 1:
+                    raise
+                failed = f"Edit {number} of {len(edits)} failed, so none was made."
+                raise ToolError(f"{failed} {error}") from error
+            places.append(place)
+        if file.old is None:
+            return file.save(text, f"Created {file.shown}.")
+        return file.save(text, f"Edited {file.shown} {', '.join(places)}.")
 
 
 def _apply(
-    call: Call,
-    path: Path,
-    text: str,
-    encoding: Encoding,
-    old_string: str,
-    new_string: str,
-    replace_all: bool = False,
+    file: _File, text: str, old_string: str, new_string: str, replace_all: bool = False
 ) -> tuple[str, str]:
-    _require_encodable(new_string, encoding)
-    if old_string and path.suffix == ".ipynb":
-        in_cells = notebooks.edit_cells(call, text, old_string, new_string, replace_all)
-        if in_cells:
-            return in_cells
+    _require_encodable(new_string, file.encoding)
     if old_string:
-        return substitute(call, text, old_string, new_string, replace_all)
+        replace = documents.edit_cells if file.path.suffix == ".ipynb" else substitute
+        return replace(file.call, text, old_string, new_string, replace_all)
     if text:
         raise ToolError("old_string is empty. Give the text to replace, or use Write.")
     return new_string, "at line 1"
 
 
-def _current(call: Call, path: Path, may_be_unread: bool = False) -> bytes | None:
-    """The bytes that the model may change, or None for a new file."""
-    if not os.path.lexists(path):
-        return None
-    data = disk.read_whole(path)
-    if data is None:
-        raise _too_large(call, path)
-    if may_be_unread and not seen.was_read(call, path):
-        call.require_visible(path)  # the result, or a hint, would show its lines
-    else:
-        seen.require_current(call, path, data)
-    return data
-
-
-def _encoded(call: Call, path: Path, old: bytes | None, text: str, encoding: Encoding) -> bytes:
-    """The file's new bytes, if it can take them."""
-    new = encoding.encode(text)
-    if len(new) > disk.MAX_FILE_BYTES:
-        raise _too_large(call, path)
-    if old is not None and new != old:
-        disk.require_writable(path)
-    return new
-
-
-def _diff(before: str, after: str) -> str:
-    from minikit.common import diffs
-
-    return valid_unicode(diffs.between(with_lf(before), with_lf(after)))
-
-
-def _too_large(call: Call, path: Path) -> ToolError:
-    return ToolError(f"{call.workspace.show(path)} is {disk.OVER_THE_LIMIT}. Use Bash.")
+def _cut(diff: str) -> str:
+    lines = diff.split("\n")
+    more = ["[The rest is left out.]"] if len(lines) > MAX_SHOWN_LINES else []
+    return "\n".join([line[:MAX_SHOWN_CHARS] for line in lines[:MAX_SHOWN_LINES]] + more)
 
 
 def _require_encodable(text: str, encoding: Encoding) -> None:
@@ -233,51 +181,43 @@ def _usual_ending(text: str) -> str:
     return "\r\n" if text.count("\r\n") * 2 > text.count("\n") else line_separator(text)
 
 
-# Nothing in the file is run to find out whether an edit has left it unparsable.
-def _syntax_warning(path: Path, before: str, after: str) -> str:
+def _syntax_warning(suffix: str, before: str, after: str) -> str:
     """A file that did not parse before may be a template or a dialect, so it gets no warning."""
-    if path.suffix.lower() not in _LANGUAGES:
-        return ""
-    language, find_fault = _LANGUAGES[path.suffix.lower()]
-    if max(len(before), len(after)) > (MAX_YAML_CHARS if language == "YAML" else MAX_CHARS):
+    language = LANGUAGES.get(suffix.lower())
+    limit = MAX_YAML_CHARS if language == "YAML" else MAX_PARSED_CHARS
+    if language is None or max(len(before), len(after)) > limit:
         return ""
     try:
-        fault = find_fault(with_lf(after))
-        if not fault or find_fault(with_lf(before)):
+        fault = _fault(language, after)
+        if not fault or _fault(language, before):
             return ""
-    except (RecursionError, MemoryError, ValueError):  # too deep to tell, or not valid Unicode
+    except (RecursionError, MemoryError, ValueError):  # it is too deep, or not valid Unicode
         return ""
-    return f"\nWarning: the file no longer parses as {language}: {fault[:MAX_FAULT_CHARS]}"
+    return f"\nWarning: the file no longer parses as {language}: {fault[:MAX_SHOWN_CHARS]}"
 
 
-def _python(text: str) -> str:
+def _fault(language: str, text: str) -> str:
+    """Why the text does not parse, if it does not. Nothing in it is run."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # or an odd escape is printed on the screen
-            ast.parse(text)
+        if language == "Python":
+            with warnings.catch_warnings(action="ignore"):  # an odd escape would be printed
+                ast.parse(text)
+        elif language == "JSON":
+            json.loads(text)
+        elif language == "TOML":
+            tomllib.loads(text)
+        else:
+            return _yaml_fault(text)
     except SyntaxError as error:
         return f"{error.msg} (at line {error.lineno})" if error.lineno else error.msg
-    return ""
-
-
-def _json(text: str) -> str:
-    try:
-        json.loads(text)
     except json.JSONDecodeError as error:
         return f"{error.msg} (at line {error.lineno}, column {error.colno})"
-    return ""
-
-
-def _toml(text: str) -> str:
-    import tomllib
-
-    try:
-        tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         return str(error).replace("end of document", f"line {len(text.splitlines())}, the end")
     return ""
 
 
-def _yaml(text: str) -> str:
+def _yaml_fault(text: str) -> str:
     import yaml
 
     try:
@@ -286,18 +226,6 @@ def _yaml(text: str) -> str:
     except yaml.MarkedYAMLError as error:
         where = f" (at line {error.problem_mark.line + 1})" if error.problem_mark else ""
         return f"{error.problem}{where}"
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        return f"{error.reason} (at line {line})"
+    except yaml.YAMLError as error:
+        return str(error)
     return ""
-
-
-_LANGUAGES: dict[str, tuple[str, Callable[[str], str]]] = {
-    ".py": ("Python", _python),
-    ".pyi": ("Python", _python),
-    ".json": ("JSON", _json),
-    ".ipynb": ("JSON", _json),
-    ".toml": ("TOML", _toml),
-    ".yaml": ("YAML", _yaml),
-    ".yml": ("YAML", _yaml),
-}

@@ -4,6 +4,8 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
+from difflib import SequenceMatcher, get_close_matches
+from functools import partial
 from itertools import islice
 
 from minikit.common.encoding import line_separator, with_lf
@@ -22,32 +24,6 @@ ENDINGS_KEPT = (
 )
 
 
-class _Search:
-    """The places where `old` is in a text.
-
-    `re` holds up every thread while it runs, and in repetitive text a long pattern runs long. So
-    it looks for a short prefix, and the whole is tried at each find, with a checkpoint between.
-    """
-
-    def __init__(self, call: Call, text: str, old: str, loose: bool) -> None:
-        self.text = text
-        self.loose = loose
-        self._call = call
-        pieces = _expressions(old, line_separator(text), loose)
-        self._prefix = re.compile("".join(pieces[:_PREFIX_CHARS]))
-        self._whole = re.compile("".join(pieces))
-
-    def matches(self, position: int = 0) -> Iterator[re.Match[str]]:
-        while found := self._prefix.search(self.text, position):
-            self._call.checkpoint()
-            if match := self._whole.match(self.text, found.start()):
-                yield match
-            position = match.end() if match else found.start() + 1
-
-    def first(self, position: int = 0) -> re.Match[str] | None:
-        return next(self.matches(position), None)
-
-
 def substitute(call: Call, text: str, old: str, new: str, replace_all: bool) -> tuple[str, str]:
     """The text after one edit, and a few words on what was done."""
     if old != new and old.replace("\r\n", "\n") == new.replace("\r\n", "\n"):
@@ -56,37 +32,52 @@ def substitute(call: Call, text: str, old: str, new: str, replace_all: bool) -> 
     if old == new:
         raise ToolError("old_string and new_string are the same, so there is nothing to change.")
 
-    search = _Search(call, text, old, loose=False)
-    first = search.first()
-    if first is None:
-        search = _Search(call, text, old, loose=True)
-        first = search.first()
+    matches = partial(_matches, call, text, old)
+    loose = not any(matches(loose=False))
+    first = next(matches(loose), None)
     if first is None:
         raise ToolError(f"old_string was not found.{_hint(call, with_lf(text), old)}")
     # Searching from the next character also catches a second match that overlaps the first.
-    if (search.loose or not replace_all) and search.first(first.start() + 1):
-        raise _ambiguous(search)
+    if (loose or not replace_all) and any(matches(loose, first.start() + 1)):
+        raise _ambiguous(matches(loose), loose)
 
-    edited, count = _replace(search, old, new)
-    line = text.count(line_separator(text), 0, first.start()) + 1
-    report = f"at line {line}" if count == 1 else f"in {count} places"
-    if search.loose:
+    edited, count = _replace(text, matches(loose), old, new)
+    report = f"at line {_line_of(first)}" if count == 1 else f"in {count} places"
+    if loose:
         report += " (old_string matched only by ignoring the style of quotes and spaces)"
     return edited, report
 
 
 def occurs(call: Call, text: str, old: str) -> bool:
     """Whether `substitute` would find it."""
-    return _Search(call, text, old.replace("\r\n", "\n"), loose=True).first() is not None
+    return any(_matches(call, text, old.replace("\r\n", "\n"), loose=True))
 
 
-def _replace(search: _Search, old: str, new: str) -> tuple[str, int]:
+def _matches(
+    call: Call, text: str, old: str, loose: bool, position: int = 0
+) -> Iterator[re.Match[str]]:
+    # `re` holds up every thread while it runs, and in repetitive text a long pattern runs long. So
+    # it looks for a short prefix, and the whole is tried at each find, with a checkpoint between.
+    pieces = _expressions(old, line_separator(text), loose)
+    prefix, whole = re.compile("".join(pieces[:_PREFIX_CHARS])), re.compile("".join(pieces))
+    while found := prefix.search(text, position):
+        call.checkpoint()
+        if match := whole.match(text, found.start()):
+            yield match
+        position = match.end() if match else found.start() + 1
+
+
+def _line_of(match: re.Match[str]) -> int:
+    return match.string.count(line_separator(match.string), 0, match.start()) + 1
+
+
+def _replace(text: str, matches: Iterator[re.Match[str]], old: str, new: str) -> tuple[str, int]:
     """The text with every match replaced, and how many there were."""
-    text, edited = search.text, io.StringIO(newline="")
+    edited = io.StringIO(newline="")
     separator = ending = line_separator(text)
     position = count = 0
     line_end = -1
-    for match in search.matches():
+    for match in matches:
         if "\n" in new and match.start() > line_end:  # once a line, however many matches it has
             line_end = text.find("\n", match.start())
             line_end = len(text) if line_end < 0 else line_end
@@ -123,8 +114,6 @@ def _respell(found: str, old: str, new: str, ending: str) -> str:
     """`new` with the file's line endings. Lines that it only repeats keep their own bytes."""
     if found == old.replace("\n", ending):
         return new.replace("\n", ending)
-    from difflib import SequenceMatcher
-
     actual = _split(found, "\r" if ending == "\r" else "\n")
     before, after = _split(old, "\n"), _split(new, "\n")
     lines: list[str] = []
@@ -145,13 +134,11 @@ def _split(text: str, separator: str) -> list[str]:
     return [line for line in re.split(f"(?<={separator})", text) if line]
 
 
-def _ambiguous(search: _Search) -> ToolError:
-    separator = line_separator(search.text)
-    starts = [match.start() for match in islice(search.matches(), 10)]
-    lines = ", ".join(str(search.text.count(separator, 0, start) + 1) for start in starts)
-    count = max(sum(1 for _ in search.matches()), 2)
-    where = f"{count} places (starting at line {lines})"
-    if search.loose:
+def _ambiguous(matches: Iterator[re.Match[str]], loose: bool) -> ToolError:
+    lines = [str(_line_of(match)) for match in islice(matches, 10)]
+    count = max(len(lines) + sum(1 for _ in matches), 2)
+    where = f"{count} places (starting at line {', '.join(lines)})"
+    if loose:
         return ToolError(
             f"old_string was not found. With other styles of quotes or spaces it is in {where}. "
             "Copy the exact characters, or add neighbouring lines."
@@ -196,8 +183,6 @@ def _closest(call: Call, lines: list[str], wanted: list[str]) -> int | None:
         return votes.most_common(1)[0][0]
     if not offsets:
         return None
-    from difflib import get_close_matches
-
     longest = max(offsets, key=len)
     # Likeness is slow to measure, so it is measured on a bounded part of a large file.
     candidates = [line[:200] for line in squeezed[:10_000]]

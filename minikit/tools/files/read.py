@@ -3,32 +3,19 @@
 import io
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 from minikit.common import images
-from minikit.common.encoding import (
-    SAMPLE_BYTES,
-    Encoding,
-    decode,
-    line_separator,
-    marked_encoding,
-    whole_lines,
-)
+from minikit.common.encoding import Encoding, decode, line_separator, unicode_encoding
 from minikit.tools.call import Call, ToolError
-from minikit.tools.files import disk, notebooks, seen
-from minikit.tools.schemas import NATURAL, NONEMPTY, POSITIVE, STRING, parameters
+from minikit.tools.files import disk, documents, seen
 from typedefs import ToolResult
 
 DEFAULT_LINES = 2_000
 MAX_LINE_CHARS = 2_000
 MAX_OUTPUT_CHARS = 80_000
 SHORT_FILE_BYTES = 2_000
-
-READ = parameters(
-    {"file_path": NONEMPTY},
-    {"offset": NATURAL, "limit": POSITIVE, "pages": STRING, "encoding": STRING},
-)
+BLOCK_BYTES = 65_536
 
 
 def read(
@@ -39,51 +26,49 @@ def read(
     pages: str = "",
     encoding: str = "",
 ) -> ToolResult:
-    path = call.workspace.resolve(file_path)
+    path = call.resolve(file_path)
     call.require_visible(path)
     if path.is_dir():
-        tool = "ls, in Bash" if call.workspace.compact else "LS"
-        raise ToolError(f"{call.workspace.show(path)} is a folder. List it with {tool}.")
+        tool = "ls, in Bash" if call.project.compact else "LS"
+        raise ToolError(f"{call.show(path)} is a folder. List it with {tool}.")
     if not os.path.lexists(path):
-        raise not_found(call, path)
+        raise disk.not_found(call, path)
     data = disk.read_whole(path)
-    if data is not None and images.is_image(data):
-        result = ToolResult(images.blocks(data))
-    elif not encoding and _is_pdf(path):
-        result = ToolResult.of(_pdf_text(call, data, pages))
-    elif not encoding and data and (notebook := notebooks.view(path, data)):
-        cut = (_cut(line, 0) for line in notebook.lines)
-        result = ToolResult(notebook.blocks(_page(cut, max(offset, 1), limit, numbered=False)))
-    else:
-        with disk.open_regular(path) if data is None else io.BytesIO(data) as file:
-            decoded = decode_as(_sample(file) if data is None else data, encoding)
-            if decoded is None:
-                shown = call.workspace.show(path)
-                raise ToolError(f"{shown} is a binary file. Inspect or convert it with Bash.")
-            text, taken = decoded
-            lines = _lines(call, file, taken, line_separator(text))
-            # A small model copies line numbers into what it writes, and makes up offsets.
-            compact = call.workspace.compact
-            is_short = compact and data is not None and len(data) <= SHORT_FILE_BYTES
-            page = _page(lines, 1 if is_short else max(offset, 1), limit, numbered=not compact)
-        if taken.codec != "utf-8":
-            page += f"\n[Read as {taken.codec}, which edits keep. If that is wrong, set encoding.]"
-        result = ToolResult.of(page)
+    may_be_notebook = path.suffix == ".ipynb" and not encoding
+    offset = max(offset, 1)
+    with disk.open_regular(path) if data is None else io.BytesIO(data) as file:
+        head = file.read(BLOCK_BYTES)
+        if data and images.is_image(data):
+            try:
+                result = ToolResult(images.blocks(data))
+            except images.ImageError as error:
+                raise ToolError(str(error)) from error
+        elif head.startswith(b"%PDF-") and not encoding:
+            if data is None:
+                raise ToolError(f"The PDF is {disk.OVER_THE_LIMIT}. Use pdftotext or qpdf in Bash.")
+            result = ToolResult.of(documents.pdf_text(call, data, pages))
+        elif may_be_notebook and data and (notebook := documents.notebook(data)):
+            lines = (_cut(line, 0) for line in notebook.lines)
+            result = ToolResult(notebook.blocks(_page(lines, offset, limit, numbered=False)))
+        elif decoded := decode_as(_whole_lines(head) if data is None else data, encoding):
+            result = ToolResult.of(_text_page(call, file, *decoded, offset, limit))
+        else:
+            raise ToolError(f"{call.show(path)} is a binary file. Inspect or convert it with Bash.")
     seen.remember(call, path, data, encoding)
     return result
 
 
-def _is_pdf(path: Path) -> bool:
-    with disk.open_regular(path) as file:
-        return file.read(5) == b"%PDF-"
-
-
-def _pdf_text(call: Call, data: bytes | None, pages: str) -> str:
-    if data is None:
-        raise ToolError(f"The PDF is {disk.OVER_THE_LIMIT}. Use Bash, with pdftotext or qpdf.")
-    from minikit.tools.files import pdf
-
-    return pdf.text_of(call, data, pages)
+def _text_page(
+    call: Call, file: BinaryIO, sample: str, encoding: Encoding, offset: int, limit: int
+) -> str:
+    # A small model copies line numbers into what it writes, and makes up offsets.
+    if call.project.compact and file.seek(0, os.SEEK_END) <= SHORT_FILE_BYTES:
+        offset = 1
+    lines = _lines(call, file, encoding, line_separator(sample))
+    page = _page(lines, offset, limit, numbered=not call.project.compact)
+    if encoding.codec != "utf-8":
+        page += f"\n[Read as {encoding.codec}, which edits keep. If that is wrong, set encoding.]"
+    return page
 
 
 def decode_as(data: bytes, codec: str) -> tuple[str, Encoding] | None:
@@ -97,24 +82,11 @@ def decode_as(data: bytes, codec: str) -> tuple[str, Encoding] | None:
     return decoded
 
 
-def not_found(call: Call, path: Path) -> ToolError:
-    from difflib import get_close_matches
-
-    message = f"{call.workspace.show(path)} does not exist."
-    siblings = os.listdir(path.parent) if path.parent.is_dir() else []
-    names = call.checked(siblings)
-    for close in get_close_matches(path.name, names, n=len(siblings) or 1, cutoff=0.75):
-        if not call.hidden.covers(path.parent / close):
-            return ToolError(f"{message} Did you mean {call.workspace.show(path.parent / close)}?")
-    # Shown a long path, a small model makes up others like it.
-    start = "the project folder" if call.workspace.compact else call.workspace.cwd
-    return ToolError(f"{message} Relative paths start at {start}.")
-
-
-def _sample(file: BinaryIO) -> bytes:
-    head = file.read(SAMPLE_BYTES)
-    marked = marked_encoding(head)
-    return head if b"\0" in head or (marked and marked.wide) else whole_lines(head)
+def _whole_lines(head: bytes) -> bytes:
+    """The start of a file without its last line, which may end in half a character."""
+    if b"\0" in head or unicode_encoding(head).wide:
+        return head
+    return head[: head.rfind(b"\n") + 1] or head
 
 
 def _lines(call: Call, file: BinaryIO, encoding: Encoding, separator: str) -> Iterator[str]:
@@ -122,15 +94,15 @@ def _lines(call: Call, file: BinaryIO, encoding: Encoding, separator: str) -> It
     file.seek(len(encoding.mark))
     with io.TextIOWrapper(file, encoding.codec, errors="replace", newline="") as text:
         unfinished, dropped = "", 0
-        while block := text.read(SAMPLE_BYTES):
+        while block := text.read(BLOCK_BYTES):
             call.checkpoint()
             *finished, unfinished = (unfinished + block).split(separator)
             for line in finished:
                 yield _cut(line.removesuffix("\r"), dropped)
                 dropped = 0
-            if len(unfinished) > SAMPLE_BYTES:
-                dropped += len(unfinished) - SAMPLE_BYTES
-                unfinished = unfinished[:SAMPLE_BYTES]
+            if len(unfinished) > BLOCK_BYTES:
+                dropped += len(unfinished) - BLOCK_BYTES
+                unfinished = unfinished[:BLOCK_BYTES]
         if unfinished:
             yield _cut(unfinished, dropped)
 

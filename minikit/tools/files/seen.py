@@ -6,8 +6,8 @@ In the state, `read:<path>` is the fingerprint of the file as the model last rea
 """
 
 import hashlib
-from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from minikit.common.encoding import decode, with_lf
 from minikit.tools.call import Call, ToolError, printable
@@ -24,50 +24,36 @@ def fingerprint(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
+def _key(kind: str, path: Path) -> str:
+    return f"{kind}:{printable(str(path))}"
+
+
 def remember(call: Call, path: Path, data: bytes | None, codec: str) -> None:
     """Note that the model knows this version. `data` is None for a file too large to hold."""
-    name = printable(str(path))
-    call.memory.set(f"read:{name}", _keep(call, path, data))
-    call.memory.set(f"told:{name}", None)
-    call.memory.set(f"encoding:{name}", codec or None)
+    call.memory[_key("read", path)] = _keep(call, path, data)
+    call.memory[_key("told", path)] = None
+    call.memory[_key("encoding", path)] = codec or None
 
 
-def chosen_codec(call: Call, path: Path) -> str:
-    """The encoding that the model named when it last read or wrote the file, if it named one."""
-    return call.memory.get(f"encoding:{printable(str(path))}") or ""
-
-
-def was_read(call: Call, path: Path) -> bool:
-    return call.memory.get(f"read:{printable(str(path))}") is not None
-
-
-def require_current(call: Call, path: Path, data: bytes) -> None:
-    known = call.memory.get(f"read:{printable(str(path))}")
-    shown = call.workspace.show(path)
-    if known is None:
-        raise ToolError(
-            f"{shown} exists and has not been read. Read it first, to see what it holds."
-        )
-    if known != fingerprint(data):
-        raise ToolError(f"{shown} has changed since you read it. Read it again first.")
+def recall(call: Call, kind: Literal["read", "encoding"], path: Path) -> str:
+    """The file's entry of this kind, which is empty if there is none."""
+    return call.memory.get(_key(kind, path)) or ""
 
 
 def changes(call: Call) -> dict[str, str]:
     """What happened to each file that has changed since it was last read or announced."""
     found = {}
     room = MAX_REPORT_CHARS
-    for key in call.memory.keys_with("read:"):
-        name = key.removeprefix("read:")
-        if call.hidden and call.hidden.covers(call.workspace.resolve(name)):
+    for name, read in call.remembered("read:").items():
+        if call.hidden and call.hidden.covers(call.resolve(name)):
             continue
-        read = call.memory.get(key)
         before = call.memory.get(f"told:{name}") or read
-        old = call.workspace.snapshots.get(before)
+        old = call.project.snapshots.get(before)
         now, new = _look(call, name)
         if now == before:
             continue
-        call.memory.set(f"told:{name}", None if now == read else now)
-        shown = call.workspace.show(Path(name))
+        call.memory[f"told:{name}"] = None if now == read else now
+        shown = call.show(Path(name))
         diff = _diff(old, new)
         if now == GONE:
             found[shown] = "deleted, or no longer readable."
@@ -80,7 +66,7 @@ def changes(call: Call) -> dict[str, str]:
 
 
 def _look(call: Call, name: str) -> tuple[str, bytes | None]:
-    path = call.workspace.resolve(name)
+    path = call.resolve(name)
     # A link put in the file's place may lead to something that the model was never allowed.
     if printable(str(path)) != name:
         return "link", None
@@ -96,13 +82,12 @@ def _keep(call: Call, path: Path, data: bytes | None) -> str:
         status = path.stat()
         return f"{status.st_size}@{status.st_mtime_ns}"
     mark = fingerprint(data)
-    snapshots = call.workspace.snapshots
+    snapshots = call.project.snapshots
     if len(data) <= MAX_SNAPSHOT_BYTES:
+        snapshots.pop(mark, None)  # so that it becomes the newest
         snapshots[mark] = data
-        with suppress(KeyError):  # another thread may have dropped it already
-            snapshots.move_to_end(mark)
-        if len(snapshots) > MAX_SNAPSHOTS:
-            snapshots.popitem(last=False)
+        for oldest in list(snapshots)[:-MAX_SNAPSHOTS]:
+            snapshots.pop(oldest, None)  # another thread may have dropped it already
     return mark
 
 

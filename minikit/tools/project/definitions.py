@@ -6,11 +6,11 @@ description cannot spoil the list of tools.
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import dedent
+from typing import NamedTuple
 
 from minikit.common.text import split_rules, valid_unicode
 from minikit.prompts import prompt
@@ -20,23 +20,23 @@ from minikit.tools.project import sources
 _KEY = r"""(?m)^["']?([A-Za-z][\w-]*)["']?[ \t]*:"""
 _RULE_OR_MARKUP = r"""(?P<rule>\((?:[^()]|\([^()]*\))*+\)?)|(?<![^\s,\["'])#.*|[\[\]"']"""
 _YAML_TEXT = ("'", '"', "|", ">")
+# In prompts/agents.md, each has the texts <kind> and <kind>-about.
+BUILT_IN_AGENTS = ("general-purpose", "Explore", "Plan", "Review")
 MAX_NAME_CHARS = 100
 MAX_MENU_CHARS = 8_000
 DESCRIPTION_CHARS = (1_024, 500, 250, 120, 60, 0)
 # The keys that have an effect in Claude Code, and none here.
-_UNUSED_IN_SKILLS = ("context", "agent", "background", "effort", "paths", "shell", "arguments")
-UNUSED_KEYS = {
-    "agents": (
-        *("maxTurns", "mcpServers", "memory", "background"),
-        *("isolation", "effort", "initialPrompt", "omitClaudeMd"),
-    ),
-    "commands": (*_UNUSED_IN_SKILLS, "disallowed-tools"),
-    "skills": (*_UNUSED_IN_SKILLS, "disallowed-tools"),
-}
+UNUSED_IN_AGENTS = (
+    *("maxTurns", "mcpServers", "memory", "background"),
+    *("isolation", "effort", "initialPrompt", "omitClaudeMd"),
+)
+UNUSED_IN_SKILLS = (
+    *("context", "agent", "background", "effort"),
+    *("paths", "shell", "arguments", "disallowed-tools"),
+)
 
 
-@dataclass(frozen=True)
-class FrontMatter:
+class FrontMatter(NamedTuple):
     entries: dict[str, str]  # as written, under their plain keys
 
     def has(self, key: str) -> bool:
@@ -63,7 +63,10 @@ class FrontMatter:
         parsed = _yaml(written) if written.lstrip().startswith((*_YAML_TEXT, "-")) else None
         if isinstance(parsed, list) and all(isinstance(item, str) for item in parsed):
             parsed = ", ".join(parsed)
-        return _split_rules(valid_unicode(parsed) if isinstance(parsed, str) else written)
+        text = valid_unicode(parsed) if isinstance(parsed, str) else written
+        # The YAML may not have parsed, so its comments, brackets, quotes and dashes are removed.
+        bare = re.sub(_RULE_OR_MARKUP, lambda found: found["rule"] or " ", text)
+        return [rule for rule in split_rules(bare) if rule != "-"]
 
     def patterns(self, key: str) -> list[str]:
         """Globs, from a list or separated by commas. YAML would refuse a bare one such as *.py."""
@@ -103,14 +106,7 @@ def _yaml(written: str) -> object:
     return None
 
 
-def _split_rules(text: str) -> list[str]:
-    """Of YAML that may not parse: without its comments, brackets, quotes and dashes."""
-    bare = re.sub(_RULE_OR_MARKUP, lambda found: found["rule"] or " ", text)
-    return [rule for rule in split_rules(bare) if rule != "-"]
-
-
-@dataclass(frozen=True)
-class Definition:
+class Definition(NamedTuple):
     name: str
     path: Path
     boundary: Path | None  # None for the user's own
@@ -127,30 +123,40 @@ Definitions = dict[str, Definition]
 
 def agents(call: Call) -> Definitions:
     found = []
-    for agent in _load(call, "agents", markdown_files):
+    for agent in _load(call, "agents"):
         name = agent.fields.word("name")[:MAX_NAME_CHARS]
         if name and agent.fields.text("description"):
-            found.append(replace(agent, name=name))
+            found.append(agent._replace(name=name))
         elif agent.path.name != "README.md":
             sources.skip(call, agent.path, "its front matter needs a name and a description")
     return _by_name(call, found)
 
 
 def commands(call: Call) -> Definitions:
-    return _by_name(call, _load(call, "commands", markdown_files))
+    return _by_name(call, _load(call, "commands"))
 
 
 def skills(call: Call) -> Definitions:
     # One folder of skills is often made of links into the other.
-    distinct = {os.path.realpath(each.path): each for each in _load(call, "skills", _skill_files)}
+    distinct = {os.path.realpath(each.path): each for each in _load(call, "skills")}
     return _by_name(call, distinct.values())
+
+
+def for_the_model(call: Call) -> Definitions:
+    """The skills and commands that the Skill tool offers."""
+    known = commands(call) | skills(call)
+    return {
+        name: known[name]
+        for name in sorted(known)
+        if not known[name].fields.flag("disable-model-invocation", False)
+    }
 
 
 def _by_name(call: Call, found: Iterable[Definition]) -> Definitions:
     known: Definitions = {}
     for each in found:
         if each.name in known:
-            call.ignored[known[each.name].path] = f"{call.workspace.show(each.path)} replaces it"
+            call.ignored[known[each.name].path] = f"{call.show(each.path)} replaces it"
         known[each.name] = each
     return known
 
@@ -165,17 +171,14 @@ def read(call: Call, name: str, path: Path, boundary: Path | None) -> Definition
     # Tools are listed before the user's rules are known, so a link to .env must be stopped here.
     if boundary and sources.checked_path(call, path, boundary).suffix.lower() != ".md":
         raise ToolError("it is a link to a file that is not Markdown")
-    return Definition(
-        name, path, boundary, *split_front_matter(sources.read_text(call, path, boundary))
-    )
+    fields, body = split_front_matter(sources.read_text(call, path, boundary))
+    return Definition(name, path, boundary, fields, body)
 
 
-_Finder = Callable[[Call, Path, Path | None], Iterator[tuple[str, Path]]]
-
-
-def _load(call: Call, kind: str, files: _Finder) -> Iterator[Definition]:
+def _load(call: Call, kind: str) -> Iterator[Definition]:
     """The user's first and the nearest folder's last, so that those replace the others."""
-    for folder, boundary in sources.places(call.workspace, kind):
+    files = _skill_files if kind == "skills" else markdown_files
+    for folder, boundary in sources.folders_for(call, kind):
         for spelling, path in files(call, folder, boundary):
             name = printable("-".join(spelling.split()))
             try:
@@ -188,15 +191,18 @@ def _load(call: Call, kind: str, files: _Finder) -> Iterator[Definition]:
 
 
 def _name_unused_keys(call: Call, kind: str, definition: Definition) -> None:
-    fields, path, workspace = definition.fields, definition.path, call.workspace
-    keys = [key for key in UNUSED_KEYS[kind] if fields.has(key)]
+    fields, path = definition.fields, definition.path
+    unused = UNUSED_IN_AGENTS if kind == "agents" else UNUSED_IN_SKILLS
+    keys = [key for key in unused if fields.has(key)]
     if kind == "agents" and fields.word("permissionMode") not in ("", "default", "plan"):
         keys.append("permissionMode")
     if keys:
-        shown = workspace.show(path)
-        workspace.warnings.append(f"These keys in {shown} have no effect here: {', '.join(keys)}.")
+        shown = call.show(path)
+        call.project.warnings.append(
+            f"These keys in {shown} have no effect here: {', '.join(keys)}."
+        )
     if fields.has("hooks"):
-        workspace.warnings.append(f"The hooks in {workspace.show(path)} are not run.")
+        call.project.warnings.append(f"The hooks in {call.show(path)} are not run.")
         keys.append("hooks")
     if keys:
         call.ignored[path] = f"these keys have no effect here: {', '.join(keys)}"
@@ -237,6 +243,18 @@ def _children(call: Call, folder: Path, boundary: Path | None) -> list[Path]:
         sources.skip(call, folder, error)
         return []
     return [folder / name for name in sorted(names) if not name.startswith(".")]
+
+
+def about_agents(known: Definitions) -> dict[str, str]:
+    built_in = {name: prompt(f"agents/{name}-about") for name in BUILT_IN_AGENTS}
+    return built_in | {name: known[name].description for name in sorted(known)}
+
+
+def about_skills(known: Definitions) -> dict[str, str]:
+    return {
+        name: f"{skill.description} {skill.fields.text('when_to_use')}".strip()
+        for name, skill in known.items()
+    }
 
 
 def menu(descriptions: dict[str, str]) -> str:

@@ -7,16 +7,18 @@ the fingerprints of the texts that it has brought in since that prompt.
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
-from minikit.common.text import names_in, valid_unicode, without_comments
-from minikit.tools.call import Call, ToolError, Workspace, printable
+from minikit.common.paths import main_tree_of
+from minikit.common.text import escape_reminder_end, names_in, valid_unicode, without_comments
+from minikit.prompts import prompt
+from minikit.tools.call import Call, ToolError, printable
 from minikit.tools.files.seen import fingerprint
 from minikit.tools.project import definitions, sources
-from minikit.tools.schemas import reminder
-from minikit.tools.search.scope import at_any_depth, matching
+from minikit.tools.project.sources import Source
 from typedefs import Json
 
 USER_NAMES = ("CLAUDE.md", "AGENTS.md")
@@ -26,41 +28,132 @@ MAX_IMPORT_DEPTH = 5
 MAX_IMPORTED_CHARS = 500_000
 
 
-Source = tuple[Path, Path | None]  # a file and its boundary
+def reminder(name: str, /, **values: object) -> str:
+    """Its first line is a title, which the user is shown too."""
+    text = escape_reminder_end(prompt(f"reminders/{name}", **values))
+    return f"<system-reminder>\n{text}\n</system-reminder>"
 
 
-def load(call: Call) -> "Reader":
-    """All that holds in this conversation, the most general first."""
-    reader = Reader(call)
-    for path, boundary in (*_standing(call), *_reached(call)):
-        reader.add(path, boundary, depth=0)
-    return reader
+def updates(call: Call, *, everything: bool = False) -> list[str]:
+    """Reminders of the instructions that this conversation lacks, or that have changed."""
+    given = dict(call.memory.get("instructions") or {})
+    for name, brought_in in call.remembered(REACHED).items():
+        given |= brought_in
+        call.memory[REACHED + name] = {}
+    if everything:
+        given = {}
+    texts = _Reader(call).texts
+    marks = _marks(call, texts)
+    call.memory["instructions"] = marks or None
+    withdrawn = [
+        reminder("instructions-withdrawn", name=name)
+        for name, mark in given.items()
+        if name not in marks and mark not in marks.values()
+    ]
+    named = {call.show(path): text for path, text in texts.items()}
+    fresh = [name for name in named if given.get(name) != marks[name]]
+    return withdrawn + [reminder("instructions", name=name, text=named[name]) for name in fresh]
 
 
-def _standing(call: Call) -> Iterator[Source]:
-    workspace = call.workspace
-    found = standing_rules(call)
-    workspace.scoped_rules = [rule for rule in found if rule.patterns]
-    always = [(rule.path, rule.boundary) for rule in found if not rule.patterns]
-    user = sources.user_folder(workspace)
+def note_use(call: Call, file: Path) -> None:
+    """The instructions that cover this file count from the next `updates` on."""
+    for path, _ in _not_yet_reached(call, file):
+        call.memory[_key(path)] = {}
+
+
+def on_use(call: Call, file: Path, conversation: str) -> list[str]:
+    """Reminders of the instructions that cover this file, and that the model does not yet have."""
+    fresh = _not_yet_reached(call, file)
+    if not fresh:
+        return []
+    reader, reminders = _Reader(call), []
+    for source, boundary in fresh:
+        count = len(reader.texts)
+        reader.add(source, boundary)
+        added = dict(list(reader.texts.items())[count:])
+        call.memory[_key(source)] = _marks(call, added)
+        for path, text in added.items():
+            if (conversation, path) not in call.project.just_given:
+                call.project.just_given.add((conversation, path))
+                reminders.append(reminder("instructions", name=call.show(path), text=text))
+    return reminders
+
+
+def _key(path: Path) -> str:
+    return REACHED + quote(os.fsencode(path))
+
+
+def _marks(call: Call, texts: dict[Path, str]) -> dict[str, str]:
+    return {call.show(path): fingerprint(text.encode()) for path, text in texts.items()}
+
+
+class _Reader:
+    """The texts that hold in a conversation, the most general first, each before its imports."""
+
+    def __init__(self, call: Call) -> None:
+        self.texts: dict[Path, str] = {}
+        self._call = call
+        self._visited: set[Path] = set()
+        self._imported_chars = 0
+        for path, boundary in _in_force(call):
+            self.add(path, boundary)
+
+    def add(self, path: Path, boundary: Path | None, depth: int = 0) -> None:
+        try:
+            real = sources.real_path(path)
+            if real in self._visited:
+                return
+            text = self._read(path, boundary, depth)
+        except (OSError, ToolError) as error:
+            sources.skip(self._call, path, error)
+            return
+        self._visited.add(real)
+        if text and text not in self.texts.values():
+            self.texts[real if depth else path] = text
+        for name in names_in(text):
+            target = sources.locate(self._call, name, [path.parent, real.parent])
+            # "The code is in @src" points the way, and asks for nothing.
+            if target and not os.path.isdir(target):
+                self.add(target, boundary or sources.boundary_for(self._call, target), depth + 1)
+
+    def _read(self, path: Path, boundary: Path | None, depth: int) -> str:
+        if depth > MAX_IMPORT_DEPTH:
+            raise ToolError(f"imports go at most {MAX_IMPORT_DEPTH} deep")
+        text = sources.read_text(self._call, path, boundary)
+        if _is_rule(self._call, path):
+            text = definitions.split_front_matter(text)[1]
+        text = without_comments(text)
+        if depth:
+            self._call.require_visible(path)
+            if self._imported_chars + len(text) > MAX_IMPORTED_CHARS:
+                raise ToolError(f"imports may add up to {MAX_IMPORTED_CHARS:,} characters")
+            self._imported_chars += len(text)
+        return text
+
+
+def _in_force(call: Call) -> Iterator[Source]:
+    rules = _standing_rules(call)
+    always = [(rule.path, rule.boundary) for rule in rules if not rule.patterns]
+    user = sources.user_folder(call)
     yield from ((user / name, None) for name in USER_NAMES if os.path.lexists(user / name))
     yield from (source for source in always if source[1] is None)
     yield from _above_the_root(call)
-    for folder in sources.project_folders(workspace):
-        boundary = sources.project_boundary(workspace, folder)
-        yield from ((path, boundary) for path in _files_in(folder))
+    for folder in sources.project_folders(call):
+        yield from ((path, sources.project_boundary(call, folder)) for path in _files_in(folder))
     yield from (source for source in always if source[1] is not None)
+    boundaries = {rule.path: rule.boundary for rule in rules}
+    for name in call.remembered(REACHED):
+        path = Path(os.fsdecode(unquote_to_bytes(name)))
+        if os.path.lexists(path):
+            yield path, boundaries.get(path, sources.project_boundary(call, call.cwd))
 
 
 def _above_the_root(call: Call) -> Iterator[Source]:
-    workspace = call.workspace
-    root = sources.project_folders(workspace)[0]
     # A worktree has its own copy of the files of the tree that it lies in.
-    is_worktree = root.parent.parts[-2:] == (".claude", "worktrees")
-    for folder in reversed((root.parents[2] if is_worktree else root).parents):
+    for folder in reversed(main_tree_of(sources.project_folders(call)[0]).parents):
         for path in _files_in(folder):
-            if path.parent == workspace.resolve("~") / ".claude":
-                continue  # the user's own folder, or one that CLAUDE_CONFIG_DIR has replaced
+            if path.parent == call.resolve("~") / ".claude":
+                continue  # it is the user's own folder, or one that CLAUDE_CONFIG_DIR has replaced
             if path.lstat().st_uid in (0, os.getuid()):
                 yield path, folder
             else:  # anybody can write to a folder such as /tmp
@@ -71,208 +164,78 @@ def _files_in(folder: Path) -> list[Path]:
     return [folder / name for name in PROJECT_NAMES if os.path.lexists(folder / name)]
 
 
-def _reached(call: Call) -> Iterator[Source]:
-    workspace = call.workspace
-    scoped = {rule.path: rule.boundary for rule in workspace.scoped_rules or ()}
-    for key in call.memory.keys_with(REACHED):
-        path = Path(os.fsdecode(unquote_to_bytes(key.removeprefix(REACHED))))
-        if os.path.lexists(path):
-            yield path, scoped.get(path, sources.project_boundary(workspace, workspace.cwd))
-
-
-def _key(path: Path) -> str:
-    return REACHED + quote(os.fsencode(path))
-
-
-def _covering(call: Call, file: Path) -> Iterator[Source]:
-    """Looks only in the folders on the way to the file, however large the project is."""
-    workspace = call.workspace
-    if workspace.scoped_rules is None:
-        workspace.scoped_rules = [rule for rule in standing_rules(call) if rule.patterns]
-    found = list(workspace.scoped_rules)
+def _not_yet_reached(call: Call, file: Path) -> list[Source]:
+    """This looks only in the folders on the way to the file, however large the project is."""
+    found: list[Source] = []
+    rules = [rule for rule in _standing_rules(call) if rule.patterns]
     for folder in reversed(file.parents):
-        if folder != workspace.cwd and folder.is_relative_to(workspace.cwd):
-            boundary = sources.project_boundary(workspace, workspace.cwd)
-            yield from ((path, boundary) for path in _files_in(folder))
-            found += rules_of_folder(call, folder, boundary)
+        if folder != call.cwd and folder.is_relative_to(call.cwd):
+            boundary = sources.project_boundary(call, call.cwd)
+            found += [(path, boundary) for path in _files_in(folder)]
+            if os.path.lexists(folder / ".claude/rules"):
+                rules += _read_rules(call, folder / ".claude/rules", boundary, folder)
             sources.name_in_subfolder(call, folder)
-    for rule in found:
-        if not rule.patterns or rule.covers(file):
-            yield rule.path, rule.boundary
+    found += [(rule.path, rule.boundary) for rule in rules if rule.covers(file)]
+    return [source for source in found if call.memory.get(_key(source[0])) is None]
 
 
-def note_use(call: Call, file: Path) -> None:
-    """The instructions that cover this file count from the next `updates` on."""
-    for path, _ in _covering(call, file):
-        call.memory.set(_key(path), call.memory.get(_key(path)) or {})
-
-
-def on_use(call: Call, file: Path, conversation: str) -> list[str]:
-    """Reminders of the instructions that cover this file, and that the model does not yet have."""
-    fresh = [each for each in _covering(call, file) if call.memory.get(_key(each[0])) is None]
-    if not fresh:
-        return []
-    reader, just_given, reminders = load(call), call.workspace.just_given, []
-    old_problems = len(reader.problems)
-    for path, boundary in fresh:
-        count = len(reader.texts)
-        reader.add(path, boundary, depth=0)
-        texts = dict(list(reader.texts.items())[count:])
-        call.memory.set(_key(path), _marks(texts))
-        for name, text in texts.items():
-            if (conversation, name) not in just_given:
-                just_given.add((conversation, name))
-                reminders += as_reminders({name: text})
-    call.workspace.warnings += reader.problems[old_problems:]
-    return reminders
-
-
-@dataclass
-class Reader:
-    """Takes in each file once, and after it the files that it imports."""
-
-    call: Call
-    texts: dict[str, str] = field(default_factory=dict)
-    paths: list[Path] = field(default_factory=list)  # of the texts
-    problems: list[str] = field(default_factory=list)
-    visited: set[Path] = field(default_factory=set)
-    imported_chars: int = 0
-
-    def add(self, path: Path, boundary: Path | None, depth: int) -> None:
-        workspace = self.call.workspace
-        try:
-            real = sources.real_path(path)
-            if real in self.visited:
-                return
-            text = self._read(path, boundary, depth)
-        except (OSError, ToolError) as error:
-            self.problems.append(sources.skipped(workspace, path, error))
-            self.call.ignored[path] = sources.in_words(error)
-            return
-        self.visited.add(real)
-        if text and text not in self.texts.values():
-            self.texts[workspace.show(real if depth else path)] = text
-            self.paths.append(real if depth else path)
-        for name in names_in(text):
-            target = sources.locate(workspace, name, [path.parent, real.parent])
-            # "The code is in @src" points the way, and asks for nothing.
-            if target and not os.path.isdir(target):
-                self.add(target, boundary or sources.boundary_for(workspace, target), depth + 1)
-
-    def _read(self, path: Path, boundary: Path | None, depth: int) -> str:
-        if depth > MAX_IMPORT_DEPTH:
-            raise ToolError(f"imports go at most {MAX_IMPORT_DEPTH} deep")
-        text = sources.read_text(self.call, path, boundary)
-        if is_rule(self.call.workspace, path):
-            text = definitions.split_front_matter(text)[1]
-        text = without_comments(text)
-        if depth:
-            self.call.require_visible(path)
-            if self.imported_chars + len(text) > MAX_IMPORTED_CHARS:
-                raise ToolError(f"imports may add up to {MAX_IMPORTED_CHARS:,} characters")
-            self.imported_chars += len(text)
-        return text
-
-
-def is_rule(workspace: Workspace, path: Path) -> bool:
-    users = sources.user_folder(workspace) / "rules"
-    return "/.claude/rules/" in str(path) or path.is_relative_to(users)
-
-
-def _marks(texts: dict[str, str]) -> dict[str, str]:
-    return {name: fingerprint(text.encode()) for name, text in texts.items()}
-
-
-def as_reminders(texts: dict[str, str]) -> list[str]:
-    return [reminder("instructions", name=name, text=text) for name, text in texts.items()]
-
-
-def updates(call: Call, *, everything: bool = False) -> tuple[list[str], list[str]]:
-    """Reminders for the model and warnings for the user, leaving out those already given."""
-    reader = load(call)
-    texts, problems = reader.texts, list(dict.fromkeys(reader.problems))
-    given = dict(call.memory.get("instructions") or {})
-    for key in call.memory.keys_with(REACHED):
-        given |= call.memory.get(key)
-        call.memory.set(key, {})
-    if everything:
-        given = {}
-    call.workspace.just_given.clear()
-    marks = _marks(texts)
-    warned = call.memory.get("instruction_problems") or []
-    call.memory.set("instructions", marks or None)
-    call.memory.set("instruction_problems", problems or None)
-
-    fresh = {name: text for name, text in texts.items() if given.get(name) != marks[name]}
-    withdrawn = [
-        reminder("instructions-withdrawn", name=name)
-        for name, mark in given.items()
-        if name not in marks and mark not in marks.values()
-    ]
-    return withdrawn + as_reminders(fresh), [text for text in problems if text not in warned]
-
-
-@dataclass(frozen=True)
-class RuleFile:
+class _Rule(NamedTuple):
     """A file in .claude/rules. One with `paths` waits until a matching file is used."""
 
     path: Path
     boundary: Path | None
     base: Path  # the folder that the patterns start from
-    patterns: tuple[str, ...]  # none if it always holds
+    patterns: list[str]  # none if it always holds
 
     def covers(self, file: Path) -> bool:
-        if not file.is_relative_to(self.base):
-            return False
-        return _matches(str(file.relative_to(self.base)), self.patterns)
+        """As in .gitignore, a folder stands for all that is in it, and the last match decides."""
+        if not self.patterns or not file.is_relative_to(self.base):
+            return not self.patterns
+        from minikit.tools.search.scope import at_any_depth, matching
+
+        is_covered = False
+        for pattern in self.patterns:
+            glob = at_any_depth(pattern.removeprefix("!").rstrip("/"))
+            if matching([str(file.relative_to(self.base))], [glob, f"{glob}/**"]):
+                is_covered = not pattern.startswith("!")
+        return is_covered
 
 
-def standing_rules(call: Call) -> list[RuleFile]:
-    """The user's, and those from the repository's root down to the project folder."""
-    cwd = call.workspace.cwd
+def _standing_rules(call: Call) -> list[_Rule]:
+    """The user's rules, and those from the repository's root down to the project folder."""
     return [
         rule
-        for top, boundary in sources.places(call.workspace, "rules")
-        for rule in _read_rules(call, top, boundary, top.parents[1] if boundary else cwd)
+        for top, boundary in sources.folders_for(call, "rules")
+        for rule in _read_rules(call, top, boundary, top.parents[1] if boundary else call.cwd)
     ]
 
 
-def rules_of_folder(call: Call, folder: Path, boundary: Path) -> list[RuleFile]:
-    top = folder / ".claude/rules"
-    return list(_read_rules(call, top, boundary, folder)) if os.path.lexists(top) else []
-
-
-def _read_rules(call: Call, top: Path, boundary: Path | None, base: Path) -> Iterator[RuleFile]:
+def _read_rules(call: Call, top: Path, boundary: Path | None, base: Path) -> Iterator[_Rule]:
     for name, path in definitions.markdown_files(call, top, boundary):
         try:
-            patterns = tuple(definitions.read(call, name, path, boundary).fields.patterns("paths"))
-            if patterns:
-                _matches("", patterns)  # so that a faulty pattern is named now
+            patterns = definitions.read(call, name, path, boundary).fields.patterns("paths")
+            rule = _Rule(path, boundary, base, [] if patterns == ["**"] else patterns)
+            rule.covers(base)  # so that a faulty pattern is named now
         except (OSError, ToolError) as error:
             sources.skip(call, path, error)
         else:
-            yield RuleFile(path, boundary, base, () if patterns == ("**",) else patterns)
+            yield rule
 
 
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    """As in .gitignore: a folder stands for all that is in it, and the last match decides."""
-    is_covered = False
-    for pattern in patterns:
-        glob = at_any_depth(pattern.removeprefix("!").rstrip("/"))
-        if matching([name], [glob, f"{glob}/**"]):
-            is_covered = not pattern.startswith("!")
-    return is_covered
+def _is_rule(call: Call, path: Path) -> bool:
+    return "/.claude/rules/" in str(path) or path.is_relative_to(
+        sources.user_folder(call) / "rules"
+    )
 
 
-def report(asked: Call) -> Json:
+def report(call: Call) -> Json:
     """The resource setup://report. It quotes no file, and leaves no warning for the next prompt."""
-    workspace = replace(asked.workspace, warnings=[])
-    call = replace(asked, workspace=workspace, ignored={})
-    files = load(call).paths + [rule.path for rule in workspace.scoped_rules or ()]
-    loaded = []
-    for path in dict.fromkeys(files):
-        kind = "rule" if is_rule(workspace, path) else "instructions"
-        loaded.append((kind, workspace.show(path), path))
+    call.project = replace(call.project, warnings=[])
+    waiting = [rule.path for rule in _standing_rules(call) if rule.patterns]
+    loaded = [
+        ("rule" if _is_rule(call, path) else "instructions", call.show(path), path)
+        for path in dict.fromkeys([*_Reader(call).texts, *waiting])
+    ]
     for kind, known in (
         ("skill", definitions.skills(call)),
         ("agent", definitions.agents(call)),

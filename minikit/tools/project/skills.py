@@ -5,19 +5,14 @@ The Skill tool gives every skill's description up front, and a skill's body when
 
 import re
 import shlex
-from functools import partial
 from pathlib import Path
 from textwrap import dedent
 
-from minikit.common.images import ImageError
 from minikit.common.text import names_in, valid_unicode
 from minikit.prompts import prompt
-from minikit.tools.call import Call, ToolError, printable
-from minikit.tools.files import read
+from minikit.tools.call import Call, ToolError, printable, require_valid_path
 from minikit.tools.project import definitions, sources
 from minikit.tools.project.definitions import Definition, Definitions
-from minikit.tools.schemas import NONEMPTY, STRING, Entry, parameters
-from minikit.tools.search import listing
 from typedefs import Json, ToolResult
 
 # A command in a line, or a fenced block of them.
@@ -25,7 +20,6 @@ SHELL = r"(?ms)(?<![^\s(])!`([^`\n]+)`|^[ \t]*```![ \t]*\n(.*?)(?:^[ \t]*```[ \t
 
 _FOLDER = r"\$\{CLAUDE_(?:SKILL|PROJECT)_DIR\}"
 _PLACEHOLDER = rf"\$(?:ARGUMENTS\[(\d{{1,3}})\]|ARGUMENTS\b|(\d{{1,3}})\b)|{_FOLDER}"
-SKILL = parameters({"skill": NONEMPTY}, {"args": STRING})
 MAX_DESCRIPTION_CHARS = 200
 MAX_ATTACHMENTS = 20
 
@@ -111,51 +105,30 @@ def _open_quote(shell: str) -> str:
     return quotes[-1]
 
 
-def entries(skills: Definitions) -> list[Entry]:
-    """The tool, if there is a skill or a command that the model may use."""
-    offered = {
-        name: skills[name]
-        for name in sorted(skills)
-        if not skills[name].fields.flag("disable-model-invocation", False)
-    }
-    if not offered:
-        return []
-    listed = definitions.menu(_descriptions(offered))
-    return [
-        Entry("Skill", partial(use, offered), SKILL, "other", "skill", read_only=True, menu=listed)
-    ]
-
-
-def use(offered: Definitions, call: Call, skill: str, args: str = "") -> str:
-    """Runs nothing and attaches nothing, since `args` are the model's and no gate sees this."""
-    # By the listed name alone, which is the one that permission rules use.
+def use(call: Call, skill: str, args: str = "") -> str:
+    """This runs and attaches nothing, since `args` are the model's and no gate sees them."""
+    offered: Definitions = call.project.listed["skills"]
+    # Only the listed name counts, since it is the one that permission rules use.
     listed = offered.get(skill.strip().removeprefix("/"))
     if listed is None:
-        raise definitions.unknown("skill", skill, _descriptions(offered))
+        raise definitions.unknown("skill", skill, definitions.about_skills(offered))
     try:
         current = definitions.read(call, listed.name, listed.path, listed.boundary)
     except ToolError as error:
-        raise ToolError(sources.skipped(call.workspace, listed.path, error)) from error
+        raise ToolError(sources.skipped(call, listed.path, error)) from error
     return text_for_model(call, current, args)
 
 
 def text_for_model(call: Call, current: Definition, args: str = "") -> str:
-    arguments = Arguments(args, current.path.parent, call.workspace.cwd)
-    texts = [heading(current), arguments.in_text(current.body) + arguments.left_over()]
+    arguments = Arguments(args, current.path.parent, call.cwd)
+    texts = [_heading(current), arguments.in_text(current.body) + arguments.left_over()]
     if re.search(SHELL, current.body):
         texts.append(prompt("tools/Skill-commands"))
     return "\n\n".join(texts)
 
 
-def heading(skill: Definition) -> str:
+def _heading(skill: Definition) -> str:
     return prompt("tools/Skill-heading", name=skill.name, folder=printable(str(skill.path.parent)))
-
-
-def _descriptions(skills: Definitions) -> dict[str, str]:
-    return {
-        name: f"{skill.description} {skill.fields.text('when_to_use')}".strip()
-        for name, skill in skills.items()
-    }
 
 
 def listed(call: Call) -> list[Json]:
@@ -180,8 +153,8 @@ def expand(call: Call, line: str) -> Json | None:
     if command is None:
         return None
 
-    arguments = Arguments(typed[2], command.path.parent, call.workspace.cwd)
-    parts: list[str | Json] = [f"{heading(skill)}\n\n"] if skill else []
+    arguments = Arguments(typed[2], command.path.parent, call.cwd)
+    parts: list[str | Json] = [f"{_heading(skill)}\n\n"] if skill else []
     position = 0
     for found in re.finditer(SHELL, command.body):
         parts.append(arguments.in_text(command.body[position : found.start()]))
@@ -204,42 +177,41 @@ def _for_the_user(known: Definitions) -> Definitions:
 
 
 def _attached(call: Call, command: Definition, arguments: Arguments) -> list[str]:
-    workspace = call.workspace
-    folders = [workspace.cwd, command.path.parent]
+    folders = [call.cwd, command.path.parent]
     names = map(arguments.in_text, names_in(command.body))
-    paths = dict.fromkeys(sources.locate(workspace, name, folders) for name in names)
+    paths = dict.fromkeys(sources.locate(call, name, folders) for name in names)
     texts: list[str] = []
     for path in filter(None, paths):
         try:
             if len(texts) == MAX_ATTACHMENTS:
                 raise ToolError(f"a command attaches at most {MAX_ATTACHMENTS} files")
-            boundary = command.boundary or sources.boundary_for(workspace, path)
-            texts.append(as_text(call, sources.checked_path(call, path, boundary)))
-        except (OSError, ToolError, ImageError) as error:
-            workspace.warnings.append(sources.skipped(workspace, path, error))
+            boundary = command.boundary or sources.boundary_for(call, path)
+            texts.append(_as_text(call, sources.checked_path(call, path, boundary)))
+        except (OSError, ToolError) as error:
+            call.project.warnings.append(sources.skipped(call, path, error))
     return texts
 
 
 def named_by_user(call: Call, name: str) -> ToolResult:
-    workspace = call.workspace
-    path = sources.named_path(workspace, name, workspace.cwd)
+    path = sources.named_path(call, name, call.cwd)
     try:
-        workspace.resolve(name)  # refuses what cannot be a path
-        return _contents(
-            call, sources.checked_path(call, path, sources.boundary_for(workspace, path))
-        )
-    except (OSError, ToolError, ImageError) as error:
-        return ToolResult.error(sources.skipped(workspace, path, error))
+        require_valid_path(name)
+        return _contents(call, sources.checked_path(call, path, sources.boundary_for(call, path)))
+    except (OSError, ToolError) as error:
+        return ToolResult.error(sources.skipped(call, path, error))
 
 
-def as_text(call: Call, path: Path) -> str:
+def _as_text(call: Call, path: Path) -> str:
     result = _contents(call, path)
     has_image = any(block["type"] == "image" for block in result.content)
     text = prompt("reminders/attached-image") if has_image else result.text
-    return prompt("reminders/attached", name=call.workspace.show(path), text=text)
+    return prompt("reminders/attached", name=call.show(path), text=text)
 
 
 def _contents(call: Call, path: Path) -> ToolResult:
+    from minikit.tools.files import read
+    from minikit.tools.search import listing
+
     if path.is_dir():
         return ToolResult.of(valid_unicode(listing.ls(call, str(path))))
     return read.read(call, str(path))

@@ -7,12 +7,13 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from minikit.common.encoding import decode, with_lf
-from minikit.common.paths import claude_home, repository_root
+from minikit.common.paths import claude_home, home, repository_root
 from minikit.common.text import valid_unicode
-from minikit.tools.call import Call, ToolError, Workspace, printable, require_valid_path
+from minikit.tools.call import Call, ToolError, printable, require_valid_path
 from minikit.tools.files import disk
 
 MAX_BYTES = 500_000
@@ -32,48 +33,50 @@ FEATURES = (
 )
 UNSUPPORTED = "mini-agent does not support it"
 
-
-def user_folder(workspace: Workspace) -> Path:
-    return workspace.resolve(str(claude_home(workspace.environ)))
+Source = tuple[Path, Path | None]  # a path and its boundary
 
 
-def project_folders(workspace: Workspace) -> list[Path]:
+def user_folder(call: Call) -> Path:
+    return call.resolve(str(claude_home(call.project.environ)))
+
+
+def project_folders(call: Call) -> list[Path]:
     """From the repository's root down to the project folder."""
-    cwd = workspace.cwd
+    cwd = call.cwd
     root = repository_root(cwd) or cwd
     return [folder for folder in (*reversed(cwd.parents), cwd) if folder.is_relative_to(root)]
 
 
-def places(workspace: Workspace, kind: str) -> list[tuple[Path, Path | None]]:
-    """The folders that hold one kind of file, with their boundaries, the most general first."""
-    users = [user_folder(workspace) / kind]
+def folders_for(call: Call, kind: str) -> list[Source]:
+    """The folders that hold one kind of file, the most general first."""
+    users = [user_folder(call)]
     tops = [".claude"]
     if kind == "skills":  # other agents share these
-        users.insert(0, workspace.home / ".agents" / kind)
+        users.insert(0, home(call.project.environ) / ".agents")
         tops.insert(0, ".agents")
-    found: list[tuple[Path, Path | None]] = [(folder, None) for folder in users]
-    for folder in project_folders(workspace):
-        found += [(folder / top / kind, project_boundary(workspace, folder)) for top in tops]
-    distinct: dict[str, tuple[Path, Path | None]] = {}
+    found: list[Source] = [(folder / kind, None) for folder in users]
+    for folder in project_folders(call):
+        found += [(folder / top / kind, project_boundary(call, folder)) for top in tops]
+    distinct: dict[str, Source] = {}
     for folder, boundary in found:
         if os.path.lexists(folder):
             distinct.setdefault(os.path.realpath(folder), (folder, boundary))
     return list(distinct.values())
 
 
-def project_boundary(workspace: Workspace, folder: Path) -> Path:
+def project_boundary(call: Call, folder: Path) -> Path:
     """The boundary for the files of `folder`, which is the project folder or one above it."""
-    root = repository_root(workspace.cwd) or workspace.cwd
+    root = repository_root(call.cwd) or call.cwd
     # A home folder kept in Git does not belong to every project that is unpacked below it.
-    return folder if workspace.resolve("~").is_relative_to(root) else root
+    return folder if call.resolve("~").is_relative_to(root) else root
 
 
-def boundary_for(workspace: Workspace, path: Path) -> Path | None:
+def boundary_for(call: Call, path: Path) -> Path | None:
     """The boundary for a path that the user named. If it is in the repository, so are its links."""
-    boundary = project_boundary(workspace, workspace.cwd)
+    boundary = project_boundary(call, call.cwd)
     named = Path(os.path.abspath(path))
-    own = user_folder(workspace)
-    is_users = named.is_relative_to(own) or workspace.resolve("~").is_relative_to(boundary)
+    own = user_folder(call)
+    is_users = named.is_relative_to(own) or call.resolve("~").is_relative_to(boundary)
     return boundary if named.is_relative_to(boundary) and not is_users else None
 
 
@@ -85,7 +88,7 @@ def real_path(path: Path) -> Path:
 def checked_path(call: Call, path: Path, boundary: Path | None) -> Path:
     """The real path, if it is within the boundary and not hidden there."""
     real = real_path(path)
-    if call.workspace.boundary.is_enforced and not real.is_relative_to(call.workspace.cwd):
+    if call.project.boundary.is_enforced and not real.is_relative_to(call.cwd):
         raise ToolError("it is outside the project, to which this agent is confined")
     if boundary is None:
         return real
@@ -108,72 +111,61 @@ def read_text(call: Call, path: Path, boundary: Path | None) -> str:
     return valid_unicode(with_lf(decoded[0])).strip()
 
 
-def skipped(workspace: Workspace, path: Path, reason: Exception | str) -> str:
+def skipped(call: Call, path: Path, reason: Exception | str) -> str:
     """The line that tells the user."""
-    return valid_unicode(f"Skipped {workspace.show(path)}: {in_words(reason)}.")
+    return valid_unicode(f"Skipped {call.show(path)}: {_in_words(reason)}.")
 
 
 def skip(call: Call, path: Path, reason: Exception | str) -> None:
     """Tell the user at the next prompt, and in the report."""
-    call.ignored[path] = in_words(reason)
-    call.workspace.warnings.append(skipped(call.workspace, path, reason))
+    call.ignored[path] = _in_words(reason)
+    call.project.warnings.append(skipped(call, path, reason))
 
 
-def in_words(reason: Exception | str) -> str:
+def _in_words(reason: Exception | str) -> str:
     return str(reason.strerror if isinstance(reason, OSError) else reason).rstrip(".")
 
 
-def locate(workspace: Workspace, name: str, folders: Sequence[Path]) -> Path | None:
+def locate(call: Call, name: str, folders: Sequence[Path]) -> Path | None:
     """The path that is meant, with its links unresolved. None for a mention, such as @alice."""
     name = name.replace("\\ ", " ").strip('"')
     bare = re.sub(r"#.*", "", name).rstrip(".,;:!?)]*'\"").replace("\\", "/")
     if not bare.strip("/") or "\0" in name:
         return None
-    paths = [
-        named_path(workspace, spelling, folder) for folder in folders for spelling in (name, bare)
-    ]
+    paths = [named_path(call, spelling, folder) for folder in folders for spelling in (name, bare)]
     for path in paths:
         if os.path.lexists(path):
             return path
     is_surely_a_file = bare.startswith(("./", "../", "~/")) or bare.endswith(".md")
-    return named_path(workspace, bare, folders[0]) if is_surely_a_file else None
+    return named_path(call, bare, folders[0]) if is_surely_a_file else None
 
 
-def named_path(workspace: Workspace, name: str, folder: Path) -> Path:
-    return workspace.home / name[2:] if name.startswith("~/") else folder / name
+def named_path(call: Call, name: str, folder: Path) -> Path:
+    return home(call.project.environ) / name[2:] if name.startswith("~/") else folder / name
 
 
 def name_unused(call: Call) -> None:
-    """What is set up for Claude Code or for other agents, and has no effect here."""
-    workspace = call.workspace
-    user = user_folder(workspace)
+    """Note what is set up for Claude Code or for other agents, and has no effect here."""
+    user = user_folder(call)
     for managed in MANAGED_FOLDERS:
         for path in _entries(Path(managed)):
             skip(call, path, "managed settings are not applied")
-    # For the report alone: the settings that would turn these on are named at the start.
+    # These go only in the report, since the settings that turn them on are named at the start.
     for path in _entries(user):
         if path.name in FEATURES and path.name not in USED[".claude"]:
             call.ignored[path] = UNSUPPORTED
-    for folder in project_folders(workspace):
-        for top, used in USED.items():
-            if folder / top != user:
-                _name_others(call, folder / top, used)
-
-
-def _name_others(call: Call, folder: Path, used: tuple[str, ...]) -> None:
-    for path in _entries(folder):
-        if path.name in used:
-            continue
-        if path.name in FEATURES:
-            skip(call, path, UNSUPPORTED)
-        else:
-            call.ignored[path] = "it counts only where a setting or another file names it"
+    for folder, (top, used) in product(project_folders(call), USED.items()):
+        for path in _entries(folder / top) if folder / top != user else []:
+            if path.name in FEATURES and path.name not in used:
+                skip(call, path, UNSUPPORTED)
+            elif path.name not in used:
+                call.ignored[path] = "it counts only where a setting or another file names it"
 
 
 def name_in_subfolder(call: Call, folder: Path) -> None:
     for name in DEFINITIONS:
         if os.path.lexists(folder / name):
-            reason = f"it counts only if you start in {call.workspace.show(folder)}"
+            reason = f"it counts only if you start in {call.show(folder)}"
             skip(call, folder / name, reason)
 
 

@@ -1,12 +1,12 @@
 """The Grep tool: reads its many options, picks an engine, and lays out one page of results."""
 
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
 
-from minikit.common.encoding import SAMPLE_BYTES, marked_text
 from minikit.tools.call import Call, ToolError
-from minikit.tools.schemas import BOOLEAN, NATURAL, NONEMPTY, STRING, one_of, parameters
-from minikit.tools.search.ripgrep import Declined, Engine, Line, Query, Ripgrep
+from minikit.tools.search import pygrep, ripgrep
+from minikit.tools.search.ripgrep import Line, Query
 from minikit.tools.search.scope import Scope, at_any_depth
 
 DEFAULT_RESULTS = 200
@@ -15,16 +15,6 @@ MAX_LINE_CHARS = 500
 MAX_OUTPUT_CHARS = 30_000
 MAX_CONTEXT = 200
 FILES_PER_BATCH = 200
-
-GREP = parameters(
-    {"pattern": NONEMPTY},
-    {
-        **dict.fromkeys(("path", "glob", "type"), STRING),
-        "output_mode": one_of("files_with_matches", "content", "count"),
-        **dict.fromkeys(("-A", "-B", "-C", "context", "head_limit", "offset"), NATURAL),
-        **dict.fromkeys(("-i", "-n", "-o", "multiline"), BOOLEAN),
-    },
-)
 
 # Ripgrep's own table differs between versions. A type that is not here is taken as an extension.
 _TYPES = {
@@ -48,6 +38,14 @@ _TYPES = {
 }
 
 
+class Engine(Protocol):
+    """The modules `ripgrep` and `pygrep`. Their paths have not yet been through `Scope.select`."""
+
+    def counts(self, scope: Scope, query: Query, most: int | None) -> dict[str, int]: ...
+
+    def lines(self, scope: Scope, query: Query, paths: list[str], limit: int) -> list[Line]: ...
+
+
 def grep(call: Call, pattern: str, path: str = ".", **options: Any) -> str:
     if "\0" in pattern:
         raise ToolError("`pattern` cannot hold a NUL character.")
@@ -63,11 +61,9 @@ def grep(call: Call, pattern: str, path: str = ".", **options: Any) -> str:
         after=0 if only_matching else min(options.get("-A", around), MAX_CONTEXT),
     )
     try:
-        report = _search(Ripgrep(scope), scope, query, options)
-    except Declined:
-        from minikit.tools.search.pygrep import PythonGrep
-
-        report = _search(PythonGrep(scope), scope, query, options)
+        report = _search(ripgrep, scope, query, options)
+    except ripgrep.Declined:
+        report = _search(pygrep, scope, query, options)
     if report:
         return report
     if not query.multiline and ("\n" in pattern or r"\n" in pattern):
@@ -76,6 +72,9 @@ def grep(call: Call, pattern: str, path: str = ".", **options: Any) -> str:
 
 
 def _scope(call: Call, path: str, globs: str, kind: str) -> Scope:
+    scope = Scope.of(call, path)
+    if scope.file:
+        return scope
     # Commas and spaces separate globs, except inside braces.
     words = [word.rstrip("/") for word in re.findall(r"(?:\{[^}]*\}|[^\s,])+", globs)]
     include = [[at_any_depth(word) for word in words if not word.startswith("!")]]
@@ -83,7 +82,7 @@ def _scope(call: Call, path: str, globs: str, kind: str) -> Scope:
     if kind := kind.lstrip("*."):
         known = (_TYPES[names] for names in _TYPES if kind.lower() in names.split())
         include.append([f"**/*.{extension}" for extension in next(known, kind).split(",")])
-    return Scope.of(call, path, [group for group in include if group], exclude)
+    return scope._replace(include=[group for group in include if group], exclude=exclude)
 
 
 def _search(engine: Engine, scope: Scope, query: Query, options: dict[str, Any]) -> str:
@@ -91,47 +90,40 @@ def _search(engine: Engine, scope: Scope, query: Query, options: dict[str, Any])
     # Claude Code takes a head_limit of 0 to mean all.
     end = start + min(options.get("head_limit", DEFAULT_RESULTS) or MAX_RESULTS, MAX_RESULTS)
     mode = options.get("output_mode", "files_with_matches")
-    if mode == "files_with_matches":
-        paths = sorted(scope.select(engine.matching_files(query)))
-        rows = [scope.show(path) for path in paths[start:end]]
-        return _page(rows, start, len(paths), f"{len(paths)} files match") if paths else ""
-
-    counts = engine.counts(query)
+    counts = engine.counts(scope, query, 1 if mode == "files_with_matches" else None)
     paths = sorted(scope.select(list(counts)))
     if not paths:
         return ""
+    if mode == "files_with_matches":
+        rows = [scope.show(path) for path in paths[start:end]]
+        return _page(rows, start, len(paths), f"{len(paths)} files match")
     summary = f"{sum(counts[path] for path in paths)} matches in {len(paths)} files"
     if mode == "count":
         rows = [f"{scope.show(path)}:{counts[path]}" for path in paths[start:end]]
         return _page(rows, start, len(paths), summary)
 
-    if scope.file and _is_binary(scope, scope.file):
+    if scope.file and any("\0" in block for block in pygrep.blocks(scope, scope.file)):
         return f"Binary file matches: {scope.show(scope.file)}. To see where, use grep -a in Bash."
-    lines = _first_lines(engine, query, {path: counts[path] for path in paths}, end + 1)
+    lines: list[Line] = []
+    for batch in _batches(paths, counts, end + 1):
+        found = engine.lines(scope, query, batch, end + 1)
+        lines += [line for line in found if line.text or not query.only_matching]
+        if len(lines) > end:
+            break
     rows = _layout(lines[start:end], scope, query, numbered=options.get("-n", True))
     return _page(rows, start, len(lines), summary)
 
 
-def _is_binary(scope: Scope, path: str) -> bool:
-    """By the rule that leaves a file out of a folder's search: it holds a NUL."""
-    with open(scope.root / path, "rb") as file, marked_text(file) as text:
-        blocks = iter(lambda: text.read(SAMPLE_BYTES), "")
-        return any("\0" in block for block in scope.call.checked(blocks))
-
-
-def _first_lines(engine: Engine, query: Query, counts: dict[str, int], wanted: int) -> list[Line]:
-    """Lines from only as many files as the page needs, however many match."""
-    lines: list[Line] = []
-    paths = list(reversed(counts))
-    while paths and len(lines) < wanted:
-        batch: list[str] = []
-        expected = len(lines)
-        while paths and expected < wanted and len(batch) < FILES_PER_BATCH:
-            batch.append(paths.pop())
-            expected += counts[batch[-1]]
-        found = engine.lines(query, batch, wanted)
-        lines += [line for line in found if line.text or not query.only_matching]
-    return lines
+def _batches(paths: list[str], counts: dict[str, int], wanted: int) -> Iterator[list[str]]:
+    """Each has only as many files as a page needs, however many match."""
+    batch: list[str] = []
+    for path in paths:
+        batch.append(path)
+        if len(batch) == FILES_PER_BATCH or sum(counts[each] for each in batch) >= wanted:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
 
 
 def _layout(lines: list[Line], scope: Scope, query: Query, numbered: bool) -> list[str]:

@@ -4,45 +4,61 @@ import heapq
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import islice
-from pathlib import Path
+from collections.abc import Sequence
 
 from minikit.tools.call import Call, ToolError, printable
-from minikit.tools.schemas import NONEMPTY, STRING, STRINGS, parameters
-from minikit.tools.search.ripgrep import Declined, Ripgrep
-from minikit.tools.search.scope import Scope, at_any_depth, is_dir, matching
+from minikit.tools.search import ripgrep
+from minikit.tools.search.scope import Scope, at_any_depth, is_dir
 
 MAX_FILES = 200
 MAX_TREE_ENTRIES = 200
 MAX_TOP_ENTRIES = 500
 MAX_FOLDERS_OPENED = 100
 
-GLOB = parameters({"pattern": NONEMPTY}, {"path": STRING})
-LS = parameters({}, {"path": STRING, "ignore": STRINGS})
-MAX_SKIPPED_ENTRIES = 10_000  # how far to look for a reason
-
 
 def glob(call: Call, pattern: str, path: str = ".") -> str:
-    pattern = pattern.removeprefix(f"{call.workspace.resolve(path)}/").removeprefix("./")
+    pattern = pattern.removeprefix(f"{call.resolve(path)}/").removeprefix("./")
     # Only `path` says where a search goes, so that it is all that a permission check must read.
     if pattern.startswith(("/", "~/", "../")):
         raise ToolError("`pattern` must be relative to `path`. Give the folder as `path`.")
-    scope = _folder(Scope.of(call, path, include=[readings(pattern)]))
-    paths, rest = files(scope), pattern
-    if not paths:
-        folder, rest = named_folder(call, scope.root, pattern)
-        if rest != pattern:
-            scope = replace(scope, root=folder, include=[readings(rest)])
-            paths = files(scope)
+    scope = _folder(call, path)
+    paths = _files(scope, pattern)
+    if not paths and "/" in pattern:
+        scope, rest = _into_named_folder(scope, pattern)
+        paths = _files(scope, rest) if rest != pattern else []
     if not paths:
         hint = "" if "/" in pattern else f" To look in every folder, use **/{pattern}."
-        return f"No files match.{reason_for_none(scope, rest) or hint}"
+        return (
+            f"No files match.{hint} Ignored folders and links are skipped unless given as `path`."
+        )
     rows = [scope.show(path) for path in _newest(scope, paths)]
     if len(paths) > len(rows):
         rows.append(f"[{len(paths) - len(rows)} older files left out. Narrow the pattern.]")
     return "\n".join(rows)
+
+
+def _files(scope: Scope, pattern: str) -> list[str]:
+    # Brackets are a set of characters, and also part of a name such as `app/[lang]`.
+    readings = {pattern, re.sub(r"(?<!\\)\[", r"\\[", pattern)}
+    scope = scope._replace(include=[sorted(readings)])
+    try:
+        return scope.select(ripgrep.files(scope))
+    except ripgrep.Declined:
+        return scope.select(list(scope.walk()))
+
+
+def _into_named_folder(scope: Scope, pattern: str) -> tuple[Scope, str]:
+    """The real folder that a pattern starts by naming, ignored or not, and the rest of it."""
+    folder = scope.root
+    while "/" in pattern:
+        name, _, rest = pattern.partition("/")
+        if not os.path.isdir(folder / name) or scope.call.hidden.covers(folder / name):
+            break
+        inner = (folder / name).resolve()
+        if not inner.is_relative_to(scope.root):  # the permission check saw only the root
+            break
+        folder, pattern = inner, rest
+    return scope._replace(root=folder), pattern
 
 
 def _newest(scope: Scope, paths: list[str]) -> list[str]:
@@ -63,7 +79,7 @@ def _newest(scope: Scope, paths: list[str]) -> list[str]:
 def ls(call: Call, path: str = ".", ignore: Sequence[str] = ()) -> str:
     """Opens folders level by level while they fit, so that a big one cannot hide the rest."""
     exclude = [at_any_depth(glob.rstrip("/")) for glob in ignore]
-    scope = _folder(Scope.of(call, path, exclude=exclude))
+    scope = _folder(call, path)._replace(exclude=exclude)
     rows: dict[str, str] = {}
     footer = []
     pending = deque([("", scope.inherited_rules())])
@@ -95,66 +111,8 @@ def _label(entry: os.DirEntry[str]) -> str:
     return printable(entry.name) + ("/" if is_dir(entry) else "")
 
 
-def _folder(scope: Scope) -> Scope:
+def _folder(call: Call, path: str) -> Scope:
+    scope = Scope.of(call, path)
     if scope.file:
         raise ToolError(f"`path` must be a folder, and {scope.show(scope.file)} is a file.")
     return scope
-
-
-def readings(pattern: str) -> list[str]:
-    """Brackets are a set of characters, and also part of a name such as `app/[lang]`."""
-    return list(dict.fromkeys([pattern, re.sub(r"(?<!\\)\[", r"\\[", pattern)]))
-
-
-def files(scope: Scope) -> list[str]:
-    try:
-        return scope.select(Ripgrep(scope).files())
-    except Declined:
-        return scope.select(list(scope.walk()))
-
-
-def named_folder(call: Call, root: Path, pattern: str) -> tuple[Path, str]:
-    """The real folder that a pattern starts by naming, ignored or not, and the rest of it.
-
-    It never leaves `root`, which is all that the permission check saw.
-    """
-    folder = root
-    while "/" in pattern:
-        name, _, rest = pattern.partition("/")
-        if not os.path.isdir(folder / name) or call.hidden.covers(folder / name):
-            break
-        inner = (folder / name).resolve()
-        if not inner.is_relative_to(root):
-            break
-        folder, pattern = inner, rest
-    return folder, pattern
-
-
-def reason_for_none(scope: Scope, pattern: str) -> str:
-    """Names a file that would have matched, or a link on the way to one."""
-    entries = dict(islice(_unfiltered(scope), MAX_SKIPPED_ENTRIES))
-    parts = pattern.split("/")
-    ways = ["/".join(parts[:end]) for end in range(1, len(parts)) if parts[end - 1] != "**"]
-    links = [path for path, entry in entries.items() if entry.is_symlink()]
-    for path in matching(links, ways) if ways else []:
-        if os.path.isdir(entries[path]) and not scope.call.hidden.covers(scope.root / path):
-            return f" {scope.show(path)} is a link, which was not followed. Give it as `path`."
-    for path in matching(entries, readings(pattern)):
-        if os.path.isfile(entries[path]) and not scope.call.hidden.covers(scope.root / path):
-            kind = "Links" if entries[path].is_symlink() else "Ignored files"
-            return f" {kind} are skipped, such as {scope.show(path)}."
-    return ""
-
-
-def _unfiltered(scope: Scope) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """What is under the root, ignored or not, nearest first."""
-    folders = [""]
-    for folder in scope.call.checked(folders):
-        try:
-            with os.scandir(scope.root / folder) as entries:
-                for entry in entries:
-                    yield folder + entry.name, entry
-                    if entry.is_dir(follow_symlinks=False) and entry.name != ".git":
-                        folders.append(f"{folder}{entry.name}/")
-        except OSError:
-            continue

@@ -4,105 +4,101 @@ The results differ in three ways. This gives up on a pattern that backtracks too
 matches a byte that is not valid UTF-8, and with `multiline` it counts empty matches differently.
 """
 
-from collections import deque
+import io
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import groupby, islice
 
 import regex
 
-from minikit.common.encoding import SAMPLE_BYTES, marked_text
+from minikit.common.encoding import Encoding, marked_encoding
 from minikit.tools.call import ToolError
 from minikit.tools.files import disk
 from minikit.tools.search.ripgrep import Line, Query
 from minikit.tools.search.scope import Scope
 
+BLOCK_CHARS = 65_536
 # `regex`, unlike `re`, can be stopped when a pattern backtracks without end.
 MAX_MATCH_SECONDS = 2.0
 
 
 class _Binary(Exception):
-    pass
+    """As for ripgrep, a NUL makes a file binary unless it was named."""
 
 
-class PythonGrep:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+def counts(scope: Scope, query: Query, most: int | None) -> dict[str, int]:
+    pattern = _compile(query)
+    by_line = query._replace(only_matching=False)
+    found = {}
+    for path in scope.select(list(scope.walk())):
+        with suppress(OSError, _Binary):
+            if count := sum(1 for _ in islice(_matches(scope, by_line, pattern, path), most)):
+                found[path] = count
+    return found
 
-    def matching_files(self, query: Query) -> list[str]:
-        return list(self._counts(query, most=1))
 
-    def counts(self, query: Query) -> dict[str, int]:
-        return self._counts(query, most=None)
-
-    def lines(self, query: Query, paths: list[str], limit: int) -> list[Line]:
-        pattern = _compile(query)
-        found: list[Line] = []
-        for path in paths:
-            with suppress(OSError, _Binary):
-                lines = self._spanning_lines if query.multiline else self._single_lines
-                found += islice(_with_context(lines(query, pattern, path), query), limit)
-        return found
-
-    def _counts(self, query: Query, most: int | None) -> dict[str, int]:
-        pattern = _compile(query)
-        counts = {}
-        for path in self._scope.select(list(self._scope.walk())):
-            with suppress(OSError, _Binary):
-                if count := sum(1 for _ in islice(self._matches(query, pattern, path), most)):
-                    counts[path] = count
-        return counts
-
-    def _matches(self, query: Query, pattern: regex.Pattern[str], path: str) -> Iterator[object]:
-        if query.multiline:
-            yield from _find(pattern, self._whole(path))
-            return
-        # Most blocks hold no match, and one search of a block is far quicker than one per line.
-        # That is sound unless the pattern can tell the edge of a line from a newline.
-        may_skip = not regex.search(r"\\[AZzG]|\(\?<?!|\(\?[a-z]*-|[*+?}]\+|\(\?>", query.pattern)
-        for block in self._blocks(path):
-            block = block.replace("\r\n", "\n")
-            if not may_skip or _may_match(pattern, block):
-                lines = self._scope.call.checked(_split(block))
-                yield from (line for line in lines if any(_find(pattern, line)))
-
-    def _single_lines(self, query: Query, pattern: regex.Pattern[str], path: str) -> Iterator[Line]:
-        lines = (line for block in self._blocks(path) for line in _split(block))
-        for number, line in enumerate(self._scope.call.checked(lines), 1):
+def lines(scope: Scope, query: Query, paths: list[str], limit: int) -> list[Line]:
+    pattern = _compile(query)
+    found: list[Line] = []
+    for path in paths:
+        with suppress(OSError, _Binary):
+            parts = (
+                Line(path, number, part, matched=True)
+                for first, text in _matches(scope, query, pattern, path)
+                for number, part in enumerate(_split(text), first)
+            )
             if query.only_matching:
-                yield from (Line(path, number, match[0], True) for match in _find(pattern, line))
+                found += islice((part for part in parts if part.text), limit)
             else:
-                yield Line(path, number, line, any(_find(pattern, line)))
+                numbers = (number for number, _ in groupby(part.number for part in parts))
+                found += _with_context(scope, query, path, set(islice(numbers, limit)))
+    return found
 
-    def _spanning_lines(
-        self, query: Query, pattern: regex.Pattern[str], path: str
-    ) -> Iterator[Line]:
-        text = self._whole(path)
-        covered: set[int] = set()
-        first, position = 1, 0
+
+def _matches(
+    scope: Scope, query: Query, pattern: regex.Pattern[str], path: str
+) -> Iterator[tuple[int, str]]:
+    """Each match's line number and text. A line gives only its first, unless all are shown."""
+    number = 1
+    if query.multiline:
+        text, position = "".join(blocks(scope, path)), 0
         for match in _find(pattern, text):
-            first += text.count("\n", position, match.start())
+            number += text.count("\n", position, match.start())
             position = match.start()
-            parts = list(enumerate(_split(match[0]), first))
-            covered.update(number for number, _ in parts)
-            if query.only_matching:
-                yield from (Line(path, number, part, True) for number, part in parts)
-        if not query.only_matching:
-            for number, line in enumerate(_split(text), 1):
-                yield Line(path, number, line, number in covered)
+            yield number, match[0]
+        return
+    # Most blocks hold no match, and one search of a block is far quicker than one per line.
+    # That is sound unless the pattern can tell the edge of a line from a newline.
+    may_skip = not regex.search(r"\\[AZzG]|\(\?<?!|\(\?[a-z]*-|[*+?}]\+|\(\?>", query.pattern)
+    for block in blocks(scope, path):
+        if not may_skip or _may_match(pattern, block.replace("\r\n", "\n")):
+            for own_number, line in enumerate(scope.call.checked(_split(block)), number):
+                for match in islice(_find(pattern, line), None if query.only_matching else 1):
+                    yield own_number, match[0]
+        number += block.count("\n")
 
-    def _whole(self, path: str) -> str:
-        return "".join(self._blocks(path))
 
-    def _blocks(self, path: str) -> Iterator[str]:
-        """Runs of whole lines. As for ripgrep, a NUL makes a file binary unless it was named."""
-        with open(f"{self._scope.root}/{path}", "rb") as file, marked_text(file) as text:
-            while block := text.read(SAMPLE_BYTES):
-                self._scope.call.checkpoint()
-                block += text.readline(disk.MAX_FILE_BYTES)
-                if "\0" in block and not self._scope.file:
-                    raise _Binary
-                yield block
+def _with_context(scope: Scope, query: Query, path: str, matched: set[int]) -> Iterator[Line]:
+    around = range(-query.before, query.after + 1)
+    shown = {number + distance for number in matched for distance in around}
+    every = (line for block in blocks(scope, path) for line in _split(block))
+    for number, text in enumerate(islice(every, max(shown, default=0)), 1):
+        if number in shown:
+            yield Line(path, number, text, number in matched)
+
+
+def blocks(scope: Scope, path: str) -> Iterator[str]:
+    """Runs of whole lines, read as ripgrep does: as UTF-8, unless there is a byte-order mark."""
+    with open(f"{scope.root}/{path}", "rb") as file:
+        encoding = marked_encoding(file.peek(4)) or Encoding()
+        file.seek(len(encoding.mark))
+        text = io.TextIOWrapper(file, encoding.codec, errors="replace", newline="\n")
+        while block := text.read(BLOCK_CHARS):
+            scope.call.checkpoint()
+            block += text.readline(disk.MAX_FILE_BYTES)
+            if "\0" in block and not scope.file:
+                raise _Binary
+            yield block
 
 
 def _compile(query: Query) -> regex.Pattern[str]:
@@ -136,20 +132,3 @@ def _may_match(pattern: regex.Pattern[str], block: str) -> bool:
 
 def _split(text: str) -> list[str]:
     return [line.removesuffix("\r") for line in text.removesuffix("\n").split("\n")]
-
-
-def _with_context(lines: Iterator[Line], query: Query) -> Iterator[Line]:
-    waiting: deque[Line] = deque(maxlen=query.before)
-    owed = 0
-    for line in lines:
-        if line.matched:
-            yield from waiting
-            waiting.clear()
-            owed = query.after
-            if line.text or not query.only_matching:
-                yield line
-        elif owed:
-            owed -= 1
-            yield line
-        else:
-            waiting.append(line)

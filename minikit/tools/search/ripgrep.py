@@ -1,12 +1,11 @@
-"""What Grep asks of an engine, and ripgrep, told to see exactly what `Scope.walk` sees."""
+"""Searches with ripgrep, which is told to see exactly what `Scope.walk` sees."""
 
 import os
 import re
 import shutil
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from minikit.common.paths import repository_root
 from minikit.tools.search.scope import Scope
@@ -17,8 +16,7 @@ _FLAGS = (
 )
 
 
-@dataclass(frozen=True)
-class Query:
+class Query(NamedTuple):
     pattern: str
     ignore_case: bool
     multiline: bool
@@ -34,95 +32,84 @@ class Line(NamedTuple):
     matched: bool  # False for a line of context
 
 
-class Engine(Protocol):
-    """Paths are relative to the scope's root, in any order, and not yet through `Scope.select`."""
-
-    def matching_files(self, query: Query) -> list[str]: ...
-
-    def counts(self, query: Query) -> dict[str, int]:
-        """Matching lines per file; for a multiline query, matches."""
-
-    def lines(self, query: Query, paths: list[str], limit: int) -> list[Line]:
-        """The first `limit` lines of output or more for each file, in the order given."""
-
-
 class Declined(Exception):
     """Ripgrep is absent or cannot do this search, so Python must."""
 
 
-@dataclass(frozen=True)
-class Ripgrep:
-    scope: Scope
+def files(scope: Scope) -> list[str]:
+    output = os.fsdecode(_run(scope, "--files", *_everywhere(scope)))
+    return f"\0{output}".removesuffix("\0").split("\0./")[1:]
 
-    def files(self) -> list[str]:
-        return _paths(self._run("--files", *self._everywhere()))
 
-    def matching_files(self, query: Query) -> list[str]:
-        return _paths(self._run("--files-with-matches", *_flags(query), *self._everywhere()))
+def counts(scope: Scope, query: Query, most: int | None) -> dict[str, int]:
+    """The matching lines in each file, or for a multiline query the matches, up to `most`."""
+    flags = ["--count-matches" if query.multiline else "--count"]
+    flags += [f"--max-count={most}"] if most else []
+    output = os.fsdecode(_run(scope, *flags, *_flags(query), *_everywhere(scope)))
+    return {path: int(count) for path, count in re.findall(r"\./([^\0]*)\0(\d+)", output)}
 
-    def counts(self, query: Query) -> dict[str, int]:
-        count = "--count-matches" if query.multiline else "--count"
-        output = os.fsdecode(self._run(count, *_flags(query), *self._everywhere()))
-        return {path: int(count) for path, count in re.findall(r"\./([^\0]*)\0(\d+)", output)}
 
-    def lines(self, query: Query, paths: list[str], limit: int) -> list[Line]:
-        output = self._run(
-            *_flags(query),
-            *(["--only-matching"] if query.only_matching else []),
-            *(f"--before-context={query.before}", f"--after-context={query.after}"),
-            *(f"--max-count={limit}", "--max-columns=4000", "--max-columns-preview"),
-            *("--line-number", "--no-context-separator", "--threads=1", "--text"),
-            *(f"./{path}" for path in paths),
-        )
-        found = re.findall(rb"(?m)^\./([^\0]*)\0(\d+)([:-])(.*?)\r?\n", output)
-        return [
-            Line(os.fsdecode(path), int(number), text.decode(errors="replace"), mark == b":")
-            for path, number, mark, text in found
-        ]
+def lines(scope: Scope, query: Query, paths: list[str], limit: int) -> list[Line]:
+    """The first `limit` lines of output or more for each file, in the order given."""
+    output = _run(
+        scope,
+        *_flags(query),
+        *(["--only-matching"] if query.only_matching else []),
+        *(f"--before-context={query.before}", f"--after-context={query.after}"),
+        *(f"--max-count={limit}", "--max-columns=4000", "--max-columns-preview"),
+        *("--line-number", "--no-context-separator", "--threads=1", "--text"),
+        *(f"./{path}" for path in paths),
+    )
+    found = re.findall(rb"(?m)^\./([^\0]*)\0(\d+)([:-])(.*?)\r?\n", output)
+    return [
+        Line(os.fsdecode(path), int(number), text.decode(errors="replace"), mark == b":")
+        for path, number, mark, text in found
+    ]
 
-    def _everywhere(self) -> list[str]:
-        """The arguments that cover the scope."""
-        scope = self.scope
-        if scope.file:
-            return ["--text", f"./{scope.file}"]
-        # Unlike --glob, a file type does not bring back what .gitignore leaves out.
-        flags = [f"--type-add=wanted:{name}" for name in scope.names]
-        if flags:
-            flags.append("--type=wanted")
-        if repository_root(scope.root) is None:
-            # Outside a repository ripgrep reads every parent's rules or none, and we want some.
-            if scope.inherited_rules().rules:
-                raise Declined
-            flags += ["--no-require-git", "--no-ignore-parent"]
-        return [*flags, "./"]
 
-    def _run(self, *arguments: str) -> bytes:
-        call = self.scope.call
-        program = shutil.which("rg", path=call.workspace.environ.get("PATH", os.defpath))
-        # A relative entry in PATH would let a project supply the program.
-        if program is None or not os.path.isabs(program):
+def _everywhere(scope: Scope) -> list[str]:
+    """The arguments that cover the scope."""
+    if scope.file:
+        return ["--text", f"./{scope.file}"]
+    # Unlike --glob, a file type does not bring back what .gitignore leaves out.
+    flags = [f"--type-add=wanted:{name}" for name in scope.names]
+    if flags:
+        flags.append("--type=wanted")
+    if repository_root(scope.root) is None:
+        # Outside a repository ripgrep reads every parent's rules or none, and we want some.
+        if scope.inherited_rules().rules:
             raise Declined
-        with subprocess.Popen(
-            [program, *_FLAGS, *arguments],
-            # Given a folder by name, ripgrep misapplies the anchored rules of its parents.
-            cwd=self.scope.root,
-            env=call.workspace.environ,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-        ) as process:
-            try:
-                while True:
-                    call.checkpoint()
-                    with suppress(subprocess.TimeoutExpired):
-                        output, complaint = process.communicate(timeout=0.1)
-                        break
-            finally:
-                process.kill()
-        # A failure with no complaint means no match, or that some files could not be read.
-        if process.returncode < 0 or (process.returncode and complaint and not output):
-            raise Declined
-        return output
+        flags += ["--no-require-git", "--no-ignore-parent"]
+    return [*flags, "./"]
+
+
+def _run(scope: Scope, *arguments: str) -> bytes:
+    call = scope.call
+    program = shutil.which("rg", path=call.project.environ.get("PATH", os.defpath))
+    # A relative entry in PATH would let a project supply the program.
+    if program is None or not os.path.isabs(program):
+        raise Declined
+    with subprocess.Popen(
+        [program, *_FLAGS, *arguments],
+        # Given a folder by name, ripgrep misapplies the anchored rules of its parents.
+        cwd=scope.root,
+        env=call.project.environ,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        try:
+            while True:
+                call.checkpoint()
+                with suppress(subprocess.TimeoutExpired):
+                    output, complaint = process.communicate(timeout=0.1)
+                    break
+        finally:
+            process.kill()
+    # A failure with no complaint means no match, or that some files could not be read.
+    if process.returncode < 0 or (process.returncode and complaint and not output):
+        raise Declined
+    return output
 
 
 def _flags(query: Query) -> list[str]:
@@ -134,7 +121,3 @@ def _flags(query: Query) -> list[str]:
         *(["--multiline", "--multiline-dotall"] if query.multiline else ["--crlf"]),
         *("--regexp", pattern),
     ]
-
-
-def _paths(output: bytes) -> list[str]:
-    return f"\0{os.fsdecode(output)}".removesuffix("\0").split("\0./")[1:]

@@ -4,13 +4,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from minikit.common.paths import common_folder, git_folder, repository_root
 from minikit.tools.call import Call, ToolError
 from minikit.tools.files import disk
-from minikit.tools.files.read import not_found
 
 # A pattern for a file's own name that ripgrep and wcmatch are known to read alike.
 _PLAIN_NAME = r"(?!.*\*\*)[\w.*-]*(\{[\w.*-]+(,[\w.*-]+)+\})?[\w.*-]*"
@@ -31,13 +30,8 @@ def compile_globs(*patterns: str) -> Matcher:
     except Exception as error:  # wcmatch does not export the error for too many braces
         raise ToolError(f"The glob cannot be used: {error}") from error
     expression = "|".join(expressions) or "(?!)"
-    for pattern in patterns:
-        if len(re.findall(r"\*+", pattern)) > MAX_UNTIMED_WILDCARDS:
-            return _timed(expression, pattern)
-    return re.compile(expression).match
-
-
-def _timed(expression: str, pattern: str) -> Matcher:
+    if all(len(re.findall(r"\*+", pattern)) <= MAX_UNTIMED_WILDCARDS for pattern in patterns):
+        return re.compile(expression).match
     import regex
 
     compiled = regex.compile(expression)
@@ -46,7 +40,9 @@ def _timed(expression: str, pattern: str) -> Matcher:
         try:
             return compiled.match(path, timeout=MAX_MATCH_SECONDS, concurrent=True)
         except TimeoutError as error:
-            raise ToolError(f"The glob {pattern} takes too long to match. Use fewer *.") from error
+            raise ToolError(
+                f"The glob {patterns[0]} takes too long to match. Use fewer *."
+            ) from error
 
     return matches
 
@@ -65,22 +61,14 @@ def at_any_depth(pattern: str) -> str:
     return pattern.removeprefix("./").lstrip("/") if "/" in pattern else f"**/{pattern}"
 
 
-def plain_name(pattern: str) -> str | None:
-    """What the pattern asks of a file's own name, if ripgrep can be left to check that."""
-    name = pattern.rpartition("/")[2]
-    return name if name and re.fullmatch(_PLAIN_NAME, name) else None
-
-
-@dataclass(frozen=True)
-class _Rule:
+class _Rule(NamedTuple):
     base: str  # the folder that the pattern is relative to, with a slash at the end
     matches: Matcher
     folders_only: bool
     ignores: bool
 
 
-@dataclass(frozen=True)
-class Rules:
+class Rules(NamedTuple):
     """The rules in force in one folder. The last that matches decides."""
 
     in_repository: bool
@@ -100,9 +88,10 @@ class Rules:
         """The rules for what is in `folder`. A nested repository starts afresh."""
         rules = self.rules
         if os.path.exists(f"{folder}/.git"):
-            inherited = () if self.in_repository else rules
-            rules = inherited + _parse(_exclude_file(Path(folder)), folder)
-        return replace(self, rules=rules + _parse(f"{folder}/.gitignore", folder))
+            rules = () if self.in_repository else rules
+            with suppress(OSError, ValueError):
+                rules += _parse(f"{common_folder(git_folder(Path(folder)))}/info/exclude", folder)
+        return self._replace(rules=rules + _parse(f"{folder}/.gitignore", folder))
 
     def ignores(self, path: str, is_folder: bool) -> bool:
         if path.endswith("/.git"):
@@ -113,16 +102,13 @@ class Rules:
         return False
 
 
-def _exclude_file(top: Path) -> str:
-    try:
-        return str(common_folder(git_folder(top)) / "info" / "exclude")
-    except (OSError, ValueError):
-        return ""
-
-
 def _parse(file: str, folder: str) -> tuple[_Rule, ...]:
+    try:
+        text = os.fsdecode(disk.read_whole(Path(file)) or b"") if os.path.isfile(file) else ""
+    except (OSError, ToolError):
+        return ()
     rules = []
-    for line in _text(file).split("\n"):
+    for line in text.removeprefix("\ufeff").split("\n"):
         bare = line.rstrip()
         line = line[: len(bare) + 1] if bare.endswith("\\") else bare  # it escapes one space
         if line.strip("!/") and not line.startswith("#"):
@@ -133,54 +119,39 @@ def _parse(file: str, folder: str) -> tuple[_Rule, ...]:
     return tuple(rules)
 
 
-def _text(file: str) -> str:
-    if os.path.isfile(file):
-        with suppress(OSError, ToolError):
-            return os.fsdecode(disk.read_whole(Path(file)) or b"").removeprefix("\ufeff")
-    return ""
-
-
-@dataclass(frozen=True)
-class Scope:
+class Scope(NamedTuple):
     """Paths here are strings relative to `root`: there may be far too many for pathlib."""
 
     call: Call
     root: Path
     file: str | None  # set when the search is of this one file in `root`
-    include: Sequence[Sequence[str]]  # a path must match some glob of every group
-    exclude: Sequence[str]
+    include: Sequence[list[str]] = ()  # a path must match some glob of every group
+    exclude: Sequence[str] = ()
 
     @classmethod
-    def of(
-        cls,
-        call: Call,
-        path: str,
-        include: Sequence[Sequence[str]] = (),
-        exclude: Sequence[str] = (),
-    ) -> "Scope":
-        target = call.workspace.resolve(path)
+    def of(cls, call: Call, path: str) -> "Scope":
+        target = call.resolve(path)
         call.require_visible(target)
         if not target.exists():
-            raise not_found(call, target)
+            raise disk.not_found(call, target)
         if target.is_dir():
             os.scandir(target).close()  # one that may not be listed is an error, not empty
-            return cls(call, target, None, include, exclude)
+            return cls(call, target, None)
         disk.require_regular(target)
-        return cls(call, target.parent, target.name, (), ())
+        return cls(call, target.parent, target.name)
 
     @property
     def names(self) -> list[str]:
         """Globs for a file's own name. Whatever lists the files applies these as it goes."""
-        names = [plain_name(glob) for glob in self.include[0]] if self.include else []
-        return [name for name in names if name] if all(names) else []
+        names = [glob.rpartition("/")[2] for glob in self.include[0]] if self.include else []
+        return names if all(name and re.fullmatch(_PLAIN_NAME, name) for name in names) else []
 
     def select(self, paths: list[str]) -> list[str]:
         """Every path that Glob, Grep or LS shows has passed through here."""
-        groups = list(self.include)
-        if groups and list(groups[0]) == [f"**/{name}" for name in self.names]:
-            del groups[0]  # `names` has settled it, and matching again would double the time
-        for group in groups:
-            paths = matching(self.call.checked(paths), group)
+        settled = [f"**/{name}" for name in self.names]  # matching again would double the time
+        for group in self.include:
+            if group != settled:
+                paths = matching(self.call.checked(paths), group)
         if self.exclude:
             excluded = compile_globs(*self.exclude, *(f"{glob}/**" for glob in self.exclude))
             paths = [path for path in self.call.checked(paths) if not excluded(path)]
@@ -190,10 +161,10 @@ class Scope:
         return paths
 
     def show(self, path: str) -> str:
-        return self.call.workspace.show(self.root / path)
+        return self.call.show(self.root / path)
 
     def inherited_rules(self) -> Rules:
-        return Rules.above(self.root, self.call.workspace.cwd)
+        return Rules.above(self.root, self.call.cwd)
 
     def scan(self, folder: str, inherited: Rules) -> tuple[list[os.DirEntry[str]], Rules]:
         """What is in a folder and not ignored or hidden, and the rules for the folders in it."""
