@@ -80,7 +80,7 @@ def read_toml(path: Path) -> Json:
 
 
 def write_text(path: Path, text: str) -> None:
-    """All or nothing, through any link, keeping the mode."""
+    """The write is all or nothing, follows any link, and keeps the mode."""
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
@@ -95,7 +95,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
-    """Never guesses at a legacy encoding: a misread deny rule would match nothing."""
+    """This never guesses at a legacy encoding, since a misread deny rule would match nothing."""
     text = data.decode(unicode_encoding(data).codec, errors)
     return text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
 

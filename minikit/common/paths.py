@@ -105,7 +105,7 @@ def common_folder(own: Path) -> Path:
 
 
 def is_git_folder(path: str) -> bool:
-    """By what it holds, as git decides it, so that a bare repository is one too."""
+    """As in git, this goes by what the folder holds, so that a bare repository is one too."""
     has_store = os.path.lexists(f"{path}/objects") or os.path.lexists(f"{path}/commondir")
     return has_store and os.path.lexists(f"{path}/HEAD")
 
@@ -117,7 +117,7 @@ def is_cache(path: str) -> bool:
 
 
 def folders_of(path: str) -> list[str]:
-    """Those that an absolute path is in, the nearest first."""
+    """The folders that an absolute path is in, the nearest first."""
     folders = []
     while path := path.rpartition("/")[0]:
         folders.append(path)
@@ -132,6 +132,6 @@ def is_within(path: str, folders: Iterable[str]) -> bool:
 
 
 def outermost(paths: Iterable[str]) -> list[str]:
-    """Those that are not inside another."""
+    """The paths that are not inside another."""
     every = set(paths)
     return ["/"] if "/" in every else sorted(p for p in every if every.isdisjoint(folders_of(p)))

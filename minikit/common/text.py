@@ -85,7 +85,7 @@ def names_in(text: str) -> list[str]:
 
 
 def in_locale(text: str) -> str:
-    """Fit to hand to the system. If a legacy locale cannot spell it, that is as its UTF-8 bytes."""
+    """The text in a form that the system takes: as UTF-8 bytes, if the locale cannot spell it."""
     try:
         os.fsencode(text)
     except UnicodeEncodeError:

@@ -15,7 +15,7 @@ from markdownify import MarkdownConverter
 
 from minikit import __version__, prompts
 from minikit.common.addresses import proxy_for, public_addresses
-from minikit.common.encoding import decode, marked_encoding
+from minikit.common.encoding import decode
 from minikit.tools import callbacks
 from minikit.tools.call import Call, ToolError
 from typedefs import Json
@@ -34,7 +34,7 @@ _HEADERS = {
     "Accept": "text/markdown, text/html;q=0.9, */*;q=0.8",
 }
 
-# Given a host's name, says which addresses to connect to, or raises ToolError.
+# Given a host's name, it says which addresses to connect to, or raises ToolError.
 Resolver = Callable[[str], Awaitable[list[str]]]
 
 
@@ -189,7 +189,12 @@ async def _download(
     for _ in range(MAX_REDIRECTS + 1):
         async with aclosing(await _get(client, url, resolver)) as response:
             if response.next_request:
-                url = _follow(url, url.join(response.headers["location"]))
+                target = url.join(response.headers["location"])
+                # A default port is None, so a move from http to https counts as the same place.
+                same_place = (url.host, url.port) == (target.host, target.port)
+                if not same_place or target.scheme not in (url.scheme, "https"):
+                    raise OtherHost(str(target))
+                url = target
                 continue
             if not response.is_success:
                 raise ToolError(f"{url} answered {response.status_code} {response.reason_phrase}.")
@@ -220,18 +225,17 @@ async def _get(
     return await client.send(request, stream=True)
 
 
-def _follow(source: httpx2.URL, target: httpx2.URL) -> httpx2.URL:
-    # A default port is None, so a move from http to https counts as the same place.
-    same_place = (source.host, source.port) == (target.host, target.port)
-    if not same_place or target.scheme not in (source.scheme, "https"):
-        raise OtherHost(str(target))
-    return target
-
-
 def _text(call: Call, url: httpx2.URL, response: httpx2.Response, body: bytes) -> str:
     kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
     is_html = "html" in kind or (not kind and b"<html" in body[:1000].lower())
-    text = _labelled_text(body, response.charset_encoding, is_html)
+    encoding = webencodings.lookup(response.charset_encoding or "")
+    if encoding is None and is_html:
+        declared = EncodingDetector.find_declared_encoding(body, is_html=True)
+        encoding = webencodings.lookup(declared or "")
+        if encoding and encoding.name.startswith("utf-16"):
+            encoding = webencodings.UTF8  # the label itself could be read as ASCII
+    # As in a browser, a byte-order mark overrules the label.
+    text = str(webencodings.decode(body, encoding)[0]) if encoding else None
     if is_html:
         return _markdown(call, str(url), body if text is None else text)
     if text is not None:
@@ -240,19 +244,6 @@ def _text(call: Call, url: httpx2.URL, response: httpx2.Response, body: bytes) -
     if decoded is None or body.startswith(b"%PDF"):
         raise ToolError(f"{url} is {kind or 'binary'}, not text. Download it with Bash.")
     return decoded[0]
-
-
-def _labelled_text(body: bytes, label: str | None, is_html: bool) -> str | None:
-    """By the byte-order mark, else the header's label, else the page's. None if none is known."""
-    if marked := marked_encoding(body):
-        return body[len(marked.mark) :].decode(marked.codec, "replace")
-    encoding = webencodings.lookup(label or "")
-    if encoding is None and is_html:
-        declared = EncodingDetector.find_declared_encoding(body, is_html=True)
-        encoding = webencodings.lookup(declared or "")
-        if encoding and encoding.name.startswith("utf-16"):
-            encoding = webencodings.UTF8  # the label itself could be read as ASCII
-    return str(webencodings.decode(body, encoding)[0]) if encoding else None
 
 
 def _markdown(call: Call, base: str, markup: str | bytes) -> str:

@@ -27,7 +27,6 @@ _JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
 
 def pdf_text(call: Call, data: bytes, pages: str) -> str:
     from pypdf import PdfReader
-    from pypdf.errors import DependencyError
 
     # Without a handler, each flaw that pypdf works around is printed on the user's screen.
     logger = logging.getLogger("pypdf")
@@ -40,10 +39,8 @@ def pdf_text(call: Call, data: bytes, pages: str) -> str:
         return valid_unicode(_pages_text(call, reader.pages, pages))
     except ToolError:
         raise
-    except DependencyError as error:
-        raise ToolError(f"The PDF is encrypted or packed in a way not supported: {error}") from None
     except Exception as error:  # on a damaged file, pypdf raises errors of every kind
-        raise ToolError(f"The PDF is damaged, and cannot be read: {error}") from error
+        raise ToolError(f"The PDF is damaged, or in a form not supported: {error}") from error
 
 
 def _pages_text(call: Call, pages: Sequence[Any], wanted: str) -> str:

@@ -10,15 +10,15 @@ from collections import Counter
 
 from minikit.common import diffs
 from minikit.common.encoding import Encoding, line_separator, with_lf
-from minikit.common.text import valid_unicode
+from minikit.common.text import clip, valid_unicode
 from minikit.tools.call import Call, ToolError
 from minikit.tools.files import disk, documents, seen
 from minikit.tools.files.matching import ENDINGS_KEPT, substitute
 from minikit.tools.files.read import decode_as
 from typedefs import Json, ToolResult, text_block
 
-MAX_SHOWN_LINES = 40
-MAX_SHOWN_CHARS = 300  # of each line
+MAX_DIFF_CHARS = 3_000
+MAX_FAULT_CHARS = 300
 MAX_PARSED_CHARS = 1_000_000
 MAX_YAML_CHARS = 200_000  # its parser is far slower than the others
 LANGUAGES = {
@@ -73,7 +73,8 @@ class _File:
             disk.require_writable(self.path)
             report += _syntax_warning(self.path.suffix, before, after)
         if self.is_unread:
-            report += f"\nYou had not read it. The change, with the lines around it:\n{_cut(diff)}"
+            excerpt = clip(diff, MAX_DIFF_CHARS)
+            report += f"\nYou had not read it. The change, with the lines around it:\n{excerpt}"
         if not self.call.is_preview:
             self._write(new)
         return ToolResult([text_block(report)], diff=diff)
@@ -148,12 +149,6 @@ def _apply(
     return new_string, "at line 1"
 
 
-def _cut(diff: str) -> str:
-    lines = diff.split("\n")
-    more = ["[The rest is left out.]"] if len(lines) > MAX_SHOWN_LINES else []
-    return "\n".join([line[:MAX_SHOWN_CHARS] for line in lines[:MAX_SHOWN_LINES]] + more)
-
-
 def _require_encodable(text: str, encoding: Encoding) -> None:
     try:
         text.encode(encoding.codec)
@@ -193,7 +188,7 @@ def _syntax_warning(suffix: str, before: str, after: str) -> str:
             return ""
     except (RecursionError, MemoryError, ValueError):  # it is too deep, or not valid Unicode
         return ""
-    return f"\nWarning: the file no longer parses as {language}: {fault[:MAX_SHOWN_CHARS]}"
+    return f"\nWarning: the file no longer parses as {language}: {fault[:MAX_FAULT_CHARS]}"
 
 
 def _fault(language: str, text: str) -> str:

@@ -43,7 +43,7 @@ class FrontMatter(NamedTuple):
         return _plain(key) in self.entries
 
     def text(self, key: str) -> str:
-        """On one line. A # is kept: in prose it is seldom a comment."""
+        """The value on one line. A # is kept, since in prose it is seldom a comment."""
         written = self._written(key)
         parsed = _yaml(written) if written.lstrip().startswith(_YAML_TEXT) else None
         if not isinstance(parsed, str):
@@ -93,7 +93,7 @@ def split_front_matter(text: str) -> tuple[FrontMatter, str]:
 
 
 def _plain(key: str) -> str:
-    """The same for disallowedTools, disallowed-tools and disallowed_tools."""
+    """This is the same for disallowedTools, disallowed-tools and disallowed_tools."""
     return re.sub("[-_]", "", key).lower()
 
 
@@ -176,7 +176,7 @@ def read(call: Call, name: str, path: Path, boundary: Path | None) -> Definition
 
 
 def _load(call: Call, kind: str) -> Iterator[Definition]:
-    """The user's first and the nearest folder's last, so that those replace the others."""
+    """The user's come first and the nearest folder's last, so that those replace the others."""
     files = _skill_files if kind == "skills" else markdown_files
     for folder, boundary in sources.folders_for(call, kind):
         for spelling, path in files(call, folder, boundary):

@@ -47,7 +47,7 @@ class Arguments:
         return re.sub(_PLACEHOLDER, fill, template)
 
     def in_rule(self, rule: str) -> str:
-        """Only the folders: an argument must not widen what is allowed."""
+        """Only the folders are filled in, since an argument must not widen what is allowed."""
         return re.sub(_FOLDER, lambda found: self._folders[found[0]], rule)
 
     def in_shell(self, template: str) -> str:
@@ -155,13 +155,12 @@ def expand(call: Call, line: str) -> Json | None:
 
     arguments = Arguments(typed[2], command.path.parent, call.cwd)
     parts: list[str | Json] = [f"{_heading(skill)}\n\n"] if skill else []
-    position = 0
-    for found in re.finditer(SHELL, command.body):
-        parts.append(arguments.in_text(command.body[position : found.start()]))
-        if shell := found[1] or dedent(found[2]).strip():
+    first, *pieces = re.split(SHELL, command.body)
+    parts.append(arguments.in_text(first))
+    for inline, fenced, text in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
+        if shell := inline or dedent(fenced).strip():
             parts.append({"command": arguments.in_shell(shell)})
-        position = found.end()
-    parts.append(arguments.in_text(command.body[position:]))
+        parts.append(arguments.in_text(text))
     parts.append(arguments.left_over())
     parts += [f"\n\n{text}" for text in _attached(call, command, arguments)]
     return {

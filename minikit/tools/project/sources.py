@@ -41,7 +41,7 @@ def user_folder(call: Call) -> Path:
 
 
 def project_folders(call: Call) -> list[Path]:
-    """From the repository's root down to the project folder."""
+    """The folders from the repository's root down to the project folder."""
     cwd = call.cwd
     root = repository_root(cwd) or cwd
     return [folder for folder in (*reversed(cwd.parents), cwd) if folder.is_relative_to(root)]

@@ -77,7 +77,7 @@ def _newest(scope: Scope, paths: list[str]) -> list[str]:
 
 
 def ls(call: Call, path: str = ".", ignore: Sequence[str] = ()) -> str:
-    """Opens folders level by level while they fit, so that a big one cannot hide the rest."""
+    """Folders are opened level by level while they fit, so that a big one cannot hide the rest."""
     exclude = [at_any_depth(glob.rstrip("/")) for glob in ignore]
     scope = _folder(call, path)._replace(exclude=exclude)
     rows: dict[str, str] = {}

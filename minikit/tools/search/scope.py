@@ -178,7 +178,7 @@ class Scope(NamedTuple):
         except OSError:
             kept = []
         if hidden := self.call.hidden:
-            # Files are left to `select`, which is quicker.
+            # Files are left to `select`, which checks them more quickly.
             kept = [entry for entry in kept if is_file(entry) or not hidden.covers(entry.path)]
         return kept, rules
 
