@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 MAX_FOLDER_NAME = 200
 WORKTREES = Path(".claude/worktrees")  # where --worktree puts them, in the main tree
-CACHE_NAME = re.compile(r"__pycache__|node_modules|\.[\w-]*cache")
+CACHE_NAME = r"__pycache__|node_modules|\.[\w-]*cache"
 CACHE_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
 MAX_LINKS = 40
 
@@ -112,7 +112,7 @@ def is_git_folder(path: str) -> bool:
 
 def is_cache(path: str) -> bool:
     """Whether it is a folder that a program makes again when it is missing."""
-    is_named = CACHE_NAME.fullmatch(os.path.basename(path))
+    is_named = re.fullmatch(CACHE_NAME, os.path.basename(path))
     return bool(is_named) or any(os.path.exists(f"{path}/{name}") for name in CACHE_MARKERS)
 
 

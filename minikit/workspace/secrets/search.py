@@ -1,6 +1,7 @@
 """Finds the files that hold secrets, and asks git about them. All of it blocks."""
 
 import os
+import re
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -37,7 +38,7 @@ def files_in(tops: Iterable[str | Path]) -> Iterator[os.DirEntry[str]]:
             for name, entry in entries.items():
                 if not entry.is_dir(follow_symlinks=False):
                     yield entry
-                elif name != ".git" and not CACHE_NAME.fullmatch(name):
+                elif name != ".git" and not re.fullmatch(CACHE_NAME, name):
                     waiting.append(entry.path)
 
 
@@ -45,7 +46,7 @@ def files_denied(path: str) -> list[str]:
     """The file, or those in the folder, unless they are denied only for their bulk."""
     if not os.path.isdir(path):
         return [path]
-    if (name := os.path.basename(path)) in BUILT or CACHE_NAME.fullmatch(name):
+    if (name := os.path.basename(path)) in BUILT or re.fullmatch(CACHE_NAME, name):
         return []
     files = [entry.path for entry in islice(files_in([path]), MAX_IN_A_FOLDER + 1)]
     return files if len(files) <= MAX_IN_A_FOLDER else []
