@@ -1,7 +1,7 @@
 """Keeps a conversation inside the model's window: first drops old tool output, then summarises."""
 
 import json
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -46,6 +46,7 @@ TOO_MUCH_TO_KEEP = (
 SideRequest = Callable[[str, str], Awaitable[Message]]  # system prompt and user's text
 
 MAX_PARTS = 8  # of a history too long for one request; past them, its middle is left out
+MAX_RECORD_CHARACTERS = 3_000_000  # a copy of all of a vast history would take too much memory
 MAX_SHRINKS = 3
 TOOL_CHARACTERS = 1_500
 
@@ -153,7 +154,7 @@ class Compactor(NamedTuple):
         self.emit(Compacted("summary", trigger, before, after))
 
     async def _summarise(self, focus: str) -> str:
-        history, room = "\n\n".join(_texts(self.transcript.messages, TOOL_CHARACTERS)), self.room
+        history, room = _record(self.transcript.messages), self.room
         try:
             for _ in range(MAX_SHRINKS):
                 try:
@@ -245,6 +246,21 @@ def _source_of(block: Block, tool_names: dict[str, str]) -> str:
         title = text.removeprefix("<system-reminder>").lstrip().partition("\n")[0]
         return title if title.startswith("Instructions from") else "Reminders"
     return "Prompts and summaries"
+
+
+def _record(messages: list[Message]) -> str:
+    """The history as text. Of a vast one, only its beginning and its end."""
+    head: list[str] = []
+    tail: deque[str] = deque()
+    size = left_out = 0
+    for text in _texts(messages, TOOL_CHARACTERS):
+        (tail if size >= MAX_RECORD_CHARACTERS // 4 else head).append(text)
+        size += len(text)
+        while size > MAX_RECORD_CHARACTERS and len(tail) > 1:
+            size -= len(tail.popleft())
+            left_out += 1
+    gap = [f"[... {left_out:,} entries left out ...]"] if left_out else []
+    return "\n\n".join([*head, *gap, *tail])
 
 
 def _latest_steps(messages: list[Message], characters: float) -> str:

@@ -142,7 +142,7 @@ class _Indexed:
 
     @cached_property
     def first_prompt(self) -> str | None:
-        """It is empty if no prompt has words, and None for what is not this project's conversation."""
+        """It is empty if no prompt has words, and None if this is not the project's."""
         found = None
         with suppress(OSError):
             for line in islice(lines_in(self._path), LISTING_LINES):
