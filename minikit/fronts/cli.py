@@ -1,49 +1,38 @@
 """From the command line to an exit code: picks the front, and reports what goes wrong."""
 
 import asyncio
+import io
 import os
 import stat
 import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mini_agent import doctor
 from minikit.common.checkout import require_extra
 from minikit.common.console import Console
-from minikit.common.tasks import in_daemon_thread
-from minikit.fronts.base import (
-    CommandLineFront,
-    agent_flags,
-    current_folder,
-    settings_of,
-    write_stdout,
-)
 from minikit.fronts.early_line import EarlyLine
-from minikit.fronts.flags import parse_flags
-from minikit.fronts.script.front import ScriptFront
-from minikit.fronts.script.json_output import JsonOutput
+from minikit.fronts.flags import agent_flags, current_folder, parse_flags, settings_of
+from minikit.fronts.front import CommandLineFront, ScriptFront
 from minikit.fronts.text import clean, visible
+from minikit.fronts.wording import write_to
 from typedefs import Answer, Event, Notice, Outcome, Question, SetupError
 
+if TYPE_CHECKING:
+    from minikit.fronts.json_output import JsonOutput
+
 # The editor chooses each conversation, its folder and its prompts, so these have no meaning.
-NOT_FOR_AN_EDITOR = {
-    "prompt": "the prompt and -p",
-    "interactive": "--interactive",
-    "output_format": "--output-format",
-    "resume": "--resume",
-    "continue_": "--continue",
-    "fork_session": "--fork-session",
-    "session_id": "--session-id",
-    "worktree": "--worktree",
-    "export": "--export",
-    "doctor": "--doctor",
-}
+CHOOSE_A_CONVERSATION = ("resume", "continue_", "fork_session", "session_id", "worktree")
+CHOOSE_WHAT_IT_DOES = ("prompt", "interactive", "output_format", "export", "doctor")
 
 
 def start(arguments: list[str], early_line: EarlyLine) -> int:
     if sys.stderr is None:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     output = _json_output(arguments)
     try:
         flags = parse_flags(arguments)
@@ -52,49 +41,53 @@ def start(arguments: list[str], early_line: EarlyLine) -> int:
         if flags.export is not None:
             return _export(flags)
         if flags.doctor:
-            return _doctor(flags)
+            report = asyncio.run(doctor(**agent_flags(flags), default_permission_mode="auto"))
+            return 0 if write_to(sys.stdout, f"{clean(report)}\n") else 1
         if flags.mcp_login is not None or flags.mcp_logout is not None:
-            return change_login(flags)
-        with _workplace(flags):
+            return _change_login(flags)
+        with ExitStack() as stack:
+            if flags.worktree is not None:
+                from minikit.fronts.worktree import in_worktree
+
+                stack.enter_context(in_worktree(flags, current_folder()))
             front = _front(flags, output, early_line)
             code, problem = front.console.serve(front.serve()), "Ended by a signal."
     except SetupError as error:
         code, problem = 1, str(error)
         early_line.close()
-        with suppress(OSError):
-            print(f"mini-agent: {problem}", file=sys.stderr)
+        write_to(sys.stderr, f"mini-agent: {problem}\n")
     if output and not output.is_finished:
         output.finish(Outcome("failed" if code == 1 else "interrupted", problem))
     return code
 
 
-def _json_output(arguments: list[str]) -> JsonOutput | None:
-    """Looked for ahead of the other flags, so that a fault in those is reported as JSON too."""
+def _json_output(arguments: list[str]) -> "JsonOutput | None":
+    """This flag is read ahead of the others, so that a fault in those is reported as JSON too."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--output-format", nargs="?")
     chosen = parser.parse_known_args(arguments)[0].output_format
     if chosen not in ("json", "stream-json"):
         return None
+    from minikit.fronts.json_output import JsonOutput
+
     return JsonOutput(streams=chosen == "stream-json", verbose="--verbose" in arguments)
 
 
-def _workplace(flags: Namespace) -> AbstractContextManager[None]:
-    if flags.worktree is None:
-        return nullcontext()
-    from minikit.fronts.worktree import in_worktree
-
-    return in_worktree(flags, current_folder())
-
-
-def _front(flags: Namespace, output: JsonOutput | None, early_line: EarlyLine) -> CommandLineFront:
+def _front(flags: Namespace, output: "JsonOutput | None", line: EarlyLine) -> CommandLineFront:
     if output and flags.interactive:
         raise SetupError("--output-format is for scripts. Leave out --interactive.")
     by_default = os.isatty(0) and not flags.print and output is None
     if not (by_default if flags.interactive is None else flags.interactive):
         return ScriptFront(flags, output)
+    is_plain = flags.line_editor == "readline" or os.environ.get("TERM", "dumb") == "dumb"
+    if os.isatty(0) and os.isatty(1) and not is_plain:
+        from minikit.fronts.terminal.steering import LiveFront
+
+        return LiveFront(flags, line)
     from minikit.fronts.terminal.interactive import InteractiveFront
 
-    return InteractiveFront(flags, early_line)
+    line.close()
+    return InteractiveFront(flags)
 
 
 def _export(flags: Namespace) -> int:
@@ -106,54 +99,40 @@ def _export(flags: Namespace) -> int:
     return 0
 
 
-def _doctor(flags: Namespace) -> int:
-    report = asyncio.run(doctor(**agent_flags(flags), default_permission_mode="auto"))
-    return 0 if write_stdout(f"{clean(report)}\n") else 1
-
-
-def change_login(flags: Namespace) -> int:
-    """--mcp-login and --mcp-logout."""
+def _change_login(flags: Namespace) -> int:
+    from minikit.fronts.terminal.lines import Reader
     from minikit.mcp import login
 
     if flags.prompt is not None:
         raise SetupError("--mcp-login and --mcp-logout take no prompt. Run them first, alone.")
-    settings, console = settings_of(flags, resume=None), Console()
+    settings, reader = settings_of(flags), Reader(sys.stderr)
+
+    def show(event: Event) -> None:
+        if isinstance(event, Notice):
+            print(visible(event.text), file=sys.stderr)
 
     async def ask(question: Question) -> Answer:
-        print(question.text, file=sys.stderr)
-        line = await in_daemon_thread(_read_line)
-        return Answer(bool(line), line)
+        line = await reader.line(f"{question.text}\n")
+        return Answer(line is not None, line or "")
 
     async def work() -> int:
         if flags.mcp_login is not None:
-            credentials = await login.configured_credentials(flags.mcp_login, settings, _show)
-            await login.login(credentials, settings, _show, ask)
+            credentials = await login.configured_credentials(flags.mcp_login, settings, show)
+            await login.login(credentials, settings, show, ask)
         else:
-            credentials = await login.configured_credentials(flags.mcp_logout, settings, _show)
-            await login.logout(credentials, _show)
+            credentials = await login.configured_credentials(flags.mcp_logout, settings, show)
+            await login.logout(credentials, show)
         return 0
 
-    return console.serve(work())
-
-
-def _read_line() -> str:
-    """Empty at the end of input."""
-    line = b""
-    with suppress(OSError):
-        while not line.endswith(b"\n") and (byte := os.read(0, 1)):
-            line += byte
-    return line.decode(errors="replace")
-
-
-def _show(event: Event) -> None:
-    if isinstance(event, Notice):
-        print(visible(event.text), file=sys.stderr)
+    return Console().serve(work())
 
 
 def _serve_editor(flags: Namespace) -> int:
-    """What `--acp` settles before the SDK, which is an extra, is imported."""
-    for key, name in NOT_FOR_AN_EDITOR.items():
+    for key in (*CHOOSE_A_CONVERSATION, *CHOOSE_WHAT_IT_DOES):
         if getattr(flags, key) not in (None, False):
+            name = (
+                "the prompt and -p" if key == "prompt" else "--" + key.strip("_").replace("_", "-")
+            )
             raise SetupError(f"With --acp the editor directs the agent. Leave out {name}.")
     if not (_is_stream(0) and _is_stream(1)):
         raise SetupError("--acp needs pipes for stdin and stdout. Have an editor start it.")

@@ -18,6 +18,7 @@ from minikit.common.text import did_you_mean
 from minikit.config.model_names import suggested_names
 from minikit.config.settings import PERMISSION_MODES
 from minikit.fronts.text import one_line, output_lines
+from minikit.fronts.wording import model_line, transcript_line
 from minikit.prompts import prompt
 from typedefs import EFFORTS, Block, SetupError, text_block
 
@@ -25,7 +26,7 @@ SWITCHES = {"true": True, "on": True, "false": False, "off": False}
 SYNONYMS = {"quit": "exit", "": "help"}
 # A command or skill of the project's or the user's with one of these names takes its place.
 REPLACEABLE = ("review", "effort", "memory")
-WRITE_A_PROMPT = ("review", "init", "plan")  # which is shown as the command that was typed
+WRITE_A_PROMPT = ("review", "init", "plan")  # their prompts are shown as they were typed
 CHOICES = {
     "effort": EFFORTS,
     "permissions": PERMISSION_MODES,
@@ -82,7 +83,7 @@ class Commands:
             "diff": SlashCommand(self._diff, "", "Show what this conversation changed"),
             "undo": SlashCommand(self._undo, "[size|clear]", "Take back the last turn, and files"),
             "clear": SlashCommand(self._clear, "", "Start a new conversation"),
-            "compact": SlashCommand(self._compact, "[focus]", "Replace the history with a summary"),
+            "compact": SlashCommand(agent.compact, "[focus]", "Replace the history with a summary"),
             "context": SlashCommand(self._context, "", "Show what fills the window"),
             "cost": SlashCommand(self._cost, "", "Show tokens and money spent"),
             "mcp": SlashCommand(self._mcp, "[action]", "Show servers; reconnect, login or logout"),
@@ -110,15 +111,14 @@ class Commands:
     async def carry_out(self, command: str) -> list[Block]:
         """Gives the task that it makes, if any, with nothing attached yet."""
         line = command.strip()
-        if typed := split_command(line):
-            task = _task_of(await self._carry_out(*typed, line))
-            return (
-                [block | {"typed": line} for block in task] if typed[0] in WRITE_A_PROMPT else task
-            )
-        await self._run_own_command(line[1:].strip())
-        return []
+        if not (typed := split_command(line)):
+            await self._run_own_command(line[1:].strip())
+            return []
+        task = _task_of(await self._prompt_for(*typed, line))
+        return [block | {"typed": line} for block in task] if typed[0] in WRITE_A_PROMPT else task
 
-    async def _carry_out(self, name: str, argument: str, line: str) -> str | None:
+    async def _prompt_for(self, name: str, argument: str, line: str) -> str | None:
+        """The agent expands a server's command, so that prompt is the line itself."""
         if name in REPLACEABLE and any(c.name == name for c in await self._agent.commands()):
             return line
         if command := self.built_in.get(name):
@@ -173,7 +173,7 @@ class Commands:
             raise SetupError("/review needs the Task tool, which this agent does not have.")
         try:
             agent, cwd = self._agent, state.folders[0]
-            return await agent.look(lambda: review_task(cwd, argument, agent.is_confined))
+            return await agent.look(lambda: _review_task(cwd, argument, agent.is_confined))
         except NothingToReview as reason:
             self._output.say(f"Nothing to review: {reason}.")
             return None
@@ -220,18 +220,13 @@ class Commands:
         self._output.say("This is a new conversation. /resume returns to an earlier one.")
         self._output.verbatim(transcript_line(self._agent.state), "dim")
 
-    async def _compact(self, focus: str) -> None:
-        await self._agent.compact(focus)
-
     async def _context(self, _: str) -> None:
         use = await self._agent.context()
         longest = min(BAR_WIDTH, self._output.width // 5)
-        self._output.rows(
-            [
-                (source, f"{count(size):>6} {'▇' * round(longest * size / use.total)}")
-                for source, size in use.sources.items()
-            ]
-        )
+        rows = []
+        for source, size in use.sources.items():
+            rows.append((source, f"{count(size):>6} {'▇' * round(longest * size / use.total)}"))
+        self._output.rows(rows)
         self._output.say(
             f"About {use.total:,} of {use.window:,} tokens ({use.total / use.window:.0%}). "
             f"Compaction begins near {use.compacts_at:,}."
@@ -263,9 +258,7 @@ class Commands:
             case ["logout", name]:
                 await self._agent.logout(name)
             case [_, *_]:
-                raise SetupError(
-                    "Enter /mcp, /mcp reconnect, /mcp login SERVER or /mcp logout SERVER."
-                )
+                raise SetupError("/mcp takes reconnect, login SERVER, logout SERVER or nothing.")
         servers = (await self._state()).servers
         rows = []
         for server in servers:
@@ -298,14 +291,10 @@ class Commands:
         await self._agent.configure(permission_mode=chosen)
         state = await self._state()
         rules = {"Deny": state.rules.deny, "Ask": state.rules.ask, "Allow": state.rules.allow}
-        self._output.rows(
-            [
-                ("Mode", state.permission_mode),
-                *((kind, ", ".join(texts) or "no rules") for kind, texts in rules.items()),
-                ("Folders", ", ".join(map(str, state.folders))),
-                ("Sandbox", f"on ({state.sandbox})" if state.sandbox else "off"),
-            ]
-        )
+        rows = [(kind, ", ".join(texts) or "no rules") for kind, texts in rules.items()]
+        rows.append(("Folders", ", ".join(map(str, state.folders))))
+        rows.append(("Sandbox", f"on ({state.sandbox})" if state.sandbox else "off"))
+        self._output.rows([("Mode", state.permission_mode), *rows])
 
     async def _init(self, wishes: str) -> str:
         return f"{prompt('commands/init')}\n\n{wishes}".strip()
@@ -329,14 +318,6 @@ def split_command(line: str) -> tuple[str, str] | None:
     return (SYNONYMS.get(typed[1], typed[1]), typed[2] or "") if typed else None
 
 
-def model_line(state: State) -> str:
-    return f"[MODEL: {state.model} + {state.digest_model}]"
-
-
-def transcript_line(state: State) -> str:
-    return f"[TRANSCRIPT: {state.transcript_path}]"
-
-
 def _by_folder(paths: list[str]) -> list[str]:
     """A long list has one line for each folder at the top."""
     if len(paths) <= MAX_PATHS_LISTED:
@@ -349,7 +330,7 @@ class NothingToReview(Exception):
     """Its text says why."""
 
 
-def review_task(cwd: Path, argument: str, is_confined: bool = False) -> str:
+def _review_task(cwd: Path, argument: str, is_confined: bool) -> str:
     """The argument is empty, a branch, or a branch and its base. It blocks."""
     root = repository_root(cwd)
     git = Git.at(root, os.environ) if root else None
@@ -367,19 +348,16 @@ def review_task(cwd: Path, argument: str, is_confined: bool = False) -> str:
 
 def _default_scope(git: Git, is_confined: bool) -> str:
     has_commits = git.commit("HEAD") is not None
-    if is_confined or _may_have_changes(git):  # its commands could plant a filter at any time
+    # `git status` could run a program that the repository names, and a confined agent's commands
+    # could name one at any time. Then it is left to the reviewer, behind the gate.
+    is_risky = is_confined or config_names_programs(git.root)
+    if is_risky or git.run("status", "--porcelain", "--untracked-files=normal"):
         diff = "git diff HEAD" if has_commits else "git diff --cached"
         return prompt("commands/review_uncommitted", diff=diff)
     if has_commits and _usual_base(git):
         with suppress(NothingToReview):
             return _branch_scope(git, "HEAD")
     raise NothingToReview("there is no uncommitted change. /review BRANCH reviews a branch")
-
-
-def _may_have_changes(git: Git) -> bool:
-    if config_names_programs(git.root):
-        return True  # `git status` could run one, so it is left to the reviewer, behind the gate
-    return bool(git.run("status", "--porcelain", "--untracked-files=normal"))
 
 
 def _branch_scope(git: Git, branch: str, base: str | None = None) -> str:

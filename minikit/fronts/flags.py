@@ -1,163 +1,109 @@
 """The command line. Values are checked by the settings, wherever they come from."""
 
+import os
 from argparse import BooleanOptionalAction, Namespace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from minikit.config.arguments import Parser
-from minikit.config.settings import PERMISSION_MODES
+from minikit.config.settings import LASTING, PER_RUN, PERMISSION_MODES, Settings, load_settings
 from typedefs import EFFORTS, Json, SetupError
 
-EXIT_CODES = (
-    "exit codes: 0 done, 1 failed, 2 paused at tool calls, 3 limit reached, 130 interrupted"
-)
-SWITCH: Json = {"action": "store_true", "default": None}  # for a setting that is on or not given
+
+def _declare(group: Any, usage: str, about: str, **options: Any) -> None:
+    """`usage` is `--switch`, `--flag VALUE` or `--flag [VALUE]`, after any short name."""
+    names = usage.split()
+    if names[-1].startswith("-"):
+        options.setdefault("action", "store_true")
+    elif names[-1].startswith("["):
+        options |= {"metavar": names.pop().strip("[]"), "nargs": "?", "const": ""}
+    else:
+        options["metavar"] = names.pop()
+    about += "; repeatable" if options.get("action") == "append" else ""
+    # A flag that is not given is None, so that nothing is loaded to check it.
+    group.add_argument(*names, help=about, default=None, **options)
 
 
 def make_parser() -> Parser:
-    """A setting's flag that is not given is None, so that nothing is loaded to check it."""
     parser = Parser(
         prog="mini-agent",
         usage="%(prog)s [PROMPT] [-p] [options]",
         description="A coding agent whose tools, prompt and reminders all come from MCP servers. "
         "A PROMPT is its first turn.",
-        epilog=EXIT_CODES,
+        epilog="exit codes: 0 done, 1 failed, 2 paused at tool calls, 3 limit reached, "
+        "130 interrupted",
     )
 
-    add = parser.add_argument_group("running").add_argument
-    add(
-        "-p",
-        "--print",
-        dest="prompt",
-        metavar="TEXT",
-        nargs="?",
-        const="",
-        help="run one prompt and exit; piped stdin is appended; may be a JSON list of blocks",
-    )
-    add(
-        "--interactive",
-        action=BooleanOptionalAction,
-        help="go on to the > prompt (default: when stdin is a terminal and there is no -p)",
-    )
-    add(
-        "--execute-tools",
-        action=BooleanOptionalAction,
-        help="with no-, stop at the first tool calls, print them as JSON and exit 2",
-    )
-    add(
-        "--wait-for-stdin", action="store_true", help="wait for piped input, however late it starts"
-    )
-    add(
-        "--line-editor",
-        choices=["prompt_toolkit", "readline"],
-        default="prompt_toolkit",
-        help="readline is plainer, and honours .inputrc",
-    )
-    add("--verbose", help="show reminders and results whole", **SWITCH)
-    add("--doctor", action="store_true", help="print what is loaded, and what is ignored; exit")
-    add("--acp", action="store_true", help="serve an editor, over the Agent Client Protocol")
-    add("--otel", help="export traces, as OTEL_* variables say", **SWITCH)
-    add("--env-file", metavar="FILE", help="read variables, such as keys, from this file")
-    add("--settings", metavar="FILE_OR_JSON", help="Claude Code's settings, above its other files")
-    add(
-        "-w",
-        "--worktree",
-        metavar="NAME",
-        nargs="?",
-        const="",
-        help="work in a git worktree and branch of its own; removed at the end if unchanged",
-    )
+    add = partial(_declare, parser.add_argument_group("running"))
+    add("-p --print [TEXT]", "run this prompt or JSON blocks, plus stdin, and exit", dest="prompt")
+    either = partial(add, action=BooleanOptionalAction)
+    either("--interactive", "go on to the > prompt (default: at a terminal, without -p)")
+    either("--execute-tools", "with no-, print the first tool calls as JSON, and exit 2")
+    add("--wait-for-stdin", "wait for piped input, however late it starts")
+    editors = ["prompt_toolkit", "readline"]
+    add("--line-editor NAME", "%(choices)s (plainer, and honours .inputrc)", choices=editors)
+    add("--verbose", "show reminders and results whole")
+    add("--doctor", "print what is loaded, and what is ignored; exit")
+    add("--acp", "serve an editor, over the Agent Client Protocol")
+    add("--otel", "export traces, as OTEL_* variables say")
+    add("--env-file FILE", "read variables, such as keys, from this file")
+    add("--settings FILE_OR_JSON", "Claude Code's settings, above its other files")
+    add("-w --worktree [NAME]", "work in a git worktree and branch of its own, kept if changed")
 
     conversations = parser.add_argument_group("conversations")
-    add = conversations.add_mutually_exclusive_group().add_argument
-    add(
-        "-r",
-        "--resume",
-        metavar="PATH_OR_ID",
-        nargs="?",
-        const="",
-        help="continue a transcript; with no value, pick from a list",
-    )
-    add("-c", "--continue", dest="continue_", help="continue this folder's newest", **SWITCH)
+    add = partial(_declare, conversations.add_mutually_exclusive_group())
+    add("-r --resume [PATH_OR_ID]", "continue a transcript; with no value, pick from a list")
+    add("-c --continue", "continue this folder's newest", dest="continue_")
+    add = partial(_declare, conversations)
+    add("--fork-session", "with --resume or -c, continue in a copy")
+    add("--session-id UUID", "the id of the new conversation, or of the copy")
+    add("--export FILE.html", "with --resume or -c, write the report and exit")
 
-    add = conversations.add_argument
-    add("--fork-session", help="with --resume or -c, continue in a copy", **SWITCH)
-    add("--session-id", metavar="UUID", help="the id of the new conversation, or of the copy")
-    add("--export", metavar="FILE.html", help="with --resume or -c, write the report and exit")
+    add = partial(_declare, parser.add_argument_group("results"))
+    formats = ["text", "json", "stream-json"]
+    add("--output-format FORMAT", "%(choices)s; in Claude Code's shapes", choices=formats)
+    add("--json-schema SCHEMA", "the answer must fit this schema, or file of one")
+    add("--require-finish", "only a call to Finish ends the run")
 
-    add = parser.add_argument_group("results").add_argument
-    add("--output-format", choices=["text", "json", "stream-json"], help="in Claude Code's shapes")
-    add("--json-schema", metavar="SCHEMA", help="the answer must fit this schema, or file of one")
-    add("--require-finish", help="only a call to Finish ends the run", **SWITCH)
+    add = partial(_declare, parser.add_argument_group("limits for a run, sub-agents included"))
+    add("--max-turns N", "replies of the model")
+    add("--max-budget-usd X", "dollars")
+    add("--max-input-tokens N", "input tokens over all requests, cached ones too")
+    add("--max-seconds N", "seconds")
 
-    add = parser.add_argument_group("limits for a run, sub-agents included").add_argument
-    add("--max-turns", metavar="N", help="replies of the model")
-    add("--max-budget-usd", metavar="X", help="dollars")
-    add("--max-input-tokens", metavar="N", help="input tokens over all requests, cached ones too")
-    add("--max-seconds", metavar="N", help="seconds")
+    add = partial(_declare, parser.add_argument_group("models"))
+    add("--model NAME", "sonnet, opus, haiku or a litellm name (default: by your key)")
+    add("--digest-model NAME", "the model that reads web pages")
+    add("--base-url URL", "a compatible server; no key is needed")
+    add("--context-window N", "the model's window in tokens, if known better")
+    add("--effort LEVEL", f"how much the model thinks: {', '.join(EFFORTS)}")
 
-    add = parser.add_argument_group("models").add_argument
-    add(
-        "--model",
-        metavar="NAME",
-        help="sonnet, opus, haiku or a litellm name (default: by your key)",
-    )
-    add("--digest-model", metavar="NAME", help="the model that reads web pages")
-    add("--base-url", metavar="URL", help="a compatible server; no key is needed")
-    add("--context-window", metavar="N", help="the model's window in tokens, if known better")
-    add("--effort", metavar="LEVEL", help=f"how much the model thinks: {', '.join(EFFORTS)}")
+    add = partial(_declare, parser.add_argument_group("character"))
+    repeatable = partial(add, action="append")
+    repeatable("--mcp SPEC", "a server: builtin (the default), none, a command line or a URL")
+    add("--allow-callbacks", "let --mcp's servers hand commands, plans and sub-agents to the host")
+    repeatable("--mcp-config FILE", "more servers, as in .mcp.json")
+    repeatable("--with NAME", "add a bundled server: memory or search", dest="with_")
+    add("--system-prompt TEXT", "replace the servers' system prompt")
+    add("--append-system-prompt TEXT", "extend the system prompt")
 
-    add = parser.add_argument_group("character").add_argument
-    add(
-        "--mcp",
-        metavar="SPEC",
-        action="append",
-        help="a server: builtin, none, a command line or a URL; repeatable (default: builtin)",
-    )
-    add(
-        "--allow-callbacks",
-        help="let the servers of --mcp hand commands, plans and sub-agents to the host",
-        **SWITCH,
-    )
-    add("--mcp-config", metavar="FILE", action="append", help="more servers, as in .mcp.json")
-    add(
-        "--with",
-        dest="with_",
-        metavar="NAME",
-        action="append",
-        help="add a bundled server: memory or search; repeatable",
-    )
-    add("--system-prompt", metavar="TEXT", help="replace the servers' system prompt")
-    add("--append-system-prompt", metavar="TEXT", help="extend the system prompt")
+    add = partial(_declare, parser.add_argument_group("signing in").add_mutually_exclusive_group())
+    add("--mcp-login SERVER", "sign in to an MCP server with OAuth, and exit")
+    add("--mcp-logout SERVER", "delete and revoke its tokens, and exit")
 
-    add = parser.add_argument_group("signing in").add_mutually_exclusive_group().add_argument
-    add("--mcp-login", metavar="SERVER", help="sign in to an MCP server with OAuth, and exit")
-    add("--mcp-logout", metavar="SERVER", help="delete and revoke its tokens, and exit")
-
-    add = parser.add_argument_group("permissions").add_argument
-    add(
-        "--permission-mode",
-        metavar="MODE",
-        help=f"{', '.join(PERMISSION_MODES)} (default: auto with -p or at a terminal; "
-        "otherwise acceptEdits)",
-    )
-    rules: Json = {"metavar": "RULE", "action": "extend", "nargs": "+"}
-    add("--allowedTools", dest="allowed_tools", help="such as 'Bash(git *),Edit'", **rules)
-    add("--disallowedTools", dest="disallowed_tools", help="holds in every mode", **rules)
-    add("--add-dir", metavar="DIR", action="extend", nargs="+", help="treat as part of the project")
-    add("--sandbox", help="confine every command, in every mode, or do not start", **SWITCH)
-    add("--no-sandbox", help="confine no command, and ask as where no sandbox works", **SWITCH)
-    add(
-        "--allow-host",
-        metavar="HOST[:PORT]",
-        action="append",
-        help="let commands in the sandbox reach it; *.example.com works; repeatable",
-    )
-    add(
-        "--pass-env",
-        metavar="NAME",
-        action="append",
-        help="give commands in the sandbox a variable that looks like a credential; repeatable",
-    )
-    add("--trust", help="use the project's own set-up, for this run", **SWITCH)
+    add = partial(_declare, parser.add_argument_group("permissions"))
+    repeatable, several = partial(add, action="append"), partial(add, action="extend", nargs="+")
+    default = "auto with -p or at a terminal; otherwise acceptEdits"
+    add("--permission-mode MODE", f"{', '.join(PERMISSION_MODES)} (default: {default})")
+    several("--allowedTools RULE", "such as 'Bash(git *),Edit'", dest="allowed_tools")
+    several("--disallowedTools RULE", "holds in every mode", dest="disallowed_tools")
+    several("--add-dir DIR", "treat as part of the project")
+    add("--sandbox", "confine every command, in every mode, or do not start")
+    add("--no-sandbox", "confine no command, and ask as where no sandbox works")
+    repeatable("--allow-host HOST[:PORT]", "let sandboxed commands reach it; *.example.com works")
+    repeatable("--pass-env NAME", "give sandboxed commands a variable that looks like a credential")
+    add("--trust", "use the project's own set-up, for this run")
     return parser
 
 
@@ -182,3 +128,19 @@ def parse_flags(arguments: list[str]) -> Namespace:
 
 def _looks_like_flag(word: str) -> bool:
     return word.startswith("-") and " " not in word.partition("=")[0]
+
+
+def agent_flags(flags: Namespace) -> Json:
+    """Those that are settings of the agent. The others are about the front."""
+    return {key: value for key, value in vars(flags).items() if key in LASTING or key in PER_RUN}
+
+
+def settings_of(flags: Namespace, resume: str | None = None) -> Settings:
+    return load_settings(current_folder(), os.environ, agent_flags(flags) | {"resume": resume})
+
+
+def current_folder() -> Path:
+    try:
+        return Path.cwd()
+    except OSError:
+        raise SetupError("The current folder no longer exists. Change to one that does.") from None

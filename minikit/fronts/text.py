@@ -67,13 +67,14 @@ def one_line(text: str, width: int) -> str:
     return cut(" ".join(text[: 20 * max(width, 1)].split()), width)
 
 
-def wrapped(line: str, width: int) -> list[str]:
-    """Broken between words, keeping its indent. A long word, such as a path, stays whole."""
-    indent = " " * (len(line) - len(line.lstrip(" ")))
-    wrapper = textwrap.TextWrapper(
-        max(width, 10), subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )
-    return wrapper.wrap(line) or [""]
+def prose(text: str, width: int, style: str = "") -> list[str]:
+    """Lines that are broken between words and keep their indent. A long path stays whole."""
+    lines = []
+    wrapper = textwrap.TextWrapper(max(width, 10), break_long_words=False, break_on_hyphens=False)
+    for line in clean(text).split("\n"):
+        wrapper.subsequent_indent = " " * (len(line) - len(line.lstrip(" ")))
+        lines += wrapper.wrap(line) or [""]
+    return [paint(line, style) for line in lines]
 
 
 def output_lines(text: str) -> list[str]:

@@ -1,21 +1,34 @@
-"""The words for events, calls and figures, which are the same on every display."""
+"""Puts events, calls and figures into words for every front, and prints them as plain lines."""
 
 import json
+import os
 import re
+import textwrap
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TextIO
 
 from minikit.common.figures import count, counted, dollars
-from minikit.fronts.text import one_line
+from minikit.fronts.text import clean, cut, one_line, visible, width_of
 from minikit.prompts import prompt
 from typedefs import (
     Blocked,
+    CommandStarted,
     Compacted,
     Event,
+    FromSubagent,
     Notice,
+    Outcome,
     Progress,
+    Question,
     Reminder,
+    Replied,
     Retrying,
     State,
+    TextDelta,
     ToolCall,
+    ToolFinished,
     ToolResult,
     ToolStarted,
     Usage,
@@ -23,7 +36,7 @@ from typedefs import (
 
 SHOWN_ELSEWHERE = ("Bash", "TodoWrite", "AskUserQuestion", "ExitPlanMode", "Finish")
 TODO_MARKS = {"completed": "[x]", "in_progress": "[~]"}
-# By how the host's own results begin.
+# The keys match the start of the host's own results.
 VERDICTS = {
     "Refused:|Denied by the rule|The user refused": "refused",
     "Not run:": "not run",
@@ -31,9 +44,10 @@ VERDICTS = {
 }
 BRIEF = 160
 VOID = "The reply above broke off, and does not count."
+PROGRESS_SECONDS = 15  # between lines of progress, where one line cannot be redrawn
 
 
-def describe(event: Event, verbose: bool) -> str:
+def describe(event: Event, verbose: bool = False) -> str:
     """The events that are one message each. Empty for the others."""
     match event:
         case Reminder(text):
@@ -105,16 +119,155 @@ def token_use(usage: Usage, cost: float | None, *more: str) -> str:
     return f"[tokens: {', '.join([tokens, *price, *more])}]"
 
 
-def status(state: State) -> str:
-    """The mode, the model, how full the window is, and the cost if it is known."""
-    parts = [f"{state.permission_mode} mode", f"{state.model} {state.effort or ''}".strip()]
-    parts.append(f"window {state.context_tokens / state.context_window:.0%} full")
-    if state.spending.cost_usd:
-        parts.append(dollars(state.spending.cost_usd))
-    return " · ".join(parts)
+def model_line(state: State) -> str:
+    return f"[MODEL: {state.model} + {state.digest_model}]"
+
+
+def transcript_line(state: State) -> str:
+    return f"[TRANSCRIPT: {state.transcript_path}]"
+
+
+def window_use(state: State) -> str:
+    return f"window {state.context_tokens / state.context_window:.0%} full"
+
+
+def aligned(rows: Sequence[tuple[str, str]]) -> list[str]:
+    """A line for each name, with what there is to say of it in a second column."""
+    column = max((width_of(name) for name, _ in rows), default=0)
+    return [f"{name:{column}}  {words}".rstrip() for name, words in rows]
 
 
 def progress_bar(progress: Progress, width: int) -> str:
     share = min(progress.done / (progress.total or 1), 1)
     bar = f" [{'#' * int(share * 20):20}]" if width >= 50 else ""
     return f"{one_line(progress.label, width - len(bar) - 5)}{bar} {share:4.0%}"
+
+
+def write_to(stream: TextIO, text: str) -> bool:
+    """False if the stream is closed or full. What is written to it from then on is dropped."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except (OSError, ValueError, AttributeError):
+        with suppress(OSError, ValueError, AttributeError):  # or Python complains as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    return True
+
+
+class Display:
+    """Prints for pipes and logs. Each method takes text as it came, and lets no escape code by."""
+
+    def __init__(self, out: TextIO, *, streams: bool) -> None:
+        """With `streams`, answers and short results are shown too."""
+        self.verbose = False
+        self.is_closed = False  # nobody is reading any more
+        self._out = out
+        self._streams = streams
+        self._mid_line = False
+        self._progress_due = time.monotonic() + PROGRESS_SECONDS
+
+    @property
+    def width(self) -> int:
+        try:
+            return os.get_terminal_size(self._out.fileno()).columns or 80
+        except (OSError, ValueError):
+            return 100
+
+    def show(self, event: Event) -> None:
+        match event:
+            case TextDelta(text) if self._streams:
+                self._write(clean(text if self._mid_line else f"< {text}"))
+                self._mid_line = True
+            case Progress():
+                self._show_progress(event)
+            case Retrying() if self._mid_line:
+                self.say(VOID)
+            case Replied():
+                self.end_work()
+        if text := self._describe(event):
+            self.say(text)
+
+    def say(self, text: str, style: str = "") -> None:
+        """Prose, which a terminal wraps."""
+        self.verbatim(text, style)
+
+    def verbatim(self, text: str, style: str = "") -> None:
+        self.end_work()
+        self._write(f"{clean(text)}\n")
+
+    def rows(self, rows: Sequence[tuple[str, str]]) -> None:
+        for line in aligned(rows):
+            self.say(line and f"  {line}")
+
+    def answer(self, markdown: str) -> None:
+        self.say(f"< {markdown}")
+
+    def diff(self, diff: str) -> None:
+        self.verbatim(visible(diff.rstrip("\n")))
+
+    def question(self, question: Question) -> None:
+        """Its detail is shown whole, with nothing dropped."""
+        if question.detail:
+            self.verbatim(visible(question.detail))
+        self.say(visible(question.text.strip()))
+
+    def explain(self, outcome: Outcome) -> None:
+        """Says why a run ended, if it ended badly."""
+        if outcome.status == "blocked":
+            self.show(Blocked(outcome.text))
+        elif outcome.status not in ("done", "paused"):
+            self.say(f"mini-agent: {outcome.text}", "red")
+
+    def gap(self) -> None:
+        """Sets what follows apart."""
+
+    def begin_work(self) -> None:
+        """The user has asked for something, and waits."""
+
+    def end_work(self) -> None:
+        """Settles whatever the work left unfinished."""
+        if self._mid_line:
+            self._write("\n")
+            self._mid_line = False
+
+    def _write(self, text: str) -> None:
+        self.is_closed = self.is_closed or not write_to(self._out, text)
+
+    def _show_progress(self, progress: Progress) -> None:
+        is_done = progress.done >= progress.total
+        if not self.is_closed and self._out.isatty():
+            self._write(f"\r{progress_bar(progress, self.width - 1)}" + "\n" * is_done)
+            self._mid_line = not is_done
+        elif is_done:
+            self.say(f"{progress.label}: done.")
+        elif time.monotonic() >= self._progress_due:
+            self._progress_due = time.monotonic() + PROGRESS_SECONDS
+            self.say(progress_bar(progress, self.width))
+
+    def _describe(self, event: Event) -> str:
+        match event:
+            case FromSubagent(_, name, inner):
+                text = self._describe(inner)
+                return text and textwrap.indent(text, f"  [{one_line(name, 30)}] ")
+            case ToolStarted(call):
+                argument = one_line(main_argument(event), BRIEF)
+                return f"  >> {call.name} {argument}".rstrip()
+            case ToolFinished():
+                return textwrap.indent(self._result(event), "     ")
+            case CommandStarted(command):
+                return "  $ " + visible(command).replace("\n", "\n    ")
+            case Replied(message, cost) if self.verbose:
+                return token_use(message.usage, cost)
+        return describe(event, self.verbose)
+
+    def _result(self, event: ToolFinished) -> str:
+        call, result = event.call, event.result
+        if self.verbose:
+            return result.text
+        if result.is_error:
+            return f"{cut(call.name, 64)}: {first_line(result.text)}"
+        if not self._streams:
+            return ""
+        items = [line for line, _ in checklist(call)]
+        return "\n".join(items) or f"{call.name}: {short_result(call, result)}"

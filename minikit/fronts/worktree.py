@@ -13,9 +13,10 @@ from pathlib import Path
 
 from minikit.common.git import Git, GitError
 from minikit.common.paths import WORKTREES, is_cache, main_tree_of, repository_root
+from minikit.fronts.wording import write_to
 from typedefs import SetupError
 
-NAME = re.compile(r"[A-Za-z0-9][\w-]*(\.[\w-]+)*", re.ASCII)
+NAME = r"(?a)[A-Za-z0-9][\w-]*(\.[\w-]+)*"
 MAX_NAME_LENGTH = 64
 # Their values may be paths, which the user meant from where the command was typed.
 PATH_FLAGS = ("settings", "env_file", "json_schema", "resume", "mcp_config", "add_dir")
@@ -26,55 +27,47 @@ def in_worktree(flags: Namespace, cwd: Path) -> Iterator[None]:
     """Makes it the current folder, and afterwards removes it or says where it is."""
     if flags.worktree == "" and (flags.continue_ or flags.resume == ""):
         raise SetupError("A new worktree has no conversation to continue. Give --worktree a name.")
-    worktree = Worktree(flags.worktree or secrets.token_hex(3), cwd)
+    name = flags.worktree or secrets.token_hex(3)
+    if not re.fullmatch(NAME, name) or len(name) > MAX_NAME_LENGTH:
+        raise SetupError(
+            f"{name[:80]!r} cannot name a worktree. Use up to {MAX_NAME_LENGTH} letters, "
+            "digits, dots, dashes and underscores. A prompt goes before --worktree."
+        )
+    root = repository_root(cwd)
+    main = Git.at(main_tree_of(root), os.environ) if root else None
+    if root is None or main is None:
+        raise SetupError("--worktree needs git, and a folder that is in a git repository.")
     _anchor_paths(flags, cwd)
     try:
-        worktree.enter()
+        worktree = Worktree(name, main)
+        folder = worktree.path / cwd.relative_to(root)
+        os.chdir(folder if folder.is_dir() else worktree.path)
     except (OSError, GitError) as error:
-        raise SetupError(f"Cannot make the worktree {worktree.name}: {error}") from error
-    _tell(f"[WORKTREE: {worktree.path}]")
+        raise SetupError(f"Cannot make the worktree {name}: {error}") from error
+    write_to(sys.stderr, f"[WORKTREE: {worktree.path}]\n")
     try:
         yield
     finally:
-        _tell(worktree.leave())
+        write_to(sys.stderr, f"{worktree.leave()}\n")
 
 
 class Worktree:
-    """Making one checks the set-up and changes nothing."""
-
-    _own: Git  # from `enter` on, like the two below
-    _start: list[str]  # the commit that this run made the branch at, if it did
-    _lock: int  # every run in the worktree holds a shared lock on its folder
-
-    def __init__(self, name: str, cwd: Path) -> None:
-        if not NAME.fullmatch(name) or len(name) > MAX_NAME_LENGTH:
-            raise SetupError(
-                f"{name[:80]!r} cannot name a worktree. Use up to {MAX_NAME_LENGTH} letters, "
-                "digits, dots, dashes and underscores. A prompt goes before --worktree."
-            )
-        root = repository_root(cwd)
-        git = Git.at(main_tree_of(root), os.environ) if root else None
-        if root is None or git is None:
-            raise SetupError("--worktree needs git, and a folder that is in a git repository.")
+    def __init__(self, name: str, main: Git) -> None:
+        """It is added to the repository, unless it is there already."""
         self.name = name
         self.branch = f"worktree-{name}"
-        self.path = git.root / WORKTREES / name
-        self._main = git
-        self._subfolder = cwd.relative_to(root)
-
-    def enter(self) -> None:
+        self.path = main.root / WORKTREES / name
+        self._main = main
+        self._start: list[str] = []  # the commit that this run made the branch at, if it did
         if self.path.resolve() != self.path:
             raise GitError(f"{self.path} is behind a link.")
-        self._start = []
         if not (self.path / ".git").exists():
             self._add()
         if (own := Git.at(self.path, os.environ)) is None:
             raise GitError(f"{self.path} has lost its repository. Try git worktree repair.")
         self._own = own
         self._lock = os.open(self.path, os.O_RDONLY)
-        fcntl.flock(self._lock, fcntl.LOCK_SH)
-        folder = self.path / self._subfolder
-        os.chdir(folder if folder.is_dir() else self.path)
+        fcntl.flock(self._lock, fcntl.LOCK_SH)  # as every run in the worktree does
 
     def leave(self) -> str:
         """Returns what the user should be told."""
@@ -146,8 +139,3 @@ def _anchor_paths(flags: Namespace, cwd: Path) -> None:
         if value := getattr(flags, name):
             is_list = isinstance(value, list)
             setattr(flags, name, [*map(anchored, value)] if is_list else anchored(value))
-
-
-def _tell(text: str) -> None:
-    with suppress(OSError):
-        print(text, file=sys.stderr)

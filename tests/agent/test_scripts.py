@@ -119,6 +119,8 @@ def test_slow_libraries_stay_unimported(cli, model, args):
     imported = {line.split("|")[-1].strip() for line in cli.run(*args).stderr.splitlines()}
     assert "typedefs" in imported
     assert not imported & {"litellm", "mcp", "rich", "jinja2"}
+    unused = {"terminal", "commands", "json_output", "worktree", "acp"}
+    assert not imported & {f"minikit.fronts.{name}" for name in unused}
 
 
 WATCH_SOCKETS = """

@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from minikit.fronts import display
+from minikit.fronts import wording
 from minikit.models.local import setup
 from typedefs import Progress, SetupError
 
@@ -44,9 +44,9 @@ def test_a_failure_gives_the_last_output_and_the_way_round(build):
 
 @pytest.mark.parametrize(("seconds", "lines"), [(0, 2), (3600, 0)])
 def test_without_a_terminal_progress_is_a_line_now_and_then(monkeypatch, seconds, lines):
-    monkeypatch.setattr(display, "PROGRESS_SECONDS", seconds)
+    monkeypatch.setattr(wording, "PROGRESS_SECONDS", seconds)
     out = io.StringIO()
-    screen = display.Display(out, streams=False)
+    screen = wording.Display(out, streams=False)
     for done in (1, 2):
         screen.show(Progress("Compiling", done, 4))
     assert out.getvalue().count("%\n") == lines

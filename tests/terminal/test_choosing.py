@@ -7,10 +7,10 @@ import pytest
 from emulator import Window
 
 from harness import git
-from minikit.fronts.display import Display
 from minikit.fronts.files import FileIndex
-from minikit.fronts.terminal.lines import LineReader
-from minikit.fronts.terminal.questions import Asker
+from minikit.fronts.terminal.lines import Reader
+from minikit.fronts.terminal.questions import ask
+from minikit.fronts.wording import Display
 from scripted import Call
 from typedefs import Answer, Choice, Question
 
@@ -30,7 +30,7 @@ def test_a_file_is_found_by_a_few_letters(project, has_git):
     assert index.search("]^\\", 9) == []
 
 
-class Replies(LineReader):
+class Replies(Reader):
     def __init__(self, replies):
         self._replies = iter(replies)
 
@@ -45,23 +45,26 @@ class Replies(LineReader):
 )
 async def test_a_choice_takes_numbers_or_words(multiple, replies, feedback):
     out, choices = io.StringIO(), (Choice("Red", "Warm"), Choice("Blue"))
-    asker = Asker(Display(out, streams=True), Replies(replies))
     question = Question("choice", "Which?", choices=choices, multiple=multiple)
-    assert await asker.ask(question) == Answer(True, feedback)
+    assert await ask(question, Display(out, streams=True), Replies(replies)) == Answer(
+        True, feedback
+    )
     assert "1. Red   Warm" in out.getvalue()
 
 
 @pytest.mark.slow
-def test_the_model_puts_a_choice_at_the_terminal(cli, model):
+@pytest.mark.parametrize("editor", ["prompt_toolkit", "readline"])
+def test_the_model_puts_a_choice_at_the_terminal(cli, model, editor):
     options = [{"label": name, "description": "A colour"} for name in ("Red", "Blue")]
     asked = {"question": "Which?", "header": "Colour", "options": options, "multiSelect": False}
     model.script(Call("AskUserQuestion", questions=[asked]), "Done.")
-    window = Window(cli, "go")
+    window = Window(cli, "go", "--line-editor", editor)
     window.at_prompt("[1-2]")
     window.type("2\r")
     window.see("Done.")
     window.leave()
-    assert "Blue" in cli.results[0] and "  >> AskUserQuestion · Blue" in window.lines
+    shown = "     AskUserQuestion: Blue" if editor == "readline" else "  >> AskUserQuestion · Blue"
+    assert "Blue" in cli.results[0] and shown in window.lines
 
 
 @pytest.mark.slow

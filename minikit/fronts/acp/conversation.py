@@ -3,18 +3,26 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from urllib.parse import unquote, urlsplit
 
 import acp
 from acp import RequestError, schema
 
 from mini_agent import Agent
 from minikit.config.settings import Settings
-from minikit.fronts.acp.content import PromptBlock, read_prompt
-from minikit.fronts.acp.updates import Outbox, Updates
+from minikit.fronts.acp.updates import Updates
 from minikit.fronts.commands import Commands
 from minikit.fronts.text import visible
-from typedefs import Answer, Event, Json, Outcome, Question, SetupError, StateChanged
+from minikit.prompts import prompt
+from typedefs import Answer, Block, Event, Json, Question, SetupError, StateChanged, text_block
 
+PromptBlock = (
+    schema.TextContentBlock
+    | schema.ImageContentBlock
+    | schema.AudioContentBlock
+    | schema.ResourceContentBlock
+    | schema.EmbeddedResourceContentBlock
+)
 MODES = {
     "manual": ("Manual", "Ask before edits and commands"),
     "acceptEdits": ("Accept edits", "Edit the project freely, and ask before commands"),
@@ -41,14 +49,13 @@ class Conversation:
         self._agent = Agent(**options, ask=self._ask)
         state = self._agent.state
         self.id, self.folder = state.conversation, state.folders[0]
-        self._outbox = Outbox(client, self.id)
-        self._updates = Updates(self._outbox.put, self.folder)
+        self._updates = Updates(client, self.id, self.folder)
         self._commands = Commands(self._agent, self._updates)
         del self._commands.built_in["clear"]  # the editor knows this conversation by its id
-        # As the editor knows it. The state has the true one only once trust is settled.
+        # These two are as the editor knows them. The state's mode is true once trust is settled.
         self._mode: str = settings.permission_mode or options["default_permission_mode"]
-        self._menu: dict[str, tuple[str, str]] = {}  # likewise
-        self._is_settled = False  # whether start-up's questions are
+        self._menu: dict[str, tuple[str, str]] = {}
+        self._is_settled = False  # whether the questions at the start have been answered
         self._has_question = asyncio.Event()
         self._is_in_use = asyncio.Event()  # until then, the editor has nowhere to show a question
         self._starting: asyncio.Task[None] | None = None
@@ -78,7 +85,7 @@ class Conversation:
 
     async def _introduce(self, starting: asyncio.Task[None]) -> None:
         await asyncio.sleep(INTRODUCTION_SECONDS)
-        self._outbox.open()
+        self._updates.open()
         with suppress(SetupError):  # the first prompt meets it again, and reports it
             await starting
             await self._offer_commands()
@@ -91,11 +98,11 @@ class Conversation:
             self._updates.replay(event)
         self._updates.end_turn()
         await self._offer_commands()
-        await self._outbox.flush()
+        await self._updates.flush()
 
     def _use(self) -> None:
         self._is_in_use.set()
-        self._outbox.open()
+        self._updates.open()
 
     async def close(self) -> None:
         self.cancel()
@@ -104,7 +111,7 @@ class Conversation:
         tasks = filter(None, (self._turn, self._starting, self._announcing))
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._agent.close()
-        await self._outbox.close()
+        await self._updates.close()
 
     # --- Turns ---
 
@@ -123,7 +130,7 @@ class Conversation:
         finally:
             self._turn = None
             self._updates.end_turn()
-            await self._outbox.flush()  # every update of a turn comes before its reply
+            await self._updates.flush()  # every update of a turn comes before its reply
 
     def cancel(self) -> None:
         """Only once for a turn, so that its clean-up is not cut short."""
@@ -134,7 +141,7 @@ class Conversation:
                 self._starting.cancel()  # which withdraws its question; the next turn asks again
 
     async def _carry_out(self, blocks: Sequence[PromptBlock]) -> schema.StopReason:
-        entry, attachments = read_prompt(blocks)
+        entry, attachments = _read_prompt(blocks)
         await self._settle()
         await self._agent.start()
         await self._offer_commands()
@@ -142,9 +149,7 @@ class Conversation:
         task = await self._commands.interpret(entry, is_pasted=True)
         if not task and (entry.strip() or not attachments):
             return "end_turn"  # it was a command that needs no model, or it was empty
-        return self._conclude(await self._agent.run([*task, *attachments]))
-
-    def _conclude(self, outcome: Outcome) -> schema.StopReason:
+        outcome = await self._agent.run([*task, *attachments])
         reason = STOP_REASONS.get(outcome.reason)
         if reason == "cancelled" or self._is_cancelled:
             return "cancelled"
@@ -170,7 +175,7 @@ class Conversation:
     def _report_mode(self, mode: str) -> None:
         if mode != self._mode:
             self._mode = mode
-            self._outbox.put(schema.CurrentModeUpdate(current_mode_id=mode))
+            self._updates.send(schema.CurrentModeUpdate(current_mode_id=mode))
 
     async def set_mode(self, mode: str) -> None:
         self._use()
@@ -182,7 +187,7 @@ class Conversation:
         except SetupError:
             self._mode = known
             raise
-        await self._outbox.flush()
+        await self._updates.flush()
 
     async def _offer_commands(self) -> None:
         if (menu := await self._commands.menu()) == self._menu:
@@ -194,7 +199,7 @@ class Conversation:
             )
             for name, (hint, about) in menu.items()
         ]
-        self._outbox.put(schema.AvailableCommandsUpdate(available_commands=commands))
+        self._updates.send(schema.AvailableCommandsUpdate(available_commands=commands))
 
     # --- Questions ---
 
@@ -204,26 +209,20 @@ class Conversation:
         self._has_question.set()
         await self._is_in_use.wait()
         call = self._updates.question(question)
-        await self._outbox.flush()
-        choice = await self._choose(call, _options(question))
+        await self._updates.flush()
+        choice = None
+        with suppress(RequestError, ConnectionError, ValueError):  # no answer, or a malformed one
+            reply = await self._client.request_permission(
+                session_id=self.id, tool_call=call, options=_options(question)
+            )
+            if isinstance(reply.outcome, schema.AllowedOutcome):
+                choice = reply.outcome.option_id
+            else:
+                self.cancel()  # this reply may overtake session/cancel
         always = choice == "always" and bool(question.rules)
         approved = always or choice == "yes"
-        self._updates.answered(call.tool_call_id, approved)
+        self._updates.answered(question, approved)
         return Answer(approved, always=always, stops=not approved)
-
-    async def _choose(
-        self, call: schema.ToolCallUpdate, options: list[schema.PermissionOption]
-    ) -> str | None:
-        try:
-            reply = await self._client.request_permission(
-                session_id=self.id, tool_call=call, options=options
-            )
-        except (RequestError, ConnectionError, ValueError):  # no answer, or one that is malformed
-            return None
-        if isinstance(reply.outcome, schema.AllowedOutcome):
-            return reply.outcome.option_id
-        self.cancel()  # this reply may overtake session/cancel
-        return None
 
 
 def _options(question: Question) -> list[schema.PermissionOption]:
@@ -233,3 +232,46 @@ def _options(question: Question) -> list[schema.PermissionOption]:
         return [yes, no]
     name = f"Always allow {visible(', '.join(question.rules))}"
     return [yes, schema.PermissionOption(option_id="always", name=name, kind="allow_always"), no]
+
+
+def _read_prompt(blocks: Sequence[PromptBlock]) -> tuple[str, list[Block]]:
+    """The entry as it would be typed, and the attachments, in which no command or @path counts."""
+    entry, attachments = "", []
+    for block in blocks:
+        words = ""
+        match block:
+            case schema.TextContentBlock():
+                words = block.text
+            case schema.ImageContentBlock():
+                attachments.append(_image(block.mime_type, block.data))
+            case schema.ResourceContentBlock():
+                words = _mention(block.uri)
+            case schema.EmbeddedResourceContentBlock():
+                words = block.resource.uri
+                attachments.append(_embedded(block.resource))
+            case _:
+                raise SetupError("Audio is not supported. Send text, images or files.")
+        would_touch = entry[-1:].strip() and words[:1].strip()
+        entry += f" {words}" if would_touch else words
+    return entry, attachments
+
+
+def _mention(uri: str) -> str:
+    """A link to a file becomes an @path, so that it is attached under the user's rules."""
+    if not uri.startswith(("file:///", "file://localhost/")):
+        return uri
+    parts = urlsplit(uri)
+    path = unquote(parts.path).replace(" ", "\\ ")
+    return f"@{path} ({parts.fragment})" if parts.fragment else f"@{path}"
+
+
+def _embedded(resource: schema.TextResourceContents | schema.BlobResourceContents) -> Block:
+    if isinstance(resource, schema.TextResourceContents):
+        return text_block(prompt("reminders/attached", name=resource.uri, text=resource.text))
+    if resource.mime_type and resource.mime_type.startswith("image/"):
+        return _image(resource.mime_type, resource.blob)
+    raise SetupError(f"{resource.uri} is neither text nor an image. Give its path instead.")
+
+
+def _image(media_type: str, data: str) -> Block:
+    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}

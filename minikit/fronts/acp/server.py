@@ -16,10 +16,9 @@ from acp.stdio import stdio_streams
 
 from mini_agent import ConversationInfo, list_conversations
 from minikit import __version__
-from minikit.config.settings import Settings, load_settings
-from minikit.fronts.acp.content import PromptBlock
-from minikit.fronts.acp.conversation import Conversation
-from minikit.fronts.base import agent_flags, current_folder
+from minikit.config.settings import load_settings
+from minikit.fronts.acp.conversation import Conversation, PromptBlock
+from minikit.fronts.flags import agent_flags, current_folder
 from minikit.fronts.text import one_line
 from typedefs import Json, SetupError
 
@@ -27,6 +26,7 @@ INVALID_PARAMS, INTERNAL_ERROR, NOT_FOUND = -32602, -32603, -32002
 TITLE_WIDTH = 100
 
 McpServer = schema.McpServerStdio | schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer
+Servers = Sequence[McpServer] | None
 
 
 async def serve(flags: Namespace, protocol: TextIO) -> int:
@@ -71,15 +71,14 @@ class EditorServer:
         )
 
     async def new_session(
-        self, cwd: str, mcp_servers: Sequence[McpServer] | None = None, **_: Any
+        self, cwd: str, mcp_servers: Servers = None, **_: Any
     ) -> schema.NewSessionResponse:
         with _reported():
-            conversation = self._make(_folder(cwd), mcp_servers or [], resume=None)
-            await self._keep(conversation, is_stored=False)
+            conversation = await self._start(_folder(cwd), mcp_servers, resume=None)
         return schema.NewSessionResponse(session_id=conversation.id, modes=conversation.modes())
 
     async def load_session(
-        self, cwd: str, session_id: str, mcp_servers: Sequence[McpServer] | None = None, **_: Any
+        self, cwd: str, session_id: str, mcp_servers: Servers = None, **_: Any
     ) -> schema.LoadSessionResponse:
         with _reported():
             folder = _folder(cwd)
@@ -87,8 +86,7 @@ class EditorServer:
             if session_id not in paths:
                 raise RequestError(NOT_FOUND, f"{folder} has no conversation {session_id}.")
             await self.close_session(session_id)  # a transcript has one writer
-            conversation = self._make(folder, mcp_servers or [], resume=paths[session_id])
-            await self._keep(conversation, is_stored=True)
+            conversation = await self._start(folder, mcp_servers, resume=paths[session_id])
         return schema.LoadSessionResponse(modes=conversation.modes())
 
     async def list_sessions(self, cwd: str | None = None, **_: Any) -> schema.ListSessionsResponse:
@@ -132,30 +130,24 @@ class EditorServer:
             raise RequestError(NOT_FOUND, f"The conversation {session_id} is not open. Load it.")
         return self._open[session_id]
 
-    def _settings(self, folder: Path) -> Settings:
-        return load_settings(folder, os.environ, self._flags)
-
     async def _stored(self, folder: Path) -> list[ConversationInfo]:
-        environ = self._settings(folder).environ
+        environ = load_settings(folder, os.environ, self._flags).environ
         return await asyncio.to_thread(list_conversations, folder, environ=environ)
 
-    def _make(
-        self, folder: Path, servers: Sequence[McpServer], resume: Path | None
-    ) -> Conversation:
-        options: Json = self._flags | {"cwd": folder, "resume": resume}
-        options["default_permission_mode"] = "auto"
+    async def _start(self, folder: Path, servers: Servers, resume: Path | None) -> Conversation:
+        settings = load_settings(folder, os.environ, self._flags)
+        options = self._flags | {"cwd": folder, "resume": resume, "default_permission_mode": "auto"}
         if servers:
             config = json.dumps({"mcpServers": {each.name: _entry(each) for each in servers}})
-            options["mcp_config"] = [config, *(options["mcp_config"] or [])]
-        return Conversation(self._client, options, self._settings(folder))
-
-    async def _keep(self, conversation: Conversation, is_stored: bool) -> None:
+            options["mcp_config"] = [config, *(self._flags["mcp_config"] or [])]
+        conversation = Conversation(self._client, options, settings)
         try:
-            await (conversation.replay() if is_stored else conversation.begin())
+            await (conversation.replay() if resume else conversation.begin())
         except BaseException:
             await conversation.close()
             raise
         self._open[conversation.id] = conversation
+        return conversation
 
 
 @contextmanager

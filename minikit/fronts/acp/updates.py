@@ -3,26 +3,19 @@
 import asyncio
 import logging
 import os
-import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import acp
 from acp import schema
 
-from minikit.fronts.acp.content import (
-    CallContent,
-    diff_content,
-    fenced,
-    first_line_in,
-    images_in,
-    markdown,
-    words,
-)
 from minikit.fronts.text import one_line, output_lines, visible
-from minikit.fronts.wording import BRIEF, VOID, describe, main_argument
+from minikit.fronts.wording import BRIEF, VOID, aligned, describe, main_argument
 from typedefs import (
+    Block,
     Blocked,
     CommandStarted,
     Compacted,
@@ -55,23 +48,39 @@ Update = (
     | schema.CurrentModeUpdate
     | schema.UsageUpdate
 )
+CallContent = (
+    schema.ContentToolCallContent
+    | schema.FileEditToolCallContent
+    | schema.TerminalToolCallContent
+    | schema.ToolCallContentSession
+)
 LIVE_CHARACTERS = 8000  # each update replaces the last, so only the end of the output is sent
 
 
-class Outbox:
-    """Sends updates in order without holding up the agent. It keeps them until it is opened."""
+class Updates:
+    """Sends them in order without holding up the agent. It is also the commands' `Output`."""
 
-    def __init__(self, client: acp.Client, session_id: str) -> None:
+    width = 100
+
+    def __init__(self, client: acp.Client, session_id: str, folder: Path) -> None:
         self._client = client
         self._session_id = session_id
+        self._folder = folder
         self._queue: asyncio.Queue[Update] = asyncio.Queue()
+        self.send = self._queue.put_nowait
         self._sending: asyncio.Task[None] | None = None
+        self._calls: dict[str, schema.ToolCallStart] = {}  # that have not ended
+        self._outputs: dict[str, str] = {}  # the end of what each of those has printed
+        self._is_streaming = False  # whether text of an unfinished reply has been sent
+        self._needs_gap = False  # whether the last thing sent was text, which more would run into
+        self._said = ""  # the latest reply or message
+        self._usage: schema.UsageUpdate | None = None
+
+    # --- Sending ---
 
     def open(self) -> None:
+        """Until now, updates have been kept back."""
         self._sending = self._sending or asyncio.create_task(self._send_all())
-
-    def put(self, update: Update) -> None:
-        self._queue.put_nowait(update)
 
     async def flush(self) -> None:
         if self._sending and not self._sending.done():
@@ -95,30 +104,6 @@ class Outbox:
             finally:
                 self._queue.task_done()
 
-
-@dataclass
-class OpenCall:
-    title: str
-    kind: schema.ToolKind
-    path: Path | None = None
-    output: str = ""
-    is_question: bool = False  # it stands for a question that is about no call
-
-
-class Updates:
-    """It is also the `Output` of the slash commands."""
-
-    width = 100
-
-    def __init__(self, send: Callable[[Update], None], folder: Path) -> None:
-        self._send = send
-        self._folder = folder
-        self._calls: dict[str, OpenCall] = {}
-        self._is_streaming = False  # whether text of an unfinished reply has been sent
-        self._needs_gap = False  # whether the last thing sent was text, which more would run into
-        self._said = ""  # the latest reply or message
-        self._usage: schema.UsageUpdate | None = None
-
     # --- Events ---
 
     def show(self, event: Event) -> None:
@@ -127,44 +112,39 @@ class Updates:
                 self._write(text, begins=not self._is_streaming)
                 self._is_streaming = True
             case ThinkingDelta(text):
-                self._send(schema.AgentThoughtChunk(content=words(text)))
+                self.send(schema.AgentThoughtChunk(content=_words(text)))
             case Replied(message):
                 self._is_streaming, self._said = False, message.text
             case Retrying():
                 if self._is_streaming:
+                    self._is_streaming = False
                     self.say(VOID)
-                self.say(describe(event, verbose=False))
-                self._is_streaming = False
+                self.say(describe(event))
             case Notice() | Compacted() | Blocked(call=None):
-                self.say(describe(event, verbose=False))
-            case ToolFinished(call, result):
-                self._finish(call, result)
-                if call.name == "TodoWrite" and not result.is_error:
-                    self._plan(call)
+                self.say(describe(event))
+            case ToolFinished(ToolCall(name="TodoWrite") as call, ToolResult(is_error=False)):
+                self._plan(call)
             case StateChanged(state):
                 self._report_usage(state)
-            case _:
-                self._show_call(event, agent="")
+        self._show_call(event, agent="")
 
     def replay(self, event: Event) -> None:
         """The user's own words are sent only for a stored conversation."""
         if isinstance(event, Prompted):
             self.end_turn()
-            self._send(schema.UserMessageChunk(content=words(event.text)))
-            for image in images_in(event.content):
-                self._send(schema.UserMessageChunk(content=image))
-        else:
-            self.show(event)
+            self.send(schema.UserMessageChunk(content=_words(event.text)))
+            for image in _images_in(event.content):
+                self.send(schema.UserMessageChunk(content=image))
+        self.show(event)
 
     def conclude(self, text: str) -> None:
-        """A run's answer or its reason for stopping, unless that has just been shown."""
+        """Gives a run's answer or its reason for stopping, unless that has just been shown."""
         if text.strip() not in self._said:
             self.say(text)
 
     def end_turn(self) -> None:
-        for call_id in self._calls:
-            self._send(schema.ToolCallProgress(tool_call_id=call_id, status="failed"))
-        self._calls.clear()
+        for call_id in list(self._calls):
+            self._end(call_id, has_failed=True)
         self._is_streaming, self._needs_gap, self._said = False, False, ""
 
     def _report_usage(self, state: State) -> None:
@@ -173,18 +153,15 @@ class Updates:
         usage = schema.UsageUpdate(used=state.context_tokens, size=state.context_window, cost=cost)
         if usage != self._usage:
             self._usage = usage
-            self._send(usage)
+            self.send(usage)
 
     def _plan(self, call: ToolCall) -> None:
-        todos = call.input.get("todos")
-        try:
+        with suppress(KeyError, TypeError, ValueError):  # another server's tool may have this name
             entries = [
                 schema.PlanEntry(content=todo["content"], status=todo["status"], priority="medium")
-                for todo in todos or []
+                for todo in call.input.get("todos") or []
             ]
-        except (KeyError, TypeError, ValueError):  # another server's tool of the same name
-            return
-        self._send(schema.AgentPlanUpdate(entries=entries))
+            self.send(schema.AgentPlanUpdate(entries=entries))
 
     # --- Calls ---
 
@@ -196,85 +173,74 @@ class Updates:
             case ToolStarted():
                 self._start(event, agent)
             case CommandStarted(_, call_id) if call_id in self._calls:
-                self._send(schema.ToolCallProgress(tool_call_id=call_id, status="in_progress"))
+                self.send(schema.ToolCallProgress(tool_call_id=call_id, status="in_progress"))
             case ToolProgress(call_id, text) if call_id in self._calls:
-                shown = self._calls[call_id]
-                shown.output = (shown.output + text)[-LIVE_CHARACTERS:]
-                self._send(
-                    schema.ToolCallProgress(tool_call_id=call_id, content=_output(shown.output))
-                )
-            case ToolFinished(call, result):
-                self._finish(call, result)
+                output = (self._outputs.get(call_id, "") + text)[-LIVE_CHARACTERS:]
+                self._outputs[call_id] = output
+                self.send(schema.ToolCallProgress(tool_call_id=call_id, content=_output(output)))
+            case ToolFinished(call, result) if call.id in self._calls:
+                self._finish(self._calls[call.id], result)
 
     def _start(self, started: ToolStarted, agent: str) -> None:
         call, subject = started.call, started.subject
         title = f"{call.name} {main_argument(started, str(self._folder))}"
         if started.kind == "execute" and subject:
             title = subject
-        title = one_line(visible(f"{agent}: {title}" if agent else title), BRIEF)
-        is_path = started.kind in ("read", "edit") and subject
-        path = self._folder / os.path.expanduser(subject) if is_path else None
-        self._calls[call.id] = OpenCall(title, started.kind, path)
-        self._needs_gap = False
-        self._send(
-            schema.ToolCallStart(
-                tool_call_id=call.id,
-                title=title,
-                kind=started.kind,
-                status="pending",
-                locations=[schema.ToolCallLocation(path=str(path))] if path else None,
-                raw_input=call.input,
-            )
-        )
+        title = f"{agent}: {title}" if agent else title
+        locations = None
+        if started.kind in ("read", "edit") and subject:
+            path = self._folder / os.path.expanduser(subject)
+            locations = [schema.ToolCallLocation(path=str(path))]
+        self._begin(call.id, title, kind=started.kind, locations=locations, raw_input=call.input)
 
-    def _finish(self, call: ToolCall, result: ToolResult) -> None:
-        if (shown := self._calls.pop(call.id, None)) is None:
-            return
-        update = schema.ToolCallProgress(
-            tool_call_id=call.id, status="failed" if result.is_error else "completed"
-        )
-        if result.diff:
-            update.content = diff_content(result.diff, shown.path)
-            if shown.path:
-                line = first_line_in(result.diff)
-                update.locations = [schema.ToolCallLocation(path=str(shown.path), line=line)]
-        else:
-            images = [schema.ContentToolCallContent(content=i) for i in images_in(result.content)]
-            update.content = [*_output(result.text), *images]
-        self._send(update)
+    def _finish(self, shown: schema.ToolCallStart, result: ToolResult) -> None:
+        content = _diff_content(result.diff, shown) if result.diff else _output(result.text)
+        content += [schema.ContentToolCallContent(content=i) for i in _images_in(result.content)]
+        locations = None
+        if shown.locations and (hunk := re.search(r"(?m)^@@ -\S+ \+(\d+)", result.diff)):
+            locations = [schema.ToolCallLocation(path=shown.locations[0].path, line=int(hunk[1]))]
+        self._end(shown.tool_call_id, result.is_error, content=content, locations=locations)
+
+    def _begin(self, call_id: str, title: str, **fields: Any) -> None:
+        title = one_line(visible(title), BRIEF)
+        shown = schema.ToolCallStart(tool_call_id=call_id, title=title, status="pending", **fields)
+        self._calls[call_id], self._needs_gap = shown, False
+        self.send(shown)
+
+    def _end(self, call_id: str, has_failed: bool, **fields: Any) -> None:
+        del self._calls[call_id]
+        self._outputs.pop(call_id, None)
+        status: schema.ToolCallStatus = "failed" if has_failed else "completed"
+        self.send(schema.ToolCallProgress(tool_call_id=call_id, status=status, **fields))
 
     # --- Questions ---
 
     def question(self, question: Question) -> schema.ToolCallUpdate:
         """The protocol asks only about calls, so any other question is first shown as one."""
-        call_id = question.call.id if question.call else ""
-        if call_id not in self._calls:
-            call_id = str(uuid.uuid4())
-            kind: schema.ToolKind = "switch_mode" if question.kind == "plan" else "other"
-            title = one_line(visible(question.text), BRIEF)
-            self._calls[call_id] = OpenCall(title, kind, is_question=True)
-            self._send(schema.ToolCallStart(tool_call_id=call_id, title=title, kind=kind))
+        call, text, detail = question.call, visible(question.text), visible(question.detail)
+        call_id = call.id if call and call.id in self._calls else question.id
+        if call_id == question.id:
+            kind = "switch_mode" if question.kind == "plan" else "other"
+            self._begin(call_id, question.text, kind=kind)
         shown = self._calls[call_id]
-        content = [] if question.text == shown.title else [markdown(fenced(visible(question.text)))]
+        content = [] if text == shown.title else [_markdown(_fenced(text))]
         if question.detail_kind == "diff":
-            content += diff_content(visible(question.detail), shown.path)
+            content += _diff_content(detail, shown)
         elif question.detail_kind == "markdown":
-            content.append(markdown(question.detail))
-        elif question.detail:
-            content.append(markdown(fenced(visible(question.detail))))
+            content.append(_markdown(question.detail))
+        elif detail:
+            content.append(_markdown(_fenced(detail)))
         return schema.ToolCallUpdate(
             tool_call_id=call_id,
             title=shown.title,
             kind=shown.kind,
             content=content,
-            raw_input=question.call.input if question.call else None,
+            raw_input=call.input if call else None,
         )
 
-    def answered(self, call_id: str, approved: bool) -> None:
-        if call_id in self._calls and self._calls[call_id].is_question:
-            del self._calls[call_id]
-            status: schema.ToolCallStatus = "completed" if approved else "failed"
-            self._send(schema.ToolCallProgress(tool_call_id=call_id, status=status))
+    def answered(self, question: Question, approved: bool) -> None:
+        if question.id in self._calls:
+            self._end(question.id, has_failed=not approved)
 
     # --- Text ---
 
@@ -286,21 +252,65 @@ class Updates:
 
     def verbatim(self, text: str, style: str = "") -> None:
         if text:
-            self.say(fenced(text))
+            self.say(_fenced(text))
 
     def rows(self, rows: Sequence[tuple[str, str]]) -> None:
-        width = max((len(name) for name, _ in rows), default=0)
-        self.verbatim("\n".join(f"{name:{width}}  {value}".rstrip() for name, value in rows))
+        self.verbatim("\n".join(aligned(rows)))
 
     def diff(self, diff: str) -> None:
-        self.say(fenced(diff, "diff"))
+        self.say(_fenced(diff, "diff"))
 
     def _write(self, text: str, begins: bool) -> None:
         gap = "\n\n" if begins and self._needs_gap else ""
-        self._send(schema.AgentMessageChunk(content=words(gap + text)))
+        self.send(schema.AgentMessageChunk(content=_words(gap + text)))
         self._needs_gap = True
+
+
+def _words(text: str) -> schema.TextContentBlock:
+    return schema.TextContentBlock(text=text)
+
+
+def _markdown(text: str) -> CallContent:
+    return schema.ContentToolCallContent(content=_words(text))
 
 
 def _output(text: str) -> list[CallContent]:
     lines = output_lines(text)
-    return [markdown(fenced("\n".join(lines)))] if lines else []
+    return [_markdown(_fenced("\n".join(lines)))] if lines else []
+
+
+def _images_in(blocks: list[Block]) -> list[schema.ImageContentBlock]:
+    sources = (block["source"] for block in blocks if block["type"] == "image")
+    return [
+        schema.ImageContentBlock(data=source["data"], mime_type=source["media_type"])
+        for source in sources
+        if "data" in source and "media_type" in source
+    ]
+
+
+def _fenced(text: str, language: str = "") -> str:
+    """Editors render Markdown, and nothing in the text can close this block."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    body = text.strip("\n")
+    return f"{fence}{language}\n{body}\n{fence}"
+
+
+def _diff_content(diff: str, shown: schema.ToolCallStart) -> list[CallContent]:
+    """Each hunk of a unified diff as its text before and after, or else the diff as it is."""
+    _, *pieces = re.split(r"(?m)^(@@ -\d.*)\n", diff)
+    if not shown.locations or not pieces:
+        return [_markdown(_fenced(diff, "diff"))]
+    path = shown.locations[0].path
+    hunks: list[CallContent] = []
+    for header, body in zip(pieces[::2], pieces[1::2], strict=True):
+        lines = [f"{line}\n" for line in body.removesuffix("\n").split("\n")]
+        if any(line[0] not in " +-\\" for line in lines):  # such as a note that it was cut
+            return [_markdown(_fenced(diff, "diff"))]
+        for number, line in enumerate(lines):
+            if line[0] == "\\":  # "No newline at end of file"
+                lines[number - 1] = lines[number - 1].removesuffix("\n")
+        old = "".join(line[1:] for line in lines if line[0] in " -")
+        new = "".join(line[1:] for line in lines if line[0] in " +")
+        before = None if header.startswith("@@ -0,0 ") else old
+        hunks.append(schema.FileEditToolCallContent(path=path, old_text=before, new_text=new))
+    return hunks

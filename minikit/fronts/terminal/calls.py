@@ -17,7 +17,7 @@ DIFF_STYLES = {"+": "green", "-": "red"}
 TODO_STYLES = {"completed": "dim", "in_progress": "bold"}
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CallView:
     """A call that has started. It is written once it ends, so that parallel ones never mix."""
 
@@ -32,7 +32,7 @@ class CallView:
     is_brief: bool = False  # a sub-agent's: the output of a command that worked is left out
 
     def running(self, width: int) -> list[str]:
-        return self._opening(width, 1, "running") + self._latest_output(width)
+        return self._opening(width, 1, "running") + latest_output(self.output, width)
 
     def heading(self, width: int, note: str = "", style: str = "dim") -> str:
         name = cut(self.call.name.replace("\n", " "), width - 5)
@@ -45,7 +45,7 @@ class CallView:
 
     def stopped(self, width: int) -> list[str]:
         opening = self._opening(width, COMMAND_LINES, "stopped", "yellow")
-        return opening + self._latest_output(width)
+        return opening + latest_output(self.output, width)
 
     def finished(self, result: ToolResult, width: int, verbose: bool) -> list[str]:
         limit = None if verbose else COMMAND_LINES
@@ -65,9 +65,6 @@ class CallView:
         lines = lines[:1] if limit == 1 else lines
         return [*lines[:-1], lines[-1] + paint(note, style)]
 
-    def _latest_output(self, width: int) -> list[str]:
-        return last_lines(output_lines(self.output)[-OUTPUT_LINES:], width)
-
     def _outcome(self, result: ToolResult, width: int, verbose: bool) -> tuple[str, list[str]]:
         """A few words for its line, and what goes under that."""
         lines = [] if verbose else output_lines(result.text)
@@ -77,7 +74,7 @@ class CallView:
             return "in the background", []
         if self.command:
             note = wording.first_line(result.text) if result.is_error else ""
-            return note, last_lines(lines[1:] if result.is_error else lines, width)
+            return note, _last_lines(lines[1:] if result.is_error else lines, width)
         if result.is_error:
             return "failed", [paint(cut(INDENT + line, 3 * width), "red") for line in lines[:3]]
         if result.diff:
@@ -90,7 +87,7 @@ class CallView:
         return "done" if self.has_subagent else wording.short_result(self.call, result), []
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Speaker:
     """The main agent, or a sub-agent."""
 
@@ -111,7 +108,11 @@ def command_lines(command: str, width: int, limit: int | None) -> list[str]:
     return marked + _left_out(len(lines) - len(shown))
 
 
-def last_lines(lines: list[str], width: int) -> list[str]:
+def latest_output(output: str, width: int) -> list[str]:
+    return _last_lines(output_lines(output)[-OUTPUT_LINES:], width)
+
+
+def _last_lines(lines: list[str], width: int) -> list[str]:
     shown = [paint(cut(INDENT + line, width), "dim") for line in lines[-OUTPUT_LINES:]]
     return _left_out(len(lines) - len(shown)) + shown
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from minikit.common.tasks import in_daemon_thread
 from minikit.fronts.files import FileIndex
@@ -15,21 +15,20 @@ MAX_PATHS = 50
 MENU_ROWS = 8
 
 
-@dataclass(frozen=True)
-class Completion:
+class Completion(NamedTuple):
     text: str  # it takes the place of the last word
     hint: str = ""
     about: str = ""
 
 
 class Menu:
-    def __init__(self, files: FileIndex) -> None:
+    def __init__(self, files: FileIndex, on_change: Callable[[], None]) -> None:
         self.commands: dict[str, tuple[str, str]] = {}  # each one's hint and description
         self.arguments: Callable[[str], list[str]] = lambda name: []
-        self.on_change: Callable[[], None] = lambda: None  # there may be more to offer
         self.offers: list[Completion] = []
         self.word = ""  # that they would replace
         self._files = files
+        self._on_change = on_change  # called when there may be more to offer
         self._indexing: asyncio.Future[None] | None = None
         self._line = ""
         self._at = 0
@@ -61,7 +60,7 @@ class Menu:
     def refresh(self) -> None:
         if not self._was_moved:
             self.follow(self._line)
-            self.on_change()
+            self._on_change()
 
     def close(self) -> None:
         self.follow("")

@@ -5,39 +5,42 @@ import re
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
 
-from prompt_toolkit.application import Application
+from prompt_toolkit import key_binding, layout
+from prompt_toolkit.application import Application, get_app
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.document import Document
-from prompt_toolkit.filters import Condition
+from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples
 from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.input.vt100 import Vt100Input
-from prompt_toolkit.key_binding import KeyPress
+from prompt_toolkit.key_binding import KeyBindings, KeyPress, KeyPressEvent
 from prompt_toolkit.keys import Keys
-from prompt_toolkit.layout import (
-    BufferControl,
-    ConditionalContainer,
-    FormattedTextControl,
-    HSplit,
-    Layout,
-    Window,
-)
 from prompt_toolkit.layout.processors import TabsProcessor
+from prompt_toolkit.search import accept_search
 from prompt_toolkit.widgets import SearchToolbar
 
 from minikit.common.console import Console
 from minikit.common.figures import counted
+from minikit.config.settings import Settings
 from minikit.fronts.early_line import EarlyLine
-from minikit.fronts.terminal.bindings import key_bindings
+from minikit.fronts.files import FileIndex
 from minikit.fronts.terminal.completion import Menu
 from minikit.fronts.terminal.lines import PROMPT, Entry, History, Reader
 from minikit.fronts.terminal.live import LiveDisplay
-from minikit.fronts.terminal.screen import Screen
 from minikit.fronts.text import one_line, paint
 
+KEYS = [
+    ("Shift-Enter, Ctrl-J", "Go on to a new line"),
+    ("Shift-Tab", "Change the mode"),
+    ("Esc", "Stop the turn"),
+]
+XTERM_SHIFT_ENTER = "\x1b[27;2;13~"  # prompt_toolkit takes it for Enter
+KITTY_SHIFT_ENTER = ("escape", *"[13;2u")
+# After an Esc that came with one of these, it is Alt that was pressed.
+ALT_KEYS = (*"bfdy[", Keys.Enter, Keys.Backspace, Keys.Left, Keys.Right)
 PAUSE_SECONDS = 0.7  # in typing, before a question may cut in
 ESCAPE_SECONDS = 0.05  # for the rest of a key that starts as Esc does
 MAX_CHARACTERS = 800
@@ -48,37 +51,39 @@ class Editor(Reader):
     """What is entered goes to `entries`. Only a line begun after a question can answer it."""
 
     def __init__(
-        self, console: Console, screen: Screen, history: History, menu: Menu, early_line: EarlyLine
+        self, console: Console, display: LiveDisplay, settings: Settings, early_line: EarlyLine
     ) -> None:
-        self.console, self.screen, self.menu = console, screen, menu
-        self.display = LiveDisplay(screen)
+        super().__init__(sys.stdout)
         self.entries: deque[Entry] = deque()  # that nobody has taken yet
-        self.waiting: Callable[[], list[str]] = list  # those taken, and not yet sent
-        self.on_cycle_mode: Callable[[], None] = lambda: None
-        self.is_idle = False  # the front has nothing to do until the next entry
-        self.is_pasted = False  # the line began with a paste of several lines
-        self._history = history
-        self._early_line = early_line
+        self.put_off: list[Entry] = []  # until the run has ended
+        self.on_cycle_mode: Callable[[], Coroutine[None, None, None]] | None = None
+        self._console, self._display, self._early_line = console, display, early_line
+        self._history = History(settings)
         self._labels = PasteLabels()
         self._arrived = asyncio.Event()
+        self._is_idle = False  # the front has nothing to do until the next entry
+        self._is_pasted = False  # the line began with a paste of several lines
         self._has_ended = False  # by Ctrl-D, or with the terminal
         self._prompt = PROMPT
         self._reply: asyncio.Future[str | None] | None = None  # to the question being asked
         self._last_key = 0.0
 
-        earlier = InMemoryHistory([self._labels.fold(text) for text in history.load()])
-        self.buffer = Buffer(history=earlier, on_text_changed=self._on_text_changed)
-        self.buffer.on_cursor_position_changed += lambda _: menu.close()
+        self.menu = Menu(FileIndex(settings.cwd, settings.environ), lambda: self._app.invalidate())
+        self._buffer = Buffer(
+            history=InMemoryHistory([self._labels.fold(text) for text in self._history.load()]),
+            on_text_changed=self._on_text_changed,
+            on_cursor_position_changed=lambda _: self.menu.close(),
+        )
         self._input = Vt100Input(sys.stdin)
-        self._app = screen.app = Application[None](
+        self._app: Application[None] = Application(
             self._layout(),
-            key_bindings=key_bindings(self),
+            key_bindings=self._key_bindings(),
             erase_when_done=True,
             input=self._input,
-            output=screen,
+            output=display.screen,
         )
         self._app.ttimeoutlen = ESCAPE_SECONDS
-        menu.on_change = self._app.invalidate
+        display.screen.app = self._app
 
     # --- What the front asks for ---
 
@@ -92,7 +97,7 @@ class Editor(Reader):
 
         def end(_: object) -> None:
             self._has_ended = True
-            self.end_input()
+            self._end_input()
             is_up.set()
 
         run = self._app.run_async(begin, set_exception_handler=False, handle_sigint=False)
@@ -102,19 +107,19 @@ class Editor(Reader):
             await is_up.wait()
             yield
         finally:
-            self.display.end_work()
-            self.screen.show_title("")
+            self._display.end_work()
+            self._display.screen.show_title("")
             task.cancel()
             with suppress(asyncio.CancelledError, EOFError):
                 await task
 
     async def entry(self) -> Entry | None:
-        self.is_idle = True
+        self._is_idle = True
         try:
             while not (self.entries or self._has_ended):
                 await self.more_entries()
         finally:
-            self.is_idle = False
+            self._is_idle = False
         if not self.entries:
             return None
         entry = self.entries.popleft()
@@ -128,7 +133,7 @@ class Editor(Reader):
     async def line(self, prompt: str) -> str | None:
         if not self._app.is_running:
             return None
-        draft, was_pasted = self.buffer.document, self.is_pasted
+        draft, was_pasted = self._buffer.document, self._is_pasted
         self._prompt, self._reply = prompt, asyncio.Future()
         self._set_line(Document())
         try:
@@ -136,89 +141,186 @@ class Editor(Reader):
         finally:
             self._prompt, self._reply = PROMPT, None
             self._set_line(draft)
-            self.is_pasted = was_pasted
-        self.display.entered(prompt, self._labels.fold(reply or ""))
+            self._is_pasted = was_pasted
+        self._display.entered(prompt, self._labels.fold(reply or ""))
         return reply
 
     @asynccontextmanager
     async def asking(self) -> AsyncIterator[None]:
         await asyncio.sleep(0.002)  # so that keys on their way have been read
-        while self.buffer.text and time.monotonic() - self._last_key < PAUSE_SECONDS:
+        while self._buffer.text and time.monotonic() - self._last_key < PAUSE_SECONDS:
             await asyncio.sleep(0.05)
-        with self.display.asking():
+        with self._display.asking():
             yield
-
-    def lent(self) -> AbstractAsyncContextManager[None]:
-        return self.screen.lent()
 
     def remember(self, text: str) -> None:
         if self._history.add(text):
-            self.buffer.history.append_string(self._labels.fold(text))
+            self._buffer.history.append_string(self._labels.fold(text))
 
     def echo(self, text: str) -> None:
-        self.display.gap()
-        self.display.entered(PROMPT, self._labels.fold(text))
+        self._display.gap()
+        self._display.entered(PROMPT, self._labels.fold(text))
 
     def put_back(self, entries: list[Entry]) -> None:
         """They go before what is on the line, and wait for another Enter."""
         if entries:
             texts = [self._labels.fold(entry.text) for entry in entries]
-            self._set_line(Document("\n".join(filter(None, [*texts, self.buffer.text]))))
-            self.is_pasted = entries[0].is_pasted
+            self._set_line(Document("\n".join(filter(None, [*texts, self._buffer.text]))))
+            self._is_pasted = entries[0].is_pasted
 
-    # --- What the keys do ---
+    # --- The keys that differ from readline's, which prompt_toolkit provides ---
 
-    @property
-    def is_asking(self) -> bool:
-        return self._reply is not None
+    def _key_bindings(self) -> key_binding.KeyBindingsBase:
+        usual, searching = KeyBindings(), KeyBindings()
+        self._bind_typing(usual)
+        self._bind_control(usual)
+        searching.add("enter", filter=is_searching)(self._send_match)
+        unless_searching = key_binding.ConditionalKeyBindings(usual, ~is_searching)
+        return key_binding.merge_key_bindings([unless_searching, searching])
 
-    def send(self) -> None:
-        entry = Entry(self._labels.unfold(self.buffer.text), self.is_pasted)
+    def _bind_typing(self, keys: KeyBindings) -> None:
+        buffer, menu = self._buffer, self.menu
+
+        @keys.add("<any>", save_before=lambda event: not event.is_repeat)
+        def insert(event: KeyPressEvent) -> None:
+            if event.data.isprintable():
+                buffer.insert_text(event.data)
+                self._offer()
+
+        @keys.add("backspace")
+        def rub_out(event: KeyPressEvent) -> None:
+            buffer.delete_before_cursor()
+            self._offer()
+
+        @keys.add(Keys.BracketedPaste)
+        def paste(event: KeyPressEvent) -> None:
+            text = re.sub("\r\n?", "\n", event.data)
+            is_pasted = self._is_pasted or ("\n" in text.strip() and not buffer.text.strip())
+            buffer.insert_text(self._labels.fold(text))
+            self._is_pasted = is_pasted
+
+        @keys.add("c-j")
+        @keys.add("escape", "enter")
+        @keys.add(*KITTY_SHIFT_ENTER)
+        def new_line(event: KeyPressEvent) -> None:
+            buffer.insert_text("\n")
+
+        keys.add("c-j", filter=Condition(lambda: self._reply is not None))(lambda _: self._send())
+
+        @keys.add("enter")
+        def enter(event: KeyPressEvent) -> None:
+            following = event.key_processor.input_queue
+            if event.data == XTERM_SHIFT_ENTER:
+                buffer.insert_text("\n")
+            elif buffer.document.text_before_cursor.endswith("\\"):
+                buffer.delete_before_cursor()
+                buffer.insert_text("\n")
+            elif buffer.text and any(key.data.isprintable() for key in following):
+                # Nobody types this fast: it is a paste, from a terminal that does not mark them.
+                buffer.insert_text("\n")
+                self._is_pasted = True
+            elif menu.takes_enter:
+                is_path = menu.word.startswith("@")
+                self._complete()
+                if not is_path:
+                    self._send()
+            else:
+                self._send()
+
+        @keys.add("tab")
+        def tab(event: KeyPressEvent) -> None:
+            if menu.offers:
+                self._complete()
+            elif self._is_pasted:
+                buffer.insert_text("\t")
+            else:
+                self._offer(is_asked=True)
+                if len(menu.offers) == 1:
+                    self._complete()
+
+    def _bind_control(self, keys: KeyBindings) -> None:
+        menu = self.menu
+
+        def is_at_work() -> bool:
+            return self._reply is not None or self._display.is_working
+
+        @Condition
+        def is_escape_itself() -> bool:
+            following = get_app().key_processor.input_queue
+            return not following or not (self._is_idle or following[0].key in ALT_KEYS)
+
+        # It is eager, or it would wait for the next key and take that for Alt's.
+        @keys.add("escape", eager=is_escape_itself, filter=is_escape_itself)
+        def escape(event: KeyPressEvent) -> None:
+            if menu.offers:
+                menu.close()
+            elif is_at_work():
+                self._console.stop_work()
+
+        @keys.add("c-c")
+        def interrupt(event: KeyPressEvent) -> None:
+            if is_at_work() or not (self._is_idle or self._buffer.text):  # such as a slow start
+                self._console.interrupt()
+            else:
+                self._set_line(Document())
+
+        @keys.add("s-tab")
+        def cycle_mode(event: KeyPressEvent) -> None:
+            if self.on_cycle_mode:
+                event.app.create_background_task(self.on_cycle_mode())
+
+        is_open = Condition(lambda: bool(menu.offers))
+        for down, up in (("down", "up"), ("c-n", "c-p")):
+            keys.add(down, filter=is_open)(lambda _: menu.move(1))
+            keys.add(up, filter=is_open)(lambda _: menu.move(-1))
+        is_empty = Condition(lambda: not self._buffer.text)
+        keys.add("c-d", filter=is_empty)(lambda _: self._end_input())
+        keys.add("c-z")(lambda event: event.app.suspend_to_background())
+
+    def _send_match(self, event: KeyPressEvent) -> None:
+        sought = event.current_buffer.text.lower()
+        accept_search()
+        if sought and sought in self._buffer.text.lower():
+            self._send()
+
+    def _send(self) -> None:
+        entry = Entry(self._labels.unfold(self._buffer.text), self._is_pasted)
         if self._reply is None and entry.text.strip():
             self.remember(entry.text)
             self.entries.append(entry)
             self._arrived.set()
         elif self._reply and not self._reply.done():
             self._reply.set_result(entry.text)
-        self.clear()
-
-    def clear(self) -> None:
         self._set_line(Document())
 
-    def end_input(self) -> None:
+    def _end_input(self) -> None:
         if self._reply is None:
             self._has_ended = True
         elif not self._reply.done():
             self._reply.set_result(None)
         self._arrived.set()
 
-    def paste(self, text: str) -> None:
-        text = re.sub("\r\n?", "\n", text)
-        is_pasted = self.is_pasted or ("\n" in text.strip() and not self.buffer.text.strip())
-        self.buffer.insert_text(self._labels.fold(text))
-        self.is_pasted = is_pasted
-
-    def offer(self, is_asked: bool = False) -> None:
+    def _offer(self, is_asked: bool = False) -> None:
         """Opens the menu, if there is anything to offer for the word before the cursor."""
-        if not (self.is_asking or self.is_pasted):
-            self.menu.follow(self.buffer.document.text_before_cursor, is_asked)
+        if self._reply is None and not self._is_pasted:
+            self.menu.follow(self._buffer.document.text_before_cursor, is_asked)
             if self.menu.word == "@":
                 self.menu.index_files()
 
-    def complete(self) -> None:
+    def _complete(self) -> None:
         text = self.menu.selected.text
-        self.buffer.delete_before_cursor(len(self.menu.word))
-        self.buffer.insert_text(text)
-        self.offer()
+        self._buffer.delete_before_cursor(len(self.menu.word))
+        self._buffer.insert_text(text)
+        self._offer()
 
     def _on_text_changed(self, buffer: Buffer) -> None:
         self._last_key = time.monotonic()
-        self.is_pasted = self.is_pasted and bool(buffer.text)
+        self._is_pasted = self._is_pasted and bool(buffer.text)
         self.menu.close()
 
     def _set_line(self, document: Document) -> None:
-        self.buffer.reset(document)
-        self.is_pasted = False
+        self._buffer.reset(document)
+        self._is_pasted = False
         self.menu.close()
         self._app.invalidate()
 
@@ -229,41 +331,44 @@ class Editor(Reader):
         with self._input.raw_mode():
             keys = self._input.read_keys()
         if keys:
-            self.screen.write_raw("\r\x1b[K")
+            self._display.screen.write_raw("\r\x1b[K")
         enter = KeyPress(Keys.Enter, "\r")
         self._app.key_processor.feed_multiple([enter if k.data == "\n" else k for k in keys])
 
     # --- What is drawn ---
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> layout.Layout:
         search = SearchToolbar(ignore_case=True)
         tabs = TabsProcessor(char1=" ", char2=" ")
-        control = BufferControl(
-            self.buffer, [tabs], search_buffer_control=search.control, preview_search=True
+        control = layout.BufferControl(
+            self._buffer, [tabs], search_buffer_control=search.control, preview_search=True
         )
-        line = Window(
+        line = layout.Window(
             control, wrap_lines=True, get_line_prefix=self._prefix, dont_extend_height=True
         )
-        return Layout(HSplit([_rows(self._above), line, search, _rows(self._below)]), line)
+        stack = layout.HSplit([_rows(self._above), line, search, _rows(self._below)])
+        return layout.Layout(stack, line)
 
     def _prefix(self, line: int, wraps: int) -> StyleAndTextTuples:
         # Without a colour, the space after the prompt would not be written.
         return [("", "  ")] if line or wraps else [("ansidefault", self._prompt)]
 
     def _above(self) -> list[str]:
-        texts = [*self.waiting(), *(entry.text for entry in self.entries)]
-        room = self.display.width - 11
-        lines = self.screen.live + [paint("  waiting: ", "dim") + one_line(t, room) for t in texts]
-        spare = self.screen.get_size().rows - len(self._below()) - self.buffer.document.line_count
+        screen, state, room = self._display.screen, self._display.state, self._display.width - 11
+        steered = state.waiting if state else ()
+        texts = [*steered, *(entry.text for entry in (*self.put_off, *self.entries))]
+        lines = screen.live + [paint("  waiting: ", "dim") + one_line(t, room) for t in texts]
+        spare = screen.get_size().rows - len(self._below()) - self._buffer.document.line_count
         return lines[-spare:] if spare > 0 else []
 
     def _below(self) -> list[str]:
-        return self.menu.lines(self.display.width) or [self.display.status_line()]
+        return self.menu.lines(self._display.width) or [self._display.status_line()]
 
 
-def _rows(lines: Callable[[], list[str]]) -> ConditionalContainer:
-    window = Window(FormattedTextControl(lambda: ANSI("\n".join(lines()))), dont_extend_height=True)
-    return ConditionalContainer(window, Condition(lambda: bool(lines())))
+def _rows(lines: Callable[[], list[str]]) -> layout.Container:
+    control = layout.FormattedTextControl(lambda: ANSI("\n".join(lines())))
+    window = layout.Window(control, dont_extend_height=True)
+    return layout.ConditionalContainer(window, Condition(lambda: bool(lines())))
 
 
 class PasteLabels:

@@ -3,20 +3,18 @@
 import asyncio
 import json
 import os
-import tempfile
+import sys
 import termios
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property
-from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
+from minikit.common.paths import state_folder
 from minikit.common.secrets import SHORTEST_IN_A_MESSAGE, Secrets
 from minikit.common.tasks import in_daemon_thread
-from minikit.fronts.base import write_stdout
-from typedefs import SetupError
+from minikit.config.settings import Settings
+from minikit.fronts.wording import write_to
 
 KEPT_ENTRIES = 1000
 MAX_CHARACTERS = 20_000  # a longer entry lasts only for the session
@@ -24,18 +22,12 @@ PROMPT, CONTINUATION = "> ", "… "
 
 
 class History:
-    """A JSON string a line, so that an entry can have many lines.
+    """It appends a JSON string for each entry, so that sessions side by side lose nothing."""
 
-    It appends, so sessions side by side lose nothing. It never fails: it is only a comfort.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, settings: Settings) -> None:
+        self._path = state_folder(os.environ) / "history.jsonl"
+        self._secrets = Secrets(settings.secrets_in(settings.environ), SHORTEST_IN_A_MESSAGE)
         self._latest = ""
-        self._secrets = Secrets(())
-
-    def keep_out(self, secrets: Iterable[str]) -> None:
-        self._secrets = Secrets(secrets, SHORTEST_IN_A_MESSAGE)
 
     def load(self) -> list[str]:
         entries = []
@@ -50,7 +42,7 @@ class History:
         return entries
 
     def add(self, text: str) -> bool:
-        """Whether it is news."""
+        """False if the text is blank, or repeats the last entry."""
         if not text.strip() or text == self._latest:
             return False
         self._latest = text
@@ -63,65 +55,25 @@ class History:
         return True
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     text: str
     is_pasted: bool = False  # it begins with a paste of several lines, and so is no command
 
 
-class Reader(ABC):
-    @abstractmethod
-    def running(self) -> AbstractAsyncContextManager[None]:
-        """Around all other use. It leaves the terminal as it found it."""
+class Reader:
+    """Reads plain lines from stdin. Its subclasses add editing and a history."""
 
-    @abstractmethod
-    async def entry(self) -> Entry | None:
-        """A prompt or a command. None at the end of input."""
-
-    @abstractmethod
-    async def line(self, prompt: str) -> str | None: ...
-
-    @abstractmethod
-    def asking(self) -> AbstractAsyncContextManager[None]:
-        """Nothing that was typed before this is read inside it."""
-
-    @abstractmethod
-    def remember(self, text: str) -> None:
-        """Adds to the history, if there is one."""
-
-    def lent(self) -> AbstractAsyncContextManager[None]:
-        """Another program has the terminal."""
-        return nullcontext()
-
-    async def from_editor(self, start: str) -> str:
-        editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
-        with tempfile.TemporaryDirectory(prefix="mini-agent-") as folder:
-            path = Path(folder) / "prompt.md"
-            path.write_text(start, encoding="utf-8", errors="replace")
-            # Through a shell, as git does, since the variable may hold arguments.
-            arguments = ("/bin/sh", "-c", f'{editor} "$1"', editor, path)
-            async with self.lent():
-                process = await asyncio.create_subprocess_exec(*arguments, env=os.environ)
-                try:
-                    code = await process.wait()
-                finally:
-                    with suppress(ProcessLookupError):
-                        process.terminate()
-            if code:
-                raise SetupError(f"{editor} exited with {code}, so nothing was sent. See $EDITOR.")
-            return path.read_text("utf-8", "replace").strip() if path.exists() else ""
-
-
-class LineReader(Reader):
-    """Without line editing."""
-
-    def __init__(self) -> None:
+    def __init__(self, out: TextIO) -> None:
+        self._out = out  # for the prompts
         self._reading: asyncio.Future[str | None] | None = None  # outlives a cancelled `line`
 
-    def running(self) -> AbstractAsyncContextManager[None]:
-        return nullcontext()
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """It goes around all other use, and leaves the terminal as it found it."""
+        yield
 
     async def entry(self) -> Entry | None:
+        """A prompt or a command. None at the end of input."""
         text = await self.line(PROMPT)
         while text is not None and text.endswith("\\"):
             text = f"{text[:-1]}\n{await self.line(CONTINUATION) or ''}"
@@ -132,7 +84,7 @@ class LineReader(Reader):
 
     async def line(self, prompt: str) -> str | None:
         if self._reading:
-            write_stdout(prompt + self._typed_so_far())
+            write_to(self._out, prompt + self._typed_so_far())
         else:
             self._reading = in_daemon_thread(lambda: self._read(prompt))
         line = None
@@ -141,19 +93,23 @@ class LineReader(Reader):
             self._reading = None
         finally:
             if line is None or not os.isatty(0):  # no Enter was echoed
-                write_stdout("\n")
+                write_to(self._out, "\n")
         if line and os.isatty(0):
             return line.replace("\ufffd", "")  # the terminal may rub out only part of a character
         return line
 
     @asynccontextmanager
     async def asking(self) -> AsyncIterator[None]:
+        """Nothing that was typed before this is read inside it."""
         if os.isatty(0):  # a pipe's lines are all meant
             termios.tcflush(0, termios.TCIFLUSH)
         yield
 
     def remember(self, text: str) -> None:
-        pass
+        """Adds to the history, if there is one."""
+
+    def echo(self, text: str) -> None:
+        """Shows a prompt as if it had been entered, where entries are not left on the screen."""
 
     @cached_property
     def _stdin(self) -> TextIO:
@@ -161,7 +117,7 @@ class LineReader(Reader):
         return open(0, errors="replace", newline="\n", closefd=False)
 
     def _read(self, prompt: str) -> str | None:
-        write_stdout(prompt)
+        write_to(self._out, prompt)
         with suppress(OSError):
             if line := self._stdin.readline():
                 return line.removesuffix("\n")
@@ -171,13 +127,13 @@ class LineReader(Reader):
         return ""
 
 
-class ReadlineReader(LineReader):
+class ReadlineReader(Reader):
     """With GNU readline or libedit, and the user's own settings for it."""
 
     def __init__(self, history: History) -> None:
         import readline
 
-        super().__init__()
+        super().__init__(sys.stdout)
         self._readline, self._history = readline, history
         readline.set_auto_history(False)
         for text in history.load():

@@ -10,21 +10,10 @@ from typing import TYPE_CHECKING
 
 from minikit.common import figures
 from minikit.fronts import wording
-from minikit.fronts.display import Display
 from minikit.fronts.terminal import calls
 from minikit.fronts.terminal.calls import CallView, Speaker
 from minikit.fronts.terminal.screen import Screen
-from minikit.fronts.text import (
-    clean,
-    cut,
-    cut_start,
-    one_line,
-    output_lines,
-    paint,
-    visible,
-    width_of,
-    wrapped,
-)
+from minikit.fronts.text import clean, cut, cut_start, one_line, paint, prose, visible, width_of
 from typedefs import (
     Blocked,
     CommandStarted,
@@ -56,13 +45,13 @@ LONG_TURN_SECONDS = 20  # the user may have looked away
 MAX_REPLY_ROWS = 20  # that are redrawn at each frame
 
 
-class LiveDisplay(Display):
+class LiveDisplay(wording.Display):
     def __init__(self, screen: Screen) -> None:
         super().__init__(sys.stdout, streams=True)
         self.cwd = Path()
         self.state: State | None = None  # as it was last announced
         self._is_asking = False
-        self._screen = screen
+        self.screen = screen
         self._lines: list[str] = []  # final, and not yet drawn
         self._is_after_gap = True
         self._speakers = {"": Speaker()}  # by the id of the call that began each
@@ -77,7 +66,7 @@ class LiveDisplay(Display):
 
     @property
     def width(self) -> int:
-        return max(self._screen.get_size().columns - 1, 12)  # terminals differ over the last column
+        return max(self.screen.get_size().columns - 1, 12)  # terminals differ over the last column
 
     @property
     def is_working(self) -> bool:
@@ -86,7 +75,7 @@ class LiveDisplay(Display):
     # --- What the front asks for ---
 
     def say(self, text: str, style: str = "") -> None:
-        self._add(_prose(text, self.width, style))
+        self._add(prose(text, self.width, style))
         self._draw()
 
     def verbatim(self, text: str, style: str = "") -> None:
@@ -97,7 +86,7 @@ class LiveDisplay(Display):
         names = [cut(name.replace("\n", " "), 100) for name, _ in rows]
         column = min(max(map(width_of, names), default=0), self.width // 2) + 4
         for name, (_, words) in zip(names, rows, strict=True):
-            lines = _prose(" " * column + words.replace("\n", " "), self.width)
+            lines = prose(" " * column + words.replace("\n", " "), self.width)
             beside = lines.pop(0)[width_of(name) + 2 :] if width_of(name) + 4 <= column else ""
             self._add([f"  {paint(name, 'cyan')}{beside}", *filter(None, lines)])
         self._draw()
@@ -123,7 +112,7 @@ class LiveDisplay(Display):
         elif detail:
             self._add([f"  {line}" for line in detail.split("\n")])
         rows = sum(width_of(line) // self.width + 1 for line in detail.split("\n"))
-        if rows > self._screen.get_size().rows - 5:
+        if rows > self.screen.get_size().rows - 5:
             self.say(f"That takes {rows:,} rows. Scroll up to see it all.", "yellow")
         asker = ""
         for speaker in self._speakers.values():
@@ -143,9 +132,13 @@ class LiveDisplay(Display):
         self._draw()
 
     def status_line(self) -> str:
-        return (
-            paint(cut(f"  {wording.status(self.state)}", self.width), "dim") if self.state else ""
-        )
+        if not (state := self.state):
+            return ""
+        model = f"{state.model} {state.effort or ''}".strip()
+        parts = [f"{state.permission_mode} mode", model, wording.window_use(state)]
+        if state.spending.cost_usd:
+            parts.append(figures.dollars(state.spending.cost_usd))
+        return paint(cut(f"  {' · '.join(parts)}", self.width), "dim")
 
     @contextmanager
     def asking(self) -> Iterator[None]:
@@ -163,10 +156,10 @@ class LiveDisplay(Display):
         self._began = time.monotonic()
         self._show_title("working")
         self._draw()
-        self._wake()
 
     def keep_output(self) -> None:
-        self._add(self._own_output())
+        """The user's own command was stopped, so its output will not come as a result."""
+        self._add(calls.latest_output(self._output, self.width))
 
     def end_work(self) -> None:
         if self._began is not None:
@@ -187,14 +180,14 @@ class LiveDisplay(Display):
                 self._take_text(text)
             case StateChanged(state):
                 self.state = state
-                self._screen.update([], self._screen.live)
+                self.screen.update([], self.screen.live)
             case ThinkingDelta(text):
                 self._thought = (self._thought + text)[-500:]
             case Progress():
                 self._progress = event if event.done < event.total else None
-                self._add([] if self._progress else _prose(f"{event.label}: done.", self.width))
+                self._add([] if self._progress else prose(f"{event.label}: done.", self.width))
             case Retrying() if self._reply:
-                self._add(_prose(wording.VOID, self.width, "yellow") if self._is_marked else [])
+                self._add(prose(wording.VOID, self.width, "yellow") if self._is_marked else [])
                 self._reply, self._is_marked = None, False
             case Replied() | Retrying():
                 self._end_reply()
@@ -229,13 +222,13 @@ class LiveDisplay(Display):
             case Blocked(call=ToolCall(call_id)) if call_id in speaker.calls:
                 speaker.calls[call_id].refusal = wording.describe(event, self.verbose)
             case Replied(message, cost) if self.verbose:
-                self._add(_prose(message.text, room) if speaker.label else [], speaker)
-                self._add(_prose(wording.token_use(message.usage, cost), room, "dim"), speaker)
+                self._add(prose(message.text, room) if speaker.label else [], speaker)
+                self._add(prose(wording.token_use(message.usage, cost), room, "dim"), speaker)
             case Reminder() if not self.verbose:
-                self._remind(wording.describe(event, False), speaker)
+                self._remind(wording.describe(event), speaker)
             case _ if text := wording.describe(event, self.verbose):
                 style = "dim" if isinstance(event, Reminder) else "yellow"
-                self._add(_prose(text, room, style), speaker)
+                self._add(prose(text, room, style), speaker)
 
     def _remind(self, line: str, speaker: Speaker) -> None:
         """The model hears of each change to the tree. The user sees only a change of branch."""
@@ -249,7 +242,7 @@ class LiveDisplay(Display):
         view = speaker.calls.pop(call.id, CallView(call, ""))  # a broken call never starts
         room = self._room(speaker)
         self._add(view.finished(result, room, self.verbose), speaker)
-        self._add(_prose(view.refusal, room, "yellow") if view.refusal else [], speaker)
+        self._add(prose(view.refusal, room, "yellow") if view.refusal else [], speaker)
         if view.has_subagent:
             del self._speakers[call.id]
 
@@ -302,7 +295,7 @@ class LiveDisplay(Display):
             self._is_after_gap = not self._lines[-1]
 
     def _show_title(self, doing: str, ring: bool = False) -> None:
-        self._screen.show_title(f"mini-agent {doing} · {self.cwd.name}".rstrip(" ·"), ring)
+        self.screen.show_title(f"mini-agent {doing} · {self.cwd.name}".rstrip(" ·"), ring)
 
     def _wake(self) -> None:
         if self._timer is None and (self._began is not None or self._progress):
@@ -311,36 +304,30 @@ class LiveDisplay(Display):
     def _next_frame(self) -> None:
         self._timer = None
         self._draw()
-        self._wake()
 
     def _draw(self) -> None:
         live: list[str] = []
         if self._reply:
-            height = min(max(self._screen.get_size().rows - 6, 2), MAX_REPLY_ROWS)
+            height = min(max(self.screen.get_size().rows - 6, 2), MAX_REPLY_ROWS)
             final, rest = self._reply.advance(self.width - 2, height)
             self._add_to_reply(final)
             live = self._as_reply(rest)
-        if self._is_asking:
-            live = []
-        elif self._began is not None:
-            live += self._activity() + self._spinner(time.monotonic() - self._began)
-        elif self._progress:
-            live.append(wording.progress_bar(self._progress, self.width))
+        live += self._activity()
+        if self._began is not None:
+            live += self._spinner(time.monotonic() - self._began)
         lines, self._lines = self._lines, []
-        self._screen.update(lines, live)
+        self.screen.update(lines, [] if self._is_asking else live)
+        self._wake()
 
     def _activity(self) -> list[str]:
         lines = []
         for speaker in self._speakers.values():
             for view in speaker.calls.values():
                 lines += speaker.labelled(view.running(self._room(speaker)))
-        lines += self._own_output()
+        lines += calls.latest_output(self._output, self.width)
         if self._progress:
             lines.append(wording.progress_bar(self._progress, self.width))
         return lines
-
-    def _own_output(self) -> list[str]:
-        return calls.last_lines(output_lines(self._output)[-calls.OUTPUT_LINES :], self.width)
 
     def _spinner(self, seconds: float) -> list[str]:
         frame = SPINNER[int(seconds / FRAME_SECONDS) % len(SPINNER)]
@@ -350,7 +337,3 @@ class LiveDisplay(Display):
         if thought := " ".join(self._thought.split()):
             lines.append("  " + paint(cut_start(thought, self.width - 2), "dim"))
         return lines
-
-
-def _prose(text: str, width: int, style: str = "") -> list[str]:
-    return [paint(part, style) for line in clean(text).split("\n") for part in wrapped(line, width)]

@@ -1,8 +1,8 @@
 """The terminal's output: lines that are written once, and below them a few that are redrawn."""
 
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import TextIO
 
 from prompt_toolkit.application import Application, in_terminal
@@ -38,8 +38,7 @@ class Screen(Vt100_Output):
         self._backlog += lines
         if self._backlog and not self._is_lent:
             text, self._backlog = "".join(f"{line}\n" for line in self._backlog), []
-            with self._above_the_prompt():
-                self.write_raw(text if self._has_colour else unpainted(text))
+            self._write_above_prompt(text if self._has_colour else unpainted(text))
         elif self.app:
             self.app.invalidate()
 
@@ -65,15 +64,14 @@ class Screen(Vt100_Output):
         self.write_raw("\a" * ring)
         self.flush()
 
-    @contextmanager
-    def _above_the_prompt(self) -> Iterator[None]:
-        """In one write and with the keyboard left as it is, so nothing flickers or echoes."""
+    def _write_above_prompt(self, text: str) -> None:
+        """It is one write, and leaves the keyboard as it is, so nothing flickers or echoes."""
         app = self.app if self.app and self.app.is_running and not self.app.is_done else None
         self._is_mid_frame = True
         try:
             if app:
                 app.renderer.erase()
-            yield
+            self.write_raw(text)
             if app:
                 with set_app(app):
                     app.render_counter += 1  # or the last frame's text is used again

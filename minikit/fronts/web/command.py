@@ -14,8 +14,7 @@ from minikit.common.paths import state_folder
 from minikit.config.arguments import Parser
 from minikit.config.schema import Count, PositiveAmount, PositiveCount
 from minikit.config.settings import load_settings
-from minikit.fronts.base import agent_flags, current_folder
-from minikit.fronts.flags import make_parser
+from minikit.fronts.flags import agent_flags, current_folder, make_parser
 from minikit.fronts.web.users import (
     TOKEN_VARIABLE,
     Limits,

@@ -1,6 +1,7 @@
 """`--output-format json` and `stream-json`, in Claude Code's shapes."""
 
 import json
+import sys
 import time
 import uuid
 from dataclasses import asdict
@@ -9,7 +10,7 @@ from datetime import UTC, datetime
 from mini_agent import Agent
 from minikit import __version__
 from minikit.common.text import without_surrogates
-from minikit.fronts.base import write_stdout
+from minikit.fronts.wording import write_to
 from typedefs import (
     Blocked,
     Compacted,
@@ -39,7 +40,7 @@ LIMITS = {
 class JsonOutput:
     """Each method that writes returns False if stdout has gone."""
 
-    def __init__(self, streams: bool, verbose: bool = False) -> None:
+    def __init__(self, streams: bool, verbose: bool) -> None:
         self.is_finished = False
         self._is_open = True
         self._streams = streams
@@ -145,7 +146,7 @@ class JsonOutput:
 
     def _write(self, value: object) -> bool:
         line = json.dumps(without_surrogates(value), separators=(",", ":"))
-        self._is_open = self._is_open and write_stdout(f"{line}\n")
+        self._is_open = self._is_open and write_to(sys.stdout, f"{line}\n")
         return self._is_open
 
     def _stamped(self, record: Json) -> Json:

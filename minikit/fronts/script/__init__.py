@@ -1,1 +1,0 @@
-"""The front for scripts: `-p`, and its JSON output."""
