@@ -260,6 +260,18 @@ def test_keys_typed_while_it_loads_are_shown_and_kept(cli, model, loading):
     assert loading.text.count("hello wörld") == 1
 
 
+def test_up_while_it_loads_recalls_the_last_entry(cli, model, loading):
+    model.script("Noted.")
+    cli.write("~/.local/state/mini-agent/history.jsonl", '"earlier"\n')
+    loading.type(f"{UP} too")
+    loading.see(" too")
+    cli.write("go", "")
+    loading.see("> earlier too")
+    loading.type("\r")
+    loading.see("Noted.")
+    loading.leave()
+
+
 def test_ctrl_c_while_it_loads_leaves_the_terminal_as_it_was(loading):
     loading.child.sendintr()
     assert loading.ended() == 130

@@ -100,6 +100,8 @@ class Editor(Reader):
             self._end_input()
             is_up.set()
 
+        self._buffer.load_history_if_not_yet_loaded()
+        await asyncio.sleep(0)  # it loads in a task, and an early Up would find it empty
         run = self._app.run_async(begin, set_exception_handler=False, handle_sigint=False)
         task = asyncio.create_task(run)
         task.add_done_callback(end)
