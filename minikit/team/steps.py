@@ -1,16 +1,18 @@
-"""A workflow's steps and results, and what is refused before anything runs."""
+"""A workflow's steps, in Python or JSON, and what is refused before anything runs."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
 from string import Formatter
-from typing import Any, Final, Literal
+from typing import Any, Final
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from typedefs import Outcome, SetupError
 
 
 class End(Enum):
-    """Not a string, so that no step's name and no model's answer can be taken for it."""
+    """It is not a string, so that no step's name and no model's answer can be taken for it."""
 
     END = "END"
 
@@ -27,7 +29,6 @@ BUILT_IN_NAMES = ("input", "original_task")
 Target = str | End
 Next = Callable[[Outcome], Target | Awaitable[Target | None] | None]
 Check = Callable[[Outcome], bool | str | Awaitable[bool | str]]
-Decider = Literal["order", "next", "function", "model"]
 
 
 @dataclass(frozen=True)
@@ -44,40 +45,11 @@ class WorkflowStep:
     max_repairs: int = DEFAULT_REPAIRS
     approval: bool = False
 
-
-@dataclass(frozen=True)
-class WorkflowResult:
-    final_output: str
-    steps: dict[str, Outcome]  # the latest of each, by name
-    path: list[str] = field(default_factory=list)  # the steps in the order run
-    decided_by: list[Decider] = field(default_factory=list)  # what followed each step of the path
-
-
-class WorkflowError(Exception):
-    def __init__(
-        self,
-        step: WorkflowStep,
-        cause: Outcome | Exception,
-        finished: dict[str, Outcome],
-        path: Sequence[str] = (),
-    ) -> None:
-        super().__init__(step, cause, finished)
-        self.step = step
-        self.cause = cause
-        self.finished = finished
-        self.path = list(path)
-
-    def __str__(self) -> str:
-        cause = self.cause
-        reason = f"{cause.status}: {cause.text}" if isinstance(cause, Outcome) else repr(cause)
-        return f"The step {self.step.name!r} did not finish ({reason})"
-
-
-def filled_prompt(step: WorkflowStep, texts: Mapping[str, str]) -> str:
-    """A step that has not run yet stands for no text."""
-    parts = Formatter().parse(step.prompt)
-    text = "".join(words + (texts.get(name, "") if name else "") for words, name, _, _ in parts)
-    return text if step.prompt.startswith("/") else as_data(text)
+    def filled_prompt(self, texts: Mapping[str, str]) -> str:
+        """A step that has not run yet stands for no text."""
+        parts = Formatter().parse(self.prompt)
+        text = "".join(words + (texts.get(name, "") if name else "") for words, name, _, _ in parts)
+        return text if self.prompt.startswith("/") else as_data(text)
 
 
 def as_data(text: str) -> str:
@@ -85,34 +57,50 @@ def as_data(text: str) -> str:
     return f" {text}" if text.startswith("/") else text
 
 
-def following(step: WorkflowStep, steps: Sequence[WorkflowStep]) -> Target:
-    names: list[Target] = [*(each.name for each in steps), END]
-    return names[names.index(step.name) + 1]
+class Steps(dict[str, WorkflowStep]):
+    """A workflow's steps by name, in order. Making one checks them."""
+
+    def __init__(self, steps: Sequence[WorkflowStep]) -> None:
+        if not steps:
+            raise SetupError("A workflow needs at least one step.")
+        for step in steps:
+            if step.name in self or step.name in BUILT_IN_NAMES:
+                raise SetupError(f"The name {step.name!r} is taken. Give that step another.")
+            _check_keywords(step)
+            self[step.name] = step
+        self._targets: list[Target] = [*self, END]
+        sources: dict[Target, set[str]] = {target: set() for target in self._targets}
+        for step in steps:
+            for target in self._successors(step):
+                sources[target].add(step.name)
+        for step in steps:
+            earlier = _leading_to(step.name, sources)
+            _check_prompt(step, [*BUILT_IN_NAMES, *(name for name in self if name in earlier)])
+
+    def following(self, step: WorkflowStep) -> Target:
+        return self._targets[self._targets.index(step.name) + 1]
+
+    def checked_target(self, step: WorkflowStep, target: object) -> Target:
+        allowed = self._targets
+        if not isinstance(target, str | End) or target not in allowed:
+            raise SetupError(f"The step {step.name!r} leads to {target!r}. Allowed: {allowed}.")
+        return target
+
+    def _successors(self, step: WorkflowStep) -> set[Target]:
+        routes = {self.checked_target(step, target) for target in step.routes or ()}
+        if callable(step.next):
+            return set(self)
+        if step.next is not None:
+            return {self.checked_target(step, step.next)}
+        return routes or {self.following(step)}
 
 
-def checked_target(step: WorkflowStep, target: object, steps: Sequence[WorkflowStep]) -> Target:
-    allowed: list[Target] = [*(each.name for each in steps), END]
-    if not isinstance(target, str | End) or target not in allowed:
-        raise SetupError(f"The step {step.name!r} leads to {target!r}. Allowed: {allowed}.")
-    return target
-
-
-def check_steps(steps: Sequence[WorkflowStep]) -> None:
-    if not steps:
-        raise SetupError("A workflow needs at least one step.")
-    taken = list(BUILT_IN_NAMES)
-    for step in steps:
-        if step.name in taken:
-            raise SetupError(f"The name {step.name!r} is taken. Give that step another.")
-        taken.append(step.name)
-        _check_keywords(step)
-    sources: dict[Target, set[str]] = {}
-    for step in steps:
-        for target in _targets(step, steps):
-            sources.setdefault(target, set()).add(step.name)
-    for step in steps:
-        earlier = _leading_to(step.name, sources)
-        _check_prompt(step, [*BUILT_IN_NAMES, *(s.name for s in steps if s.name in earlier)])
+def _leading_to(name: str, sources: Mapping[Target, set[str]]) -> set[str]:
+    found: set[str] = set()
+    latest = {name}
+    while latest := {source for each in latest for source in sources[each]} - found:
+        found |= latest
+    return found
 
 
 def _check_keywords(step: WorkflowStep) -> None:
@@ -131,36 +119,100 @@ def _check_keywords(step: WorkflowStep) -> None:
     raise SetupError(f"The step {step.name!r} {fault}.")
 
 
-def _targets(step: WorkflowStep, steps: Sequence[WorkflowStep]) -> list[Target]:
-    """All that may come straight after it."""
-    routes = [checked_target(step, target, steps) for target in step.routes or ()]
-    if callable(step.next):
-        return [each.name for each in steps]
-    if step.next is not None:
-        return [checked_target(step, step.next, steps)]
-    return routes or [following(step, steps)]
-
-
-def _leading_to(name: str, sources: Mapping[Target, set[str]]) -> set[str]:
-    found: set[str] = set()
-    waiting = [name]
-    while waiting:
-        new = sources.get(waiting.pop(), set()) - found
-        found |= new
-        waiting += new
-    return found
-
-
 def _check_prompt(step: WorkflowStep, known: list[str]) -> None:
-    cure = (
-        f"It may use {', '.join(f'{{{name}}}' for name in known)}; write a brace as {{{{ or }}}}."
-    )
+    names = ", ".join(f"{{{name}}}" for name in known)
+    subject = f"The prompt of step {step.name!r}"
+    cure = f"It may use {names}; write a brace as {{{{ or }}}}."
     try:
         parts = list(Formatter().parse(step.prompt))
     except ValueError as error:
-        raise SetupError(
-            f"The prompt of step {step.name!r} is malformed: {error}. {cure}"
-        ) from None
+        raise SetupError(f"{subject} is malformed: {error}. {cure}") from None
     for _, name, spec, conversion in parts:
         if name is not None and (name not in known or spec or conversion):
-            raise SetupError(f"The prompt of step {step.name!r} names {{{name}}}. {cure}")
+            raise SetupError(f"{subject} names {{{name}}}. {cure}")
+
+
+# --- As JSON ---
+
+
+class _Part(BaseModel):
+    """A definition may come from a stranger, so no key in it can widen permissions."""
+
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_known_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"{key!r} is unknown. Allowed: {', '.join(cls.model_fields)}")
+        return given
+
+
+class StepDefinition(_Part):
+    name: str = Field(min_length=1)
+    agent_id: str = Field("main", min_length=1)
+    prompt: str = "{input}"
+    next: str | None = None
+    routes: dict[str, str] | None = None
+    check: str | None = None
+    max_repairs: int = DEFAULT_REPAIRS
+    approval: bool = False
+
+    def as_step(self) -> WorkflowStep:
+        # A null ends the workflow, which a missing key does not. Beside routes it says nothing.
+        has_next = self.next is not None or ("next" in self.model_fields_set and not self.routes)
+        keywords = self.model_dump()
+        keywords["next"] = _target(self.next) if has_next else None
+        if self.routes:
+            keywords["routes"] = {_target(name): text for name, text in self.routes.items()}
+        return WorkflowStep(**keywords)
+
+
+class AgentDefinition(_Part):
+    model: str | None = None
+    system_prompt: str | None = None
+    append_system_prompt: str | None = None
+    hands_off_to: list[str] = []
+
+
+class WorkflowDefinition(_Part):
+    steps: list[StepDefinition]
+    max_steps: int | None = Field(None, ge=1)
+    agents: dict[str, AgentDefinition] = {}
+
+
+def check_definition(definition: object) -> None:
+    """Raises SetupError unless `workflow_from_json` would take it. It makes no agent."""
+    parse_definition(definition)
+
+
+def parse_definition(definition: object) -> WorkflowDefinition:
+    if not isinstance(definition, list | dict):
+        raise SetupError('A workflow is a list of steps, or an object with "steps".')
+    try:
+        given = {"steps": definition} if isinstance(definition, list) else definition
+        parsed = WorkflowDefinition.model_validate(given)
+    except ValidationError as error:
+        faults = faults_in(error).replace("Value error, ", "").removeprefix(": ")
+        raise SetupError(f"The workflow is not valid. {faults}") from None
+    if any(_target(step.name) is END for step in parsed.steps):
+        raise SetupError("The name 'END' is taken. Give that step another.")
+    Steps([step.as_step() for step in parsed.steps])
+    # An agent that only a step names has no options of its own.
+    parsed.agents = {step.agent_id: AgentDefinition() for step in parsed.steps} | parsed.agents
+    for id, entry in parsed.agents.items():
+        others = [other for other in parsed.agents if other != id]
+        for target in entry.hands_off_to:
+            if target not in others:
+                raise SetupError(f"The agent {id!r} hands off to {target!r}. Allowed: {others}.")
+    return parsed
+
+
+def _target(name: str | None) -> Target:
+    return END if name is None or name == END.value else name
+
+
+def faults_in(error: ValidationError) -> str:
+    faults = error.errors()[:5]
+    return " ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}." for fault in faults)

@@ -1,45 +1,27 @@
-"""How far a turn and a workflow have come, and the way on from there after a handoff or crash."""
+"""An agent's turn in a team: its tools, and the way on after a handoff or a crash."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-from pydantic import TypeAdapter, ValidationError
-
-from mini_agent import Agent
+from mini_agent import Agent, Changes, EndRun, Outcome, SetupError, ToolCall, Usage
 from minikit.common.figures import total_cost
 from minikit.prompts import prompt
-from minikit.team.steps import Decider, as_data
-from typedefs import (
-    Changes,
-    EndRun,
-    Event,
-    FromSubagent,
-    Json,
-    Outcome,
-    Prompted,
-    Replied,
-    Serialisable,
-    SetupError,
-    ToolCall,
-    ToolFinished,
-    Usage,
-)
-
-VERSION = 1
+from minikit.team.steps import as_data
+from typedefs import Event, FromSubagent, Prompted, Replied, ToolFinished
 
 
 @dataclass
 class Turn:
-    """Saved before the prompt is sent. The transcript then tells how far the turn has come."""
+    """It is saved before the prompt is sent. The transcript then tells how far it has come."""
 
     agent_id: str  # who owns it now
     prompt: str
     transcript: Path | None = None  # None until it has a conversation
-    prompts_before: int = 0  # if the transcript has more prompts than this, it has this one
+    prompts_before: int = 0  # If the transcript has more prompts than this, it has this one.
     handoffs: int = 0
     outcome: Outcome | None = None  # of its latest run, with what all of them spent and changed
 
@@ -92,9 +74,8 @@ def route_tool(names: Sequence[str]) -> Callable[..., Any]:
 def _as_tool(function: Any, name: str, parameter: str, values: Sequence[str]) -> Callable[..., Any]:
     function.__name__, function.__doc__ = name, prompt(f"team/{name}")
     function.__annotations__[parameter] = Literal[tuple(values)]
-    function.read_only = True  # so that an agent in plan mode may call it
-    tool: Callable[..., Any] = function
-    return tool
+    function.read_only = True  # An agent in plan mode may then call it.
+    return cast(Callable[..., Any], function)
 
 
 # --- Reading the transcript ---
@@ -126,7 +107,7 @@ async def return_to(agent: Agent, turn: Turn) -> None:
     await agent.switch(turn.transcript)
 
 
-async def carry_on(agent: Agent, turn: Turn, tools: Sequence[Callable[..., Any]]) -> Outcome:
+async def carry_on(agent: Agent, turn: Turn, tools: Sequence[Callable[..., Any]] = ()) -> Outcome:
     """Do whatever is left of a turn that has a conversation, and nothing twice."""
     await return_to(agent, turn)
     history = await history_of(agent)
@@ -153,7 +134,7 @@ def _spent_on_last_prompt(history: list[Event]) -> Outcome:
 
 
 def _answer_in(history: list[Event]) -> Outcome:
-    """Of a run that ended just before a crash."""
+    """The outcome of a run that ended just before a crash."""
     *earlier, last = (event.message for event in history if isinstance(event, Replied))
     if last.stop_reason == "refusal":
         return Outcome("failed", f"The model refused to go on. {last.text}", reason="refusal")
@@ -161,72 +142,3 @@ def _answer_in(history: list[Event]) -> Outcome:
     while earlier and earlier[-1].stop_reason == "max_tokens" and not earlier[-1].calls:
         text = earlier.pop().text + text
     return Outcome("done", text)
-
-
-@dataclass
-class Visit:
-    """The step under way. `stage` is what comes next, and only a repair takes it back."""
-
-    step: str
-    turn: Turn
-    stage: Literal["run", "check", "approval", "next"] = "run"
-    repairs: int = 0
-    is_announced: bool = False
-    is_edited: bool = False
-    failure: Outcome | None = None  # a verdict that carrying on must not undo
-
-    @property
-    def outcome(self) -> Outcome:
-        assert self.turn.outcome, "the step has not run"
-        return self.turn.outcome
-
-
-@dataclass(frozen=True)
-class FinishedStep:
-    step: str
-    outcome: Outcome
-    decided_by: Decider
-
-
-@dataclass
-class Checkpoint(Serialisable):
-    """All of a workflow run's state, so that a saved copy can carry on."""
-
-    task: str
-    finished: list[FinishedStep] = field(default_factory=list)
-    current: Visit | None = None  # None once the workflow has ended
-    version: int = VERSION
-
-    @property
-    def path(self) -> list[str]:
-        return [each.step for each in self.finished]
-
-    @property
-    def outcomes(self) -> dict[str, Outcome]:
-        return {each.step: each.outcome for each in self.finished}
-
-    @property
-    def texts(self) -> dict[str, str]:
-        """What a prompt's names stand for."""
-        latest = self.finished[-1].outcome.text if self.finished else self.task
-        answers = {name: outcome.text for name, outcome in self.outcomes.items()}
-        return {"input": latest, "original_task": self.task, **answers}
-
-
-def load_checkpoint(saved: Json, names: Collection[str]) -> Checkpoint:
-    version = saved.get("version") if isinstance(saved, dict) else None
-    if version != VERSION:
-        raise SetupError(f"The checkpoint has version {version!r}. This release reads {VERSION}.")
-    try:
-        checkpoint = TypeAdapter(Checkpoint).validate_python(saved)
-    except ValidationError as error:
-        raise SetupError(f"The checkpoint is damaged. {faults_in(error)}") from None
-    for name in [*checkpoint.path, *([checkpoint.current.step] if checkpoint.current else [])]:
-        if name not in names:
-            raise SetupError(f"The checkpoint has a step {name!r}. This workflow has {[*names]}.")
-    return checkpoint
-
-
-def faults_in(error: ValidationError) -> str:
-    faults = error.errors()[:5]
-    return " ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}." for fault in faults)

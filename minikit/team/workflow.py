@@ -1,55 +1,20 @@
-"""Runs a workflow, or reads one from JSON. A step goes: run, check, approval, choice of next."""
+"""Runs a workflow. Each step has four stages: run, check, approval and the choice of the next."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-
-from mini_agent import Agent
+from mini_agent import Agent, Answer, Changes, Outcome, Question, SetupError
 from minikit.common.figures import dollars
 from minikit.common.tasks import call_either
 from minikit.prompts import prompt
-from minikit.team.events import StepChecked, StepFinished, StepReviewed, StepStarted, WorkflowEvent
+from minikit.team import progress
 from minikit.team.manager import AgentManager
-from minikit.team.steps import (
-    DEFAULT_REPAIRS,
-    END,
-    Decider,
-    Target,
-    WorkflowError,
-    WorkflowResult,
-    WorkflowStep,
-    check_steps,
-    checked_target,
-    filled_prompt,
-    following,
-)
-from minikit.team.turns import (
-    Checkpoint,
-    FinishedStep,
-    Turn,
-    Visit,
-    count_prompts,
-    faults_in,
-    history_of,
-    load_checkpoint,
-    return_to,
-    route_tool,
-    with_totals,
-)
-from typedefs import (
-    Answer,
-    Changes,
-    CommandStarted,
-    Event,
-    Json,
-    Outcome,
-    Question,
-    SetupError,
-    ToolResult,
-)
+from minikit.team.progress import Checkpoint, Decider, Visit, WorkflowError, WorkflowResult
+from minikit.team.steps import END, Steps, Target, WorkflowStep, parse_definition
+from minikit.team.turns import count_prompts, history_of, return_to, route_tool, with_totals
+from typedefs import CommandStarted, Event, Json
 
 DEFAULT_MAX_STEPS = 50
 CHECK_SECONDS = 600
@@ -57,8 +22,7 @@ MAX_ROUTE_TRIES = 3
 
 Approve = Callable[[Question], Answer | bool | Awaitable[Answer | bool]]
 OnCheckpoint = Callable[[Json], Awaitable[object]]
-OnEvent = Callable[[WorkflowEvent], object]
-DEFAULT_AGENT = "main"
+OnEvent = Callable[[progress.WorkflowEvent], object]
 
 
 class AgentWorkflow:
@@ -73,7 +37,7 @@ class AgentWorkflow:
         approve: Approve | None = None,
     ) -> None:
         self.manager, self.steps, self.approve = manager, tuple(steps), approve
-        check_steps(self.steps)
+        self.by_name = Steps(self.steps)
         if max_steps is not None and max_steps < 1:
             raise SetupError(f"max_steps must be 1 or more, not {max_steps}.")
         self.max_steps = max_steps or max(DEFAULT_MAX_STEPS, len(self.steps))
@@ -97,9 +61,9 @@ class AgentWorkflow:
         """Raises WorkflowError at the first step that does not finish."""
         if checkpoint is None:
             state = Checkpoint(task)
-            state.current = _visit_to(self.steps[0], state)
+            state.current = state.visit(self.steps[0])
         else:
-            state = load_checkpoint(checkpoint, [step.name for step in self.steps])
+            state = progress.load_checkpoint(checkpoint, self.by_name)
         return await _Run(self, state, on_checkpoint, on_event).to_end()
 
 
@@ -119,7 +83,7 @@ class _Run:
         on_event: OnEvent | None,
     ) -> None:
         self._workflow, self._manager = workflow, workflow.manager
-        self._steps = {step.name: step for step in workflow.steps}
+        self._steps = workflow.by_name
         self._state = state
         self._on_checkpoint = on_checkpoint
         self._emit = on_event or (lambda _: None)
@@ -133,7 +97,7 @@ class _Run:
                 with self._span(f"workflow_step {visit.step}", {"mini_agent.step": visit.step}):
                     await self._finish(self._steps[visit.step], visit)
         deciders = [each.decided_by for each in state.finished]
-        return WorkflowResult(state.texts["input"], state.outcomes, state.path, deciders)
+        return WorkflowResult(state.latest_text, state.outcomes, state.path, deciders)
 
     def _span(self, name: str, attributes: Json) -> AbstractContextManager[object]:
         """A workflow is traced if any of its agents is."""
@@ -142,15 +106,15 @@ class _Run:
 
     async def _finish(self, step: WorkflowStep, visit: Visit) -> None:
         state = self._state
-        while state.current is visit:
-            try:
+        try:
+            while state.current is visit:
                 await self._advance(step, visit)
-            except _StepFailedError as failed:
-                raise WorkflowError(step, failed.outcome, state.outcomes, state.path) from None
-            except Exception as error:
-                if error is self._callers_error:
-                    raise
-                raise WorkflowError(step, error, state.outcomes, state.path) from error
+        except _StepFailedError as failed:
+            raise WorkflowError(step, failed.outcome, state.outcomes, state.path) from None
+        except Exception as error:
+            if error is self._callers_error:
+                raise
+            raise WorkflowError(step, error, state.outcomes, state.path) from error
 
     async def _advance(self, step: WorkflowStep, visit: Visit) -> None:
         """Do one stage, and save. Its event comes just before, so a job stores both at once."""
@@ -161,7 +125,9 @@ class _Run:
             raise _StepFailedError(Outcome("limit", text, reason="max_steps"))
         if not visit.is_announced:
             visit.is_announced = True
-            self._emit(StepStarted(step.name, f"Workflow step: {step.name}", step.agent_id))
+            self._emit(
+                progress.StepStarted(step.name, f"Workflow step: {step.name}", step.agent_id)
+            )
         elif visit.stage == "run":
             await self._run_agent(visit)
         elif visit.stage == "check" and step.check is not None:
@@ -210,7 +176,7 @@ class _Run:
             turn.prompt = prompt("team/repair", output=output)
             visit.stage, visit.repairs = "run", visit.repairs + 1
             summary = f"The check failed. Repair {visit.repairs} of {step.max_repairs} follows."
-        self._emit(StepChecked(step.name, summary, passed, output))
+        self._emit(progress.StepChecked(step.name, summary, passed, output))
 
     async def _verdict(self, step: WorkflowStep, outcome: Outcome) -> tuple[bool, str]:
         """Whether the check passes, and what it had to say."""
@@ -220,9 +186,15 @@ class _Run:
                 return True, ""
             return False, verdict or prompt("team/check_said_no")
         assert step.check
+        events: list[Event] = []
         async with self._manager.reserved(step.agent_id) as agent:
-            result, has_run = await _run_command(agent, step.check)
-        if not has_run:  # no repair could mend that
+            unsubscribe = agent.subscribe(events.append)
+            try:
+                result = await agent.run_command(step.check, gated=True, timeout=CHECK_SECONDS)
+            finally:
+                unsubscribe()
+        # If a hook or a rule refused the command, no repair could mend that.
+        if not any(isinstance(event, CommandStarted) for event in events):
             text = f"Its check was not run: {result.text}"
             raise _StepFailedError(replace(outcome, status="blocked", text=text, reason="check"))
         return not result.is_error, f"$ {step.check}\n{result.text}"
@@ -237,7 +209,7 @@ class _Run:
             answer = await self._manager.agent(step.agent_id).ask(question)
         verdict = "edited and approved" if answer.feedback else "approved"
         summary = f"The output was {verdict if answer.approved else 'rejected'}."
-        self._emit(StepReviewed(step.name, summary, answer.approved, answer.feedback))
+        self._emit(progress.StepReviewed(step.name, summary, answer.approved, answer.feedback))
         if not answer.approved:
             text = f"Its output was rejected. {answer.feedback}".strip()
             visit.failure = replace(visit.outcome, status="blocked", text=text, reason="rejected")
@@ -250,43 +222,27 @@ class _Run:
     async def _move_on(self, step: WorkflowStep, visit: Visit) -> None:
         target, decider = await self._decide(step, visit)
         state = self._state
-        state.finished.append(FinishedStep(step.name, visit.outcome, decider))
-        state.current = None if target is END else _visit_to(self._steps[target], state)
+        state.finished.append(progress.FinishedStep(step.name, visit.outcome, decider))
         name = None if target is END else target
+        state.current = None if name is None else state.visit(self._steps[name])
         move = f"go on to {name}" if name else "end"
         chooser = "The model chose to" if decider == "model" else "The workflow will"
-        summary = (
-            f"Finished {step.name} (cost {dollars(visit.outcome.cost_usd)}). {chooser} {move}."
-        )
-        self._emit(StepFinished(step.name, summary, visit.outcome, name, decider))
+        cost = dollars(visit.outcome.cost_usd)
+        summary = f"Finished {step.name} (cost {cost}). {chooser} {move}."
+        self._emit(progress.StepFinished(step.name, summary, visit.outcome, name, decider))
 
     async def _decide(self, step: WorkflowStep, visit: Visit) -> tuple[Target, Decider]:
         if callable(step.next):
             target = await call_either(step.next, visit.outcome)
             if target is not None or not step.routes:
-                return checked_target(step, target, self._workflow.steps), "function"
+                return self._steps.checked_target(step, target), "function"
         elif step.next is not None:
             return step.next, "next"
         if not step.routes:
-            return following(step, self._workflow.steps), "order"
+            return self._steps.following(step), "order"
         async with self._manager.reserved(visit.turn.agent_id) as agent:
             await return_to(agent, visit.turn)
             return await _choose_route(agent, step, visit), "model"
-
-
-def _visit_to(step: WorkflowStep, state: Checkpoint) -> Visit:
-    return Visit(step.name, Turn(step.agent_id, filled_prompt(step, state.texts)))
-
-
-async def _run_command(agent: Agent, command: str) -> tuple[ToolResult, bool]:
-    """Its result, and whether it got past the hooks and the gate."""
-    events: list[Event] = []
-    unsubscribe = agent.subscribe(events.append)
-    try:
-        result = await agent.run_command(command, gated=True, timeout=CHECK_SECONDS)
-    finally:
-        unsubscribe()
-    return result, any(isinstance(event, CommandStarted) for event in events)
 
 
 async def _choose_route(agent: Agent, step: WorkflowStep, visit: Visit) -> Target:
@@ -310,102 +266,15 @@ async def _choose_route(agent: Agent, step: WorkflowStep, visit: Visit) -> Targe
     raise _StepFailedError(replace(visit.outcome, status="failed", text=text, reason="no_route"))
 
 
-class _Part(BaseModel):
-    """A definition may come from a stranger, so no key in it can widen permissions."""
-
-    model_config = ConfigDict(strict=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"{key!r} is unknown. Allowed: {', '.join(cls.model_fields)}")
-        return given
-
-
-class StepDefinition(_Part):
-    name: str = Field(min_length=1)
-    agent_id: str = Field(DEFAULT_AGENT, min_length=1)
-    prompt: str = "{input}"
-    next: str | None = None
-    routes: dict[str, str] | None = None
-    check: str | None = None
-    max_repairs: int = DEFAULT_REPAIRS
-    approval: bool = False
-
-    def as_step(self) -> WorkflowStep:
-        # A null ends the workflow, which a missing key does not. Beside routes it says nothing.
-        has_next = self.next is not None or ("next" in self.model_fields_set and not self.routes)
-        routes = {_target(name): text for name, text in (self.routes or {}).items()}
-        return WorkflowStep(
-            self.name,
-            self.agent_id,
-            self.prompt,
-            next=_target(self.next) if has_next else None,
-            routes=None if self.routes is None else routes,
-            check=self.check,
-            max_repairs=self.max_repairs,
-            approval=self.approval,
-        )
-
-
-class AgentDefinition(_Part):
-    model: str | None = None
-    system_prompt: str | None = None
-    append_system_prompt: str | None = None
-    hands_off_to: list[str] = []
-
-
-class WorkflowDefinition(_Part):
-    steps: list[StepDefinition]
-    max_steps: int | None = Field(None, ge=1)
-    agents: dict[str, AgentDefinition] = {}
-
-    def all_agents(self) -> dict[str, AgentDefinition]:
-        """An agent that only a step names has no options of its own."""
-        return {step.agent_id: AgentDefinition() for step in self.steps} | self.agents
-
-
-def check_definition(definition: object) -> None:
-    """Raises SetupError unless `workflow_from_json` would take it. It makes no agent."""
-    _parse(definition)
-
-
 def workflow_from_json(
     definition: object, make_agent: Callable[[str, Json], Agent], approve: Approve | None = None
 ) -> AgentWorkflow:
     """`make_agent` gets each id, and keywords for `Agent`. The caller closes the agents."""
-    parsed, manager = _parse(definition), AgentManager()
-    for id, entry in parsed.all_agents().items():
+    parsed, manager = parse_definition(definition), AgentManager()
+    for id, entry in parsed.agents.items():
         agent = make_agent(id, entry.model_dump(exclude={"hands_off_to"}, exclude_none=True))
         if agent.id != id:
             raise SetupError(f"make_agent was asked for the id {id!r}, and gave {agent.id!r}.")
         manager.register(agent, entry.hands_off_to)
     steps = [step.as_step() for step in parsed.steps]
     return AgentWorkflow(manager, steps, max_steps=parsed.max_steps, approve=approve)
-
-
-def _parse(definition: object) -> WorkflowDefinition:
-    if not isinstance(definition, list | dict):
-        raise SetupError('A workflow is a list of steps, or an object with "steps".')
-    try:
-        given = {"steps": definition} if isinstance(definition, list) else definition
-        parsed = WorkflowDefinition.model_validate(given)
-    except ValidationError as error:
-        faults = faults_in(error).replace("Value error, ", "").removeprefix(": ")
-        raise SetupError(f"The workflow is not valid. {faults}") from None
-    if any(_target(step.name) is END for step in parsed.steps):
-        raise SetupError("The name 'END' is taken. Give that step another.")
-    check_steps([step.as_step() for step in parsed.steps])
-    agents = parsed.all_agents()
-    for id, entry in agents.items():
-        others = [other for other in agents if other != id]
-        for target in entry.hands_off_to:
-            if target not in others:
-                raise SetupError(f"The agent {id!r} hands off to {target!r}. Allowed: {others}.")
-    return parsed
-
-
-def _target(name: str | None) -> Target:
-    return END if name is None or name == END.value else name
