@@ -1,27 +1,21 @@
 """The command mini-agent-worker: it runs the jobs that a service has accepted."""
 
 import asyncio
-import os
 import signal
 import sys
-from typing import TYPE_CHECKING
+from contextlib import AbstractAsyncContextManager
 
-from minikit.common.checkout import require_extra
 from minikit.config.arguments import Parser
 from minikit.fronts.web.command import add_job_flags, parse, set_up
 from typedefs import SetupError
-
-if TYPE_CHECKING:
-    from minikit.jobs.worker import Worker
 
 
 def main() -> None:
     try:
         own, options = parse(own_parser(), sys.argv[1:])
-        require_extra("serve", os.environ)
         _, worker = set_up(own, options)
         worker.check()
-        asyncio.run(work(worker))
+        asyncio.run(work(worker.running(), own.workers))
     except SetupError as error:
         sys.exit(f"mini-agent-worker: {error}")
 
@@ -36,17 +30,18 @@ def own_parser() -> Parser:
     add = parser.add_argument
     add("--data", metavar="DIR", help="the service's (default: in mini-agent's state folder)")
     add("--users", metavar="FILE", help="the service's, so as to keep its tokens from jobs")
-    add_job_flags(parser, submits=False)
+    add_job_flags(parser)
+    parser.set_defaults(max_queued=0)  # A worker submits no jobs.
     return parser
 
 
-async def work(worker: "Worker") -> None:
-    """Until SIGTERM or Ctrl-C."""
+async def work(running: AbstractAsyncContextManager[None], slots: int) -> None:
+    """It runs until SIGTERM or Ctrl-C."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with worker.running():
-        print(f"Taking jobs, {worker.jobs.policy.workers} at a time. Ctrl-C stops.", flush=True)
+    async with running:
+        print(f"Taking jobs, {slots} at a time. Ctrl-C stops.", flush=True)
         await stop.wait()
 
 

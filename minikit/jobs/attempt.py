@@ -10,34 +10,17 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-from mini_agent import (
-    Agent,
-    Answer,
-    Answered,
-    Asked,
-    Event,
-    Finished,
-    Notice,
-    Operation,
-    Outcome,
-    Question,
-    SetupError,
-    StateChanged,
-    ToolCall,
-    enclosing_agents,
-)
+from mini_agent import Agent, Answer, Outcome, Question, SetupError, enclosing_agents
 from minikit.common.paths import claude_home, state_folder
 from minikit.jobs.folder import JobFolder
-from minikit.jobs.lease import Lease, reached, tightest
+from minikit.jobs.lease import Lease, LeaseLost, reached
 from minikit.jobs.queue import CANCELLED
-from minikit.jobs.store import Job, LeaseLost, encode, ended, requeued
 from minikit.team import WorkflowError, workflow_from_json
 from minikit.team.turns import Turn, carry_on
-from typedefs import Json
+from typedefs import Answered, Asked, Event, Finished, Json, Notice, Operation, StateChanged
 
 IN_SUBAGENT = ContextVar("in_subagent", default=False)
 logger = logging.getLogger(__name__)
-MakeAgent = Callable[[str, Json], Agent]
 
 
 class Parked(Exception):
@@ -49,7 +32,7 @@ class Parked(Exception):
 
 
 class Questions:
-    """One with no stored answer ends the attempt, and the next attempt asks it again."""
+    """A question with no stored answer ends the attempt, and the next attempt asks it again."""
 
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
@@ -65,8 +48,8 @@ class Questions:
             self._lease.tell(Notice(text).to_json())
             return Answer(False)
         answer = await self.stored_answer(question)
-        if answer.approved and question.kind != "trust":  # words beside a yes are for the model
-            agents = enclosing_agents() or self._lease.tally.agents  # a check is outside any run
+        if answer.approved and question.kind != "trust":  # Words beside a yes are for the model.
+            agents = enclosing_agents() or self._lease.tally.agents  # A check is outside any run.
             agents[-1].steer(answer.feedback, as_prompt=True)
         return answer
 
@@ -74,7 +57,7 @@ class Questions:
         """An answer holds only for the very same question, about the very same call."""
         digest = hashlib.sha256(json.dumps(replace(question, id="").to_json()).encode()).hexdigest()
         if answer := self._answers.get(self._asked.get(digest)):
-            if question.kind != "trust":  # which every attempt asks again
+            if question.kind != "trust":  # Every attempt asks about trust again.
                 self._used.append(digest)
             if question.kind == "plan" and answer["approved"]:
                 self._lease.progress["has_plan"] = True
@@ -83,7 +66,7 @@ class Questions:
         raise Parked(replace(question, id=id))
 
     def forget_used(self) -> None:
-        """Once the transcript has what came of them, so that a yes is never good for two calls."""
+        """Call this once the transcript has their results, so that no yes serves two calls."""
         while self._used:
             self._answers.pop(self._asked.pop(self._used.pop(), None), None)
 
@@ -94,13 +77,12 @@ class HandedBack(Exception):
 
 class Attempt:
     def __init__(self, lease: Lease, folder: JobFolder, options: Json, limits: Json) -> None:
-        """`options` and `limits` are the worker's own."""
-        self.is_winding_down = False  # it stops before its next request or call
+        self.is_winding_down = False  # If so, it stops before its next request or call.
         self._lease = lease
         self._job = lease.job
         self._folder = folder
-        self._options = options
-        self._limits = tightest(limits, lease.job.options)
+        self._options = options  # the worker's keywords for its agents
+        self._limits = limits
         self._questions = Questions(lease)
         self._stop: asyncio.Future[Outcome | Exception] = asyncio.Future()
 
@@ -119,9 +101,10 @@ class Attempt:
 
     async def _keep_lease(self) -> None:
         try:
-            await self._lease.until_cancelled()
-            self.stop(CANCELLED)
-            await self._lease.keep()
+            while True:
+                await self._lease.beat()
+                if self._lease.job.is_cancelled:
+                    self.stop(CANCELLED)
         except LeaseLost as loss:
             self.stop(loss)
 
@@ -164,28 +147,26 @@ class Attempt:
         if isinstance(result, Outcome):
             if result.status == "limit":  # An agent's own limits advise what no job can do.
                 result = replace(result, text=result.text.removesuffix(" Resume to go on."))
-            total = lease.tally.added_to(result)
-            outcome, patch = await asyncio.to_thread(self._folder.conclude, total)
-            stored = self._without_secrets(outcome.to_json())
-            await lease.write(lambda job, now: ended(job, now, stored, patch))
+            spent = lease.tally.spent
+            outcome, patch = await asyncio.to_thread(self._folder.conclude, result, spent)
+            stored = lease.without_secrets(outcome.to_json())
+            await lease.write(lambda job, now: job.end(now, stored, patch))
         elif isinstance(result, Parked):
-            question = self._without_secrets(result.question.to_json())
-            await lease.write(lambda job, _: _parked(job, question))
+            question = lease.without_secrets(result.question.to_json())
+            await lease.write(lambda job, _: job.wait_for(question))
         else:
-            await lease.write(lambda job, _: requeued(job, "The job's worker was stopped."))
-
-    def _without_secrets(self, data: Json) -> Json:
-        hidden: Json = json.loads(self._lease.secrets.hide(encode(data)))
-        return hidden
+            notice = "The job's worker was stopped. The next one will carry on."
+            await lease.write(lambda job, _: job.requeue(notice))
 
     # --- The work ---
 
     async def _work(self) -> Outcome | Exception:
+        """Do whatever earlier attempts have left, and nothing twice."""
         try:
             await self._check()
             if "workflow" in self._job.request:
-                return await run_workflow(self._lease, self._agent, self._questions, self._check)
-            return await run_prompt(self._job, self._folder, self._agent)
+                return await self._run_workflow()
+            return await self._run_prompt()
         except (Parked, HandedBack, LeaseLost) as pause:
             return pause
         except SetupError as error:
@@ -193,6 +174,35 @@ class Attempt:
         except Exception as error:
             logger.exception("Job %s failed.", self._job.id)
             return Outcome("failed", str(error) or type(error).__name__, reason="error")
+
+    async def _run_prompt(self) -> Outcome:
+        transcript = self._folder.transcripts / f"{self._job.id}.jsonl"
+        await asyncio.to_thread(transcript.touch, 0o600)
+        async with await asyncio.to_thread(self._agent, "main", {"resume": transcript}) as agent:
+            return await carry_on(agent, Turn(agent.id, self._job.request["prompt"], transcript))
+
+    async def _run_workflow(self) -> Outcome:
+        definition, approve = self._job.request["workflow"], self._questions.stored_answer
+        workflow = await asyncio.to_thread(workflow_from_json, definition, self._agent, approve)
+        async with workflow.manager:
+            try:
+                result = await workflow.run(
+                    self._job.request["input"],
+                    checkpoint=self._lease.progress.get("checkpoint"),
+                    on_checkpoint=self._on_checkpoint,
+                    on_event=lambda event: self._lease.tell(event.to_json()),
+                )
+            except WorkflowError as error:
+                if isinstance(error.cause, Exception):
+                    raise error.cause from None  # such as a question that parks the job
+                text = f"The workflow stopped at the step {error.step.name!r}. {error.cause.text}"
+                return replace(error.cause, text=text)
+        return result.steps[result.path[-1]]
+
+    async def _on_checkpoint(self, checkpoint: Json) -> None:
+        self._questions.forget_used()
+        self._lease.progress["checkpoint"] = checkpoint
+        await self._check()
 
     def _agent(self, id: str, own: Json) -> Agent:
         options = self._options | own | self._confinement()
@@ -206,10 +216,11 @@ class Attempt:
             "ask": self._questions.ask if self._job.request.get("attended") else None,
             "on_event": self._on_event,
             "wrap": self._wrap,
-            "before_call": self._before_call,
+            # The call is marked as started by then. If the lease holds, the next attempt sees that.
+            "before_call": lambda _: self._check(),
         }
         if options.get("permission_mode") == "plan" and self._lease.progress.get("has_plan"):
-            options["permission_mode"] = None  # or each attempt would begin by planning again
+            options["permission_mode"] = None  # Otherwise each attempt would plan again.
         agent = Agent(id, **options)
         self._lease.tally.agents.append(agent)
         return agent
@@ -251,15 +262,11 @@ class Attempt:
                 self.stop(limit)
         await self._check()
         result = await proceed()
-        asyncio.get_running_loop().call_soon(tally.count)  # a reply is charged after this returns
+        asyncio.get_running_loop().call_soon(tally.count)  # A reply is charged after this returns.
         return result
 
-    async def _before_call(self, _: ToolCall) -> None:
-        """The call is marked as started. If the lease holds now, the next attempt sees that."""
-        await self._check()
-
     async def _check(self) -> None:
-        """Returns only if the work may go on. While the database is away, it waits."""
+        """Store the progress, waiting out any outage, and return only if the work may go on."""
         if not self._stop.done():
             try:
                 await self._lease.confirm()
@@ -269,49 +276,3 @@ class Attempt:
             self.stop(CANCELLED)
         if self._stop.done():
             await asyncio.Future()  # until the work is cancelled
-
-
-def _parked(job: Job, question: Json) -> tuple[Job, list[str]]:
-    if job.is_cancelled:  # just now, so the next worker is to end it
-        return replace(job, status="queued", holder=None), []
-    waiting = replace(job, status="waiting", holder=None, questions=[question])
-    return waiting, [encode({"type": "Asked", "question": question})]
-
-
-# Each kind of job does whatever earlier attempts have left, and nothing twice.
-async def run_prompt(job: Job, folder: JobFolder, make_agent: MakeAgent) -> Outcome:
-    transcript = folder.transcripts / f"{job.id}.jsonl"
-    await asyncio.to_thread(transcript.touch, 0o600)
-    async with await asyncio.to_thread(make_agent, "main", {"resume": transcript}) as agent:
-        return await carry_on(agent, Turn(agent.id, job.request["prompt"], transcript), ())
-
-
-async def run_workflow(
-    lease: Lease, make_agent: MakeAgent, questions: Questions, save: Callable[[], Awaitable[None]]
-) -> Outcome:
-    """`save` stores the lease's progress, and returns only if the work may go on."""
-    request = lease.job.request
-
-    async def on_checkpoint(checkpoint: Json) -> None:
-        questions.forget_used()
-        lease.progress["checkpoint"] = checkpoint
-        await save()
-
-    workflow = await asyncio.to_thread(
-        workflow_from_json, request["workflow"], make_agent, questions.stored_answer
-    )
-    saved = lease.progress.get("checkpoint")
-    async with workflow.manager:
-        try:
-            result = await workflow.run(
-                request["input"],
-                checkpoint=saved,
-                on_checkpoint=on_checkpoint,
-                on_event=lambda event: lease.tell(event.to_json()),
-            )
-        except WorkflowError as error:
-            if isinstance(error.cause, Exception):
-                raise error.cause from None  # such as a question that parks the job
-            text = f"The workflow stopped at the step {error.step.name!r}. {error.cause.text}"
-            return replace(error.cause, text=text)
-    return result.steps[result.path[-1]]

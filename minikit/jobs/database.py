@@ -1,96 +1,49 @@
-"""The tables of jobs, and the way to them, on SQLite and on PostgreSQL."""
+"""Opens the jobs' database, on SQLite or PostgreSQL, and runs transactions off the event loop."""
 
 import asyncio
-import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer
 from dbos import error as dbos_errors
 from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.orm import Session, sessionmaker
 
+from minikit.jobs.record import Table
 from typedefs import Json, SetupError
 
 T = TypeVar("T")
 
 FORMAT = 1  # of the tables and of a job's folder
+FORMATS = sa.Table("mini_agent_format", Table.metadata, sa.Column("version", sa.Integer))
 APPLICATION = "mini-agent"
-# DBOS's default comes from the code, and would strand the queued jobs at each upgrade.
-APPLICATION_VERSION = f"jobs-{FORMAT}"
-QUEUE, DELIVERY = "jobs", "deliver_job"
 CONNECTIONS = 6
-OPENING_SECONDS = 15  # a database that was started at the same moment may need a while
-SUBMISSION_LOCK = 0x6A6F6273  # any number that other users of the database are unlikely to take
+OPENING_SECONDS = 15  # A database that was started at the same moment may need a while.
+RETRY_SECONDS = 0.25
+INSERT_LOCK = 0x6A6F6273  # any number that other users of the database are unlikely to take
 
 
 class Unavailable(Exception):
     """The database did not answer. What was asked of it may or may not have been done."""
 
 
-class JsonText(sa.TypeDecorator[Any]):
-    """As ASCII text, since PostgreSQL's own types refuse a NUL and half a surrogate."""
-
-    impl = sa.Text
-    cache_ok = True
-
-    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str:
-        return json.dumps(value)
-
-    def process_result_value(self, value: Any, dialect: sa.Dialect) -> Any:
-        return None if value is None else json.loads(value)
-
-
-metadata = sa.MetaData()
-formats = sa.Table("mini_agent_format", metadata, sa.Column("version", sa.Integer))
-jobs = sa.Table(  # `Job` says what the columns mean
-    "mini_agent_jobs",
-    metadata,
-    sa.Column("id", sa.Text, primary_key=True),
-    sa.Column("owner", sa.Text, nullable=False),
-    sa.Column("key", sa.Text),
-    sa.Column("title", JsonText),
-    sa.Column("request", JsonText),
-    sa.Column("options", JsonText),
-    sa.Column("status", sa.Text, nullable=False, index=True),
-    sa.Column("created", sa.Double),
-    sa.Column("ended", sa.Double, index=True),
-    sa.Column("deliveries", sa.Integer),
-    sa.Column("attempts", sa.Integer),
-    sa.Column("losses", sa.Integer),
-    sa.Column("holder", sa.Text),
-    sa.Column("lease_ends", sa.Double),
-    sa.Column("is_cancelled", sa.Boolean),
-    sa.Column("events", sa.Integer),
-    sa.Column("progress", JsonText),
-    sa.Column("questions", JsonText),
-    sa.Column("outcome", JsonText),
-    sa.Column("patch", sa.Text),
-    sa.UniqueConstraint("owner", "key"),
-)
-events = sa.Table(
-    "mini_agent_job_events",
-    metadata,
-    sa.Column("job", sa.Text, primary_key=True),
-    sa.Column("number", sa.Integer, primary_key=True),
-    sa.Column("data", sa.Text),
-)
-
-
 class Database:
     """Making one blocks: it checks the stored form, and makes the tables if there are none."""
 
     def __init__(self, url: str | None, folder: Path, lease_seconds: float) -> None:
-        self._url = _checked(url or f"sqlite:///{folder / 'jobs.sqlite'}")
-        self.url = self._url.render_as_string(hide_password=False)
-        self.is_sqlite = self._url.get_backend_name() == "sqlite"
-        self.engine_options = _engine_options(self.is_sqlite, lease_seconds)
-        self._engine = sa.create_engine(self._url, pool_size=CONNECTIONS, **self.engine_options)
-        # Its own threads, so that no other work can hold up the renewal of a lease.
+        parsed = _checked(url or f"sqlite:///{folder / 'jobs.sqlite'}")
+        self.url = parsed.render_as_string(hide_password=False)
+        self._name = str(parsed.set(query={}))  # with no password
+        self._is_sqlite = parsed.get_backend_name() == "sqlite"
+        self.engine_options = _engine_options(self._is_sqlite, lease_seconds)
+        self._engine = sa.create_engine(parsed, pool_size=CONNECTIONS, **self.engine_options)
+        self._sessions = sessionmaker(self._engine, expire_on_commit=False)
+        # It has its own threads, so that no other work can hold up the renewal of a lease.
         self._threads = ThreadPoolExecutor(CONNECTIONS, "jobs-database")
         self._open()
         self.queue = DBOSClient(
@@ -101,71 +54,69 @@ class Database:
         )
 
     def _open(self) -> None:
-        deadline = time.monotonic() + (0 if self.is_sqlite else OPENING_SECONDS)
+        deadline = time.monotonic() + (0 if self._is_sqlite else OPENING_SECONDS)
+        logging.getLogger("dbos").setLevel(logging.ERROR)
         while True:
             try:
-                self._prepare()
+                self._transact(self._make_tables, writes=True)
+                if self._is_sqlite:
+                    with self._engine.connect() as connection:
+                        connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+                DBOS.migrate(self.url)
                 return
             except (DBAPIError, dbos_errors.DBOSException) as error:
                 if time.monotonic() >= deadline:
-                    cause = f"Cannot open {self._url.set(query={})}: {_cause(error)}"
+                    cause = f"Cannot open {self._name}: {_cause(error)}"
                     raise SetupError(f"{cause}. Start it, or give another --database.") from None
-                time.sleep(0.5)
+                time.sleep(RETRY_SECONDS)
 
-    def _prepare(self) -> None:
-        with self._engine.begin() as connection:
-            self._lock(connection)
-            self.take_turns(connection)
-            if not sa.inspect(connection).has_table(formats.name):
-                metadata.create_all(connection)
-                connection.execute(formats.insert().values(version=FORMAT))
-            if (found := connection.scalar(sa.select(formats.c.version))) != FORMAT:
-                raise SetupError(
-                    f"The jobs in {self._url.set(query={})} are stored in form {found}, and this "
-                    f"release reads form {FORMAT}. Upgrade mini-agent, or give another --database."
-                )
-        if self.is_sqlite:
-            with self._engine.connect() as connection:
-                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
-        logging.getLogger("dbos").setLevel(logging.ERROR)
-        DBOS.migrate(self.url)
+    def _make_tables(self, session: Session) -> None:
+        self.lock_inserts(session)
+        if not sa.inspect(session.connection()).has_table(FORMATS.name):
+            Table.metadata.create_all(session.connection())
+            session.execute(FORMATS.insert().values(version=FORMAT))
+        if (found := session.scalar(sa.select(FORMATS.c.version))) != FORMAT:
+            raise SetupError(
+                f"The jobs in {self._name} are stored in form {found}, and this "
+                f"release reads form {FORMAT}. Upgrade mini-agent, or give another --database."
+            )
 
-    async def read(self, work: Callable[[sa.Connection], T]) -> T:
-        def transaction() -> T:
-            with self._engine.begin() as connection:
-                return work(connection)
+    async def select(self, query: sa.Select[T]) -> Sequence[T]:
+        return await self.run(lambda session: session.scalars(query).all())
 
-        return await self.call(transaction)
-
-    async def write(self, work: Callable[[sa.Connection], T]) -> T:
-        """All or nothing. Rows that it selects for update stay as they are until it ends."""
-
-        def locked(connection: sa.Connection) -> T:
-            self._lock(connection)
-            return work(connection)
-
-        return await self.read(locked)
-
-    async def call(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[Session], T], *, writes: bool = False) -> T:
+        """It is all or nothing. With `writes`, the rows that it selects for update are locked."""
+        loop = asyncio.get_running_loop()
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            return await loop.run_in_executor(self._threads, self._transact, work, writes)
         except DBAPIError as error:
             raise Unavailable(_cause(error)) from error
 
-    def _lock(self, connection: sa.Connection) -> None:
-        if self.is_sqlite:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
+    def _transact(self, work: Callable[[Session], T], writes: bool) -> T:
+        with self._sessions.begin() as session:
+            if writes and self._is_sqlite:
+                session.connection().exec_driver_sql("BEGIN IMMEDIATE")
+            return work(session)
 
-    def take_turns(self, connection: sa.Connection) -> None:
-        """For a write that depends on rows being absent. SQLite has one writer anyway."""
-        if not self.is_sqlite:
-            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(SUBMISSION_LOCK)))
+    def lock_inserts(self, session: Session) -> None:
+        """A write needs this if it depends on rows being absent. SQLite has one writer anyway."""
+        if not self._is_sqlite:
+            session.execute(sa.select(sa.func.pg_advisory_xact_lock(INSERT_LOCK)))
 
-    def now(self, connection: sa.Connection) -> float:
-        """By the database's clock, which is the only one that all machines share."""
-        if self.is_sqlite:
+    def now(self, session: Session) -> float:
+        """The database's clock is the only one that all machines share."""
+        if self._is_sqlite:
             return time.time()
-        return float(connection.scalar(sa.text("SELECT extract(epoch FROM clock_timestamp())")))
+        return float(session.scalar(sa.text("SELECT extract(epoch FROM clock_timestamp())")))
+
+
+async def retry_through_outage(work: Callable[[], Awaitable[T]]) -> T:
+    """The work must do no harm if it is done twice."""
+    while True:
+        try:
+            return await work()
+        except Unavailable:
+            await asyncio.sleep(RETRY_SECONDS)
 
 
 def _checked(text: str) -> sa.URL:

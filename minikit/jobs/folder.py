@@ -17,7 +17,7 @@ from minikit.common.files import remove_tree
 from minikit.common.git import GitError
 from minikit.common.paths import repository_root
 from minikit.workspace.copies import Copy, copy_tree
-from typedefs import Outcome, SetupError
+from typedefs import Outcome, SetupError, Spending
 
 
 class JobFolder:
@@ -52,8 +52,9 @@ class JobFolder:
     def remove(self) -> None:
         remove_tree(self.path)
 
-    def conclude(self, outcome: Outcome) -> tuple[Outcome, str]:
-        """Write a patch under a new name. Gives the outcome with its changes, and that name."""
+    def conclude(self, outcome: Outcome, spent: Spending) -> tuple[Outcome, str]:
+        """Write a patch under a new name. Gives the whole job's outcome, and that name."""
+        outcome = replace(outcome, usage=spent.usage, cost_usd=spent.cost_usd)
         patch = self.path / f"{uuid.uuid4().hex}.patch"
         try:
             changes = self._copy.write_patch(patch, (self.path / "prefix").read_text())
@@ -81,7 +82,7 @@ class JobFolder:
         if self.files.exists():
             copy_tree(self.files, staging / "fresh")
             self.files.rename(staging / "stale")
-        else:  # an attempt died between the two renames
+        else:  # An attempt died between the two renames.
             stale = max(self.path.glob("ended-*/stale"), key=lambda path: path.lstat().st_ctime)
             copy_tree(stale, staging / "fresh")
         (staging / "fresh").rename(self.files)

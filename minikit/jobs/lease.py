@@ -1,27 +1,23 @@
-"""An attempt's hold on its job, and what the job has spent.
-
-Every write checks the hold and renews it, in one transaction.
-"""
+"""An attempt's hold on its job, and what the job has spent against its limits."""
 
 import asyncio
 import copy
+import json
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import asdict, replace
-from typing import TypeVar
+from dataclasses import asdict
+from pathlib import Path
 
 from mini_agent import Agent, Outcome, Usage
 from minikit.common.figures import total_cost
 from minikit.common.masks import Masks
-from minikit.jobs.database import Unavailable
-from minikit.jobs.store import Change, Declined, Job, LeaseLost, Store, encode
-from typedefs import Json
+from minikit.config.settings import Settings, load_settings
+from minikit.jobs.database import retry_through_outage
+from minikit.jobs.queue import Change, Jobs
+from minikit.jobs.record import SPENDING, Declined, Job
+from typedefs import Json, Spending
 
-T = TypeVar("T")
-
-RETRY_SECONDS = 0.25
-BATCH_SECONDS = 0.1  # events within this long are written together
-HEARTBEAT_SECONDS = 0.5  # at most. A cancellation is seen at a heartbeat.
+BATCH_SECONDS = 0.1  # Events within this long are written together.
+HEARTBEAT_SECONDS = 0.5  # A cancellation is seen at a heartbeat, so they come at least this often.
 # Each limit, and the `reason` of the outcome that it gives.
 LIMITS = {
     "max_turns": "max_turns",
@@ -31,129 +27,122 @@ LIMITS = {
 }
 
 
-async def patiently(work: Callable[[], Awaitable[T]]) -> T:
-    """Wait out an outage. The work must do no harm if it is done twice."""
-    while True:
-        try:
-            return await work()
-        except Unavailable:
-            await asyncio.sleep(RETRY_SECONDS)
+class LeaseLost(Exception):
+    """The job is no longer this attempt's."""
 
 
 class Lease:
-    def __init__(self, store: Store, job: Job, seconds: float, secrets: Masks) -> None:
+    """Every write checks the hold and renews it, in one transaction."""
+
+    def __init__(self, jobs: Jobs, job: Job, secrets: Masks) -> None:
         self.job = job  # as last stored
-        self.progress = copy.deepcopy(job.progress)  # it goes with each write
-        self.tally = Tally(job.progress)
-        self.secrets = secrets
-        self._store = store
+        self.progress = copy.deepcopy(job.progress)  # It goes with each write.
+        self.tally = Tally(job)
+        self._jobs = jobs
+        self._secrets = secrets
         self._holder = job.holder
-        self._seconds = seconds
-        self._unsent: list[str] = []  # the events that follow those of `job`
+        self._unsent: list[Json] = []  # the events that follow those of `job`
         self._writing = asyncio.Lock()
         self._written = 0.0
 
+    def without_secrets(self, data: Json) -> Json:
+        hidden: Json = json.loads(self._secrets.hide(json.dumps(data)))
+        return hidden
+
     def tell(self, event: Json) -> None:
-        self._unsent.append(self.secrets.hide(encode(event)))
+        self._unsent.append(self.without_secrets(event))
 
     async def confirm(self) -> None:
         """Store what is new. It returns only with most of the lease to run, or raises LeaseLost."""
-        while True:
-            await self.write(lambda job, _: (job, []))
-            if time.monotonic() - self._written < self._seconds / 2:  # or it was frozen meanwhile
+        while True:  # The process may be frozen during a write.
+            await self.write(lambda job, now: None)
+            if time.monotonic() - self._written < self._jobs.lease_seconds / 2:
                 return
 
-    async def until_cancelled(self) -> None:
-        """Keep the lease, and return if the user cancels the job."""
-        while not self.job.is_cancelled:
-            await self._beat()
-
-    async def keep(self) -> None:
-        while True:
-            await self._beat()
-
-    async def _beat(self) -> None:
+    async def beat(self) -> None:
         await asyncio.sleep(BATCH_SECONDS)
         quiet = time.monotonic() - self._written
-        if self._unsent or quiet >= min(HEARTBEAT_SECONDS, self._seconds / 4):
+        if self._unsent or quiet >= min(HEARTBEAT_SECONDS, self._jobs.lease_seconds / 4):
             await self.confirm()
 
     async def write(self, change: Change) -> None:
         async with self._writing:
-            await patiently(lambda: self._write(change))
+            await retry_through_outage(lambda: self._write(change))
 
     async def _write(self, change: Change) -> None:
-        began, lines, known = time.monotonic(), list(self._unsent), self.job.events
-        progress = copy.deepcopy(self.progress) | {"spent": self.tally.to_json()}
+        began, events, known = time.monotonic(), list(self._unsent), self.job.events
+        progress = copy.deepcopy(self.progress) | {"spent": asdict(self.tally.spent)}
 
-        def fenced(job: Job, now: float) -> tuple[Job, list[str]]:
+        def change_if_held(job: Job, now: float) -> None:
             if job.holder != self._holder:
                 raise LeaseLost
-            if job.events > known + len(lines):  # it was overtaken, after its caller had left
-                return job, []
-            job, more = change(replace(job, progress=progress, lease_ends=now + self._seconds), now)
+            if job.events > known + len(events):  # A later write overtook this cancelled one.
+                return
+            job.progress, job.lease_ends = progress, now + self._jobs.lease_seconds
             # A write whose answer never came may have stored some of these.
-            return job, [*lines[job.events - known :], *more]
+            for event in events[job.events - known :]:
+                job.add_event(event)
+            change(job, now)
 
         try:
-            self.job = await self._store.change(self.job.id, fenced)
+            self.job = await self._jobs.change(self.job.id, change_if_held)
         except Declined:
             raise LeaseLost from None
-        del self._unsent[: len(lines)]
+        del self._unsent[: len(events)]
         self._written = began
 
 
 class Tally:
     """Earlier attempts' figures, plus those of this attempt's agents."""
 
-    def __init__(self, progress: Json) -> None:
+    def __init__(self, job: Job) -> None:
         self.agents: list[Agent] = []
-        self._earlier = progress.get("spent", {})
-        self._excused = progress.get("spent_when_continued", {})  # Limits count from there.
+        self._earlier = job.spent
+        self._counted: list[Spending] = []
+        # Limits count from when the job was last continued.
+        self._excused = SPENDING.validate_python(job.progress.get("spent_when_continued", {}))
         self._began = time.monotonic()
-        self.count()
 
     def count(self) -> None:
-        """Bring all but the seconds up to date."""
-        each = [agent.state.spending for agent in self.agents]
-        costs = [self._earlier.get("cost_usd", 0.0), *(spent.cost_usd for spent in each)]
-        self.turns: int = self._earlier.get("turns", 0) + sum(spent.turns for spent in each)
-        self.usage = sum((spent.usage for spent in each), Usage(**self._earlier.get("usage", {})))
-        self.cost_usd = total_cost(*costs)
+        """An agent's state is too dear to read at every heartbeat."""
+        self._counted = [agent.state.spending for agent in self.agents]
 
     @property
-    def seconds(self) -> float:
-        return float(self._earlier.get("seconds", 0)) + time.monotonic() - self._began
+    def spent(self) -> Spending:
+        parts = [self._earlier, *self._counted]
+        return Spending(
+            usage=sum((part.usage for part in parts), Usage()),
+            cost_usd=total_cost(*(part.cost_usd for part in parts)),
+            turns=sum(part.turns for part in parts),
+            seconds=self._earlier.seconds + time.monotonic() - self._began,
+        )
 
     def seconds_left(self, limits: Json) -> float | None:
-        spent = self.seconds - float(self._excused.get("seconds", 0))
-        return max(0, limits["max_seconds"] - spent) if "max_seconds" in limits else None
-
-    def to_json(self) -> Json:
-        figures = {"turns": self.turns, "cost_usd": self.cost_usd, "seconds": self.seconds}
-        return figures | {"usage": asdict(self.usage)}
-
-    def added_to(self, outcome: Outcome) -> Outcome:
-        self.count()
-        return replace(outcome, usage=self.usage, cost_usd=self.cost_usd)
+        used = self.spent.seconds - self._excused.seconds
+        return max(0, limits["max_seconds"] - used) if "max_seconds" in limits else None
 
     def limit_on_request(self, limits: Json) -> Outcome | None:
         """The limit that forbids the request which is about to go, and is counted as a turn."""
-        excused = self._excused
-        excused_input = Usage(**excused.get("usage", {})).total_input
-        for name, spent in (
-            ("max_turns", self.turns - 1 - excused.get("turns", 0)),
-            ("max_budget_usd", (self.cost_usd or 0) - (excused.get("cost_usd") or 0)),
-            ("max_input_tokens", self.usage.total_input - excused_input),
+        spent, excused = self.spent, self._excused
+        for name, used in (
+            ("max_turns", spent.turns - 1 - excused.turns),
+            ("max_budget_usd", (spent.cost_usd or 0) - (excused.cost_usd or 0)),
+            ("max_input_tokens", spent.usage.total_input - excused.usage.total_input),
         ):
-            if name in limits and spent >= limits[name]:
+            if name in limits and used >= limits[name]:
                 return reached(name, limits)
         return None
 
 
-def tightest(*sources: Json) -> Json:
-    given = {name: [each[name] for each in sources if each.get(name)] for name in LIMITS}
-    return {name: min(values) for name, values in given.items() if values}
+def job_settings(folder: Path, options: Json) -> Settings:
+    """The limits and the tracing that an agent with these keywords would have. It blocks."""
+    flags = {name: options.get(name) for name in (*LIMITS, "otel")}
+    return load_settings(folder, options["environ"], flags)
+
+
+def tightest(settings: Settings, other: Json) -> Json:
+    given = {name: [getattr(settings, name), other.get(name)] for name in LIMITS}
+    return {name: min(filter(None, values)) for name, values in given.items() if any(values)}
 
 
 def reached(name: str, limits: Json) -> Outcome:

@@ -6,7 +6,7 @@ import pytest
 
 from harness import git
 from minikit.jobs.folder import JobFolder
-from typedefs import Outcome
+from typedefs import Outcome, Spending
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +52,7 @@ def test_the_patch_applies_and_the_users_git_is_left_alone(kind, project, home):
         (copy / name).write_bytes(data)
     (copy / "untracked").chmod(0o755)
     (copy / "link").symlink_to("kept")
-    outcome, patch = folder.conclude(Outcome("done"))
+    outcome, patch = folder.conclude(Outcome("done"), Spending())
 
     assert (contents(project), contents(source)) == before
     assert outcome.changes.added == ["link", "nested/file", "é.bin"]
@@ -92,6 +92,6 @@ def test_changes_to_ignored_files_are_named_but_not_caches(project, home):
     write(folder.files, *(f"vendor/{number}/file" for number in range(11)))
     folder.begin(2)
     folder.take_over(2)
-    outcome, patch = folder.conclude(Outcome("done"))
+    outcome, patch = folder.conclude(Outcome("done"), Spending())
     assert outcome.changes.left_out == ["build/new", "edited.env", "gone.env", "vendor/"]
     assert "+++ b/café.txt" in (folder.path / patch).read_text()

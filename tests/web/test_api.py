@@ -28,7 +28,7 @@ def test_a_message_starts_a_run_whose_events_are_numbered(service, model, projec
 
 def test_a_question_waits_and_only_its_first_answer_counts(service, model, project):
     model.script(Call("Write", file_path="a.txt", content="one\n"), "Written.")
-    id = service.create(mode="manual")
+    id = service.create(permission_mode="manual")
     service.send(id, "Write it")
     question = service.events(id, until="Asked")[-1]["question"]
     assert statuses(service) == ["waiting"]

@@ -22,16 +22,18 @@ def prompts(events):
 async def test_a_log_drops_a_torn_line_and_a_stalled_reader_holds_up_nobody(tmp_path):
     path = tmp_path / "log"
     path.write_bytes(encode({"n": 1}) + b'{"n":')
-    log = EventLog.load(path)
-    stalled = log.follow(0)
-    assert await anext(stalled) == [(1, encode({"n": 1}))]
-    for n in range(2, 2001):
-        log.append({"n": n, "text": "x" * 100})
+    log = EventLog(path)
+    assert await log.lines_after(0) == [encode({"n": 1})]
+    waiting = asyncio.create_task(log.lines_after(1))
+    await asyncio.sleep(0)
+    lines = [encode({"n": n, "text": "x" * 100}) for n in range(2, 2001)]
+    log.extend(lines)
     log.close()
-    for reader, first in [(log.follow(1500), 1501), (stalled, 2)]:
-        ids = [id async for batch in reader for id, _ in batch]
-        assert ids == list(range(first, 2001))
-    assert [event["n"] for event in EventLog.load(path).events()] == list(range(1, 2001))
+    for after, read in [(1500, []), (1, await waiting)]:
+        while batch := await log.lines_after(after + len(read)):
+            read += batch
+        assert read == lines[after - 1 :]
+    assert [event["n"] for event in EventLog(path).events()] == list(range(1, 2001))
 
 
 @pytest.mark.slow

@@ -1,13 +1,11 @@
 """The command mini-agent-serve, and the flags and set-up that mini-agent-worker shares with it."""
 
-import hashlib
 import os
 import secrets
 import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from minikit.common.checkout import require_extra
 from minikit.common.paths import state_folder
@@ -19,6 +17,7 @@ from minikit.fronts.web.users import (
     TOKEN_VARIABLE,
     Limits,
     User,
+    folder_key,
     only_user,
     read_users,
     without_tokens,
@@ -26,7 +25,6 @@ from minikit.fronts.web.users import (
 from typedefs import Json, SetupError
 
 if TYPE_CHECKING:
-    from minikit.jobs.queue import Jobs
     from minikit.jobs.worker import Worker
 
 # The agent's flags that pick a conversation or pause a run, which requests do here.
@@ -37,8 +35,10 @@ DATABASE_VARIABLE = "MINI_AGENT_DATABASE"
 def main() -> None:
     try:
         own, options = parse(own_parser(), sys.argv[1:])
-        require_extra("serve", os.environ)
-        start(own, options)
+        users, worker = set_up(own, options)
+        from minikit.fronts.web.server import serve  # `set_up` has checked for its packages.
+
+        serve(own, users, worker)
     except SetupError as error:
         sys.exit(f"mini-agent-serve: {error}")
 
@@ -55,18 +55,14 @@ def own_parser() -> Parser:
     add("--port", type=int, default=8010, help="0 takes any free one (default: %(default)s)")
     add("--data", metavar="DIR", help="for its records (default: in mini-agent's state folder)")
     add("--users", metavar="FILE", help="TOML: [users.NAME] tables, each with token and folder")
-    add(
-        "--public-host",
-        metavar="NAME",
-        action="append",
-        default=[],
-        help="another name by which it is reached, as through a proxy; repeatable",
-    )
+    about = "another name by which it is reached, as through a proxy; repeatable"
+    add("--public-host", metavar="NAME", action="append", default=[], help=about)
     number = parser.add_number
     number("--max-running", PositiveCount, Limits.running, "conversations at work, for each user")
     number("--max-streams", PositiveCount, Limits.streams, "open event streams, for each user")
     number("--idle-seconds", PositiveCount, Limits.idle_seconds, "until an idle agent is closed")
-    add_job_flags(parser, submits=True)
+    add_job_flags(parser)
+    number("--max-queued", Count, 1000, "queued jobs, for each user")
     return parser
 
 
@@ -83,19 +79,10 @@ def parse(of_command: Parser, arguments: list[str]) -> tuple[Namespace, Json]:
     return own, options
 
 
-def start(own: Namespace, options: Json) -> None:
-    from minikit.fronts.web.server import serve
-    from minikit.fronts.web.workspace import Workspace
-
-    users, worker = set_up(own, options)
-    fragment = "" if own.users else f"#token={quote(users[0].token, '')}"
-    limits = Limits(running=own.max_running, streams=own.max_streams, idle_seconds=own.idle_seconds)
-    workspaces = [Workspace(user, limits) for user in users]
-    serve(workspaces, worker, limits, own.host, own.port, own.public_host, fragment)
-
-
 def set_up(own: Namespace, options: Json) -> tuple[list[User], "Worker"]:
     """The users, and this process's worker for jobs."""
+    require_extra("serve", os.environ)
+    from minikit.jobs.queue import Jobs
     from minikit.jobs.worker import Worker
 
     folder = current_folder().resolve()
@@ -104,15 +91,15 @@ def set_up(own: Namespace, options: Json) -> tuple[list[User], "Worker"]:
     token = environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(24)
     database = environ.pop(DATABASE_VARIABLE, None)
     if database := own.database or database:
-        environ.pop("PGPASSWORD", None)  # it is for the jobs' database, and not for commands
+        environ.pop("PGPASSWORD", None)  # It is for the jobs' database, and not for commands.
     for name in (TOKEN_VARIABLE, DATABASE_VARIABLE):
-        os.environ.pop(name, None)  # so that no child inherits it by default
+        os.environ.pop(name, None)  # No child may inherit it by default.
     private = [_path(name) for name in (options.get("env_file"), own.users) if name]
     options = options | {
         "environ": environ,
         "env_file": None,
         "attended": True,
-        "warm_sandbox": False,  # two processes each, which many conversations never need
+        "warm_sandbox": False,  # Many conversations never need its two processes.
         "default_permission_mode": "auto",
     }
     data = _path(own.data) if own.data else (state_folder(environ) / "service").resolve()
@@ -121,16 +108,19 @@ def set_up(own: Namespace, options: Json) -> tuple[list[User], "Worker"]:
         users = read_users(_path(own.users), data, options)
     else:
         users = [only_user(token, folder, data, options)]
-    jobs = open_jobs(own, database, folder, data, environ)
-    of_jobs = {"environ": without_tokens(environ, [user.token for user in users])}
-    return users, Worker(jobs, options | of_jobs | {"deny_read": private})
+    # All projects share the default data folder, and must not run each other's jobs.
+    root = data / ("jobs" if own.data else f"jobs-{folder_key(folder)}")
+    jobs = Jobs(database, root, own.lease_seconds, own.max_queued, environ)
+    environ = without_tokens(environ, [user.token for user in users])
+    options |= {"environ": environ, "deny_read": private}
+    return users, Worker(jobs, options, own.workers, own.keep_days * 24 * 3600)
 
 
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text)).resolve()
 
 
-def add_job_flags(parser: Parser, *, submits: bool) -> None:
+def add_job_flags(parser: Parser) -> None:
     parser.add_argument(
         "--database",
         metavar="URL",
@@ -140,19 +130,6 @@ def add_job_flags(parser: Parser, *, submits: bool) -> None:
     add("--workers", Count, 4, "jobs at a time in this process; 0 for none")
     add("--lease-seconds", PositiveAmount, 30, "until a silent worker's job goes to another")
     add("--keep-days", PositiveAmount, 7, "until a finished job and its copy are cleared")
-    if submits:
-        add("--max-queued", Count, 1000, "queued jobs, for each user")
-
-
-def open_jobs(own: Namespace, url: str | None, folder: Path, data: Path, environ: Json) -> "Jobs":
-    from minikit.jobs.queue import Jobs, Policy
-
-    # All projects share the default data folder, and must not run each other's jobs.
-    project = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
-    root = data / ("jobs" if own.data else f"jobs-{project}")
-    max_queued = getattr(own, "max_queued", 0)
-    policy = Policy(own.workers, own.lease_seconds, own.keep_days * 24 * 3600, max_queued)
-    return Jobs(url, root, policy, environ)
 
 
 if __name__ == "__main__":

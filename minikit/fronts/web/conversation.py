@@ -6,41 +6,28 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, field, replace
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter
+from pydantic.dataclasses import dataclass
 
-from mini_agent import (
-    Agent,
-    Answer,
-    BusyError,
-    Event,
-    Finished,
-    Outcome,
-    Replied,
-    SetupError,
-    State,
-    StateChanged,
-    Undone,
-    is_in_plan_mode,
-    is_in_use,
-)
+from mini_agent import Agent, Answer, BusyError, SetupError, Undone, is_in_plan_mode, is_in_use
 from minikit.common.files import write_text
 from minikit.common.handover import HandoverOffer
 from minikit.common.masks import Masks
 from minikit.config.settings import load_settings
-from minikit.fronts.web.errors import Refusal
 from minikit.fronts.web.event_log import RESET, EventLog, encode, missing_events, state_after
-from typedefs import Block, Json, Spending
+from minikit.fronts.web.refusals import Refusal
+from typedefs import Block, Event, Finished, Json, Outcome, Replied, Spending, State, StateChanged
 
 Status = Literal["idle", "running", "waiting", "elsewhere"]
 
 CHOICES = ("model", "effort", "permission_mode")
 GLANCE_SECONDS = 3  # how long an agent stays that was opened only to be looked at
 NEEDS_NO_KEY = {"model": "local", "digest_model": "local", "base_url": None}
-SPENDING = TypeAdapter(Spending)
+BUSY = "The agent is at work. Wait for it to finish, or interrupt it."
+OPEN_ELSEWHERE = "This conversation is open in another program. End that one to carry on here."
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +39,9 @@ class Record:
     transcript: str
     choices: dict[str, str] = field(default_factory=dict)
     mode_after_plan: str | None = None
-    spending: Json = field(default_factory=dict)  # of all the agents that the service opened
+    spending: Spending = field(
+        default_factory=Spending
+    )  # of all the agents that the service opened
 
     def save(self, path: Path) -> None:
         write_text(path, json.dumps(asdict(self)))
@@ -71,7 +60,7 @@ class Conversation:
         self.id = self.transcript.stem
         self.log = log
         self.last_asked_for = time.monotonic()
-        self._record = record
+        self.record = record
         self._options = options
         self._secrets = secrets
         self._idle_seconds = idle_seconds
@@ -81,17 +70,13 @@ class Conversation:
         self._defaults: Json = {}  # the choices as the agent started; empty until it has
         self._keep_until = 0.0
         self._requests = 0  # that are using the agent
-        self._stamp: tuple[int, int] | None = None  # of the transcript, when the log had it all
-        self._changing = asyncio.Lock()  # opening, closing and catching up take turns
-        self._redrawing = asyncio.Lock()  # a run that began meanwhile would be forgotten too
+        self._logged_version: tuple[int, int] | None = None  # of the transcript
+        self._changing = asyncio.Lock()  # It guards opening, closing and catching up.
+        self._redrawing = asyncio.Lock()  # No run may begin while an undo resets the log.
         self._run: asyncio.Task[None] | None = None
         self._is_ended = False
 
     # --- Looking ---
-
-    @property
-    def choices(self) -> Json:
-        return dict(self._record.choices)
 
     @property
     def is_open(self) -> bool:
@@ -103,11 +88,11 @@ class Conversation:
 
     @property
     def is_unused(self) -> bool:
-        return not (self.is_open or self.is_running or self.log.readers or self._changing.locked())
+        return not (self.is_open or self.is_running or self._changing.locked())
 
     @property
     def status(self) -> Status:
-        """As far as this service knows: see `is_elsewhere`."""
+        """It is never `elsewhere`, since that takes a look at the transcript's lock."""
         if self._agent and (self.is_running or self._requests) and self._agent.state.questions:
             return "waiting"
         return "running" if self.is_running else "idle"
@@ -129,11 +114,11 @@ class Conversation:
 
     def _new_agent(self, **instead: str | None) -> Agent:
         """Until it is started it takes no lock and runs nothing."""
-        options: Json = {**self._options, **self._record.choices, "resume": self.transcript}
-        options |= {"spent": SPENDING.validate_python(self._record.spending), **instead}
-        if self._record.choices.get("permission_mode") == "plan":
-            after = self._record.mode_after_plan or _starting_mode(self._options)
-            if after != "plan":  # or approving the plan could widen the mode
+        options: Json = {**self._options, **self.record.choices, "resume": self.transcript}
+        options |= {"spent": self.record.spending, **instead}
+        if self.record.choices.get("permission_mode") == "plan":
+            after = self.record.mode_after_plan or starting_mode(self._options)
+            if after != "plan":  # Otherwise, approving the plan could widen the mode.
                 options["default_permission_mode"] = after
         return Agent(**options)
 
@@ -149,29 +134,29 @@ class Conversation:
         self.log.extend([self._encode(event.to_json())])
         if self._agent and isinstance(event, Replied | StateChanged):
             state = event.state if isinstance(event, StateChanged) else self._agent.state
-            if (spending := SPENDING.dump_python(state.spending)) != self._record.spending:
-                self._record.spending = spending
+            if state.spending != self.record.spending:
+                self.record.spending = state.spending
                 self._save_record()
 
     def _save_record(self) -> None:
-        self._record.save(self.log.path.with_suffix(".json"))
+        self.record.save(self.log.path.with_suffix(".json"))
 
     def show_output(self, typed: str, output: list[Json]) -> None:
         """What a /command said is no part of the transcript, but every reader is to see it."""
         self.log.extend([self._encode({"type": "Output", "typed": typed, "output": output})])
 
     def _encode(self, event: Json) -> bytes:
-        return self._secrets.hide(encode(event).decode()).encode()  # as the transcript does
+        return self._secrets.hide(encode(event).decode()).encode()
 
     async def catch_up(self) -> None:
         async with self._changing:
             await self._catch_up()
 
     async def _catch_up(self) -> None:
-        if not self.is_open and (stamp := self._transcript_stamp()) != self._stamp:
+        if not self.is_open and (version := self._transcript_version()) != self._logged_version:
             lines, self._last_state = await asyncio.to_thread(self._read_transcript)
             self.log.extend(lines)
-            self._stamp = stamp
+            self._logged_version = version
 
     def _read_transcript(self) -> tuple[list[bytes], State]:
         """The lines that the log lacks, and the state."""
@@ -179,23 +164,23 @@ class Conversation:
         try:
             agent = self._new_agent()
             model = agent.state.model
-        except SetupError:  # reading needs no model, and a message meets the fault again
-            agent, model = self._new_agent(**NEEDS_NO_KEY), self.choices.get("model", "")
+        except SetupError:  # Reading needs no model, and a message meets the fault again.
+            agent, model = self._new_agent(**NEEDS_NO_KEY), self.record.choices.get("model", "")
         history = agent.history()
-        state = expected_state(agent, self._options | self._record.choices)
-        state = state_after(history, replace(state, model=model))
+        mode = starting_mode(self._options | self.record.choices)
+        state = state_after(history, replace(agent.state, model=model, permission_mode=mode))
         as_logged = [json.loads(self._encode(event.to_json())) for event in history]
-        missing = missing_events(self.log.events(), as_logged, state.to_json())
+        missing = missing_events(self.log.events(), as_logged, state)
         return list(map(self._encode, missing)), state
 
     def _follow_into_plan_mode(self) -> None:
         """The terminal may have left it there, and then only the user may widen the mode."""
-        record, chosen = self._record, self._record.choices.get("permission_mode")
+        record, chosen = self.record, self.record.choices.get("permission_mode")
         if chosen != "plan" and is_in_plan_mode(self.transcript):
             record.mode_after_plan = chosen
             record.choices["permission_mode"] = "plan"
 
-    def _transcript_stamp(self) -> tuple[int, int]:
+    def _transcript_version(self) -> tuple[int, int]:
         try:
             status = self.transcript.stat()
         except FileNotFoundError:
@@ -210,7 +195,7 @@ class Conversation:
 
         async with self._redrawing:
             if self.is_running:
-                raise busy()
+                raise BusyError(BUSY)
             self.log.require_seen("undo", seen)
             undone = await agent.undo()
             self.log.extend(await asyncio.to_thread(lines))
@@ -228,7 +213,7 @@ class Conversation:
             try:
                 await agent.start()
             except SetupError:
-                await self._close_agent()  # so that the next request starts afresh
+                await self._close_agent()  # The next request then starts afresh.
                 raise
             self._defaults = self._defaults or _choices_in(agent.state)
             yield agent
@@ -243,36 +228,30 @@ class Conversation:
     async def _open(self) -> Agent:
         async with self._changing:
             if self._is_ended:
-                raise Refusal(
-                    503, "stopping", "The service is stopping. Try again once it is back."
-                )
+                raise Refusal(503, "stopping", "The service is stopping. Try again later.")
             if self._agent is None:
                 if await asyncio.to_thread(is_in_use, self.transcript):
-                    raise open_elsewhere()
+                    raise Refusal(409, "open_elsewhere", OPEN_ELSEWHERE)
                 await self._catch_up()
                 self._agent = await asyncio.to_thread(self._new_agent)
                 self._agent.subscribe(self._on_event)
             return self._agent
 
     def _remember_choices(self, agent: Agent) -> None:
-        chosen, record = _choices_in(agent.state), self._record
+        chosen, record = _choices_in(agent.state), self.record
         if changed := {key: value for key, value in chosen.items() if value != self._defaults[key]}:
             self._defaults = chosen
             record.choices |= changed
             record.mode_after_plan = agent.state.mode_after_plan
             self._save_record()
 
-    def set_mode_after_plan(self, mode: str) -> None:
-        self._record.mode_after_plan = mode
-        self._save_record()
-
-    async def tend(self) -> None:
+    async def tend(self, has_readers: bool) -> None:
         """Close the agent if it is idle, and pass on to readers what the terminal has done."""
         async with self._changing:
             if self._should_close():
                 await self._close_held_agent()
-            if self.log.readers:
-                with suppress(SetupError):  # the next request is refused with the reason
+            if has_readers:
+                with suppress(SetupError):  # The next request is refused with the reason.
                     await self._catch_up()
 
     def _should_close(self) -> bool:
@@ -284,11 +263,11 @@ class Conversation:
     async def release(self) -> None:
         """Close the agent now, so that the terminal can have the conversation."""
         if self.is_running or self._requests:
-            raise busy()
+            raise BusyError(BUSY)
         await self._close_agent()
 
     async def end(self) -> None:
-        """For good. A run is interrupted, which leaves a transcript that can be carried on."""
+        """Close it for good. A run is interrupted, and can be carried on after a restart."""
         self._is_ended = True
         try:
             await self.interrupt()
@@ -302,19 +281,20 @@ class Conversation:
 
     async def _close_held_agent(self) -> None:
         if agent := self._agent:
-            stamp = self._transcript_stamp()  # now, as the terminal may write once the lock is free
+            version = self._transcript_version()  # Once closed, the terminal may write.
             try:
                 await agent.close()
             finally:
                 self._agent, self._last_state, self._keep_until = None, agent.state, 0
-                self._stamp = stamp if self._defaults else None  # or its state was never true
+                # An agent that never started has no true state, so the transcript is read again.
+                self._logged_version = version if self._defaults else None
                 self._defaults = {}
                 self._offer.withdraw()
 
     # --- Running ---
 
     async def send(self, task: list[Block]) -> bool:
-        """Store the words, and start a run if there is none. Whether there was one."""
+        """Store the words, and start a run if there is none. It tells whether there was one."""
         agent = await self._open()
         agent.steer(task, as_prompt=True)
         steers = self.is_running
@@ -327,9 +307,9 @@ class Conversation:
         try:
             async with self.agent() as agent:
                 async with self._redrawing:
-                    has_begun = True  # from here on, the agent tells readers how it ends
+                    has_begun = True  # From here on, the agent tells readers how it ends.
                 outcome = await agent.run()
-                while outcome.status == "done" and agent.state.waiting:  # they came as it ended
+                while outcome.status == "done" and agent.state.waiting:  # They came as it ended.
                     outcome = await agent.run()
         except (asyncio.CancelledError, Exception) as error:
             if not isinstance(error, asyncio.CancelledError | SetupError | Refusal):
@@ -340,10 +320,10 @@ class Conversation:
             self._run = None
 
     async def interrupt(self) -> Outcome | None:
-        await asyncio.sleep(0)  # so that a run that has only just been made has begun
+        await asyncio.sleep(0)  # This lets a run begin that has only just been made.
         run, agent = self._run, self._agent
         if run and not (agent and agent.state.is_running):
-            run.cancel()  # it is still waiting for the agent to start
+            run.cancel()  # It is still waiting for the agent to start.
         outcome = await agent.interrupt() if agent else None
         if run:
             await asyncio.wait([run])
@@ -353,7 +333,7 @@ class Conversation:
         """A run could be sending the very words that this would give back."""
         agent = await self._open()
         if self.is_running:
-            raise busy()
+            raise BusyError(BUSY)
         return agent.withdraw_tasks()
 
     def answer(self, question_id: str, answer: Answer) -> bool:
@@ -369,30 +349,16 @@ class Conversation:
 def _outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, asyncio.CancelledError):
         return Outcome("interrupted", "Interrupted.", reason="interrupted")
-    if isinstance(error, Refusal):
-        return Outcome("failed", error.detail, reason="setup_error")
-    reason = "setup_error" if isinstance(error, SetupError) else "error"
-    return Outcome("failed", str(error), reason=reason)
+    text = error.detail if isinstance(error, Refusal) else str(error)
+    reason = "setup_error" if isinstance(error, SetupError | Refusal) else "error"
+    return Outcome("failed", text, reason=reason)
 
 
-def expected_state(agent: Agent, options: Json) -> State:
-    """Of one that is not started, and so has yet to settle its mode. A settings file may differ."""
-    return replace(agent.state, permission_mode=_starting_mode(options))
-
-
-def _starting_mode(options: Json) -> str:
+def starting_mode(options: Json) -> str:
+    """An agent settles its mode only as it starts, and a project's settings may then differ."""
     flags = {"permission_mode": options.get("permission_mode")}
     settings = load_settings(options["cwd"], options["environ"], flags)
     return str(settings.permission_mode or options["default_permission_mode"])
-
-
-def busy() -> BusyError:
-    return BusyError("The agent is at work. Wait for it to finish, or interrupt it.")
-
-
-def open_elsewhere() -> Refusal:
-    message = "This conversation is open in another program. End that one to carry on here."
-    return Refusal(409, "open_elsewhere", message)
 
 
 def _choices_in(state: State) -> Json:

@@ -1,29 +1,23 @@
-"""A conversation's numbered log of events: keeping it, streaming it, and finding what it lacks."""
+"""A conversation's numbered log of events: keeping it, reading it, and finding what it lacks."""
 
 import asyncio
 import hashlib
 import json
 import os
+from array import array
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import dropwhile, islice
 from pathlib import Path
-from typing import BinaryIO, Protocol, Self
-
-from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from mini_agent import Answered, Event, Finished, Outcome, Prompted, Replied, State, ToolFinished
-from minikit.fronts.web import render
-from minikit.fronts.web.errors import Refusal
-from typedefs import Json
+from minikit.fronts.web.refusals import Refusal
+from typedefs import Json, StateChanged
 
 BATCH_BYTES = 64 * 1024
-HEARTBEAT_SECONDS = 10
-STALLED_SECONDS = 60  # a reader that takes nothing for this long is dropped, and may reconnect
-DRAIN_SECONDS = 5  # at shutdown, for readers to get the last events
-RESET = {"type": "Reset"}  # forget all before this; the history follows
+RESET = {"type": "Reset"}  # Readers forget all before this, and the history follows.
 CUT_SHORT = Outcome("interrupted", "The service ended during this run.", reason="interrupted")
 # An action is refused if such an event has come since its sender last looked.
 MILESTONES = {
@@ -44,29 +38,25 @@ class EventLog:
     """
 
     def __init__(self, path: Path) -> None:
+        """Make or reopen it, dropping a line that a crash left unfinished. It blocks."""
         self.path = path
-        self.count = 0
-        self.readers = 0
-        self._size = 0
+        self._ends = array("q", [0])  # where each line ends in the file, by id
         self._milestones = dict.fromkeys(MILESTONES, 0)  # the id of the latest of each kind
         self._is_closed = False
         self._grown = asyncio.Event()
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        """Make or reopen it, dropping a line that a crash left unfinished. It blocks."""
-        log = cls(path)
         path.touch(0o600)
         with path.open("r+b") as file:
             for line in file:
                 if line.endswith(b"\n"):
-                    log._count(line)
-            file.truncate(log._size)
-        return log
+                    self._index(line)
+            file.truncate(self._ends[-1])
 
-    def _count(self, line: bytes) -> None:
-        self.count += 1
-        self._size += len(line)
+    @property
+    def count(self) -> int:
+        return len(self._ends) - 1
+
+    def _index(self, line: bytes) -> None:
+        self._ends.append(self._ends[-1] + len(line))
         for action, starts in MILESTONES.items():
             if line.startswith(starts):
                 self._milestones[action] = self.count
@@ -77,126 +67,44 @@ class EventLog:
             message = f"The conversation has moved on. Look at it again before you {action} a turn."
             raise Refusal(409, "turn_changed", message)
 
-    def append(self, event: Json) -> None:
-        self.extend([encode(event)])
-
     def extend(self, lines: list[bytes]) -> None:
         """Add what `encode` made. It does not wait for the disk."""
-        data = b"".join(lines)
         try:
             with self.path.open("ab") as file:
-                file.write(data)
+                file.write(b"".join(lines))
         except OSError:
-            os.truncate(self.path, self._size)  # or half a line would spoil the next
+            os.truncate(self.path, self._ends[-1])  # Half a line would spoil the next.
             raise
         for line in lines:
-            self._count(line)
-        self._wake()
+            self._index(line)
+        self._grown.set()
 
     def close(self) -> None:
         """Readers get the rest, and then their streams end."""
         self._is_closed = True
-        self._wake()
-
-    def _wake(self) -> None:
         self._grown.set()
-        self._grown = asyncio.Event()
 
     def events(self) -> Iterator[Json]:
         """All that it holds. It blocks."""
         with self.path.open("rb") as file:
             yield from map(json.loads, islice(file, self.count))
 
-    async def follow(self, after: int) -> AsyncGenerator[list[tuple[int, bytes]], None]:
-        """Batches of ids and lines, from just after that id until the log is closed."""
-        self.readers += 1
-        try:
+    async def lines_after(self, after: int) -> list[bytes]:
+        """It waits for the next batch, which is empty only if the log is closed."""
+        while after == self.count and not self._is_closed:
+            self._grown.clear()
+            await self._grown.wait()
+        start = self._ends[after]
+        last = bisect_left(self._ends, start + BATCH_BYTES, hi=self.count)
+
+        def read() -> list[bytes]:
             with self.path.open("rb") as file:
-                await asyncio.to_thread(_skip, file, after)
-                while after < self.count or not self._is_closed:
-                    if after == self.count:
-                        await self._grown.wait()
-                        continue
-                    if self._size - file.tell() <= BATCH_BYTES:  # just written, so still in memory
-                        lines = _read(file, self.count - after)
-                    else:
-                        lines = await asyncio.to_thread(_read, file, self.count - after)
-                    yield list(enumerate(lines, after + 1))
-                    after += len(lines)
-        finally:
-            self.readers -= 1
+                file.seek(start)
+                return list(islice(file, last - after))
 
-
-def _skip(file: BinaryIO, count: int) -> None:
-    for _ in islice(file, count):
-        pass
-
-
-def _read(file: BinaryIO, most: int) -> list[bytes]:
-    lines: list[bytes] = []
-    start = file.tell()
-    while len(lines) < most and file.tell() - start < BATCH_BYTES:
-        lines.append(file.readline())
-    return lines
-
-
-class Followed(Protocol):
-    def follow(self, after: int) -> AsyncGenerator[list[tuple[int, bytes]], None]: ...
-
-
-def stream_of(log: Followed, after: int, count: int, html: bool) -> EventSourceResponse:
-    """Server-sent events from just after that id, of a log that has `count` so far."""
-    if after > count:
-        message = "No event has this Last-Event-ID. Leave it out, to start from the beginning."
-        raise Refusal(409, "unknown_event", message)
-
-    async def chunks() -> AsyncGenerator[bytes, None]:
-        async with aclosing(log.follow(after)) as batches:
-            async for batch in batches:
-                if html:
-                    batch = await asyncio.to_thread(_with_html, batch)
-                yield b"".join(b"id: %d\ndata: %s\n" % entry for entry in batch)
-
-    return EventSourceResponse(
-        chunks(),
-        sep="\n",
-        ping=HEARTBEAT_SECONDS,
-        ping_message_factory=_heartbeat,
-        send_timeout=STALLED_SECONDS,
-        shutdown_grace_period=DRAIN_SECONDS,
-    )
-
-
-def _with_html(batch: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
-    return [(id, encode(render.with_html(json.loads(line)))) for id, line in batch]
-
-
-def _heartbeat() -> ServerSentEvent:
-    return ServerSentEvent(json.dumps({"type": "Heartbeat"}), event="heartbeat", sep="\n")
-
-
-@dataclass
-class ReaderState:
-    """What a reader who has followed the log knows."""
-
-    steps: Counter[bytes] = field(default_factory=Counter)
-    questions: set[str] = field(default_factory=set)  # that are open
-    is_running: bool = False
-
-    def absorb(self, event: Json) -> None:
-        match event["type"]:
-            case "Reset":
-                self.steps.clear()
-            case "Asked":
-                self.questions.add(event["question"]["id"])
-            case "Answered":
-                self.questions.discard(event["question_id"])
-            case "RunStarted" | "Finished":
-                self.is_running = event["type"] == "RunStarted"
-            case "UserCommand":
-                self.is_running = event["result"] is None
-        if step := _step_of(event):
-            self.steps[step] += 1
+        # The last batch was just written, so it is still in memory.
+        is_recent = self._ends[-1] - start <= BATCH_BYTES
+        return read() if is_recent else await asyncio.to_thread(read)
 
 
 def state_after(history: list[Event], state: State) -> State:
@@ -218,23 +126,37 @@ def state_after(history: list[Event], state: State) -> State:
     )
 
 
-def missing_events(logged: Iterable[Json], history: list[Json], state: Json) -> list[Json]:
+def missing_events(logged: Iterable[Json], history: list[Json], state: State) -> list[Json]:
     """With no agent open, these make the log agree with the transcript's history."""
-    reader = ReaderState()
+    steps: Counter[bytes] = Counter()
+    open_questions: set[str] = set()
+    is_running = False
     for event in logged:
-        reader.absorb(event)
-    missing = [Answered(id, None).to_json() for id in reader.questions]
-    if reader.is_running:
+        match event["type"]:
+            case "Reset":
+                steps.clear()
+            case "Asked":
+                open_questions.add(event["question"]["id"])
+            case "Answered":
+                open_questions.discard(event["question_id"])
+            case "RunStarted" | "Finished":
+                is_running = event["type"] == "RunStarted"
+            case "UserCommand":
+                is_running = event["result"] is None
+        if step := _step_of(event):
+            steps[step] += 1
+    missing = [Answered(id, None).to_json() for id in open_questions]
+    if is_running:
         missing.append(Finished(CUT_SHORT).to_json())
     if missing:
-        missing.insert(0, {"type": "StateChanged", "state": state})
-    return missing + _unlogged(reader.steps, history)
+        missing.insert(0, StateChanged(state).to_json())
+    return missing + _unlogged(steps, history)
 
 
 def _unlogged(logged: Counter[bytes], history: list[Json]) -> list[Json]:
     steps = [(at, step) for at, event in enumerate(history) if (step := _step_of(event))]
     known = steps[: logged.total()]
-    # Counted, not compared in order, since calls that run side by side finish in any order.
+    # They are compared by count, since calls that run side by side finish in any order.
     if Counter(step for _, step in known) != logged:
         return [RESET, *history]
     if not known:

@@ -1,4 +1,8 @@
-"""Puts the service together, listens, says where, and stops in good order."""
+"""Puts the service together, serves the page, listens, says where, and stops in good order.
+
+The page's files are public, and all that it shows comes from the guarded API. They are plain ES
+modules, with no build step. Only render.py makes HTML, and all else is added as text.
+"""
 
 import asyncio
 import logging
@@ -6,92 +10,129 @@ import resource
 import signal
 import socket
 import sys
-from collections import Counter
-from collections.abc import AsyncIterator, Collection, Sequence
+from argparse import Namespace
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from urllib.parse import quote
 
 import uvicorn
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, FastAPI, HTTPException, Request
+from fastapi.responses import FileResponse
 
-from minikit import __version__
-from minikit.fronts.web import conversation_routes, job_routes, page, routes
-from minikit.fronts.web.errors import EVERY_ADDRESS, Access, Refusal, documented, handle_errors
-from minikit.fronts.web.event_log import DRAIN_SECONDS
-from minikit.fronts.web.users import Limits
-from minikit.fronts.web.workspace import Workspace
+from minikit import __version__, report
+from minikit.fronts.web import job_routes, refusals, routes
+from minikit.fronts.web.account import Account
+from minikit.fronts.web.refusals import EVERY_ADDRESS, Access, AsciiJson, ErrorBody
+from minikit.fronts.web.users import Limits, User
 from minikit.jobs.worker import Worker
 from typedefs import SetupError
 
-health = APIRouter(responses=documented({403: routes.REFUSALS[403]}))
+OPEN_FILES = 10_000  # A running conversation and its reader hold about ten.
+STOPPING_SECONDS = routes.DRAIN_SECONDS + 2  # for requests to end, a job's stream being the last
+STATIC = Path(__file__).parent / "static"
+REPORT_STYLE = Path(report.__file__).parent / "templates" / "style.css"
+MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+COMMON_POLICY = (
+    "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self' data:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+PAGE_POLICY = f"{COMMON_POLICY}; style-src 'self'"
+# A report carries its own styles. It is shown in a frame that can run no script.
+VIEWER_POLICY = f"{COMMON_POLICY}; style-src 'self' 'unsafe-inline'; frame-src blob:"
 
-# A new part of the API is a router here. Its routes take `routes.Own`, the token's workspace.
-ROUTERS = [health, routes.router, conversation_routes.router, job_routes.router, page.router]
-OPEN_FILES = 10_000  # a running conversation and its reader hold about ten
-STOPPING_SECONDS = DRAIN_SECONDS + 2  # for requests to end, a job's stream being the last
+public = APIRouter()
 
 
-@health.get("/healthz")
+@public.get("/healthz")
 async def healthz() -> dict[str, str]:
     """The process answers."""
     return {"status": "ok"}
 
 
-@health.get("/readyz", responses=documented({503: "The store cannot be written."}))
+@public.get("/readyz")
 async def readyz(request: Request, jobs: job_routes.Queue) -> dict[str, str]:
     """The store can be written, and the database of jobs answers."""
-    await jobs.store.now()
-    try:
-        for workspace in request.app.state.workspaces.values():
-            await asyncio.to_thread(workspace.check_store)
-    except OSError as error:
-        message = f"The service cannot write its data: {error.strerror}. Mend the --data folder."
-        raise Refusal(503, "store_unavailable", message) from error
+    await jobs.now()
+    for account in request.app.state.accounts.values():
+        await asyncio.to_thread(account.check_store)
     return {"status": "ok"}
 
 
-def create_app(
-    workspaces: Sequence[Workspace], worker: Worker, hosts: Collection[str], limits: Limits
-) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        tending = [asyncio.create_task(workspace.keep_tending()) for workspace in workspaces]
-        async with worker.running():
-            yield
-        await end_runs(workspaces)
-        for task in tending:
-            task.cancel()
-
-    # FastAPI's pages of documentation load from a CDN.
-    app = FastAPI(
-        title="mini-agent", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None
-    )
-    app.state.workspaces = {workspace.user.name: workspace for workspace in workspaces}
-    app.state.jobs, app.state.job_readers = worker.jobs, Counter()
-    users = [workspace.user for workspace in workspaces]
-    app.add_middleware(Access, users=users, hosts=hosts, body_bytes=limits.body_bytes)
-    handle_errors(app)
-    for router in ROUTERS:
-        app.include_router(router)
-    return app
+@public.get("/", include_in_schema=False)
+@public.get("/jobs", include_in_schema=False)
+@public.get("/report", include_in_schema=False)
+async def page(request: Request) -> FileResponse:
+    name = request.scope["route"].path.strip("/") or "index"
+    policy = VIEWER_POLICY if name == "report" else PAGE_POLICY
+    return _file(STATIC / f"{name}.html", "text/html", policy)
 
 
-async def end_runs(workspaces: Sequence[Workspace]) -> None:
-    await asyncio.gather(*(workspace.close() for workspace in workspaces))
+@public.get("/static/{name}", include_in_schema=False)
+def static(name: str) -> FileResponse:
+    known = {path.name: path for path in STATIC.iterdir() if path.suffix in MEDIA_TYPES}
+    if not (path := REPORT_STYLE if name == "report.css" else known.get(name)):
+        raise HTTPException(404, "The page has no such file. Reload it.")
+    return _file(path, MEDIA_TYPES[path.suffix])
+
+
+def _file(path: Path, media_type: str, policy: str = PAGE_POLICY) -> FileResponse:
+    headers = {
+        "Content-Security-Policy": policy,
+        "Cache-Control": "no-cache",
+        "Referrer-Policy": "no-referrer",
+        "X-Content-Type-Options": "nosniff",
+    }
+    return FileResponse(path, media_type=media_type, headers=headers)
 
 
 class Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, workspaces: Sequence[Workspace]) -> None:
+    def __init__(self, accounts: Sequence[Account], worker: Worker, hosts: Iterable[str]) -> None:
+        self._accounts = accounts
+        self._worker = worker
+        app = FastAPI(
+            title="mini-agent",
+            version=__version__,
+            lifespan=self._lifespan,
+            default_response_class=AsciiJson,
+            exception_handlers=dict.fromkeys(refusals.HANDLED, refusals.refuse),
+            responses={"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}},
+            docs_url=None,  # These two pages would load from a CDN.
+            redoc_url=None,
+        )
+        app.state.accounts = {account.user.name: account for account in accounts}
+        app.state.jobs = worker.jobs
+        users = [account.user for account in accounts]
+        app.add_middleware(Access, users=users, hosts=[name.lower() for name in hosts])
+        for router in (public, routes.router, job_routes.router):
+            app.include_router(router)
+        config = uvicorn.Config(
+            app,
+            loop="asyncio",
+            ws="none",
+            log_level="warning",
+            server_header=False,
+            timeout_graceful_shutdown=STOPPING_SECONDS,
+        )
         super().__init__(config)
-        self._workspaces = workspaces
+
+    @asynccontextmanager
+    async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        async with self._worker.running():
+            yield
+        await self._end_runs()
+
+    async def _end_runs(self) -> None:
+        await asyncio.gather(*(account.close() for account in self._accounts))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Runs end first: uvicorn waits for streams and requests, and those wait for runs."""
         for server in self.servers:
             server.close()
-        await end_runs(self._workspaces)
+        await self._end_runs()
         logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
         await super().shutdown(sockets)
-        if self.force_exit:  # a second Ctrl-C skips the wait, but jobs must still be handed back
+        if self.force_exit:  # A second Ctrl-C skips the wait, but jobs must still be handed back.
             await self.lifespan.shutdown()
 
 
@@ -100,53 +141,35 @@ def _is_not_cancellation(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
-def serve(
-    workspaces: Sequence[Workspace],
-    worker: Worker,
-    limits: Limits,
-    host: str,
-    port: int,
-    public_hosts: Sequence[str],
-    fragment: str,
-) -> None:
-    """Until SIGTERM or Ctrl-C. `fragment` goes at the end of the address that is printed."""
+def serve(flags: Namespace, users: Sequence[User], worker: Worker) -> None:
+    """It runs until SIGTERM or Ctrl-C."""
     _allow_more_files()
-    listener = _listen(host, port)
-    for workspace in workspaces:
-        workspace.claim_store()
-    config = uvicorn.Config(
-        create_app(workspaces, worker, [name.lower() for name in (host, *public_hosts)], limits),
-        loop="asyncio",
-        ws="none",
-        log_level="warning",
-        server_header=False,
-        timeout_graceful_shutdown=STOPPING_SECONDS,
-    )
-    server = Server(config, workspaces)
+    host = flags.host
+    listener = _listen(host, flags.port)
+    limits = Limits(flags.max_running, flags.max_streams, flags.idle_seconds)
+    accounts = [Account(user, limits) for user in users]
+    server = Server(accounts, worker, [host, *flags.public_host])
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, server.handle_exit)  # or uvicorn ends by raising the signal again
+        signal.signal(number, server.handle_exit)  # Otherwise uvicorn raises the signal again.
 
     name = "127.0.0.1" if host in EVERY_ADDRESS else f"[{host}]" if ":" in host else host
+    fragment = "" if flags.users else f"#token={quote(users[0].token, '')}"
     print(f"http://{name}:{listener.getsockname()[1]}/{fragment}", flush=True)
     print("Open that address in a browser. Ctrl-C stops the service.", file=sys.stderr)
-    if problem := workspaces[0].set_up()["problem"]:
+    if problem := accounts[0].set_up()["problem"]:
         print(f"mini-agent-serve: {problem} Then start the service again.", file=sys.stderr)
     server.run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    is_v6 = ":" in host
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port),
-            family=socket.AF_INET6 if is_v6 else socket.AF_INET,
-            dualstack_ipv6=host == "::",
-        )
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except (OSError, OverflowError) as error:
         raise SetupError(
             f"Cannot listen on port {port} of {host}: {error}. Give another --port or --host."
         ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listener
 
 

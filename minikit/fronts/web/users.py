@@ -1,6 +1,6 @@
 """Who may use the service, how much, and how each one's agents are kept from the others'."""
 
-import hmac
+import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,16 @@ from typedefs import Json, SetupError
 
 TOKEN_VARIABLE = "MINI_AGENT_TOKEN"
 TOKEN_FORM = r"[!-~]+"  # what a header can carry
-NAME_FORM = r"\w[\w.@-]*"  # it names a folder
+TOKEN_RULE = "ASCII letters, digits and signs, with no spaces"
+NAME_FORM = r"\w[\w.@-]*"  # It names a folder.
+
+
+@dataclass(frozen=True)
+class Limits:
+    running: int = 256  # conversations at work, for each user
+    streams: int = 512  # for each user
+    idle_seconds: float = 300  # until an agent is closed, which frees its transcript
+    body_bytes: int = 16 * 1024**2
 
 
 @dataclass(frozen=True)
@@ -25,22 +34,11 @@ class User:
     data: Path  # the service's records of this user
     options: Json = field(repr=False)  # the keywords of this user's agents
 
-    @property
-    def environ(self) -> Mapping[str, str]:
-        environ: Mapping[str, str] = self.options["environ"]
-        return environ
-
-
-def user_with(token: str, users: Sequence[User]) -> User | None:
-    """Every token is compared, each in constant time."""
-    matches = [user for user in users if hmac.compare_digest(user.token.encode(), token.encode())]
-    return matches[0] if matches else None
-
 
 def only_user(token: str, folder: Path, data: Path, options: Json) -> User:
     """Whoever started the service, with the conversations and settings that the terminal has."""
     if not re.fullmatch(TOKEN_FORM, token):
-        raise SetupError(f"{TOKEN_VARIABLE} takes ASCII letters, digits and signs, with no spaces.")
+        raise SetupError(f"{TOKEN_VARIABLE} takes {TOKEN_RULE}.")
     own = {"cwd": folder, "environ": without_tokens(options["environ"], [token])}
     return User("local", token, folder, data / "local", options | own)
 
@@ -68,12 +66,14 @@ def read_users(path: Path, data: Path, options: Json) -> list[User]:
         }
         own: Json = {"cwd": folder, "environ": environ}
         if others := [other for other in folders.values() if other != folder]:
-            own |= {
-                "confine": True,
-                "deny_read": [*private, *others],
-            }
+            own |= {"confine": True, "deny_read": [*private, *others]}
         users.append(User(name, tables[name]["token"], folder, own_data, options | own))
     return users
+
+
+def folder_key(folder: Path) -> str:
+    """All projects share the default data folder, and this keeps their records apart."""
+    return hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
 
 
 def without_tokens(environ: Mapping[str, str], tokens: Sequence[str]) -> dict[str, str]:
@@ -96,9 +96,7 @@ def _tables_in(path: Path) -> dict[str, dict[str, str]]:
         if not is_whole or not all(isinstance(value, str) for value in table.values()):
             raise SetupError(f"{place} takes a token and a folder, both as text, and no more.")
         if not re.fullmatch(TOKEN_FORM, table["token"]):
-            raise SetupError(
-                f"{place}: a token is ASCII letters, digits and signs, with no spaces."
-            )
+            raise SetupError(f"{place}: a token is {TOKEN_RULE}.")
     return tables
 
 
@@ -112,11 +110,3 @@ def _check_folders(folders: Mapping[str, Path], path: Path, data: Path) -> None:
         for private in (path, data):
             if private.is_relative_to(folder) or folder.is_relative_to(private):
                 raise SetupError(f"{private} and {name}'s folder overlap. Move one of them.")
-
-
-@dataclass(frozen=True)
-class Limits:
-    body_bytes: int = 16 * 1024**2
-    running: int = 256  # conversations at work, for each user
-    streams: int = 512  # for each user
-    idle_seconds: float = 300  # until an agent is closed, which frees its transcript
