@@ -110,10 +110,7 @@ KINDS = tuple(MODELS)
 class BareBash(ToolsOnly):
     """A server with nothing but Bash, by which another tool's command meets Bash's hooks."""
 
-    tool = Tool("Bash", "", {}, callbacks=("bash_callback",), kind="execute", subject="command")
-
-    async def list_tools(self) -> list[Tool]:
-        return [self.tool]
+    tools = (Tool("Bash", "", {}, callbacks=("bash_callback",), kind="execute", subject="command"),)
 
     async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
         milliseconds = arguments.get("timeout") or DEFAULT_COMMAND_SECONDS * 1000

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 import anyio
 import mcp_types as types
@@ -16,15 +15,14 @@ from minikit import __version__
 from minikit.common.text import without_surrogates
 from minikit.config.servers import ServerSpec
 from minikit.config.settings import Settings
-from minikit.mcp import remote_content
 from minikit.mcp.elicitation import Responder
 from minikit.mcp.handles import T
 from minikit.mcp.oauth import Credentials
-from minikit.mcp.remote_content import Prompt
 from minikit.mcp.transports import EXIT_SECONDS, HttpTransport, StdioTransport, Streams
-from typedefs import Block, Json, Tool, ToolResult
+from typedefs import Json, as_object
 
-MAX_PAGES = 1000
+Request = Callable[..., Awaitable[T]]  # a function of requests.py
+
 CHANGES = {
     "notifications/tools/list_changed": "tools",
     "notifications/resources/list_changed": "resources",
@@ -48,7 +46,8 @@ class Connection:
         responder: Responder,
         credentials: Credentials | None,
     ) -> None:
-        self.stale: set[str] = set()  # the values of CHANGES that should be listed again
+        self.stale = {"resources", "prompts"}  # the values of CHANGES that need listing
+        self.tools_may_change = False
         self.is_retired = False  # it takes no new work, and closes when its requests are done
         self._spec = spec
         self._responder = responder
@@ -57,7 +56,6 @@ class Connection:
             self._transport = StdioTransport(spec, settings)
         else:
             self._transport = HttpTransport(spec, self._end, credentials)
-        self._capabilities = types.ServerCapabilities()
         self._client: Client | None = None
         self._settled = asyncio.Event()  # there is a client, or there never will be
         self._requests = 0  # in flight
@@ -72,21 +70,15 @@ class Connection:
         return self._owner.done()
 
     @property
-    def tools_may_change(self) -> bool:
-        return bool(self._capabilities.tools and self._capabilities.tools.list_changed)
-
-    @property
-    def instructions(self) -> str:
-        return (self._client and self._client.instructions) or ""
-
-    @property
     def logged_error(self) -> str:
         return self._transport.logged_error() if isinstance(self._transport, StdioTransport) else ""
 
-    async def open(self) -> None:
+    async def open(self) -> str:
+        """Returns the server's instructions."""
         await self._settled.wait()
         if self._client is None:
             raise LostError(self._explain(self._error))
+        return self._client.instructions or ""
 
     def retire(self) -> None:
         self.is_retired = True
@@ -99,85 +91,12 @@ class Connection:
         self._owner.cancel()  # a server that never answers our goodbye must not hold us up
         await asyncio.wait([self._owner], timeout=EXIT_SECONDS)
 
-    async def list_tools(self) -> list[Tool]:
-        self.stale.discard("tools")
-        tools = await self._list("tools", lambda client: client.list_tools)
-        return [remote_content.tool(tool) for tool in tools]
-
-    async def list_resources(self) -> list[str]:
-        return await self.list_fixed_resources() + await self.list_templates()
-
-    async def list_fixed_resources(self) -> list[str]:
-        """Asked whatever the server declares: one with only templates may declare nothing."""
-        return [item.uri for item in await self._list("resources", lambda c: c.list_resources)]
-
-    async def list_templates(self) -> list[str]:
-        templates = await self._list("resource_templates", lambda c: c.list_resource_templates)
-        return [item.uri_template for item in templates]
-
-    async def describe_resources(self) -> dict[str, str]:
-        """Each URI or template, with what the server says of it."""
-        fixed = await self._list("resources", lambda c: c.list_resources)
-        templates = await self._list("resource_templates", lambda c: c.list_resource_templates)
-        listed = {item.uri: item for item in fixed} | {t.uri_template: t for t in templates}
-        return {uri: remote_content.resource_summary(item) for uri, item in listed.items()}
-
-    async def list_prompts(self) -> list[Prompt]:
-        self.stale.discard("prompts")
-        if not self._capabilities.prompts:
-            return []
-        prompts = await self._list("prompts", lambda client: client.list_prompts)
-        return [remote_content.prompt(prompt) for prompt in prompts]
-
-    async def get_prompt(self, name: str, arguments: dict[str, str]) -> str:
-        sent = without_surrogates(arguments)
-        reply = await self._request(lambda client: client.get_prompt(name, sent))
-        return await asyncio.to_thread(remote_content.prompt_text, reply)
-
-    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
-        # A lone surrogate cannot be sent.
-        arguments, sent = without_surrogates([arguments, meta or None])
-        result = await self._request(lambda client: client.call_tool(name, arguments, meta=sent))
-        return await asyncio.to_thread(remote_content.result, result)
-
-    async def read_resource(self, uri: str, meta: Json) -> list[str]:
-        sent = without_surrogates(meta or None)
-        reply = await self._request(lambda client: client.read_resource(uri, meta=sent))
-        return [remote_content.resource_text(content) for content in reply.contents]
-
-    async def resource_blocks(self, uri: str, meta: Json) -> list[Block]:
-        """As a model takes it, images included."""
-        uri, sent = without_surrogates([uri, meta or None])
-        reply = await self._request(lambda client: client.read_resource(uri, meta=sent))
-        return [await asyncio.to_thread(remote_content.block, part) for part in reply.contents]
-
-    async def _list(
-        self, field: str, method: Callable[[Client], Callable[..., Awaitable[Any]]]
-    ) -> list[Any]:
-        async def every_page(client: Client) -> list[Any]:
-            items: list[Any] = []
-            cursors: list[str | None] = [None]
-            while len(cursors) <= MAX_PAGES:
-                try:
-                    page = await method(client)(cursor=cursors[-1])
-                except MCPError as error:
-                    if error.code == types.METHOD_NOT_FOUND:
-                        break
-                    raise
-                items += getattr(page, field)
-                if not page.next_cursor or page.next_cursor in cursors:
-                    break
-                cursors.append(page.next_cursor)
-            return items
-
-        return await self._request(every_page)
-
-    async def _request(self, send: Callable[[Client], Awaitable[T]]) -> T:
+    async def request(self, send: Request[T], *given: object) -> T:
         if self._client is None:
             raise LostError(self._explain(self._error))
         self._requests += 1
         try:
-            return await send(self._client)
+            return await send(self._client, *without_surrogates(list(given)))  # none can be sent
         except SessionNotFoundError as error:
             self.is_retired = True
             raise ForgottenError(self._explain(error)) from error
@@ -192,8 +111,6 @@ class Connection:
             raise
         finally:
             self._requests -= 1
-            if not self._requests:  # so nothing is left that could use an answer
-                self._responder.withdraw_questions()
             if self.is_retired:
                 self.retire()
 
@@ -226,7 +143,8 @@ class Connection:
         )
         try:
             async with client:
-                self._client, self._capabilities = client, client.server_capabilities
+                tools = client.server_capabilities.tools
+                self._client, self.tools_may_change = client, bool(tools and tools.list_changed)
                 self._settled.set()
                 await self._listen(client)
                 await asyncio.Future()
@@ -235,7 +153,7 @@ class Connection:
 
     async def _listen(self, client: Client) -> None:
         """Servers of the 2026 protocol send news of changes only on a stream that we hold open."""
-        declared = self._capabilities
+        declared = client.server_capabilities
         lists = (declared.tools, declared.resources, declared.prompts)
         if not any(each and each.list_changed for each in lists):
             return
@@ -275,7 +193,7 @@ class Connection:
         if isinstance(message, types.JSONRPCNotification) and message.method in CHANGES:
             self.stale.add(CHANGES[message.method])
         elif isinstance(message, types.JSONRPCResponse):
-            remote_content.mend_tool_list(message.result)
+            _mend_tool_list(message.result)
             # The 2026 protocol says to assume this, but the SDK would refuse the result.
             if self._client and self._client.protocol_version >= "2026":
                 message.result.setdefault("resultType", "complete")
@@ -286,3 +204,12 @@ class Connection:
         if isinstance(error, ConnectionClosedError) and error.__cause__:
             error = error.__cause__
         return self._transport.explain(error)
+
+
+def _mend_tool_list(reply: Json) -> None:
+    """The SDK would refuse a whole list for one schema that does not say it is of an object."""
+    listed = reply.get("tools")
+    for item in listed if isinstance(listed, list) else []:
+        if isinstance(item, dict):
+            item["inputSchema"] = as_object(item.get("inputSchema")) | {"type": "object"}
+            item.pop("outputSchema", None)  # it is not used, so its faults need not matter

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Annotated, Any, get_type_hints
 
@@ -19,7 +19,15 @@ CLEANUP_SECONDS = 2.0  # how long a run that is stopping waits for a cancelled a
 
 
 class ToolsOnly:
-    """The half of `Server` that one without resources has no use for."""
+    """A server with no resources. A subclass sets `tools`, and answers the calls to them."""
+
+    tools: Sequence[Tool] = ()
+
+    async def list_tools(self) -> list[Tool]:
+        return list(self.tools)
+
+    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
+        raise NotImplementedError
 
     async def list_resources(self) -> list[str]:
         return []
@@ -32,17 +40,15 @@ class FunctionServer(ToolsOnly):
     def __init__(self, functions: Iterable[Function]) -> None:
         if callable(functions):
             raise SetupError("tools takes a list of functions, as in tools=[add].")
-        self._tools: dict[str, _FunctionTool] = {}
+        self._functions: dict[str, _FunctionTool] = {}
         for tool in map(_FunctionTool, functions):
-            if tool.name in self._tools:
+            if tool.name in self._functions:
                 raise SetupError(f"Two tools are named {tool.name}. Rename one of the functions.")
-            self._tools[tool.name] = tool
-
-    async def list_tools(self) -> list[Tool]:
-        return [tool.description for tool in self._tools.values()]
+            self._functions[tool.name] = tool
+        self.tools = [tool.description for tool in self._functions.values()]
 
     async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
-        return await self._tools[name].call(arguments)
+        return await self._functions[name].call(arguments)
 
 
 class _FunctionTool:
@@ -94,7 +100,7 @@ class _FunctionTool:
 
     async def _result(self, values: list[Any]) -> ToolResult:
         try:
-            value = await self._invoke(values)
+            value = await call_either(self._bound(values), in_thread=in_daemon_thread)
             if isinstance(value, EndRun):
                 return ToolResult([text_block(value.text)], ends_run=True)
             return value if isinstance(value, ToolResult) else ToolResult.of(_as_text(value))
@@ -103,12 +109,11 @@ class _FunctionTool:
             reason = safe_message(without_url_details(str(error)), secrets)
             return ToolResult.error(f"{type(error).__name__}: {reason}")
 
-    async def _invoke(self, values: list[Any]) -> Any:
+    def _bound(self, values: list[Any]) -> Function:
         pairs = list(zip(self._parameters, values, strict=True))
         positional = [value for p, value in pairs if p.kind == p.POSITIONAL_ONLY]
         named = {p.name: value for p, value in pairs if p.kind != p.POSITIONAL_ONLY}
-        bound = partial(self._function, *positional, **named)
-        return await call_either(bound, in_thread=in_daemon_thread)
+        return partial(self._function, *positional, **named)
 
 
 def _as_text(value: Any) -> str:

@@ -17,9 +17,7 @@ from minikit.config.project import Project
 from minikit.config.servers import ServerSpec, all_specs
 from minikit.config.settings import Settings
 from minikit.config.trust import Trust
-from minikit.mcp.handles import ServerHandle
-from minikit.mcp.oauth import Credentials, uses_oauth
-from minikit.mcp.remote import RemoteHandle, silence_sdk_logs
+from minikit.mcp.oauth import Credentials, silence_sdk_logs, uses_oauth
 from typedefs import Ask, Emit, Notice, Question, SetupError
 
 LOGIN_SECONDS = 600
@@ -45,16 +43,6 @@ def spec_named(name: str, specs: Iterable[ServerSpec]) -> ServerSpec:
             "Remove them to sign in instead."
         )
     return spec
-
-
-@asynccontextmanager
-async def reconnecting(name: str, handles: list[ServerHandle]) -> AsyncIterator[Credentials]:
-    """The credentials of a running agent's server, which connects anew once they have changed."""
-    spec = spec_named(name, (handle.spec for handle in handles))
-    handle = next(handle for handle in handles if handle.spec is spec)
-    assert isinstance(handle, RemoteHandle) and handle.credentials
-    yield handle.credentials
-    await handle.connect_afresh()
 
 
 async def configured_credentials(name: str, settings: Settings, emit: Emit) -> Credentials:

@@ -5,6 +5,7 @@ The SDK discovers, registers, refreshes and locks. Nothing here waits for a pers
 
 import asyncio
 import hashlib
+import logging
 import os
 import re
 import shlex
@@ -21,6 +22,7 @@ from minikit.common.paths import tokens_folder
 from minikit.config.servers import OAuthEntry, ServerSpec
 
 TOKEN_TYPE = "urn:ietf:params:oauth:token-type"
+WELL_KNOWN = r"/\.well-known/(oauth-authorization-server|openid-configuration)"
 EXCHANGE_SECONDS = 30.0
 
 
@@ -28,6 +30,13 @@ def uses_oauth(spec: ServerSpec) -> bool:
     """Credentials that the user wrote are sent as they are."""
     has_header = any(name.lower() == "authorization" for name in spec.headers)
     return bool(spec.url) and not has_header and not urlsplit(spec.url).username
+
+
+def silence_sdk_logs() -> None:
+    """Without a handler, the SDK's tracebacks would go to our stderr."""
+    for name in ("mcp", "client"):
+        if not logging.getLogger(name).handlers:
+            logging.getLogger(name).addHandler(logging.NullHandler())
 
 
 class LoginNeededError(oauth.OAuthError):
@@ -47,12 +56,9 @@ class _Store(oauth.FileOAuthStore):
     async def compare_and_set(
         self, key: oauth.StoreKey, expected: str | None, value: str | None, ttl: int | None
     ) -> bool:
-        await asyncio.to_thread(self.make_folder)
+        for folder in (self.folder.parent, self.folder):
+            await asyncio.to_thread(folder.mkdir, mode=0o700, parents=True, exist_ok=True)
         return await super().compare_and_set(key, expected, value, ttl)
-
-    def make_folder(self) -> None:
-        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.folder.mkdir(mode=0o700, exist_ok=True)
 
 
 class Credentials(httpx2.Auth):
@@ -64,7 +70,7 @@ class Credentials(httpx2.Auth):
         self.refusal: str | None = None  # set while a sign-in is needed; it names the cure
         self.secrets = {entry.clientSecret, entry.idToken} - {""}  # and each token once it is sent
         self.challenge: oauth.Challenge | None = None  # what the server last asked for
-        self._issuer = entry.issuer or _issuer_of(entry.authServerMetadataUrl)
+        self._issuer = entry.issuer or re.sub(WELL_KNOWN, "", entry.authServerMetadataUrl)
         name = hashlib.sha256(spec.url.encode()).hexdigest()[:32]
         self._store = _Store(tokens_folder(environ) / name)
         self._challenge_file = self._store.folder / "challenge.json"
@@ -226,9 +232,3 @@ def _signer(entry: OAuthEntry) -> oauth.AssertionProvider | None:
         signing_key=entry.privateKey,
         signing_algorithm=entry.signingAlgorithm,
     ).create_assertion_provider()
-
-
-def _issuer_of(metadata_url: str) -> str:
-    return re.sub(
-        r"/\.well-known/(oauth-authorization-server|openid-configuration)", "", metadata_url
-    )

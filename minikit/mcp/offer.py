@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from minikit.mcp.handles import HOST, HostTools, Route, is_ordinary
+from minikit.mcp.functions import ToolsOnly
+from minikit.mcp.handles import HOST, Route, host_routes, is_ordinary
 from minikit.mcp.servers import Servers
 from minikit.prompts import prompt
 from typedefs import Json, Tool, ToolResult
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 Test = Callable[[Route], bool]
 LIST, READ = "ListMcpResourcesTool", "ReadMcpResourceTool"  # as Claude Code's rules name them
-NAME = "ToolSearch"
+SEARCH = "ToolSearch"
 MAX_TOOLS = 30
 MAX_BYTES = 10_000
 MAX_STAND_IN_BYTES = 20_000  # a server in the built-in one's place has that one's room too
@@ -41,48 +42,49 @@ class Offer:
 
     def __init__(self, servers: Servers, is_given: Test, is_denied: Test) -> None:
         self.routes = {name: route for name, route in servers.routes.items() if is_given(route)}
-        self._servers = servers
         self._is_denied = is_denied
-        self._search: ToolSearch | None = None
+        self._deferred: dict[str, Route] = {}  # those whose definitions wait for a search
         if servers.remotes:
-            self._add_resource_tools(is_given)
-            self._add_search()
+            self._add_resource_tools(servers.remotes, is_given)
+            if servers.settings.tool_search and SEARCH not in self.routes:
+                self._add_search(has_builtin="builtin" in servers.settings.mcp)
 
     def tools(self, state: Json) -> list[Tool]:
-        tools = [route.tool for route in self._allowed()]
-        return self._search.offered(tools, state) if self._search else tools
+        """Those that a search has found come last, where they spoil least of a provider's cache."""
+        always = [route for route in self._allowed() if route.tool.name not in self._deferred]
+        found = [self._deferred[name] for name in state.get(HOST.name, {}) if name in self._deferred]
+        return [route.tool for route in always + found]
 
     def _allowed(self) -> list[Route]:
         return [route for route in self.routes.values() if not self._is_denied(route)]
 
-    def _add_resource_tools(self, is_given: Test) -> None:
-
+    def _add_resource_tools(self, remotes: Sequence["RemoteHandle"], is_given: Test) -> None:
         # A rule that denies a whole server covers any name with its prefix, and so this one.
         probe = Tool("*", "", {})
         servers = [
             server
-            for server in self._servers.remotes
+            for server in remotes
             if any(map(is_ordinary, server.resources))
             and not self._is_denied(Route(probe, server, probe.name))
         ]
-        for name, route in Resources(servers).routes.items() if servers else ():
-            if is_given(route):
+        for name, route in host_routes(Resources(servers)).items():
+            if servers and is_given(route):
                 self.routes.setdefault(name, route)
 
-    def _add_search(self) -> None:
+    def _add_search(self, has_builtin: bool) -> None:
         """It gives no more than the agent has, so a sub-agent's list need not name it."""
+        outside = [route for route in self._allowed() if route.handle.spec.transport != "builtin"]
+        stand_ins = [route for route in outside if not route.handle.spec.prefixed]
+        if not has_builtin and _fit(stand_ins, MAX_STAND_IN_BYTES):
+            outside = [route for route in outside if route.handle.spec.prefixed]
+        if not _fit(outside, MAX_BYTES):
+            deferred = {route.tool.name: route for route in outside}
+            search = host_routes(ToolSearch(deferred))[SEARCH]
+            if not self._is_denied(search):
+                self._deferred, self.routes[SEARCH] = deferred, search
 
-        settings = self._servers.settings
-        if not settings.tool_search or NAME in self.routes:
-            return
-        if deferred := to_defer(self._allowed(), has_builtin="builtin" in settings.mcp):
-            search = ToolSearch(deferred)
-            if not self._is_denied(search.routes[NAME]):
-                self._search = search
-                self.routes |= search.routes
 
-
-class Resources(HostTools):
+class Resources(ToolsOnly):
     """Two tools that list and read outside servers' resources, all but those for the host."""
 
     def __init__(self, servers: Sequence["RemoteHandle"]) -> None:
@@ -96,12 +98,10 @@ class Resources(HostTools):
         }
         listing = prompt("servers/list_resources", servers=", ".join(self._servers))
         reading = prompt("servers/read_resource")
-        super().__init__(
-            [
-                Tool(LIST, listing, to_list, read_only=True, subject="server"),
-                Tool(READ, reading, to_read, read_only=True, subject="uri"),
-            ]
-        )
+        self.tools = [
+            Tool(LIST, listing, to_list, read_only=True, subject="server"),
+            Tool(READ, reading, to_read, read_only=True, subject="uri"),
+        ]
 
     async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
         server = self._servers.get(str(arguments.get("server")))
@@ -111,26 +111,8 @@ class Resources(HostTools):
         if server and name == READ:
             return await server.read_for_model(str(arguments.get("uri")), {})
         servers = [server] if server else self._servers.values()
-        return ToolResult.of("\n\n".join(await asyncio.gather(*map(_listing, servers))))
-
-
-async def _listing(server: "RemoteHandle") -> str:
-    try:
-        described = await server.ask(lambda connection: connection.describe_resources())
-    except ConnectionError as error:
-        return prompt("loop/server_failed", name=server.name, reason=error)
-    lines = [f"- {uri} {about}" for uri, about in described.items() if is_ordinary(uri)]
-    return "\n".join([f"{server.name}:", *lines])
-
-
-def to_defer(routes: Sequence[Route], has_builtin: bool) -> dict[str, Route]:
-    """Those of an agent's tools whose definitions wait for a search."""
-    outside = [route for route in routes if route.handle.spec.transport != "builtin"]
-    if not has_builtin:
-        stand_ins = [route for route in outside if not route.handle.spec.prefixed]
-        if _fit(stand_ins, MAX_STAND_IN_BYTES):
-            outside = [route for route in outside if route.handle.spec.prefixed]
-    return {} if _fit(outside, MAX_BYTES) else {route.tool.name: route for route in outside}
+        listings = await asyncio.gather(*(server.describe_resources() for server in servers))
+        return ToolResult.of("\n\n".join(listings))
 
 
 def _fit(routes: Sequence[Route], max_bytes: int) -> bool:
@@ -138,7 +120,7 @@ def _fit(routes: Sequence[Route], max_bytes: int) -> bool:
     return len(routes) <= MAX_TOOLS and len(json.dumps(definitions)) <= max_bytes
 
 
-class ToolSearch(HostTools):
+class ToolSearch(ToolsOnly):
     """Keeps many tools cheap: a request carries their names, and this loads the ones wanted.
 
     Its state has the names found, in the order found.
@@ -147,15 +129,8 @@ class ToolSearch(HostTools):
     def __init__(self, deferred: Mapping[str, Route]) -> None:
         self._deferred = deferred
         # The description ignores what has been found, so that the provider's cache holds.
-        description = prompt("servers/tool_search", names=self._names())
-        tool = Tool(NAME, description, SCHEMA, read_only=True, kind="search", subject="query")
-        super().__init__([tool])
-
-    def offered(self, tools: list[Tool], state: Json) -> list[Tool]:
-        """Those found come last, where they spoil least of the provider's cache."""
-        found = [name for name in state.get(HOST.name, {}) if name in self._deferred]
-        rest = [tool for tool in tools if tool.name not in self._deferred]
-        return rest + [self._deferred[name].tool for name in found]
+        about = prompt("servers/tool_search", names=self._names())
+        self.tools = [Tool(SEARCH, about, SCHEMA, read_only=True, kind="search", subject="query")]
 
     async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
         query, limit = str(arguments.get("query") or "").strip(), arguments.get("max_results")

@@ -15,7 +15,8 @@ from minikit.common.text import clip
 from minikit.config.servers import ServerSpec, all_specs
 from minikit.config.settings import Settings
 from minikit.mcp.callbacks import KINDS, BareBash
-from minikit.mcp.handles import HOST, Absent, Route, ServerHandle, User, is_ordinary
+from minikit.mcp.functions import ToolsOnly
+from minikit.mcp.handles import Route, ServerHandle, User, host_routes, is_ordinary
 from minikit.prompts import prompt
 from typedefs import Ask, Emit, Json, Notice, Server, ServerState, SetupError, Tool
 
@@ -24,11 +25,12 @@ if TYPE_CHECKING:
 
 __all__ = ["BARE_BASH", "Route", "ServerHandle", "Servers"]
 
+BUNDLED = ("memory", "search")
 REFRESH_SECONDS = 5.0  # a slower list is taken in at a later request
 MAX_TOOL_NAME = 64
 MAX_INSTRUCTIONS_CHARACTERS = 2000  # of each server
 
-BARE_BASH = Route(BareBash.tool, ServerHandle(HOST, BareBash()), "Bash")
+BARE_BASH = host_routes(BareBash())["Bash"]
 
 
 class Servers:
@@ -53,7 +55,7 @@ class Servers:
     async def connect(
         self, project_servers: Json, own: dict[str, Server], hidden: list[str]
     ) -> None:
-        """Side by side. A server that fails costs only its own tools, unless none is left.
+        """A server that fails costs only its own tools, unless none is left.
 
         `own` are the host's servers, which come last and which the user did not name.
         """
@@ -62,9 +64,8 @@ class Servers:
             self._emit(Notice(notice))
         self.named = [await self._handle_for(spec, hidden) for spec in specs]
         self._add_bundled(hidden)
-        self.handles = self.named + [
-            ServerHandle(ServerSpec(name, "builtin"), own[name]) for name in own
-        ]
+        unnamed = [ServerHandle(ServerSpec(name, "builtin"), own[name]) for name in own]
+        self.handles = self.named + unnamed
         await asyncio.gather(*(handle.connect() for handle in self.handles))
         failures = [f"MCP server {handle.name} failed: {handle.failure}" for handle in self.failed]
         if failures and len(failures) == len(self.named):
@@ -72,11 +73,9 @@ class Servers:
             raise SetupError(f"{'; '.join(failures)}. {cure}")
         if self.settings.mcp and not {"builtin", "none"} & set(self.settings.mcp):
             self._emit(Notice("The builtin server is left out. Add --mcp builtin to keep it."))
-        for handle in self.named:
-            if unused := ", ".join(handle.unused_offers()):
-                self._emit(
-                    Notice(f"MCP server {handle.name} offers {unused}, which is never used.")
-                )
+        for remote in self.remotes:
+            if unused := ", ".join(remote.unused_offers()):
+                self._emit(Notice(f"MCP server {remote.name} offers {unused}, which is never used."))
         for failure in failures:
             self._emit(Notice(f"{failure}. Going on without it."))
         self._route()
@@ -86,7 +85,7 @@ class Servers:
 
     @asynccontextmanager
     async def including(self, name: str, server: Server) -> AsyncIterator[None]:
-        """One more of the host's own servers, for a while."""
+        """Adds one more of the host's own servers, for a while."""
         handle = ServerHandle(ServerSpec(name, "builtin"), server)
         await handle.connect()
         for tool in handle.tools:
@@ -114,10 +113,12 @@ class Servers:
         return await self._read_all(uri, state) if is_ordinary(uri) else []
 
     def states(self) -> tuple[ServerState, ...]:
+        refusals = {each.name: each.credentials.refusal for each in self.remotes if each.credentials}
+
         def state_of(handle: ServerHandle) -> ServerState:
             tools = tuple(name for name, route in self.routes.items() if route.handle is handle)
-            if handle.login_needed:
-                return ServerState(handle.name, "needs-auth", tools, handle.login_needed)
+            if refusal := refusals.get(handle.name):
+                return ServerState(handle.name, "needs-auth", tools, refusal)
             if handle.failure:
                 return ServerState(handle.name, "failed", tools, handle.failure)
             return ServerState(handle.name, "connected" if self._routed else "connecting", tools)
@@ -131,13 +132,13 @@ class Servers:
         )
 
     async def refresh(self) -> None:
-        """Before each request: take in any change to the servers' lists."""
+        """Takes in any change to the servers' lists, before each request."""
         if updates := [task for remote in self.remotes if (task := remote.start_update())]:
             await asyncio.wait(updates, timeout=REFRESH_SECONDS)
         self._route()
 
     def retry_failed(self, tool_name: str | None = None) -> None:
-        """In the background: all of them, or the one that has this tool's prefix."""
+        """Tries them all in the background, or only the one that has this tool's prefix."""
         for remote in self.remotes:
             is_wanted = tool_name is None or tool_name.startswith(f"mcp__{remote.name}__")
             if remote.failure and is_wanted:
@@ -148,22 +149,22 @@ class Servers:
         await asyncio.gather(*(remote.connect() for remote in self.remotes))
         await self.refresh()
 
-    async def login(self, name: str, ask: Ask) -> None:
+    async def change_login(self, name: str, ask: Ask | None) -> None:
+        """Signs in to a server, or out of it if `ask` is None, and connects anew."""
         from minikit.mcp import login
 
-        async with login.reconnecting(name, self.named) as credentials:
-            await login.login(credentials, self.settings, self._emit, ask)
-        await self.refresh()
-
-    async def logout(self, name: str) -> None:
-        from minikit.mcp import login
-
-        async with login.reconnecting(name, self.named) as credentials:
-            await login.logout(credentials, self._emit)
+        spec = login.spec_named(name, (handle.spec for handle in self.named))
+        remote = next(remote for remote in self.remotes if remote.spec is spec)
+        assert remote.credentials
+        if ask:
+            await login.login(remote.credentials, self.settings, self._emit, ask)
+        else:
+            await login.logout(remote.credentials, self._emit)
+        await remote.connect_afresh()
         await self.refresh()
 
     async def renew_builtin(self) -> None:
-        """For another model, whose window may call for other tools."""
+        """Another model's window may call for other tools."""
         for handle in self.named:
             if handle.name == "builtin" and handle.spec.transport == "builtin":
                 handle.server = self._builtin()
@@ -202,9 +203,9 @@ class Servers:
 
     async def _handle_for(self, spec: ServerSpec, hidden: list[str]) -> ServerHandle:
         if spec.fault:
-            return ServerHandle(spec, Absent(spec.fault))
+            return ServerHandle(spec, ToolsOnly())
         if spec.transport == "builtin":
-            return ServerHandle(spec, self._builtin(), hidden=hidden)
+            return ServerHandle(spec, self._builtin(), hidden)
         await asyncio.to_thread(importlib.import_module, "minikit.mcp.remote")
         from minikit.mcp.remote import RemoteHandle
 
@@ -212,12 +213,12 @@ class Servers:
         return self.remotes[-1]
 
     def _add_bundled(self, hidden: list[str]) -> None:
-        """Just after the built-in server, so that no later one takes their tools' names."""
+        """They follow the built-in server, so that no later one takes their tools' names."""
         taken = [handle.name for handle in self.named]
         place = taken.index("builtin") + 1 if "builtin" in taken else 0
         for name, server in reversed(self._bundled.items()):
             spec = ServerSpec(f"bundled-{name}" if name in taken else name, "builtin")
-            self.named.insert(place, ServerHandle(spec, server, hidden=hidden))
+            self.named.insert(place, ServerHandle(spec, server, hidden))
 
     def _route(self) -> None:
         lists = [handle.tools for handle in self.handles]
@@ -239,19 +240,15 @@ class Servers:
 
 
 def _bundled_servers(settings: Settings, emit: Emit) -> dict[str, Server]:
-    """Those of --with. Making one starts nothing."""
-    if not settings.with_:
-        return {}
-    from minikit.servers import BUNDLED, make_bundled
-
-    for name in settings.with_:
+    """Makes the servers of --with, which starts nothing."""
+    servers = {}
+    for name in dict.fromkeys(settings.with_):
         if name not in BUNDLED:
             raise SetupError(f"--with takes one of {', '.join(BUNDLED)}, not {name[:30]!r}.")
-    environ = settings.without_keys(settings.environ)
-    return {
-        name: make_bundled(name, settings.cwd, environ, settings.confine, emit)
-        for name in dict.fromkeys(settings.with_)
-    }
+        environ = settings.without_keys(settings.environ)
+        module = importlib.import_module(f"minikit.servers.{name}")
+        servers[name] = module.make_server(settings.cwd, environ, settings.confine, emit)
+    return servers
 
 
 def _offered_name(name: str, spec: ServerSpec, taken: Collection[str]) -> str:

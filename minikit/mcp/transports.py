@@ -14,7 +14,6 @@ from urllib.parse import urlsplit
 import anyio
 import httpx2
 import mcp_types as types
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from mcp.client.oauth import OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
@@ -78,67 +77,58 @@ class StdioTransport:
         )
         self._pipes = pipes
         process = Process(child, pipes, loop)
-        assert process.stdin and process.stdout
+        stdin, stdout = process.stdin, process.stdout
+        assert stdin and stdout
+        writer, outgoing = anyio.create_memory_object_stream[SessionMessage]()
+
+        async def read() -> AsyncIterator[SessionMessage]:
+            with suppress(ValueError, OSError):
+                async for line in stdout:
+                    if message := _parse(line):
+                        self._has_spoken = True
+                        yield SessionMessage(message)
+                await pipes.wait_for_exit()  # its last words may still be on their way
+
+        async def write() -> None:
+            async for item in outgoing:
+                text = item.message.model_dump_json(by_alias=True, exclude_unset=True)
+                if not stdin.is_closing():
+                    stdin.write(f"{text}\n".encode())
 
         async def clear_up_after_exit() -> None:
             await pipes.exited.wait()
             await end_sessions([process])
             child.close()
 
-        incoming, reader = anyio.create_memory_object_stream[SessionMessage]()
-        writer, outgoing = anyio.create_memory_object_stream[SessionMessage]()
-        tasks = [
-            asyncio.create_task(self._read(process.stdout, incoming, pipes)),
-            asyncio.create_task(self._write(process.stdin, outgoing)),
-            asyncio.create_task(clear_up_after_exit()),
-        ]
+        tasks = [asyncio.create_task(write()), asyncio.create_task(clear_up_after_exit())]
         try:
-            yield reader, writer
+            yield read(), writer
         finally:
             for task in tasks:
                 task.cancel()
             try:
-                process.stdin.close()
+                stdin.close()
                 if self._has_spoken:
                     await pipes.wait_for_exit()
             finally:
                 await end_sessions([process])
                 child.close()
 
-    async def _read(
-        self,
-        stdout: asyncio.StreamReader,
-        incoming: MemoryObjectSendStream[SessionMessage],
-        pipes: _Pipes,
-    ) -> None:
-        with incoming, suppress(ValueError, OSError, anyio.BrokenResourceError):
-            async for line in stdout:
-                if message := _parse(line):
-                    self._has_spoken = True
-                    await incoming.send(SessionMessage(message))
-            await pipes.wait_for_exit()  # its last words may still be on their way
-
-    async def _write(
-        self, stdin: asyncio.StreamWriter, outgoing: MemoryObjectReceiveStream[SessionMessage]
-    ) -> None:
-        async for item in outgoing:
-            text = item.message.model_dump_json(by_alias=True, exclude_unset=True)
-            if not stdin.is_closing():
-                stdin.write(f"{text}\n".encode())
+    @property
+    def _stderr(self) -> str:
+        tail = self._pipes.stderr_tail.decode("utf-8", "replace") if self._pipes else ""
+        return self._spec.without_secrets(tail)
 
     def logged_error(self) -> str:
         """The exception that began the latest traceback on its stderr, if it printed one."""
-        tail = self._pipes.stderr_tail.decode("utf-8", "replace") if self._pipes else ""
-        found = re.findall(r"\b\w*(?:Error|Exception): (?!Error executing).*", tail)
-        return self._spec.without_secrets(found[-1].strip()[:300]) if found else ""
+        found = re.findall(r"\b\w*(?:Error|Exception): (?!Error executing).*", self._stderr)
+        return found[-1].strip()[:300] if found else ""
 
     def explain(self, error: BaseException) -> str:
         if isinstance(error, FileNotFoundError):
             return f"{self._spec.command[0]!r} was not found. Install it, or give its full path"
         reason = str(error) or type(error).__name__
-        tail = self._pipes.stderr_tail.decode("utf-8", "replace") if self._pipes else ""
-        lines = self._spec.without_secrets(tail).strip().splitlines()
-        if not lines:
+        if not (lines := self._stderr.strip().splitlines()):
             return reason
         # Node.js and npm end a crash with a stack, a version or the name of a log.
         errors = [line for line in lines if "Error:" in line]

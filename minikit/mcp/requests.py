@@ -1,17 +1,19 @@
-"""Turns the SDK's tools and results into ours, and a command's words into a prompt's arguments."""
+"""Each request that we make through the SDK's client, with its reply turned into our types."""
 
+import asyncio
 import base64
 import json
+import re
 import shlex
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import mcp_types as types
+from mcp import Client, MCPError
 
 from minikit.common import images
 from minikit.common.text import clip
-from minikit.mcp.handles import HOOKS_KEY, HookTool
 from typedefs import (
     ASKS_KEY,
     CALLBACKS_KEY,
@@ -30,11 +32,14 @@ from typedefs import (
     text_of,
 )
 
+Contents = types.TextResourceContents | types.BlobResourceContents
+
+HOOKS_KEY = "mini-agent/hooks"  # in a tool's `_meta`, the events for which it is a hook
 MAX_DIFF_CHARACTERS = 200_000
+MAX_PAGES = 1000
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(NamedTuple):
     name: str
     description: str
     arguments: dict[str, bool]  # whether each is required
@@ -73,20 +78,84 @@ def _words(text: str) -> list[str]:
         return text.split()
 
 
-def mend_tool_list(reply: Json) -> None:
-    """The SDK would refuse a whole list for one schema that does not say it is of an object."""
-    listed = reply.get("tools")
-    for item in listed if isinstance(listed, list) else []:
-        if isinstance(item, dict):
-            schema = item.get("inputSchema")
-            item["inputSchema"] = (schema if isinstance(schema, dict) else {}) | {"type": "object"}
-            item.pop("outputSchema", None)  # unused, so its faults need not matter
+async def list_tools(client: Client) -> tuple[list[Tool], dict[str, tuple[str, ...]]]:
+    """Returns the tools for the model, and the events of each tool that is a hook."""
+    tools, hooks = [], {}
+    for listed in await _every_page(client.list_tools, "tools"):
+        if HOOKS_KEY in (listed.meta or {}):
+            hooks[listed.name] = _names(listed.meta[HOOKS_KEY])
+        else:
+            tools.append(_tool(listed))
+    return tools, hooks
 
 
-def tool(listed: types.Tool) -> Tool:
+async def list_resources(client: Client) -> dict[str, str]:
+    """It asks whatever the server declares, since one with only templates may declare nothing."""
+    listed = await _every_page(client.list_resources, "resources")
+    return {each.uri: _summary(each) for each in listed}
+
+
+async def list_templates(client: Client) -> dict[str, str]:
+    listed = await _every_page(client.list_resource_templates, "resource_templates")
+    return {each.uri_template: _summary(each) for each in listed}
+
+
+async def list_prompts(client: Client, server: str) -> dict[str, Prompt]:
+    """Returns them under the names of their slash commands."""
+    prompts = {}
+    if client.server_capabilities.prompts:
+        for listed in await _every_page(client.list_prompts, "prompts"):
+            command = re.sub(r"[^\w-]", "_", f"mcp__{server}__{listed.name}")
+            arguments = {each.name: bool(each.required) for each in listed.arguments or []}
+            prompts[command] = Prompt(listed.name, listed.description or listed.title or "", arguments)
+    return prompts
+
+
+async def get_prompt(client: Client, name: str, arguments: dict[str, str]) -> str:
+    """Joins its messages. They keep their roles as labels unless all are the user's."""
+    messages = (await client.get_prompt(name, arguments)).messages
+    is_dialogue = any(message.role != "user" for message in messages)
+    texts = []
+    for message in messages:
+        text = text_of([await asyncio.to_thread(_block, message.content)]) or "[image left out]"
+        texts.append(f"{message.role}: {text}" if is_dialogue else text)
+    return "\n\n".join(texts)
+
+
+async def call_tool(client: Client, name: str, arguments: Json, meta: Any) -> ToolResult:
+    reply = await client.call_tool(name, arguments, meta=meta or None)
+    return await asyncio.to_thread(_result, reply)
+
+
+async def read_texts(client: Client, uri: str, meta: Any) -> list[str]:
+    reply = await client.read_resource(uri, meta=meta or None)
+    return [_text(content) for content in reply.contents]
+
+
+async def read_for_model(client: Client, uri: str, meta: Any) -> ToolResult:
+    reply = await client.read_resource(uri, meta=meta or None)
+    return ToolResult([await asyncio.to_thread(_block, content) for content in reply.contents])
+
+
+async def _every_page(method: Callable[..., Awaitable[Any]], field: str) -> list[Any]:
+    items: list[Any] = []
+    cursors: list[str | None] = [None]
+    while len(cursors) <= MAX_PAGES:
+        try:
+            page = await method(cursor=cursors[-1])
+        except MCPError as error:
+            if error.code == types.METHOD_NOT_FOUND:
+                break
+            raise
+        items += getattr(page, field)
+        if not page.next_cursor or page.next_cursor in cursors:
+            break
+        cursors.append(page.next_cursor)
+    return items
+
+
+def _tool(listed: types.Tool) -> Tool:
     meta = listed.meta or {}
-    if HOOKS_KEY in meta:
-        return HookTool(listed.name, "", {}, events=_names(meta[HOOKS_KEY]))
     kind = meta.get(KIND_KEY)
     is_marked = bool(listed.annotations and listed.annotations.read_only_hint)
     return Tool(
@@ -101,8 +170,8 @@ def tool(listed: types.Tool) -> Tool:
     )
 
 
-def result(reply: types.CallToolResult) -> ToolResult:
-    content = [block(item) for item in reply.content]
+def _result(reply: types.CallToolResult) -> ToolResult:
+    content = [_block(item) for item in reply.content]
     structured = reply.structured_content
     if structured is not None and not _repeats(structured, content):
         content.append(text_block(json.dumps(structured, ensure_ascii=False)))
@@ -111,26 +180,11 @@ def result(reply: types.CallToolResult) -> ToolResult:
     return ToolResult(content, reply.is_error, as_object(meta.get(STATE_KEY)), diff=diff)
 
 
-def prompt(listed: types.Prompt) -> Prompt:
-    arguments = {each.name: bool(each.required) for each in listed.arguments or []}
-    return Prompt(listed.name, listed.description or listed.title or "", arguments)
-
-
-def prompt_text(reply: types.GetPromptResult) -> str:
-    """Its messages as one. They keep their roles as labels unless all are the user's."""
-    is_dialogue = any(message.role != "user" for message in reply.messages)
-    texts = []
-    for message in reply.messages:
-        text = text_of([block(message.content)]) or "[image left out]"
-        texts.append(f"{message.role}: {text}" if is_dialogue else text)
-    return "\n\n".join(texts)
-
-
-def resource_summary(listed: types.Resource | types.ResourceTemplate) -> str:
+def _summary(listed: types.Resource | types.ResourceTemplate) -> str:
     return " ".join(f"({listed.title or listed.name}) {listed.description or ''}".split())
 
 
-def resource_text(content: types.TextResourceContents | types.BlobResourceContents) -> str:
+def _text(content: Contents) -> str:
     """A server that returns bytes sends a blob. Raises ValueError if that holds no text."""
     if isinstance(content, types.TextResourceContents):
         return content.text
@@ -158,9 +212,7 @@ def _repeats(structured: Any, content: list[Block]) -> bool:
     return False
 
 
-def block(
-    item: types.ContentBlock | types.TextResourceContents | types.BlobResourceContents,
-) -> Block:
+def _block(item: types.ContentBlock | Contents) -> Block:
     part = item.resource if isinstance(item, types.EmbeddedResource) else item
     if isinstance(part, types.TextContent | types.TextResourceContents):
         return text_block(part.text)
@@ -168,7 +220,7 @@ def block(
         return text_block(f"[{part.name}]({part.uri})")
     if isinstance(part, types.BlobResourceContents) and _may_be_text(part.mime_type):
         with suppress(ValueError):
-            return text_block(resource_text(part))
+            return text_block(_text(part))
     data = part.blob if isinstance(part, types.BlobResourceContents) else part.data
     if (part.mime_type or "").startswith("image/"):
         with suppress(ValueError):
