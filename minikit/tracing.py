@@ -5,11 +5,10 @@ import atexit
 import json
 import logging
 import threading
-import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -56,34 +55,9 @@ PROVIDERS = {
     "xai": "x_ai",
 }
 W3C = TraceContextTextMapPropagator()
-
-
-# --- Spans ---
-
-
-@dataclass
-class _Totals:
-    """What the requests inside one span have spent."""
-
-    usage: Usage = field(default_factory=Usage)
-    cost_usd: float | None = 0.0  # None once a price is unknown
-
-    def add(self, usage: Usage, cost_usd: float | None) -> None:
-        self.usage += usage
-        self.cost_usd = total_cost(self.cost_usd, cost_usd)
-
-    def attributes(self) -> Json:
-        usage = self.usage
-        tokens: Json = {
-            "gen_ai.usage.input_tokens": usage.total_input,
-            "gen_ai.usage.output_tokens": usage.output_tokens,
-            "gen_ai.usage.cache_read.input_tokens": usage.cache_read_input_tokens,
-            "gen_ai.usage.cache_creation.input_tokens": usage.cache_creation_input_tokens,
-        }
-        return tokens if self.cost_usd is None else tokens | {"mini_agent.cost_usd": self.cost_usd}
-
-
-_OPEN_TOTALS: ContextVar[tuple[_Totals, ...]] = ContextVar("open_totals", default=())
+# For each open span that counts them, the usage and the cost of each request inside it.
+Requests = list[tuple[Usage, float | None]]
+_COUNTING: ContextVar[tuple[Requests, ...]] = ContextVar("counting", default=())
 
 
 class Tracing:
@@ -125,14 +99,14 @@ class Tracing:
     @contextmanager
     def spending(self, name: str, attributes: Json, **options: Any) -> Iterator[Span]:
         """A span that ends with the tokens and the cost of all the requests inside it."""
-        totals = _Totals()
+        requests: Requests = []
         with self.span(name, attributes, **options) as span:
-            mark = _OPEN_TOTALS.set((*_OPEN_TOTALS.get(), totals))
+            mark = _COUNTING.set((*_COUNTING.get(), requests))
             try:
                 yield span
             finally:
-                _OPEN_TOTALS.reset(mark)
-                span.set_attributes(totals.attributes())
+                _COUNTING.reset(mark)
+                span.set_attributes(_totals(requests))
 
     def current_headers(self) -> dict[str, str]:
         """With these as its `parent`, a span of another process goes under the current one."""
@@ -174,8 +148,8 @@ class Tracing:
             self._capture_messages(span, "input", request.messages)
             reply = await proceed()
             cost_usd = operation.cost_of(reply) if operation.cost_of else None
-            for totals in _OPEN_TOTALS.get():
-                totals.add(reply.usage, cost_usd)
+            for requests in _COUNTING.get():
+                requests.append((reply.usage, cost_usd))
             span.set_attribute("gen_ai.response.model", reply.model)
             span.set_attribute("gen_ai.response.finish_reasons", [reply.stop_reason])
             self._capture_messages(span, "output", [reply])
@@ -224,6 +198,18 @@ def _attributes(name: str, operation: Operation, own: Json) -> Json:
     return {"gen_ai.operation.name": name, "gen_ai.conversation.id": operation.conversation} | own
 
 
+def _totals(requests: Requests) -> Json:
+    usage = sum((usage for usage, _ in requests), Usage())
+    cost_usd = total_cost(*(cost for _, cost in requests))
+    tokens: Json = {
+        "gen_ai.usage.input_tokens": usage.total_input,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_input_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_creation_input_tokens,
+    }
+    return tokens if cost_usd is None else tokens | {"mini_agent.cost_usd": cost_usd}
+
+
 def _message(message: Message) -> Json:
     entry: Json = {"role": message.role, "parts": list(map(_part, message.content))}
     return entry | {"finish_reason": message.stop_reason} if message.stop_reason else entry
@@ -254,32 +240,6 @@ class _Exporter(OTLPSpanExporter):
         return result
 
 
-class _Pipeline:
-    """A provider, and the thread that flushes it at exit, since the SDK's flush has no deadline."""
-
-    def __init__(self, variables: Mapping[str, str]) -> None:
-        self.exporter = _exporter(variables)
-        self.provider = TracerProvider(
-            _sampler(variables), _resource(variables), shutdown_on_exit=False
-        )
-        delay = _number(variables, "OTEL_BSP_SCHEDULE_DELAY", 1000)
-        batches = BatchSpanProcessor(self.exporter, schedule_delay_millis=delay)
-        self.provider.add_span_processor(batches)
-        self.is_exiting = threading.Event()
-        # Started now, because some versions of Python start no thread during the exit.
-        self.flusher = threading.Thread(target=self._flush_at_exit, daemon=True)
-        self.flusher.start()
-
-    def _flush_at_exit(self) -> None:
-        self.is_exiting.wait()
-        self.provider.shutdown()
-
-
-# Agents with the same OTEL_ variables share one, for as long as the process lives.
-_PIPELINES: dict[frozenset[tuple[str, str]], _Pipeline] = {}
-_PIPELINES_LOCK = threading.Lock()
-
-
 def _provider_for(environ: Mapping[str, str]) -> trace.TracerProvider:
     callers = trace.get_tracer_provider()
     if not isinstance(callers, trace.ProxyTracerProvider):
@@ -288,28 +248,37 @@ def _provider_for(environ: Mapping[str, str]) -> trace.TracerProvider:
     exporter = _choice(variables, "OTEL_TRACES_EXPORTER", ["otlp", "none"])
     if exporter == "none" or variables.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return trace.NoOpTracerProvider()
-    key = frozenset(variables.items())
-    with _PIPELINES_LOCK:
-        if key not in _PIPELINES:
-            # Otherwise each retry would be printed, in the middle of the user's screen.
-            logging.getLogger("opentelemetry").addHandler(logging.NullHandler())
-            _PIPELINES[key] = _Pipeline(variables)
-            if len(_PIPELINES) == 1:
-                atexit.register(_flush_all)
-        return _PIPELINES[key].provider
+    return _exporting_provider(**dict(sorted(variables.items())))
 
 
-def _flush_all() -> None:
-    deadline, pipelines = time.monotonic() + EXIT_SECONDS, list(_PIPELINES.values())
-    for pipeline in pipelines:
-        pipeline.is_exiting.set()
-    try:
-        for pipeline in pipelines:
-            pipeline.flusher.join(max(0, deadline - time.monotonic()))
-    except KeyboardInterrupt:
-        return
-    if any(each.flusher.is_alive() or each.exporter.has_failed for each in pipelines):
-        logger.warning("Some traces were not delivered. Check OTEL_EXPORTER_OTLP_ENDPOINT.")
+@cache
+def _exporting_provider(**variables: str) -> TracerProvider:
+    """Agents with the same OTEL_ variables share one, for as long as the process lives."""
+    # Otherwise each retry would be printed, in the middle of the user's screen.
+    logging.getLogger("opentelemetry").addHandler(logging.NullHandler())
+    exporter = _exporter(variables)
+    provider = TracerProvider(_sampler(variables), _resource(variables), shutdown_on_exit=False)
+    delay = _number(variables, "OTEL_BSP_SCHEDULE_DELAY", 1000)
+    provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=delay))
+    is_exiting = threading.Event()
+
+    def flush() -> None:
+        is_exiting.wait()
+        provider.shutdown()
+
+    # The SDK's flush has no deadline, and some versions of Python start no thread during the exit.
+    flusher = threading.Thread(target=flush, daemon=True)
+    flusher.start()
+
+    @atexit.register
+    def wait_for_flush() -> None:
+        is_exiting.set()
+        with suppress(KeyboardInterrupt):
+            flusher.join(EXIT_SECONDS)
+            if flusher.is_alive() or exporter.has_failed:
+                logger.warning("Some traces were not delivered. Check OTEL_EXPORTER_OTLP_ENDPOINT.")
+
+    return provider
 
 
 # --- The standard variables, which the SDK itself would read only from the process ---

@@ -59,6 +59,7 @@ class ServerHandle:
         try:
             self.tools = await self.server.list_tools()
             self.resources = await self.server.list_resources()
+            self.failure = self.spec.fault
         except Exception as error:
             self.failure = self._reason(error, RESOURCE_SECONDS)
 

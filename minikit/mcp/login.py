@@ -18,6 +18,7 @@ from minikit.config.servers import ServerSpec, all_specs
 from minikit.config.settings import Settings
 from minikit.config.trust import Trust
 from minikit.mcp.oauth import Credentials, silence_sdk_logs, uses_oauth
+from minikit.mcp.servers import Servers
 from typedefs import Ask, Emit, Notice, Question, SetupError
 
 LOGIN_SECONDS = 600
@@ -26,7 +27,7 @@ DONE = b"HTTP/1.0 200 OK\r\nContent-Type: text/plain\r\n\r\nYou can go back to m
 NOT_FOUND = b"HTTP/1.0 404 Not Found\r\n\r\n"
 
 
-def spec_named(name: str, specs: Iterable[ServerSpec]) -> ServerSpec:
+def _spec_named(name: str, specs: Iterable[ServerSpec]) -> ServerSpec:
     """Raises SetupError unless it is a server that one can sign in to."""
     by_name = {spec.name: spec for spec in specs}
     if not (spec := by_name.get(name)):
@@ -45,6 +46,17 @@ def spec_named(name: str, specs: Iterable[ServerSpec]) -> ServerSpec:
     return spec
 
 
+@asynccontextmanager
+async def reconnecting(name: str, servers: Servers) -> AsyncIterator[Credentials]:
+    """Yields the credentials of a running server, which connects anew once they have changed."""
+    spec = _spec_named(name, (handle.spec for handle in servers.named))
+    remote = next(remote for remote in servers.remotes if remote.spec is spec)
+    assert remote.credentials
+    yield remote.credentials
+    await remote.connect_afresh()
+    await servers.refresh()
+
+
 async def configured_credentials(name: str, settings: Settings, emit: Emit) -> Credentials:
     """Finds the server as an agent would, but needs no model and starts nothing."""
     silence_sdk_logs()
@@ -53,7 +65,7 @@ async def configured_credentials(name: str, settings: Settings, emit: Emit) -> C
     specs, notices = await asyncio.to_thread(all_specs, settings, project.servers)
     for notice in notices:
         emit(Notice(notice))
-    return Credentials(spec_named(name, specs), settings.environ)
+    return Credentials(_spec_named(name, specs), settings.environ)
 
 
 async def login(credentials: Credentials, settings: Settings, emit: Emit, ask: Ask) -> None:

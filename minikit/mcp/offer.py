@@ -52,7 +52,9 @@ class Offer:
     def tools(self, state: Json) -> list[Tool]:
         """Those that a search has found come last, where they spoil least of a provider's cache."""
         always = [route for route in self._allowed() if route.tool.name not in self._deferred]
-        found = [self._deferred[name] for name in state.get(HOST.name, {}) if name in self._deferred]
+        found = [
+            self._deferred[name] for name in state.get(HOST.name, {}) if name in self._deferred
+        ]
         return [route.tool for route in always + found]
 
     def _allowed(self) -> list[Route]:

@@ -221,12 +221,13 @@ class RemoteHandle(ServerHandle):
         self._connections = [*(c for c in self._connections if not c.is_closed), connection]
         try:
             async with asyncio.timeout(self._connect_seconds):
-                self.instructions = await connection.open()
+                instructions = await connection.open()
                 self.tools, self._hook_tools = await connection.request(requests.list_tools)
         except Exception as error:
             connection.retire()
             self._fail(error)
             return
+        self.instructions = instructions
         self._reported.clear()
         await self._update(connection)
         if self.greeting and self.lists(self.greeting[0]):

@@ -107,7 +107,9 @@ async def list_prompts(client: Client, server: str) -> dict[str, Prompt]:
         for listed in await _every_page(client.list_prompts, "prompts"):
             command = re.sub(r"[^\w-]", "_", f"mcp__{server}__{listed.name}")
             arguments = {each.name: bool(each.required) for each in listed.arguments or []}
-            prompts[command] = Prompt(listed.name, listed.description or listed.title or "", arguments)
+            prompts[command] = Prompt(
+                listed.name, listed.description or listed.title or "", arguments
+            )
     return prompts
 
 

@@ -75,7 +75,9 @@ class Servers:
             self._emit(Notice("The builtin server is left out. Add --mcp builtin to keep it."))
         for remote in self.remotes:
             if unused := ", ".join(remote.unused_offers()):
-                self._emit(Notice(f"MCP server {remote.name} offers {unused}, which is never used."))
+                self._emit(
+                    Notice(f"MCP server {remote.name} offers {unused}, which is never used.")
+                )
         for failure in failures:
             self._emit(Notice(f"{failure}. Going on without it."))
         self._route()
@@ -113,7 +115,9 @@ class Servers:
         return await self._read_all(uri, state) if is_ordinary(uri) else []
 
     def states(self) -> tuple[ServerState, ...]:
-        refusals = {each.name: each.credentials.refusal for each in self.remotes if each.credentials}
+        refusals = {
+            each.name: each.credentials.refusal for each in self.remotes if each.credentials
+        }
 
         def state_of(handle: ServerHandle) -> ServerState:
             tools = tuple(name for name, route in self.routes.items() if route.handle is handle)
@@ -149,19 +153,17 @@ class Servers:
         await asyncio.gather(*(remote.connect() for remote in self.remotes))
         await self.refresh()
 
-    async def change_login(self, name: str, ask: Ask | None) -> None:
-        """Signs in to a server, or out of it if `ask` is None, and connects anew."""
+    async def login(self, name: str, ask: Ask) -> None:
         from minikit.mcp import login
 
-        spec = login.spec_named(name, (handle.spec for handle in self.named))
-        remote = next(remote for remote in self.remotes if remote.spec is spec)
-        assert remote.credentials
-        if ask:
-            await login.login(remote.credentials, self.settings, self._emit, ask)
-        else:
-            await login.logout(remote.credentials, self._emit)
-        await remote.connect_afresh()
-        await self.refresh()
+        async with login.reconnecting(name, self) as credentials:
+            await login.login(credentials, self.settings, self._emit, ask)
+
+    async def logout(self, name: str) -> None:
+        from minikit.mcp import login
+
+        async with login.reconnecting(name, self) as credentials:
+            await login.logout(credentials, self._emit)
 
     async def renew_builtin(self) -> None:
         """Another model's window may call for other tools."""

@@ -11,8 +11,8 @@ import re
 import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from minikit.common import files
@@ -28,7 +28,7 @@ from minikit.common.text import escape_reminder_end, valid_unicode
 from minikit.prompts import prompt
 from minikit.tools.call import Hidden, ToolError
 from minikit.tools.schemas import STRING, check, parameters
-from typedefs import HIDDEN_KEY, STATE_KEY, Json, SetupError, Tool, ToolResult
+from typedefs import HIDDEN_KEY, STATE_KEY, Emit, Json, SetupError, Tool, ToolResult
 
 MAX_CHARACTERS = 10_000
 SCHEMAS = {
@@ -59,35 +59,23 @@ SUMMARY_CHARACTERS = 150
 # As much of the index as Claude Code loads.
 MAX_LINES, MAX_BYTES = 200, 25_000
 
-POINTER = re.compile(r"\s*[-*] +\[.*?\]\((?:\./)?([^/()]+)\.md\)")
-FRONT_MATTER = re.compile(r"(?ms)\A---[ \t]*\n.*?^---[ \t]*$")
-TYPE = re.compile(r"(?m)^\s*type: *(user|feedback|project|reference)\s*$")
+POINTER = r"\s*[-*] +\[.*?\]\((?:\./)?([^/()]+)\.md\)"
+FRONT_MATTER = r"(?ms)\A---[ \t]*\n.*?^---[ \t]*$"
+TYPE = r"(?m)^\s*type: *(user|feedback|project|reference)\s*$"
 
 
 def memory_folder(cwd: Path, environ: Mapping[str, str], confined: bool) -> Path:
     """A confined agent could write a `.git` that names another's project, so none is believed."""
-    project = cwd.resolve() if confined else _main_checkout(cwd.resolve())
+    project = cwd.resolve()
+    if not confined:  # all of a repository's folders and worktrees share one memory
+        project = repository_root(project) or project
+        with suppress(OSError, ValueError):
+            own = git_folder(project).resolve()
+            common = common_folder(own).resolve()
+            named_back = (own / (own / "gitdir").read_text().strip()).resolve()
+            if own.parent == common / "worktrees" and named_back == project / ".git":
+                project = common.parent if common.name == ".git" else common
     return claude_home(environ) / "projects" / folder_name(str(project)) / "memory"
-
-
-def _main_checkout(cwd: Path) -> Path:
-    """All of a repository's folders and worktrees share one memory."""
-    root = repository_root(cwd) or cwd
-    with suppress(OSError, ValueError):
-        own = git_folder(root).resolve()
-        common = common_folder(own).resolve()
-        named_back = (own / (own / "gitdir").read_text().strip()).resolve()
-        if own.parent == common / "worktrees" and named_back == root / ".git":
-            return common.parent if common.name == ".git" else common
-    return root
-
-
-def checked_name(given: str) -> str:
-    """One that names a file in the folder, and is not the index on any file system."""
-    name = "-".join(given.strip().removesuffix(".md").split(" "))
-    if not re.fullmatch(r"\w[\w.-]{0,59}", name) or name.casefold() == "memory":
-        raise ToolError(prompt("memory/bad_name"))
-    return name
 
 
 def summary(text: str) -> str:
@@ -101,8 +89,7 @@ def loaded_part(text: str, max_lines: int | None = MAX_LINES) -> str:
     return text if part == text else f"{part}\n{prompt('memory/cut')}"
 
 
-@dataclass(frozen=True)
-class Memories:
+class Memories(NamedTuple):
     """On disk as Claude Code keeps them: a Markdown file each, and an index. All of it blocks."""
 
     folder: Path
@@ -113,11 +100,11 @@ class Memories:
         return [path.stem for path in paths if path.name != INDEX and self._is_shown(path)]
 
     def text(self, name: str) -> str:
-        """Without its front matter. Empty if there is no such memory."""
-        return FRONT_MATTER.sub("", self._read(self._path(name))).strip()
+        """Leaves out the front matter. It is empty if there is no such memory."""
+        return re.sub(FRONT_MATTER, "", self._read(self._path(name))).strip()
 
-    def index(self) -> str:
-        """Without the lines for files that somebody has deleted."""
+    def listing(self) -> str:
+        """Returns the index, less the lines for files that are deleted or hidden."""
         names = {None, *self.names()}
         lines = self._read(self.folder / INDEX).split("\n")
         return "\n".join(line for line in lines if _target(line) in names).strip()
@@ -125,7 +112,7 @@ class Memories:
     def store(self, name: str, text: str) -> None:
         path, about = self._path(name), summary(text)
         with self._changing_index() as lines:
-            earlier = TYPE.search(self._read(path))
+            earlier = re.search(TYPE, self._read(path))
             front_matter = [
                 f"name: {json.dumps(name, ensure_ascii=False)}",
                 f"description: {json.dumps(about, ensure_ascii=False)}",
@@ -173,14 +160,16 @@ class Memories:
 
 def _target(line: str) -> str | None:
     """The memory that a line of the index points to, if any."""
-    found = POINTER.match(line)
+    found = re.match(POINTER, line)
     return found[1] if found else None
 
 
 class MemoryServer:
     """It implements `typedefs.Server`."""
 
-    def __init__(self, cwd: Path, environ: Mapping[str, str], confined: bool) -> None:
+    def __init__(
+        self, cwd: Path, environ: Mapping[str, str], confined: bool, emit: Emit | None = None
+    ) -> None:
         self._folder = memory_folder(cwd, environ, confined)
         self._is_confined = confined
         self._secrets = [
@@ -221,7 +210,10 @@ class MemoryServer:
         if tool not in SCHEMAS:
             raise ToolError(f"Unknown tool {tool}. The tools are: {', '.join(SCHEMAS)}.")
         arguments = check(arguments, SCHEMAS[tool])
-        name = checked_name(arguments["name"])
+        # The name must be a file's in the folder, and not the index's on any file system.
+        name = arguments["name"].strip().removesuffix(".md").replace(" ", "-")
+        if not re.fullmatch(r"\w[\w.-]{0,59}", name) or name.casefold() == "memory":
+            raise ToolError(prompt("memory/bad_name"))
         if tool == "Forget":
             return name, ""
         text = valid_unicode(arguments["text"]).strip()
@@ -239,7 +231,7 @@ class MemoryServer:
             memories.delete(name)
             return prompt("memory/forgotten", name=name)
         memories.store(name, text)
-        reply, index = prompt("memory/remembered", name=name), memories.index()
+        reply, index = prompt("memory/remembered", name=name), memories.listing()
         return reply if loaded_part(index) == index else f"{reply} {prompt('memory/index_full')}"
 
     def _read(self, uri: str, meta: Json) -> str:
@@ -259,7 +251,7 @@ class MemoryServer:
 
     def _session_start(self, memories: Memories, source: str, state: Json) -> Json:
         """A resumed conversation gets the index again only if it has changed."""
-        if not (index := loaded_part(memories.index())):
+        if not (index := loaded_part(memories.listing())):
             return {}
         where = prompt("memory/in_files", folder=self._folder)
         if self._is_confined:
@@ -294,17 +286,11 @@ class MemoryServer:
         return f"Remember for later conversations, as {name}:\n{text}{replaced}"
 
 
-def make_server(cwd: Path, environ: Mapping[str, str], confined: bool) -> MemoryServer:
-    return MemoryServer(cwd, environ, confined)
+make_server = MemoryServer
 
-
-def main() -> None:
+if __name__ == "__main__":
     from minikit.tools.stdio import serve
 
     # The SDK reads stdin in a thread, which KeyboardInterrupt would wait for. Writes are atomic.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    asyncio.run(serve(make_server(Path.cwd(), os.environ, confined=False), "memory"))
-
-
-if __name__ == "__main__":
-    main()
+    asyncio.run(serve(MemoryServer(Path.cwd(), os.environ, confined=False), "memory"))

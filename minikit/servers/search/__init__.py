@@ -1,5 +1,5 @@
 """The `search` server: ranked passages of a project's code and documents."""
 
-from minikit.servers.search.server import SearchServer, make_server
+from minikit.servers.search.server import SearchServer
 
-__all__ = ["SearchServer", "make_server"]
+make_server = SearchServer

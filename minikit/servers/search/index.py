@@ -7,8 +7,8 @@ import os
 import sqlite3
 import threading
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from minikit.servers.search.files import EVERYTHING, Files
 from minikit.servers.search.passages import (
@@ -79,18 +79,13 @@ def discard_orphans(folder: Path) -> None:
         with suppress(sqlite3.Error, OSError):
             # With `mode`, a file that another process has just deleted is not made again.
             with closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", timeout=0, uri=True)) as other:
-                root = _root_in(other)
-            if root and not os.path.isdir(root):
+                roots = other.execute("SELECT root FROM project").fetchone()
+            if roots and not os.path.isdir(roots[0]):
                 discard(file)
 
 
-def _root_in(database: sqlite3.Connection) -> bytes | None:
-    row = database.execute("SELECT root FROM project").fetchone()
-    return row[0] if row else None
-
-
 class Index:
-    """For one thread at a time. Other processes may use the same file."""
+    """One thread at a time may use it. Other processes may use the same file."""
 
     def __init__(self, database: sqlite3.Connection, files: Files, emit: Emit) -> None:
         self.database = database
@@ -98,8 +93,8 @@ class Index:
         self._emit = emit
 
     def record_root(self, root: Path) -> None:
-        """For `discard_orphans`, since the file's name is only a digest."""
-        if _root_in(self.database) is None:
+        """`discard_orphans` needs it, since the file's name is only a digest."""
+        if not self.database.execute("SELECT root FROM project").fetchone():
             with self.database:
                 self.database.execute("INSERT OR IGNORE INTO project VALUES (?)", (bytes(root),))
 
@@ -170,8 +165,7 @@ def _check(stop: threading.Event) -> None:
         raise ToolError("The search server is closing.")
 
 
-@dataclass(frozen=True)
-class Matches:
+class Matches(NamedTuple):
     scores: dict[int, float]  # by passage, where the best has 1
     coverage: float  # the largest share of the query that one passage has. Rare words count more.
 

@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 MAX_LINES = 60
 MAX_CHARACTERS = 3000
@@ -44,8 +44,7 @@ _JOINT = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Passage:
+class Passage(NamedTuple):
     path: str
     first: int  # lines count from 1, and `last` is included
     last: int
@@ -53,8 +52,7 @@ class Passage:
     text: str
 
 
-@dataclass(frozen=True)
-class _Start:
+class _Start(NamedTuple):
     """Where a definition or a section begins."""
 
     line: int

@@ -69,7 +69,7 @@ class Engine:
         self._lock = threading.Lock()
         self._stop = threading.Event()
 
-    def file(self, hidden: Sequence[str] = ()) -> Path:
+    def _file(self, hidden: Sequence[str]) -> Path:
         """Each set of rules has its own index, so a denied file cannot even sway a score."""
         key = json.dumps([FORMAT, str(self.root), sorted(hidden)])
         return self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.sqlite"
@@ -84,7 +84,7 @@ class Engine:
                 if getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE):
                     raise
                 self._emit(Notice("The search index was damaged, and is being rebuilt."))
-                discard(self.file(hidden))
+                discard(self._file(hidden))
                 return self._search(query, top, limit, hidden)
 
     def _search(self, query: str, top: str, limit: int, hidden: Sequence[str]) -> list[Passage]:
@@ -92,11 +92,9 @@ class Engine:
             index = self._current_index(hidden)
             among = index.ids_under(top)
             matches = match_words(index.database, query, among)
-            near = (
-                self.embeddings.similarities(query, among, matches.scores)
-                if self.embeddings
-                else {}
-            )
+            near = {}
+            if self.embeddings:
+                near = self.embeddings.similarities(query, among, matches.scores)
             found = {number: index.passage(number) for number in {*near, *matches.scores}}
         except BaseException:
             self._close_index()
@@ -110,7 +108,7 @@ class Engine:
     def _current_index(self, hidden: Sequence[str]) -> Index:
         if self._stop.is_set():
             raise ToolError("The search server is closed.")
-        file = self.file(hidden)
+        file = self._file(hidden)
         if hidden != self._hidden or not file.exists():
             self._close_index()
         if self._index is None:
@@ -151,8 +149,15 @@ def report_on_stderr(event: Event) -> None:
 class SearchServer:
     """It does no work until the first query, which brings the rules on what is hidden."""
 
-    def __init__(self, cwd: Path, environ: Mapping[str, str], emit: Emit) -> None:
-        self.emit = emit
+    def __init__(
+        self, cwd: Path, environ: Mapping[str, str], confined: bool, emit: Emit = report_on_stderr
+    ) -> None:
+        if confined:
+            raise SetupError(
+                "A confined agent cannot use search: its index would be a copy of the project that "
+                "other users' commands could read. Leave search out; Grep and Glob still work."
+            )
+        self._emit = emit
         self._loop: asyncio.AbstractEventLoop | None = None
         self._engine = Engine(cwd, environ, self._emit_from_thread)
 
@@ -196,7 +201,7 @@ class SearchServer:
     def _emit_from_thread(self, event: Event) -> None:
         if self._loop:
             with suppress(RuntimeError):  # a download can outlast the loop
-                self._loop.call_soon_threadsafe(self.emit, event)
+                self._loop.call_soon_threadsafe(self._emit, event)
 
     async def list_resources(self) -> list[str]:
         return []
@@ -211,14 +216,3 @@ class SearchServer:
 def _shown(passage: Passage) -> str:
     text = clip(passage.text, MAX_CHARACTERS + MAX_LINES)  # only a single line can be longer
     return f"{printable(passage.path)}:{passage.first}-{passage.last}\n{text}\n"
-
-
-def make_server(
-    cwd: Path, environ: Mapping[str, str], confined: bool, emit: Emit = report_on_stderr
-) -> SearchServer:
-    if confined:
-        raise SetupError(
-            "A confined agent cannot use search: its index would be a copy of the project that "
-            "other users' commands could read. Leave search out; Grep and Glob still work."
-        )
-    return SearchServer(cwd, environ, emit)
