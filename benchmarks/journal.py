@@ -17,9 +17,8 @@ from minikit.common.boundary import UNBOUNDED
 from minikit.workspace.sandbox.confinement import Confinement
 from minikit.workspace.shell.shell import Shell
 from minikit.workspace.undo.journal import Journal
-from minikit.workspace.undo.recorder import Recorder
-from minikit.workspace.undo.snapshot import Snapshotter
 from minikit.workspace.undo.store import Store
+from minikit.workspace.undo.summary import sum_up
 
 REMOVED = 25_000
 PACKAGES, FILES_IN_EACH = 200, 25
@@ -70,7 +69,7 @@ async def once(top, command, prepare, has_journal):
     result = await shell.run(command, 600, confinement=Confinement((project,)))
     journal.settle()
     ended = time.perf_counter()
-    Recorder(journal, Snapshotter(project, os.environ, store)).sum_up()
+    sum_up(journal.look_at_open_changes(), store, project, os.environ)
     summed = time.perf_counter()
     await shell.close()
     shutil.rmtree(top)

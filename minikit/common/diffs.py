@@ -11,7 +11,7 @@ MAX_CHARS = 100_000
 
 def between(before: str, after: str) -> str:
     """The hunks that turn one text into the other, cut at MAX_CHARS. Lines end in LF."""
-    old, new = _lines(before), _lines(after)
+    old, new = lines_of(before), lines_of(after)
     # Most edits touch a few lines of a long file, so only those are compared.
     head = _common_start(old, new)
     tail = _common_start(old[head:][::-1], new[head:][::-1])
@@ -22,14 +22,16 @@ def between(before: str, after: str) -> str:
     return f"{diff[:MAX_CHARS]}\n[The diff is cut here: {len(diff) - MAX_CHARS:,} more characters.]"
 
 
-def _lines(text: str) -> list[str]:
+def lines_of(text: str) -> list[str]:
     *lines, last = text.split("\n")
     return [*lines, f"{last}\n\\ No newline at end of file"] if last else lines
 
 
-def unified(before: list[str], after: list[str], skipped: int = 0) -> Iterator[str]:
+def unified(
+    before: list[str], after: list[str], skipped: int = 0, context: int = CONTEXT_LINES
+) -> Iterator[str]:
     """The lines of the hunks. A diff that is too slow to find is still right, but longer."""
-    for hunk in _BoundedMatcher(before, after).get_grouped_opcodes(CONTEXT_LINES):
+    for hunk in _BoundedMatcher(before, after).get_grouped_opcodes(context):
         first, last = hunk[0], hunk[-1]
         old = _span(skipped + first[1], skipped + last[2])
         new = _span(skipped + first[3], skipped + last[4])

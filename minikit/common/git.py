@@ -6,19 +6,17 @@ import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from minikit.common.paths import common_folder, git_folder, repository_root
 
 # Settings by which even `git status` or `git diff` runs a program, or reads more settings.
-RUNS_PROGRAMS = re.compile(
-    r"\[\s*(include|filter|gpg|pager)|\b(fsmonitor|external|textconv|command|pager|promisor"
-    r"|partialclone|showsignature)\s*=",
-    re.IGNORECASE,
-)
-
+RUNS_PROGRAMS = r"""(?ix) \[ \s* (include | filter | gpg | pager)
+  | \b (fsmonitor | external | textconv | command | pager | promisor | partialclone | showsignature)
+    \s* =
+"""
 MAX_SUBMODULE_DEPTH = 5
 TIMEOUT_SECONDS = 60
 INHERITED = ("HOME", "PATH", "XDG_CONFIG_HOME")  # enough to find the user's own ignore rules
@@ -59,8 +57,7 @@ def _absolute_places(environ: Mapping[str, str]) -> Iterator[str]:
     return filter(os.path.isabs, environ.get("PATH", os.defpath).split(os.pathsep))
 
 
-@dataclass(frozen=True)
-class Git:
+class Git(NamedTuple):
     """Runs git in one repository, which no variable or setting can point elsewhere.
 
     It is safe only for commands that read neither the working tree's files nor a submodule.
@@ -78,8 +75,14 @@ class Git:
         with suppress(OSError, ValueError):
             folder = git_folder(root)
             if (folder / "HEAD").exists() and (git := cls.of_folder(folder, environ)):
-                return replace(git, root=root)
+                return git._replace(root=root)
         return None
+
+    @classmethod
+    def around(cls, folder: Path, environ: Mapping[str, str]) -> Self | None:
+        """The repository that a folder is in, if any."""
+        root = repository_root(folder)
+        return cls.at(root, environ) if root else None
 
     @classmethod
     def of_folder(cls, folder: Path, environ: Mapping[str, str]) -> Self | None:
@@ -112,25 +115,36 @@ class Git:
             raise GitError(f"git {arguments[0]} failed: {reason}")
         return done.stdout
 
+    def text(
+        self, *arguments: str, feed: Iterable[str] = (), timeout: int = TIMEOUT_SECONDS
+    ) -> str:
+        """The output, which is empty if git fails. `feed` has the lines of the input."""
+        with suppress(GitError, ValueError):
+            lines = os.fsencode("".join(f"{line}\n" for line in feed))
+            return os.fsdecode(self.run(*arguments, feed=lines, timeout=timeout))
+        return ""
+
+    def names(self, *arguments: str) -> list[str]:
+        """The entries of the output of a command that is given -z."""
+        return os.fsdecode(self.run(*arguments)).split("\0")[:-1]
+
     def commit(self, name: str) -> str | None:
         """The hash of the commit that a name stands for, if it stands for one."""
-        with suppress(GitError, ValueError):
-            found = self.run("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-            return found.decode().strip()
-        return None
+        found = self.text("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+        return found.strip() or None
 
-    def submodule_stores(self) -> Iterator[Self]:
-        """The submodules' own git folders, which outlive their working trees."""
-        for folder, inner, files in os.walk(self.folder / "modules"):
-            if "HEAD" in files and "objects" in inner:
-                inner[:] = {"modules"}.intersection(inner)
-                yield replace(self, folder=Path(folder))
+    def with_index(self, index: str | Path) -> Self:
+        return self._replace(environ={**self.environ, "GIT_INDEX_FILE": str(index)})
 
-    def reflog_size(self) -> int:
-        """It grows whenever HEAD moves."""
-        with suppress(OSError):
-            return (self.folder / "logs" / "HEAD").stat().st_size
-        return 0
+
+def by_repository(paths: Iterable[str], environ: Mapping[str, str]) -> list[tuple[Git, list[str]]]:
+    """Groups files by their nearest repository, and leaves out those that are in none."""
+    root_of = cache(lambda folder: repository_root(Path(folder)))
+    groups: dict[Path, list[str]] = {}
+    for path in paths:
+        if root := root_of(os.path.dirname(path)):
+            groups.setdefault(root, []).append(path)
+    return [(git, group) for root, group in groups.items() if (git := Git.at(root, environ))]
 
 
 def config_names_programs(cwd: Path) -> bool:
@@ -149,7 +163,7 @@ def _names_programs(root: Path, depth: int) -> bool:
     common = common_folder(own)
     files = [common / "config", *own.glob("config.worktree")]
     config = "\n".join(path.read_text(errors="replace") for path in files)
-    if depth == 0 or RUNS_PROGRAMS.search(config):
+    if depth == 0 or re.search(RUNS_PROGRAMS, config):
         return True
     if any((common / name).resolve() != root for name in _values("worktree", config)):
         return True  # it would show files from elsewhere

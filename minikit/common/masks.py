@@ -27,7 +27,7 @@ _LAST_WORD = r"(?m)(?<![\w+/.-])(?=[\w+/.-]{10})(?:[\w+/-]|\.(?!\.))++(?=\.\.\.|
 
 
 class MaskError(Exception):
-    """Its argument is a mask whose secret cannot be put back."""
+    """A mask's secret cannot be put back."""
 
 
 class Masks:

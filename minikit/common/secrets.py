@@ -163,24 +163,19 @@ def _span_to_remove(assignment: re.Match[str]) -> tuple[int, int]:
     return start, start + len(assignment["value"].rstrip(",;]}\\"))
 
 
-class Secrets:
-    """For messages to a person. A conversation has `Masks`, which tell one secret from another."""
-
-    def __init__(self, values: Iterable[str], shortest: int = SHORTEST_KEY) -> None:
-        keys = [key for key in map(str.strip, values) if len(key) >= shortest]
-        spellings = {text for key in keys for text in (key, json.dumps(key)[1:-1])}
-        self._spellings = sorted(spellings, key=len, reverse=True)  # one key may hold another
-
-    def hide(self, text: str, marker: str = "***") -> str:
-        for spelling in self._spellings:
-            text = text.replace(spelling, marker)
-        return text
+def hide_values(text: str, secrets: Iterable[str], shortest: int = SHORTEST_KEY) -> str:
+    """Puts stars in each secret's place. A conversation has `Masks`, which tell secrets apart."""
+    keys = [key for key in map(str.strip, secrets) if len(key) >= shortest]
+    spellings = {spelling for key in keys for spelling in (key, json.dumps(key)[1:-1])}
+    for spelling in sorted(spellings, key=len, reverse=True):  # one key may hold another
+        text = text.replace(spelling, "***")
+    return text
 
 
 def safe_message(message: str, secrets: Iterable[str] = ()) -> str:
     """An error's text without these secrets, nor any other credential that it plainly quotes."""
-    known = Secrets([*secrets, *re.findall(_CREDENTIAL, message)], SHORTEST_IN_A_MESSAGE)
-    return known.hide(message)
+    quoted = re.findall(_CREDENTIAL, message)
+    return hide_values(message, [*secrets, *quoted], SHORTEST_IN_A_MESSAGE)
 
 
 def without_url_details(message: str) -> str:

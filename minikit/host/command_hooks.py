@@ -15,7 +15,7 @@ from minikit.config.project import CommandHook
 from minikit.config.schema import AnyText, Fault, PositiveAmount, checked
 from minikit.mcp.handles import EVENTS
 from minikit.workspace.workspace import Workspace
-from typedefs import Emit, Json, Notice, SetupError, Tool, ToolCall, ToolResult, as_object
+from typedefs import Emit, Json, Notice, SetupError, Tool, ToolResult, as_object
 
 DEFAULT_SECONDS = {"UserPromptSubmit": 30.0, "SessionEnd": 1.5}
 USUAL_SECONDS = 600.0
@@ -115,8 +115,8 @@ class CommandHooks:
             return False
         if not hook.condition or "tool_name" not in fields:
             return True
-        call, permissions = ToolCall("", subject or "", fields["tool_input"]), self._permissions
-        action = permissions.describe(call, (call.name,) * 2)
+        permissions = self._permissions
+        action = permissions.describe((subject or "",) * 2, fields["tool_input"])
         with suppress(SetupError):  # a guard whose filter cannot be read sees every call
             rules = permissions.rules([str(hook.condition)], restricts=True)
             return any(rule.touches(action) or rule.might_touch(action) for rule in rules)

@@ -15,7 +15,6 @@ from minikit.host.transcript.pending import Waiting
 from minikit.host.transcript.writer import Transcript
 from minikit.models.model import Model
 from minikit.prompts import prompt
-from minikit.workspace.permissions import briefing
 from minikit.workspace.workspace import Toolset, Undone
 from typedefs import (
     Block,
@@ -133,7 +132,7 @@ class Conversation:
         route = self.parts.offer(toolset).routes.get("Bash")
         if route is None or not route.tool.callbacks or self._workspace.gate.hides(route):
             return []
-        return briefing.sandbox_note(self._permissions, messages)
+        return self._permissions.sandbox_note(messages)
 
     async def wrapped(
         self,

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from minikit import __version__
 from minikit.common.figures import counted
 from minikit.common.paths import config_folder
-from minikit.common.secrets import Secrets, safe_message, secrets_in_variables
+from minikit.common.secrets import hide_values, safe_message, secrets_in_variables
 from minikit.host.command_hooks import CommandHooks
 from minikit.host.options import Options
 from minikit.host.parts import Parts
@@ -63,7 +63,7 @@ async def examine(assemble: Callable[[Options], Parts], options: Options) -> str
     lines = [f"mini-agent {__version__} in {parts.settings.cwd}"]
     for title, rows in sections.items():
         lines += ["", title, *(f"  {row}" for row in dict.fromkeys(rows or ["Nothing."]))]
-    return Secrets(secrets).hide("\n".join(lines), "***")
+    return hide_values("\n".join(lines), secrets)
 
 
 def _model(model: Model) -> Iterator[str]:

@@ -20,7 +20,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
 from minikit.common.processes import end_sessions, own_path_launcher
-from minikit.common.secrets import Secrets
+from minikit.common.secrets import hide_values
 from minikit.common.text import without_surrogates
 from minikit.config.servers import ServerSpec
 from minikit.config.settings import Settings
@@ -194,7 +194,7 @@ class HttpTransport:
         async for item in reader:
             if self._credentials and self._credentials.secrets and isinstance(item, SessionMessage):
                 text = json.dumps(item.message.model_dump(by_alias=True, exclude_unset=True))
-                hidden = Secrets(self._credentials.secrets).hide(text)
+                hidden = hide_values(text, self._credentials.secrets)
                 if hidden != text and (message := _parse(hidden.encode())):
                     item.message = message
             yield item

@@ -13,8 +13,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from minikit.common.git import GUARDS, Git, GitError, find_git
@@ -25,8 +24,8 @@ START = "refs/start"  # the tree of the copy as it was made
 # Bytes go in and out as they are, whatever the project's .gitattributes say.
 ATTRIBUTES = "* -text -filter -ident -working-tree-encoding !diff\n"
 NEVER_NEW = "__pycache__/\n**/.claude/settings.local.json*\n"
-NEVER_RUN = re.compile(r"\.git|\.claude|\.idea|\.[\w-]*cache|.*\.(log|md|txt)")
-NOT_WORK = re.compile(r"\.git|__pycache__|\.[\w-]*cache|\.hypothesis|\.coverage|.*\.pyc")
+NEVER_RUN = r"\.git|\.claude|\.idea|\.[\w-]*cache|.*\.(log|md|txt)"
+NOT_WORK = r"\.git|__pycache__|\.[\w-]*cache|\.hypothesis|\.coverage|.*\.pyc"
 MAX_NAMED = 10  # of the changed files in one ignored folder; with more, the folder is named
 MAX_TEXT_BYTES = 100_000
 PLAIN_NAMES = ("-c", "core.quotePath=false")
@@ -96,7 +95,7 @@ class Copy:
 
     def make(self, source: Path, leaving: Collection[Path]) -> None:
         copy_tree(source, self.files, leaving)
-        git, own = self._git, replace(self._git, folder=self.files / ".git")
+        git, own = self._git, self._git._replace(folder=self.files / ".git")
         git.run("init", "--quiet", "--template=")
         git.run("config", "--unset", "core.worktree")
         (git.folder / "info").mkdir()
@@ -105,7 +104,7 @@ class Copy:
 
         names = set(self._unignored(git))
         with suppress(GitError):  # a file that git tracks counts even if a pattern ignores it
-            names.update(_names(_with_index(git, own.folder / "index").run("ls-files", "-z")))
+            names.update(git.with_index(own.folder / "index").names("ls-files", "-z"))
         git.run("update-ref", START, self._tree_of(git, names))
         self._ignored_at_start.write_text(json.dumps(self._stamps_of_others(names)))
 
@@ -120,20 +119,21 @@ class Copy:
     def write_patch(self, target: Path, prefix: str) -> PatchChanges:
         """`prefix` leads from the top of the user's repository to their folder."""
         index = target.with_suffix(".index")  # its own, since a lost attempt may be at this too
-        git = _with_index(self._git, index)
+        git = self._git.with_index(index)
         try:
-            at_start = _names(git.run("ls-tree", "-r", "-z", "--name-only", START))
-            names = {*at_start, *self._unignored(git)}
+            names = {*git.names("ls-tree", "-r", "-z", "--name-only", START), *self._unignored(git)}
             tree = self._tree_of(git, names)
         finally:
             index.unlink(missing_ok=True)
-        compare = partial(git.run, *PLAIN_NAMES, "diff-tree", "-r", "--no-renames", START, tree)
-        patch = compare("--binary", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}")
+        compare = (*PLAIN_NAMES, "diff-tree", "-r", "--no-renames", START, tree)
+        patch = git.run(
+            *compare, "--binary", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}"
+        )
         with target.open("wb") as file:
             file.write(patch)
             file.flush()
             os.fsync(file.fileno())
-        fields = _names(compare("--name-status", "-z"))
+        fields = git.names(*compare, "--name-status", "-z")
         changed = list(zip(fields[::2], fields[1::2], strict=True))
         added, modified, deleted = (
             [name for letter, name in changed if letter in letters] for letters in ("A", "MT", "D")
@@ -156,12 +156,9 @@ class Copy:
     def _stamps_of_others(self, names: set[str]) -> dict[str, str]:
         """A file's stamp changes when it is written, and not when `copy_tree` copies it."""
         stamps = {}
-        for top, folders, files in os.walk(self.files):
-            folders[:] = [name for name in folders if not NOT_WORK.fullmatch(name)]
-            for path in (Path(top, name) for name in (*folders, *files)):
-                name = str(path.relative_to(self.files))
-                if name in names or NOT_WORK.fullmatch(path.name):
-                    continue
+        for path in _walk(self.files, NOT_WORK):
+            name = str(path.relative_to(self.files))
+            if name not in names and not re.fullmatch(NOT_WORK, path.name):
                 with suppress(OSError):
                     status = path.lstat()
                     if stat.S_ISLNK(status.st_mode):
@@ -172,10 +169,10 @@ class Copy:
 
     def _unignored(self, git: Git) -> Iterator[str]:
         """Git names a repository within, such as a submodule, and leaves its files to us."""
-        git = _with_index(git, git.folder / "no-index")
-        for name in _names(git.run("ls-files", "-z", "--others", "--exclude-standard")):
+        git = git.with_index(git.folder / "no-index")
+        for name in git.names("ls-files", "-z", "--others", "--exclude-standard"):
             if name.endswith("/"):
-                inner = self._unignored(replace(git, root=git.root / name))
+                inner = self._unignored(git._replace(root=git.root / name))
                 yield from (name + each for each in inner)
             else:
                 yield name
@@ -192,12 +189,11 @@ class Copy:
         )
 
 
-def _with_index(git: Git, index: Path) -> Git:
-    return replace(git, environ={**git.environ, "GIT_INDEX_FILE": str(index)})
-
-
-def _names(output: bytes) -> list[str]:
-    return [os.fsdecode(name) for name in output.split(b"\0") if name]
+def _walk(top: str | Path, skipped: str) -> Iterator[Path]:
+    """All that is under a folder, except for the folders whose names match `skipped`."""
+    for folder, inner, files in os.walk(top):
+        inner[:] = [name for name in inner if not re.fullmatch(skipped, name)]
+        yield from (Path(folder, name) for name in (*inner, *files))
 
 
 def _own_excludes(git_folder: Path) -> str:
@@ -206,7 +202,7 @@ def _own_excludes(git_folder: Path) -> str:
 
 
 def require_no_reference(alias: Alias) -> None:
-    """For where the copy must keep its own path."""
+    """A copy that must keep its own path would reach the original through any reference."""
     if name := next(_references(alias), None):
         lack = "user namespaces" if os.path.isdir(alias.original) else "a folder at that path"
         raise SetupError(
@@ -219,14 +215,12 @@ def require_no_reference(alias: Alias) -> None:
 def _references(alias: Alias) -> Iterator[str]:
     """Links and short texts that name the original, as an editable install does."""
     named = re.compile(re.escape(os.fsencode(alias.original)) + rb"(?![\w.-])")
-    for top, folders, files in os.walk(alias.copy):
-        folders[:] = [name for name in folders if not NEVER_RUN.fullmatch(name)]
-        for path in (Path(top, name) for name in (*folders, *files)):
-            with suppress(OSError):
-                text = b""
-                if path.is_symlink():
-                    text = bytes(path.readlink())
-                elif path.is_file() and path.stat().st_size < MAX_TEXT_BYTES:
-                    text = b"" if NEVER_RUN.fullmatch(path.name) else path.read_bytes()
-                if b"\0" not in text and named.search(text):
-                    yield str(path.relative_to(alias.copy))
+    for path in _walk(alias.copy, NEVER_RUN):
+        with suppress(OSError):
+            text = b""
+            if path.is_symlink():
+                text = bytes(path.readlink())
+            elif path.is_file() and path.stat().st_size < MAX_TEXT_BYTES:
+                text = b"" if re.fullmatch(NEVER_RUN, path.name) else path.read_bytes()
+            if b"\0" not in text and named.search(text):
+                yield str(path.relative_to(alias.copy))

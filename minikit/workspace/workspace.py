@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
 from pathlib import Path
 
 from minikit.common.boundary import UNBOUNDED, Boundary
+from minikit.common.masks import MaskError
 from minikit.common.processes import own_path_launcher
 from minikit.config.project import Project
 from minikit.config.settings import Settings
@@ -14,14 +14,12 @@ from minikit.config.trust import Trust
 from minikit.mcp.callbacks import BashCallback, JobCallback
 from minikit.mcp.handles import Route
 from minikit.workspace.network import Network
-from minikit.workspace.permissions.gate import Approver, Gate, Permit
+from minikit.workspace.permissions.gate import Approver, Gate, Permit, Proposal, Toolset
 from minikit.workspace.permissions.permissions import Permissions
-from minikit.workspace.permissions.proposal import Proposal, Toolset
 from minikit.workspace.sandbox.confinement import NO_FULL_SANDBOX
-from minikit.workspace.secrets.calls import UnmaskingRoute
 from minikit.workspace.secrets.known import KnownSecrets
 from minikit.workspace.shell.shell import Shell
-from minikit.workspace.undo.history import Undone
+from minikit.workspace.undo.records import Undone
 from minikit.workspace.undo.tracker import Checkpoint, Tracker
 from typedefs import (
     Ask,
@@ -70,8 +68,8 @@ class Workspace:
             alias=settings.alias,
             ask=self.approver.may_go_on,
         )
-        self.gate = Gate(self.permissions, self.shell, self.approver, boundary)
         self.secrets = KnownSecrets(self.project, self.permissions, self.shell.environ, boundary)
+        self.gate = Gate(self.permissions, self.shell, self.approver, self.secrets, boundary)
 
     # --- From start to close ---
 
@@ -133,11 +131,7 @@ class Workspace:
 
     async def authorize(self, proposal: Proposal, emit: Emit) -> Permit:
         """Apply the rules and the mode, and ask the user if they leave it open."""
-        await self.secrets.find()  # now, since the call may move or delete their files
-        route = UnmaskingRoute.of(proposal.route, self.secrets)
-        if refusal := await route.refusal(proposal.call.input):
-            return Permit(refusal)
-        return await self.gate.decide(replace(proposal, route=route), emit)
+        return await self.gate.decide(proposal, emit)
 
     def checkpoint(self, tool: Tool, permit: Permit) -> AbstractAsyncContextManager[Checkpoint]:
         """What is changed inside the block can be undone."""
@@ -145,7 +139,10 @@ class Workspace:
 
     async def call(self, route: Route, call: ToolCall, state: Json) -> ToolResult:
         """Call the tool, with each mask in its arguments turned back into the secret."""
-        return await UnmaskingRoute.of(route, self.secrets).call(call.input, state)
+        try:
+            return await route.call(await self.secrets.unmasked(route, call.input), state)
+        except MaskError as error:  # the file changed while the user was asked
+            return ToolResult.error(str(error))
 
     async def run(
         self, call: ToolCall, permit: Permit, bash: BashCallback, emit: Emit, keep: OnInterrupt

@@ -5,8 +5,7 @@ import json
 import pytest
 from sandboxing import machine_fixture, machines, turn  # noqa: F401
 
-from minikit.workspace.permissions.lines import pieces_of
-from minikit.workspace.permissions.script import parse
+from minikit.workspace.permissions.script import parse, pieces_of
 from scripted import Call
 from typedefs import Answer, Blocked, SetupError
 

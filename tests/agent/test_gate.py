@@ -10,7 +10,7 @@ from harness import Puppet, callback_tool, task
 from minikit.workspace.permissions.actions import describe_call
 from minikit.workspace.permissions.rules import Anchors, Rule
 from scripted import Call, Say
-from typedefs import Answer, ToolCall
+from typedefs import Answer
 
 YES, ALWAYS = Answer(True), Answer(True, always=True)
 
@@ -419,7 +419,8 @@ PIECES = [
 @pytest.mark.parametrize("count", [1500, pytest.param(20_000, marks=pytest.mark.slow)])
 def test_bash_never_runs_a_denied_command_that_the_gate_saw_no_sign_of(tmp_path, count):
     chance = random.Random(count)
-    rule = Rule.parse("Bash(touch:*)", Anchors(tmp_path, tmp_path, tmp_path), restricts=True)
+    anchors = Anchors(tmp_path, tmp_path, tmp_path)
+    rule = Rule("Bash(touch:*)", anchors, restricts=True)
 
     def noise(most):
         return "".join(chance.choices(PIECES, k=chance.randint(0, most)))
@@ -428,8 +429,7 @@ def test_bash_never_runs_a_denied_command_that_the_gate_saw_no_sign_of(tmp_path,
     for _ in range(count):
         core = chance.choice([";touch m", "\ntouch m", "$(touch m)", "`touch m`", " touch m"])
         command = f"echo {noise(4)}{core}{chance.choice(PIECES[:3])}{noise(2)}"
-        call = ToolCall("", "Bash", {"command": command})
-        action = describe_call(call, ("Bash", "Bash"), tmp_path, tmp_path)
+        action = describe_call(("Bash", "Bash"), {"command": command}, anchors)
         if not rule.touches(action) and not rule.might_touch(action):
             passed += 1
             bash = ["bash", "-c", command]

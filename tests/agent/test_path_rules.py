@@ -94,7 +94,7 @@ def test_braces_hold_in_the_sandboxs_settings(cli, sandbox, keys, tmp_path):
 )
 def test_kinds_of_braces(project, pattern, matched, passed):
     anchors = Anchors(project, project.with_name("home"), project)
-    rule = Rule.parse(f"Read({pattern})", anchors, restricts=True)
+    rule = Rule(f"Read({pattern})", anchors, restricts=True)
     assert [name for name in matched + passed if rule.matches_path(project / name)] == matched
 
 
@@ -124,7 +124,7 @@ GLOBS = st.sampled_from(["a", "b", "**", "*", "a*", "*.b", "?", "[!a]", "[ab]b",
 def test_every_matcher_reads_a_glob_as_wcmatch_does(project, globs, names):
     pattern, path = "/".join(globs), project.joinpath(*names)
     anchors = Anchors(project, project, project)
-    rule = Rule.parse(f"Read(./{pattern})", anchors, restricts=False)
+    rule = Rule(f"Read(./{pattern})", anchors, restricts=False)
     flags = glob.GLOBSTAR | glob.DOTGLOB
     expected = glob.globmatch("/".join(names), [pattern, f"{pattern}/**"], flags=flags)
     assert rule.matches_path(path) == expected
@@ -144,7 +144,7 @@ def test_a_server_takes_any_regular_expression(expression):
 @pytest.mark.parametrize("pattern", ["~/a/b/token", "~/**/token", "~/*/b/*ok*", "~/{a,c}/b/t*"])
 def test_the_sandbox_finds_what_is_denied_outside_the_project(cli, project, home, pattern):
     token = cli.write("~/a/b/token", "")
-    rule = Rule.parse(f"Read({pattern})", Anchors(project, home, project), restricts=True)
+    rule = Rule(f"Read({pattern})", Anchors(project, home, project), restricts=True)
     assert Matcher(rule.path_regexes).find([str(project)]) == {str(token)}
 
 
@@ -176,7 +176,7 @@ def test_searches_compile_only_the_rules_that_could_match(project, home, work):
     for name in ("part3/a.js", "part4/a.js", "a.kind1", "a.kind2", "my-key5x.txt"):
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).touch()
-    rules = [Rule.parse(text, Anchors(project, home, project), restricts=True) for text in MANY]
+    rules = [Rule(text, Anchors(project, home, project), restricts=True) for text in MANY]
     expressions = [each for rule in rules for each in rule.path_regexes]
     denied = {f"{project}/{name}" for name in ("part3/a.js", "a.kind1", "my-key5x.txt")}
     assert Matcher(expressions).find([str(project)]) == denied

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from harness import ROOT
 from minikit.host.transcript.writer import Transcript
-from minikit.workspace.undo.history import Turn
+from minikit.workspace.undo.records import Turn
 from typedefs import Message, Prompted, SetupError, ToolResult, Usage, text_block, text_of
 
 

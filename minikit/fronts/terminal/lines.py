@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple, TextIO
 
 from minikit.common.paths import state_folder
-from minikit.common.secrets import SHORTEST_IN_A_MESSAGE, Secrets
+from minikit.common.secrets import SHORTEST_IN_A_MESSAGE, hide_values
 from minikit.common.tasks import in_daemon_thread
 from minikit.config.settings import Settings
 from minikit.fronts.wording import write_to
@@ -26,7 +26,7 @@ class History:
 
     def __init__(self, settings: Settings) -> None:
         self._path = state_folder(os.environ) / "history.jsonl"
-        self._secrets = Secrets(settings.secrets_in(settings.environ), SHORTEST_IN_A_MESSAGE)
+        self._secrets = settings.secrets_in(settings.environ)
         self._latest = ""
 
     def load(self) -> list[str]:
@@ -46,7 +46,8 @@ class History:
         if not text.strip() or text == self._latest:
             return False
         self._latest = text
-        if len(text) <= MAX_CHARACTERS and self._secrets.hide(text) == text:
+        has_secret = hide_values(text, self._secrets, SHORTEST_IN_A_MESSAGE) != text
+        if len(text) <= MAX_CHARACTERS and not has_secret:
             with suppress(OSError):
                 self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)

@@ -26,7 +26,7 @@ from minikit.host.transcript.messages import (
     typed_text,
 )
 from minikit.host.transcript.writer import is_uuid
-from minikit.workspace.undo.history import Turn
+from minikit.workspace.undo.records import Turn
 from typedefs import (
     Block,
     CommandStarted,

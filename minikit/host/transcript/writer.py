@@ -38,7 +38,7 @@ from typedefs import (
 )
 
 if TYPE_CHECKING:
-    from minikit.workspace.undo.history import Turn
+    from minikit.workspace.undo.records import Turn
 
 FORMAT = 1
 QUOTING_FIELDS = ("diff", "typed", "addToRequest", "stoppedReply", "userCommand")

@@ -5,42 +5,73 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import cached_property
+from itertools import islice, takewhile
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from minikit.common.paths import Alias
+from minikit.common.patterns import Pattern
 from minikit.common.text import in_locale
-from minikit.mcp.servers import Route
 from minikit.workspace.permissions import programs
+from minikit.workspace.permissions.rules import EDIT_TOOLS, READ_TOOLS, Anchors
 from minikit.workspace.permissions.script import Command, Script, Word, parse
-from typedefs import Tool, ToolCall, ToolKind
+from typedefs import Json, Tool
 
-# The tools whose rules take a pattern in Claude Code's syntax, and the argument that it matches.
-RULE_TOOLS: dict[str, tuple[ToolKind, str]] = {
-    "Read": ("read", "file_path"),
-    "Glob": ("read", "path"),
-    "Grep": ("read", "path"),
-    "LS": ("read", "path"),
-    "Edit": ("edit", "file_path"),
-    "MultiEdit": ("edit", "file_path"),
-    "Write": ("edit", "file_path"),
+# These tools' rules take a pattern. Each has its kind, and the argument that the pattern matches.
+RULE_TOOLS = {
+    **{name: ("read", "file_path" if name == "Read" else "path") for name in READ_TOOLS},
+    **dict.fromkeys(EDIT_TOOLS, ("edit", "file_path")),
     "Bash": ("execute", "command"),
     "WebFetch": ("fetch", "url"),
     "WebSearch": ("fetch", ""),
     "Task": ("other", "subagent_type"),
     "Skill": ("other", "skill"),
 }
-READ_TOOLS = tuple(name for name, (kind, _) in RULE_TOOLS.items() if kind == "read")
-EDIT_TOOLS = tuple(name for name, (kind, _) in RULE_TOOLS.items() if kind == "edit")
 MAX_GLOB_MATCHES = 2000
 MAX_FOLDERS = 8
+MAX_WALKED = 200_000
 
 
-@dataclass
+class Paths:
+    """Some paths, each in all its spellings, and the files under some folders."""
+
+    def __init__(self, paths: Iterable[Path] = (), folders: Iterable[Path] = ()) -> None:
+        self._all = {
+            spell(path) for path in paths for spell in (os.path.realpath, os.path.normpath)
+        }
+        self.is_partial = False  # whether there were too many files to look through
+        walks = (step for folder in set(map(os.path.realpath, folders)) for step in os.walk(folder))
+        for count, (top, _, names) in enumerate(walks):
+            self._all.update(f"{top}/{name}" for name in names)
+            if count + len(self._all) > MAX_WALKED:
+                self.is_partial = True
+                break
+        # One search of this text rules out most patterns.
+        self._names = "/".join({name for path in self._all for name in path.split("/")}).casefold()
+
+    def has_match(self, pattern: Pattern) -> bool:
+        if not self._all or not all(word.casefold() in self._names for word in pattern.words):
+            return False
+        alike = filter(pattern.in_any_case.fullmatch, self._all)
+        return any(pattern.compiled.fullmatch(path) or _ignores_case(Path(path)) for path in alike)
+
+
+def _ignores_case(path: Path) -> bool:
+    """Whether the disk does, going by the nearest name that exists and has letters."""
+    for place in (path, *path.parents):
+        if place.name != place.name.swapcase() and place.exists():
+            other = place.with_name(place.name.swapcase())
+            return other.exists() and other.samefile(place)
+    return False
+
+
+@dataclass(eq=False, repr=False)
 class Action:
-    tool: str  # its name among the built-in tools, if it is one
-    names: tuple[str, ...]  # all that a rule may call it
+    """Each cached property is worked out when a rule first asks, and then serves all rules."""
+
+    names: tuple[str, ...]  # all that a rule may call the tool, as `names_of` gives them
+    alias: Alias  # the paths are those in the copy
     subject: str = ""  # a host, a sub-agent's type or a skill
     reads: list[Path] = field(default_factory=list)  # absolute, with links not yet resolved
     writes: list[Path] = field(default_factory=list)
@@ -51,53 +82,99 @@ class Action:
     searches: list[Path] = field(default_factory=list)  # folders whose files it would show
     reads_unknown: bool = False  # it shows a file whose name cannot be known beforehand
     writes_unknown: bool = False
-    alias: Alias = field(default_factory=Alias)  # its paths are those in the copy
 
+    @property
+    def commands(self) -> list[Command]:
+        return self.script.commands if self.script else []
 
-def names_of(route: Route) -> tuple[str, ...]:
-    """The name that says what kind of tool it is, the one that the model sees, and any more."""
-    if route.handle.spec.transport == "builtin":
-        return (route.name_on_server, route.tool.name)
-    full = re.sub(r"[^\w-]", "_", f"mcp__{route.handle.name}__{route.name_on_server}")
-    return (route.tool.name, route.tool.name, full)
+    @cached_property
+    def all_read(self) -> Paths:
+        return Paths(self.reads)
+
+    @cached_property
+    def all_changed(self) -> Paths:
+        return Paths(self.writes, [path for path in self.removes if not path.is_symlink()])
+
+    @cached_property
+    def all_searched(self) -> Paths:
+        return Paths(folders=self.searches)
+
+    @cached_property
+    def command_lines(self) -> list[str]:
+        """Every text that a rule against a command should be tried on."""
+        readings = (words for command in self.commands for words in programs.readings(command))
+        lines = [" ".join(word.text for word in words) for words in readings]
+        whole = [self.script.source.strip()] if self.script else []
+        return [*lines, *whole, *(command.spelling for command in self.commands)]
+
+    @cached_property
+    def known_beginnings(self) -> tuple[str, ...]:
+        """How each command begins that has an unknown word later. A space follows each word."""
+        beginnings = []
+        for words in (words for command in self.commands for words in programs.readings(command)):
+            known = list(takewhile(lambda word: word.known and not word.pattern, words))
+            if 0 < len(known) < len(words):
+                beginnings.append("".join(f"{word.text} " for word in known))
+        return tuple(beginnings)
+
+    def paths(self, names: Iterable[str]) -> list[Path]:
+        """Each name is tried in each folder, since a `cd` may or may not come before it."""
+        return [folder / name for name in names if "\0" not in name for folder in self.folders]
+
+    def expand(self, words: Iterable[Word]) -> list[str]:
+        """What bash would make of their globs and braces, in any of the folders."""
+        return [text for word in words for text in self._expand(word)]
+
+    def _expand(self, word: Word) -> list[str]:
+        texts = []
+        for pattern in map(in_locale, (word.pattern,) if word.pattern else word.guesses):
+            pattern = self.alias.in_copy(pattern)
+            found = (name for f in self.folders for name in glob.iglob(pattern, root_dir=f))
+            matches = list(islice(found, MAX_GLOB_MATCHES))
+            if len(matches) == MAX_GLOB_MATCHES and self.script:
+                self.script.is_opaque = True
+            texts += matches or [pattern]
+        return texts or [self.alias.in_copy(in_locale(word.text))]
+
+    def plain_words(self, command: Command) -> list[str]:
+        """The program and its arguments. It is empty if they cannot be known without running it."""
+        command = programs.core(command)
+        is_known = not command.assignments and all(word.known for word in command.words)
+        return self.expand(command.words) if is_known else []
 
 
 def describe_call(
-    call: ToolCall,
-    names: tuple[str, ...],
-    cwd: Path,
-    home: Path,
-    tool: Tool | None = None,
-    alias: Alias | None = None,
+    names: tuple[str, ...], arguments: Json, anchors: Anchors, tool: Tool | None = None
 ) -> Action:
-    """By the name that rules know it by. What `tool` says of itself only adds to that."""
-    action = Action(names[0], names, alias=alias or Alias())
-    by_name = RULE_TOOLS.get(action.tool)
+    """The tool's first name decides. What `tool` says of itself only adds to that."""
+    action = Action(names, anchors.alias)
+    by_name = RULE_TOOLS.get(names[0])
     declared = (tool.kind, tool.subject) if tool and tool.subject else None
     if by_name and declared and declared[0] != by_name[0]:
         declared = None  # or a rule about another kind of tool could allow it
     for kind, argument in dict.fromkeys(filter(None, (by_name, declared))):
-        value = str(call.input.get(argument) or "")
+        value = str(arguments.get(argument) or "")
         if kind == "read":
-            action.reads.append(_path(value, cwd, home))
+            action.reads.append(_path(value, anchors))
         elif kind == "edit":
-            action.writes.append(_path(value, cwd, home))
+            action.writes.append(_path(value, anchors))
         elif kind == "fetch":
             action.subject, action.fetches = action.subject or _host(value), True
-        elif kind == "execute" and action.tool == "Bash" and not action.script:
-            _describe_script(action, parse(value, str(home)), cwd)
+        elif kind == "execute" and names[0] == "Bash" and not action.script:
+            _describe_script(action, parse(value, str(anchors.home)), anchors.cwd)
         elif (kind, argument) == by_name:
             action.subject = (value or "general-purpose").strip("/ \n\t")
     return action
 
 
-def _path(name: str, cwd: Path, home: Path) -> Path:
+def _path(name: str, anchors: Anchors) -> Path:
     name = name.replace("\0", "") or "."
-    return Path(f"{home}{name[1:]}") if name.partition("/")[0] == "~" else cwd / name
+    is_in_home = name.partition("/")[0] == "~"
+    return Path(f"{anchors.home}{name[1:]}") if is_in_home else anchors.cwd / name
 
 
 def _host(url: str) -> str:
-    """Empty if parsers could disagree about it."""
+    """It is empty if parsers could disagree about it."""
     try:
         parts = urlsplit(url if "://" in url else f"https://{url}")
     except ValueError:
@@ -110,62 +187,34 @@ def _describe_script(action: Action, script: Script, cwd: Path) -> None:
     action.script, action.folders = script, [cwd]
     for command in script.commands:
         if command.words and command.words[0].text in ("cd", "pushd"):
-            targets = expand(command.words[-1], action)
-            action.folders += [Path(os.path.normpath(path)) for path in _paths(targets, action)]
+            targets = action.paths(action.expand(command.words[-1:]))
+            action.folders += [Path(os.path.normpath(path)) for path in targets]
             script.is_opaque |= len(action.folders) > MAX_FOLDERS
             del action.folders[MAX_FOLDERS:]
     for command in script.commands:
-        is_fed = bool(command.words) and programs.feeds_paths(
-            [os.path.basename(word.text) for word in command.words]
-        )
         for reading in dict.fromkeys(programs.readings(command)):
-            _describe_command(action, reading, is_fed)
-    for redirections, paths in ((script.reads, action.reads), (script.writes, action.writes)):
-        paths += _paths([text for word in redirections for text in expand(word, action)], action)
-    action.reads_unknown |= any(map(_is_beyond_guessing, script.reads))
-    action.writes_unknown |= any(map(_is_beyond_guessing, script.writes))
+            _describe_command(action, reading, programs.feeds_paths(command))
+    action.reads += action.paths(action.expand(script.reads))
+    action.writes += action.paths(action.expand(script.writes))
+    action.reads_unknown |= _is_beyond_guessing(script.reads)
+    action.writes_unknown |= _is_beyond_guessing(script.writes)
 
 
 def _describe_command(action: Action, reading: tuple[Word, ...], is_fed: bool) -> None:
-    words = [text for word in reading for text in expand(word, action)]
-    named = list(filter(os.path.lexists, _paths(programs.possible_paths(words), action)))
-    changed = _paths(programs.changed_paths(words), action)
-    if not programs.SHOWS_NO_CONTENT.match(" ".join(words[:2])):
+    words = action.expand(reading)
+    named = list(filter(os.path.lexists, action.paths(programs.possible_paths(words))))
+    changed = action.paths(programs.changed_paths(words))
+    if not re.match(programs.SHOWS_NO_CONTENT, " ".join(words[:2])):
         action.reads += named
     if programs.searches_folders(words):
-        searched = list(filter(os.path.lexists, _paths(programs.searched_paths(words), action)))
+        searched = list(filter(os.path.lexists, action.paths(programs.searched_paths(words))))
         action.searches += filter(os.path.isdir, named + (searched or action.folders))
     action.writes += changed
     action.removes += changed if words[0] == "rm" else changed[2:] if words[0] == "mv" else []
-    is_unknown = is_fed or any(map(_is_beyond_guessing, reading[1:]))
+    is_unknown = is_fed or _is_beyond_guessing(reading[1:])
     action.reads_unknown |= is_unknown and words[0] in programs.SHOWS_CONTENT
     action.writes_unknown |= is_unknown and programs.changes_files(words)
 
 
-def _paths(names: Iterable[str], action: Action) -> list[Path]:
-    return [folder / name for name in names if "\0" not in name for folder in action.folders]
-
-
-def _is_beyond_guessing(word: Word) -> bool:
-    return not word.known and not word.guesses
-
-
-def expand(word: Word, action: Action) -> list[str]:
-    """What bash would make of a glob or of braces, in any of the folders."""
-    texts = []
-    for pattern in map(in_locale, (word.pattern,) if word.pattern else word.guesses):
-        pattern = action.alias.in_copy(pattern)
-        found = (name for f in action.folders for name in glob.iglob(pattern, root_dir=f))
-        matches = list(islice(found, MAX_GLOB_MATCHES))
-        if len(matches) == MAX_GLOB_MATCHES and action.script:
-            action.script.is_opaque = True
-        texts += matches or [pattern]
-    return texts or [action.alias.in_copy(in_locale(word.text))]
-
-
-def plain_words(command: Command, action: Action) -> list[str] | None:
-    """The program and its arguments, if they can be known without running anything."""
-    command = programs.core(command)
-    if command.assignments or not command.words or not all(w.known for w in command.words):
-        return None
-    return [text for word in command.words for text in expand(word, action)]
+def _is_beyond_guessing(words: Iterable[Word]) -> bool:
+    return any(not word.known and not word.guesses for word in words)

@@ -1,33 +1,81 @@
 """The one place that decides whether a call may run, for every agent, and that asks the user."""
 
 import asyncio
+import json
 import os
-import shlex
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from minikit.common.boundary import Boundary
+from minikit.common.masks import MaskError
 from minikit.common.paths import is_within
-from minikit.mcp.servers import Route
+from minikit.mcp.callbacks import AgentCallback
+from minikit.mcp.handles import Route
 from minikit.prompts import prompt
-from minikit.workspace.permissions.actions import names_of
 from minikit.workspace.permissions.permissions import Permissions
-from minikit.workspace.permissions.placement import OUTSIDE_SANDBOX
-from minikit.workspace.permissions.policy import OUTSIDE, Policy, Ruling
-from minikit.workspace.permissions.proposal import Proposal
+from minikit.workspace.permissions.rules import Rule, names_of
 from minikit.workspace.sandbox.confinement import Part
+from minikit.workspace.secrets.known import KnownSecrets
 from minikit.workspace.shell.shell import Shell
-from typedefs import Answer, Ask, Blocked, Emit, Question, ToolCall
+from typedefs import Answer, Ask, Blocked, Emit, Json, Question, ToolCall
 
 if TYPE_CHECKING:
+    from minikit.workspace.permissions.policy import Ruling
     from minikit.workspace.sandbox.view import View
 
 LOCAL = ("builtin", "stdio")  # the servers that share our files
+# These end the whole run, or change its mode.
+MAIN_AGENTS_TOOLS = ("Finish", "StructuredOutput", "ExitPlanMode")
 
 
-@dataclass(frozen=True)
-class Permit:
+class Toolset(NamedTuple):
+    """The tools of a sub-agent. It never has more than the agent that started it."""
+
+    only: Sequence[Rule] | None = None
+    never: Sequence[Rule] = ()
+    parent: "Toolset | None" = None
+
+    def narrowed(self, callback: AgentCallback, permissions: Permissions) -> "Toolset":
+        only = None if callback.tools is None else permissions.readable_rules(callback.tools)
+        never = permissions.rules([*callback.disallowed_tools, *MAIN_AGENTS_TOOLS], restricts=True)
+        return Toolset(only, never, self)
+
+    def offers(self, route: Route) -> bool:
+        if self.parent is None:
+            return True
+        names = names_of(route)
+        given = self.only is None or any(rule.gives(names) for rule in self.only)
+        taken = any(rule.pattern is None and rule.gives(names) for rule in self.never)
+        return given and not taken and self.parent.offers(route)
+
+
+class Proposal(NamedTuple):
+    """A call that an agent wants to make."""
+
+    call: ToolCall
+    route: Route
+    hooks_decision: Literal["allow", "ask", "deny"] | None
+    hooks_reason: str
+    toolset: Toolset
+    state: Json  # the servers' memory of that agent's conversation
+
+    @property
+    def is_command(self) -> bool:
+        return names_of(self.route)[0] == "Bash"
+
+    @property
+    def subject(self) -> str:
+        return str(self.call.input.get(self.route.tool.subject) or "")
+
+    @property
+    def leaves_sandbox(self) -> bool:
+        return str(self.call.input.get("dangerouslyDisableSandbox")).lower() == "true"
+
+
+class Permit(NamedTuple):
     refusal: str | None = None  # in words for the model
     parts: tuple[Part, ...] = ()  # of a command; with none, it runs as written, unconfined
     is_watched: bool = False  # whether the kernel will report each lasting change that it makes
@@ -72,37 +120,41 @@ class Approver:
 
 class Gate:
     def __init__(
-        self, permissions: Permissions, shell: Shell, approver: Approver, boundary: Boundary
+        self,
+        permissions: Permissions,
+        shell: Shell,
+        approver: Approver,
+        secrets: KnownSecrets,
+        boundary: Boundary,
     ) -> None:
-        self.permissions = permissions
+        self._permissions = permissions
         self._shell = shell
         self._approver = approver
+        self._secrets = secrets
         self._boundary = boundary
 
     def hides(self, route: Route) -> bool:
         """A tool that is denied outright is not offered at all."""
         names = names_of(route)
-        return any(rule.pattern is None and rule.names(names) for rule in self.permissions.deny)
+        return any(rule.pattern is None and rule.names(names) for rule in self._permissions.deny)
 
     async def has_sandbox(self) -> bool:
         """Start the sandbox if the mode has a use for it. False if not, or if none works."""
-        if not self.permissions.uses_sandbox:
+        if not self._permissions.uses_sandbox:
             return False
         shell = self._shell
-        backend = await shell.sandbox()
-        if backend is None:
-            self.permissions.tell_of_no_sandbox()
+        works = await shell.sandbox() is not None
         # Landlock by itself can protect neither .git nor the files that rules deny.
-        self.permissions.lacks_sandbox = not (shell.has_namespaces or shell.has_listener)
-        self.permissions.lacks_journal = not shell.has_listener
-        return backend is not None
+        can_protect = shell.has_namespaces or shell.has_listener
+        self._permissions.take_sandbox(works, can_protect, shell.has_listener)
+        return works
 
     async def located(self, call: ToolCall, route: Route) -> ToolCall:
         """A file tool's call, with the path that leads to the file that commands would find."""
-        tool, permissions = route.tool, self.permissions
+        tool, permissions = route.tool, self._permissions
         if tool.kind not in ("read", "edit") or route.handle.spec.transport not in LOCAL:
             return call
-        action = permissions.describe(call, names_of(route), tool)
+        action = permissions.describe(names_of(route), call.input, tool)
         paths = [os.path.normpath(path) for path in action.writes or action.reads]
         alias = permissions.settings.alias
         if paths and alias and (real := alias.resolve(paths[0])) != os.path.realpath(paths[0]):
@@ -118,61 +170,80 @@ class Gate:
         """What commands see. None if they run outside the sandbox."""
         if not await self.has_sandbox():
             return None
-        return self._shell.view(self.permissions.confinement())
+        return self._shell.view(self._permissions.confinement())
 
     async def decide(self, proposal: Proposal, emit: Emit) -> Permit:
+        """Apply the rules and the mode, and ask the user if they leave it open."""
+        await self._secrets.find()  # now, since the call may move or delete their files
+        try:
+            await self._secrets.unmasked(proposal.route, proposal.call.input)
+        except MaskError as error:
+            return Permit(str(error))
+        if self._is_unchecked(proposal):  # loading the shell's grammar would be a waste of time
+            return Permit()
+
         ruling = await self._ruling(proposal)
-        if ruling.verdict == "ask" and self._approver.can_ask():
+        if ruling.verdict == "ask" and not self._approver.can_ask():
+            refusal, cure = ruling.unanswered(proposal.subject)
+            emit(Blocked(cure, proposal.call))
+            return Permit(refusal)
+        if ruling.verdict == "ask":
             async with self._approver.one_at_a_time:
                 # An "always" for another call may have settled it in the meantime.
-                ruling = await self._ruling(proposal)
-                while ruling.verdict == "ask":
-                    mode = self.permissions.mode
-                    answer = await self._ask_user(self._approver.ask, proposal, ruling)
+                while (ruling := await self._ruling(proposal)).verdict == "ask":
+                    mode = self._permissions.mode
+                    answer = await self._ask_user(proposal, ruling)
                     if not answer.approved:
                         return _declined(proposal, answer, emit)
-                    if self.permissions.mode == mode:
+                    if self._permissions.mode == mode:  # or the yes was for the earlier mode
                         break
-                    ruling = await self._ruling(proposal)  # the yes was for the earlier mode
-        elif ruling.verdict == "ask":
-            return _unanswered(proposal, ruling, emit)
         if ruling.verdict == "deny":
             emit(Blocked(ruling.reason, proposal.call))
             return Permit(ruling.reason)
-        places = [part.confinement for part in ruling.parts]
-        if places:
-            is_watched = all(c and (c.is_dry_run or self._shell.has_listener) for c in places)
-        else:
-            is_watched = ruling.is_own_file
-        return Permit(parts=ruling.parts, is_watched=is_watched, edited=ruling.edited)
+        return Permit(parts=ruling.parts, is_watched=ruling.is_watched, edited=ruling.edited)
 
-    async def _ruling(self, proposal: Proposal) -> Ruling:
-        permissions = self.permissions
+    def _is_unchecked(self, proposal: Proposal) -> bool:
+        """Whether it is a command that no rule, hook or sandbox could have a say in."""
+        permissions = self._permissions
         has_limits = permissions.deny or permissions.ask or proposal.toolset.parent
         is_free = permissions.mode == "bypassPermissions" and not permissions.sandbox
-        if proposal.is_command and is_free and not has_limits:
-            # Nothing could come of a closer look, and loading the shell grammar takes time.
-            return Ruling(proposal.hooks_decision or "allow", proposal.hooks_reason)
+        has_no_objection = proposal.hooks_decision in (None, "allow")
+        return proposal.is_command and is_free and has_no_objection and not has_limits
+
+    async def _ruling(self, proposal: Proposal) -> "Ruling":
+        from minikit.workspace.permissions.policy import Policy, Ruling  # not needed at the start
+
+        shell = self._shell
         try:
-            view = await self._view() if proposal.is_command or self._shell.backend_name else None
+            view = await self._view() if proposal.is_command or shell.backend_name else None
             return await self._boundary.to_thread(
-                lambda: Policy(proposal, permissions, self._shell.scratch, view).ruling()
+                lambda: Policy(proposal, self._permissions, shell.scratch, view).ruling()
             )
         except (OSError, ValueError) as error:  # such as a name that the locale cannot spell
             return Ruling("deny", prompt("permissions/cannot_check", reason=error))
 
-    async def _ask_user(self, ask: Ask, proposal: Proposal, ruling: Ruling) -> Answer:
-        question = await proposal.question(ruling.reason, ruling.rules)
-        answer = await ask(question)
-        while answer.approved:
-            # What it would do may have changed while the user thought it over.
-            latest = await proposal.question(ruling.reason, ruling.rules)
-            if latest == question:
-                break
-            question, answer = latest, await ask(latest)
+    async def _ask_user(self, proposal: Proposal, ruling: "Ruling") -> Answer:
+        question = await self._question(proposal, ruling)
+        answer = await self._approver.ask(question)
+        # What it would do may have changed while the user thought it over.
+        while answer.approved and (latest := await self._question(proposal, ruling)) != question:
+            question, answer = latest, await self._approver.ask(latest)
         if answer.approved and answer.always and ruling.rules:
-            await self.permissions.allow_always(ruling.rules)
+            await self._permissions.allow_always(ruling.rules)
         return answer
+
+    async def _question(self, proposal: Proposal, ruling: "Ruling") -> Question:
+        call, reason = proposal.call, ruling.reason
+        question = partial(Question, "permission", call=call, rules=ruling.rules)
+        if proposal.is_command:
+            command = str(call.input.get("command"))
+            return question(f"{reason} Run this command?", command, detail_kind="command")
+        preview = await self._secrets.preview(proposal.route, call.input, proposal.state)
+        if preview and proposal.route.tool.kind == "edit":
+            text = f"{reason} Make this change to {proposal.subject}?"
+            return question(text, preview, detail_kind="diff")
+        arguments = json.dumps(call.input, ensure_ascii=False, indent=2)
+        return question(f"{reason} Call {call.name}?", preview or arguments)
 
 
 def _declined(proposal: Proposal, answer: Answer, emit: Emit) -> Permit:
@@ -181,16 +252,3 @@ def _declined(proposal: Proposal, answer: Answer, emit: Emit) -> Permit:
         refusal += " " + prompt("permissions/user_said", feedback=answer.feedback)
     emit(Blocked(refusal, proposal.call))
     return Permit(refusal, stops_batch=answer.stops or bool(answer.feedback))
-
-
-def _unanswered(proposal: Proposal, ruling: Ruling, emit: Emit) -> Permit:
-    refusal = prompt("permissions/nobody_to_ask", reason=ruling.reason)
-    if ruling.reason == OUTSIDE and proposal.subject:  # small models invent folders
-        refusal += " " + prompt("permissions/paths_hint", name=Path(proposal.subject).name)
-    cure = refusal
-    if ruling.rules:
-        cure = f"{ruling.reason} To allow it: --allowedTools {shlex.quote(','.join(ruling.rules))}"
-    elif OUTSIDE_SANDBOX in ruling.reason:
-        cure = f"{ruling.reason} {prompt('shell/cure_outside')}"
-    emit(Blocked(cure, proposal.call))
-    return Permit(refusal)

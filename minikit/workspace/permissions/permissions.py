@@ -7,16 +7,21 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from minikit.common.paths import claude_home, home, repository_root, tokens_folder
 from minikit.common.text import split_rules
 from minikit.config.project import MODES, Entry, Project
-from minikit.workspace.permissions.actions import EDIT_TOOLS, Action, describe_call
-from minikit.workspace.permissions.rules import Anchors, Rule
+from minikit.prompts import prompt
+from minikit.workspace.permissions.rules import EDIT_TOOLS, Anchors, Rule
 from minikit.workspace.sandbox.confinement import Confinement, own_folders_in
-from typedefs import Emit, Notice, SetupError, Tool, ToolCall
+from typedefs import Block, Emit, Json, Message, Notice, SetupError, Tool, text_block
+
+if TYPE_CHECKING:
+    from minikit.workspace.permissions.actions import Action
 
 NO_SANDBOX = "No sandbox works here, so commands ask. mini-agent --doctor says how to get one."
+NOTES = ("confined_attended", "confined_unattended", "confined_trial", "confined_always")
 
 
 class Permissions:
@@ -25,10 +30,10 @@ class Permissions:
     def __init__(self, project: Project, emit: Emit, is_attended: bool) -> None:
         self.settings = settings = project.settings
         self.home = home(settings.environ)
+        self._anchors = Anchors(settings.cwd, self.home, settings.cwd, settings.alias)
         self.plan_mode = False
         self.is_attended = is_attended
-        # Whether auto and plan mode's trials must do without. Until the sandbox has been tried,
-        # this says only what is known without trying.
+        # Until the sandbox has been tried, `lacks_sandbox` says only what is known without trying.
         has_none = settings.environ.get("MINI_AGENT_SANDBOX_BACKEND") == "none"
         self.lacks_sandbox = has_none or sys.platform != "linux"
         self._is_turned_off = False
@@ -63,9 +68,8 @@ class Permissions:
     def mode_after_plan(self) -> str:
         """The mode, whenever plan mode is off."""
         is_unavailable = self.lacks_sandbox or (self._needs_journal and self.lacks_journal)
-        return (
-            "acceptEdits" if self._chosen_mode == "auto" and is_unavailable else self._chosen_mode
-        )
+        is_replaced = self._chosen_mode == "auto" and is_unavailable
+        return "acceptEdits" if is_replaced else self._chosen_mode
 
     @property
     def uses_sandbox(self) -> bool:
@@ -107,19 +111,38 @@ class Permissions:
 
     @property
     def hidden(self) -> list[str]:
-        """See HIDDEN_KEY."""
+        """Regular expressions for the paths that servers must keep out of their results."""
         rules = [rule for rule in self.deny if rule.tool == "Read" and rule.pattern]
         return [regex for rule in rules for regex in rule.path_regexes]
 
     @property
     def skill_folders(self) -> list[Path]:
-        """The user's, with links followed. The project's are in the project."""
-        if self.settings.confine:
-            return []
+        """The folders of the user's own skills, with links followed."""
         top = claude_home(self.settings.environ) / "skills"
         with suppress(OSError):
-            return [path.resolve() for path in (top, *top.iterdir())]
+            return [] if self.settings.confine else [p.resolve() for p in (top, *top.iterdir())]
         return []
+
+    def sandbox_note(self, messages: list[Message]) -> list[Block]:
+        """Tells the model how commands are confined, unless the last such note is still true.
+
+        It is a note beside a prompt, since a change to the system prompt would spoil the cache.
+        """
+        notes = {name: _note(name) for name in ("unconfined", *NOTES)}
+        prompts = (message for message in reversed(messages) if message.role == "user")
+        texts = (block.get("text") for message in prompts for block in reversed(message.content))
+        told = next((text for text in texts if text in notes.values()), notes["unconfined"])
+        note = notes[self._name_of_note()]
+        return [] if note == told else [text_block(note)]
+
+    def _name_of_note(self) -> str:
+        if self.lacks_sandbox or not self.uses_sandbox:
+            return "unconfined"
+        if self.plan_mode and self.mode_after_plan != "manual":
+            return "confined_trial"
+        if self.settings.confine:
+            return "confined_always"
+        return "confined_attended" if self.is_attended else "confined_unattended"
 
     def take_effect(self) -> None:
         project = self._project
@@ -145,10 +168,12 @@ class Permissions:
         is_in_git = repository_root(self.settings.cwd)
         self._needs_journal = self.is_attended and is_default and not is_in_git
 
-    def tell_of_no_sandbox(self) -> None:
-        """Only if it is news. A user who insists on a sandbox is told as the session starts."""
-        if not self.lacks_sandbox and not self.sandbox:
+    def take_sandbox(self, works: bool, can_protect: bool, has_listener: bool) -> None:
+        """Notes what trying the sandbox showed. A user who insists on one was told at the start."""
+        if not works and not self.lacks_sandbox and not self.sandbox:
             self._emit(Notice(NO_SANDBOX))
+        self.lacks_sandbox = not can_protect
+        self.lacks_journal = not has_listener
 
     def _turn_sandbox_on_or_off(self) -> None:
         settings, named = self.settings, self._project.entries("sandbox")
@@ -173,12 +198,12 @@ class Permissions:
             path, is_read = self._path_in(entry), entry.kind == "deny read"
             if glob.has_magic(entry.value):
                 text = f"{'Read' if is_read else 'Edit'}(/{path})"
-                self._denied_globs.append(Rule.parse(text, self._anchors, restricts=True))
+                self._denied_globs.append(Rule(text, self._anchors, restricts=True))
             else:
                 (self._unreadable if is_read else self._unwritable).append(self._real(path))
         for entry in entries("excluded command"):
             text = f"Bash({entry.value}{'' if '*' in entry.value else ':*'})"
-            self.excluded.append(Rule.parse(text, self._anchors, restricts=True))
+            self.excluded.append(Rule(text, self._anchors, restricts=True))
 
     def _path_in(self, entry: Entry) -> Path:
         """A path of sandbox.filesystem. Unlike in a rule, one slash makes it absolute."""
@@ -193,16 +218,17 @@ class Permissions:
             raise SetupError(f"{bans[0].source} disables bypassPermissions. Choose another mode.")
         self._chosen_mode, self._needs_journal = MODES[mode], False
 
-    @property
-    def _anchors(self) -> Anchors:
-        return Anchors(self.settings.cwd, self.home, self.settings.cwd, self.settings.alias)
+    def describe(
+        self, names: tuple[str, ...], arguments: Json, tool: Tool | None = None
+    ) -> "Action":
+        """What a call would do. The first request needs none of the code for that."""
+        from minikit.workspace.permissions.actions import describe_call
 
-    def describe(self, call: ToolCall, names: tuple[str, ...], tool: Tool | None = None) -> Action:
-        return describe_call(call, names, self.settings.cwd, self.home, tool, self.settings.alias)
+        return describe_call(names, arguments, self._anchors, tool)
 
     def rules(self, texts: Iterable[str], *, restricts: bool) -> list[Rule]:
         single = (rule for text in texts for rule in split_rules(text))
-        return [Rule.parse(text, self._anchors, restricts=restricts) for text in single]
+        return [Rule(text, self._anchors, restricts=restricts) for text in single]
 
     def readable_rules(self, texts: Iterable[str]) -> list[Rule]:
         """Allow rules from an agent's or a command's file. One that is malformed allows nothing."""
@@ -233,7 +259,7 @@ class Permissions:
         root = entry.source.parent if entry.is_users else cwd
         anchors = Anchors(cwd, self.home, root, self.settings.alias)
         try:
-            rule = Rule.parse(str(entry.value), anchors, restricts=entry.kind != "allow")
+            rule = Rule(str(entry.value), anchors, restricts=entry.kind != "allow")
         except SetupError as error:
             if entry.kind != "allow":  # going on without it would be unsafe
                 raise SetupError(f"{entry.source}: {error}") from None
@@ -252,3 +278,8 @@ class Permissions:
 
     def _real(self, path: Path) -> Path:
         return Path(self.settings.alias.resolve(str(path)))
+
+
+def _note(name: str) -> str:
+    text = prompt(f"permissions/{name}", sandbox=prompt("permissions/confined"))
+    return f"<system-reminder>\n{text}\n</system-reminder>"

@@ -1,22 +1,23 @@
 """Rules, hooks and the mode, applied to one call: must somebody be asked?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from shlex import quote
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from minikit.common.paths import tokens_folder
 from minikit.prompts import prompt
-from minikit.workspace.permissions import coverage, risks
-from minikit.workspace.permissions.actions import Action, names_of
-from minikit.workspace.permissions.coverage import Places
+from minikit.workspace.permissions import programs
+from minikit.workspace.permissions.actions import Action
+from minikit.workspace.permissions.coverage import Coverage, Folders, is_under, path_rule
 from minikit.workspace.permissions.permissions import Permissions
-from minikit.workspace.permissions.placement import Piece, Placement
-from minikit.workspace.permissions.proposal import Proposal
-from minikit.workspace.permissions.rules import Rule
+from minikit.workspace.permissions.placement import OUTSIDE_SANDBOX, Piece, Placement, written_paths
+from minikit.workspace.permissions.rules import Rule, names_of
 from minikit.workspace.sandbox.confinement import Part
 from minikit.workspace.sandbox.view import View
-from typedefs import ToolCall
+
+if TYPE_CHECKING:
+    from minikit.workspace.permissions.gate import Proposal, Toolset
 
 OUTSIDE = "The path is outside the project."
 NO_RULE = "No rule allows the command."
@@ -25,78 +26,96 @@ GIT_READING_FILES = ("add", "commit", "diff", "stash")
 MAX_NAMED = 5  # paths, in one question
 
 
-@dataclass(frozen=True)
-class Ruling:
+class Ruling(NamedTuple):
     verdict: Literal["deny", "ask", "allow"]
     reason: str = ""
     rules: tuple[str, ...] = ()  # that would allow it from now on
-    parts: tuple[Part, ...] = ()  # of a command, each with its place
-    is_own_file: bool = False  # it is in the agent's /tmp or home, which undo leaves alone
-    edited: tuple[Path, ...] = ()  # the files that an edit tool will change
+    parts: tuple[Part, ...] = ()  # these three are as in a `Permit`
+    is_watched: bool = False
+    edited: tuple[Path, ...] = ()
+
+    def unanswered(self, subject: str) -> tuple[str, str]:
+        """What the model is told when nobody can be asked, and what the user is told."""
+        refusal = prompt("permissions/nobody_to_ask", reason=self.reason)
+        if self.reason == OUTSIDE and subject:  # small models invent folders
+            refusal += " " + prompt("permissions/paths_hint", name=Path(subject).name)
+        if self.rules:
+            flag = f"--allowedTools {quote(','.join(self.rules))}"
+            return refusal, f"{self.reason} To allow it: {flag}"
+        if OUTSIDE_SANDBOX in self.reason:
+            return refusal, f"{self.reason} {prompt('shell/cure_outside')}"
+        return refusal, refusal
 
 
 class Policy:
     """It is made for one call. It looks at the disk, so it blocks."""
 
     def __init__(
-        self, proposal: Proposal, permissions: Permissions, scratch: Path, view: View | None
+        self, proposal: "Proposal", permissions: Permissions, scratch: Path, view: View | None
     ) -> None:
+        """`view` is None where there is no sandbox, or it has been turned off."""
         self._proposal = proposal
         self._permissions = permissions
         self._view = view
-        route = proposal.route
-        self._action = permissions.describe(proposal.call, names_of(route), route.tool)
-        self._views = [self._action]
-        if route.tool.kind == "execute" and not proposal.is_command:  # Bash's rules hold for it too
-            as_bash = ToolCall("", "Bash", {"command": proposal.subject})
-            self._views.append(permissions.describe(as_bash, ("Bash",)))
-        readable = [*permissions.skill_folders, *permissions.also_readable, scratch]
-        paths = [] if self._action.script else self._action.reads + self._action.writes
-        self._agents_own = [path for path in map(Path.resolve, paths) if self._is_agents(path)]
-        self._places = Places(
-            [*permissions.folders, *self._agents_own],
-            readable,
-            permissions.accepts_edits,
-            permissions.own_folders,
-        )
         self._allow = permissions.allow + permissions.turn_rules
-        self._placement = Placement(proposal, permissions, self._places, view)
-        self._pieces = self._placement.pieces(self._action) if proposal.is_command else []
+        route, arguments = proposal.route, proposal.call.input
+        self._action = action = permissions.describe(names_of(route), arguments, route.tool)
+        self._readings = [action]
+        if route.tool.kind == "execute" and not proposal.is_command:  # Bash's rules hold for it too
+            self._readings.append(permissions.describe(("Bash",), {"command": proposal.subject}))
 
-    def _is_agents(self, path: Path) -> bool:
-        """Whether a file tool's path is in the agent's own /tmp or home."""
-        return bool(self._view and self._view.is_own(str(path), bool(self._action.writes)))
+        # A file tool may use the agent's own /tmp and home as it does the project.
+        paths = [] if action.script else map(Path.resolve, action.reads + action.writes)
+        self._own_files = [p for p in paths if view and view.is_own(str(p), bool(action.writes))]
+        self._folders = Folders(
+            project=[*permissions.folders, *self._own_files],
+            readable=[*permissions.skill_folders, *permissions.also_readable, scratch],
+            own=permissions.own_folders,
+            accept_new=permissions.accepts_edits,
+        )
+
+        self._pieces = [Piece(action, action.script.source)] if action.script else []
+        if action.script and view:
+            placement = Placement(permissions, self._folders, view, proposal.leaves_sandbox)
+            self._pieces = placement.pieces(action, bool(arguments.get("run_in_background")))
 
     def ruling(self) -> Ruling:
-        """Deny rule or hook, plan mode, ask rule or hook, allow rule or hook, mode."""
+        """The order is deny rules, plan mode, ask rules, allow rules, and then the mode."""
+        permissions = self._permissions
         ruling = self._denial() or self._by_plan_mode() or self._permission()
         if self._pieces:
-            return replace(ruling, parts=tuple(map(self._part, self._pieces)))
-        if self._agents_own:
-            return replace(ruling, is_own_file=True)
-        return replace(ruling, edited=tuple(self._action.writes))
+            is_watched = self._is_inside and (
+                permissions.plan_mode or not permissions.lacks_journal
+            )
+            return ruling._replace(
+                parts=tuple(map(self._part, self._pieces)), is_watched=is_watched
+            )
+        if self._own_files:  # undo leaves these alone
+            return ruling._replace(is_watched=True)
+        return ruling._replace(edited=tuple(self._action.writes))
 
     def _part(self, piece: Piece) -> Part:
         permissions, view, action = self._permissions, self._view, piece.action
-        text = self._placement.spelling(piece)
-        if piece.leaving or view is None:
-            return Part(text, None, piece.operator)
+        if not (piece.is_inside and view):
+            return Part(piece.text, None, piece.operator)
         # If it runs at all, any question about its paths has had a yes.
         is_asked = permissions.asks_about_paths
         shown = [path for path in piece.named if is_asked or self._may_read(path)]
         unseen = [path for path in piece.named if path not in shown]
         if not view.home.has_mounts:  # where the real /tmp cannot be hidden
             unseen = [path for path in unseen if not view.is_in_own_tmp(str(path))]
-        subcommands = {words[1] for words in risks.git_calls(action)}
-        meets_denied = permissions.hidden and not subcommands.isdisjoint(GIT_READING_FILES)
+        git_calls = (words for command in action.commands for words in programs.git_calls(command))
+        meets_denied = (
+            any(words[1] in GIT_READING_FILES for words in git_calls) and permissions.hidden
+        )
         usual = permissions.confinement()
         confinement = usual._replace(
             shown=(*usual.shown, *shown),
             withheld=tuple(unseen),
-            written=tuple(risks.written_paths(action)),
+            written=tuple(written_paths(action)),
             hint=prompt("permissions/git_and_denied_files") if meets_denied else None,
         )
-        return Part(text, confinement, piece.operator)
+        return Part(piece.text, confinement, piece.operator)
 
     def _denial(self) -> Ruling | None:
         if self._permissions.settings.confine and self._leaves_project():
@@ -105,9 +124,19 @@ class Policy:
             return Ruling("deny", prompt("permissions/denied_by_rule", rule=rule.text))
         if self._proposal.hooks_decision == "deny":
             return Ruling("deny", self._proposal.hooks_reason)
-        if self._proposal.toolset.forbids(self._action, replace(self._places, may_create=False)):
+        if self._is_forbidden_by(self._proposal.toolset):
             return Ruling("deny", prompt("permissions/outside_toolset"))
         return None
+
+    def _is_forbidden_by(self, toolset: "Toolset") -> bool:
+        """Whether a sub-agent's entry with a pattern, such as Bash(git *), rules the call out."""
+        action, folders = self._action, self._folders._replace(accept_new=False)
+        own = [rule for rule in toolset.only or () if rule.names(action.names)]
+        if own and all(r.pattern for r in own) and not Coverage(action, folders, own).is_allowed():
+            return True
+        if any(r.pattern and (r.touches(action) or r.might_touch(action)) for r in toolset.never):
+            return True
+        return toolset.parent is not None and self._is_forbidden_by(toolset.parent)
 
     def _leaves_project(self) -> bool:
         """The paths that a command names are left to the sandbox."""
@@ -125,7 +154,8 @@ class Policy:
             if "plan_callback" not in route.tool.callbacks:
                 return Ruling("ask", "Without --allow-callbacks this tool cannot end plan mode.")
             return None
-        if coverage.only_reads(action, self._places) if action.script else route.tool.read_only:
+        coverage = Coverage(action, self._folders)
+        if coverage.changes_nothing() if action.script else route.tool.read_only:
             return None
         if self._may_try():
             return Ruling("allow")
@@ -142,7 +172,7 @@ class Policy:
         )
 
     def _may_try(self) -> bool:
-        """Whether plan mode runs the command as a trial. It never asks about one."""
+        """Whether plan mode runs the command and discards its writes. It never asks about one."""
         permissions = self._permissions
         return (
             self._is_inside
@@ -155,25 +185,23 @@ class Policy:
 
     @property
     def _is_inside(self) -> bool:
-        return bool(self._pieces) and not any(piece.leaving for piece in self._pieces)
+        return bool(self._pieces) and all(piece.is_inside for piece in self._pieces)
 
     def _question(self) -> str | None:
-        """One that no allow rule saves."""
+        """A reason to ask that no allow rule can settle."""
         permissions, proposal = self._permissions, self._proposal
         if rule := self._first_touched(permissions.ask):
             return f"The rule {rule.text} asks for approval."
-        if any(map(self._holds_tokens, self._action.reads)):
+        tokens = tokens_folder(permissions.settings.environ)
+        if any(is_under(path, [tokens.resolve()]) for path in self._action.reads):
             return "The path holds the tokens of your MCP servers."
         # In the sandbox the kernel enforces the deny rules for files, which settles any doubt.
-        outside = [piece.action for piece in self._pieces if piece.leaving]
-        enforced = set(map(id, permissions.file_denials)) if self._pieces else set()
+        outside = [piece.action for piece in self._pieces if not piece.is_inside]
+        enforced = set(permissions.file_denials if self._pieces else ())
         for rule in permissions.deny + permissions.ask:
-            if any(map(rule.might_touch, outside if id(rule) in enforced else [self._action])):
+            if any(map(rule.might_touch, outside if rule in enforced else [self._action])):
                 return f"The command cannot be checked against the rule {rule.text}."
         return proposal.hooks_reason if proposal.hooks_decision == "ask" else None
-
-    def _holds_tokens(self, path: Path) -> bool:
-        return Places([tokens_folder(self._permissions.settings.environ).resolve()], []).holds(path)
 
     def _permission(self) -> Ruling:
         """A question gives all its reasons, since one yes answers them all."""
@@ -183,7 +211,7 @@ class Policy:
             reason = None if self._is_allowed(self._action) else self._reason_to_ask_about_tool()
             asked = [self._asking(reason, self._action)] if reason else []
         if reason := self._question():
-            leaving = [piece.leaving.reason for piece in self._pieces if piece.leaving]
+            leaving = [piece.reason for piece in self._pieces]
             others = [each.reason for each in asked if each.reason != NO_RULE]
             return Ruling("ask", _sentences([reason, *leaving, *(others if self._pieces else [])]))
         if not asked:
@@ -195,38 +223,41 @@ class Policy:
 
     def _must_ask(self, piece: Piece) -> Iterator[Ruling]:
         """The reasons why somebody must be asked about a command."""
-        permissions, action, leaving = self._permissions, piece.action, piece.leaving
+        permissions, action = self._permissions, piece.action
         is_allowed = self._is_allowed(action) or self._is_allowed(self._action)
-        if leaving and leaving.reason:
-            plain = self._placement.without_harmless_files(action)
-            if not (leaving.rules and (is_allowed or self._is_allowed(plain))):
-                yield Ruling("ask", leaving.reason, leaving.rules)
+        if piece.reason:
+            if not (piece.rules and is_allowed):
+                yield Ruling("ask", piece.reason, piece.rules)
             return
         if paths := self._paths_to_ask_about(piece):
-            # A lasting rule for a folder around the project would show all the user's others.
-            is_wide = len(paths) > MAX_NAMED or any(
-                folder.is_relative_to(path.resolve())
-                for folder in (permissions.home, permissions.settings.cwd)
-                for path in paths
-            )
-            rules = () if is_wide else (coverage.path_rule("Read", p, self._places) for p in paths)
-            yield Ruling("ask", NAMES_PATHS.format(_some(paths)), tuple(rules))
-        named = piece.named if permissions.asks_about_paths else ()
-        places = replace(self._places, readable=[*self._places.readable, *map(Path.resolve, named)])
-        if is_allowed or coverage.is_harmless(action, places):
+            yield self._asking_about(paths)
+        if is_allowed:
             return
         runs_freely = permissions.sandbox or not permissions.is_attended
-        if not leaving and permissions.mode == "auto":
-            if risks.pushes(action):
+        if piece.is_inside and permissions.mode == "auto":
+            if any(map(programs.pushes, action.commands)):
                 yield self._asking("git push changes another repository.", action)
-        elif leaving or not (permissions.mode == "acceptEdits" and runs_freely):
-            yield self._asking(NO_RULE, action)
+        elif not (piece.is_inside and permissions.mode == "acceptEdits" and runs_freely):
+            named = map(Path.resolve, piece.named if permissions.asks_about_paths else ())
+            folders = self._folders._replace(readable=[*self._folders.readable, *named])
+            if not Coverage(action, folders).covers_every_command():
+                yield self._asking(NO_RULE, action)
+
+    def _asking_about(self, paths: list[Path]) -> Ruling:
+        names, cwd = ", ".join(map(str, paths[:MAX_NAMED])), self._permissions.settings.cwd
+        if len(paths) > MAX_NAMED:
+            return Ruling("ask", NAMES_PATHS.format(f"{names} and {len(paths) - MAX_NAMED} more"))
+        # A lasting rule for a folder around the project would show all the user's others.
+        around = (self._permissions.home, cwd)
+        is_wide = any(folder.is_relative_to(path.resolve()) for folder in around for path in paths)
+        rules = () if is_wide else (path_rule("Read", path, cwd) for path in paths)
+        return Ruling("ask", NAMES_PATHS.format(names), tuple(rules))
 
     def _is_allowed(self, action: Action) -> bool:
         return (
             self._proposal.hooks_decision == "allow"
             or self._permissions.mode_after_plan == "bypassPermissions"
-            or coverage.allowed_by(self._allow, action, self._places)
+            or Coverage(action, self._folders, self._allow).is_allowed()
         )
 
     def _paths_to_ask_about(self, piece: Piece) -> list[Path]:
@@ -238,10 +269,12 @@ class Policy:
         return any(rule.matches_path(path) for rule in rules)
 
     def _reason_to_ask_about_tool(self) -> str | None:
-        action, places = self._action, self._places
-        if not all(map(places.may_read, action.reads)) or not all(map(places.holds, action.writes)):
+        action, folders = self._action, self._folders
+        if not all(map(folders.may_read, action.reads)) or not all(
+            map(folders.hold, action.writes)
+        ):
             return OUTSIDE
-        if name := next(filter(None, map(places.protected_name, action.writes)), None):
+        if name := next(filter(None, map(folders.protected_name, action.writes)), None):
             return f"The path is in {name}, which controls what may run."
         if action.writes and self._permissions.mode == "manual":
             return "Edits need approval in manual mode."
@@ -250,17 +283,12 @@ class Policy:
         return "It reaches the web." if action.fetches else None
 
     def _asking(self, reason: str, action: Action) -> Ruling:
-        rules = coverage.narrow_rules(self._allow, action, self._places)
+        rules = Coverage(action, self._folders, self._allow).missing_rules()
         return Ruling("ask", reason, tuple(rules))
 
     def _first_touched(self, rules: list[Rule]) -> Rule | None:
-        return next((rule for rule in rules if any(map(rule.touches, self._views))), None)
+        return next((rule for rule in rules if any(map(rule.touches, self._readings))), None)
 
 
 def _sentences(reasons: list[str]) -> str:
     return " ".join(filter(None, dict.fromkeys(reasons)))
-
-
-def _some(paths: list[Path]) -> str:
-    more = f" and {len(paths) - MAX_NAMED} more" if len(paths) > MAX_NAMED else ""
-    return ", ".join(map(str, paths[:MAX_NAMED])) + more

@@ -1,11 +1,12 @@
-"""What is known of common programs: which only read, which launch others, which change files."""
+"""What is known of common programs: which only read, change files or need credentials."""
 
 import os
 import re
-import shlex
 from collections.abc import Iterator
 from itertools import pairwise
+from pathlib import Path
 
+from minikit.common.git import Git
 from minikit.workspace.permissions.script import Command, Word
 
 # Each program that only reads, and the options with which it does more, or follows links.
@@ -21,59 +22,48 @@ READERS = dict.fromkeys(
     "rg": "-z -L --pre --hostname-bin --search-zip --follow",
     "sort": "-o -T --output --compress-program --temporary-directory --files0-from",
 }
-FIND_ACTIONS = re.compile(r"-(exec|ok|delete|fprint|fls|follow|files0|L$|H$)")
+FIND_ACTIONS = r"-(exec|ok|delete|fprint|fls|follow|files0|L$|H$)"
 GIT_READERS = {
     *("status", "log", "diff", "show", "blame", "rev-parse", "ls-files", "shortlog", "grep"),
     *("check-ignore", "merge-base"),
 }
-GIT_LISTINGS = re.compile(
+GIT_LISTINGS = (
     r"(branch( -[arv]+| --all| --list| --show-current)*|remote( -v)?|stash list"
     r"|tag( (-l|--list)( [^-\s]\S*)*)?|remote get-url \w+|worktree list"
     r"|config( --local| --global)? --get(-all)? \w\S*)"
 )
-# Not those, such as yarn and cargo, for which a file in the project can choose the program.
-VERSIONED = re.compile(r"python[\d.]*|pip3?|uv|node|npm|git|gcc|clang|make|java|ruby|perl|bash|jq")
-JQ_REACHES_OUT = re.compile(r"(?<![.\w])(env|ENV|import|include|modulemeta)\b")
+# This leaves out yarn, cargo and others for which a file in the project can choose the program.
+VERSIONED = r"python[\d.]*|pip3?|uv|node|npm|git|gcc|clang|make|java|ruby|perl|bash|jq"
+JQ_REACHES_OUT = r"(?<![.\w])(env|ENV|import|include|modulemeta)\b"
+GIT_OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree")
 GIT_RISKY = "--output --ext-diff --textconv --no-index --show-signature --help --submodule"
 GIT_RISKY += " -O --open-files-in-pager"
 
 # A rule against reading a file has no quarrel with these, which show nothing of what is in it.
-SHOWS_NO_CONTENT = re.compile(
+SHOWS_NO_CONTENT = (
     r"(basename|cd|dirname|du|find|ls|realpath|stat|test|git (check-ignore|ls-files|status))( |$)"
 )
 SHOWS_CONTENT = {
-    *(
-        "awk",
-        "base64",
-        "cat",
-        "cut",
-        "diff",
-        "egrep",
-        "fgrep",
-        "grep",
-        "head",
-        "jq",
-        "less",
-        "more",
-    ),
-    *("nl", "od", "paste", "rev", "rg", "sed", "sort", "strings", "tac", "tail", "uniq", "xxd"),
+    *("awk", "base64", "cat", "cut", "diff", "egrep", "fgrep", "grep", "head", "jq", "less"),
+    *("more", "nl", "od", "paste", "rev", "rg", "sed", "sort", "strings", "tac", "tail"),
+    *("uniq", "xxd"),
 }
 TAKES_NO_PATH = ("echo", "printf", "tr")
 # The options of grep and rg whose value may be the next word.
-SEARCH_OPTION = re.compile(
+SEARCH_OPTION = (
     r"-\w*[ABCDMTdefgjmt]|--(regexp|file|include|exclude(-dir|-from)?|i?glob|type(-not|-add)?"
     r"|(after-|before-)?context|max-\w+|ignore-file|directories|devices|label|sort|replace)"
 )
 
-HARMLESS_LAUNCHER = re.compile(r"timeout \d+[smh]? |time |nice |nohup ")
-HARMLESS_VARIABLE = re.compile(
+HARMLESS_LAUNCHER = r"timeout \d+[smh]? |time |nice |nohup "
+HARMLESS_VARIABLE = (
     r"(CI|LANG|LC_ALL|NODE_ENV|NO_COLOR|PYTHONUNBUFFERED|RUST_BACKTRACE|RUST_LOG|TZ)=[\w.:-]*"
     r"|(GH_|GIT_)?PAGER=(cat)?"
 )
 COPIERS = ("cp", "install", "mv")
 FILE_CHANGERS = (*COPIERS, "chmod", "ln", "mkdir", "rm", "rmdir", "tee", "touch", "truncate")
 # For these, "always" covers the subcommand with any arguments.
-SUBCOMMANDS = re.compile(
+SUBCOMMANDS = (
     r"((uv|poetry|pdm|pipenv) run |npx |bunx |(pnpm|bundle) exec )?([\w./-]*/)?"
     r"(git (add|commit|switch)|(npm|pnpm|yarn|bun) (test|run \w[\w:-]*)"
     r"|(python[\d.]* -m )?(pytest|unittest|mypy|ruff (check|format))"
@@ -81,23 +71,32 @@ SUBCOMMANDS = re.compile(
     r"|(gradlew?|mvnw?) (test|build|check|compile|verify))(?= |$)"
 )
 
+NEED_CREDENTIALS = (
+    *("gh", "glab", "docker", "docker-compose", "podman", "kubectl", "aws", "az", "gcloud"),
+    *("ssh", "scp", "sftp"),
+)
+FETCH = r"git (clone|fetch|pull|ls-remote|submodule (add|update)|remote update)( |$)"
+COMMITTERS = ("am", "cherry-pick", "commit", "merge", "pull", "rebase", "revert")
+SIGNED = {
+    "commit": r"-[a-ln-z]*S\w*$|--gpg-sign",
+    "tag": r"-[af]*[su]m?$|--sign|--local-user",
+}
+UNSIGNED = (
+    r"(?i)(--(no-gpg-sign|no-sign|abort|quit|ff-only|delete|list|verify)|-[dl]|.*gpgsign=false)$"
+    r"|--(sort|contains|merged|points-at)"
+)
+OVER_SSH = r"(git\+)?ssh://|[\w.@-]+\.[\w-]+:(?!//)|[\w.-]+@[\w.-]+:"
+ADDRESS = r"[\w+]+://|[\w.-]+@[\w.-]+:"
+PUSH = r"git (push|send-pack|(subtree|lfs) (.* )?push)( |$)"
+
 
 def core(command: Command) -> Command:
     """The command without the variables and launchers that make no difference to a rule."""
-    assignments = tuple(a for a in command.assignments if not HARMLESS_VARIABLE.fullmatch(a))
-    words = command.words
-    while found := HARMLESS_LAUNCHER.match(spelling(words)):
-        words = words[len(found[0].split()) :]
-    return Command(assignments, words)
-
-
-def spelling(words: tuple[Word, ...]) -> str:
-    """The text that rules match. Quotes stay where they make a difference."""
-    return " ".join(shlex.quote(word.text) if _needs_quotes(word) else word.text for word in words)
-
-
-def _needs_quotes(word: Word) -> bool:
-    return word.known and not word.pattern and not re.fullmatch(r"[^\s*?\[$`'\"]+", word.text)
+    assignments = tuple(a for a in command.assignments if not re.fullmatch(HARMLESS_VARIABLE, a))
+    rest = Command((), command.words)
+    while found := re.match(HARMLESS_LAUNCHER, rest.spelling):
+        rest = Command((), rest.words[len(found[0].split()) :])
+    return Command(assignments, rest.words)
 
 
 def readings(command: Command) -> Iterator[tuple[Word, ...]]:
@@ -107,22 +106,22 @@ def readings(command: Command) -> Iterator[tuple[Word, ...]]:
         yield words
         yield (program, *rest)
         while program.text == "git" and rest and rest[0].text.startswith("-"):
-            rest = rest[2 if rest[0].text in ("-C", "-c", "--git-dir", "--work-tree") else 1 :]
+            rest = rest[2 if rest[0].text in GIT_OPTIONS_WITH_VALUE else 1 :]
             yield (program, *rest)
 
 
 def only_reads(words: list[str]) -> bool:
     program, *arguments = words
-    if arguments == ["--version"] and VERSIONED.fullmatch(program):
+    if arguments == ["--version"] and re.fullmatch(VERSIONED, program):
         return True
     match program:
         case "printf":  # -v and %n set variables
             return bool(arguments) and not re.search(r"^-|%[^a-zA-Z%]*[hjlLtz]*n", arguments[0])
         case "jq":
             reads_program = _uses(arguments, "-f -L --from-file --library-path --run-tests")
-            return not reads_program and not any(map(JQ_REACHES_OUT.search, arguments))
+            return not reads_program and not re.search(JQ_REACHES_OUT, " ".join(arguments))
         case "find":
-            return not any(map(FIND_ACTIONS.match, arguments))
+            return not _any_matches(FIND_ACTIONS, arguments)
         case "sed":
             is_listing = re.fullmatch(r"-n [\d,$]+p", " ".join(arguments[:2]))
             return bool(is_listing) and not any(word.startswith("-") for word in arguments[2:])
@@ -139,7 +138,7 @@ def only_reads(words: list[str]) -> bool:
         case "git" if arguments and arguments[0] in GIT_READERS:
             return not _uses(arguments, GIT_RISKY) and not any("%G" in word for word in arguments)
         case "git":
-            return bool(GIT_LISTINGS.fullmatch(" ".join(arguments)))
+            return bool(re.fullmatch(GIT_LISTINGS, " ".join(arguments)))
     return program in READERS and not _uses(arguments, READERS[program])
 
 
@@ -159,14 +158,15 @@ def searched_paths(words: list[str]) -> list[str]:
     operands = [
         word
         for before, word in pairwise(["", *arguments])
-        if not word.startswith("-") and not SEARCH_OPTION.fullmatch(before)
+        if not word.startswith("-") and not re.fullmatch(SEARCH_OPTION, before)
     ]
     return operands if _uses(arguments, "-e -f --regexp --file") else operands[1:]
 
 
-def feeds_paths(words: list[str]) -> bool:
+def feeds_paths(command: Command) -> bool:
     """Whether it gives what it launches the names of files, which its own words do not show."""
-    return "xargs" in words or (words[0] == "find" and any(map(FIND_ACTIONS.match, words)))
+    words = list(map(os.path.basename, command.texts))
+    return "xargs" in words or (words[:1] == ["find"] and _any_matches(FIND_ACTIONS, words))
 
 
 def changes_files(words: list[str]) -> bool:
@@ -212,12 +212,63 @@ def changed_paths(words: list[str]) -> list[str]:
 
 def _uses(arguments: list[str], options: str) -> bool:
     """Short options may be run together, and long ones may be abbreviated."""
+    names = [word.partition("=")[0] for word in arguments]
     for option in options.split():
-        for word in arguments:
-            if option.startswith("--"):
-                name = word.partition("=")[0]
-                if len(name) > 2 and option.startswith(name):
-                    return True
-            elif re.match(rf"-\w*{option[1]}", word):
+        if option.startswith("--"):
+            if any(len(name) > 2 and option.startswith(name) for name in names):
                 return True
+        elif _any_matches(rf"-\w*{option[1]}", arguments):
+            return True
     return False
+
+
+def _any_matches(pattern: str, words: list[str]) -> bool:
+    return any(re.match(pattern, word) for word in words)
+
+
+# --- Commands that need the user's credentials, which the sandbox keeps out ---
+
+
+def git_calls(command: Command) -> list[list[str]]:
+    """Each run of git that the command might amount to, with its subcommand second."""
+    found = ([word.text for word in words] for words in readings(command))
+    return [w for w in found if w[0] == "git" and w[1:] and not w[1].startswith("-")]
+
+
+def pushes(command: Command) -> bool:
+    return any(re.match(PUSH, " ".join(words)) for words in git_calls(command))
+
+
+def git_needing_credentials(arguments: list[str], git: Git, may_sign_in: bool) -> str | None:
+    """What it is that needs them. `may_sign_in` counts a fetch over HTTP too, which only might."""
+    options: list[str] = []
+    while arguments and arguments[0].startswith("-"):
+        size = 2 if arguments[0] in GIT_OPTIONS_WITH_VALUE else 1
+        options, arguments = options + arguments[:size], arguments[size:]
+    if "-C" in options[:-1]:
+        git = Git.at(Path(git.root, options[options.index("-C") + 1]), git.environ) or git
+    line = " ".join(["git", *arguments])
+    if fetch := re.match(FETCH, line):
+        addresses = _addresses(git, line[fetch.end() :].split())
+        if _any_matches(OVER_SSH, addresses):
+            return "git over ssh"
+        if may_sign_in and any(address.startswith("http") for address in addresses):
+            return f"git {arguments[0]}"
+    return "Signing" if arguments and _signs(git, arguments, options) else None
+
+
+def _addresses(git: Git, arguments: list[str]) -> list[str]:
+    """Those of the remotes that are named, or else the usual one's, as git would rewrite them."""
+    operands = [word for word in arguments if not word.startswith("-")][:3]
+    found = [(word, git.text("ls-remote", "--get-url", word).strip()) for word in operands]
+    named = [address for word, address in found if address != word or re.match(ADDRESS, word)]
+    return named or [git.text("ls-remote", "--get-url").strip()]
+
+
+def _signs(git: Git, arguments: list[str], options: list[str]) -> bool:
+    kind = "commit" if arguments[0] in COMMITTERS else arguments[0]
+    if kind not in SIGNED or _any_matches(UNSIGNED, arguments + options):
+        return False
+    if _any_matches(SIGNED[kind], arguments):
+        return True
+    return git.text("config", "--type=bool", f"{kind}.gpgsign").strip() == "true"

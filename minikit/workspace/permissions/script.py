@@ -7,10 +7,10 @@ understood. Anything else makes the script `is_opaque`.
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -24,8 +24,9 @@ LAUNCHERS = {
     *("nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "watch", "xargs", "coproc"),
 }
 MAX_LAUNCHED = 30
-FILE_TEST = re.compile(r"""\[ (?:! )?(-[defsx]) (["']?)([\w./-]+)\2 \]""")
-# Nodes that only arrange the commands in them.
+FILE_TEST = r"""\[ (?:! )?(-[defsx]) (["']?)([\w./-]+)\2 \]"""
+PROGRAM_IN_VARIABLE = r'"?\$\{?\w+\}?/[\w./-]+"?'  # as in $VENV/bin/python
+# These nodes only arrange the commands in them.
 STRUCTURE = {
     *("program", "list", "pipeline", "subshell", "compound_statement", "negated_command"),
     *("redirected_statement", "if_statement", "elif_clause", "else_clause", "comment"),
@@ -34,25 +35,43 @@ STRUCTURE = {
     *("simple_expansion", "variable_name", "special_variable_name", "file_descriptor"),
     *("heredoc_start", "heredoc_body", "heredoc_content", "heredoc_end"),
 }
+LISTS = ("program", "list", "pipeline", "redirected_statement")  # as the parser nests them
+# After one of these, a later command needs the same shell.
+CHANGES_SHELL = {
+    *("cd", "pushd", "popd", "source", ".", "set", "shopt", "umask", "ulimit", "alias"),
+    *("eval", "exec", "exit", "read", "trap"),
+}
 
 
-@dataclass(frozen=True)
-class Word:
+class Word(NamedTuple):
     text: str  # without its quoting; as written, if it is not known
     known: bool = True  # false if it has a variable, a substitution or braces
     pattern: str | None = None  # if it is a glob
     guesses: tuple[str, ...] = ()  # globs for all that an unknown word is likely to become
 
+    @property
+    def spelling(self) -> str:
+        """Quotes stay where they make a difference."""
+        is_plain = re.fullmatch(r"[^\s*?\[$`'\"]+", self.text)
+        return self.text if is_plain or self.pattern or not self.known else shlex.quote(self.text)
 
-@dataclass(frozen=True)
-class Command:
+
+class Command(NamedTuple):
     assignments: tuple[str, ...]
     words: tuple[Word, ...]
 
+    @property
+    def texts(self) -> list[str]:
+        return [word.text for word in self.words]
+
+    @property
+    def spelling(self) -> str:
+        """The text that rules match."""
+        return " ".join([*self.assignments, " ".join(word.spelling for word in self.words)])
+
     def launched(self) -> list[tuple[Word, ...]]:
         """Itself, and if it is a launcher, each tail of it that might be the command launched."""
-        words = self.words
-        texts = [word.text for word in words]
+        words, texts = self.words, self.texts
         program = os.path.basename(texts[0]) if words else ""
         starts: Iterable[int] = range(1, len(words))
         if program == "find":
@@ -83,8 +102,8 @@ def parse(source: str, home: str) -> Script:
     return script
 
 
-def syntax_tree(source: str) -> tuple[bytes, "Node"]:
-    """With the text that it was made from, which means the same to bash."""
+def _syntax_tree(source: str) -> tuple[bytes, "Node"]:
+    """The text that was parsed, which means the same to bash, and its tree."""
     import tree_sitter_bash
     from tree_sitter import Language, Parser
 
@@ -112,7 +131,7 @@ class _Reader:
         # Bash joins a word across a backslash-newline, and takes CR and the like as letters.
         odd = re.search(r"\S\\\n(\S|\n)|\n\\[^\n]|[\0-\x08\x0b-\x1f]", source)
         outer = self.source
-        self.source, root = syntax_tree(source)
+        self.source, root = _syntax_tree(source)
         margins = self.source[: root.start_byte] + self.source[root.end_byte :]
         self.script.is_opaque |= root.has_error or bool(odd) or bool(margins.strip())
         self._visit(root, depth)
@@ -122,20 +141,15 @@ class _Reader:
         """Whether the parser passed over anything but blanks, such as an escaped space."""
         if not node.children or node.type == "heredoc_body":
             return False
-        edges = [
-            node.start_byte,
-            *(at for n in node.children for at in n.byte_range),
-            node.end_byte,
-        ]
-        gaps = b"".join(
-            self.source[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)
-        )
+        edges = [at for child in node.children for at in child.byte_range]
+        spans = pairwise([node.start_byte, *edges, node.end_byte])
+        gaps = b"".join(self.source[start:end] for start, end in islice(spans, 0, None, 2))
         blanks = b" \t" if node.type in ("command", "file_redirect") else b" \t\n"
         return bool(gaps.replace(b"\\\n", b"").strip(blanks))
 
     def _visit(self, node: "Node", depth: int) -> None:
         script = self.script
-        if node.type == "test_command" and (found := FILE_TEST.fullmatch(_text(node))):
+        if node.type == "test_command" and (found := re.fullmatch(FILE_TEST, _text(node))):
             script.commands.append(Command((), (Word("test"), Word(found[1]), Word(found[3]))))
             return
         script.is_opaque |= self._skips_something(node)
@@ -143,9 +157,8 @@ class _Reader:
         script.is_opaque |= has_dollar and node.type not in ("string", "simple_expansion")
         match node.type:
             case "comment":
-                script.is_opaque |= not re.search(
-                    rb"(^|(?<!\\)\s)\Z", self.source[: node.start_byte][-2:]
-                )
+                before = self.source[: node.start_byte][-2:]
+                script.is_opaque |= not re.search(rb"(^|(?<!\\)\s)\Z", before)
             case "simple_expansion":
                 script.is_opaque |= not re.fullmatch(r"\s?\$(\w+|[@*#?$!-])", _text(node))
             case "command":
@@ -178,9 +191,7 @@ class _Reader:
         self.script.is_opaque |= not words
         for at, tail in enumerate(command.launched()):
             is_data = at > 0 and re.match(r"-|\w+=", tail[0].text)
-            is_program_known = tail[0].known or re.fullmatch(
-                r'"?\$\{?\w+\}?/[\w./-]+"?', tail[0].text
-            )
+            is_program_known = tail[0].known or re.fullmatch(PROGRAM_IN_VARIABLE, tail[0].text)
             self.script.is_opaque |= not is_data and not is_program_known
             self.script.is_opaque |= at == 0 and tail[0].pattern is not None
             self._inner_script(tail, depth)
@@ -191,12 +202,11 @@ class _Reader:
         texts = [word.text for word in rest]
         inner: tuple[Word, ...] = rest if program in ("eval", "trap") else ()
         if program in (*SHELLS, "source") or (words[0].text == "." and rest):
-            after_options = pairwise(["", *texts])
-            is_operand = [
-                not re.match("[-+]", b) and not re.fullmatch(r"[-+]\w*[oO]", a)
-                for a, b in after_options
+            operands = [
+                word
+                for before, word in zip(["", *texts], rest, strict=False)
+                if not re.match("[-+]", word.text) and not re.fullmatch(r"[-+]\w*[oO]", before)
             ]
-            operands = [word for word, wanted in zip(rest, is_operand, strict=True) if wanted]
             if any(re.fullmatch(r"-\w*c\w*", text) for text in texts):
                 inner = tuple(operands[:1])
             elif texts not in (["--version"], ["--help"]):
@@ -268,3 +278,60 @@ def _has_live_heredoc(node: "Node", source: bytes) -> bool:
 
 def _text(node: "Node") -> str:
     return (node.text or b"").decode(errors="replace")
+
+
+# --- Cutting a line into pieces, and respelling its words ---
+
+
+def pieces_of(script: Script, home: str) -> list[tuple[str, str]]:
+    """Each command of the line, after the operator that joins it on. Empty if they need one shell.
+
+    A `cd` that begins the line is repeated before each.
+    """
+    if script.is_opaque or script.has_control_flow or re.search(r"\$\{?[?!_$]", script.source):
+        return []
+    source, root = _syntax_tree(script.source)
+    pieces, operator, start = [], ";", 0
+    for begin, end, following in [*_joints(root), (len(source), len(source), ";")]:
+        piece = parse(source[start:begin].decode().strip(), home)
+        if piece.commands:
+            pieces.append((operator, piece))
+        operator, start = following, end
+        if piece.is_opaque or operator == "&":
+            return []
+    commands = [command for _, piece in pieces for command in piece.commands]
+    names = [command.words[0].text for command in commands]
+    before = ""
+    if pieces[1:] and names[0] == "cd" and pieces[1][0] == "&&" and not pieces[0][1].commands[1:]:
+        before, names = f"{pieces.pop(0)[1].source} && ", names[1:]
+    if len(commands) != len(script.commands) or not CHANGES_SHELL.isdisjoint(names):
+        return []
+    return [(operator, before + piece.source) for operator, piece in pieces]
+
+
+def _joints(node: "Node") -> Iterator[tuple[int, int, str]]:
+    for child in node.children:
+        if child.type in ("&&", "||", ";", "&"):
+            yield child.start_byte, child.end_byte, child.type
+        elif node.type == "program":
+            yield child.start_byte, child.start_byte, ";"
+        if child.type in LISTS:
+            yield from _joints(child)
+
+
+def respelled(line: str, respell: Callable[[str], str]) -> str:
+    """Each program, argument and redirected file goes through `respell`, as it is written."""
+    source, root = _syntax_tree(line)
+    text = bytearray(source)
+    for word in sorted(_words(root), key=lambda word: word.start_byte, reverse=True):
+        span = slice(*word.byte_range)
+        text[span] = respell(source[span].decode()).encode(errors="surrogateescape")
+    return line if text == source else text.decode(errors="surrogateescape")
+
+
+def _words(node: "Node") -> Iterator["Node"]:
+    """Of words within words, as in a substitution, only the innermost."""
+    for child in node.named_children:
+        inner = list(_words(child))
+        is_word = node.type in ("command", "file_redirect") and child.type != "file_descriptor"
+        yield from inner or ([child] if is_word else [])

@@ -1,24 +1,27 @@
 """One agent's secrets, kept up to date: keys, variables, `.env` files and denied files."""
 
 import asyncio
+import json
 import os
 import re
 import stat
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from minikit.common import encoding
 from minikit.common.boundary import Boundary
 from minikit.common.files import decode
 from minikit.common.git import Git, with_trusted_path
-from minikit.common.masks import MASK, Masks, Names, spelled
+from minikit.common.masks import MASK, MaskError, Masks, Names, spelled
 from minikit.common.paths import repository_root
 from minikit.common.secrets import distinctive_lines, secrets_in_text, secrets_of_variable
 from minikit.config.project import Project
+from minikit.mcp.handles import Route
 from minikit.prompts import prompt
 from minikit.workspace.permissions.permissions import Permissions
 from minikit.workspace.secrets import search
@@ -27,6 +30,7 @@ from typedefs import (
     Blocked,
     Event,
     FromSubagent,
+    Json,
     Message,
     Notice,
     Prompted,
@@ -43,15 +47,8 @@ T = TypeVar("T")
 
 MAX_FILES = 100  # of each kind
 MAX_SECRETS = 500  # values, and as many lines, since each is looked for in every text
+MAX_EDITED_BYTES = 20_000_000
 SETTLED_NANOSECONDS = 50_000_000  # what changed this lately may change again in the same tick
-
-
-@dataclass(frozen=True)
-class Contents:
-    """What a file holds or has held. An old secret stays known, since a diff may show it."""
-
-    values: dict[str, str] = field(default_factory=dict)
-    lines: dict[str, str] = field(default_factory=dict)  # only of a denied file
 
 
 class KnownSecrets(Masks):
@@ -64,17 +61,19 @@ class KnownSecrets(Masks):
         commands_environ: Names,
         boundary: Boundary,
     ) -> None:
-        self.settings = settings = project.settings
+        self._settings = settings = project.settings
         keys: dict[str, str] = {}
         for variables in (*project.variables_named, settings.environ):
             keys |= settings.secrets_in(variables)
         super().__init__(keys, settings.environ)
         self._permissions = permissions
         self._commands_environ = commands_environ  # settings files and hooks add to it
-        self.boundary = boundary
+        self._boundary = boundary
         self._variables: dict[tuple[str, str], Names] = {}  # the secrets of each name and value
-        # The search runs in a thread, so these are only ever added to or replaced whole.
-        self._files: dict[str, Contents] = {}
+        # The search runs in a thread, so these are only ever added to or replaced whole. A file's
+        # old secrets stay known, since a diff may show them.
+        self._files: dict[str, dict[str, str]] = {}  # the secret values in each
+        self._denied_lines: dict[str, dict[str, str]] = {}  # by file
         self._versions: dict[str, object] = {}  # of the files and folders, when last read
         self._denied: set[str] = set()
         self._tracked: dict[str, Git] = {}
@@ -88,7 +87,7 @@ class KnownSecrets(Masks):
 
     async def find(self) -> None:
         """Search the project, once a run."""
-        self._search = self._search or asyncio.create_task(self.boundary.to_thread(self._find))
+        self._search = self._search or asyncio.create_task(self._boundary.to_thread(self._find))
         await asyncio.shield(self._search)
 
     async def screen(self, value: T) -> T:
@@ -97,7 +96,7 @@ class KnownSecrets(Masks):
         if lines := [line for line in self._lines() if line not in self._is_common]:
             text = str(value)
             if seen := [line for line in lines if line in text or repr(line)[1:-1] in text]:
-                common = await self.boundary.to_thread(self._common_among, seen)
+                common = await self._boundary.to_thread(self._common_among, seen)
                 self._is_common |= {line: line in common for line in seen}
         return self.hide(value)
 
@@ -118,20 +117,51 @@ class KnownSecrets(Masks):
         note = text_block(prompt("secrets/explanation"))
         return [] if any(note in message.content for message in messages) else [note]
 
+    # --- Secrets come back only here, so that no hook, question or event is given them. ---
+
+    async def unmasked(self, route: Route, arguments: Json) -> Json:
+        """Turns each mask in an edit back into its secret. For any other, it raises the refusal."""
+        only_tells = route.tool.read_only or route.handle.name == "ending"
+        if only_tells or not re.search(MASK, str(arguments)):
+            return arguments
+        is_edit = route.handle.name == "builtin" and route.tool.kind == "edit"
+        try:
+            if not is_edit:
+                return self.restore(arguments, "")
+            name = self.restore(str(arguments.get(route.tool.subject)), "")  # refuses a mask there
+            home, cwd = self._permissions.home, self._settings.cwd
+            path = home / name[2:] if name.startswith("~/") else cwd / name
+            return self.restore(arguments, await self._boundary.to_thread(_text_of, path))
+        except MaskError as error:
+            refusal = prompt(f"secrets/{'not_in_file' if is_edit else 'in_call'}", mask=error)
+            raise MaskError(refusal) from None
+
+    async def preview(self, route: Route, arguments: Json, state: Json) -> str:
+        try:
+            text = await route.preview(await self.unmasked(route, arguments), state)
+        except MaskError:
+            return ""
+        # What the model wrote out stays, or it could have the user approve text unseen.
+        known, written = self.known(), json.dumps(arguments)
+        unwritten = {key: known[key] for key in known if json.dumps(key)[1:-1] not in written}
+        return self.hide(text, unwritten)
+
+    # --- Finding them ---
+
     def known(self) -> Names:
         """It looks at each file again, so that a value is known as soon as it is written."""
         self._read_changes()
         private = set(self._files) - (self._tracked.keys() - self._denied)
-        known = self._lines() | _merged(self._files[path].values for path in sorted(private))
-        for pair in (*self._commands_environ.items(), *self.settings.environ.items()):
+        known = self._lines() | _merged(self._files[path] for path in sorted(private))
+        for pair in (*self._commands_environ.items(), *self._settings.environ.items()):
             if pair not in self._variables:
-                is_passed = pair[0] in self.settings.pass_env
+                is_passed = pair[0] in self._settings.pass_env
                 self._variables[pair] = spelled(secrets_of_variable(*pair, is_passed))
             known |= self._variables[pair]
         return known | self._keys
 
     def _lines(self) -> dict[str, str]:
-        lines = _merged(contents.lines for contents in list(self._files.values()))
+        lines = _merged(list(self._denied_lines.values()))
         return {line: name for line, name in lines.items() if not self._is_common.get(line)}
 
     def _read_changes(self) -> None:
@@ -140,7 +170,7 @@ class KnownSecrets(Masks):
             with suppress(OSError):
                 if self._has_changed(folder, os.stat(folder)):
                     for name in filter(search.is_env_file, os.listdir(folder)):
-                        self._files.setdefault(os.path.join(folder, name), Contents())
+                        self._files.setdefault(os.path.join(folder, name), {})
         for path in list(self._files):
             self._read(path)
 
@@ -149,7 +179,7 @@ class KnownSecrets(Masks):
             status = os.stat(path)
             is_small = stat.S_ISREG(status.st_mode) and status.st_size <= search.MAX_BYTES
             if is_small and self._has_changed(path, status):
-                self._add(path, decode(self.boundary.call(Path(path).read_bytes), "replace"))
+                self._add(path, decode(self._boundary.call(Path(path).read_bytes), "replace"))
 
     def _has_changed(self, path: str, status: os.stat_result) -> bool:
         version = (status.st_ino, status.st_ctime_ns, path in self._denied)
@@ -163,10 +193,10 @@ class KnownSecrets(Masks):
         name = os.path.basename(path)
         if path.endswith("/.git/config"):  # where a branch's name can look like a secret
             text = "\n".join(re.findall(r"(?im)://[^\s/]+@|^\s*extraheader\b.*", text))
-        values = spelled(secrets_in_text(text, name))
-        lines = dict.fromkeys(distinctive_lines(text) if path in self._denied else (), name)
-        old = self._files.get(path, Contents())
-        self._files[path] = Contents(old.values | values, old.lines | lines)
+        self._files[path] = self._files.get(path, {}) | spelled(secrets_in_text(text, name))
+        if path in self._denied:
+            lines = dict.fromkeys(distinctive_lines(text), name)
+            self._denied_lines[path] = self._denied_lines.get(path, {}) | lines
 
     def _find(self) -> None:
         found = (entry.path for entry in search.files_in(self._permissions.folders))
@@ -184,7 +214,7 @@ class KnownSecrets(Masks):
     def _denied_files(self) -> list[str]:
         confinement = self._permissions.confinement()
         # `deny_read` keeps agents apart, or an eval from its solution. Their text is no secret.
-        apart = (self.settings.cwd / os.path.expanduser(name) for name in self.settings.deny_read)
+        apart = (self._settings.cwd / os.path.expanduser(name) for name in self._settings.deny_read)
         paths = set(map(str, set(confinement.unreadable) - {path.resolve() for path in apart}))
         if patterns := confinement.unreadable_patterns:
             from minikit.workspace.sandbox.matches import Matcher
@@ -197,17 +227,25 @@ class KnownSecrets(Masks):
 
     def _common_among(self, lines: list[str]) -> set[str]:
         common = set()
-        for root in set(map(repository_root, self._permissions.folders)):
-            if git := root and Git.at(root, self._git_environ):
+        for folder in self._permissions.folders:
+            if git := Git.around(folder, self._git_environ):
                 common |= search.lines_elsewhere(lines, git, but=self._denied)
         return common
 
     @property
     def _git_environ(self) -> dict[str, str]:
-        return with_trusted_path(self.settings.environ, self._permissions.folders)
+        return with_trusted_path(self._settings.environ, self._permissions.folders)
 
 
 def _merged(of_files: Iterable[Names]) -> dict[str, str]:
     """The files with the fewest go first, so that a table of data cannot crowd out a key."""
     pairs = (pair for names in sorted(of_files, key=len) for pair in names.items())
     return dict(islice(pairs, MAX_SECRETS))
+
+
+def _text_of(path: Path) -> str:
+    with suppress(OSError):
+        is_fit = os.path.isfile(path) and path.stat().st_size <= MAX_EDITED_BYTES
+        if is_fit and (decoded := encoding.decode(path.read_bytes())):
+            return decoded[0]
+    return ""

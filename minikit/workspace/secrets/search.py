@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
 
-from minikit.common.git import Git, GitError
-from minikit.common.paths import CACHE_MARKERS, CACHE_NAME, repository_root
+from minikit.common.git import Git, by_repository
+from minikit.common.paths import CACHE_MARKERS, CACHE_NAME
 
 MAX_BYTES = 50_000  # of a file
 MAX_DENIED_BYTES = 200_000  # of all denied files together, and of one's history
@@ -65,25 +66,21 @@ def smallest(paths: Iterable[str]) -> list[str]:
 
 def tracked(paths: Iterable[str], environ: Mapping[str, str]) -> dict[str, Git]:
     """Those that git tracks, each with its repository."""
-    by_root = defaultdict(list)
-    for path in paths:
-        by_root[repository_root(Path(path).parent)].append(path)
     found: dict[str, Git] = {}
-    for root, own in by_root.items():
-        if git := root and Git.at(root, environ):
-            listed = _answer(git, "--literal-pathspecs", "ls-files", "-z", "--", *own)
-            found |= {str(git.root / name): git for name in listed.split("\0") if name}
+    for git, own in by_repository(paths, environ):
+        listed = git.text("--literal-pathspecs", "ls-files", "-z", "--", *own, timeout=GIT_SECONDS)
+        found |= {str(git.root / name): git for name in listed.split("\0") if name}
     return found
 
 
 def committed_text(path: str, git: Git) -> str:
     """The file's versions in git, one after another. In a very long history, only the latest."""
-    name = os.path.relpath(path, git.root)
+    name, ask = os.path.relpath(path, git.root), partial(git.text, timeout=GIT_SECONDS)
     options = ("--all", "--full-history", "--objects", f"--max-count={MAX_COMMITS}")
     small = f"--filter=blob:limit={MAX_BYTES}"
-    listed = _answer(git, "--literal-pathspecs", "rev-list", *options, small, "--", name)
+    listed = ask("--literal-pathspecs", "rev-list", *options, small, "--", name)
     older = [line.split()[0] for line in listed.splitlines() if line.endswith(f" {name}")]
-    text = _answer(git, "cat-file", "--batch=", feed=[f":./{name}", *(older or [f"HEAD:{name}"])])
+    text = ask("cat-file", "--batch=", feed=[f":./{name}", *(older or [f"HEAD:{name}"])])
     return text[:MAX_DENIED_BYTES]
 
 
@@ -92,13 +89,5 @@ def lines_elsewhere(lines: Collection[str], git: Git, but: Iterable[str]) -> set
     inside = (path for path in but if Path(path).is_relative_to(git.root))
     others = [f":(exclude,literal){os.path.relpath(path, git.root)}" for path in inside]
     options = ("--no-recurse-submodules", "--no-color", "-hIF", "-f", "-")
-    found = _answer(git, "grep", *options, "--", *others, feed=lines)
+    found = git.text("grep", *options, "--", *others, feed=lines, timeout=GIT_SECONDS)
     return {line for line in lines if line in found}
-
-
-def _answer(git: Git, *arguments: str, feed: Iterable[str] = ()) -> str:
-    try:
-        lines = os.fsencode("".join(f"{line}\n" for line in feed))
-        return os.fsdecode(git.run(*arguments, feed=lines, timeout=GIT_SECONDS))
-    except (GitError, ValueError):
-        return ""

@@ -1,123 +1,139 @@
-"""Takes recordings back, or shows them as a diff."""
+"""Takes recordings back, or shows them as a diff. All of it blocks."""
 
 import os
 from collections import ChainMap
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from minikit.workspace.undo import summary
+from minikit.common import diffs
 from minikit.workspace.undo.migration import read_old_record
 from minikit.workspace.undo.plan import Plan, find_sources, joined, needing_copies, plan_undo
-from minikit.workspace.undo.records import Record, read_record
+from minikit.workspace.undo.records import Record, Turn, Undone, read_record
 from minikit.workspace.undo.repositories import MOVED_HEAD, Repositories
 from minikit.workspace.undo.restore import Transaction, restore
 from minikit.workspace.undo.snapshot import Snapshotter
-from minikit.workspace.undo.versions import Change, as_file
-from typedefs import Serialisable
+from minikit.workspace.undo.store import Store
+from minikit.workspace.undo.summary import Kinds, quoted
+from minikit.workspace.undo.versions import Change, Version, contents, is_current, same_bytes
 
 NO_RECORD = "There is no record of some or all of what the turn did to files, so that stays."
 PARTIAL = "What a command changed outside the sandbox is taken back only in a git repository."
 WAS_KILLED = "The turn was killed, so what its last step did outside the sandbox may stay."
+CONTEXT_LINES = 3  # as in git
+
+Commit = Callable[[], None]  # takes the conversation back
 
 
-@dataclass
-class Turn:
-    follows: str | None  # the uuid of the last line before it
-    prompt: str = ""
-    plan_mode: bool = False  # as it began
-    recordings: list[str] = field(default_factory=list)
-    has_foreign_calls: bool = False  # made by another program, so with no recording
+def _records(turns: list[Turn], snapshotter: Snapshotter) -> list[Record]:
+    found = (
+        read_record(snapshotter.store, each) or read_old_record(each, snapshotter)
+        for turn in turns
+        for each in turn.recordings
+    )
+    return [record for record in found if record]
 
 
-@dataclass(frozen=True)
-class Undone(Serialisable):
-    """Paths are relative to the agent's folder. That of an empty folder ends in a slash."""
+def take_back(
+    turn: Turn, snapshotter: Snapshotter, in_use: set[str], transcript: Path, commit: Commit
+) -> Undone:
+    """After an OSError, nothing has changed."""
+    store, cwd = snapshotter.store, snapshotter.cwd
+    records = _records([turn], snapshotter)
+    changes = [change for record in records for change in record.changes]
+    sources = find_sources(changes, store)
+    heads = ChainMap(*(record.heads for record in records))
+    repositories = Repositories(sources, heads, store, snapshotter.environ)
+    changes = joined(changes)
+    plan = plan_undo(repositories.sort(changes), sources, in_use)
+    transaction = Transaction.of(plan, store, cwd, transcript)
+    transaction.copies = needing_copies(changes, plan)
+    restore(transaction, store, cwd, commit)
 
-    prompt: str
-    restored: list[str] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # for each path, why
-    note: str = ""
-    removed: list[str] = field(default_factory=list)
-    kept: str = field(default="", compare=False)  # the folder of what was removed or overwritten
+    notes = {
+        NO_RECORD: turn.has_foreign_calls or len(records) < len(turn.recordings),
+        PARTIAL: any(record.is_partial and record.has_ended for record in records),
+        WAS_KILLED: any(record.is_partial and not record.has_ended for record in records),
+        MOVED_HEAD: any(record.moved_head for record in records),
+    }
+    said = [*(note for note, applies in notes.items() if applies), *repositories.notes]
+    shown = [change for change in plan.changes if change.path not in repositories.hidden]
+    restored, removed = _names(shown, cwd)
+    skipped = _skipped(plan, repositories.left, store, cwd)
+    kept = transaction.kept if os.path.isdir(transaction.kept) else ""
+    return Undone(turn.prompt, restored, skipped, " ".join(dict.fromkeys(said)), removed, kept)
 
 
-class History:
-    """Its methods block."""
+def _names(changes: list[Change], cwd: Path) -> tuple[list[str], list[str]]:
+    """Those that came back and those that went. A folder is named only if nothing in it is."""
+    folders = {os.path.dirname(change.path) for change in changes}
+    restored, removed = list[str](), list[str]()
+    for change in changes:
+        name = os.path.relpath(change.path, cwd)
+        if change.old_file or change.new_file:
+            (restored if change.before else removed).append(name)
+        elif change.path not in folders and change.before:
+            restored.append(f"{name}/")
+        elif change.path not in folders and not os.path.lexists(change.path):
+            removed.append(f"{name}/")
+    return sorted(restored), sorted(removed)
 
-    def __init__(self, snapshotter: Snapshotter) -> None:
-        self._snapshotter = snapshotter
-        self._store, self._cwd = snapshotter.store, snapshotter.cwd
 
-    def undo(self, turn: Turn, transcript: Path, commit: Callable[[], None]) -> Undone:
-        """`commit` takes the conversation back. After an OSError, nothing has changed."""
-        records = self._records([turn])
-        changes = [change for record in records for change in record.changes]
-        sources = find_sources(changes, self._store)
-        heads = ChainMap(*(record.heads for record in records))
-        repositories = Repositories(sources, heads, self._store, self._snapshotter.environ)
-        changes = joined(changes)
-        plan = plan_undo(repositories.sort(changes), sources, self._snapshotter.in_use)
-        transaction = Transaction.of(plan, self._store, self._cwd, transcript)
-        transaction.copies = needing_copies(changes, plan)
-        restore(transaction, self._store, self._cwd, commit)
+def _skipped(plan: Plan, in_git: dict[str, str], store: Store, cwd: Path) -> dict[str, str]:
+    skipped = {}
+    for path, why in sorted((plan.left | in_git).items()):
+        source = plan.sources.get(path, "")
+        is_kept = source.startswith(str(store.folder)) and os.path.lexists(source)
+        where = f"; its earlier contents are in {source}" if is_kept else ""
+        skipped[os.path.relpath(path, cwd)] = why + where
+    return skipped
 
-        notes = {
-            NO_RECORD: turn.has_foreign_calls or len(records) < len(turn.recordings),
-            PARTIAL: any(record.is_partial and record.has_ended for record in records),
-            WAS_KILLED: any(record.is_partial and not record.has_ended for record in records),
-            MOVED_HEAD: any(record.moved_head for record in records),
-        }
-        shown = [change for change in plan.changes if change.path not in repositories.hidden]
-        restored, removed = self._names(shown)
-        said = [*(note for note, applies in notes.items() if applies), *repositories.notes]
-        return Undone(
-            turn.prompt,
-            restored,
-            self._left(plan, repositories.left),
-            " ".join(dict.fromkeys(said)),
-            removed,
-            transaction.kept if os.path.isdir(transaction.kept) else "",
-        )
 
-    def diff(self, turns: list[Turn], only_ended: bool) -> str:
-        records = [r for r in self._records(turns) if r.has_ended or not only_ended]
-        changes = [change for record in records for change in record.changes]
-        # A run that was killed, or a background command, has left changes that are not sorted yet.
-        unsorted = [change for change in changes if not change.is_source]
-        kinds = summary.Kinds(unsorted, self._cwd, self._snapshotter.environ)
-        changes = [c._replace(is_source=c.is_source or c.path in kinds.sources) for c in changes]
-        self._snapshotter.secure((change.path, change.after) for change in changes)
-        sources = find_sources(changes, self._store)
-        return summary.render_diff(joined(changes), sources, self._store, self._cwd)
+# --- The diff ---
 
-    def _records(self, turns: list[Turn]) -> list[Record]:
-        found = (
-            read_record(self._store, each) or read_old_record(each, self._snapshotter)
-            for turn in turns
-            for each in turn.recordings
-        )
-        return [record for record in found if record]
 
-    def _names(self, changes: list[Change]) -> tuple[list[str], list[str]]:
-        """Those that came back and those that went. A folder is left to what is in it."""
-        folders = {os.path.dirname(change.path) for change in changes}
-        restored, removed = list[str](), list[str]()
-        for change in changes:
-            name = os.path.relpath(change.path, self._cwd)
-            if as_file(change.before) or as_file(change.after):
-                (restored if change.before else removed).append(name)
-            elif change.path not in folders and change.before:
-                restored.append(f"{name}/")
-            elif change.path not in folders and not os.path.lexists(change.path):
-                removed.append(f"{name}/")
-        return sorted(restored), sorted(removed)
+def diff(turns: list[Turn], snapshotter: Snapshotter, only_ended: bool) -> str:
+    """What the turns changed, in git's form."""
+    store, cwd = snapshotter.store, snapshotter.cwd
+    records = [r for r in _records(turns, snapshotter) if r.has_ended or not only_ended]
+    changes = [change for record in records for change in record.changes]
+    # A run that was killed, or a background command, has left changes that are not sorted yet.
+    kinds = Kinds([change for change in changes if not change.is_source], cwd, snapshotter.environ)
+    snapshotter.secure((change.path, change.after) for change in changes)
+    sources = find_sources(changes, store)
 
-    def _left(self, plan: Plan, repositories: dict[str, str]) -> dict[str, str]:
-        left = {}
-        for path, why in sorted((plan.left | repositories).items()):
-            source = plan.sources.get(path, "")
-            is_kept = source.startswith(str(self._store.folder)) and os.path.lexists(source)
-            where = f"; its earlier contents are in {source}" if is_kept else ""
-            left[os.path.relpath(path, self._cwd)] = why + where
-        return left
+    def text_of(path: str, version: Version | None) -> str | None:
+        if version is None:
+            return ""
+        data = contents(store.path_of(version._replace(kept="")))
+        if data is None:
+            data = contents(sources.get(version) or (path if is_current(path, version) else ""))
+        return None if data is None or b"\0" in data else data.decode("utf-8", "backslashreplace")
+
+    lines: list[str] = []
+    for change in sorted(joined(changes), key=lambda change: change.path):
+        is_wanted = change.is_source or change.path in kinds.sources or change.tool
+        if is_wanted and not change.doubt and change.shows_in_git():
+            old, new = text_of(change.path, change.old_file), text_of(change.path, change.new_file)
+            lines += _file_diff(os.path.relpath(change.path, cwd), change, old, new)
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _file_diff(name: str, change: Change, old: str | None, new: str | None) -> Iterator[str]:
+    before, after = change.old_file, change.new_file
+    old_name, new_name = quoted(f"a/{name}"), quoted(f"b/{name}")
+    yield f"diff --git {old_name} {new_name}"
+    if before and after and before.git_mode != after.git_mode:
+        yield f"old mode {before.git_mode}\nnew mode {after.git_mode}"
+    elif after and not before:
+        old_name = "/dev/null"
+        yield f"new file mode {after.git_mode}"
+    elif before and not after:
+        new_name = "/dev/null"
+        yield f"deleted file mode {before.git_mode}"
+    if same_bytes(before, after):
+        return
+    if old is None or new is None:
+        yield f"Binary or large files {old_name} and {new_name} differ"
+    elif old != new:
+        yield f"--- {old_name}\n+++ {new_name}"
+        yield from diffs.unified(diffs.lines_of(old), diffs.lines_of(new), context=CONTEXT_LINES)

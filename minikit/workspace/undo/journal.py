@@ -10,31 +10,23 @@ import re
 import stat
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from minikit.common.boundary import Boundary
 from minikit.common.figures import megabytes
-from minikit.workspace.undo.processes import open_for_writing, user_ticks
+from minikit.common.paths import folders_of
 from minikit.workspace.undo.records import UNDER_WAY, Log
-from minikit.workspace.undo.repositories import commit_of
 from minikit.workspace.undo.store import Store, copy_file, link_file
-from minikit.workspace.undo.versions import (
-    Change,
-    Version,
-    as_file,
-    begins_with,
-    is_current,
-    is_untouched,
-    status_of,
-)
+from minikit.workspace.undo.versions import Change, Version, begins_with, status_of
 
 Kind = Literal["mkdir", "symlink", "write", "remove", "replace", "move", "link", "mode", "read"]
 SURE_TICKS = 2  # the kernel's rounding can add one
 # Git rewrites these without changing what they say, so undo needs to see how a turn left them.
-GIT_POINTERS = re.compile(r"\.git/(.*/)?(?<!logs/)(index|HEAD|refs/heads/.*)$")
+GIT_POINTERS = r"\.git/(.*/)?(?<!logs/)(index|HEAD|refs/heads/.*)$"
 GIT_LOCKS = ("/index.lock", "/HEAD.lock")  # git takes one before it changes what is checked out
+SHARED_MAPPING = r"(?m)^\S+ ...s [^/\n]*(/.*)"
 
 
 class Step(NamedTuple):
@@ -58,7 +50,7 @@ class Journal:
     """Its methods block, and each holds `lock`. So whoever holds that has stopped all changes."""
 
     def __init__(self, cwd: Path, store: Store, boundary: Boundary, max_copy_bytes: float) -> None:
-        self._cwd = cwd
+        self.cwd = cwd
         self.store = store
         self.lock = threading.RLock()
         self.log: Log | None = None
@@ -101,8 +93,18 @@ class Journal:
             self._has_all_twins = False
             return held
 
-    def has_commands(self) -> bool:
-        return bool(self.processes())
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Commands wait meanwhile, and what they do afterwards goes in a new recording."""
+        with self.lock:
+            self.settle()
+            held = self.close()
+            try:
+                yield
+            finally:
+                if self.processes():
+                    with suppress(OSError):
+                        self.begin(held)
 
     # --- Before a change ---
 
@@ -111,6 +113,19 @@ class Journal:
         with self.lock:
             self.current_log()
             self.inside(self._keep, steps, thread, tool)
+
+    def begin_edit(self, tool: str, files: Iterable[Path], paths: list[str]) -> None:
+        """Adds to `paths` those that the edit may change, for `end_edit`, even if it raises."""
+        for file in files:
+            try:
+                path = os.path.realpath(file)
+                status_of(path)
+            except (OSError, ValueError):
+                continue  # the tool will fail too, and say why
+            steps = [Step("mkdir", f) for f in folders_of(path) if not os.path.lexists(f)]
+            steps.append(Step("write", path))
+            paths += [step.path for step in steps]
+            self.keep(steps, tool=tool)
 
     def _keep(self, steps: Iterable[Step], thread: int, tool: str) -> None:
         for kind, path, _ in steps:
@@ -127,6 +142,8 @@ class Journal:
                 self._keep_bytes(path, status, may_link=kind != "write")
 
     def _note_head(self, folder: str) -> None:
+        from minikit.workspace.undo.repositories import commit_of  # not needed at the start
+
         assert self.log
         if folder not in (heads := self.log.record.heads):
             self.log.set(heads=heads | {folder: commit_of(folder)})
@@ -135,7 +152,7 @@ class Journal:
         """A write to a file changes it under each of its hard links."""
         if (status.st_dev, status.st_ino) in self._originals and not self._has_all_twins:
             self._has_all_twins = True
-            for folder, inner, names in os.walk(self._cwd):
+            for folder, inner, names in os.walk(self.cwd):
                 inner[:] = [name for name in inner if Path(folder, name) != self.store.folder]
                 for other in (f"{folder}/{name}" for name in names):
                     with suppress(OSError):
@@ -148,23 +165,23 @@ class Journal:
         if path not in self.open:
             now, number = self._version(path, status), self._numbers.get(path)
             last = None if number is None else self.log.record.changes[number]
-            if number is not None and last and is_untouched(Change(path, last.after, now)):
+            if number is not None and last and Change(path, last.after, now).is_untouched():
                 tool = last.tool if tool else ""
                 self.log.update(number, last._replace(after=now, doubt=UNDER_WAY, tool=tool))
             else:
                 before = now
-                if status and now and as_file(now):
+                if status and now and not stat.S_ISDIR(now.mode):
                     name = f"{self.log.id}/{len(self.log.record.changes)}"
-                    inode = (status.st_dev, status.st_ino)
-                    before = now._replace(kept=self._name_for(inode, name, status.st_nlink))
+                    before = now._replace(kept=self._name_for(status, name))
                 self._numbers[path] = self.log.add(Change(path, before, now, UNDER_WAY, tool))
         self.open[path] = thread
         self._ticks.pop(path, None)
         self.touched.add(path)
 
-    def _name_for(self, inode: tuple[int, int], fresh: str, links: int) -> str:
+    def _name_for(self, status: os.stat_result, fresh: str) -> str:
         """The names of one file share what is kept of it, and so come back as one file."""
-        if links == 1 or inode not in self._originals:
+        inode = (status.st_dev, status.st_ino)
+        if status.st_nlink == 1 or inode not in self._originals:
             self._originals[inode] = fresh
         return self._originals[inode]
 
@@ -181,10 +198,9 @@ class Journal:
         del self._originals[inode]
 
     def _version(self, path: str, status: os.stat_result | None) -> Version | None:
-        version = Version.of(status) if status else None
-        if status and status.st_nlink > 1 and as_file(version):
+        if status and status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
             self._twins.setdefault(status.st_ino, set()).add(path)
-        return version
+        return Version.of(status) if status else None
 
     # --- After it ---
 
@@ -195,14 +211,14 @@ class Journal:
             if threads and self.log:
                 self.log.show_life()
                 busy = set(self._in_last_call(threads))
-                self._close(threads.keys() - busy.union(*map(open_for_writing, self.processes())))
+                self._close(threads.keys() - busy.union(*map(_open_for_writing, self.processes())))
 
     def _in_last_call(self, threads: dict[str, int]) -> Iterator[str]:
         """A thread has finished its call once it sleeps, or has run its own code for a while.
 
         The clock cannot tell that, since a thread may wait long for a processor or a disk.
         """
-        ticks = {thread: user_ticks(thread) for thread in set(threads.values())}
+        ticks = {thread: _user_ticks(thread) for thread in set(threads.values())}
         for path, thread in threads.items():
             now = ticks[thread]
             if now is not None and now - self._ticks.setdefault(path, now) < SURE_TICKS:
@@ -233,7 +249,7 @@ class Journal:
             if after and folder not in real:
                 real[folder] = os.path.realpath(f"{folder}/") == (folder or "/")
             after = after if after and real[folder] else None
-            if after and as_file(after) and GIT_POINTERS.search(path):
+            if after and not stat.S_ISDIR(after.mode) and re.search(GIT_POINTERS, path):
                 after = after._replace(kept=f"{self.log.id}/{number}.after")
                 with suppress(OSError):
                     copy_file(path, self.store.path_of(after))
@@ -252,10 +268,10 @@ class Journal:
         """Opening a file for writing need not change it, and a removal can fail."""
         for number, change in enumerate(log.record.changes):
             path, before, after = change.path, change.before, change.after
-            if not (before and after and before.kept and is_untouched(change)):
+            if not (before and after and before.kept and change.is_untouched()):
                 continue
             kept, status = self.store.path_of(before), status_of(path)
-            is_quiet = path not in self.open and is_current(path, after)
+            is_quiet = path not in self.open and change.is_current()
             if not (status and is_quiet and os.path.isfile(kept)):
                 continue
             if os.path.samefile(path, kept) or begins_with(path, kept):
@@ -263,3 +279,44 @@ class Journal:
                 self._originals[status.st_dev, status.st_ino] = before.kept
             else:  # `cp -p` can leave other bytes with the same size and time
                 log.update(number, change._replace(after=after._replace(inode=0)))
+
+
+# --- What /proc tells of the processes that may be using a file ---
+
+
+def database_of(path: str) -> str:
+    """SQLite keeps parts of a database beside it. Any other file stands for itself."""
+    return re.sub(r"-(wal|shm|journal)$", "", path)
+
+
+def files_in_use() -> set[str]:
+    """Those that are open for writing or mapped as shared, as `database_of` names them."""
+    found: set[str] = set()
+    for process in filter(str.isdigit, _entries("/proc")):
+        found.update(_open_for_writing(int(process)))
+        with suppress(OSError):
+            maps = os.fsdecode(Path(f"/proc/{process}/maps").read_bytes())
+            found.update(re.findall(SHARED_MAPPING, maps))
+    return set(map(database_of, found))
+
+
+def _open_for_writing(process: int) -> Iterator[str]:
+    for number in _entries(folder := f"/proc/{process}/fd"):
+        with suppress(OSError):
+            if os.lstat(f"{folder}/{number}").st_mode & stat.S_IWUSR:
+                yield os.readlink(f"{folder}/{number}")
+
+
+def _user_ticks(thread: int) -> int | None:
+    """The time that it has spent outside the kernel. None if it is asleep, or has ended."""
+    with suppress(OSError):
+        fields = Path(f"/proc/{thread}/task/{thread}/stat").read_bytes().rpartition(b")")[2].split()
+        if fields[0] in (b"R", b"D"):
+            return int(fields[11])
+    return None
+
+
+def _entries(folder: str) -> list[str]:
+    with suppress(OSError):
+        return os.listdir(folder)
+    return []

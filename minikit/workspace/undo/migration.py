@@ -7,7 +7,8 @@ from typing import Any
 
 from minikit.workspace.undo.records import Record, as_left_by_kill
 from minikit.workspace.undo.snapshot import Snapshot, Snapshotter
-from minikit.workspace.undo.versions import Change, Version, is_untouched, version_at
+from minikit.workspace.undo.store import Store
+from minikit.workspace.undo.versions import Change, Version, version_at
 
 ONLY_COPY = "it may hold the only copy of something that the turn destroyed"
 
@@ -24,7 +25,16 @@ def read_old_record(recording: str, snapshotter: Snapshotter) -> Record | None:
     return None
 
 
-def old_version(fields: Any) -> Version | None:
+def in_new_format(step: list[Any], store: Store) -> list[Any]:
+    """A step of a killed undo. In format 1 it had other versions, and did not name its source."""
+    path, old, new, *rest = step
+    if len(rest) > 4:
+        return step
+    before = _version(old)
+    return [path, before, _version(new), *rest, store.path_of(before) if before else ""]
+
+
+def _version(fields: Any) -> Version | None:
     if not fields:
         return None
     name, mode, inode, _ = fields
@@ -34,7 +44,7 @@ def old_version(fields: Any) -> Version | None:
 def _ended(stored: dict[str, Any]) -> Record:
     changes = _new_folders(stored["new_folders"])
     for path, old, new, in_git, doubt in stored["changes"]:
-        before, after = old_version(old), old_version(new)
+        before, after = _version(old), _version(new)
         if stored.get("lost") and after and path not in stored["only_edited"]:
             doubt = doubt or ONLY_COPY
         changes.append(Change(path, before, after, doubt, "" if in_git else "Edit", in_git))
@@ -44,15 +54,15 @@ def _ended(stored: dict[str, Any]) -> Record:
 def _killed(lines: list[Any], killed_at: int, snapshotter: Snapshotter) -> Record:
     """The first line is the first snapshot. A later list is a file that was copied."""
     first, copied = lines[0], [line for line in lines[1:] if isinstance(line, list)]
-    files = {path: old for path, fields in first["files"].items() if (old := old_version(fields))}
+    files = {path: old for path, fields in first["files"].items() if (old := _version(fields))}
     snapshot = Snapshot(files, first["repositories"], ignored=set(first["unseen"]))
     found = snapshotter.changes_between(snapshot, snapshotter.take())
     changes = {change.path: change for change in found if change.path not in snapshot.ignored}
     for path, fields, _ in copied:
-        changes[path] = Change(path, old_version(fields), None, tool="Edit")
+        changes[path] = Change(path, _version(fields), None, tool="Edit")
     found = [as_left_by_kill(change, killed_at) for change in changes.values()]
     found += _new_folders([folder for _, _, folders in copied for folder in folders])
-    return Record([change for change in found if not is_untouched(change)])
+    return Record([change for change in found if not change.is_untouched()])
 
 
 def _new_folders(folders: list[str]) -> list[Change]:

@@ -5,19 +5,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from minikit.common.paths import folders_of
-from minikit.workspace.undo.processes import database_of
+from minikit.workspace.undo.journal import database_of
 from minikit.workspace.undo.store import Store
-from minikit.workspace.undo.versions import (
-    Change,
-    Version,
-    as_file,
-    blob_id,
-    is_current,
-    is_folder,
-    is_untouched,
-    same,
-    status_of,
-)
+from minikit.workspace.undo.versions import Change, Version, is_current, is_folder, same
 
 CHANGED_SINCE = "it has changed since the turn"
 CHANGED_BETWEEN = "somebody else changed it during the turn, so it went back only to their version"
@@ -31,7 +21,7 @@ MOVED_HERE = "it was moved here, and its old place is taken"
 
 @dataclass
 class Plan:
-    """By absolute path."""
+    """Its paths are absolute."""
 
     changes: list[Change] = field(default_factory=list)  # to take back
     sources: dict[str, str] = field(default_factory=dict)  # where each file's old bytes are
@@ -42,27 +32,27 @@ def joined(changes: Iterable[Change]) -> list[Change]:
     """In the order given. Those to one path become one, unless somebody else came between them."""
     by_path: dict[str, list[Change]] = {}
     for change in changes:
-        if is_untouched(change) and not change.doubt:
+        if change.is_untouched() and not change.doubt:
             continue
         earlier = by_path.setdefault(change.path, [])
         if earlier and same(earlier[-1].after, change.before):
             first = earlier.pop()
             change = change._replace(before=first.before, doubt=first.doubt or change.doubt)
         earlier.append(change)
-    return [change for each in by_path.values() for change in each if not is_untouched(change)]
+    return [change for each in by_path.values() for change in each if not change.is_untouched()]
 
 
 def find_sources(changes: list[Change], store: Store) -> dict[Version, str]:
     """For each earlier version, a file with its bytes: in the store, or where it was moved to."""
     found, by_inode = {}, {}
     for change in changes:
-        if (before := as_file(change.before)) and _is_in_store(before, store):
+        if (before := change.old_file) and store.has(before):
             found[before] = by_inode[before.inode, before.size] = store.path_of(before)
-    missing = {v for c in changes if (v := as_file(c.before)) and v.kept and v not in found}
+    missing = {v for c in changes if (v := c.old_file) and v.kept and v not in found}
     wanted = {(version.inode, version.size) for version in missing}
     for change in changes:
-        after = as_file(change.after)
-        if after and (after.inode, after.size) in wanted and is_current(change.path, after):
+        after = change.new_file
+        if after and (after.inode, after.size) in wanted and change.is_current():
             by_inode[after.inode, after.size] = change.path
     for version in missing:
         if (version.inode, version.size) in by_inode:
@@ -72,21 +62,8 @@ def find_sources(changes: list[Change], store: Store) -> dict[Version, str]:
     return found
 
 
-def _is_in_store(version: Version, store: Store) -> bool:
-    if not version.kept:
-        data = store.bytes_of(version)
-        return data is not None and blob_id(data, version.blob) == version.blob
-    status = status_of(store.path_of(version))
-    if status is None:
-        return False
-    if status.st_nlink > 1:  # it can have been changed through any other name that it has
-        return Version.of(status).mark == version.mark
-    # If this is the file itself, a program that had it open may have gone on writing to it.
-    return status.st_size == version.size or status.st_ino == version.inode
-
-
 def plan_undo(changes: list[Change], sources: dict[Version, str], in_use: set[str]) -> Plan:
-    """`changes` have been joined."""
+    """The `changes` must have been joined."""
     plan, latest = Plan(), {change.path: change for change in changes}
     moved = set(sources.values())  # such a file goes back itself, so its programs still have it
     for path, change in latest.items():
@@ -95,14 +72,14 @@ def plan_undo(changes: list[Change], sources: dict[Version, str], in_use: set[st
         if why := _obstacle(change, plan.sources.get(path)):
             if not _is_back_already(change):
                 plan.left[path] = why
-        elif as_file(change.after) and path not in moved and database_of(path) in in_use:
+        elif change.new_file and path not in moved and database_of(path) in in_use:
             plan.left[path] = IN_USE
         else:
             plan.changes.append(change)
 
     # Each file that stays can hold back another, so this goes on until nothing is added.
     while True:
-        going = {change.path for change in plan.changes if not as_file(change.before)}
+        going = {change.path for change in plan.changes if not change.old_file}
         needed = {plan.sources.get(path) for path in plan.left}
         databases = set(map(database_of, plan.left))
         more = {c.path: WITH_DATABASE for c in plan.changes if database_of(c.path) in databases}
@@ -127,11 +104,11 @@ def needing_copies(changes: list[Change], plan: Plan) -> list[str]:
 
 def _obstacle(change: Change, source: str | None) -> str:
     try:
-        if change.doubt or not is_current(change.path, change.after):
+        if change.doubt or not change.is_current():
             return change.doubt or CHANGED_SINCE
     except PermissionError:
         return UNREADABLE
-    return NO_COPY if as_file(change.before) and source is None else ""
+    return NO_COPY if change.old_file and source is None else ""
 
 
 def _is_back_already(change: Change) -> bool:
@@ -143,7 +120,7 @@ def _is_back_already(change: Change) -> bool:
 
 def _is_blocked(change: Change, going: Collection[str]) -> bool:
     """Whether it has no place to come back to, even when the paths in `going` have gone."""
-    if change.before is None or as_file(change.after):
+    if change.before is None or change.new_file:
         return False
     if is_folder(change.after):
         return not is_folder(change.before) and not _will_be_empty(change.path, going)

@@ -1,7 +1,7 @@
-"""The log of one recording, as it is written and as it is read.
+"""What is recorded of a turn, and the log of one recording, as it is written and as it is read.
 
-Each line is JSON. A list is a change under its number, and replaces any earlier line with that
-number. An object sets fields of the `Record`.
+Each line of a log is JSON. A list is a change under its number, and replaces any earlier line with
+that number. An object sets fields of the `Record`.
 """
 
 import fcntl
@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minikit.workspace.undo.store import Store
-from minikit.workspace.undo.versions import Change, Version, as_file, version_at
+from minikit.workspace.undo.versions import Change, Version, version_at
+from typedefs import Serialisable
 
 UNDER_WAY = "under way"  # the doubt of a change whose end has not been seen
 AFTER_KILL = "it changed after the last step that the killed run recorded"
@@ -21,6 +22,27 @@ SILENCE_NS = 2_000_000_000
 
 
 @dataclass
+class Turn:
+    follows: str | None  # the uuid of the last line before it
+    prompt: str = ""
+    plan_mode: bool = False  # as it began
+    recordings: list[str] = field(default_factory=list)
+    has_foreign_calls: bool = False  # made by another program, so with no recording
+
+
+@dataclass(frozen=True)
+class Undone(Serialisable):
+    """Paths are relative to the agent's folder. That of an empty folder ends in a slash."""
+
+    prompt: str
+    restored: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # for each path, why
+    note: str = ""
+    removed: list[str] = field(default_factory=list)
+    kept: str = field(default="", compare=False)  # the folder of what was removed or overwritten
+
+
+@dataclass(eq=False, repr=False)
 class Record:
     changes: list[Change] = field(default_factory=list)
     has_ended: bool = False  # false for a run that was killed, or is still going
@@ -94,9 +116,9 @@ def read_record(store: Store, recording: str) -> Record | None:
 
 def as_left_by_kill(change: Change, killed_by: int) -> Change:
     """Nobody saw how it ended. What is there now counts, unless it came after that moment."""
-    after = version_at(change.path, change.before)
-    is_later = as_file(after) and os.lstat(change.path).st_ctime_ns > killed_by
-    return change._replace(after=after, doubt=AFTER_KILL if is_later else "")
+    change = change._replace(after=version_at(change.path, change.before))
+    is_later = change.new_file and os.lstat(change.path).st_ctime_ns > killed_by
+    return change._replace(doubt=AFTER_KILL if is_later else "")
 
 
 def version_in(fields: Any) -> Version | None:

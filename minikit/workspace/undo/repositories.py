@@ -9,7 +9,6 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -18,14 +17,7 @@ from minikit.common.git import Git, GitError
 from minikit.common.paths import folders_of, is_git_folder
 from minikit.workspace.undo.plan import CHANGED_BETWEEN, CHANGED_SINCE
 from minikit.workspace.undo.store import Store
-from minikit.workspace.undo.versions import (
-    Change,
-    Version,
-    as_file,
-    contents,
-    is_current,
-    version_at,
-)
+from minikit.workspace.undo.versions import Change, Version, contents, version_at
 
 IS_REPOSITORY = "it is a new git repository"
 MOVED_HEAD = (
@@ -33,15 +25,13 @@ MOVED_HEAD = (
 )
 REFTABLE = "Refs in git's reftable format are not brought back."
 
-SETTINGS = re.compile(r"config|config\.worktree|(hooks|info)/.*")
-STORED = re.compile(
-    r"(objects/(?!info|.*(tmp|multi-pack))|lfs/objects/|worktrees/|modules/|sharedindex\.).*"
+SETTINGS = r"config|config\.worktree|(hooks|info)/.*"
+STORED = r"(objects/(?!info|.*(tmp|multi-pack))|lfs/objects/|worktrees/|modules/|sharedindex\.).*"
+OPERATION = r"rebase-(merge|apply)|sequencer|(MERGE|CHERRY_PICK|REVERT)_HEAD|BISECT_LOG"
+OPERATION_FILES = (
+    rf"({OPERATION}|MERGE_|BISECT_|REBASE_|AUTO_MERGE|SQUASH_|refs/(bisect|rewritten)/).*"
 )
-OPERATION = re.compile(r"rebase-(merge|apply)|sequencer|(MERGE|CHERRY_PICK|REVERT)_HEAD|BISECT_LOG")
-OPERATION_FILES = re.compile(
-    rf"({OPERATION.pattern}|MERGE_|BISECT_|REBASE_|AUTO_MERGE|SQUASH_|refs/(bisect|rewritten)/).*"
-)
-LASTING_REF = re.compile(r"refs/(?!bisect/|rewritten/|stash$).*(?<!\.lock)")
+LASTING_REF = r"refs/(?!bisect/|rewritten/|stash$).*(?<!\.lock)"
 REBASED = {"rebase-merge/orig-head", "rebase-apply/orig-head"}
 HASH = "[0-9a-f]{40,64}"
 SYMBOLIC = "ref: "
@@ -72,7 +62,11 @@ class Repositories:
         moved = set(self._sources.values())
         is_git = cache(lambda path: is_git_folder(path) and f"{path}/HEAD" not in moved)
         for tree, name in map(os.path.split, made):
-            if name == ".git" and tree in made and moved.isdisjoint(_markers(tree)):
+            if (
+                name == ".git"
+                and tree in made
+                and moved.isdisjoint([f"{tree}/.git", f"{tree}/.git/HEAD"])
+            ):
                 self.left[tree] = IS_REPOSITORY
 
         ordinary = []
@@ -104,7 +98,7 @@ class Repositories:
             if name.endswith(".lock"):
                 if not before:  # a git that was killed has left it
                     yield change
-            elif SETTINGS.fullmatch(name) or (STORED.fullmatch(name) and is_lost):
+            elif re.fullmatch(SETTINGS, name) or (re.fullmatch(STORED, name) and is_lost):
                 yield change
 
     # --- Refs ---
@@ -114,14 +108,14 @@ class Repositories:
         old = _packed(self._before(inside["packed-refs"])) if "packed-refs" in inside else packed
         names = {*inside, *(name for name in old if old[name] != packed.get(name))}
         alive = {"HEAD", "refs/stash", *packed}
-        for name in sorted(filter(LASTING_REF.fullmatch, names)):
+        for name in sorted(name for name in names if re.fullmatch(LASTING_REF, name)):
             path, change = f"{folder}/{name}", inside.get(name)
             if change is None and os.path.lexists(path):
                 continue
             was = (change and self._before(change).strip()) or old.get(name, "")
             now = _text(path).strip() or packed.get(name, "")
             short = name.split("/", 2)[-1]
-            if was and not now and not (change and as_file(change.after)):
+            if was and not now and not (change and change.new_file):
                 alive.add(name)
                 yield self._point(path, was)
                 self.notes.append(f"Brought back {short}.")
@@ -137,7 +131,7 @@ class Repositories:
 
     def _reflog(self, folder: str, ref: str, change: Change) -> Iterator[Change]:
         """The stash is a reflog too. Dropping an entry changes the first word of the next."""
-        before, after = as_file(change.before), change.after
+        before, after = change.old_file, change.after
         if not before or (after and after.inode == before.inode and after.size >= before.size):
             return
         old, new = (
@@ -181,8 +175,10 @@ class Repositories:
         """HEAD, the index, and an operation in progress such as a rebase or a merge."""
         if folder not in self._heads or os.path.isdir(f"{folder}/reftable"):
             return
-        operation = {name: c for name, c in inside.items() if OPERATION_FILES.fullmatch(name)}
-        has_begun = any(OPERATION.fullmatch(name) and not c.before for name, c in operation.items())
+        operation = {name: c for name, c in inside.items() if re.fullmatch(OPERATION_FILES, name)}
+        has_begun = any(
+            re.fullmatch(OPERATION, name) and not c.before for name, c in operation.items()
+        )
         head = self._earlier_head(folder, inside, bool(operation))
         if head:
             yield self._point(f"{folder}/HEAD", head)
@@ -214,7 +210,7 @@ class Repositories:
     def _index(self, folder: str, changes: list[Change]) -> Iterator[Change]:
         """It is compared by its entries, since even `git status` writes it."""
         path = f"{folder}/index"
-        entries = cache(lambda file: self._git(folder, "ls-files", "-svz", GIT_INDEX_FILE=file))
+        entries = cache(lambda file: self._git(folder, "ls-files", "-svz", index=file))
         pending = [c for c in changes if entries(self._source(c)) != entries(self._after(c))]
         earliest, file = None, path
         while pending and entries(self._after(pending[-1])) == entries(file):
@@ -227,11 +223,11 @@ class Repositories:
 
     # --- Reading and making up git's files ---
 
-    def _git(self, folder: str, *arguments: str, **variables: str) -> bytes | None:
+    def _git(self, folder: str, *arguments: str, index: str | None = None) -> bytes | None:
         """None if it fails."""
         with suppress(GitError):
             if git := Git.of_folder(Path(folder), self._environ):
-                return replace(git, environ={**git.environ, **variables}).run(*arguments)
+                return (git if index is None else git.with_index(index)).run(*arguments)
         return None
 
     def _source(self, change: Change) -> str:
@@ -241,8 +237,7 @@ class Repositories:
         """A file that holds what the turn left at the path, if there is one."""
         if change.doubt or not change.after:
             return ""
-        is_there = is_current(change.path, change.after)
-        return change.path if is_there else self._store.path_of(change.after)
+        return change.path if change.is_current() else self._store.path_of(change.after)
 
     def _before(self, change: Change) -> str:
         return _text(self._source(change))
@@ -271,10 +266,6 @@ def commit_of(folder: str, instead: Mapping[str, str] = {}) -> str:
 
 def _short(head: str) -> str:
     return head.removeprefix(f"{SYMBOLIC}refs/heads/") if head.startswith(SYMBOLIC) else head[:12]
-
-
-def _markers(tree: str) -> tuple[str, str]:
-    return f"{tree}/.git", f"{tree}/.git/HEAD"
 
 
 def _text(path: str) -> str:

@@ -21,14 +21,13 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
 from minikit.common.paths import folders_of
-from minikit.workspace.undo.migration import old_version
+from minikit.workspace.undo.migration import in_new_format
 from minikit.workspace.undo.plan import Plan
 from minikit.workspace.undo.records import version_in
 from minikit.workspace.undo.store import Store, copy_file, link_file
 from minikit.workspace.undo.versions import (
     Change,
     Version,
-    as_file,
     is_current,
     is_folder,
     same_bytes,
@@ -71,9 +70,9 @@ class Transaction:
         self = cls([], str(kept), [], [], str(transcript), transcript.stat().st_size)
         moved = set(plan.sources.values())
         # What was added goes first: it may stand where a file or a folder has to come back.
-        for change in sorted(plan.changes, key=lambda change: bool(as_file(change.before))):
+        for change in sorted(plan.changes, key=lambda change: bool(change.old_file)):
             path, source = change.path, plan.sources.get(change.path, "")
-            if source != path and (as_file(change.before) or as_file(change.after)):
+            if source != path and (change.old_file or change.new_file):
                 place = "" if path in moved else f"{kept}/{path[len(top) :].lstrip('/')}"
                 nearest = next(filter(is_there, folders_of(path)))
                 self.steps.append(step := _step(change, source, place, nearest))
@@ -98,12 +97,10 @@ class Transaction:
     @classmethod
     def decode(cls, data: bytes, store: Store) -> Self:
         transaction = cls(**json.loads(data))
-        for at, (path, old, new, *rest) in enumerate(transaction.steps):
-            is_of_format_1 = len(rest) == 4
-            before, after = map(old_version if is_of_format_1 else version_in, (old, new))
-            if is_of_format_1:
-                rest.append(store.path_of(before) if before else "")
-            transaction.steps[at] = Step(path, before, after, *rest)  # type: ignore[arg-type]
+        steps = (in_new_format(list(step), store) for step in transaction.steps)
+        transaction.steps = [
+            Step(path, version_in(old), version_in(new), *rest) for path, old, new, *rest in steps
+        ]
         return transaction
 
     def prepare(self) -> None:
@@ -140,7 +137,7 @@ class Transaction:
                 os.rename(step.draft, step.path)
 
     def finish(self, store: Store) -> None:
-        """After the commit."""
+        """This follows the commit, and can be repeated."""
         self._remove_temporary_files()
         _remove_empty(self.new_folders)
         for step in self.steps:
@@ -154,16 +151,21 @@ class Transaction:
 
     def roll_back(self) -> bool:
         """Whether all is as the turn left it. A file that someone has changed since stays."""
-        for step in reversed(self.steps):
-            if step.before:
+        try:
+            for step in reversed(self.steps):
                 _roll_back(step)
-        _remove_empty(self.missing_folders)
-        for step in sorted(self.steps, key=lambda step: step.path):
-            if os.path.lexists(step.aside) and not os.path.lexists(step.path):
-                os.rename(step.aside, step.path)
-        self._remove_temporary_files()
-        _set_modes(self.closed_folders)
-        is_whole = all(is_current(step.path, step.after) for step in self.steps if step.after)
+            _remove_empty(self.missing_folders)
+            for step in sorted(self.steps, key=lambda step: step.path):
+                if os.path.lexists(step.aside) and not os.path.lexists(step.path):
+                    os.rename(step.aside, step.path)
+            self._remove_temporary_files()
+            _set_modes(self.closed_folders)
+            is_whole = all(is_current(step.path, step.after) for step in self.steps if step.after)
+        except OSError as error:
+            raise SetupError(
+                f"An undo stopped halfway, and cannot be rolled back: {error}. Mend that, then "
+                f"/undo again. The files as the turn left them are in {self.kept}."
+            ) from error
         if is_whole:
             shutil.rmtree(self.kept, ignore_errors=True)
         return is_whole
@@ -194,7 +196,7 @@ def restore(transaction: Transaction, store: Store, cwd: Path, commit: Callable[
         except BaseException:
             with suppress(OSError):  # half of the commit's lines must not pass for all of them
                 os.truncate(transaction.transcript, transaction.transcript_size)
-            _roll_back_all(transaction)
+            transaction.roll_back()
             file.truncate(0)
             raise
         transaction.finish(store)
@@ -204,11 +206,6 @@ def restore(transaction: Transaction, store: Store, cwd: Path, commit: Callable[
 
 def recover(store: Store, cwd: Path, is_committed: Callable[[Path, int], bool]) -> str:
     """Settle an undo that was killed in this folder. Returns what to tell the user, if anything."""
-    try:
-        if not store.steps_path(cwd).stat().st_size:
-            return ""
-    except OSError:
-        return ""
     with _steps_file(store, cwd) as file:
         try:
             transaction = Transaction.decode(file.read(), store)
@@ -218,7 +215,7 @@ def recover(store: Store, cwd: Path, is_committed: Callable[[Path, int], bool]) 
         if is_committed(Path(transaction.transcript), transaction.transcript_size):
             transaction.finish(store)
             news = "The last /undo was interrupted, but had taken the turn back."
-        elif _roll_back_all(transaction):
+        elif transaction.roll_back():
             news = "The last /undo was interrupted, and has been rolled back."
         else:
             news = "The last /undo was interrupted. Files not changed since have been rolled back."
@@ -238,32 +235,16 @@ def _steps_file(store: Store, cwd: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def _roll_back_all(transaction: Transaction) -> bool:
-    try:
-        return transaction.roll_back()
-    except OSError as error:
-        raise SetupError(
-            f"An undo stopped halfway, and cannot be rolled back: {error}. Mend that, then /undo "
-            f"again. The files as the turn left them are in {transaction.kept}."
-        ) from error
-
-
 # --- One file ---
 
 
 def _step(change: Change, source: str, kept: str, nearest_folder: str) -> Step:
-    path, before, after = change.path, as_file(change.before), as_file(change.after)
+    path, before, after = change.path, change.old_file, change.new_file
     if before and before.kept and (now := status_of(source)) and now.st_size != before.size:
         before = Version.of(now)._replace(kept=before.kept)  # a program has gone on writing to it
-    status = status_of(path) if before and after else None
-    in_place = bool(
-        before
-        and status
-        and status.st_nlink > 1
-        and status.st_ino == before.inode
-        and stat.S_ISREG(status.st_mode)
-        and stat.S_ISREG(before.mode)
-    )
+    status = status_of(path) if before and after and stat.S_ISREG(before.mode) else None
+    has_links = status and status.st_nlink > 1 and stat.S_ISREG(status.st_mode)
+    in_place = bool(before and status and has_links and status.st_ino == before.inode)
     name = TEMPORARY + os.urandom(6).hex()
     draft = os.path.join(nearest_folder, f"{name}.new")
     aside = os.path.join(os.path.dirname(path), f"{name}.old")
@@ -299,12 +280,11 @@ def _overwrite(path: str, source: str) -> None:
 
 
 def _roll_back(step: Step) -> None:
+    was_vacated = os.path.lexists(step.aside) or step.after is None
+    was_placed = step.before and was_vacated and not os.path.lexists(step.draft)
     if step.in_place:
         _roll_back_in_place(step)
-        return
-    was_vacated = os.path.lexists(step.aside) or step.after is None
-    was_placed = was_vacated and not os.path.lexists(step.draft)
-    if was_placed and same_bytes(step.before, version_at(step.path, step.before)):
+    elif was_placed and same_bytes(step.before, version_at(step.path, step.before)):
         os.unlink(step.path)
 
 

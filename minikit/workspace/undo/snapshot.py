@@ -7,25 +7,24 @@ filter or line-ending rule comes into play, and nothing is written.
 import io
 import os
 import re
+import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, takewhile
+from itertools import takewhile
 from pathlib import Path
 
-from minikit.common.git import Git, GitError
-from minikit.common.paths import folders_of, repository_root
-from minikit.workspace.undo.store import Store
+from minikit.common.git import Git, GitError, by_repository
+from minikit.common.paths import folders_of
+from minikit.workspace.undo.journal import Journal
 from minikit.workspace.undo.versions import (
     MAX_BLOB_BYTES,
     Change,
     Version,
-    as_file,
     blob_id,
     contents,
     is_behind_link,
-    is_untouched,
     status_of,
     version_at,
 )
@@ -34,10 +33,11 @@ SECOND_NS = 1_000_000_000
 CLOCK_TICK_NS = 20_000_000  # file times come from a coarse clock
 SUBMODULE_MODE = "160000"
 BLOBS_AT_ONCE = 200
+UNTRACKED = ("--others", "--exclude-standard")
 
 # These attributes can change a file's bytes on the way into git and leave its size the same.
 UNCONVERTED = ":(attr:!filter !ident !working-tree-encoding)"
-STATUS = re.compile(
+STATUS = (
     r"([^\0]*)\0  ctime: (\d+):(\d+)\n  mtime: (\d+):(\d+)\n"
     r"  dev: \d+\tino: (\d+)\n.*\n  size: (\d+).*\n"
 )
@@ -54,7 +54,7 @@ FEW_FILES = 300
 
 @dataclass
 class Listing:
-    """By absolute path."""
+    """Its paths are absolute."""
 
     files: dict[str, str] = field(default_factory=dict)  # the blob in the index; "" if untracked
     repositories: list[str] = field(default_factory=list)  # submodules and others inside this one
@@ -62,9 +62,8 @@ class Listing:
 
 
 def list_files(git: Git) -> Listing:
-    output = git.run("ls-files", "-z", "-t", "--stage", "--others", "--exclude-standard")
     listing, prefix = Listing(), os.path.join(git.root, "")
-    for entry in os.fsdecode(output).split("\0")[:-1]:
+    for entry in git.names("ls-files", "-z", "-t", "--stage", *UNTRACKED):
         if entry.startswith("? "):
             mode, blob, name = "", "", entry[2:]
         else:
@@ -74,8 +73,7 @@ def list_files(git: Git) -> Listing:
             listing.repositories.append(prefix + name.rstrip("/"))
         else:
             listing.files[prefix + name] = blob
-    output = git.run("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    for name in os.fsdecode(output).split("\0")[:-1]:
+    for name in git.names("ls-files", "-z", "--ignored", "--directory", *UNTRACKED):
         listing.ignored.add(prefix + name.rstrip("/"))
         if not name.endswith("/"):
             listing.files[prefix + name] = ""
@@ -101,7 +99,8 @@ def stamps(git: Git, listing: Listing) -> dict[str, int]:
     output = os.fsdecode(git.run("ls-files", "-z", "--debug", "--", UNCONVERTED))
     found, prefix, at = {}, os.path.join(git.root, ""), 0
     # Git does not promise this format. Were it to change, the files would be read instead.
-    while entry := STATUS.match(output, at):
+    pattern = re.compile(STATUS)
+    while entry := pattern.match(output, at):
         at = entry.end()
         name, changed, changed_ns, modified, modified_ns, inode, size = entry.groups()
         path = prefix + name
@@ -128,35 +127,78 @@ def read_blobs(git: Git, blobs: list[str]) -> Iterator[tuple[str, bytes]]:
                     yield blob, data
 
 
+def _with_submodules(git: Git) -> Iterator[Git]:
+    """The files of a submodule that was removed seem to belong to the repository around it."""
+    yield git
+    for folder, inner, files in os.walk(git.folder / "modules"):
+        if "HEAD" in files and "objects" in inner:
+            inner[:] = {"modules"}.intersection(inner)
+            yield git._replace(folder=Path(folder))
+
+
 # --- Snapshots ---
 
 
 @dataclass
 class Snapshot:
-    """By absolute path."""
+    """Its paths are absolute."""
 
     files: dict[str, Version] = field(default_factory=dict)
     repositories: list[str] = field(default_factory=list)  # the outermost first; none outside git
     ignored: set[str] = field(default_factory=set)
-    reflog_size: int = 0
+    reflog_size: int = 0  # it grows whenever HEAD moves
 
 
-@dataclass
 class Snapshotter:
-    """Its methods block."""
+    """Adds to the journal what the kernel does not report. Its methods block, one at a time."""
 
-    cwd: Path
-    environ: Mapping[str, str]
-    store: Store
-    excluded: tuple[str, ...] = ()  # how the paths of the agent's own files begin
-    in_use: set[str] = field(default_factory=set)  # by programs, when commands were last paused
-    # While a file has this stamp, it is not read again.
-    _known: dict[str, tuple[int, Version]] = field(default_factory=dict)
+    def __init__(
+        self, journal: Journal, environ: Mapping[str, str], excluded: tuple[str, ...]
+    ) -> None:
+        self.cwd, self.store, self.environ = journal.cwd, journal.store, environ
+        self._journal = journal
+        self._excluded = excluded  # how the paths of the agent's own files begin
+        self._known: dict[str, tuple[int, Version]] = {}  # not read again while the stamp holds
+        self._calls = 0  # those that share the first snapshot: sub-agents make them side by side
+        self._first: Snapshot | None = None
+        self._was_partial = False
+
+    def before_call(self) -> None:
+        self._calls += 1
+        journal = self._journal
+        if self._calls > 1:
+            return
+        with journal.lock:
+            journal.touched = set(journal.open)
+            log = journal.current_log()
+            self._was_partial = log.record.is_partial
+            log.set(is_partial=True)  # which is true if we are killed now
+        self._first = journal.inside(self.take)
+
+    def after_call(self) -> None:
+        self._calls -= 1
+        journal, before = self._journal, self._first
+        if self._calls or before is None:
+            return
+        self._first, after = None, Snapshot()
+        with suppress(GitError):  # the command broke the repository
+            after = journal.inside(self.take)
+        changes = journal.inside(self.changes_between, before, after)
+        with journal.lock:
+            log = journal.current_log()
+            for change in changes:
+                if change.path not in journal.touched:
+                    log.add(change)
+            log.set(
+                is_partial=self._was_partial or not before.repositories,
+                moved_head=log.record.moved_head or after.reflog_size > before.reflog_size,
+            )
 
     def take(self) -> Snapshot:
-        snapshot, root = Snapshot(), repository_root(self.cwd)
-        if root and (git := Git.at(root, self.environ)):
-            snapshot.reflog_size = git.reflog_size()
+        snapshot = Snapshot()
+        if git := Git.around(self.cwd, self.environ):
+            with suppress(OSError):
+                snapshot.reflog_size = (git.folder / "logs/HEAD").stat().st_size
             self._add(snapshot, git)
             for inner in snapshot.repositories[1:]:  # a submodule is not one without this file
                 if status := status_of(f"{inner}/.git"):
@@ -168,7 +210,7 @@ class Snapshotter:
         for path, old in before.files.items():
             # A file that git no longer lists may only have become ignored.
             new = after.files.get(path) or version_at(path, old)
-            if new is not old and not is_untouched(change := Change(path, old, new)):
+            if new is not old and not (change := Change(path, old, new)).is_untouched():
                 changes.append(change)
         added = [
             path
@@ -181,23 +223,17 @@ class Snapshotter:
 
     def secure(self, wanted: Iterable[tuple[str, Version | None]]) -> None:
         """Copy from git what was left there, before a clean-up of the repository can drop it."""
-        missing: dict[Path | None, set[str]] = {}
+        missing: dict[str, set[str]] = {}
         for path, version in wanted:
             if version and version.blob and not self.store.has_blob(version.blob):
-                missing.setdefault(repository_root(Path(path).parent), set()).add(version.blob)
-        for root, blobs in missing.items():
-            if root and (git := Git.at(root, self.environ)):
-                self._copy_from(git, blobs)
-
-    def _copy_from(self, git: Git, blobs: set[str]) -> None:
-        """The files of a submodule that was removed now seem to belong to the one around it."""
-        for source in chain([git], git.submodule_stores()):
-            with suppress(GitError):  # each file without a copy is named when it is needed
-                for blob, data in read_blobs(source, sorted(blobs)):
-                    self.store.add_blob(data, blob)
-                    blobs.remove(blob)
-            if not blobs:
-                return
+                missing.setdefault(path, set()).add(version.blob)
+        for git, paths in by_repository(missing, self.environ):
+            blobs = {blob for path in paths for blob in missing[path]}
+            for source in _with_submodules(git):
+                with suppress(GitError):  # each file without a copy is named when it is needed
+                    for blob, data in read_blobs(source, sorted(blobs)):
+                        self.store.add_blob(data, blob)
+                        blobs.remove(blob)
 
     def _add(self, snapshot: Snapshot, git: Git) -> None:
         """One repository, and those inside it."""
@@ -230,7 +266,7 @@ class Snapshotter:
             folder = path.rpartition("/")[0]
             if folder not in is_linked:
                 is_linked[folder] = is_behind_link(path)
-            if not is_linked[folder] and not path.startswith(self.excluded):
+            if not is_linked[folder] and not path.startswith(self._excluded):
                 with suppress(PermissionError):
                     if status := status_of(path):
                         yield path, status
@@ -249,8 +285,8 @@ class Snapshotter:
                     self.store.add_blob(data, blob)
                     copies += 1
                     copied_bytes += len(data)
-            if version := as_file(Version.of(status)._replace(blob=blob)):
-                snapshot.files[path] = version
+            if not stat.S_ISDIR(status.st_mode):
+                snapshot.files[path] = version = Version.of(status)._replace(blob=blob)
                 # A second change within one tick of the clock would leave the same times.
                 tick = CLOCK_TICK_NS if status.st_ctime_ns % SECOND_NS else 2 * SECOND_NS
                 if status.st_ctime_ns + tick < began:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from minikit.common.files import remove_tree
-from minikit.workspace.undo.versions import Version, blob_id, contents
+from minikit.workspace.undo.versions import Version, blob_id, contents, status_of
 
 DAY_SECONDS = 24 * 3600
 KEPT_DAYS = 30
@@ -53,11 +53,21 @@ class Store:
         """The place for a copy of a file that was only moved, in case it is changed later."""
         return f"{self.path_of(version)}.spare"
 
-    def bytes_of(self, version: Version) -> bytes | None:
-        return contents(self.path_of(version))
+    def has(self, version: Version) -> bool:
+        """Whether its bytes are at `path_of`, and intact."""
+        if not version.kept:
+            data = contents(self.path_of(version))
+            return data is not None and blob_id(data, version.blob) == version.blob
+        status = status_of(self.path_of(version))
+        if status is None:
+            return False
+        if status.st_nlink > 1:  # it can have been changed through any other name that it has
+            return Version.of(status).mark == version.mark
+        # If this is the file itself, a program that had it open may have gone on writing to it.
+        return status.st_size == version.size or status.st_ino == version.inode
 
     def has_blob(self, blob: str) -> bool:
-        """If so, it counts as new again."""
+        """A blob that is asked for counts as new again, so that it does not expire."""
         try:
             os.utime(self.blobs / blob)
         except OSError:

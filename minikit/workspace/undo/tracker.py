@@ -1,27 +1,30 @@
-"""Ties undo to a conversation: has each run recorded, and lists, shows and takes back its turns."""
+"""Ties undo to a conversation: has each run recorded, and lists, shows and takes back its turns.
+
+The modules that do that work are imported when it is needed, since the first request needs none.
+"""
 
 import asyncio
 import hashlib
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from minikit.common.boundary import Boundary
+from minikit.common.git import Git, GitError
 from minikit.common.paths import claude_home, state_folder
 from minikit.config.settings import Settings
 from minikit.prompts import prompt
 from minikit.workspace.permissions.gate import Permit
-from minikit.workspace.undo.history import History, Turn, Undone
-from minikit.workspace.undo.journal import Journal, TooLargeError
-from minikit.workspace.undo.recorder import Recorder
-from minikit.workspace.undo.restore import recover
-from minikit.workspace.undo.snapshot import Snapshotter
+from minikit.workspace.undo.journal import Journal, TooLargeError, files_in_use
+from minikit.workspace.undo.records import Turn, Undone
 from minikit.workspace.undo.store import Store
 from typedefs import Changes, Emit, Notice, SetupError, Tool
+
+if TYPE_CHECKING:
+    from minikit.workspace.undo.snapshot import Snapshotter
 
 T = TypeVar("T")
 
@@ -47,7 +50,6 @@ class Transcript(Protocol):
     def is_rewound_at(path: Path, offset: int) -> bool: ...
 
 
-@dataclass
 class Checkpoint:
     """It keeps what one call changes."""
 
@@ -75,20 +77,14 @@ class Tracker:
     def __init__(
         self, settings: Settings, emit: Emit, boundary: Boundary, transcripts: Path
     ) -> None:
-        cwd, environ = settings.cwd, settings.environ
-        self._cwd = cwd
+        self._cwd, self._environ = settings.cwd, settings.environ
         self._emit = emit
-        self.store = _store_for(settings, boundary)
-        self._boundary = boundary.widened(self.store.folder, transcripts)
-        self.journal = Journal(
-            cwd, self.store, self._boundary, settings.max_undo_copy_mb * 1_000_000
-        )
-        folders = (state_folder(environ), claude_home(environ) / "projects")
-        own = (*(f"{f.resolve()}/" for f in folders), *(str(cwd / name) for name in RULE_FILES))
-        self._snapshotter = Snapshotter(cwd, environ, self.store, own)
-        self._own_files = own
-        self._recorder = Recorder(self.journal, self._snapshotter)
-        self._history = History(self._snapshotter)
+        self._store = _store_for(settings, boundary)
+        self._boundary = boundary.widened(self._store.folder, transcripts)
+        max_copy_bytes = settings.max_undo_copy_mb * 1_000_000
+        self.journal = Journal(self._cwd, self._store, self._boundary, max_copy_bytes)
+        self._snapshotter: Snapshotter | None = None
+        self._trouble = ""  # the last with a snapshot that the user was told of
         self._thread = ThreadPoolExecutor(1)  # so that work is done in order, even if cancelled
         self._transcript: Transcript | None = None
         self._named = ""  # the latest recording that the transcript names
@@ -102,9 +98,20 @@ class Tracker:
     async def follow(self, transcript: Transcript) -> None:
         """From now on, recordings are this conversation's."""
         await self.close()
-        self._transcript = transcript
-        own = (transcript.path, transcript.path.parent / transcript.session_id)
-        self._snapshotter.excluded = (*self._own_files, *map(os.path.realpath, own))
+        self._transcript, self._snapshotter = transcript, None
+
+    def _snapshots(self) -> "Snapshotter":
+        from minikit.workspace.undo.snapshot import Snapshotter
+
+        if not self._snapshotter:
+            folders = (state_folder(self._environ), claude_home(self._environ) / "projects")
+            own = [f"{folder.resolve()}/" for folder in folders]
+            own += [str(self._cwd / name) for name in RULE_FILES]
+            if transcript := self._transcript:
+                paths = (transcript.path, transcript.path.parent / transcript.session_id)
+                own += map(os.path.realpath, paths)
+            self._snapshotter = Snapshotter(self.journal, self._environ, tuple(own))
+        return self._snapshotter
 
     def begin_run(self) -> None:
         assert self._transcript
@@ -129,72 +136,82 @@ class Tracker:
             transcript.add_recording(log.id)
             self._named = log.id
 
-    def checkpoint(self, tool: Tool, permit: Permit) -> AbstractAsyncContextManager[Checkpoint]:
+    @asynccontextmanager
+    async def checkpoint(self, tool: Tool, permit: Permit) -> AsyncIterator[Checkpoint]:
+        checkpoint, journal = Checkpoint(), self.journal
         if tool.read_only:
-            return nullcontext(Checkpoint())
-        if permit.edited:
-            return self._editing(tool.name, permit.edited)
-        can_be_watched = tool.kind == "edit" or "bash_callback" in tool.callbacks
-        is_watched = permit.is_watched and can_be_watched
-        return self._in_sandbox() if is_watched else self.between_snapshots()
-
-    @asynccontextmanager
-    async def _editing(self, tool: str, files: Sequence[Path]) -> AsyncIterator[Checkpoint]:
-        checkpoint, paths = Checkpoint(), list[str]()
-        await self._record()
-        try:
-            try:
-                await self._in_order(self._recorder.before_edit, tool, files, paths)
-            except (OSError, TooLargeError) as error:
-                checkpoint.refusal = prompt("permissions/not_kept", reason=error)
-                checkpoint.has_failed = True
             yield checkpoint
-        finally:
-            await self._in_order(self.journal.end_edit, paths, checkpoint.has_failed)
+        elif permit.edited:
+            await self._record()
+            paths: list[str] = []
+            try:
+                try:
+                    await self._in_order(journal.begin_edit, tool.name, permit.edited, paths)
+                except (OSError, TooLargeError) as error:
+                    checkpoint.refusal = prompt("permissions/not_kept", reason=error)
+                    checkpoint.has_failed = True
+                yield checkpoint
+            finally:
+                await self._in_order(journal.end_edit, paths, checkpoint.has_failed)
+        elif permit.is_watched and (tool.kind == "edit" or "bash_callback" in tool.callbacks):
+            await self._record()
+            try:
+                yield checkpoint
+            finally:
+                if journal.open:
+                    await self._in_order(journal.settle)
+        else:
+            async with self.between_snapshots():
+                yield checkpoint
 
     @asynccontextmanager
-    async def _in_sandbox(self) -> AsyncIterator[Checkpoint]:
-        """For a command whose changes the kernel reports."""
+    async def between_snapshots(self) -> AsyncIterator[None]:
+        """This covers whatever may change files without the kernel reporting it."""
         await self._record()
+        snapshotter = self._snapshots()
         try:
-            yield Checkpoint()
+            await self._try_snapshot(snapshotter.before_call)
+            yield
         finally:
-            if self.journal.open:
-                await self._in_order(self.journal.settle)
+            await self._try_snapshot(snapshotter.after_call)
 
-    @asynccontextmanager
-    async def between_snapshots(self) -> AsyncIterator[Checkpoint]:
-        """For anything else that may change files."""
-        await self._record()
+    async def _try_snapshot(self, work: Callable[[], None]) -> None:
         try:
-            self._tell(await self._in_order(self._recorder.open_span))
-            yield Checkpoint()
-        finally:
-            self._tell(await self._in_order(self._recorder.close_span))
+            await self._in_order(work)
+        except (OSError, GitError) as error:
+            if str(error) != self._trouble:
+                self._trouble = str(error)
+                self._emit(Notice(f"/undo will not cover this command: {error}"))
 
     async def end_run(self) -> Changes:
         assert self._transcript
         was_recorded = self._is_run_recorded and self.journal.log
         self._transcript.opens_run, self._is_run_recorded = False, True
         if not was_recorded:
-            return Changes(available=self._recorder.repository() is not None)
+            return Changes(available=Git.around(self._cwd, self._environ) is not None)
         self._name_recording()
-        ending, task = self._in_order(self._recorder.sum_up), asyncio.current_task()
+        ending, task = self._in_order(self._sum_up), asyncio.current_task()
         patience = PATIENCE_SECONDS if task and task.cancelling() else None
         await asyncio.wait([ending], timeout=patience)
         changes, news = ending.result() if ending.done() else (Changes(), [])
         for line in news:
-            self._tell(line)
+            self._emit(Notice(line))
         return changes
 
+    def _sum_up(self) -> tuple[Changes, list[str]]:
+        try:
+            from minikit.workspace.undo.summary import sum_up
+
+            with self.journal.lock:
+                log = self.journal.look_at_open_changes()
+                return self.journal.inside(sum_up, log, self._store, self._cwd, self._environ)
+        except Exception as error:  # it must not take the place of the run's own outcome
+            return Changes(), [f"Could not record what this turn changed: {error}"]
+
     async def close(self) -> None:
-        """Once no command is left."""
+        """No command may be left by now."""
         if self.journal.log:
             await self._in_order(self.journal.close)
-
-    def _tell(self, news: str) -> None:
-        if news:
-            self._emit(Notice(news))
 
     # --- Looking back ---
 
@@ -202,7 +219,7 @@ class Tracker:
         transcript = self._transcript
         assert transcript
         self._recover()
-        turns = await self._turns(transcript) if transcript.tip else []
+        turns = await _turns_of(transcript) if transcript.tip else []
         if not turns:
             raise SetupError("There is nothing to undo.")
         work = self._in_order(self._undo, turns[-1], transcript)
@@ -217,11 +234,14 @@ class Tracker:
             self._name_recording()
 
     def _undo(self, turn: Turn, transcript: Transcript) -> Undone:
+        from minikit.workspace.undo.history import take_back
+
         try:
-            with self._recorder.paused():
-                commit = transcript.prepare_rewind(turn)
-                boundary = self._boundary.widened(transcript.path)
-                return boundary.call(self._history.undo, turn, transcript.path, commit)
+            with self.journal.paused():
+                in_use = files_in_use()  # inside a confined agent's boundary, /proc is closed
+                commit, path = transcript.prepare_rewind(turn), transcript.path
+                boundary = self._boundary.widened(path)
+                return boundary.call(take_back, turn, self._snapshots(), in_use, path, commit)
         except OSError as error:
             cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
             raise SetupError(
@@ -230,36 +250,46 @@ class Tracker:
 
     async def diff(self, transcript: Transcript, peek: bool) -> str:
         """A peek leaves out a run that has not ended, which another agent may still be making."""
+        from minikit.workspace.undo.history import diff
+
         if not peek:
             self._recover()
-        turns = await self._turns(transcript) if peek or transcript.tip else []
-        try:
-            return await self._in_order(self._boundary.call, self._history.diff, turns, peek)
-        except OSError as error:
-            raise SetupError(f"Cannot show the changes: {error}") from error
+        turns = await _turns_of(transcript) if peek or transcript.tip else []
+        with _failing_as("Cannot show the changes"):
+            return await self._in_order(self._boundary.call, diff, turns, self._snapshots(), peek)
 
     async def store_size(self, clear: bool) -> int:
-        try:
+        with _failing_as(f"Cannot go through {self._store.folder}"):
             if clear:
                 await self._in_order(self._clear)
-            return await self._in_order(self._boundary.call, self.store.size)
-        except OSError as error:
-            raise SetupError(f"Cannot go through {self.store.folder}: {error}") from error
+            return await self._in_order(self._boundary.call, self._store.size)
 
     def _clear(self) -> None:
-        with self._recorder.paused():
-            self._boundary.call(self.store.clear)
-
-    async def _turns(self, transcript: Transcript) -> list[Turn]:
-        try:
-            return await asyncio.to_thread(transcript.turns)
-        except OSError as error:
-            raise SetupError(f"Cannot read {transcript.path}: {error.strerror}.") from error
+        with self.journal.paused():
+            self._boundary.call(self._store.clear)
 
     def _recover(self) -> None:
+        """Completes or rolls back an undo that was killed in this folder."""
+        steps = self._store.steps_path(self._cwd)
+        if not (os.path.exists(steps) and steps.stat().st_size):
+            return
+        from minikit.workspace.undo.restore import recover
+
         assert self._transcript
         is_rewound_at = self._transcript.is_rewound_at
-        try:
-            self._tell(self._boundary.call(recover, self.store, self._cwd, is_rewound_at))
-        except OSError as error:
-            raise SetupError(f"Cannot roll back an interrupted undo: {error}") from error
+        with _failing_as("Cannot roll back an interrupted undo"):
+            if news := self._boundary.call(recover, self._store, self._cwd, is_rewound_at):
+                self._emit(Notice(news))
+
+
+async def _turns_of(transcript: Transcript) -> list[Turn]:
+    with _failing_as("Cannot read the transcript"):
+        return await asyncio.to_thread(transcript.turns)
+
+
+@contextmanager
+def _failing_as(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"{problem}: {error}") from error

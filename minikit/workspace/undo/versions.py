@@ -42,14 +42,32 @@ class Change(NamedTuple):
     tool: str = ""  # the file tool that made it, unless a command had a part in it
     is_source: bool = False  # git does not ignore it, and it is no cache
 
+    @property
+    def old_file(self) -> Version | None:
+        return None if is_folder(self.before) else self.before
+
+    @property
+    def new_file(self) -> Version | None:
+        return None if is_folder(self.after) else self.after
+
+    def is_untouched(self) -> bool:
+        """Without blobs, the inode tells apart two files that have the same size and time."""
+        before, after = self.before, self.after
+        if before and after and not (before.blob and after.blob) and before.inode != after.inode:
+            return False
+        return same(before, after)
+
+    def shows_in_git(self) -> bool:
+        old, new = self.old_file, self.new_file
+        return not same_bytes(old, new) or (old and old.git_mode) != (new and new.git_mode)
+
+    def is_current(self) -> bool:
+        """Whether the path is still as the change left it."""
+        return is_current(self.path, self.after)
+
 
 def is_folder(version: Version | None) -> bool:
     return version is not None and stat.S_ISDIR(version.mode)
-
-
-def as_file(version: Version | None) -> Version | None:
-    """None for a folder too."""
-    return None if is_folder(version) else version
 
 
 def same_bytes(one: Version | None, other: Version | None) -> bool:
@@ -60,14 +78,6 @@ def same_bytes(one: Version | None, other: Version | None) -> bool:
 
 def same(one: Version | None, other: Version | None) -> bool:
     return same_bytes(one, other) and (one and one.mode) == (other and other.mode)
-
-
-def is_untouched(change: Change) -> bool:
-    """Without blobs, the inode tells apart two files that have the same size and time."""
-    before, after = change.before, change.after
-    if before and after and not (before.blob and after.blob) and before.inode != after.inode:
-        return False
-    return same(before, after)
 
 
 def status_of(path: str) -> os.stat_result | None:
@@ -86,9 +96,8 @@ def version_at(path: str, like: Version | None = None) -> Version | None:
     if status is None or is_behind_link(path):
         return None
     data = contents(path) if like and like.blob else None
-    if like is None or data is None:
-        return Version.of(status)
-    return Version.of(status)._replace(blob=blob_id(data, like.blob))
+    blob = blob_id(data, like.blob) if like and data is not None else ""
+    return Version.of(status)._replace(blob=blob)
 
 
 def is_current(path: str, version: Version | None) -> bool:
