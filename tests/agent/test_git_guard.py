@@ -55,7 +55,7 @@ import os, struct, sys
 from minikit.common import kernel
 kernel.set_option(kernel.PR_SET_NO_NEW_PRIVS, 1)
 held = kernel.make_listener(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
-from mini_agent import main
+from minikit.launch import main
 main()
 """
 

@@ -24,7 +24,7 @@ TURN = (
 # The real command, killed just before its nth change to a file from when undo's journal is open.
 KILLER = """
 import os, signal, sys
-from mini_agent import main
+from minikit.launch import main
 
 CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.truncate", "os.link", "os.mkdir")
 left, has_begun = int(sys.argv.pop(1)), False
