@@ -15,8 +15,7 @@ CLONE_NEWNS, CLONE_NEWIPC, CLONE_NEWUSER = 1 << 17, 1 << 27, 1 << 28
 CLONE_NEWPID, CLONE_NEWNET = 1 << 29, 1 << 30
 MS_BIND, MS_REC, MS_PRIVATE = 1 << 12, 1 << 14, 1 << 18
 AF_INET, SOCK_DGRAM, SIOCSIFFLAGS, IFF_UP = 2, 2, 0x8914, 1
-PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_SECCOMP = 1, 4, 22
-PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 36, 38, 2
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 4, 36, 38
 SET_MODE_FILTER, NEW_LISTENER, IGNORE_SIGNALS = 1, 1 << 3, 1 << 5
 CAPABILITY_VERSION_3, CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
 
@@ -72,13 +71,14 @@ def set_option(option: int, value: int) -> None:
     call("prctl", option, value, 0, 0, 0)
 
 
-def spawn(program: bytes, argv: list[bytes], environ: list[bytes], output: int) -> int:
+def spawn(cwd: bytes, program: bytes, argv: list[bytes], environ: list[bytes], output: int) -> int:
     """In a new session, so that nothing can prompt on /dev/tty.
 
     `os.posix_spawn` cannot make one in a Python that was built for an old libc, as uv's are.
     """
     if b"\0" in b"".join(argv + environ):
         raise OSError("embedded null byte")
+    os.chdir(cwd)
     actions, options = (ctypes.create_string_buffer(OPAQUE_BYTES) for _ in range(2))
     signals = struct.pack("Q120x", sum(1 << number - 1 for number in IGNORED_BY_PYTHON))
     lists = [(ctypes.c_char_p * (len(words) + 1))(*words) for words in (argv, environ)]
@@ -129,20 +129,19 @@ def drop_capabilities() -> None:
     call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
-def apply_seccomp(program: bytes) -> None:
+def apply_seccomp(program: bytes, flags: int = 0) -> int:
+    """Gives the calling thread a filter."""
     buffer = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
-    call("prctl", PR_SET_SECCOMP, SECCOMP_MODE_FILTER, header, 0, 0)
+    return call("seccomp", SET_MODE_FILTER, flags, header)
 
 
 def make_listener(program: bytes) -> int:
-    """Gives the calling thread a filter, and returns the descriptor on which its calls arrive."""
-    buffer = ctypes.create_string_buffer(program)
-    header = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
+    """Returns the descriptor on which the calls arrive that this filter stops."""
     try:
-        return call("seccomp", SET_MODE_FILTER, NEW_LISTENER | IGNORE_SIGNALS, header)
+        return apply_seccomp(program, NEW_LISTENER | IGNORE_SIGNALS)
     except OSError:  # before Linux 5.19
-        return call("seccomp", SET_MODE_FILTER, NEW_LISTENER, header)
+        return apply_seccomp(program, NEW_LISTENER)
 
 
 def confine_signals(abi: int) -> None:
@@ -183,20 +182,6 @@ def _enter_domain(handled: int, allowed: list[tuple[bytes, int]], scopes: int) -
         os.close(target)
     call("landlock_restrict_self", ruleset, 0)
     os.close(ruleset)
-
-
-def all_but(excepted: list[bytes], folder: bytes) -> list[bytes]:
-    """Landlock can only allow, so a path is denied by allowing all that lies beside it."""
-    if folder in excepted:
-        return []
-    inside = [path for path in excepted if path.startswith(folder.rstrip(b"/") + b"/")]
-    if not inside:
-        return [folder]
-    try:
-        entries = [entry.path for entry in os.scandir(folder) if not entry.is_symlink()]
-    except OSError:
-        return []
-    return [path for entry in entries for path in all_but(inside, entry)]
 
 
 def _run_at_own_path(original: str, copy: str, *command: str) -> None:

@@ -8,8 +8,10 @@ import subprocess
 import sys
 import tempfile
 from asyncio.subprocess import Process
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from minikit.common.watchdog import GRACE_SECONDS, POLL_SECONDS, SIGTERM, ProcessTree
@@ -37,15 +39,26 @@ class Helper:
         self._python = os.path.realpath(sys.executable)
         self._code = marshal.dumps([(name, _code_of(name)) for name in modules])
 
-    def prepare(self) -> tuple[list[str], int]:
-        """A command line, and a descriptor for the caller to pass to it and then close."""
+    def start(self, stdin: int, output: int, wrapper: Sequence[str] = ()) -> "Popen[bytes]":
+        """Not by asyncio, which kills only the one process if the start is cancelled."""
         if len(self._code) <= PIPE_BYTES:  # so neither a full disk nor `ulimit -f` can stop it
-            descriptor, writer = os.pipe()
+            code, writer = os.pipe()
             with open(writer, "wb") as pipe:
                 pipe.write(self._code)
         else:
-            descriptor = nameless_file(self._code)
-        return [self._python, "-I", "-S", "-c", BOOTSTRAP, str(descriptor)], descriptor
+            code = nameless_file(self._code)
+        with open(code, "rb"):
+            return Popen(
+                [*wrapper, self._python, "-I", "-S", "-c", BOOTSTRAP, str(code)],
+                bufsize=0,
+                stdin=stdin,
+                stdout=output,
+                stderr=output,
+                pass_fds=[code],
+                cwd="/",
+                env={},
+                start_new_session=True,
+            )
 
 
 def nameless_file(data: bytes) -> int:
@@ -105,21 +118,7 @@ class Watchdog:
         # The name is unique, so that the commands of an agent that a command starts carry both.
         self._marker = f"MINI_AGENT_COMMAND_{os.urandom(8).hex()}"
         self.variables = {self._marker: "1"}  # for commands, so that their daemons can be found
-        argv, code = Helper("minikit.common.watchdog").prepare()
-        try:
-            self._process = subprocess.Popen(
-                argv,
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[code],
-                cwd="/",
-                env={},
-                start_new_session=True,
-            )
-        finally:
-            os.close(code)
+        self._process = Helper("minikit.common.watchdog").start(PIPE, DEVNULL)
         self._watches: set[asyncio.Task[int]] = set()
         self._tell(self._marker)
 

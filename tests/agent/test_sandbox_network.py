@@ -15,8 +15,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from sandboxing import until
 
-from minikit.workspace.network import Network, listeners, loopback
-from minikit.workspace.network.access import Access, Address, check_pattern
+from minikit.workspace.network import Network, gateway, sockets
+from minikit.workspace.network.access import Address, check_pattern
 from typedefs import SetupError
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
@@ -25,8 +25,8 @@ SOCKET_MAKER = """
 import socket, subprocess
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 channel = socket.socket(fileno=0)
-while family := channel.recv(1):
-    with socket.socket(family[0]) as made:
+while kind := channel.recv(3):
+    with socket.socket(*kind) as made:
         socket.send_fds(channel, [b"."], [made.fileno()])
 """
 
@@ -72,10 +72,10 @@ class Namespace:
             command = ["unshare", "-rn", sys.executable, "-IS", "-c", SOCKET_MAKER]
             self.process = subprocess.Popen(command, stdin=theirs)
         self.sites, self.notices, self.questions = [], [], []
-        self.network = None
+        self.network = self.gateway = None
 
-    async def make_socket(self, family):
-        self.channel.send(bytes([family]))
+    async def make_socket(self, family, kind=socket.SOCK_STREAM, protocol=0):
+        self.channel.send(bytes([family, kind, protocol]))
         return socket.socket(fileno=socket.recv_fds(self.channel, 1, 1)[1][0])
 
     async def attach(self, *allowed, answer=None, **environ):
@@ -85,7 +85,13 @@ class Namespace:
 
         asker = None if answer is None else ask
         self.network = Network(allowed, environ, asker, lambda n: self.notices.append(n.text))
-        await self.network.attach(self.make_socket, self.process.pid)
+        await self.restart()
+
+    async def restart(self):
+        if self.gateway:
+            await self.gateway.close()
+        self.gateway = gateway.Gateway(self.network, self.make_socket)
+        await self.gateway.start()
 
     async def serve(self, name, *, inside=False, host="127.0.0.1", port=0):
         listener = await self.make_socket(socket.AF_INET) if inside else socket.socket()
@@ -95,13 +101,14 @@ class Namespace:
         return self.sites[-1]
 
     async def run(self, line):
-        variables = await self.network.before_command({})
+        variables = await self.gateway.before_command({})
         enter = ["nsenter", "-t", str(self.process.pid), "-U", "-n", "--preserve-credentials"]
         return await run(*enter, "sh", "-c", line, **variables)
 
     async def close(self):
         if self.network:
-            await self.network.close()
+            await self.gateway.close()
+            await self.network.withdraw_questions()
         for site in self.sites:
             site.stop()
         self.channel.close()
@@ -122,7 +129,7 @@ def free_port():
 
 @pytest.fixture
 async def box(monkeypatch):
-    monkeypatch.setattr(loopback, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(gateway, "POLL_SECONDS", 0.01)
     if subprocess.run(["unshare", "-rn", "true"]).returncode != 0:
         pytest.skip("this machine allows no network namespaces")
     namespace = Namespace()
@@ -163,7 +170,7 @@ async def test_parallel_connections_to_one_host_share_a_question():
         questions.append(host)
         return await answered.wait()
 
-    access = Access([], ask)
+    access = Network([], {}, ask, print)
     addresses = [Address("example.com", port) for port in (443, 443, 80)]
     first, *others = [asyncio.create_task(access.permits(address)) for address in addresses]
     await until(lambda: questions)
@@ -182,7 +189,7 @@ async def test_a_question_that_could_not_be_put_is_not_a_lasting_no():
     async def ask(host):
         return answers.pop(0)
 
-    access = Access([], ask)
+    access = Network([], {}, ask, print)
     assert [await access.permits(Address("example.com", 443)) for _ in "ab"] == [False, True]
 
 
@@ -258,7 +265,7 @@ async def test_a_port_of_the_host_asks_once_even_across_a_restart(box, answer, s
     await box.attach(answer=answer)
     site = await box.serve("index")
     assert shown in await box.run(f"curl -s {site.url} & curl -s {site.url}; wait")
-    await box.network.attach(box.make_socket, box.process.pid)
+    await box.restart()
     assert shown in await box.run(f"curl -s http://localhost:{site.port}")
     assert (box.questions, box.notices) == ([f"127.0.0.1:{site.port}"], [])
     assert bool(site.seen) == answer
@@ -272,9 +279,10 @@ async def test_a_server_inside_is_offered_on_loopback_for_as_long_as_it_runs(box
     assert await run("curl", "-s", site.url) == "inside"
     assert f"127.0.0.1:{site.port}" in await run("ss", "-Hltn", f"sport = :{site.port}")
     site.stop()
-    await box.network.before_command({})  # must not mirror the offer
-    assert site.port not in listeners.in_sandbox(box.process.pid)
-    await until(lambda: site.port not in listeners.in_host())
+    await box.gateway.before_command({})  # must not mirror the offer
+    with await box.make_socket(*sockets.DIAGNOSTICS) as kernel:
+        assert site.port not in sockets.servers_seen_by(kernel)
+    await until(lambda: site.port not in sockets.servers_in_host())
 
 
 async def test_a_taken_port_is_reported_and_offered_when_it_is_free(box):

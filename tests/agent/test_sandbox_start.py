@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import wait_until
-from minikit.workspace.sandbox import connection
+from minikit.workspace.sandbox import backends
 from minikit.workspace.sandbox.backends import candidates
 from minikit.workspace.shell.shell import Shell
 
@@ -62,8 +62,8 @@ async def test_a_start_may_be_cancelled_at_any_point(backend, program, project):
 
 
 async def test_a_start_that_hangs_is_ended_with_its_child(backend, program, project, monkeypatch):
-    monkeypatch.setattr(connection, "ANSWER_SECONDS", 0.3)
-    monkeypatch.setattr(connection, "EXIT_SECONDS", 0.1)
+    monkeypatch.setattr(backends, "ANSWER_SECONDS", 0.3)
+    monkeypatch.setattr(backends, "EXIT_SECONDS", 0.1)
     program.write_text("#!/bin/bash\n(while sleep 1; do :; done) & wait\n")
     program.chmod(0o755)
     shell = Shell(project, os.environ, [replace(backend, bwrap=str(program))])

@@ -2,13 +2,13 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
 
 from minikit.common.addresses import LOOPBACK, is_public
-from typedefs import SetupError
+from typedefs import Emit, SetupError
 
 AskHost = Callable[[str], Awaitable[bool | None]]  # None if it could not be asked just now
 
@@ -59,20 +59,26 @@ def check_pattern(text: str) -> Pattern:
     )
 
 
-class Access:
+class Network:
+    """One agent's patterns and answers, which outlive any one start of its sandbox."""
+
     def __init__(
-        self, allowed: Sequence[str], ask: AskHost | None, is_confined: bool = False
+        self,
+        allowed: Sequence[str],
+        environ: Mapping[str, str],
+        ask: AskHost | None,
+        emit: Emit,
+        is_confined: bool = False,
     ) -> None:
+        self.environ = environ  # it may name a proxy of the user's
+        self.emit = emit
+        self.can_ask = ask is not None
         self.is_confined = is_confined  # then no answer opens this machine or a private network
         self._patterns = [check_pattern(text) for text in allowed]
         self._ask = ask
         self._answers: dict[Address, bool] = {}
         self._questions: dict[Address, asyncio.Task[None]] = {}  # only those still open
         self._denials: dict[str, None] = {}  # a set that keeps its order
-
-    @property
-    def can_ask(self) -> bool:
-        return self._ask is not None
 
     @property
     def is_asking(self) -> bool:
@@ -96,18 +102,16 @@ class Access:
         """Asks if need be, and records a refusal."""
         if self.is_listed(address):
             return True
-        if self.is_confined and _is_plainly_private(address.host):
-            self.note_denial(address)
-            return False
         subject = _subject(address)
-        if self._ask is not None and subject not in self._answers:
+        is_closed = self.is_confined and _is_plainly_private(address.host)
+        if self._ask and not is_closed and subject not in self._answers:
             if subject not in self._questions:
                 question = asyncio.create_task(self._remember(self._ask, address))
                 question.add_done_callback(lambda _: self._questions.pop(subject))
                 self._questions[subject] = question
             # The question outlives this connection, since a program that gives up tries again.
             await asyncio.wait([self._questions[subject]])
-        if self._answers.get(subject):
+        if not is_closed and self._answers.get(subject):
             return True
         self.note_denial(address)
         return False

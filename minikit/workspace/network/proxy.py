@@ -7,7 +7,7 @@ import asyncio
 import socket
 import ssl
 from base64 import b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from http import HTTPStatus
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
@@ -15,20 +15,12 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 import h11
 
 from minikit.common.addresses import LOOPBACK, proxy_for, public_addresses
-from minikit.workspace.network.access import Access, Address, split_authority
-from minikit.workspace.network.streams import (
-    CHUNK,
-    MakeSocket,
-    Stream,
-    connect,
-    finish,
-    refuse,
-    relay,
-)
+from minikit.workspace.network import sockets
+from minikit.workspace.network.access import Address, Network, split_authority
+from minikit.workspace.network.sockets import Stream, refuse
 
 Headers = list[tuple[bytes, bytes]]
 
-CONNECT_SECONDS = 30.0
 NEXT_ADDRESS_SECONDS = 0.25
 NOT_PASSED_ON = {
     b"connection",
@@ -51,7 +43,7 @@ class Peer:
         while not isinstance(event := self.http.next_event(), h11.Event):
             if event is h11.PAUSED:
                 return h11.ConnectionClosed()
-            self.http.receive_data(await self.stream.reader.read(CHUNK))
+            self.http.receive_data(await self.stream.reader.read(sockets.CHUNK))
         return event
 
     async def send(self, event: h11.Event) -> None:
@@ -65,17 +57,11 @@ class Peer:
 
 class Proxy:
     def __init__(
-        self,
-        access: Access,
-        environ: Mapping[str, str],
-        inside: MakeSocket,
-        is_inside: Callable[[int], bool] = lambda port: True,
+        self, network: Network, connect_inside: Callable[[int], Awaitable[Stream | None]]
     ) -> None:
-        """`is_inside` tells the ports of the commands' servers, if they share the host's."""
-        self._is_inside = is_inside
-        self._access = access
-        self._environ = environ
-        self._inside = inside
+        """`connect_inside` connects to a command's own server, if one is on that port."""
+        self._network = network
+        self._connect_inside = connect_inside
 
     async def serve(self, stream: Stream) -> None:
         client = Peer(stream, h11.Connection(h11.SERVER))
@@ -92,18 +78,19 @@ class Proxy:
             await self._carry(client, request, address)
         except (h11.ProtocolError, OSError, ValueError) as error:
             if client.http.our_state is h11.SEND_RESPONSE:
-                reason = (
-                    f"The sandbox's proxy could not reach {address}: {str(error) or 'no reply'}"
-                )
+                why = str(error) or "no reply"
+                reason = f"The sandbox's proxy could not reach {address}: {why}"
                 await refuse(stream, HTTPStatus.BAD_GATEWAY, reason)
 
     async def _carry(self, client: Peer, request: h11.Request, address: Address) -> None:
         is_tunnel = request.method == b"CONNECT"
-        stream = await self._connect_inside(address)
-        if stream is None and not await self._access.permits(address):
-            await refuse(client.stream, HTTPStatus.FORBIDDEN, self._access.explain_refusal(address))
+        # To a program that ignores NO_PROXY, localhost still means the sandbox first.
+        stream = await self._connect_inside(address.port) if address.host in LOOPBACK else None
+        if stream is None and not await self._network.permits(address):
+            reason = self._network.explain_refusal(address)
+            await refuse(client.stream, HTTPStatus.FORBIDDEN, reason)
             return
-        url = proxy_for(f"{'https' if is_tunnel else 'http'}://{address}", self._environ)
+        url = proxy_for(f"{'https' if is_tunnel else 'http'}://{address}", self._network.environ)
         upstream = urlsplit(url) if url else None
         stream = stream or await self._connect_outside(address, upstream)
         with closing(stream.writer):
@@ -113,18 +100,11 @@ class Proxy:
             else:
                 await _exchange(client, server, _rewrite(request, upstream))
 
-    async def _connect_inside(self, address: Address) -> Stream | None:
-        """To a program that ignores NO_PROXY, localhost still means the sandbox first."""
-        if address.host in LOOPBACK:
-            with suppress(OSError):
-                if await asyncio.to_thread(self._is_inside, address.port):
-                    return await connect(self._inside, ("127.0.0.1", "::1"), address.port)
-        return None
-
     async def _connect_outside(self, address: Address, upstream: SplitResult | None) -> Stream:
-        if self._access.must_be_public(address):
+        if self._network.must_be_public(address):
             if upstream is None:
-                return await _connect_to_any(await public_addresses(address.host), address.port)
+                hosts = await public_addresses(address.host)
+                return await sockets.connect(sockets.make_host_socket, hosts, address.port)
             with suppress(socket.gaierror):  # perhaps only the user's proxy can look names up
                 await public_addresses(address.host)
         tls = None
@@ -134,23 +114,15 @@ class Proxy:
             if upstream.scheme == "https":
                 tls = await asyncio.to_thread(
                     ssl.create_default_context,
-                    cafile=self._environ.get("SSL_CERT_FILE") or None,
-                    capath=self._environ.get("SSL_CERT_DIR") or None,
+                    cafile=self._network.environ.get("SSL_CERT_FILE") or None,
+                    capath=self._network.environ.get("SSL_CERT_DIR") or None,
                 )
             address = Address(upstream.hostname, upstream.port or (443 if tls else 80))
-        async with asyncio.timeout(CONNECT_SECONDS):
+        async with asyncio.timeout(sockets.CONNECT_SECONDS):
             reader, writer = await asyncio.open_connection(
                 address.host, address.port, ssl=tls, happy_eyeballs_delay=NEXT_ADDRESS_SECONDS
             )
         return Stream(reader, writer)
-
-
-async def _connect_to_any(hosts: list[str], port: int) -> Stream:
-    for host in hosts:
-        with suppress(OSError):
-            async with asyncio.timeout(CONNECT_SECONDS / len(hosts)):
-                return Stream(*await asyncio.open_connection(host, port))
-    raise ConnectionError("none of its addresses answered")
 
 
 def _destination(request: h11.Request) -> Address:
@@ -208,7 +180,7 @@ async def _tunnel(
     await client.send(h11.Response(status_code=200, reason="Connection established", headers=[]))
     await client.stream.write(early)
     await server.stream.write(client.http.trailing_data[0])
-    await relay(client.stream, server.stream)
+    await sockets.relay(client.stream, server.stream)
 
 
 async def _exchange(client: Peer, server: Peer, request: h11.Request) -> None:
@@ -224,18 +196,13 @@ async def _exchange(client: Peer, server: Peer, request: h11.Request) -> None:
     uploading = asyncio.create_task(upload())
     try:
         response = await _final_response(server, client)
-        await client.send(
-            h11.Response(
-                status_code=response.status_code,
-                reason=response.reason,
-                headers=_passed_on(response),
-            )
-        )
+        status, headers = response.status_code, _passed_on(response)
+        await client.send(h11.Response(status_code=status, reason=response.reason, headers=headers))
         await server.pass_body_to(client)
     finally:
         uploading.cancel()
         await asyncio.wait([uploading])
-    await finish(client.stream)
+    await sockets.finish(client.stream)
 
 
 async def _final_response(server: Peer, client: Peer) -> h11.Response:

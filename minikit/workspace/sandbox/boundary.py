@@ -20,6 +20,7 @@ from minikit.common.secrets import is_credential
 from minikit.config.settings import Settings
 from minikit.workspace.sandbox.backends import TRUNCATE_ABI, landlock_abi
 from minikit.workspace.sandbox.confinement import NO_FULL_SANDBOX
+from minikit.workspace.sandbox.plans import all_but
 from typedefs import SetupError
 
 SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc", "/nix/store", "/dev/urandom")
@@ -70,8 +71,8 @@ class LandlockBoundary(Boundary):
         }
 
     def _enter(self) -> None:
-        denied = list(map(bytes, self.denied))
-        programs = [path for top in self.programs for path in kernel.all_but(denied, bytes(top))]
+        denied = list(map(str, self.denied))
+        programs = [path for top in self.programs for path in all_but(denied, str(top))]
         kernel.keep_thread_to([*map(bytes, self.writable), b"/dev/null"], programs)
 
 

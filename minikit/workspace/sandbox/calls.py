@@ -7,9 +7,12 @@ import re
 import stat
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from minikit.workspace.sandbox.guard import Bounds
+from minikit.common.kernel import IS_ARM
+from minikit.common.paths import MAX_LINKS
+from minikit.workspace.sandbox.layout import Layout
 from minikit.workspace.undo.journal import Kind, Step
 
 # Each call has its numbers on x86_64 and on aarch64, what it does, and a letter for each argument:
@@ -45,47 +48,48 @@ CALLS: dict[str, tuple[int, int | None, Kind, str]] = {
     "utimes": (235, None, "mode", "p"),
     "utimensat": (280, 88, "mode", "dp-f"),
 }
-CONNECT, BIND, KILL = (42, 49, 62) if os.uname().machine == "x86_64" else (203, 200, 129)
+CONNECT, BIND, KILL = (203, 200, 129) if IS_ARM else (42, 49, 62)
 LEAVING: dict[Kind, Kind] = {"move": "remove", "replace": "remove", "link": "write"}
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_SYMLINK_FOLLOW = -100, 0x100, 0x400
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
-PATH_BYTES, ADDRESS_BYTES, MAX_LINKS = 4096, 128, 40
-
-READ_MEMORY = ctypes.PyDLL(None, use_errno=True).process_vm_readv
+PATH_BYTES, ADDRESS_BYTES = 4096, 128
 ONE, NO_FLAGS, SPAN = ctypes.c_long(1), ctypes.c_long(0), struct.Struct("PN")
+
+Place = tuple[int | None, int | None]  # the arguments with a folder's descriptor and with a name
 
 
 class Form(NamedTuple):
-    """Of one call. Its arguments are given by position."""
+    """It gives the positions of one call's arguments."""
 
     name: str
     kind: Kind
     flags: int | None
-    paths: list[tuple[int | None, int | None]]  # each as a folder's descriptor and a name
+    paths: list[Place]
 
 
-def forms(machine: str) -> dict[int, Form]:
-    """By the calls' numbers."""
-    found = {}
-    for name, (on_x86, on_arm, kind, letters) in CALLS.items():
-        paths = [
-            (at.start() if at[0][0] == "d" else None, at.end() - 1 if at[0][-1] == "p" else None)
-            for at in re.finditer("dp|d|p", letters)
-        ]
-        if (number := on_arm if machine == "aarch64" else on_x86) is not None:
-            found[number] = Form(name, kind, letters.index("f") if "f" in letters else None, paths)
-    return found
+def _form(name: str, kind: Kind, letters: str) -> Form:
+    paths = [
+        (at.start() if at[0][0] == "d" else None, at.end() - 1 if at[0][-1] == "p" else None)
+        for at in re.finditer("dp|d|p", letters)
+    ]
+    return Form(name, kind, letters.index("f") if "f" in letters else None, paths)
+
+
+FORMS = {
+    number: _form(name, kind, letters)
+    for name, (on_x86, on_arm, kind, letters) in CALLS.items()
+    if (number := on_arm if IS_ARM else on_x86)
+}
 
 
 class Reader:
     """Reads stopped calls, one at a time, and resolves their paths as their processes see them."""
 
-    def __init__(self, bounds: Bounds, noticed: set[str]) -> None:
-        self._noticed = noticed  # it adds the paths that the bounds want noticed
-        self._bounds = bounds
-        self._matters = bounds.watches
-        self._forms = forms(os.uname().machine)
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._matters = layout.watches
+        self._read_memory = ctypes.PyDLL(None, use_errno=True).process_vm_readv
         self._buffer = ctypes.create_string_buffer(PATH_BYTES)
         self._span = SPAN.pack(ctypes.addressof(self._buffer), PATH_BYTES)
         # Folders with no link in their paths. Clear it whenever one may have become a link.
@@ -93,7 +97,7 @@ class Reader:
 
     def steps(self, thread: int, number: int, arguments: Sequence[int]) -> list[Step]:
         """Those on the paths that matter. A call that plainly must fail has none."""
-        name, kind, at, places = self._forms[number]
+        name, kind, at, places = FORMS[number]
         flags = 0 if at is None else arguments[at]
         if name == "openat2":
             flags = int.from_bytes(self._read(thread, flags).raw[:8], "little")
@@ -103,25 +107,25 @@ class Reader:
             follows = bool(flags & AT_SYMLINK_FOLLOW)
         else:
             follows = kind in ("write", "mode") and not flags & AT_SYMLINK_NOFOLLOW
-        path = self._path(thread, arguments, *places[0], follows)
+        path = self._path(thread, arguments, places[0], follows)
         if is_open and not flags & WRITING:
-            is_file = self._bounds.hides(path) and stat.S_ISREG(_mode_of(path))
+            is_file = self._layout.hides(path) and stat.S_ISREG(_mode_of(path))
             return [Step("read", path)] if is_file and not flags & os.O_PATH else []
-        self._notice(path)
+        self._layout.notice(path)
         if len(places) == 1:
             if kind == "symlink":
                 self.real_folders.clear()
             works = self._matters(path) and _can_work(kind, path, flags if is_open else None)
             return [Step(kind, path)] if works else []
 
-        target = self._path(thread, arguments, *places[1], False)
-        self._notice(target)
+        target = self._path(thread, arguments, places[1], False)
+        self._layout.notice(target)
         if flags & RENAME_EXCHANGE or not stat.S_ISREG(_mode_of(f"/proc/{thread}/root{path}")):
             self.real_folders.clear()
         if not self._matters(path) and not self._matters(target):
             return []
         steps = _link(path, target) if kind == "link" else _move(path, target, flags)
-        if not self._bounds.covers(target):  # under that name it could be changed unseen
+        if not self._layout.covers(target):  # under that name it could be changed unseen
             steps = self._leaving(steps)
         return [step for step in steps if self._matters(step.path)]
 
@@ -131,13 +135,9 @@ class Reader:
         With mounts, such a rename fails, and the program copies the file itself.
         """
         for kind, path, _ in steps:
-            if kind == "move" and not self._bounds.has_mounts and stat.S_ISREG(_mode_of(path)):
+            if kind == "move" and not self._layout.has_mounts and stat.S_ISREG(_mode_of(path)):
                 yield Step("write", path)
             yield Step(LEAVING[kind], path)
-
-    def _notice(self, path: str) -> None:
-        if not self._bounds.covers(path) and self._bounds.noticed.search(path):
-            self._noticed.add(path)
 
     def address(self, thread: int, arguments: Sequence[int]) -> bytes:
         """Of a call to `connect` or `bind`."""
@@ -149,18 +149,13 @@ class Reader:
 
     def _read(self, thread: int, address: int) -> "ctypes.Array[ctypes.c_char]":
         """It stops short at the end of the process's memory."""
-        if READ_MEMORY(thread, self._span, ONE, SPAN.pack(address, PATH_BYTES), ONE, NO_FLAGS) < 0:
+        theirs = SPAN.pack(address, PATH_BYTES)
+        if self._read_memory(thread, self._span, ONE, theirs, ONE, NO_FLAGS) < 0:
             raise OSError(ctypes.get_errno(), "the command's memory cannot be read")
         return self._buffer
 
-    def _path(
-        self,
-        thread: int,
-        arguments: Sequence[int],
-        at: int | None,
-        named: int | None,
-        follows: bool,
-    ) -> str:
+    def _path(self, thread: int, arguments: Sequence[int], place: Place, follows: bool) -> str:
+        at, named = place
         address = 0 if named is None else arguments[named]
         name = os.fsdecode(self._read(thread, address).value) if address else ""
         start = ""
@@ -193,7 +188,7 @@ class Reader:
                 path, links = "" if target.startswith("/") else path, links + 1
             else:
                 path = inner
-        return self._bounds.alias.in_copy(path)
+        return self._layout.home.mounted_copy.in_copy(path)
 
     def _target(self, thread: int, path: str, is_folder: bool) -> str:
         """Empty unless it is a link."""
@@ -204,6 +199,13 @@ class Reader:
             if is_folder and error.errno == errno.EINVAL and own == path:
                 self.real_folders.add(path)
             return ""
+
+
+def status_field(thread: int, name: bytes) -> int:
+    """From /proc, such as its parent's id. 0 if it has gone."""
+    with suppress(OSError), open(f"/proc/{thread}/status", "rb") as file:
+        return int(file.read().split(b"\n%s:" % name)[1].split()[0])
+    return 0
 
 
 def _mode_of(path: str) -> int:

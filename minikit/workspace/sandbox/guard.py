@@ -6,66 +6,26 @@ carelessness, and the mounts and Landlock remain the boundary.
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from stat import S_ISREG
 
 from minikit.common.boundary import Caller
 from minikit.common.git import Git
-from minikit.common.paths import Alias, folders_of, is_git_folder, is_within
+from minikit.common.paths import folders_of, is_git_folder, is_within
 from minikit.common.patterns import patterns_of
+from minikit.workspace.sandbox.calls import status_field
 from minikit.workspace.sandbox.git_settings import NamedPaths, risky_settings
-from minikit.workspace.sandbox.view import entry_of_tmp, is_shown
+from minikit.workspace.sandbox.layout import Layout
+from minikit.workspace.sandbox.view import entry_of_tmp
 from minikit.workspace.undo.journal import Step
 
 HISTORY = re.compile(r"/(objects|refs|logs|reftable)(/|$)|/(HEAD|packed-refs)$")
 CONTROL = re.compile(r"/(?=(hooks)(?:/|$)|(config|config\.worktree|commondir|HEAD|objects|\.git)$)")
 LINK_TRIAL = re.compile(r"/t\w{6}$")  # by which `git init` finds out whether links work
 GOING = ("remove", "move")
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """What a command may change. All are real paths."""
-
-    folders: tuple[str, ...]  # the project and the added folders
-    for_git: tuple[str, ...]  # the rest of their repositories, and the agent's set-up
-    git_folders: tuple[str, ...]  # of those repositories
-    closed: tuple[str, ...]  # to every program
-    denied: tuple[str, ...]  # likewise, as the regular expressions of deny rules
-    private: tuple[str, ...]  # the agent's own folders, which are neither guarded nor recorded
-    is_recorded: bool  # false for the user's own command
-    has_mounts: bool  # without, the listener also guards /tmp, modes and the network
-    is_dry_run: bool
-    is_confined: bool
-    sockets: tuple[str, ...]  # the folders whose Unix sockets may be used
-    lent: tuple[str, ...]  # see View
-    places: dict[str, bool]  # likewise, but only those that no mount and no Landlock rule hides
-    tracked: tuple[str, ...]  # the hidden ones that git may still read
-    alias: Alias  # commands name its copy by the original's path
-    noticed: re.Pattern[str]  # the paths whose changes are only noted
-
-    @cached_property
-    def _prefixes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        tops = (*self.folders, *self.for_git, *self.git_folders)
-        covered, private = ([f"{p.rstrip('/')}/" for p in each] for each in (tops, self.private))
-        return tuple(covered), tuple(private)
-
-    def covers(self, path: str) -> bool:
-        """Whether changes to it are recorded."""
-        inside, (covered, private) = f"{path}/", self._prefixes
-        return inside.startswith(covered) and not inside.startswith(private)
-
-    def hides(self, path: str) -> bool:
-        return bool(self.places) and not is_shown(path, self.places)
-
-    def watches(self, path: str) -> bool:
-        if self.has_mounts:
-            return self.covers(path) or self.hides(path)
-        return not f"{path}/".startswith(self._prefixes[1])
 
 
 class Refusal(Exception):
@@ -75,19 +35,11 @@ class Refusal(Exception):
 
 
 class Guard:
-    def __init__(
-        self,
-        bounds: Bounds,
-        named: NamedPaths,
-        environ: Mapping[str, str],
-        inside: Caller,
-        claims: Callable[[str], bool],
-    ) -> None:
-        self._claims = claims
-        self.bounds = bounds
-        self._denied = patterns_of(bounds.denied)
+    def __init__(self, layout: Layout, named: NamedPaths, inside: Caller) -> None:
+        self.layout = layout
+        self._denied = patterns_of(layout.unwritable_patterns)
         self._inside = inside
-        self._git = Git.of_folder(Path("/"), environ)
+        self._git = Git.of_folder(Path("/"), named.environ)
         self._repositories = cache(self._repositories_around)
         self._run_by_git = cache(lambda root: inside(named.of, root))
 
@@ -97,29 +49,29 @@ class Guard:
         self._run_by_git.cache_clear()
 
     def objections(self, step: Step, thread: int) -> Iterator[Refusal]:
-        bounds, path = self.bounds, step.path
-        if bounds.hides(path) and not (is_within(path, bounds.tracked) and self._is_git(thread)):
+        layout, path = self.layout, step.path
+        if layout.hides(path) and not (is_within(path, layout.tracked) and self._is_git(thread)):
             yield Refusal("")  # the command's own error says enough
         elif step.kind != "read":
-            is_covered = bounds.covers(path)
+            is_covered = layout.covers(path)
             yield from self._in_project(step, thread) if is_covered else self._elsewhere(step)
 
     def _elsewhere(self, step: Step) -> Iterator[Refusal]:
         """Landlock cannot stop a change of mode, nor tell which files in /tmp are the agent's."""
-        bounds, entry = self.bounds, entry_of_tmp(step.path)
-        if bounds.has_mounts:
+        layout, entry = self.layout, entry_of_tmp(step.path)
+        if layout.has_mounts:
             return
-        if entry is None or entry in bounds.lent or bounds.is_dry_run:
+        if entry is None or entry in layout.view.lent or layout.is_dry_run:
             if entry or (step.kind == "mode" and not is_within(step.path, ["/dev"])):
                 yield Refusal("")
-        elif not self._claims(entry) and not _holds_only_locks(entry):
+        elif not layout.home.claims(entry) and not _holds_only_locks(entry):
             reason = f"The agent did not make {entry}, and undo does not cover it."
             yield Refusal(reason, question=entry)
 
     def _in_project(self, step: Step, thread: int) -> Iterator[Refusal]:
-        bounds, path = self.bounds, step.path
-        is_in_git = is_within(path, bounds.git_folders)
-        if not is_in_git and is_within(path, bounds.closed):
+        layout, path = self.layout, step.path
+        is_in_git = is_within(path, layout.git_folders)
+        if not is_in_git and is_within(path, layout.closed):
             yield Refusal(f"{path} is protected.")
         elif not is_in_git and self._is_denied(path):
             yield Refusal(f"A deny rule covers {path}.")
@@ -131,7 +83,7 @@ class Guard:
         if (is_in_git or self._is_for_git(path)) and not self._is_git(thread):
             is_helping = is_in_git and not HISTORY.search(path) and self._is_helper(thread)
             if not is_helping:
-                question = "" if bounds.is_confined else "history" if is_in_git else "set-up"
+                question = "" if layout.is_confined else "history" if is_in_git else "set-up"
                 yield Refusal(f"Only git may change {path}.", question)
 
     def _is_denied(self, path: str) -> bool:
@@ -139,12 +91,11 @@ class Guard:
 
     def _is_for_git(self, path: str) -> bool:
         """The innermost of the paths that it is in decides."""
-        bounds = self.bounds
-        if not is_within(path, bounds.for_git):
+        for_git, folders = self.layout.for_git, self.layout.folders
+        if not is_within(path, for_git):
             return False
-        around = [top for top in bounds.for_git if is_within(path, [top])]
-        inner = (top for top in bounds.folders if is_within(path, [top]))
-        return max(map(len, around)) > max(map(len, inner), default=0)
+        innermost = next(top for top in (path, *folders_of(path)) if top in (*for_git, *folders))
+        return innermost not in folders
 
     # --- What would make the user's git run a program ---
 
@@ -168,7 +119,7 @@ class Guard:
     def _controls(self, step: Step, folder: str, name: str) -> Iterator[str]:
         """For a step at or below `name` in that folder."""
         kind, path, source = step
-        bounds = self.bounds
+        layout = self.layout
         old_folder = source[: len(source) - len(path) + len(folder)] if source else folder
         is_git = folder.endswith("/.git") or is_git_folder(folder) or is_git_folder(old_folder)
         is_file = kind != "mkdir" and not os.path.isdir(source or path)
@@ -185,7 +136,7 @@ class Guard:
         elif name == "commondir" and kind not in GOING:
             if os.path.lexists(path) or not re.search(r"/worktrees/[^/]+$", folder):
                 yield f"{path} tells git where to find its settings."
-        elif name == ".git" and folder in bounds.folders and (is_file or os.path.islink(source)):
+        elif name == ".git" and folder in layout.folders and (is_file or os.path.islink(source)):
             yield f"{path} tells git where to find its settings."
         elif name in ("HEAD", "objects") and not is_git and kind not in GOING:
             # The hooks and the settings may have been put there before it became a repository.
@@ -195,14 +146,11 @@ class Guard:
 
     def _matters(self, step: Step, repository: str) -> bool:
         """Removing another repository is ordinary work."""
-        bounds = self.bounds
-        is_own = is_within(repository, bounds.git_folders) or (
-            f"{repository}/.git" in bounds.git_folders
-        )
-        return step.kind not in GOING or is_own
+        own = self.layout.git_folders
+        return step.kind not in GOING or is_within(repository, own) or f"{repository}/.git" in own
 
     def _changed_settings(self, path: str, source: str, folder: str) -> str:
-        roots = (*self.bounds.folders, *self.bounds.for_git)
+        roots = self.layout.trees
         old, new = (risky_settings(each, folder, roots, self._git) for each in (path, source))
         different = [line for line in new if line not in old] or set(old) - set(new) or new
         return ", ".join(map(ascii, different)) if old != new else ""
@@ -221,10 +169,10 @@ class Guard:
 
     def _program(self, thread: int) -> str:
         """Its name, unless a command could have written it."""
-        bounds = self.bounds
+        layout = self.layout
         with suppress(OSError):
-            path = bounds.alias.in_copy(os.readlink(f"/proc/{thread}/exe"))
-            is_writable = is_within(path, (*bounds.folders, *bounds.for_git, *bounds.private))
+            path = layout.home.mounted_copy.in_copy(os.readlink(f"/proc/{thread}/exe"))
+            is_writable = is_within(path, (*layout.trees, *layout.home.own_folders))
             # By inode alone, since an overlay shows a toolchain on a device of its own.
             if not is_writable and os.stat(path).st_ino == os.stat(f"/proc/{thread}/exe").st_ino:
                 return os.path.basename(path)
@@ -235,12 +183,10 @@ class Guard:
 
     def _is_helper(self, thread: int) -> bool:
         """Whether git started it, as it does hooks, editors and its own scripts."""
-        with suppress(OSError):
-            while thread not in (0, os.getpid()):
-                if self._is_git(thread):
-                    return True
-                status = Path(f"/proc/{thread}/stat").read_bytes()
-                thread = int(status.rpartition(b")")[2].split()[1])  # its parent
+        while thread not in (0, os.getpid()):
+            if self._is_git(thread):
+                return True
+            thread = status_field(thread, b"PPid")
         return False
 
 

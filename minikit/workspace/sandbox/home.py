@@ -14,7 +14,7 @@ import pwd
 import re
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -48,19 +48,28 @@ class PrivateHome:
     ) -> None:
         """A copy has its original's home, so that its caches are warm, and a /tmp of its own."""
         cwd = Path(alias.original)
-        self.alias = alias
-        can_mount = alias and has_mounts and cwd.is_dir()
-        self.mounted_copy = alias if can_mount else Alias()
+        self.mounted_copy = alias if alias and has_mounts and cwd.is_dir() else Alias()
         self.toolchains = toolchains
         self.has_mounts = has_mounts
+        self.scratch = str(scratch)
+        self.user = os.path.realpath(toolchains.home)  # the real home
+        self.programs = list(map(self.real, toolchains.programs))
+        self.stores = list(map(self.real, toolchains.stores))
         try:
             self.folder = _folder_for(main_tree_of(cwd), state / "homes")
         except OSError:  # it then lasts only as long as the agent
             self.folder = _folder_for(cwd, scratch.with_name(f"{scratch.name}-home"))
         # For each real root, the folder that commands have in its place.
         self.private = {
-            root: self._own("home" if root == self.real(toolchains.home) else _digest(root))
+            root: self._own("home" if root == self.user else _digest(root))
             for root in outermost([*map(self.real, toolchains.roots.values())])
+        }
+        # These cover their roots. A home of `/`, for one, cannot be covered.
+        self.mounted = {
+            root: folder
+            for root, folder in self.private.items()
+            if has_mounts and os.path.isdir(root) and root[1:] not in ("", *SYSTEM)
+            if os.path.realpath(root) == root
         }
         self.tmp = self._own("tmp")  # without mounts, it only notes the names that are the agent's
         if alias:
@@ -69,8 +78,11 @@ class PrivateHome:
         # A project's environment links to these, so they have the same path for the user.
         self.pythons = f"{self.folder}/{PYTHONS}"
         os.makedirs(self.pythons, exist_ok=True)
+        self.own_folders = (self.scratch, self.pythons, *self.private.values())
         self.overlays: dict[str, str] = {}  # for each toolchain, where its changes are kept
         self.clean_settings: list[str] = []  # those that hold no credentials
+        self.noticed: set[str] = set()  # what commands have written that is worth telling
+        self._has_installed = False
         self._lock: int | None = None
 
     def _own(self, name: str) -> str:
@@ -81,25 +93,7 @@ class PrivateHome:
     def real(self, path: str) -> str:
         """With the links resolved that lead to the home, and no others."""
         user = self.toolchains.home
-        return os.path.realpath(user) + path[len(user) :] if is_within(path, [user]) else path
-
-    @cached_property
-    def mounted(self) -> dict[str, str]:
-        """The part of `private` that covers its root. A home of `/`, for one, cannot."""
-        return {
-            root: folder
-            for root, folder in self.private.items()
-            if self.has_mounts and os.path.isdir(root) and root[1:] not in ("", *SYSTEM)
-            if os.path.realpath(root) == root
-        }
-
-    @cached_property
-    def programs(self) -> list[str]:
-        return list(map(self.real, self.toolchains.programs))
-
-    @cached_property
-    def stores(self) -> list[str]:
-        return list(map(self.real, self.toolchains.stores))
+        return self.user + path[len(user) :] if is_within(path, [user]) else path
 
     def behind(self, path: str) -> str | None:
         """Where the private counterpart of a path in a root is, or would be."""
@@ -108,12 +102,6 @@ class PrivateHome:
             if is_within(path, [root]):
                 return os.path.normpath(f"{folder}/{path[len(root) :]}")
         return None
-
-    def top_of(self, path: str) -> str | None:
-        """The entry of the home that it is in, unless that is a tool's."""
-        user = self.real(self.toolchains.home)
-        name = path.removeprefix(f"{user}/").partition("/")[0]
-        return f"{user}/{name}" if is_users(name) and is_within(path, [user]) else None
 
     def find(self, path: str) -> str | None:
         """What commands have made at that path, if anything."""
@@ -128,13 +116,27 @@ class PrivateHome:
     @cached_property
     def worth_telling(self) -> re.Pattern[str]:
         """The paths that somebody may look for in the user's own home: no tool's cache."""
-        user = self.real(self.toolchains.home)
-        homes = "|".join(map(re.escape, (user, self.behind(user) or user)))
+        homes = "|".join(map(re.escape, (self.user, self.behind(self.user) or self.user)))
         tools = "|".join(map(re.escape, TOOLS_FOLDERS))
         settings = "|".join(map(re.escape, SETTINGS))
         return re.compile(rf"^({homes})/((?!\.|({tools})(/|$))|({settings})$)|{INSTALLED}")
 
-    def named(self, path: str) -> str | None:
+    def take_writes(self, named: Iterable[Path]) -> list[str]:
+        """What commands have just put here, and somebody may expect in the real home.
+
+        Only the first installation counts.
+        """
+        paths = [*map(str, named), *(self.noticed.pop() for _ in range(len(self.noticed)))]
+        made = set(filter(None, map(self._users_name, paths)))
+        installed = sorted(path for path in made if re.search(INSTALLED, path))
+        installed = [re.sub(r"/(pyvenv\.cfg|conda-meta)$", "", path) for path in installed]
+        others = [path for path in made if not is_within(path, installed)]
+        if installed and not self._has_installed:
+            self._has_installed = True
+            others.append(installed[0])
+        return outermost(others)
+
+    def _users_name(self, path: str) -> str | None:
         """The user's name for what a command has made at that path, if it is private and there."""
         for root, folder in self.private.items():
             if is_within(path, [folder]):
@@ -171,6 +173,8 @@ class PrivateHome:
         threading.Thread(target=remove_unused, args=(self.folder.parent,), daemon=True).start()
 
     def close(self) -> None:
+        with suppress(OSError):  # the scratch folder was mounted there
+            os.rmdir(f"{self.tmp}/{os.path.basename(self.scratch)}")
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
@@ -265,7 +269,7 @@ class PrivateHome:
 
     # --- For each command ---
 
-    def variables(self, environ: Mapping[str, str], writable: list[str]) -> dict[str, str]:
+    def variables(self, environ: Mapping[str, str], writable: Sequence[str]) -> dict[str, str]:
         """What to change in a command's variables. Whatever is in a writable folder stays there."""
         toolchains, kept = self.toolchains, [*self.mounted, *writable]
 
@@ -324,12 +328,8 @@ def remove_unused(homes: Path) -> None:
 
 def _holds_work(folder: Path) -> bool:
     tops = [top for top in folder.glob("home*/*") if is_users(top.name) and not top.is_symlink()]
-    files = (
-        Path(inner, name) for top in tops for inner, _, names in os.walk(top) for name in names
-    )
-    has_files = any(
-        path.is_file() and not path.is_symlink() for path in itertools.chain(tops, files)
-    )
+    inside = (path for top in tops for path in top.rglob("*"))
+    has_files = any(p.is_file() and not p.is_symlink() for p in itertools.chain(tops, inside))
     return has_files or not all(map(Path.is_symlink, folder.glob(f"{PYTHONS}/*/bin")))
 
 

@@ -3,237 +3,204 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
+from minikit.common import paths
 from minikit.common.boundary import Boundary
 from minikit.common.git import Git, GitError
-from minikit.common.paths import (
-    common_folder,
-    folders_of,
-    git_folder,
-    is_git_folder,
-    is_within,
-    outermost,
-    repository_root,
-    tokens_folder,
-)
+from minikit.common.paths import folders_of, is_git_folder, is_within, outermost
 from minikit.workspace.sandbox.confinement import SET_UP, Confinement, own_folders_in
 from minikit.workspace.sandbox.git_settings import NamedPaths
-from minikit.workspace.sandbox.guard import Bounds
 from minikit.workspace.sandbox.home import PrivateHome
 from minikit.workspace.sandbox.matches import Denials
 from minikit.workspace.sandbox.toolchains import SHARED_MEMORY, TMP, credential_stores
-from minikit.workspace.sandbox.view import View
+from minikit.workspace.sandbox.view import View, entry_of_tmp, is_shown
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Every path has real parents. Those that are kept from the command exist."""
+class Project(NamedTuple):
+    """The writable folders, and the repositories that are at them or around the first."""
 
-    view: View
-    writable: list[str]  # none is inside another
-    bounds: Bounds | None  # what the listener holds it to, if there is one
-    protected: set[str]  # set-up that no listener guards, read-only where there are mounts
-    unwritable: set[str]  # by a rule
-    unreadable: set[str]  # by a rule
-    is_dry_run: bool
-    is_confined: bool  # the agent is confined, so no path of the project's is believed
-
-    def may_write(self, path: str) -> bool:
-        kept = self.protected | self.unwritable | self.unreadable
-        return is_within(path, self.writable) and not is_within(path, kept)
-
-
-@dataclass(frozen=True)
-class Repositories:
-    """Those that are at the writable folders, or around the project."""
-
+    folders: list[str]
     roots: list[str]
     git_folders: list[str]
-    beyond: list[str]  # what git needs of them, outside those folders too
+    for_git: list[str]  # what git needs of the repositories, outside those folders too
 
 
-class LayoutBuilder:
-    """Makes layouts, and remembers what is slow to find out. Paths are strings, for speed."""
+class Finder:
+    """Finds what a layout is made of, and remembers what is slow. Paths are strings, for speed."""
 
     def __init__(
         self,
         home: PrivateHome,
-        scratch: Path,
         environ: Mapping[str, str],
-        masked: Sequence[Path],
+        masked: Sequence[str],
         named: NamedPaths,
         boundary: Boundary,
     ) -> None:
-        self._home = home
-        self._scratch = str(scratch)
-        self._named = named
-        self._boundary = boundary
-        self._environ = environ
-        self._masked = [os.path.realpath(path) for path in (*masked, tokens_folder(environ))]
-        if home.alias and not home.mounted_copy:
-            self._masked.append(home.alias.original)
+        self.home = home
+        self.named = named
+        self.boundary = boundary
+        self.reading, self.writing = Denials(), Denials()
+        # These two look only once, so that moving a link gains nothing.
+        self.own_in = cache(lambda folders: own_folders_in(map(Path, folders), environ))
+        self._resolve = cache(lambda path: os.path.realpath(path, strict=True))
+        self._masked = list(map(os.path.realpath, [*masked, str(paths.tokens_folder(environ))]))
         self._credentials = [*map(str, credential_stores(environ)), *home.toolchains.env_files]
-        self._resolved: dict[Path, str] = {}  # once each, so that moving a link gains nothing
-        self._own: dict[tuple[str, ...], list[str]] = {}  # likewise
-        self._reading, self._writing = Denials(), Denials()
-        self._view_of = lru_cache(4)(View.of)
+        self._view_of = lru_cache(4)(View)
         self._tracked_among = lru_cache(4)(self._ask_git)
 
-    def view(self, confinement: Confinement, has_listener: bool) -> View:
-        """For the gate, which has applied the deny rules itself."""
+    def project(self, confinement: Confinement) -> Project:
         folders = [self._resolve(path) for path in confinement.writable]
-        return self._view(confinement, folders, self._repositories(folders), has_listener, set())
+        roots = [folder for folder in folders if os.path.lexists(f"{folder}/.git")]
+        if self.boundary.is_enforced:  # a `.git` can name any folder, such as another user's
+            named = self.boundary.call(_git_folders, roots)
+            inside = [path for path in named if is_within(os.path.realpath(path), roots)]
+            return Project(folders, roots, inside, [])
+        if folders and (root := paths.repository_root(Path(folders[0]))):
+            roots = list(dict.fromkeys([*roots, str(root)]))
+        git_folders = _git_folders(roots)
+        # A checkout needs the whole working tree, but a home is too much to hand over.
+        trees = [root for root in roots if not is_within(self.home.user, [root])]
+        stores = filter(is_git_folder, map(os.path.realpath, git_folders))
+        return Project(folders, roots, git_folders, [*trees, *stores])
 
-    def build(self, confinement: Confinement, has_listener: bool) -> Layout:
-        folders = [self._resolve(path) for path in confinement.writable]
-        # A command could swap an inner folder for a link to anywhere, so only the outer is named.
-        searched = outermost(folders)
-        repositories = self._repositories(folders)
-        unwritable, unreadable = (
-            set(map(str, paths)) for paths in (confinement.unwritable, confinement.unreadable)
-        )
-        unwritable = self._writing.find(unwritable, confinement.unwritable_patterns, searched)
-        unreadable = self._reading.find(unreadable, confinement.unreadable_patterns, searched)
-        view = self._view(confinement, folders, repositories, has_listener, unreadable)
-
-        protected, bounds = set(self._own_in(tuple(folders))), None
-        if has_listener:
-            bounds = self._bounds(confinement, folders, repositories, view, unreadable)
-            bounds = replace(bounds, closed=(*protected, *sorted(unwritable), *bounds.closed))
-        if not has_listener or confinement.is_dry_run:
-            named = (self._boundary.call(self._named.of, root) for root in repositories.roots)
-            protected.update(_set_up_in(folders), repositories.git_folders, *named)
-        if self._boundary.is_enforced:
-            protected = {path for path in protected if is_within(path, folders)}
-        return Layout(
-            view=view,
-            writable=list(view.writable),
-            bounds=bounds,
-            protected=set(filter(os.path.lexists, protected)),
-            unwritable=unwritable,
-            unreadable=unreadable,
-            is_dry_run=confinement.is_dry_run,
-            is_confined=self._boundary.is_enforced,
-        )
-
-    def _view(
-        self,
-        confinement: Confinement,
-        folders: list[str],
-        repositories: Repositories,
-        has_listener: bool,
-        unreadable: set[str],
+    def view(
+        self, confinement: Confinement, project: Project, has_listener: bool, unreadable: set[str]
     ) -> View:
-        for_git = repositories.beyond if has_listener and not confinement.is_dry_run else []
-        writable = outermost([*folders, *for_git, self._scratch])
-        shown = (*map(str, confinement.shown), *repositories.beyond)
+        for_git = project.for_git if has_listener and not confinement.is_dry_run else []
+        writable = outermost([*project.folders, *for_git, self.home.scratch])
+        shown = (*map(str, confinement.shown), *project.for_git)
         existing = (path for path in self._credentials if os.access(path, os.F_OK))
         closed = [*self._masked, *(p for p in unreadable if not is_within(p, writable))]
         return self._view_of(
-            self._home,
+            self.home,
             tuple(writable),
             tuple(filter(os.path.exists, shown)),
             tuple(map(os.path.realpath, existing)),
             tuple(filter(os.path.lexists, sorted(closed))),
         )
 
-    def _bounds(
-        self,
-        confinement: Confinement,
-        folders: list[str],
-        repositories: Repositories,
-        view: View,
-        unreadable: set[str],
-    ) -> Bounds:
-        home, is_dry_run = self._home, confinement.is_dry_run
-        private = (self._scratch, home.pythons, *home.private.values())
-        tracked = self._tracked(repositories.roots, unreadable)
-        places = dict.fromkeys(tracked, False)
-        if not home.has_mounts:  # Landlock can hide nothing in a folder where files are made
-            places = dict.fromkeys(view.lent, False) | view.places
-            places |= dict.fromkeys((*private, *home.clean_settings), True)
-            places |= dict.fromkeys(unreadable, False)
-            open_folders = (*view.writable, TMP)
-            places = {p: seen for p, seen in places.items() if is_within(p, open_folders)}
-            places.pop(TMP, None)
-        beyond = [path for path in repositories.beyond if path not in repositories.git_folders]
-        for_git = [*(tree for tree in beyond if tree not in folders), *_set_up_in(folders)]
-        mounted = (*home.mounted, home.tmp, TMP, SHARED_MEMORY) if home.has_mounts else ()
-        return Bounds(
-            folders=() if is_dry_run else tuple(folders),
-            for_git=() if is_dry_run else tuple(for_git),
-            git_folders=() if is_dry_run else tuple(repositories.git_folders),
-            closed=tuple(map(str, confinement.unwritable)),
-            denied=confinement.unwritable_patterns,
-            private=private,
-            is_recorded=confinement.is_recorded,
-            has_mounts=home.has_mounts,
-            is_dry_run=is_dry_run,
-            is_confined=self._boundary.is_enforced,
-            sockets=(*private, *mounted, *(() if is_dry_run and not mounted else view.writable)),
-            lent=tuple(sorted(view.lent)),
-            places={} if all(places.values()) else places,
-            tracked=tuple(tracked),
-            alias=home.mounted_copy,
-            noticed=home.worth_telling,
-        )
-
-    def _resolve(self, path: Path) -> str:
-        if path not in self._resolved:
-            self._resolved[path] = os.path.realpath(path, strict=True)
-        return self._resolved[path]
-
-    def _own_in(self, folders: tuple[str, ...]) -> list[str]:
-        if folders not in self._own:
-            self._own[folders] = list(map(str, own_folders_in(map(Path, folders), self._environ)))
-        return self._own[folders]
-
-    # --- What git needs ---
-
-    def _repositories(self, folders: list[str]) -> Repositories:
-        roots = [folder for folder in folders if os.path.lexists(f"{folder}/.git")]
-        if self._boundary.is_enforced:
-            return Repositories(roots, self._boundary.call(self._git_folders, roots), [])
-        if folders and (root := repository_root(Path(folders[0]))):
-            roots = list(dict.fromkeys([*roots, str(root)]))
-        git_folders = self._git_folders(roots)
-        # A checkout needs the whole working tree, but a home is too much to hand over.
-        user = os.path.realpath(self._home.toolchains.home)
-        trees = [root for root in roots if not is_within(user, [root])]
-        stores = filter(is_git_folder, map(os.path.realpath, git_folders))
-        return Repositories(roots, git_folders, [*trees, *stores])
-
-    def _git_folders(self, roots: list[str]) -> list[str]:
-        found = {f"{root}/.git" for root in roots}
-        for root in roots:
-            with suppress(OSError, ValueError):  # `.git` is a file that names no folder
-                own = git_folder(Path(root))
-                named = map(os.path.realpath, (own, common_folder(own)))
-                found.update(filter(is_git_folder, named))
-        if self._boundary.is_enforced:  # a `.git` can name any folder, such as another user's
-            return [path for path in sorted(found) if is_within(os.path.realpath(path), roots)]
-        return sorted(found)
-
-    def _tracked(self, roots: list[str], paths: set[str]) -> list[str]:
+    def tracked(self, roots: list[str], among: set[str]) -> list[str]:
         """Those that git tracks, or in which it tracks something."""
         found: set[str] = set()
         for root in roots:
-            inside = frozenset(path for path in paths if is_within(path, [root]))
-            with suppress(OSError, ValueError, GitError):
-                if inside and (git := self._boundary.call(Git.at, Path(root), self._named.environ)):
-                    version = (git.folder / "index").stat().st_ctime_ns
-                    found |= self._tracked_among(root, inside, version)
+            if inside := frozenset(path for path in among if is_within(path, [root])):
+                with suppress(OSError, ValueError, GitError):
+                    index = self.boundary.call(paths.git_folder, Path(root)) / "index"
+                    found |= self._tracked_among(root, inside, index.stat().st_ctime_ns)
         return sorted(found)
 
-    def _ask_git(self, root: str, paths: frozenset[str], version: int) -> frozenset[str]:
-        git = self._boundary.call(Git.at, Path(root), self._named.environ)
-        listing = os.fsdecode(self._boundary.call(git.run, "ls-files", "-z")) if git else ""
-        files = [f"{root}/{name}" for name in listing.split("\0")]
+    def _ask_git(self, root: str, among: frozenset[str], version: int) -> frozenset[str]:
+        git = self.boundary.call(Git.at, Path(root), self.named.environ)
+        listing = os.fsdecode(self.boundary.call(git.run, "ls-files", "-z")) if git else ""
+        files = [f"{root}/{name}" for name in listing.split("\0") if name]
         folders = {os.path.dirname(file) for file in files}
-        return paths.intersection([*files, *folders, *(f for p in folders for f in folders_of(p))])
+        return among.intersection([*files, *folders, *(f for p in folders for f in folders_of(p))])
+
+
+class Layout:
+    """What one command is held to, by the mounts, by Landlock and by the listener.
+
+    Every path has real parents. Those that the kernel keeps from the command exist.
+    """
+
+    def __init__(self, finder: Finder, confinement: Confinement, has_listener: bool) -> None:
+        self.home = home = finder.home
+        self.has_mounts = home.has_mounts  # without, the listener also guards /tmp, modes and ports
+        self.has_listener = has_listener
+        self.is_dry_run = confinement.is_dry_run
+        self.is_recorded = confinement.is_recorded
+        self.is_confined = finder.boundary.is_enforced  # then no path of the project's is believed
+
+        project = finder.project(confinement)
+        # A command could swap an inner folder for a link to anywhere, so only the outer is named.
+        tops = outermost(project.folders)
+        self.unwritable_patterns = confinement.unwritable_patterns
+        unreadable_patterns = confinement.unreadable_patterns
+        self.unwritable = finder.writing.find(
+            confinement.unwritable, self.unwritable_patterns, tops
+        )
+        self.unreadable = finder.reading.find(confinement.unreadable, unreadable_patterns, tops)
+        self.view = finder.view(confinement, project, has_listener, self.unreadable)
+
+        own = list(map(str, finder.own_in(tuple(project.folders))))
+        set_up, protected = _set_up_in(project.folders), set(own)
+        if not has_listener or self.is_dry_run:
+            named = (finder.boundary.call(finder.named.of, root) for root in project.roots)
+            protected.update(set_up, project.git_folders, *named)
+        if self.is_confined:
+            protected = {path for path in protected if is_within(path, project.folders)}
+        self.protected = set(filter(os.path.lexists, protected))  # read-only, with mounts
+
+        # The rest is for the listener. Git may read the denied files that it tracks.
+        self.closed = [*own, *sorted(self.unwritable), *map(str, confinement.unwritable)]
+        self.tracked = finder.tracked(project.roots, self.unreadable) if has_listener else []
+        self.places = self._places_for_listener()
+        if self.is_dry_run:  # no change lasts, so none is guarded or recorded
+            project, set_up = Project([], [], [], []), []
+        self.folders, self.git_folders = project.folders, project.git_folders
+        others = [p for p in project.for_git if p not in (*self.folders, *self.git_folders)]
+        self.for_git = [*others, *set_up]  # only git may change these
+        self.trees = [*self.folders, *self.for_git]
+        self._covered = tuple(f"{path.rstrip('/')}/" for path in (*self.trees, *self.git_folders))
+        self._private = tuple(f"{path}/" for path in home.own_folders)
+
+    def _places_for_listener(self) -> dict[str, bool]:
+        """As the view's, but only those that no mount and no Landlock rule can hide."""
+        home, view = self.home, self.view
+        places = dict.fromkeys(self.tracked, False)
+        if not self.has_mounts:  # Landlock can hide nothing in a folder where files are made
+            places = dict.fromkeys(view.lent, False) | view.places
+            places |= dict.fromkeys((*home.own_folders, *home.clean_settings), True)
+            places |= dict.fromkeys(self.unreadable, False)
+            places = {p: seen for p, seen in places.items() if is_within(p, (*view.writable, TMP))}
+            places.pop(TMP, None)
+        return {} if all(places.values()) else places
+
+    def may_write(self, path: str) -> bool:
+        kept = self.protected | self.unwritable | self.unreadable
+        return is_within(path, self.view.writable) and not is_within(path, kept)
+
+    def may_use_socket(self, path: str) -> bool:
+        home, view = self.home, self.view
+        if self.has_mounts:
+            others = [*home.mounted, home.tmp, TMP, SHARED_MEMORY, *view.writable]
+        elif (entry := entry_of_tmp(path)) and entry not in view.lent and home.claims(entry):
+            return True
+        else:
+            others = [] if self.is_dry_run else [*view.writable]
+        return is_within(path, (*home.own_folders, *others))
+
+    def covers(self, path: str) -> bool:
+        """Whether changes to it are guarded and recorded."""
+        inside = f"{path}/"
+        return inside.startswith(self._covered) and not inside.startswith(self._private)
+
+    def hides(self, path: str) -> bool:
+        """Whether it is for the listener to hide it."""
+        return bool(self.places) and not is_shown(path, self.places)
+
+    def watches(self, path: str) -> bool:
+        if self.has_mounts:
+            return self.covers(path) or self.hides(path)
+        return not f"{path}/".startswith(self._private)
+
+    def notice(self, path: str) -> None:
+        """Notes a write outside the project, if the user may want to hear of it."""
+        if not self.covers(path) and self.home.worth_telling.search(path):
+            self.home.noticed.add(path)
+
+
+def _git_folders(roots: list[str]) -> list[str]:
+    found = {f"{root}/.git" for root in roots}
+    for root in roots:
+        with suppress(OSError, ValueError):  # `.git` is a file that names no folder
+            own = paths.git_folder(Path(root))
+            named = map(os.path.realpath, {own, paths.common_folder(own)})
+            found.update(filter(is_git_folder, set(named) - found))
+    return sorted(found)
 
 
 def _set_up_in(folders: list[str]) -> list[str]:

@@ -3,22 +3,23 @@
 import os
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
 
-from minikit.common.paths import folders_of
+from minikit.common.paths import folders_of, is_within
 from minikit.common.patterns import WILD, patterns_of
 
 MAX_FOLDERS_OUTSIDE = 500  # searched for one pattern, nearest first, outside the writable ones
 SETTLED_NANOSECONDS = 50_000_000  # a folder changed this lately may change again in the same tick
 
 
-@dataclass
-class Listing:
+class Listing(NamedTuple):
     version: tuple[int, int] | None  # None if it is to be read again
-    folders: list[str] = field(default_factory=list)  # those that may hold a match
-    matches: list[str] = field(default_factory=list)
+    folders: list[str]  # those that may hold a match
+    matches: list[str]
 
 
 class Matcher:
@@ -36,8 +37,7 @@ class Matcher:
         """A folder that matches stands for all that is in it."""
         found = {path for folder in writable for path in self.search(folder, None)}
         for start in self._starts:
-            is_searched = any(f"{start}/".startswith(f"{folder}/") for folder in writable)
-            if start.strip("/") and not is_searched and os.path.exists(start):
+            if start.strip("/") and not is_within(start, writable) and os.path.exists(start):
                 found.update(self.search(start, MAX_FOLDERS_OUTSIDE))
         return found
 
@@ -65,18 +65,18 @@ class Matcher:
         if known and known.version == version:
             return known
         is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NANOSECONDS
-        listing = Listing(version if is_settled else None)
+        listing = Listing(version if is_settled else None, [], [])
         with os.scandir(folder) as entries:
             for entry in entries:
                 if self._patterns.covers(entry.path):
                     listing.matches.append(entry.path)
                 elif entry.is_dir(follow_symlinks=False) and not folder.endswith("/.git"):
-                    listing.folders += filter(self._may_hold_match, [entry.path])
+                    listing.folders.extend(filter(self._may_hold_match, [entry.path]))
         self._listings[folder] = listing
         return listing
 
 
-def other_names(paths: set[str], writable: Sequence[str]) -> set[str]:
+def _other_names(paths: set[str], writable: Sequence[str]) -> set[str]:
     """The hard links, in the writable folders, to these files and those in these folders."""
     linked = {key for path in paths for _, key in _linked_files(path)}
     if not linked:
@@ -97,21 +97,19 @@ class Denials:
     """What the rules of one kind, Read or Edit, cover just now."""
 
     def __init__(self) -> None:
-        self._matchers: dict[tuple[str, ...], Matcher] = {}
+        self._matcher_for = lru_cache(1)(Matcher)
         self._searched_for: object = None
         self._links: set[str] = set()
 
-    def find(self, paths: set[str], patterns: tuple[str, ...], writable: list[str]) -> set[str]:
-        """Real paths, and the symbolic links that match and lead to them."""
-        if patterns and patterns not in self._matchers:
-            self._matchers = {patterns: Matcher(patterns)}
-        named = paths | (self._matchers[patterns].find(writable) if patterns else set())
-        named = set(filter(os.path.lexists, named))
+    def find(self, paths: Iterable[Path], patterns: tuple[str, ...], tops: list[str]) -> set[str]:
+        """Real paths, and the symbolic links that match and lead to them. `tops` are writable."""
+        matches = self._matcher_for(patterns).find(tops) if patterns else ()
+        named = set(filter(os.path.lexists, (*map(str, paths), *matches)))
         real = set(filter(os.path.exists, map(os.path.realpath, named)))
         # No command can add a hard link across a mount, so the slow search is seldom needed.
-        state = ({(path, os.stat(path).st_nlink) for path in real}, writable)
+        state = ({(path, os.stat(path).st_nlink) for path in real}, tops)
         if state != self._searched_for or not all(map(os.path.exists, self._links)):
-            self._searched_for, self._links = state, other_names(real, writable)
+            self._searched_for, self._links = state, _other_names(real, tops)
         links = {
             os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
             for path in filter(os.path.islink, named)

@@ -38,9 +38,9 @@ def mount_new(kind: bytes, target: bytes, options: bytes | None = None) -> None:
     call("mount", kind, target, kind, MS_NOSUID, options)
 
 
-def prepare_store(store: bytes, overlays: list[tuple[bytes, bytes]]) -> list[bool]:
-    """Makes what all commands share. Says of each overlay whether it could be made."""
-    for name in (b"dev", b"dev/pts", b"shm", b"trial"):
+def prepare_store(store: bytes, overlays: dict[bytes, bytes]) -> list[bytes]:
+    """Makes what all commands share. Returns the folders of the overlays that could be made."""
+    for name in (b"dev", b"shm", b"discarded"):
         os.makedirs(store + b"/" + name, exist_ok=True)
     mount_new(b"tmpfs", store + b"/shm")
     mount_new(b"tmpfs", store + b"/dev", b"mode=755")
@@ -51,7 +51,7 @@ def prepare_store(store: bytes, overlays: list[tuple[bytes, bytes]]) -> list[boo
         _attach(_copy(device, READ_ONLY), store + device)  # root owns them, and could chmod them
     for name, target in DEVICE_LINKS.items():
         os.symlink(target, store + b"/dev/" + name)
-    return [_overlay(lower, folder) for lower, folder in overlays]
+    return [folder for lower, folder in overlays.items() if _overlay(lower, folder)]
 
 
 def refresh(overlay: bytes) -> None:
@@ -63,57 +63,47 @@ def arrange(layers: list[Layer], pinned: list[bytes], store: bytes) -> None:
     """Everything is read-only but for what `layers`, outermost first, say."""
     call("unshare", CLONE_NEWNS)
     if any(kind == DISCARDING for kind, _, _ in layers):
-        mount_new(b"tmpfs", store + b"/trial")
-    held: list[int] = []
+        mount_new(b"tmpfs", store + b"/discarded")
+    trees: dict[int, int] = {}  # by the number of their layer
+    to_seal: list[int] = []  # the empty folders, once the mount points in them have been made
     try:
-        _stack(layers, pinned, store, held)
+        # The sources are copied first, since one layer may cover the source of the next.
+        for number, layer in enumerate(layers):
+            if layer[0] in (WRITABLE, DISCARDING, VISIBLE):
+                trees[number] = _source(layer, b"%s/discarded/%d" % (store, number))
+        for path in pinned:
+            # A mount point cannot be renamed. This one gets covered, so files can still cross it.
+            _attach(_copy(path), path)
+        if (WRITABLE, b"/", b"/") not in layers:
+            _restrict(AT_FDCWD, b"/", READ_ONLY, AT_RECURSIVE)
+
+        for number, (kind, source, target) in enumerate(layers):
+            if number in trees:
+                _attach(trees.pop(number), target)
+            elif kind == AGAIN:
+                _attach(_copy(source), target)
+            elif kind == LINK:
+                if not os.path.lexists(target):
+                    os.makedirs(os.path.dirname(target), exist_ok=True)
+                    os.symlink(source, target)
+            elif not os.path.lexists(target):
+                continue  # an earlier layer hides it
+            elif kind == PROTECTED:
+                _attach(_copy(target, READ_ONLY), target)
+            elif os.path.isdir(target):
+                mount_new(b"tmpfs", target, b"mode=755")
+                to_seal.append(os.open(target, os.O_PATH))
+            else:
+                _attach(_copy(b"/dev/null", READ_ONLY | NO_DEVICES * (kind == UNREADABLE)), target)
+        for folder in to_seal:
+            _restrict(folder, b"", READ_ONLY, AT_EMPTY_PATH)
     finally:
-        for descriptor in held:
+        for descriptor in (*trees.values(), *to_seal):
             os.close(descriptor)
 
 
-def _stack(layers: list[Layer], pinned: list[bytes], store: bytes, held: list[int]) -> None:
-    """Adds to `held` the descriptors that it leaves open."""
-    # The sources are copied first, since one layer may cover the source of the next.
-    trees = []
-    for number, layer in enumerate(layers):
-        trees.append(tree := _source(layer, b"%s/trial/%d" % (store, number)))
-        if tree is not None:
-            held.append(tree)
-    for path in pinned:
-        # A mount point cannot be renamed. This one gets covered, so files can still move across.
-        _attach(_copy(path), path)
-    if (WRITABLE, b"/", b"/") not in layers:
-        _restrict(AT_FDCWD, b"/", READ_ONLY, AT_RECURSIVE)
-
-    to_seal = []  # once the mount points in them have been made
-    for (kind, source, target), tree in zip(layers, trees, strict=True):
-        if tree is not None:
-            _attach(os.dup(tree), target)
-        elif kind == AGAIN:
-            _attach(_copy(source), target)
-        elif kind == LINK:
-            if not os.path.lexists(target):
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                os.symlink(source, target)
-        elif not os.path.lexists(target):
-            continue  # an earlier layer hides it
-        elif kind == PROTECTED:
-            _attach(_copy(target, READ_ONLY), target)
-        elif os.path.isdir(target):
-            mount_new(b"tmpfs", target, b"mode=755")
-            held.append(folder := os.open(target, os.O_PATH))
-            to_seal.append(folder)
-        else:
-            _attach(_copy(b"/dev/null", READ_ONLY | NO_DEVICES * (kind == UNREADABLE)), target)
-    for folder in to_seal:
-        _restrict(folder, b"", READ_ONLY, AT_EMPTY_PATH)
-
-
-def _source(layer: Layer, spare_folder: bytes) -> int | None:
+def _source(layer: Layer, spare_folder: bytes) -> int:
     kind, source, target = layer
-    if kind not in (WRITABLE, DISCARDING, VISIBLE):
-        return None
     if kind == DISCARDING and _overlay(source, spare_folder):
         return _copy(spare_folder + b"/merged")
     if kind == WRITABLE or target == b"/dev":  # which may need a mount point made in it
@@ -125,23 +115,22 @@ def _overlay(lower: bytes, folder: bytes) -> bool:
     """Shows `lower` at `folder`/merged, and keeps what is written there in `folder`."""
     if not os.path.isdir(lower):
         return False
+    ends: list[int] = []
     try:
         for name in (b"/upper", b"/work", b"/merged"):
             os.makedirs(folder + name, exist_ok=True)
-        # By descriptor, since a comma or a colon in a name would be taken for syntax.
-        ends = [os.open(path, os.O_PATH) for path in (lower, folder + b"/upper", folder + b"/work")]
-        options = b"lowerdir=%s,upperdir=%s,workdir=%s" % tuple(
-            b"/proc/self/fd/%d" % end for end in ends
-        )
+        # They go by descriptor, since a comma or a colon in a name would be taken for syntax.
+        for path in (lower, folder + b"/upper", folder + b"/work"):
+            ends.append(os.open(path, os.O_PATH))
+        options = b"lowerdir=/proc/self/fd/%d,upperdir=/proc/self/fd/%d,workdir=/proc/self/fd/%d"
         # Unless it is volatile, its end would flush the whole disk.
         options += b",volatile,index=off" + b",userxattr" * bool(os.geteuid())
-        try:
-            mount_new(b"overlay", folder + b"/merged", options)
-        finally:
-            for end in ends:
-                os.close(end)
+        mount_new(b"overlay", folder + b"/merged", options % tuple(ends))
     except OSError:
         return False
+    finally:
+        for end in ends:
+            os.close(end)
     return True
 
 

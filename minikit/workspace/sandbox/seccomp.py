@@ -1,25 +1,19 @@
-"""Builds the system call filters, for what neither mounts nor Landlock can do."""
+"""Builds the filters of system calls, for what neither mounts nor Landlock can do."""
 
 import errno
 import struct
 from functools import cache
 
-ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
-NUMBERS = {  # in the order of ARCHITECTURES
-    "socket": (41, 198),
-    "socketpair": (53, 199),
-    "sendto": (44, 206),
-    "sendmsg": (46, 211),
-    "sendmmsg": (307, 269),
-    "ioctl": (16, 29),
-    "ptrace": (101, 117),
-    "process_vm_writev": (311, 271),
-    "add_key": (248, 217),
-    "request_key": (249, 218),
-    "keyctl": (250, 219),
-    "pidfd_send_signal": (424, 424),
-    "io_uring_setup": (425, 425),
-}
+from minikit.common.kernel import IS_ARM
+from minikit.workspace.sandbox.backends import UNIX_SOCKET_ABI, Backend
+from minikit.workspace.sandbox.calls import BIND, CONNECT, FORMS, KILL, WRITING
+
+NATIVE = 0xC00000B7 if IS_ARM else 0xC000003E
+SOCKET, SOCKETPAIR, IOCTL = (198, 199, 29) if IS_ARM else (41, 53, 16)
+SENDTO, SENDMSG, SENDMMSG = (206, 211, 269) if IS_ARM else (44, 46, 307)
+PTRACE, PROCESS_VM_WRITEV = (117, 271) if IS_ARM else (101, 311)
+ADD_KEY, REQUEST_KEY, KEYCTL = (217, 218, 219) if IS_ARM else (248, 249, 250)
+PIDFD_SEND_SIGNAL, IO_URING_SETUP = 424, 425
 FIRST_X32_NUMBER = 0x40000000
 
 LOAD, AND, IF_EQUAL, IF_AT_LEAST, IF_ANY_BIT, RETURN = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
@@ -35,13 +29,12 @@ Program = list[bytes]
 
 
 @cache
-def build_filter(
-    machine: str, *, inet: bool, unix: bool, tracing: bool, signals: bool, has_listener: bool
-) -> bytes:
-    """Each keyword allows a thing that the caller has confined by other means.
+def refusing_filter(backend: Backend, has_listener: bool) -> bytes:
+    """It refuses what neither the back end nor the listener can confine.
 
     A listener can judge the sockets that reach others only by `connect`.
     """
+    inet, unix = backend.has_namespaces, backend.abi >= UNIX_SOCKET_ABI
     allow, deny = _step(RETURN, ALLOW), _step(RETURN, FAIL | errno.EPERM)
     absent = _step(RETURN, FAIL | errno.ENOSYS)
     no_network = _step(RETURN, FAIL | errno.ENETUNREACH)
@@ -64,48 +57,42 @@ def build_filter(
         return allow if inet else _if_any_bit(flags_at, MSG_FASTOPEN, deny, allow)
 
     rules = {
-        "socket": _switch(FIRST_ARGUMENT, families, deny),
-        "socketpair": _switch(FIRST_ARGUMENT, {AF_UNIX: allow if unix else only_streams}, deny),
-        "sendto": sending(3),
-        "sendmsg": sending(2),
-        "sendmmsg": sending(3),
-        "pidfd_send_signal": allow if signals else absent,  # programs then use `kill`
-        "ioctl": _switch(SECOND_ARGUMENT, {TIOCSTI: deny, TIOCLINUX: deny}, allow),  # fake typing
-        "ptrace": allow if tracing else deny,
-        "process_vm_writev": allow if tracing else deny,
-        "add_key": absent,
-        "request_key": absent,
-        "keyctl": absent,
-        "io_uring_setup": absent,  # it can make sockets unseen by this filter
+        SOCKET: _switch(FIRST_ARGUMENT, families, deny),
+        SOCKETPAIR: _switch(FIRST_ARGUMENT, {AF_UNIX: allow if unix else only_streams}, deny),
+        SENDTO: sending(3),
+        SENDMSG: sending(2),
+        SENDMMSG: sending(3),
+        PIDFD_SEND_SIGNAL: allow if backend.confines_signals else absent,  # `kill` remains
+        IOCTL: _switch(SECOND_ARGUMENT, {TIOCSTI: deny, TIOCLINUX: deny}, allow),  # fake typing
+        # Without Landlock, one command could take over another that has more rights.
+        PTRACE: allow if backend.abi else deny,
+        PROCESS_VM_WRITEV: allow if backend.abi else deny,
+        ADD_KEY: absent,
+        REQUEST_KEY: absent,
+        KEYCTL: absent,
+        IO_URING_SETUP: absent,  # it can make sockets unseen by this filter
     }
-    column = list(ARCHITECTURES).index(machine)
-    by_number = {NUMBERS[name][column]: rule for name, rule in rules.items()}
     others = _step(IF_AT_LEAST, FIRST_X32_NUMBER, skip_if_not=1) + absent + allow
-    native = _switch(NUMBER, by_number, others)
+    native = _switch(NUMBER, rules, others)
     foreign = _step(RETURN, KILL_PROCESS)
-    return b"".join(_switch(ARCHITECTURE, {ARCHITECTURES[machine]: native}, foreign))
+    return b"".join(_switch(ARCHITECTURE, {NATIVE: native}, foreign))
 
 
 @cache
-def build_listening_filter(
-    machine: str, *, reads: bool, connects: bool, binds: bool, signals: bool
-) -> bytes:
-    """It stops each call that changes a file, and the others that the keywords name.
+def listening_filter(backend: Backend, hides_files: bool) -> bytes:
+    """It stops each call that changes a file, and the others that the back end cannot judge.
 
     The first filter has checked the architecture.
     """
-    # Imported here, since it loads ctypes.
-    from minikit.workspace.sandbox.calls import BIND, CONNECT, KILL, WRITING, forms
-
     allow, notify = _step(RETURN, ALLOW), _step(RETURN, NOTIFY)
     rules = {
-        CONNECT: notify if connects else allow,
-        BIND: notify if binds else allow,
-        KILL: _switch(SECOND_ARGUMENT, {0: allow}, notify) if signals else allow,
+        CONNECT: allow if backend.has_namespaces and backend.abi >= UNIX_SOCKET_ABI else notify,
+        BIND: allow if backend.has_namespaces else notify,
+        KILL: allow if backend.confines_signals else _switch(SECOND_ARGUMENT, {0: allow}, notify),
     }
-    for number, (name, _, at, _) in forms(machine).items():
+    for number, (name, _, at, _) in FORMS.items():
         rules[number] = notify
-        if at and name in ("open", "openat") and not reads:
+        if at and name in ("open", "openat") and not hides_files:
             rules[number] = _if_any_bit(at, WRITING, notify, allow)
     return b"".join(_switch(NUMBER, rules, allow))
 

@@ -1,16 +1,14 @@
 """The first process in the sandbox. It starts each command, and ends them all when the agent goes.
 
-It keeps the capabilities that mounting needs. Commands are started by threads that have given
-them up: see spawner.py.
-
 Its stdin is a socket to the agent. A request is (number, verb, argument), and its answer is
-(number, value), with any descriptor that it made. When a command exits, its code is sent under
-the negative of its number.
+(number, value), with any descriptor that it made. A string for a value is an error. When a command
+exits, its code is sent under the negative of its number.
 """
 
-# `signal`, `socket` and `typing` would add megabytes.
+# `signal`, `socket`, `threading` and `typing` would add megabytes.
 import _signal  # type: ignore[import-not-found]  # noqa: PLC2701
 import _socket  # noqa: PLC2701
+import _thread  # noqa: PLC2701
 import marshal
 import os
 import select
@@ -20,70 +18,164 @@ import sys
 from minikit.common import kernel
 from minikit.common.watchdog import ProcessTree
 from minikit.workspace.sandbox import mounts
-from minikit.workspace.sandbox.spawner import Spawner
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 MESSAGE_BYTES = 65536
 
 
+class Spawner:
+    """A thread that confines itself once, and then starts commands.
+
+    Mounts, capabilities and Landlock belong to a thread, and its children inherit them. So no
+    command costs a fork of Python, and no second process stays in memory. Commands cannot reach
+    into the thread, because the supervisor is not dumpable.
+    """
+
+    def __init__(self) -> None:
+        self.listener: int | None = None  # until it has been sent to the agent
+        self._asked, self._done = _thread.allocate_lock(), _thread.allocate_lock()
+        self._asked.acquire()
+        self._done.acquire()
+        self._task: Callable[[], Any] | None = None
+        self._outcome: Any = None
+        self._made_for: object = None
+        self._mount_table: int | None = None
+        self._mounts = b""
+        _thread.start_new_thread(self._serve, ())
+
+    def in_thread(self, task: "Callable[..., Any]", *arguments: object) -> "Any":
+        """The caller waits while the thread works, so the two never run at once."""
+        self._task = lambda: task(*arguments)
+        self._asked.release()
+        self._done.acquire()
+        if isinstance(self._outcome, Exception):
+            raise OSError(str(self._outcome))
+        return self._outcome
+
+    def confine(self, rules: "dict[str, Any]", abi: int, store: bytes) -> None:
+        """It runs in the thread."""
+        self._made_for = (rules, _identities(rules))
+        if store:
+            mounts.arrange(rules["layers"], rules["pinned"], store)
+            self._mount_table = os.open("/proc/thread-self/mountinfo", os.O_RDONLY)
+            self._mounts = self._read_mounts()
+        kernel.drop_capabilities()
+        if abi:
+            kernel.confine_files(abi, rules["allowed"], rules["judges_reading"])
+        kernel.apply_seccomp(rules["refusing"])
+        if rules["listening"]:
+            self.listener = kernel.make_listener(rules["listening"])
+
+    def fits(self, rules: "dict[str, Any]") -> bool:
+        """A mount goes, or moves, when somebody outside replaces or renames what it covers."""
+        return self._made_for == (rules, _identities(rules)) and self._mounts == self._read_mounts()
+
+    def close(self) -> None:
+        """Its commands live on."""
+        for descriptor in filter(None, (self._mount_table, self.listener)):
+            os.close(descriptor)
+        self._task = None
+        self._asked.release()
+
+    def _serve(self) -> None:
+        while self._asked.acquire() and self._task:
+            try:
+                self._outcome = self._task()
+            except Exception as error:
+                self._outcome = error
+            self._done.release()
+
+    def _read_mounts(self) -> bytes:
+        assert self._mount_table is not None
+        text = b""
+        while more := os.pread(self._mount_table, MESSAGE_BYTES, len(text)):
+            text += more
+        return text
+
+
+def _identities(rules: "dict[str, Any]") -> list[int | None]:
+    found: list[int | None] = []
+    for _, _, target in rules.get("layers", ()):
+        try:
+            found.append(os.lstat(target).st_ino)
+        except OSError:
+            found.append(None)
+    return found
+
+
 class Supervisor:
-    def __init__(self, channel: _socket.socket, setup: "dict[str, Any]") -> None:
-        self._channel = channel
-        self._abi: int = setup["abi"]
-        self._store: bytes = setup["store"]  # empty where there are no namespaces
-        self.overlays: list[bytes] = []
+    """It keeps the capabilities that mounting needs. Its spawners give them up."""
+
+    def __init__(self, abi: int, store: bytes, overlays: dict[bytes, bytes]) -> None:
+        """`store` is empty where there are no namespaces."""
+        self._abi = abi
+        self._store = store
+        self._channel = _socket.socket(fileno=os.dup(0))
         self._pids: dict[int, int] = {}  # of every command so far, by its number
         self._running: dict[int, int] = {}  # numbers, by pid
-        self._trial_network: int | None = None
-        self._resident: Spawner | None = None  # that of the last ordinary command
+        self._spare_network: int | None = None
+        self._spawner: Spawner | None = None  # the last command's, if it can be used again
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        kernel.set_option(kernel.PR_SET_PDEATHSIG, _signal.SIGKILL if store else 0)
+        self._overlays = mounts.prepare_store(store, overlays) if store else []
+        kernel.set_option(kernel.PR_SET_CHILD_SUBREAPER, 1)
+        kernel.set_option(kernel.PR_SET_DUMPABLE, 0)
+        kernel.set_option(kernel.PR_SET_NO_NEW_PRIVS, 1)  # so that exec gives nothing back
+        if not store:
+            kernel.confine_signals(abi)
 
     def serve(self) -> None:
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
         _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # which process 1 never gets
+        self._answer(0, self._overlays)
         while True:
             ready = select.select([self._channel.fileno(), woken], [], [])[0]
             if woken in ready:
                 os.read(woken, MESSAGE_BYTES)
                 self._reap()
-            if self._channel.fileno() in ready:
-                data, descriptors = receive(self._channel)
-                if not data:
-                    return
-                self._handle(*marshal.loads(data), descriptors)  # type: ignore[call-arg]
+            if self._channel.fileno() in ready and not self._handle_request():
+                return
 
-    def _handle(self, number: int, verb: str, argument: "Any", descriptors: list[int]) -> None:
+    def _handle_request(self) -> bool:
+        """False if the agent has gone."""
+        data, extras, _, _ = self._channel.recvmsg(MESSAGE_BYTES, 256, _socket.MSG_CMSG_CLOEXEC)
+        if not data:
+            return False
+        number, verb, argument = marshal.loads(data)
+        descriptors = [each for _, _, packed in extras for each in memoryview(packed).cast("i")]
         try:
             if verb == "run":
-                self._run(number, argument, *descriptors)
+                self._run(number, *descriptors)
             elif verb == "socket":
-                descriptors.append(_socket.socket(argument).detach())
-                self.answer(number, None, descriptors[0])
+                descriptors.append(_socket.socket(*argument).detach())
+                self._answer(number, None, descriptors[0])
             else:
-                self.end(argument)
-                self.answer(number, None)
+                self._end(argument)
+                self._answer(number, None)
         except OSError as error:
-            self.answer(number, str(error))
+            self._answer(number, str(error))
         for descriptor in descriptors:
             os.close(descriptor)
+        return True
 
-    def answer(self, number: int, value: "Any", descriptor: int | None = None) -> None:
+    def _answer(self, number: int, value: "Any", descriptor: int | None = None) -> None:
         rights = []
         if descriptor is not None:
             rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", descriptor))]
         self._channel.sendmsg([marshal.dumps((number, value))], rights)
 
-    def end(self, numbers: list[int] | None) -> None:
-        """Ends these commands, or with None all our descendants, which orphans also are."""
-        if numbers is None:
+    def _end(self, number: int | None) -> None:
+        """Ends that command, or with None all our descendants, which orphans also are."""
+        if number is None:
             ProcessTree({os.getpid(): False}).end()
-        else:
-            pids = [self._pids[number] for number in numbers if number in self._pids]
-            ProcessTree({pid: pid not in self._running for pid in pids}).end()
+        elif pid := self._pids.get(number):
+            ProcessTree({pid: pid not in self._running}).end()
         self._reap()
 
     def _reap(self) -> None:
@@ -95,65 +187,45 @@ class Supervisor:
             if not pid:
                 return
             if pid in self._running:
-                self.answer(-self._running.pop(pid), os.waitstatus_to_exitcode(status))
+                self._answer(-self._running.pop(pid), os.waitstatus_to_exitcode(status))
 
-    def _run(self, number: int, is_dry_run: bool, plan_file: int, output: int) -> None:
-        plan = marshal.loads(os.read(plan_file, os.fstat(plan_file).st_size))
-        for overlay in self.overlays:
+    def _run(self, number: int, plan: int, output: int) -> None:
+        rules, cwd, command = marshal.loads(os.read(plan, os.fstat(plan).st_size))
+        for overlay in self._overlays:
             mounts.refresh(overlay)
-        # Without mounts, Landlock's rules list the files of the moment, so they cannot be kept.
-        is_kept = self._store and not is_dry_run
-        rules = plan["rules"]
-        spawner = self._resident_for(rules) if is_kept else self._new_spawner(rules, is_dry_run)
+        spawner, self._spawner = self._spawner, None
+        if spawner and not spawner.fits(rules):
+            spawner.close()
+            spawner = None
         try:
-            pid = spawner.spawn(plan, output)
+            if spawner is None:
+                spawner = Spawner()
+                if self._store and rules["is_dry_run"]:
+                    spawner.in_thread(self._enter_spare_network)
+                spawner.in_thread(spawner.confine, rules, self._abi, self._store)
+            pid = spawner.in_thread(kernel.spawn, cwd, *command, output)
             self._pids[number], self._running[pid] = pid, number
-            self.answer(number, pid, spawner.listener)
+            self._answer(number, pid, spawner.listener)
             if spawner.listener:  # only the agent may hold it, so that its death fails the calls
                 os.close(spawner.listener)
                 spawner.listener = None
+            # Without mounts, Landlock's rules list the files of the moment, so they cannot be kept.
+            if self._store and not rules["is_dry_run"]:
+                self._spawner = spawner
         finally:
-            if not is_kept:
+            if spawner and not self._spawner:
                 spawner.close()
 
-    def _resident_for(self, rules: "dict[str, Any]") -> Spawner:
-        if self._resident and not self._resident.fits(rules):
-            self._resident.close()
-            self._resident = None
-        self._resident = self._resident or self._new_spawner(rules, is_dry_run=False)
-        return self._resident
-
-    def _new_spawner(self, rules: "dict[str, Any]", is_dry_run: bool) -> Spawner:
-        if is_dry_run and self._store and self._trial_network is None:
-            self._trial_network = _spare_network()
-        spawner = Spawner()
-        try:
-            network = self._trial_network if is_dry_run else None
-            spawner.confine(rules, self._abi, self._store, network)
-        except OSError:
-            spawner.close()
-            raise
-        return spawner
-
-
-def _spare_network() -> int:
-    """A second loopback, on which neither the proxy nor forwarded ports are."""
-    own = os.open("/proc/self/ns/net", os.O_RDONLY)
-    try:
-        kernel.enter_empty_network()
-        return os.open("/proc/self/ns/net", os.O_RDONLY)
-    finally:
-        kernel.call("setns", own, kernel.CLONE_NEWNET)
-        os.close(own)
-
-
-def receive(channel: _socket.socket) -> tuple[bytes, list[int]]:
-    data, extras, _, _ = channel.recvmsg(MESSAGE_BYTES, 256, _socket.MSG_CMSG_CLOEXEC)
-    packed = b"".join(content for _, kind, content in extras if kind == _socket.SCM_RIGHTS)
-    return data, list(memoryview(packed).cast("i"))
+    def _enter_spare_network(self) -> None:
+        """It is a second loopback, on which neither the proxy nor forwarded ports are."""
+        if self._spare_network is None:
+            kernel.enter_empty_network()
+            self._spare_network = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+        kernel.call("setns", self._spare_network, kernel.CLONE_NEWNET)
 
 
 def _become_first_process() -> None:
+    """Does what bubblewrap would do. Only a child can be in the new list of processes."""
     kernel.enter_namespaces(kernel.CLONE_NEWNS | kernel.CLONE_NEWIPC | kernel.CLONE_NEWPID)
     if child := os.fork():
         os.close(0)  # so that the agent sees the socket close when the child dies
@@ -164,32 +236,12 @@ def _become_first_process() -> None:
     mounts.mount_new(b"proc", b"/proc")
 
 
-def _start() -> Supervisor:
-    setup = marshal.loads(os.read(0, MESSAGE_BYTES))
-    if setup["own_namespaces"]:
-        _become_first_process()
-    channel = _socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    overlaid = []
-    if setup["store"]:
-        kernel.set_option(kernel.PR_SET_PDEATHSIG, _signal.SIGKILL)
-        overlaid = mounts.prepare_store(setup["store"], setup["overlays"])
-    kernel.set_option(kernel.PR_SET_CHILD_SUBREAPER, 1)
-    kernel.set_option(kernel.PR_SET_DUMPABLE, 0)
-    kernel.set_option(kernel.PR_SET_NO_NEW_PRIVS, 1)  # so that exec gives nothing back
-    if not setup["store"]:
-        kernel.confine_signals(setup["abi"])
-    supervisor = Supervisor(channel, setup)
-    supervisor.overlays = [
-        pair[1] for pair, is_made in zip(setup["overlays"], overlaid, strict=True) if is_made
-    ]
-    supervisor.answer(0, overlaid)
-    return supervisor
-
-
 def main() -> None:
     try:
-        supervisor = _start()
+        own_namespaces, *setup = marshal.loads(os.read(0, MESSAGE_BYTES))
+        if own_namespaces:
+            _become_first_process()
+        supervisor = Supervisor(*setup)
     except OSError as error:
         sys.exit(str(error))
     try:

@@ -57,7 +57,7 @@ def _diagnose_line(line: str, cwd: Path, layout: Layout) -> str | None:
     if re.search(MISSING, line) or "permission denied" in line.lower():
         for word in re.findall(PATH, line):
             path = os.path.realpath(cwd / word.replace("\0", ""))
-            if not os.path.lexists(path) and not is_within(path, layout.writable):
+            if not os.path.lexists(path) and not is_within(path, layout.view.writable):
                 path = os.path.dirname(path)  # it may have been about to make a file there
             if layout.view.withholds(path) and not is_within(path, layout.unreadable):
                 return prompt("shell/cure_withheld", paths=path)

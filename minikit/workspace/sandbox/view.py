@@ -2,8 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 
 from minikit.common.paths import folders_of, is_within
 from minikit.workspace.sandbox.home import PrivateHome
@@ -19,22 +17,15 @@ def entry_of_tmp(path: str) -> str | None:
     return "/".join(path.split("/")[:3]) if path.startswith(f"{TMP}/") else None
 
 
-@dataclass(frozen=True)
 class View:
-    home: PrivateHome
-    writable: Sequence[str]
-    places: dict[str, bool]  # whether each is shown, with all that is in it
-    lent: set[str]  # the entries of the real /tmp that hold one of those, and so are not private
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         home: PrivateHome,
         writable: Sequence[str],
         shown: Iterable[str],
         credentials: Iterable[str],
         closed: Sequence[str],
-    ) -> "View":
+    ) -> None:
         """Credentials can be shown by name. What is `closed` shows only its writable folders."""
         tops = [f"/{name}" for name in os.listdir("/") if name not in SYSTEM]
         roots = [root for root in home.private if root[1:] not in ("", *SYSTEM)]
@@ -54,43 +45,16 @@ class View:
         show([*home.programs, *home.stores, *map(home.real, home.toolchains.repositories)])
         places |= dict.fromkeys([*credentials, *closed], False) | dict.fromkeys(writable, True)
         show(map(home.real, shown))
-        held = [
-            *roots,
-            home.mounted_copy.original,
-            *(path for path, seen in places.items() if seen),
-        ]
-        return cls(home, writable, places, set(filter(None, map(entry_of_tmp, held))))
 
-    @property
-    def hidden(self) -> list[str]:
-        return [path for path, seen in self.places.items() if not seen]
-
-    @property
-    def shown(self) -> list[str]:
-        """Those that are only to be read."""
-        return [path for path, seen in self.places.items() if seen and path not in self.writable]
-
-    @property
-    def projects(self) -> list[str]:
-        """The writable folders, by every path that commands have for them."""
-        return list(filter(None, (*self.writable, self.home.mounted_copy.original)))
-
-    @property
-    def beside(self) -> set[str]:
-        """The home's folders that hold the project. What is put there is meant for the user."""
-        home = self.home
-        tops = {home.top_of(path) for path in self.projects} - {*self.projects}
-        return {top for top in tops if top and is_within(top, home.mounted)}
-
-    def make_mount_points(self) -> list[str]:
-        """Returns the private folders that stand above the writable ones."""
-        home = self.home
-        for entry in self.lent.difference(self.places):
-            with suppress(FileExistsError):
-                os.mkdir(home.tmp + entry.removeprefix(TMP))
-        above = {folder for path in self.projects for folder in folders_of(path)}
-        inside = [path for path in above - home.mounted.keys() if is_within(path, home.mounted)]
-        return list(map(home.make_folder, inside))
+        self.home = home
+        self.writable = writable  # none is inside another
+        self.places = places  # whether each is shown, with all that is in it
+        self.hidden = [path for path, seen in places.items() if not seen]
+        self.read_only = [path for path, seen in places.items() if seen and path not in writable]
+        # These are the writable folders, by every path that commands have for them.
+        self.projects = list(filter(None, (*writable, home.mounted_copy.original)))
+        # An entry of the real /tmp that holds something for commands is not private.
+        self.lent = set(filter(None, map(entry_of_tmp, [*roots, *self.projects, *self.read_only])))
 
     def placeholders(self, paths: Iterable[str]) -> list[str]:
         """What mounting these will leave in the private folders, the innermost first."""
@@ -136,7 +100,7 @@ class View:
         path = self.home.mounted_copy.in_copy(path)
         if self.is_in_own_tmp(path):
             return self.home.has_mounts or self.home.may_claim(path)
-        user = self.home.real(self.home.toolchains.home)
+        user = self.home.user
         if self.is_private(path) and path.startswith(f"{user}/.") and os.path.dirname(path) != user:
             return self.shows(path) or not os.path.lexists(path)
         return is_within(path, ["/dev", "/proc", self.home.tmp, *self.writable]) or path == TMP

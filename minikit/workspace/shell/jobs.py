@@ -11,7 +11,7 @@ from minikit.prompts import prompt
 from minikit.workspace.sandbox.confinement import Part
 
 if TYPE_CHECKING:
-    from minikit.workspace.sandbox.connection import Command
+    from minikit.workspace.sandbox.backends import Command
     from minikit.workspace.sandbox.layout import Layout
 
 KEPT_BYTES = 14_500  # of the head, and of the tail: with the notes, under 30,000 characters
