@@ -147,11 +147,11 @@ class Project:
         return removed
 
     def entries(self, *kinds: str) -> list[Entry]:
-        """Those that count, the user's first and the most local last."""
+        """Returns those that count, the user's first and the most local last."""
         return [entry for entry in self._counted if entry.kind in kinds]
 
     def all_entries(self, *, counts: bool) -> list[Entry]:
-        """Those that count, or else those that wait for trust."""
+        """Returns those that count, or else those that wait for trust."""
         counted = set(map(id, self._counted))
         return [entry for entry in self._read if (id(entry) in counted) == counts]
 
@@ -177,7 +177,7 @@ class Project:
 
     @property
     def variables_named(self) -> list[dict[str, str]]:
-        """Those of every `env`, trusted or not."""
+        """Returns the variables of every `env`, trusted or not."""
         return [entry.value for entry in self._read if entry.kind == "env"]
 
     def save_allow_rules(self, texts: tuple[str, ...]) -> None:
@@ -253,7 +253,7 @@ class Project:
 
 
 def _given_settings(given: str, cwd: Path) -> tuple[Path, Json]:
-    """Those of --settings. JSON text counts as a file in the project's folder."""
+    """Reads --settings. JSON text counts as a file in the project's folder."""
     if given.startswith("{"):
         return cwd / "--settings", parse_json(given, "--settings")
     path = cwd / os.path.expanduser(given)

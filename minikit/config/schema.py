@@ -42,8 +42,14 @@ class JsonObject:
     """A subclass is a dataclass for a JSON object or TOML table, less unknown keys and nulls."""
 
     def __init_subclass__(cls) -> None:
-        # Each further method would be compiled at the start, for every subclass.
-        dataclass(kw_only=True, eq=False, repr=False)(cls)
+        # Each method that `dataclass` made would be compiled at the start, for every subclass.
+        dataclass(init=False, eq=False, repr=False)(cls)
+
+    def __init__(self: Any, **values: object) -> None:
+        for member in fields(self):
+            if member.default_factory is not MISSING:
+                setattr(self, member.name, member.default_factory())
+        vars(self).update(values)
 
 
 @dataclass(eq=False, repr=False)

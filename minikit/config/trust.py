@@ -32,7 +32,7 @@ class Trust:
         self._emit = emit
 
     async def accepted(self, items: list[str]) -> set[str]:
-        """Those that count, after one question about any that are new."""
+        """Returns those that count, after one question about any that are new."""
         if self._settings.confine and items:
             kinds = ", ".join(dict.fromkeys(item.partition(":")[0] for item in items))
             self._emit(Notice(f"A confined agent ignores the project's set-up ({kinds})."))
@@ -59,7 +59,7 @@ class Trust:
         return True
 
     async def still_binding(self, restrictions: dict[str, str]) -> dict[str, str]:
-        """Those that the files have lost without the user's consent. Each item has its file."""
+        """Returns those that the files have lost without the user's consent, each with its file."""
         stored = dict(self._stored("restrictions"))
         gone = {text: source for text, source in stored.items() if text not in restrictions}
         text = "This project's settings no longer have the above. Stop enforcing it?"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Annotated, Any
 
-from minikit.config.schema import FINITE, AnyText, Check, Fault, JsonObject, checked, listed
+from minikit.config.schema import AnyText, Check, Fault, JsonObject, checked, listed
 from minikit.mcp.functions import ToolsOnly
 from minikit.mcp.handles import Route
 from minikit.prompts import prompt
@@ -25,9 +25,7 @@ def _joined(value: object) -> str:
 
 TextItem = Annotated[str, Check(before=_text_in)]
 Paragraphs = Annotated[str, Check("text or a list of texts", _joined)]
-Seconds = Annotated[
-    float, Check("a number of seconds", limits=FINITE | {"gt": -1e300, "lt": 1e300})
-]
+Seconds = Annotated[float, Check("a number of seconds", limits={"gt": -1e300, "lt": 1e300})]
 
 
 class BashCallback(JsonObject):
@@ -58,14 +56,9 @@ class PlanCallback(JsonObject):
     text_on_reject: str = "Rejected."
 
 
-class Option(JsonObject):
-    label: str
-    description: str = ""
-
-
 class ChoiceQuestion(JsonObject):
     question: str
-    options: list[Option] = field(default_factory=list)
+    options: tuple[Choice, ...] = ()
     multiple: bool = False
 
 
@@ -74,8 +67,7 @@ class QuestionCallback(JsonObject):
 
     def as_questions(self) -> Iterator[Question]:
         for each in self.questions:
-            choices = tuple(Choice(option.label, option.description) for option in each.options)
-            yield Question("choice", each.question, choices=choices, multiple=each.multiple)
+            yield Question("choice", each.question, choices=each.options, multiple=each.multiple)
 
 
 class Digest(JsonObject):

@@ -92,11 +92,12 @@ class Connection:
         await asyncio.wait([self._owner], timeout=EXIT_SECONDS)
 
     async def request(self, send: Request[T], *given: object) -> T:
+        """A lone surrogate cannot be sent, so any in `given` is replaced."""
         if self._client is None:
             raise LostError(self._explain(self._error))
         self._requests += 1
         try:
-            return await send(self._client, *without_surrogates(list(given)))  # none can be sent
+            return await send(self._client, *without_surrogates(given))
         except SessionNotFoundError as error:
             self.is_retired = True
             raise ForgottenError(self._explain(error)) from error

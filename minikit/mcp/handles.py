@@ -7,13 +7,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote
 
 from minikit.config.servers import ServerSpec
 from minikit.mcp.functions import ToolsOnly
 from minikit.prompts import prompt
 from typedefs import HIDDEN_KEY, STATE_KEY, Ask, Json, Server, Tool, ToolResult
+
+if TYPE_CHECKING:
+    from minikit.mcp.oauth import Credentials
 
 T = TypeVar("T")
 
@@ -50,6 +53,7 @@ class ServerHandle:
         self.tools: list[Tool] = []  # replaced whole, never changed in place
         self.resources: list[str] = []
         self.failure = spec.fault
+        self.credentials: Credentials | None = None  # of a server that one can sign in to
 
     def meta(self, state: Json) -> Json:
         return {STATE_KEY: state.get(self.name, {}), HIDDEN_KEY: self.hidden}

@@ -71,12 +71,14 @@ class RemoteHandle(ServerHandle):
             meta[HIDDEN_KEY] = self.hidden
         return meta
 
-    def unused_offers(self) -> list[str]:
-        """What it lists in the host's own schemes that the host will never ask for."""
+    def report_unused_offers(self) -> None:
+        """Names what it lists in the host's own schemes that the host will never ask for."""
         events = [event for events in self._hook_tools.values() for event in events]
         uris = [uri for uri in self.resources if uri.lower().startswith(HOST_SCHEMES)]
-        unknown_hooks = [f"the hook {event}" for event in events if event not in EVENTS]
-        return unknown_hooks + [uri for uri in uris if not uri.startswith(READ_BY_HOST)]
+        unused = [f"the hook {event}" for event in events if event not in EVENTS]
+        unused += [uri for uri in uris if not uri.startswith(READ_BY_HOST)]
+        if names := ", ".join(unused):
+            self._emit(Notice(f"MCP server {self.name} offers {names}, which is never used."))
 
     # --- Requests ---------------------------------------------------------------------------------
 

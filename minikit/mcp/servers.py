@@ -74,10 +74,7 @@ class Servers:
         if self.settings.mcp and not {"builtin", "none"} & set(self.settings.mcp):
             self._emit(Notice("The builtin server is left out. Add --mcp builtin to keep it."))
         for remote in self.remotes:
-            if unused := ", ".join(remote.unused_offers()):
-                self._emit(
-                    Notice(f"MCP server {remote.name} offers {unused}, which is never used.")
-                )
+            remote.report_unused_offers()
         for failure in failures:
             self._emit(Notice(f"{failure}. Going on without it."))
         self._route()
@@ -115,13 +112,9 @@ class Servers:
         return await self._read_all(uri, state) if is_ordinary(uri) else []
 
     def states(self) -> tuple[ServerState, ...]:
-        refusals = {
-            each.name: each.credentials.refusal for each in self.remotes if each.credentials
-        }
-
         def state_of(handle: ServerHandle) -> ServerState:
             tools = tuple(name for name, route in self.routes.items() if route.handle is handle)
-            if refusal := refusals.get(handle.name):
+            if handle.credentials and (refusal := handle.credentials.refusal):
                 return ServerState(handle.name, "needs-auth", tools, refusal)
             if handle.failure:
                 return ServerState(handle.name, "failed", tools, handle.failure)

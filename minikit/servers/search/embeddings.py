@@ -22,7 +22,7 @@ BATCH = 32
 CLOSING_SECONDS = 2
 
 
-class EmbeddingModel:
+class _Model:
     def __init__(self, folder: Path, environ: Mapping[str, str], emit: Emit) -> None:
         """It blocks, and downloads the model unless `folder` has it."""
         # onnxruntime reads this at import, and only from the process's own environment.
@@ -79,7 +79,7 @@ class Embeddings:
         self.settled = threading.Event()  # it has caught up once, or given up
         self.has_failed = False
         self._emit = emit
-        self._model: EmbeddingModel | None = None
+        self._model: _Model | None = None
         # The first len(_ids) rows of _vectors are in use. Rows are only ever added.
         self._ids: list[int] = []
         self._vectors = np.empty((BATCH, DIMENSIONS), np.float32)
@@ -114,7 +114,7 @@ class Embeddings:
 
     def _run(self, file: Path, models: Path, environ: Mapping[str, str]) -> None:
         try:
-            model = self._model = EmbeddingModel(models, environ, self._emit)
+            model = self._model = _Model(models, environ, self._emit)
             if not self._is_closed:
                 with closing(connect(file)) as database:
                     self._follow(database, model)
@@ -125,7 +125,7 @@ class Embeddings:
         finally:
             self.settled.set()
 
-    def _follow(self, database: sqlite3.Connection, model: EmbeddingModel) -> None:
+    def _follow(self, database: sqlite3.Connection, model: _Model) -> None:
         with database:
             database.execute(
                 "DELETE FROM vectors WHERE digest NOT IN (SELECT digest FROM passages)"
@@ -136,7 +136,7 @@ class Embeddings:
                 self._wake.wait()
                 self._wake.clear()
 
-    def _take_batch(self, database: sqlite3.Connection, model: EmbeddingModel) -> bool:
+    def _take_batch(self, database: sqlite3.Connection, model: _Model) -> bool:
         """Ids only rise, and a vector is stored under its text's digest, so it outlives edits."""
         rows = database.execute(
             "SELECT id, digest, text, vector FROM passages LEFT JOIN vectors USING (digest)"

@@ -102,7 +102,7 @@ class Files:
         return [EVERYTHING] if EVERYTHING in paths or before != self._outer_rules else sorted(paths)
 
     def _times_of_outer_rules(self) -> list[int]:
-        """Of the ignore files that lie in no watched folder."""
+        """Some ignore files lie in no watched folder, so their times are compared."""
         files = [folder / ".gitignore" for folder in self._root.parents]
         times = []
         with suppress(OSError, ValueError):
