@@ -6,14 +6,13 @@ import sys
 from contextlib import AbstractAsyncContextManager
 
 from minikit.config.arguments import Parser
-from minikit.fronts.web.command import add_job_flags, parse, set_up
+from minikit.fronts.web.command import add_job_flags, set_up
 from typedefs import SetupError
 
 
 def main() -> None:
     try:
-        own, options = parse(own_parser(), sys.argv[1:])
-        _, worker = set_up(own, options)
+        own, _, worker = set_up(own_parser())
         worker.check()
         asyncio.run(work(worker.running(), own.workers))
     except SetupError as error:

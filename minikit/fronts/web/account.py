@@ -1,4 +1,4 @@
-"""One user's conversations: finding them, making them, and keeping them within the limits."""
+"""One user's conversations: finding and making them, their limits, and their slash commands."""
 
 import asyncio
 import hashlib
@@ -6,6 +6,7 @@ import logging
 import tempfile
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from mini_agent import Agent, ConversationIndex, is_in_use
 from minikit import __version__
 from minikit.common.files import read_json, write_text
 from minikit.config.settings import load_settings
+from minikit.fronts.commands import Commands, SlashCommand
 from minikit.fronts.files import FileIndex
 from minikit.fronts.web.conversation import Conversation, Record, Status, starting_mode
 from minikit.fronts.web.event_log import EventLog
@@ -128,7 +130,7 @@ class Account:
         elif found := next((info for info in self._stored.find() if info.id == id), None):
             record = Record(str(found.path))
         else:
-            raise Refusal(404, "not_found", "No conversation has this id. Choose from the list.")
+            raise Refusal(404, "not_found", "No conversation has this id. Pick one from the list.")
         log = EventLog(self._store / f"{id}.events")
         return Conversation(record, log, self.user.options, self._secrets, self.limits.idle_seconds)
 
@@ -194,3 +196,55 @@ class Account:
         endings = [conversation.end() for conversation in self._conversations.values()]
         for failure in filter(None, await asyncio.gather(*endings, return_exceptions=True)):
             logger.error("A conversation did not close cleanly.", exc_info=failure)
+
+
+class Collected(list[Json]):
+    """What a command said, as data for the page."""
+
+    width = 100
+
+    def say(self, text: str, style: str = "") -> None:
+        self.append({"kind": "text", "text": text, "style": style})
+
+    def verbatim(self, text: str, style: str = "") -> None:
+        self.append({"kind": "verbatim", "text": text, "style": style})
+
+    def rows(self, rows: Sequence[tuple[str, str]]) -> None:
+        self.append({"kind": "rows", "rows": list(rows)})
+
+    def diff(self, diff: str) -> None:
+        self.append({"kind": "diff", "diff": diff})
+
+
+class WebCommands(Commands):
+    """An id stands for one transcript, so /clear makes another and leaves this agent in place."""
+
+    cost_period = "for this conversation in the service"
+
+    def __init__(
+        self, account: Account, conversation: Conversation, agent: Agent, seen: int | None = None
+    ) -> None:
+        self.collected = Collected()
+        super().__init__(agent, self.collected)
+        self.next_conversation = conversation.id
+        self.must_release = False
+        self._account = account
+        self._conversation = conversation
+        self._seen = seen  # the last event that the sender of a /undo saw
+        self.built_in["exit"] = SlashCommand(self._exit, "", "Free it for use in the terminal")
+
+    async def _undo(self, argument: str) -> None:
+        if argument:
+            await super()._undo(argument)
+        else:
+            self.show_undone(await self._conversation.undo(self._agent, self._seen))
+
+    async def _clear(self, _: str) -> None:
+        state = self._agent.state
+        choices = self._conversation.record.choices | {"permission_mode": state.permission_mode}
+        self.next_conversation = await self._account.create(choices, state.mode_after_plan)
+
+    async def _exit(self, _: str) -> None:
+        self.must_release = True
+        self.collected.say("To carry on in the terminal, run this in the project's folder:")
+        self.collected.verbatim(f"mini-agent --resume {self._conversation.id}")

@@ -34,8 +34,7 @@ DATABASE_VARIABLE = "MINI_AGENT_DATABASE"
 
 def main() -> None:
     try:
-        own, options = parse(own_parser(), sys.argv[1:])
-        users, worker = set_up(own, options)
+        own, users, worker = set_up(own_parser())
         from minikit.fronts.web.server import serve  # `set_up` has checked for its packages.
 
         serve(own, users, worker)
@@ -66,21 +65,21 @@ def own_parser() -> Parser:
     return parser
 
 
-def parse(of_command: Parser, arguments: list[str]) -> tuple[Namespace, Json]:
-    """The command's own flags, and the keywords for its agents."""
-    own, rest = of_command.parse_known_args(arguments)
+def _agent_options(arguments: list[str]) -> Json:
     parser = make_parser()
-    flags, defaults = parser.parse_args(rest), parser.parse_args([])
+    flags, defaults = parser.parse_args(arguments), parser.parse_args([])
     options = {k: v for k, v in agent_flags(flags).items() if k not in NOT_FOR_A_SERVICE}
     for name, value in vars(flags).items():
         if name not in options and value != getattr(defaults, name):
             flag = "-p" if name == "prompt" else "--" + name.strip("_").replace("_", "-")
             raise SetupError(f"{flag} is for the terminal and for scripts. Leave it out.")
-    return own, options
+    return options
 
 
-def set_up(own: Namespace, options: Json) -> tuple[list[User], "Worker"]:
-    """The users, and this process's worker for jobs."""
+def set_up(parser: Parser) -> tuple[Namespace, list[User], "Worker"]:
+    """The command's own flags, the users, and this process's worker for jobs."""
+    own, rest = parser.parse_known_args()
+    options = _agent_options(rest)
     require_extra("serve", os.environ)
     from minikit.jobs.queue import Jobs
     from minikit.jobs.worker import Worker
@@ -95,7 +94,7 @@ def set_up(own: Namespace, options: Json) -> tuple[list[User], "Worker"]:
     for name in (TOKEN_VARIABLE, DATABASE_VARIABLE):
         os.environ.pop(name, None)  # No child may inherit it by default.
     private = [_path(name) for name in (options.get("env_file"), own.users) if name]
-    options = options | {
+    options |= {
         "environ": environ,
         "env_file": None,
         "attended": True,
@@ -113,7 +112,7 @@ def set_up(own: Namespace, options: Json) -> tuple[list[User], "Worker"]:
     jobs = Jobs(database, root, own.lease_seconds, own.max_queued, environ)
     environ = without_tokens(environ, [user.token for user in users])
     options |= {"environ": environ, "deny_read": private}
-    return users, Worker(jobs, options, own.workers, own.keep_days * 24 * 3600)
+    return own, users, Worker(jobs, options, own.workers, own.keep_days * 24 * 3600)
 
 
 def _path(text: str) -> Path:

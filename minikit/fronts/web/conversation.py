@@ -39,9 +39,7 @@ class Record:
     transcript: str
     choices: dict[str, str] = field(default_factory=dict)
     mode_after_plan: str | None = None
-    spending: Spending = field(
-        default_factory=Spending
-    )  # of all the agents that the service opened
+    spending: Spending = field(default_factory=Spending)  # of all its agents in the service
 
     def save(self, path: Path) -> None:
         write_text(path, json.dumps(asdict(self)))
@@ -281,7 +279,7 @@ class Conversation:
 
     async def _close_held_agent(self) -> None:
         if agent := self._agent:
-            version = self._transcript_version()  # Once closed, the terminal may write.
+            version = self._transcript_version()  # The terminal may write after this.
             try:
                 await agent.close()
             finally:

@@ -17,6 +17,8 @@ from typedefs import Json, text_of
 
 MAX_HIGHLIGHTED = 20_000  # characters; a longer block stays plain, since lexing is slow
 FORMATTER = HtmlFormatter(nowrap=True, classprefix="t-")
+MARKDOWN = SafeMarkdown()
+MARKDOWN.options["highlight"] = lambda code, language, _: _highlighted(code, language)
 FILE_HEADER = re.compile(r"(?m)^--- .*\n\+\+\+ .*\n(?=@@)")
 
 
@@ -58,13 +60,13 @@ def rendered(text: str, kind: str) -> str:
 
 
 def markdown(text: str) -> str:
-    html: str = _parser().render(text)
+    html: str = MARKDOWN.render(text)
     # The policy forbids the style attribute, with which a table's columns are aligned.
     return re.sub(r'<(t[hd]) style="text-align:(\w+)">', r'<\1 class="\2">', html)
 
 
 def folded_diff(diff: str) -> str:
-    """For under a call, whose heading already names the file."""
+    """It goes under a call, whose heading already names the file."""
     if header := FILE_HEADER.match(diff):
         diff = diff[header.end() :]
     shown, rest = diff_rows(diff.removesuffix("\n"))
@@ -78,15 +80,8 @@ def _rows(rows: list[tuple[str, str]]) -> str:
     return "".join(f'<div class="code {kind}">{escape(line) or " "}</div>' for kind, line in rows)
 
 
-@lru_cache(maxsize=1)
-def _parser() -> SafeMarkdown:
-    parser = SafeMarkdown()
-    parser.options["highlight"] = lambda code, language, _: _highlighted(code, language)
-    return parser
-
-
 def _highlighted(code: str, language: str) -> str:
-    """Empty where the code is to stay plain."""
+    """It is empty where the code is to stay plain."""
     lexer = _lexer(language.lower()) if language and len(code) <= MAX_HIGHLIGHTED else None
     return str(highlight(code, lexer, FORMATTER)) if lexer else ""
 

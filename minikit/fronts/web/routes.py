@@ -21,11 +21,10 @@ from minikit import __version__
 from minikit.config.settings import PERMISSION_MODES
 from minikit.fronts.commands import is_command, split_command
 from minikit.fronts.web import render
-from minikit.fronts.web.account import Account, Row
+from minikit.fronts.web.account import Account, Row, WebCommands
 from minikit.fronts.web.conversation import Conversation
 from minikit.fronts.web.event_log import encode
 from minikit.fronts.web.refusals import STAMP_HEADER, AsciiJson, Refusal, too_many
-from minikit.fronts.web.slash_commands import WebCommands
 from minikit.fronts.web.users import Limits
 from minikit.report.page import report_html
 from typedefs import EFFORTS, Json, text_block
@@ -152,7 +151,8 @@ class Reader:
                 while lines := await lines_after(after):
                     if self.html:
                         lines = await asyncio.to_thread(_with_html, lines)
-                    yield b"".join(b"id: %d\ndata: %s\n" % e for e in enumerate(lines, after + 1))
+                    numbered = enumerate(lines, after + 1)
+                    yield b"".join(b"id: %d\ndata: %s\n" % entry for entry in numbered)
                     after += len(lines)
             finally:
                 streams.remove(self.id)
