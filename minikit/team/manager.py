@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from mini_agent import Agent, enclosing_agents
-from minikit.team.turns import Turn, carry_on, handoff_in, handoff_tool, history_of
+from minikit.team.turns import Turn, carry_on, handoff_in, handoff_tool, history_of, return_to
 from typedefs import Outcome, SetupError
 
 Save = Callable[[], Awaitable[None]]
@@ -94,7 +94,7 @@ class AgentManager:
         _refuse_own_tool(agent)
         # A run that a tool starts borrows its caller's slot, to avoid deadlock when all are taken.
         slot = nullcontext() if enclosing_agents() else self._slots
-        async with self._find(id).lock, slot:  # in this order, so that a queue holds no slot
+        async with self._find(id).lock, slot:  # In this order, a queue holds no slot.
             yield agent
 
     async def take_turn(self, turn: Turn, *, isolated: bool, save: Save | None = None) -> Outcome:
@@ -130,6 +130,7 @@ async def _run(
     tools = [handoff_tool(targets)] if targets else []
     # A transcript's file is made with its first line, so a crash may have come before that.
     if turn.transcript and (turn.prompts_before or await asyncio.to_thread(turn.transcript.exists)):
+        await return_to(agent, turn)
         return await carry_on(agent, turn, tools)
     if save:
         await agent.switch()

@@ -108,8 +108,7 @@ async def return_to(agent: Agent, turn: Turn) -> None:
 
 
 async def carry_on(agent: Agent, turn: Turn, tools: Sequence[Callable[..., Any]] = ()) -> Outcome:
-    """Do whatever is left of a turn that has a conversation, and nothing twice."""
-    await return_to(agent, turn)
+    """Do whatever is left of a turn whose conversation the agent has open, and nothing twice."""
     history = await history_of(agent)
     if count_prompts(history) <= turn.prompts_before:
         return await agent.run(turn.prompt, tools=tools)
