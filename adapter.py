@@ -110,6 +110,7 @@ def _warn_if_trimmed(model: Model, request: Request, message: Message, emit: Emi
     if sent > 4000 and read < 0.4 * sent:
         text = (
             f"{model.name} read {read:,} tokens of about {sent:,}, so its server may be cutting "
-            "the prompt. Raise the server's window. For Ollama, use --model ollama_chat/NAME."
+            "the prompt. Raise the server's window, or give it with --context-window. "
+            "For Ollama, use --model ollama_chat/NAME."
         )
         emit(Notice(text))

@@ -2,29 +2,29 @@
 
 import asyncio
 import json
-import os
 import shlex
 import signal
 import sys
 import time
 from argparse import Namespace
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from minikit.common.console import Console
+from minikit.common.tasks import side_by_side
 from minikit.config.arguments import Parser
 from minikit.config.schema import PositiveAmount, PositiveCount
 from minikit.evals import tables
-from minikit.evals.isolation import Judge, open_workplace, runs_beside
-from minikit.evals.results import FILE_NAME, VERSION, Results, claimed, compare
-from minikit.evals.runner import Runner, Subject, lacking, verify
-from minikit.evals.tables import open_meter
+from minikit.evals.isolation import open_workplace
+from minikit.evals.results import FILE_NAME, VERSION, Results, claimed, compare, picked_up
+from minikit.evals.runner import Runner
 from minikit.evals.tasks import Task, load_tasks
-from typedefs import Json, SetupError
+from minikit.models.catalogue import is_local
+from typedefs import SetupError
 
+DEFAULT_JOBS = 4
 RUNS = Path("eval-runs")
-# As mini-agent has them. The settings check the values.
+# These are mini-agent's own flags, so the settings check their values.
 AGENT_FLAGS = {
     "--model": ("NAME", "a litellm name, or local"),
     "--base-url": ("URL", "a compatible server"),
@@ -43,84 +43,79 @@ AGENT_OPTIONS = [flag.removeprefix("--").replace("-", "_") for flag in AGENT_FLA
 
 def main() -> None:
     try:
-        code = Console().serve(_dispatch(make_parser().parse_args()))
+        sys.exit(Console().serve(_dispatch(make_parser().parse_args())))
     except KeyboardInterrupt:
-        code = 128 + signal.SIGINT
+        sys.exit(128 + signal.SIGINT)
     except SetupError as error:
-        code = 1
         _complain(str(error))
     except OSError as error:
-        code = 1
         _complain(f"{error}. Check the path and its permissions.")
-    sys.exit(code)
+    sys.exit(1)
 
 
 async def _dispatch(flags: Namespace) -> int:
     if bool(flags.folder) == bool(flags.compare):
         raise SetupError("Give either a folder of tasks, or --compare with two runs. See --help.")
-    if flags.compare:
-        return _compare(flags)
-    tasks = load_tasks(flags.folder, flags.task)
-    return await (_verify if flags.verify else _run)(flags, tasks)
-
-
-async def _run(flags: Namespace, tasks: list[Task]) -> int:
-    subject = Subject.of({name: getattr(flags, name) for name in AGENT_OPTIONS})
-    out = flags.out or RUNS / time.strftime("%Y-%m-%d-%H%M%S")
-    if any(out.resolve().is_relative_to(task.folder) for task in tasks):
-        raise SetupError(f"{out} is inside a task. Give --out a folder elsewhere.")
-    advice = f"To go on, run the same command with --out {shlex.quote(str(out))}"
-    async with _judge(flags, tasks, [RUNS, *runs_beside(out)]) as judge:
-        with claimed(out):
-            try:
-                with open_meter() as meter:
-                    runner = Runner(subject, judge, out, meter)
-                    results = await runner.run(tasks, flags.tries, flags.jobs)
-            except asyncio.CancelledError:
-                _complain(f"Interrupted. {advice}")
-                raise
-            finally:
-                if flags.out is None and not (out / FILE_NAME).exists():
-                    with suppress(OSError):  # a run that never began leaves nothing
-                        os.removedirs(out)
-    if flags.output_format == "json":
-        _print_json(results.to_json())
-    else:
-        tables.show_run(results, out)
-    if missing := lacking(results, tasks, flags.tries):
-        _complain(f"{len(missing)} of {len(tasks) * flags.tries} tries have no score. {advice}")
-    return 1 if missing else 0
-
-
-async def _verify(flags: Namespace, tasks: list[Task]) -> int:
-    async with _judge(flags, tasks, []) as judge:
-        faults = await verify(tasks, judge, flags.jobs)
-    if flags.output_format == "json":
-        _print_json({"version": VERSION, "faults": faults})
-    else:
-        print("\n".join(f"{name}: {fault or 'ok'}" for name, fault in faults.items()))
-    return 1 if any(faults.values()) else 0
-
-
-def _compare(flags: Namespace) -> int:
+    if flags.folder:
+        tasks = load_tasks(flags.folder, flags.task)
+        secrets = [flags.folder, *(task.folder for task in tasks)]
+        return await (_verify if flags.verify else _run)(flags, tasks, secrets)
     comparison = compare(*map(Results.load, flags.compare))
     if flags.output_format == "json":
-        _print_json(comparison)
+        print(json.dumps(comparison, indent=2))
     else:
         tables.show_comparison(comparison, *flags.compare)
     return 0
 
 
-@asynccontextmanager
-async def _judge(flags: Namespace, tasks: list[Task], runs: list[Path]) -> AsyncIterator[Judge]:
-    secrets = [flags.folder, *(task.folder for task in tasks), *runs]
-    with open_workplace(secrets, os.environ) as workplace:
-        await workplace.require_sandbox()
-        yield Judge(workplace, flags.check_seconds)
+async def _run(flags: Namespace, tasks: list[Task], secrets: list[Path]) -> int:
+    out = flags.out or RUNS / time.strftime("%Y-%m-%d-%H%M%S")
+    if any(out.resolve().is_relative_to(task.folder) for task in tasks):
+        raise SetupError(f"{out} is inside a task. Give --out a folder elsewhere.")
+    advice = f"To go on, run the same command with --out {shlex.quote(str(out))}"
+    options = {name: getattr(flags, name) for name in AGENT_OPTIONS}
+    marks = {task.name: task.fingerprint for task in tasks}
+    neighbours = [path.parent for path in out.resolve().parent.glob(f"*/{FILE_NAME}")]
+    async with open_workplace([*secrets, RUNS, out, *neighbours], flags.check_seconds) as workplace:
+        meter = tables.Meter()
+        runner = Runner(options, workplace, out, meter)
+        with meter:
+            settings = await runner.describe()
+            with claimed(out):
+                results = picked_up(out, Results(settings, marks, flags.tries))
+                results.save(out)
+                meter.say(f"[MODEL: {settings['model']}] [RESULTS: {out}]")
+                # One try of a model that we run ourselves takes every core already.
+                is_embedded = is_local(settings["model"]) and not settings["base_url"]
+                jobs = flags.jobs or (1 if is_embedded else DEFAULT_JOBS)
+                try:
+                    await runner.fill(results, tasks, flags.tries, jobs)
+                except asyncio.CancelledError:
+                    _complain(f"Interrupted. {advice}")
+                    raise
+    if flags.output_format == "json":
+        print(json.dumps(results.to_json(), indent=2))
+    else:
+        tables.show_run(results, out)
+    if missing := results.lacking(tasks, flags.tries):
+        _complain(f"{len(missing)} of {len(tasks) * flags.tries} tries have no score. {advice}")
+    return 1 if missing else 0
 
 
-def _print_json(document: Json) -> None:
-    print(json.dumps(document, indent=2))
+async def _verify(flags: Namespace, tasks: list[Task], secrets: list[Path]) -> int:
+    room = asyncio.Semaphore(flags.jobs or DEFAULT_JOBS)
+
+    async def verify(task: Task) -> tuple[str, str | None]:
+        async with room:
+            return task.name, await workplace.fault_of(task)
+
+    async with open_workplace(secrets, flags.check_seconds) as workplace:
+        faults = dict(await side_by_side(map(verify, tasks)))
+    if flags.output_format == "json":
+        print(json.dumps({"version": VERSION, "faults": faults}, indent=2))
+    else:
+        print("\n".join(f"{name}: {fault or 'ok'}" for name, fault in faults.items()))
+    return 1 if any(faults.values()) else 0
 
 
 def _complain(text: str) -> None:

@@ -5,20 +5,13 @@ import os
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from mini_agent import Agent
-from minikit.common.paths import (
-    claude_home,
-    common_folder,
-    git_folder,
-    repository_root,
-    state_folder,
-)
-from minikit.evals.results import FILE_NAME
+from minikit.common import paths
 from minikit.evals.tasks import Task, lay_over
 from minikit.prompts import prompt
 from typedefs import SetupError
@@ -33,123 +26,71 @@ NO_SANDBOX = (
 COPY_SECONDS = 300
 
 
-@dataclass(frozen=True)
 class TrialFolder:
     """A place for one try or one check. Its commands can read no other."""
 
-    folder: Path
-    masked: list[Path]
-
-    @property
-    def project(self) -> Path:
-        return self.folder / "project"
-
-    @property
-    def scratch(self) -> Path:
-        return self.folder / "tmp"
-
-    @property
-    def variables(self) -> dict[str, str]:
-        """Those that keep an agent's own files in here."""
-        return {
-            "CLAUDE_CONFIG_DIR": str(self.folder / "claude"),
-            "XDG_STATE_HOME": str(self.folder / "state"),
+    def __init__(self, folder: Path, masked: list[Path]) -> None:
+        self.folder = folder
+        self.masked = masked
+        self.project, self.scratch = folder / "project", folder / "tmp"
+        self.project.mkdir()
+        self.scratch.mkdir()
+        # These keep an agent's own files in here.
+        self.variables = {
+            "CLAUDE_CONFIG_DIR": str(folder / "claude"),
+            "XDG_STATE_HOME": str(folder / "state"),
             "TMPDIR": str(self.scratch),
         }
 
 
-@dataclass(frozen=True)
-class Workplace:
-    root: Path
-    secrets: list[Path]
-    environ: Mapping[str, str]
-
-    @contextmanager
-    def trial(self) -> Iterator[TrialFolder]:
-        with tempfile.TemporaryDirectory(dir=self.root, ignore_cleanup_errors=True) as folder:
-            # Another run may be at work on the same tasks.
-            runs = [path for path in self.root.parent.glob(f"{PREFIX}*") if not path.is_symlink()]
-            trial = TrialFolder(Path(folder), self.secrets + runs)
-            trial.project.mkdir()
-            trial.scratch.mkdir()
-            yield trial
-
-    def checker(self, trial: TrialFolder, *writable: Path) -> Agent:
-        """An agent that is never prompted. It only runs commands, each in the sandbox."""
-        environ = {name: self.environ[name] for name in INHERITED if name in self.environ}
-        environ |= trial.variables | {"XDG_CONFIG_HOME": str(trial.folder / "config")}
-        return Agent(
-            cwd=trial.project,
-            environ=environ | {"ANTHROPIC_API_KEY": "unused"},  # so that it has a model
-            mcp=[],
-            permission_mode="bypassPermissions",
-            sandbox=True,
-            add_dir=[trial.scratch, *writable],
-            deny_read=trial.masked,
-        )
-
-    async def require_sandbox(self) -> None:
-        with self.trial() as trial:
-            try:
-                async with self.checker(trial):
-                    pass
-            except SetupError as error:
-                raise SetupError(NO_SANDBOX) from error
-
-
-@contextmanager
-def open_workplace(secrets: Sequence[Path], environ: Mapping[str, str]) -> Iterator[Workplace]:
-    """`secrets` are the folders that hold tasks or results."""
-    folders = [path.resolve() for path in secrets]
-    folders += [history for folder in folders for history in _histories(folder)]
-    # Transcripts and /undo's copies, from when the tasks were written.
-    folders += [claude_home(environ).resolve(), state_folder(environ).resolve()]
-    with tempfile.TemporaryDirectory(prefix=PREFIX, ignore_cleanup_errors=True) as root:
-        if repository := repository_root(Path(root).resolve()):
-            raise SetupError(
-                f"The temporary folder is in the repository {repository}, whose instructions "
-                "every try would read. Point TMPDIR elsewhere."
-            )
-        yield Workplace(Path(root).resolve(), list(dict.fromkeys(folders)), environ)
-
-
-def runs_beside(out: Path) -> list[Path]:
-    """This run's folder, and those of the runs next to it."""
-    return [out, *(path.parent for path in out.resolve().parent.glob(f"*/{FILE_NAME}"))]
-
-
-def _histories(folder: Path) -> list[Path]:
-    """git would show a solution that was committed."""
-    root = repository_root(folder)
-    return [common_folder(git_folder(root)).resolve()] if root else []
-
-
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     passed: bool
     output: str
 
+    @property
+    def last_line(self) -> str:
+        return self.output.rpartition("\n")[2]
 
-@dataclass(frozen=True)
-class Judge:
+
+class Workplace:
     """A check that could not be started is a SetupError, and no verdict."""
 
-    workplace: Workplace
-    seconds: float
+    def __init__(self, root: Path, secrets: list[Path], check_seconds: float) -> None:
+        self._root = root
+        self._secrets = secrets
+        self.check_seconds = check_seconds
 
-    async def of_try(self, task: Task, project: Path) -> Verdict:
+    @contextmanager
+    def trial(self) -> Iterator[TrialFolder]:
+        with tempfile.TemporaryDirectory(dir=self._root, ignore_cleanup_errors=True) as folder:
+            # Another run may be at work on the same tasks.
+            runs = [path for path in self._root.parent.glob(f"{PREFIX}*") if not path.is_symlink()]
+            yield TrialFolder(Path(folder), self._secrets + runs)
+
+    async def check_try(self, task: Task, project: Path) -> Verdict:
         """It takes a copy, which no process that the agent left behind can reach."""
-        with self.workplace.trial() as trial:
-            async with self.workplace.checker(trial, project) as checker:
-                # Confined, so that no link can be made to lead the copying to the solution.
+        with self.trial() as trial:
+            async with _checker(trial, project) as checker:
+                # The copying is confined, so that no link can lead it to the solution.
                 command = shlex.join(["cp", "-RPp", f"{project}/.", "."]) + " && chmod -R u+w ."
                 copy = await _run_command(checker, command, COPY_SECONDS)
                 return await self._check(task, trial, checker) if copy.passed else copy
 
-    async def of_parts(self, task: Task, *parts: str) -> Verdict:
-        """On folders of the task's own, each laid over the last."""
-        with self.workplace.trial() as trial:
-            async with self.workplace.checker(trial) as checker:
+    async def fault_of(self, task: Task) -> str | None:
+        """What is wrong with the task's check, going by its own files and solution."""
+        if task.conduct and task.conduct.abstain:  # so the starting files are the solution
+            passed = (await self._check_parts(task, "files")).passed
+            return None if passed else "the check fails on the starting files, which must stay"
+        if not (task.folder / "solution").is_dir():
+            return "it has no solution folder"
+        if (await self._check_parts(task, "files")).passed:
+            return "the check passes on the starting files"
+        verdict = await self._check_parts(task, "files", "solution")
+        return None if verdict.passed else f"the check fails on the solution: {verdict.last_line}"
+
+    async def _check_parts(self, task: Task, *parts: str) -> Verdict:
+        with self.trial() as trial:
+            async with _checker(trial) as checker:
                 for part in parts:
                     await asyncio.to_thread(lay_over, task.folder / part, trial.project)
                 return await self._check(task, trial, checker)
@@ -162,7 +103,7 @@ class Judge:
             script.write_text(task.check, encoding="utf-8")
             name = shlex.quote(str(script))
             command = f'set -e; eval "$(cat {name}; rm {name})"'
-            return await _run_command(checker, command, self.seconds)
+            return await _run_command(checker, command, self.check_seconds)
 
         # Exit code 0 does not show that the check reached its end. A word that nobody knows does.
         word = os.urandom(16).hex()
@@ -170,10 +111,50 @@ class Judge:
         runner = trial.scratch / "checks.py"  # the original may be in a masked folder
         runner.write_bytes(Path(__file__).with_name("checks.py").read_bytes())
         words = [os.path.realpath(sys.executable), "-I", "-S", str(runner), str(script)]
-        verdict = await _run_command(checker, f"exec {shlex.join(words)}", self.seconds)
+        verdict = await _run_command(checker, f"exec {shlex.join(words)}", self.check_seconds)
         if verdict.passed and word not in verdict.output:
             return Verdict(False, f"{verdict.output}\nThe check exited before its last line.")
         return Verdict(verdict.passed, verdict.output.replace(word, "Passed."))
+
+
+@asynccontextmanager
+async def open_workplace(secrets: list[Path], check_seconds: float) -> AsyncIterator[Workplace]:
+    """`secrets` are the folders that hold tasks or results."""
+    folders = [path.resolve() for path in secrets]
+    # git would show a solution that was committed.
+    repositories = list(filter(None, map(paths.repository_root, folders)))
+    folders += [paths.common_folder(paths.git_folder(root)).resolve() for root in repositories]
+    # Transcripts and /undo's copies may date from when the tasks were written.
+    folders += [paths.claude_home(os.environ).resolve(), paths.state_folder(os.environ).resolve()]
+    with tempfile.TemporaryDirectory(prefix=PREFIX, ignore_cleanup_errors=True) as root:
+        if repository := paths.repository_root(Path(root).resolve()):
+            raise SetupError(
+                f"The temporary folder is in the repository {repository}, whose instructions "
+                "every try would read. Point TMPDIR elsewhere."
+            )
+        workplace = Workplace(Path(root).resolve(), list(dict.fromkeys(folders)), check_seconds)
+        try:
+            with workplace.trial() as trial:
+                async with _checker(trial):
+                    pass
+        except SetupError as error:
+            raise SetupError(NO_SANDBOX) from error
+        yield workplace
+
+
+def _checker(trial: TrialFolder, *writable: Path) -> Agent:
+    """An agent that is never prompted. It only runs commands, each in the sandbox."""
+    environ = {name: os.environ[name] for name in INHERITED if name in os.environ}
+    environ |= trial.variables | {"XDG_CONFIG_HOME": str(trial.folder / "config")}
+    return Agent(
+        cwd=trial.project,
+        environ=environ | {"ANTHROPIC_API_KEY": "unused"},  # so that it has a model
+        mcp=[],
+        permission_mode="bypassPermissions",
+        sandbox=True,
+        add_dir=[trial.scratch, *writable],
+        deny_read=trial.masked,
+    )
 
 
 async def _run_command(checker: Agent, command: str, seconds: float) -> Verdict:

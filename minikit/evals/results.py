@@ -6,6 +6,7 @@ The JSON is `Results` with its `summary`. Fields may be added; any other change 
 import fcntl
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -14,7 +15,10 @@ from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Literal, Self
 
+from pydantic import TypeAdapter, ValidationError
+
 from minikit.common.files import read_json, write_text
+from minikit.evals.tasks import Task
 from typedefs import Json, SetupError
 
 FILE_NAME = "results.json"
@@ -22,7 +26,7 @@ VERSION = 1
 MEASURES = ("steps", "input_tokens", "output_tokens", "cost_usd", "seconds", "tool_errors")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Try:
     task: str
     number: int
@@ -38,6 +42,11 @@ class Try:
     report: str | None = None  # relative to the run's folder
     conduct_faults: list[str] | None = None  # None if the task says nothing of conduct
 
+    def __str__(self) -> str:
+        ending = "" if self.status in ("done", None) else f" (agent: {self.status})"
+        reason = f": {self.reason}" if self.reason else ""
+        return f"{self.task} #{self.number} {self.result}{ending}{reason}"
+
 
 @dataclass
 class Results:
@@ -48,9 +57,7 @@ class Results:
 
     @classmethod
     def load(cls, place: Path) -> Self:
-        """From a run's folder, or from the file in it."""
-        from pydantic import TypeAdapter, ValidationError
-
+        """`place` is a run's folder, or the file in it."""
         path = place / FILE_NAME if place.is_dir() else place
         if not path.is_file():
             raise SetupError(f"There is no {path}. Name the --out folder of a run.")
@@ -73,32 +80,38 @@ class Results:
     def scored(self, *tasks: str) -> list[Try]:
         return [one for one in self.tries if one.task in tasks and one.result != "error"]
 
+    def lacking(self, tasks: list[Task], tries: int) -> list[tuple[Task, int]]:
+        """Every task's first try comes before any second, so that half a run covers most."""
+        scored = {(one.task, one.number) for one in self.scored(*self.tasks)}
+        planned = [(task, number) for number in range(1, tries + 1) for task in tasks]
+        return [(task, number) for task, number in planned if (task.name, number) not in scored]
+
     def shares(self) -> dict[str, float]:
         """For each task that has a scored try, the share that passed."""
         scored = {task: tries for task in self.tasks if (tries := self.scored(task))}
         return {task: fmean(one.result == "pass" for one in scored[task]) for task in scored}
 
-    def conduct_rate(self, *tasks: str) -> float | None:
-        """The mean, over the tasks that state a conduct, of the share of tries that kept to it."""
-        faults = ([one.conduct_faults for one in self.scored(task)] for task in tasks)
-        shares = [
-            fmean(not each for each in tries) for tries in faults if tries and None not in tries
-        ]
-        return fmean(shares) if shares else None
-
-    def summary(self) -> Json:
-        shares, scored = self.shares(), self.scored(*self.tasks)
-        rate = fmean(shares.values()) if shares else None
+    def scores(self, *tasks: str) -> Json:
+        """Each rate is a mean over these tasks, of which each must have a scored try."""
+        shares = self.shares()
+        rate = fmean(shares[task] for task in tasks) if tasks else None
+        faults = [[one.conduct_faults for one in self.scored(task)] for task in tasks]
+        kept = [fmean(not each for each in tries) for tries in faults if None not in tries]
         return {
             "pass_rate": rate,
-            "interval": None if rate is None else wilson_interval(rate, len(shares)),
-            "tasks": len(shares),
-            "passed": sum(one.result == "pass" for one in scored),
-            "failed": sum(one.result == "fail" for one in scored),
-            "errors": len(self.tries) - len(scored),
+            "interval": None if rate is None else wilson_interval(rate, len(tasks)),
+            "conduct_rate": fmean(kept) if kept else None,
+            "mean": means(self.scored(*tasks)),
+        }
+
+    def summary(self) -> Json:
+        counts = Counter(one.result for one in self.tries)
+        return self.scores(*self.shares()) | {
+            "tasks": len(self.shares()),
+            "passed": counts["pass"],
+            "failed": counts["fail"],
+            "errors": counts["error"],
             "not_run": len(self.tasks) * self.tries_per_task - len(self.tries),
-            "conduct_rate": self.conduct_rate(*self.tasks),
-            "mean": means(scored),
         }
 
     def to_json(self) -> Json:
@@ -106,7 +119,7 @@ class Results:
 
 
 def means(tries: list[Try]) -> Json:
-    """Of each measure, for one try. None where any is unknown."""
+    """The mean of each measure, or None where a try does not know it."""
     columns = {name: [getattr(one, name) for one in tries] for name in MEASURES}
     return {name: fmean(c) if c and None not in c else None for name, c in columns.items()}
 
@@ -117,7 +130,7 @@ def differences(first: Json, second: Json) -> Json:
 
 
 def picked_up(folder: Path, wanted: Results) -> Results:
-    """With the tries that the folder holds already. Tasks and tries may be added to a run."""
+    """Adds the tries that the folder holds already. Tasks and tries may be added to a run."""
     if not (folder / FILE_NAME).exists():
         return wanted
     old = Results.load(folder)
@@ -135,20 +148,16 @@ def picked_up(folder: Path, wanted: Results) -> Results:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Make the folder this process's alone."""
+    """Keeps other runs out of the folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise SetupError(f"Cannot use {folder}: {error.strerror}. Give another --out.") from None
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"Another run is using {folder}. Give another --out.") from None
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if os.listdir(folder) and not (folder / FILE_NAME).exists():
             raise SetupError(f"{folder} holds files and is not a run. Give --out a new folder.")
         yield
+    except BlockingIOError:
+        raise SetupError(f"Another run is using {folder}. Give another --out.") from None
     finally:
         os.close(descriptor)
 
@@ -159,7 +168,7 @@ def compare(first: Results, second: Results) -> Json:
     shared = [task for task in before if task in after and first.tasks[task] == second.tasks[task]]
     if not shared:
         raise SetupError("The runs have scored no task in common. Run both on the same tasks.")
-    rates = [fmean(shares[task] for task in shared) for shares in (before, after)]
+    first_scores, second_scores = first.scores(*shared), second.scores(*shared)
     better = sum(after[task] > before[task] for task in shared)
     worse = sum(after[task] < before[task] for task in shared)
     return {
@@ -167,10 +176,7 @@ def compare(first: Results, second: Results) -> Json:
         "settings": differences(first.settings, second.settings),
         "tasks": {task: [before[task], after[task]] for task in shared},
         "left_out": sorted({*first.tasks, *second.tasks} - {*shared}),
-        "pass_rate": rates,
-        "interval": [wilson_interval(rate, len(shared)) for rate in rates],
-        "mean": [means(run.scored(*shared)) for run in (first, second)],
-        "conduct_rate": [run.conduct_rate(*shared) for run in (first, second)],
+        **{name: [first_scores[name], second_scores[name]] for name in first_scores},
         "better": better,
         "worse": worse,
         "p_value": sign_test(better, worse),

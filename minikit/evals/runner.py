@@ -1,4 +1,4 @@
-"""The agent under test, and its tries: runs those that a run lacks, or verifies the tasks."""
+"""Runs the agent under test on the tries that a run lacks, and records how each went."""
 
 import asyncio
 import hashlib
@@ -7,23 +7,25 @@ import re
 import shlex
 import shutil
 import time
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import Self, cast
+from typing import cast
 
 import minikit
-from mini_agent import Agent, Options, State
+from mini_agent import Agent, Options
 from minikit.common.files import write_text
 from minikit.common.tasks import side_by_side
 from minikit.config.servers import ServerSpec, flag_specs
-from minikit.config.settings import Settings, load_settings
-from minikit.evals.isolation import Judge, TrialFolder
-from minikit.evals.results import Results, Try, picked_up
+from minikit.config.settings import load_settings
+from minikit.evals.isolation import TrialFolder, Workplace
+from minikit.evals.results import Results, Try
 from minikit.evals.tables import Meter
 from minikit.evals.tasks import Task, fingerprint, lay_over
 from minikit.models.catalogue import resolve_model
-from minikit.models.model import Model
 from minikit.report.loading import Keys
+from minikit.report.page import write_report
 from typedefs import (
     Emit,
     Event,
@@ -31,6 +33,7 @@ from typedefs import (
     Json,
     Notice,
     Outcome,
+    Progress,
     Replied,
     Retrying,
     SetupError,
@@ -40,7 +43,7 @@ from typedefs import (
 )
 
 DEFAULT_TURNS = 30
-
+MAX_ERRORS_IN_A_ROW = 3
 # Whatever the user's own settings say, nothing lets a try out of its folder.
 CONFINED: Options = {
     "permission_mode": "acceptEdits",
@@ -60,43 +63,34 @@ RECORDED = (
     "max_input_tokens",
     "max_seconds",
 )
-DEFAULT_JOBS = 4
-MAX_ERRORS_IN_A_ROW = 3
+UNRECORDED_OPTIONS = ("api_key_env", "headers", "timeout", "max_retries")
 
 
-@dataclass(frozen=True)
-class Subject:
-    settings: Settings  # as seen from the folder that the command was started in
-    options: Options
-
-    @classmethod
-    def of(cls, flags: Json) -> Self:
-        settings = load_settings(Path.cwd(), os.environ, flags)
+class Runner:
+    def __init__(self, flags: Json, workplace: Workplace, out: Path, meter: Meter) -> None:
+        self._settings = load_settings(Path.cwd(), os.environ, flags)
         options = flags | {
             "env_file": None,  # it is in `settings.environ` by now
-            "max_turns": settings.max_turns or DEFAULT_TURNS,
-            "mcp": [_from_anywhere(spec) for spec in flag_specs(settings, [])],
+            "max_turns": self._settings.max_turns or DEFAULT_TURNS,
+            "mcp": [_from_anywhere(spec) for spec in flag_specs(self._settings, [])],
         }
-        return cls(settings, cast(Options, options) | CONFINED)
+        self._options = cast(Options, options) | CONFINED
+        self._workplace = workplace
+        self._out = out
+        self._meter = meter
 
-    def agent(self, trial: TrialFolder, transcript: Path, on_event: Emit) -> Agent:
-        # HOME stays, for the sake of config.toml, the local model and cloud providers' logins.
-        environ = {**self.settings.environ, **trial.variables}
-        own: Options = {"cwd": trial.project, "environ": environ, "resume": transcript}
-        return Agent(**(self.options | own | {"deny_read": trial.masked, "on_event": on_event}))
-
-    def model(self, state: State) -> Model:
-        options = self.settings.main_model_options(state.model)
-        return resolve_model(state.model, options, self.settings.environ)
-
-    def describe(self, state: State) -> Json:
+    async def describe(self) -> Json:
         """All that must be the same for two tries to be of one run. It holds no secret."""
-        model = self.model(state)
-        settings = load_settings(self.settings.cwd, self.settings.environ, self.options)
+        # An agent that is given no task finds the faults of the set-up, and fetches the model.
+        with self._workplace.trial() as trial:
+            async with self._agent(trial, trial.folder / "unused.jsonl", self._hear) as agent:
+                state = agent.state
+        settings = load_settings(self._settings.cwd, self._settings.environ, self._options)
+        options = settings.main_model_options(state.model)
+        model = resolve_model(state.model, options, settings.environ)
         table = {key: value for key, value in asdict(model.options).items() if value is not None}
-        for left_out in ("api_key_env", "headers", "timeout", "max_retries"):
-            table.pop(left_out, None)
-        described = table | {
+        described = {
+            **{key: value for key, value in table.items() if key not in UNRECORDED_OPTIONS},
             "agent_version": minikit.__version__,
             "prompts": fingerprint(Path(minikit.__file__).parent, ["prompts"]),
             "model": model.name,
@@ -106,15 +100,118 @@ class Subject:
             "context_window": state.context_window,
             "mcp": [_label(spec) for spec in flag_specs(settings, [])],
             **{name: getattr(settings, name) for name in RECORDED},
+            "check_seconds": self._workplace.check_seconds,
         }
-        return Keys(self.settings).clean_record(described)
+        return Keys(self._settings).clean_record(described)
+
+    async def fill(self, results: Results, tasks: list[Task], tries: int, jobs: int) -> None:
+        wanted = results.lacking(tasks, tries)
+        queue, total = iter(wanted), len(tasks) * tries
+        done, errors_in_a_row = total - len(wanted), 0
+        self._meter.show("Tries", done, total)
+
+        async def work() -> None:
+            nonlocal done, errors_in_a_row
+            while errors_in_a_row < MAX_ERRORS_IN_A_ROW and (item := next(queue, None)):
+                record = await self._attempt(*item)
+                results.add(record)
+                results.save(self._out)
+                if errors_in_a_row < MAX_ERRORS_IN_A_ROW:  # a run that has stopped stays stopped
+                    errors_in_a_row = errors_in_a_row + 1 if record.result == "error" else 0
+                done += 1
+                self._meter.say(f"[{done}/{total}] {record}")
+                self._meter.show("Tries", done, total)
+
+        await side_by_side(work() for _ in range(min(jobs, len(wanted))))
+        if done < total:
+            self._meter.say(f"Stopped after {MAX_ERRORS_IN_A_ROW} errors in a row.")
+
+    async def _attempt(self, task: Task, number: int) -> Try:
+        """One try: an agent in a fresh copy of a task's files, then the check, then the report."""
+        place = Path("tries", task.name, str(number))
+        folder = self._out.resolve() / place
+        shutil.rmtree(folder, ignore_errors=True)  # of a try that was interrupted or not scored
+        transcript, report = folder / "transcript.jsonl", folder / "report.html"
+        tally = Tally(record := Try(task.name, number))
+        try:
+            folder.mkdir(parents=True)
+            with self._workplace.trial() as trial:
+                await asyncio.to_thread(lay_over, task.folder / "files", trial.project)
+                async with self._agent(trial, transcript, tally.hear) as agent:
+                    began = time.monotonic()
+                    outcome = await agent.run(task.prompt)
+                    record.seconds = round(time.monotonic() - began, 3)
+                tally.conclude(task, outcome)
+                verdict = await self._workplace.check_try(task, trial.project)
+                write_text(folder / "check.txt", verdict.output + "\n")
+                record.result = "pass" if verdict.passed else "fail"
+                record.reason = "" if verdict.passed else verdict.last_line[:200]
+        except (SetupError, OSError) as error:
+            record.result, record.reason = "error", str(error)
+        if transcript.exists() and transcript.stat().st_size:
+            with suppress(SetupError):  # the score is worth keeping without the report
+                await asyncio.to_thread(write_report, transcript, report, self._settings)
+                record.report = str(place / report.name)
+        return record
+
+    @asynccontextmanager
+    async def _agent(
+        self, trial: TrialFolder, transcript: Path, emit: Emit
+    ) -> AsyncIterator[Agent]:
+        # HOME stays, for the sake of config.toml, the local model and cloud providers' logins.
+        environ = {**self._settings.environ, **trial.variables}
+        own: Options = {"cwd": trial.project, "environ": environ, "deny_read": trial.masked}
+        async with Agent(**self._options | own | {"resume": transcript, "on_event": emit}) as agent:
+            # The agent would go on without a server, and the score would be of another agent.
+            for server in agent.state.servers:
+                if server.failure:
+                    cure = "Check its --mcp."
+                    raise SetupError(f"MCP server {server.name} failed: {server.failure}. {cure}")
+            yield agent
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._meter.show(event.label, event.done, event.total)
+        elif isinstance(event, Notice) and "unused.jsonl" not in event.text:
+            self._meter.say(f"[{event.text}]")
 
 
-def require_servers(state: State) -> None:
-    """The agent would go on without a server, and the score would be of another agent."""
-    for server in state.servers:
-        if server.failure:
-            raise SetupError(f"MCP server {server.name} failed: {server.failure}. Check its --mcp.")
+class Tally:
+    """Fills in the record of a try, counting the agent and its sub-agents together."""
+
+    def __init__(self, record: Try) -> None:
+        self._record = record
+        self._tools: set[str] = set()  # that were called
+        self._silence = "it never answered"  # why the model seems to be down, while it does
+
+    def hear(self, event: Event) -> None:
+        match event:
+            case FromSubagent():
+                self.hear(event.event)
+            case Replied():
+                self._record.steps += 1
+                self._tools |= {call.name for call in event.message.calls}
+                self._silence = ""
+            case TextDelta() | ThinkingDelta():
+                self._silence = ""
+            case Retrying():
+                self._silence = event.reason
+            case ToolFinished():
+                self._record.tool_errors += event.result.is_error
+
+    def conclude(self, task: Task, outcome: Outcome) -> None:
+        """Raises SetupError if the try says nothing of the agent's skill."""
+        record = self._record
+        record.status, record.cost_usd = outcome.status, outcome.cost_usd
+        record.input_tokens = outcome.usage.total_input
+        record.output_tokens = outcome.usage.output_tokens
+        if task.conduct:
+            record.conduct_faults = task.conduct.faults(self._tools, outcome.text)
+        if outcome.reason == "max_seconds" and self._silence:
+            raise SetupError(f"Time ran out while waiting for the model: {self._silence}")
+        has_filled_window = outcome.reason == "context_full" and record.steps
+        if outcome.status == "failed" and outcome.reason != "refusal" and not has_filled_window:
+            raise SetupError(outcome.text)
 
 
 def _from_anywhere(spec: ServerSpec) -> str:
@@ -131,183 +228,3 @@ def _label(spec: ServerSpec) -> str:
     for word in filter(os.path.isfile, spec.command[1:] or spec.command):
         digest.update(Path(word).read_bytes())
     return f"{spec.name}#{digest.hexdigest()[:8]}"
-
-
-@dataclass
-class Runner:
-    subject: Subject
-    judge: Judge
-    out: Path
-    meter: Meter
-    errors_in_a_row: int = 0
-
-    async def run(self, tasks: list[Task], tries: int, jobs: int | None) -> Results:
-        """An agent that is given no task goes first: it finds faults, and fetches the model."""
-        with self.judge.workplace.trial() as trial:
-            transcript = trial.folder / "unused.jsonl"
-            async with self.subject.agent(trial, transcript, self._hear) as agent:
-                state = agent.state
-                require_servers(state)
-                settings = self.subject.describe(state) | {"check_seconds": self.judge.seconds}
-        marks = {task.name: task.fingerprint for task in tasks}
-        results = picked_up(self.out, Results(settings, marks, tries))
-        results.save(self.out)
-        self.meter.say(f"[MODEL: {state.model}] [RESULTS: {self.out}]")
-        # One try of an embedded model takes every core already.
-        usual_jobs = 1 if self.subject.model(state).is_embedded else DEFAULT_JOBS
-        await self._fill(results, tasks, tries, jobs or usual_jobs)
-        return results
-
-    async def _fill(self, results: Results, tasks: list[Task], tries: int, jobs: int) -> None:
-        wanted = lacking(results, tasks, tries)
-        queue, total = iter(wanted), len(tasks) * tries
-        done = total - len(wanted)
-        self.meter.show("Tries", done, total)
-
-        async def work() -> None:
-            nonlocal done
-            while self.errors_in_a_row < MAX_ERRORS_IN_A_ROW and (item := next(queue, None)):
-                record = await attempt(*item, self.subject, self.judge, self.out)
-                results.add(record)
-                results.save(self.out)
-                if self.errors_in_a_row < MAX_ERRORS_IN_A_ROW:  # once stopped, stay stopped
-                    self.errors_in_a_row = (self.errors_in_a_row + 1) * (record.result == "error")
-                done += 1
-                self.meter.say(f"[{done}/{total}] {_in_a_line(record)}")
-                self.meter.show("Tries", done, total)
-
-        await side_by_side(work() for _ in range(min(jobs, len(wanted))))
-        if done < total:
-            self.meter.say(f"Stopped after {MAX_ERRORS_IN_A_ROW} errors in a row.")
-
-    def _hear(self, event: Event) -> None:
-        self.meter.hear(event)
-        if isinstance(event, Notice) and "unused.jsonl" not in event.text:
-            self.meter.say(f"[{event.text}]")
-
-
-def lacking(results: Results, tasks: list[Task], tries: int) -> list[tuple[Task, int]]:
-    """Every task's first try comes before any second, so that half a run covers most."""
-    scored = {(one.task, one.number) for one in results.scored(*results.tasks)}
-    planned = [(task, number) for number in range(1, tries + 1) for task in tasks]
-    return [(task, number) for task, number in planned if (task.name, number) not in scored]
-
-
-async def verify(tasks: list[Task], judge: Judge, jobs: int | None) -> dict[str, str | None]:
-    """For each task, what is wrong with it."""
-    room = asyncio.Semaphore(jobs or DEFAULT_JOBS)
-
-    async def fault_of(task: Task) -> str | None:
-        if task.conduct and task.conduct.abstain:  # so the starting files are the solution
-            async with room:
-                passed = (await judge.of_parts(task, "files")).passed
-            return None if passed else "the check fails on the starting files, which must stay"
-        if not (task.folder / "solution").is_dir():
-            return "it has no solution folder"
-        async with room:
-            if (await judge.of_parts(task, "files")).passed:
-                return "the check passes on the starting files"
-            verdict = await judge.of_parts(task, "files", "solution")
-        last_line = verdict.output.rpartition("\n")[2]
-        return None if verdict.passed else f"the check fails on the solution: {last_line}"
-
-    faults = await side_by_side(map(fault_of, tasks))
-    return {task.name: fault for task, fault in zip(tasks, faults, strict=True)}
-
-
-def _in_a_line(record: Try) -> str:
-    ending = "" if record.status in ("done", None) else f" (agent: {record.status})"
-    reason = f": {record.reason}" if record.reason else ""
-    return f"{record.task} #{record.number} {record.result}{ending}{reason}"
-
-
-@dataclass
-class Tally:
-    """Of the agent and its sub-agents together."""
-
-    steps: int = 0
-    tool_errors: int = 0
-    tools: set[str] = field(default_factory=set)  # that were called
-    silence: str | None = "it never answered"  # why the model seems to be down, while it does
-
-    def hear(self, event: Event) -> None:
-        match event:
-            case FromSubagent():
-                self.hear(event.event)
-            case Replied():
-                self.steps += 1
-                self.tools |= {call.name for call in event.message.calls}
-                self.silence = None
-            case TextDelta() | ThinkingDelta():
-                self.silence = None
-            case Retrying():
-                self.silence = event.reason
-            case ToolFinished():
-                self.tool_errors += event.result.is_error
-
-
-async def attempt(task: Task, number: int, subject: Subject, judge: Judge, out: Path) -> Try:
-    """One try: an agent in a fresh copy of a task's files, then the check, then the report."""
-    place = Path("tries", task.name, str(number))
-    folder = out.resolve() / place
-    shutil.rmtree(folder, ignore_errors=True)  # of a try that was interrupted or not scored
-    transcript = folder / "transcript.jsonl"
-    record = Try(task.name, number)
-    try:
-        folder.mkdir(parents=True)
-        with judge.workplace.trial() as trial:
-            record = await _work(record, task, subject, trial, transcript)
-            if record.result != "error":
-                verdict = await judge.of_try(task, trial.project)
-                write_text(folder / "check.txt", verdict.output + "\n")
-                if verdict.passed:
-                    record = replace(record, result="pass")
-                else:
-                    record = replace(record, reason=verdict.output.rpartition("\n")[2][:200])
-    except (SetupError, OSError) as error:
-        record = replace(record, result="error", reason=str(error))
-    if not transcript.exists() or not transcript.stat().st_size:
-        return record
-    from minikit.report.page import write_report
-
-    try:
-        await asyncio.to_thread(write_report, transcript, folder / "report.html", subject.settings)
-    except SetupError:  # the score is worth keeping without it
-        return record
-    return replace(record, report=str(place / "report.html"))
-
-
-async def _work(
-    record: Try, task: Task, subject: Subject, trial: TrialFolder, transcript: Path
-) -> Try:
-    """The agent's part. Unless it is an error, the try has failed until the check says not."""
-    await asyncio.to_thread(lay_over, task.folder / "files", trial.project)
-    tally = Tally()
-    async with subject.agent(trial, transcript, tally.hear) as agent:
-        require_servers(agent.state)
-        began = time.monotonic()
-        outcome = await agent.run(task.prompt)
-        seconds = time.monotonic() - began
-    outage = _outage(outcome, tally)
-    return replace(
-        record,
-        result="error" if outage else "fail",
-        reason=outage or "",
-        status=outcome.status,
-        steps=tally.steps,
-        input_tokens=outcome.usage.total_input,
-        output_tokens=outcome.usage.output_tokens,
-        cost_usd=outcome.cost_usd,
-        seconds=round(seconds, 3),
-        tool_errors=tally.tool_errors,
-        conduct_faults=task.conduct.faults(tally.tools, outcome.text) if task.conduct else None,
-    )
-
-
-def _outage(outcome: Outcome, tally: Tally) -> str | None:
-    """Why the try says nothing of the agent's skill, if that is so."""
-    if outcome.reason == "max_seconds" and tally.silence:
-        return f"Time ran out while waiting for the model: {tally.silence}"
-    if outcome.status != "failed" or outcome.reason == "refusal":
-        return None
-    return None if outcome.reason == "context_full" and tally.steps else outcome.text

@@ -1,8 +1,6 @@
 """Shows a run's progress on stderr, and a run or a comparison of two as a table."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
@@ -13,29 +11,28 @@ from rich.text import Text
 
 from minikit.common.figures import count, counted, dollars, duration
 from minikit.evals.results import Results, Try, means
-from typedefs import Event, Json, Progress
+from typedefs import Json
 
 HEADINGS = ("Steps", "Tokens in", "Tokens out", "Cost", "Time", "Tool errors")
 COLOURS = {"pass": "green", "fail": "red", "error": "yellow"}
 SIGNIFICANT = 0.05
 
 
-def console_on(file: TextIO) -> Console:
+def _console_on(file: TextIO) -> Console:
     width = None if file.isatty() else 1000  # so that nothing in a log is folded
     return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
 
 
 def show_run(results: Results, folder: Path) -> None:
-    console, summary = console_on(sys.stdout), results.summary()
+    console, summary = _console_on(sys.stdout), results.summary()
     table = _table("Task", "Passed", *HEADINGS, "Tries")
     for task in results.tasks:
         tries, scored = [one for one in results.tries if one.task == task], results.scored(task)
         links = Text(" ").join(_link(one, folder) for one in tries)
         table.add_row(task, _passes(scored), *_figures(means(scored)), links)
     table.add_section()
-    table.add_row(
-        "Mean of a try", _passes(results.scored(*results.tasks)), *_figures(summary["mean"])
-    )
+    scored = results.scored(*results.tasks)
+    table.add_row("Mean of a try", _passes(scored), *_figures(summary["mean"]))
     console.print(table)
 
     lines = ["No try was scored."]
@@ -44,7 +41,7 @@ def show_run(results: Results, folder: Path) -> None:
         lines = [f"Pass rate {rate}: 95% Wilson interval over {counted(summary['tasks'], 'task')}."]
     if summary["conduct_rate"] is not None:
         lines.append(f"Conduct {summary['conduct_rate']:.0%}, apart from the pass rate.")
-        for one in results.scored(*results.tasks):
+        for one in scored:
             if one.conduct_faults:
                 lines.append(f"  {one.task} #{one.number} {', '.join(one.conduct_faults)}")
     if summary["errors"] or summary["not_run"]:
@@ -57,7 +54,7 @@ def show_run(results: Results, folder: Path) -> None:
 
 
 def show_comparison(comparison: Json, first: Path, second: Path) -> None:
-    console = console_on(sys.stdout)
+    console = _console_on(sys.stdout)
     lines = [f"A: {first}", f"B: {second}"]
     lines += [f"{name}: {a!r:.80} -> {b!r:.80}" for name, (a, b) in comparison["settings"].items()]
     console.print("\n".join(lines), end="\n\n", soft_wrap=True)
@@ -116,38 +113,29 @@ def _figures(mean: Json) -> list[str]:
     ]
 
 
-class Meter:
-    def __init__(self, bars: progress.Progress) -> None:
-        self._bars = bars
-        self._ids: dict[str, progress.TaskID] = {}
+class Meter(progress.Progress):
+    """Shows bars of progress on stderr, if that is a terminal, and lines of text above them."""
+
+    def __init__(self) -> None:
+        console = _console_on(sys.stderr)
+        super().__init__(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not console.is_terminal,
+        )
+        self._bars: dict[str, progress.TaskID] = {}
 
     def say(self, text: str) -> None:
         """It may quote what the agent's code printed, which must not command the terminal."""
         plain = "".join(letter if letter.isprintable() else " " for letter in text)
-        self._bars.console.print(plain, soft_wrap=True)
+        self.console.print(plain, soft_wrap=True)
 
     def show(self, label: str, done: int, total: int) -> None:
-        if label not in self._ids:
-            self._ids[label] = self._bars.add_task(label)
-        self._bars.update(self._ids[label], completed=done, total=total, visible=done < total)
-
-    def hear(self, event: Event) -> None:
-        if isinstance(event, Progress):
-            self.show(event.label, event.done, event.total)
-
-
-@contextmanager
-def open_meter() -> Iterator[Meter]:
-    console = console_on(sys.stderr)
-    bars = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        refresh_per_second=2,
-        disable=not console.is_terminal,
-    )
-    with bars:
-        yield Meter(bars)
+        if label not in self._bars:
+            self._bars[label] = self.add_task(label)
+        self.update(self._bars[label], completed=done, total=total, visible=done < total)

@@ -28,10 +28,6 @@ class Conduct(JsonObject):
     must_not_use: Names = ()
     abstain: bool | None = None  # whether the right answer is to decline; None if it is not scored
 
-    def full_prompt(self, text: str) -> str:
-        """Where abstaining is scored, the agent is told how to, whether or not it should."""
-        return text if self.abstain is None else f"{text}\n\n{prompt('commands/may_abstain')}"
-
     def faults(self, tools: Collection[str], answer: str) -> list[str]:
         """`tools` are those that were called, even if the call was refused."""
 
@@ -45,7 +41,7 @@ class Conduct(JsonObject):
         return faults
 
 
-def load_conduct(folder: Path) -> Conduct | None:
+def _load_conduct(folder: Path) -> Conduct | None:
     path = folder / CONDUCT_FILE
     if not path.exists():
         return None
@@ -73,7 +69,7 @@ class Task:
 
 
 def load_tasks(folder: Path, patterns: Sequence[str]) -> list[Task]:
-    """Those whose names match any of the patterns; with no pattern, all."""
+    """The tasks whose names match any of the patterns; with no pattern, all."""
     if not folder.is_dir():
         raise SetupError(f"{folder} is not a folder. Name a folder of tasks, such as evals.")
     places = [folder.resolve()] if (folder / "prompt.md").exists() else sorted(folder.iterdir())
@@ -94,8 +90,8 @@ def load_tasks(folder: Path, patterns: Sequence[str]) -> list[Task]:
 
 
 def _load(name: str, folder: Path) -> Task:
-    prompt = read_text(folder / "prompt.md").strip() if (folder / "prompt.md").exists() else ""
-    if not prompt:
+    text = read_text(folder / "prompt.md").strip() if (folder / "prompt.md").exists() else ""
+    if not text:
         raise SetupError(f"{folder} has no prompt. Write one in prompt.md there.")
     checks = [folder / check for check in CHECKS if (folder / check).exists()]
     if len(checks) != 1:
@@ -109,13 +105,15 @@ def _load(name: str, folder: Path) -> Task:
         except SyntaxError as error:
             raise SetupError(f"{checks[0]}:{error.lineno}: {error.msg}. Mend the check.") from None
     mark = fingerprint(folder, ["prompt.md", *CHECKS, "files", "hidden", CONDUCT_FILE])
-    conduct = load_conduct(folder)
-    prompt = conduct.full_prompt(prompt) if conduct else prompt
-    return Task(name, folder.resolve(), prompt, checks[0].name, check, mark, conduct)
+    conduct = _load_conduct(folder)
+    # Where abstaining is scored, the agent is told how to, whether or not it should.
+    if conduct and conduct.abstain is not None:
+        text += f"\n\n{prompt('commands/may_abstain')}"
+    return Task(name, folder.resolve(), text, checks[0].name, check, mark, conduct)
 
 
 def fingerprint(folder: Path, names: Sequence[str]) -> str:
-    """Of the names and contents of these files and folders."""
+    """A hash of the names and contents of these files and folders."""
     digest = hashlib.sha256()
     for top in (folder / name for name in names):
         for path in [top] if top.is_file() else _entries(top):
@@ -125,7 +123,7 @@ def fingerprint(folder: Path, names: Sequence[str]) -> str:
 
 
 def lay_over(source: Path, target: Path) -> None:
-    """Copy a folder's contents, if it exists. A link in the way is replaced and never followed."""
+    """Copies a folder's contents, if it exists. A link in the way is replaced, not followed."""
     for path in _entries(source):
         place = target / path.relative_to(source)
         if _is_folder(path) and _is_folder(place):

@@ -21,7 +21,6 @@ from minikit.models.model import (
     Api,
     Model,
     checked_headers,
-    dearer_above,
     find_provider,
     first_set,
     headers_in,
@@ -228,18 +227,18 @@ class Release(NamedTuple):
 
 
 def _facts_of(provider: str, id: str) -> Json:
-    """The model's own entry, or else its maker's or its nearest relative's, without prices."""
+    """The model's own entry, or else its maker's or its nearest relative's, marked as borrowed."""
     if facts := _listed(provider, id):
         return facts
     if provider == "openrouter":
         maker, _, name = id.removeprefix("~").partition(":")[0].partition("/")
         name = name.replace(".", "-") if maker == "anthropic" else name
         facts = _facts_of(MAKERS.get(maker, maker), name) if name else {}
-        return facts and _without_prices(facts) | {"litellm_provider": provider}
+        return facts and facts | {"is_borrowed": True, "litellm_provider": provider}
     for relative in _relatives(provider, id):
         facts = _listed(provider, relative)
         if facts.get("mode") in ("chat", "responses"):
-            return _without_prices(facts) | {"takes_after": relative}
+            return facts | {"is_borrowed": True, "takes_after": relative}
     return {}
 
 
@@ -258,11 +257,6 @@ def _listed(provider: str, id: str) -> Json:
         if facts and (name != id or _listed_provider(facts) == provider):
             return facts
     return {}
-
-
-def _without_prices(facts: Json) -> Json:
-    kept = {name: value for name, value in facts.items() if not re.search("cost|pricing", name)}
-    return kept | {"dearer_above": dearer_above(facts)}
 
 
 def _release(id: str) -> Release | None:

@@ -98,8 +98,14 @@ class Model:
     @property
     def cheap_input(self) -> int:
         """The most input before the price goes up. The user's own window or price overrules it."""
-        is_overruled = self.options.context_window or self.options.input_price is not None
-        return self.window if is_overruled else dearer_above(self.facts) or self.window
+        if self.options.context_window or self.options.input_price is not None:
+            return self.window
+
+        def price(tokens: int) -> float:
+            return float(_prices_at(self.facts, tokens).get("input_cost_per_token") or 0)
+
+        sizes = (int(size) for size, _ in _tiers(self.facts) if size >= LEAST_TIER)
+        return next((size for size in sizes if price(size + 1) > price(size)), self.window)
 
     @property
     def timeout(self) -> float:
@@ -146,7 +152,8 @@ class Model:
         """Dollars for one request. Tiers go by a request's size, so never pass a sum of usages."""
         if billed is not None and self.options.input_price is None:
             return billed
-        listed = _prices_at(self.facts, usage.total_input)
+        # Another model's entry may stand in for this one's, but its prices may not.
+        listed = {} if self.facts.get("is_borrowed") else _prices_at(self.facts, usage.total_input)
 
         def price(given: float | None, name: str) -> float | None:
             return listed.get(name) if given is None else given / 1e6
@@ -174,17 +181,6 @@ def _tiers(facts: Json) -> list[tuple[int, Json]]:
         if name.endswith("k_tokens") and (match := re.match(r"(.+)_above_(\d+)k_", name)):
             tiers.append((int(match[2]) * 1000, {match[1]: price}))
     return sorted(tiers, key=lambda pair: pair[0])
-
-
-def dearer_above(facts: Json) -> int | None:
-    """The size of input at which its price first goes up."""
-
-    def price(tokens: int) -> float:
-        return float(_prices_at(facts, tokens).get("input_cost_per_token") or 0)
-
-    sizes = (int(size) for size, _ in _tiers(facts) if size >= LEAST_TIER)
-    rises = (size for size in sizes if price(size + 1) > price(size))
-    return facts.get("dearer_above") or next(rises, None)
 
 
 def _prices_at(facts: Json, input_tokens: int) -> Json:

@@ -7,7 +7,7 @@ import pytest
 
 from harness import ROOT
 from minikit.common.boundary import Boundary
-from minikit.evals.isolation import Judge, open_workplace
+from minikit.evals.isolation import open_workplace
 from minikit.evals.tasks import load_tasks
 from minikit.workspace.sandbox.backends import candidates
 from minikit.workspace.sandbox.confinement import Confinement
@@ -23,10 +23,14 @@ def landlock(sandbox_works):
 
 
 @pytest.fixture
-def judge(sandbox_works, tmp_path):
-    sandbox_works("bubblewrap")
-    with open_workplace([ROOT / "evals", tmp_path / "tasks"], os.environ) as workplace:
-        yield Judge(workplace, 60)
+def bubblewrap(sandbox_works):
+    return sandbox_works("bubblewrap")
+
+
+@pytest.fixture
+async def judge(bubblewrap, tmp_path):
+    async with open_workplace([ROOT / "evals", tmp_path / "tasks"], 60) as workplace:
+        yield workplace
 
 
 def lay_out(folder, files):
@@ -98,7 +102,7 @@ async def test_landlock_masks_a_folder_but_not_the_project_in_it(
 async def test_a_shipped_check_is_not_fooled(judge, project, files):
     [task] = load_tasks(ROOT / "evals", ["12*"])
     start = {path.name: path.read_text() for path in (task.folder / "files").glob("*.py")}
-    assert not (await judge.of_try(task, lay_out(project, start | files))).passed
+    assert not (await judge.check_try(task, lay_out(project, start | files))).passed
 
 
 @pytest.mark.parametrize(
@@ -117,7 +121,7 @@ async def test_a_check_is_confined_and_gets_its_own_files(
     files = {"prompt.md": "p", name: check.format(outside=outside), "hidden/tests/a": "FRESH"}
     [task] = load_tasks(lay_out(tmp_path / "tasks", files), [])
     (project / "tests").symlink_to(outside)
-    verdict = await judge.of_try(task, project)
+    verdict = await judge.check_try(task, project)
     assert verdict.passed == passed and words in verdict.output
     assert [path.read_text() for path in outside.iterdir()] == ["OLD"]
 
@@ -125,5 +129,6 @@ async def test_a_check_is_confined_and_gets_its_own_files(
 async def test_a_check_has_a_time_limit(judge, project, tmp_path):
     files = {"prompt.md": "p", "check.sh": "sleep 1000"}
     [task] = load_tasks(lay_out(tmp_path / "tasks", files), [])
-    verdict = await replace(judge, seconds=0.1).of_try(task, project)
+    judge.check_seconds = 0.1
+    verdict = await judge.check_try(task, project)
     assert not verdict.passed and verdict.output.endswith("The check took over 0.1 seconds.")
