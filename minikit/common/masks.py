@@ -21,7 +21,7 @@ Names = Mapping[str, str]  # each secret, and the name that its mask shows
 # Stored conversations may also hold the second form.
 MASK = r"\[masked [\w.-]+ ([0-9a-f]{6})\]|\[key removed from the transcript\]"
 SALT_BYTES = 32
-EDGE_SIZES = (10, 20)  # of the ends by which a secret is known when it has been cut in two
+EDGE_SIZES = (10, 20)  # a secret that was cut in two is known by ends of these sizes
 _FIRST_WORD = r"(?m)^[\w.+/-]{10,}"
 _LAST_WORD = r"(?m)(?<![\w+/.-])(?=[\w+/.-]{10})(?:[\w+/-]|\.(?!\.))++(?=\.\.\.|$)"
 
@@ -42,7 +42,7 @@ class Masks:
         return self._keys
 
     def hide(self, value: T, known: Names | None = None) -> T:
-        """In a text, or in every text of an event, a result or a JSON value."""
+        """Masks the secrets in a text, or in every text of an event, a result or a JSON value."""
         names = self.known() if known is None else known
         return _with_texts(value, lambda text: self._hide(text, names)) if names else value
 
@@ -62,7 +62,7 @@ class Masks:
 
     @contextmanager
     def streaming(self, show: Callable[[str], None]) -> Iterator[Callable[[str], None]]:
-        """For text that comes in pieces. An end that could start a secret waits for the next."""
+        """Masks text that comes in pieces. An end that could start a secret waits for the next."""
         held = ""
 
         def add(piece: str) -> None:
@@ -96,7 +96,7 @@ class Masks:
 
     @cached_property
     def _salt(self) -> bytes:
-        """It is secret, so that no tag confirms a guess, and stored, so that masks last."""
+        """The salt is secret, so that no tag confirms a guess, and stored, so that masks last."""
         folder, new = tokens_folder(self._environ), os.urandom(SALT_BYTES)
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -109,7 +109,7 @@ class Masks:
 
 
 def spelled(secrets: Names) -> dict[str, str]:
-    """With each secret as JSON writes it, too."""
+    """Adds each secret as JSON would write it."""
     return {json.dumps(secret)[1:-1]: name for secret, name in secrets.items()} | dict(secrets)
 
 

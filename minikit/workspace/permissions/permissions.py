@@ -38,7 +38,7 @@ class Permissions:
         self.lacks_sandbox = has_none or sys.platform != "linux"
         self._is_turned_off = False
         self.lacks_journal = False  # whether the sandbox has been found to have no listener
-        self._needs_journal = False  # true where auto is only the default, outside git
+        self._needs_journal = False  # auto does, where it is only the default and there is no git
         self.starts_in_plan_mode = False
         self.never_asks = False
         self.sandbox = settings.sandbox or settings.confine  # whether the user insists on it
@@ -79,7 +79,7 @@ class Permissions:
 
     @property
     def asks_about_paths(self) -> bool:
-        """Whether a command that names one outside the sandbox asks. If not, it does without."""
+        """Whether a command asks for a hidden path that it names. If not, it runs without it."""
         is_settled = self.settings.confine or self.mode_after_plan == "bypassPermissions"
         return self.is_attended and not is_settled
 

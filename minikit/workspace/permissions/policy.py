@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 OUTSIDE = "The path is outside the project."
 NO_RULE = "No rule allows the command."
 NAMES_PATHS = "The command names {}, outside the project. A yes lets it read all that is there."
-GIT_READING_FILES = ("add", "commit", "diff", "stash")
+GIT_READING_FILES = {"add", "commit", "diff", "stash"}
 MAX_NAMED = 5  # paths, in one question
 
 
@@ -48,7 +48,7 @@ class Ruling(NamedTuple):
 
 
 class Policy:
-    """It is made for one call. It looks at the disk, so it blocks."""
+    """A policy judges one call. It looks at the disk, so it blocks."""
 
     def __init__(
         self, proposal: "Proposal", permissions: Permissions, scratch: Path, view: View | None
@@ -81,15 +81,12 @@ class Policy:
 
     def ruling(self) -> Ruling:
         """The order is deny rules, plan mode, ask rules, allow rules, and then the mode."""
-        permissions = self._permissions
         ruling = self._denial() or self._by_plan_mode() or self._permission()
-        if self._pieces:
-            is_watched = self._is_inside and (
-                permissions.plan_mode or not permissions.lacks_journal
-            )
-            return ruling._replace(
-                parts=tuple(map(self._part, self._pieces)), is_watched=is_watched
-            )
+        if parts := tuple(map(self._part, self._pieces)):
+            has_journal = not self._permissions.lacks_journal
+            confinements = [part.confinement for part in parts]
+            is_watched = all(each and (has_journal or each.is_dry_run) for each in confinements)
+            return ruling._replace(parts=parts, is_watched=is_watched)
         if self._own_files:  # undo leaves these alone
             return ruling._replace(is_watched=True)
         return ruling._replace(edited=tuple(self._action.writes))
@@ -104,10 +101,8 @@ class Policy:
         unseen = [path for path in piece.named if path not in shown]
         if not view.home.has_mounts:  # where the real /tmp cannot be hidden
             unseen = [path for path in unseen if not view.is_in_own_tmp(str(path))]
-        git_calls = (words for command in action.commands for words in programs.git_calls(command))
-        meets_denied = (
-            any(words[1] in GIT_READING_FILES for words in git_calls) and permissions.hidden
-        )
+        subcommands = {words[1] for each in action.commands for words in programs.git_calls(each)}
+        meets_denied = subcommands & GIT_READING_FILES and permissions.hidden
         usual = permissions.confinement()
         confinement = usual._replace(
             shown=(*usual.shown, *shown),
@@ -148,7 +143,7 @@ class Policy:
         route, action = self._proposal.route, self._action
         if not self._permissions.plan_mode:
             return None
-        if self._plans_unmarked():
+        if self._server_marks_no_tool():
             if route.name_on_server != "ExitPlanMode":
                 return Ruling("ask", "This is plan mode, and the tool may change things.")
             if "plan_callback" not in route.tool.callbacks:
@@ -157,13 +152,12 @@ class Policy:
         coverage = Coverage(action, self._folders)
         if coverage.changes_nothing() if action.script else route.tool.read_only:
             return None
-        if self._may_try():
+        if self._allows_dry_run():
             return Ruling("allow")
         return Ruling("deny", prompt("permissions/plan_mode_refusal"))
 
-    def _plans_unmarked(self) -> bool:
-        """Whether its server stands in for the built-in one, knows of plan mode, and yet does not
-        say which of its tools only read. Refusing them all would leave no way to plan."""
+    def _server_marks_no_tool(self) -> bool:
+        """Such a stand-in for the built-in server could not plan if all its tools were refused."""
         handle = self._proposal.route.handle
         return (
             "builtin" not in self._permissions.settings.mcp
@@ -171,7 +165,7 @@ class Policy:
             and not any(tool.read_only for tool in handle.tools)
         )
 
-    def _may_try(self) -> bool:
+    def _allows_dry_run(self) -> bool:
         """Whether plan mode runs the command and discards its writes. It never asks about one."""
         permissions = self._permissions
         return (
@@ -179,7 +173,7 @@ class Policy:
             and not permissions.lacks_sandbox
             and permissions.mode_after_plan != "manual"
             and not self._proposal.leaves_sandbox
-            and not self._question()
+            and not self._standing_question()
             and not any(map(self._paths_to_ask_about, self._pieces))
         )
 
@@ -187,7 +181,7 @@ class Policy:
     def _is_inside(self) -> bool:
         return bool(self._pieces) and all(piece.is_inside for piece in self._pieces)
 
-    def _question(self) -> str | None:
+    def _standing_question(self) -> str | None:
         """A reason to ask that no allow rule can settle."""
         permissions, proposal = self._permissions, self._proposal
         if rule := self._first_touched(permissions.ask):
@@ -210,7 +204,7 @@ class Policy:
         else:
             reason = None if self._is_allowed(self._action) else self._reason_to_ask_about_tool()
             asked = [self._asking(reason, self._action)] if reason else []
-        if reason := self._question():
+        if reason := self._standing_question():
             leaving = [piece.reason for piece in self._pieces]
             others = [each.reason for each in asked if each.reason != NO_RULE]
             return Ruling("ask", _sentences([reason, *leaving, *(others if self._pieces else [])]))
@@ -270,9 +264,8 @@ class Policy:
 
     def _reason_to_ask_about_tool(self) -> str | None:
         action, folders = self._action, self._folders
-        if not all(map(folders.may_read, action.reads)) or not all(
-            map(folders.hold, action.writes)
-        ):
+        may_read = all(map(folders.may_read, action.reads))
+        if not (may_read and all(map(folders.hold, action.writes))):
             return OUTSIDE
         if name := next(filter(None, map(folders.protected_name, action.writes)), None):
             return f"The path is in {name}, which controls what may run."

@@ -27,7 +27,7 @@ def is_env_file(name: str) -> bool:
 
 
 def files_in(tops: Iterable[str | Path]) -> Iterator[os.DirEntry[str]]:
-    """The nearest first, and none of a cache or of git's."""
+    """Yields the nearest files first, and leaves out caches and git's folders."""
     waiting = deque(tops)
     for _ in range(MAX_FOLDERS):
         if not waiting:
@@ -54,7 +54,7 @@ def files_denied(path: str) -> list[str]:
 
 
 def smallest(paths: Iterable[str]) -> list[str]:
-    """As many as are quick to read. Keys and settings are small, and data is not."""
+    """It takes as many as are quick to read. Keys and settings are small, and data is not."""
     sizes = {}
     for path in paths:
         with suppress(OSError):
@@ -65,7 +65,7 @@ def smallest(paths: Iterable[str]) -> list[str]:
 
 
 def tracked(paths: Iterable[str], environ: Mapping[str, str]) -> dict[str, Git]:
-    """Those that git tracks, each with its repository."""
+    """The files that git tracks, each with its repository."""
     found: dict[str, Git] = {}
     for git, own in by_repository(paths, environ):
         listed = git.text("--literal-pathspecs", "ls-files", "-z", "--", *own, timeout=GIT_SECONDS)
@@ -85,7 +85,7 @@ def committed_text(path: str, git: Git) -> str:
 
 
 def lines_elsewhere(lines: Collection[str], git: Git, but: Iterable[str]) -> set[str]:
-    """Those that are in a tracked file other than these."""
+    """The lines that are also in a tracked file other than those of `but`."""
     inside = (path for path in but if Path(path).is_relative_to(git.root))
     others = [f":(exclude,literal){os.path.relpath(path, git.root)}" for path in inside]
     options = ("--no-recurse-submodules", "--no-color", "-hIF", "-f", "-")

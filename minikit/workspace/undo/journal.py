@@ -59,12 +59,12 @@ class Journal:
         self.approved: set[str] = set()  # files to copy, however large they are
         self.processes: Callable[[], Collection[int]] = tuple  # those of the sandbox's commands
         self.open: dict[str, int] = {}  # the thread that last changed each; 0 for a file tool
-        self.touched: set[str] = set()  # for whoever clears it, the paths changed since
-        self._numbers: dict[str, int] = {}  # of each path's latest change
-        self._ticks: dict[str, int] = {}  # of an open change's thread, when it was first seen busy
+        self.touched: set[str] = set()  # the paths changed since a snapshot last reset this
+        self._numbers: dict[str, int] = {}  # the number of each path's latest change
+        self._ticks: dict[str, int] = {}  # each open change's thread had used these at first
         self._originals: dict[tuple[int, int], str] = {}  # the inodes that have no copy yet
-        self._twins: dict[int, set[str]] = {}  # the paths of each inode that has several
-        self._has_all_twins = False  # whether the project has been searched for them
+        self._hard_links: dict[int, set[str]] = {}  # the paths of each inode that has several
+        self._has_all_links = False  # whether the project has been searched for those
 
     def begin(self, held: dict[str, int] | None = None) -> None:
         """Starts another recording. A file that a command holds open is kept in it at once."""
@@ -82,15 +82,15 @@ class Journal:
             return self.log
 
     def close(self) -> dict[str, int]:
-        """Returns the changes that were still open."""
+        """Ends the recording, and returns the changes that were still open."""
         with self.lock:
             held = self.open
             if self.log:
                 with suppress(OSError):
                     self.inside(self._look_at, held)
                 self.log.close()
-            self.log, self.open, self._numbers, self._originals, self._twins = None, {}, {}, {}, {}
-            self._has_all_twins = False
+            self.log, self._has_all_links = None, False
+            self.open, self._numbers, self._originals, self._hard_links = {}, {}, {}, {}
             return held
 
     @contextmanager
@@ -136,8 +136,8 @@ class Journal:
             if status is None:
                 continue
             if kind in ("write", "mode") and status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
-                for twin, same in self._other_names(status):
-                    self._open(twin, same, thread, tool)
+                for other, same in self._other_names(status):
+                    self._open(other, same, thread, tool)
             if kind in ("write", "remove", "replace"):
                 self._keep_bytes(path, status, may_link=kind != "write")
 
@@ -150,15 +150,15 @@ class Journal:
 
     def _other_names(self, status: os.stat_result) -> list[tuple[str, os.stat_result]]:
         """A write to a file changes it under each of its hard links."""
-        if (status.st_dev, status.st_ino) in self._originals and not self._has_all_twins:
-            self._has_all_twins = True
+        if (status.st_dev, status.st_ino) in self._originals and not self._has_all_links:
+            self._has_all_links = True
             for folder, inner, names in os.walk(self.cwd):
                 inner[:] = [name for name in inner if Path(folder, name) != self.store.folder]
                 for other in (f"{folder}/{name}" for name in names):
                     with suppress(OSError):
                         self._version(other, os.lstat(other))
-        found = ((twin, status_of(twin)) for twin in self._twins.get(status.st_ino, ()))
-        return [(twin, it) for twin, it in found if it and os.path.samestat(it, status)]
+        found = ((other, status_of(other)) for other in self._hard_links.get(status.st_ino, ()))
+        return [(other, it) for other, it in found if it and os.path.samestat(it, status)]
 
     def _open(self, path: str, status: os.stat_result | None, thread: int, tool: str) -> None:
         assert self.log
@@ -199,7 +199,7 @@ class Journal:
 
     def _version(self, path: str, status: os.stat_result | None) -> Version | None:
         if status and status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
-            self._twins.setdefault(status.st_ino, set()).add(path)
+            self._hard_links.setdefault(status.st_ino, set()).add(path)
         return Version.of(status) if status else None
 
     # --- After it ---
@@ -290,7 +290,7 @@ def database_of(path: str) -> str:
 
 
 def files_in_use() -> set[str]:
-    """Those that are open for writing or mapped as shared, as `database_of` names them."""
+    """The files that are open for writing or mapped as shared, as `database_of` names them."""
     found: set[str] = set()
     for process in filter(str.isdigit, _entries("/proc")):
         found.update(_open_for_writing(int(process)))
@@ -308,7 +308,7 @@ def _open_for_writing(process: int) -> Iterator[str]:
 
 
 def _user_ticks(thread: int) -> int | None:
-    """The time that it has spent outside the kernel. None if it is asleep, or has ended."""
+    """The time that a thread has spent outside the kernel, unless it sleeps or has ended."""
     with suppress(OSError):
         fields = Path(f"/proc/{thread}/task/{thread}/stat").read_bytes().rpartition(b")")[2].split()
         if fields[0] in (b"R", b"D"):

@@ -14,7 +14,7 @@ ONLY_COPY = "it may hold the only copy of something that the turn destroyed"
 
 
 def read_old_record(recording: str, snapshotter: Snapshotter) -> Record | None:
-    """None if the store does not have it, or it is damaged."""
+    """Returns None if the store does not have the recording, or it is damaged."""
     ended = snapshotter.store.blobs / f"{recording}.run"
     killed = ended.with_suffix(".open")
     with suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError):

@@ -19,17 +19,17 @@ WITH_DATABASE = "it belongs with a file of the same database that is left alone"
 MOVED_HERE = "it was moved here, and its old place is taken"
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Plan:
     """Its paths are absolute."""
 
-    changes: list[Change] = field(default_factory=list)  # to take back
+    changes: list[Change] = field(default_factory=list)  # those to take back
     sources: dict[str, str] = field(default_factory=dict)  # where each file's old bytes are
     left: dict[str, str] = field(default_factory=dict)  # for each path, why
 
 
 def joined(changes: Iterable[Change]) -> list[Change]:
-    """In the order given. Those to one path become one, unless somebody else came between them."""
+    """Changes to one path become one, in the order given, unless somebody else came between."""
     by_path: dict[str, list[Change]] = {}
     for change in changes:
         if change.is_untouched() and not change.doubt:

@@ -15,7 +15,7 @@ from minikit.workspace.undo.store import Store
 from minikit.workspace.undo.versions import Change, Version, version_at
 from typedefs import Serialisable
 
-UNDER_WAY = "under way"  # the doubt of a change whose end has not been seen
+UNDER_WAY = "under way"  # a change has this doubt until its end has been seen
 AFTER_KILL = "it changed after the last step that the killed run recorded"
 # While a change is under way, the log shows a sign of life more often than this.
 SILENCE_NS = 2_000_000_000
@@ -64,7 +64,7 @@ class Log:
             fcntl.flock(self._descriptor, fcntl.LOCK_SH)
 
     def add(self, change: Change) -> int:
-        """Returns its number."""
+        """Returns the change's number."""
         number = len(self.record.changes)
         self._write([number, *change])
         self.record.changes.append(change)
@@ -93,7 +93,7 @@ class Log:
 
 
 def read_record(store: Store, recording: str) -> Record | None:
-    """None if the store does not have it."""
+    """Returns None if the store does not have the recording."""
     path = store.recordings / recording / "log"
     try:
         lines, last_sign = path.read_bytes().splitlines(), path.stat().st_mtime_ns

@@ -164,7 +164,7 @@ class Repositories:
         return self._reaches(folder, now, was, *excluded, "--branches", "--remotes", "--tags")
 
     def _reaches(self, folder: str, commit: str, *tips: str) -> bool:
-        """Whether the tips lead to the commit. False also if one of them has been pruned."""
+        """Whether the tips lead to the commit. They do not if one of them has been pruned."""
         return self._git(folder, "rev-list", "-1", commit, "--not", *tips, "--") == b""
 
     # --- What is checked out ---
@@ -208,7 +208,7 @@ class Repositories:
         return was
 
     def _index(self, folder: str, changes: list[Change]) -> Iterator[Change]:
-        """It is compared by its entries, since even `git status` writes it."""
+        """The index is compared by its entries, since even `git status` writes it."""
         path = f"{folder}/index"
         entries = cache(lambda file: self._git(folder, "ls-files", "-svz", index=file))
         pending = [c for c in changes if entries(self._source(c)) != entries(self._after(c))]
@@ -224,7 +224,7 @@ class Repositories:
     # --- Reading and making up git's files ---
 
     def _git(self, folder: str, *arguments: str, index: str | None = None) -> bytes | None:
-        """None if it fails."""
+        """Returns None if git fails."""
         with suppress(GitError):
             if git := Git.of_folder(Path(folder), self._environ):
                 return (git if index is None else git.with_index(index)).run(*arguments)
@@ -254,7 +254,7 @@ class Repositories:
 
 
 def commit_of(folder: str, instead: Mapping[str, str] = {}) -> str:
-    """The one that HEAD is at, if any. `instead` has texts to assume for some files, by path."""
+    """The commit that HEAD is at, if any. `instead` has texts to assume for some files."""
     head = instead.get(f"{folder}/HEAD") or _text(f"{folder}/HEAD").strip()
     if not head.startswith(SYMBOLIC):
         return head

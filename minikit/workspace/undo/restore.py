@@ -226,7 +226,7 @@ def recover(store: Store, cwd: Path, is_committed: Callable[[Path, int], bool]) 
 
 @contextmanager
 def _steps_file(store: Store, cwd: Path) -> Iterator[BinaryIO]:
-    """Empty unless an undo is under way, which holds the lock, or was killed."""
+    """The file is empty unless an undo is under way, which holds the lock, or was killed."""
     path = store.steps_path(cwd)
     store.make_folder(path.parent)
     with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
@@ -267,7 +267,7 @@ def _write_draft(step: Step, version: Version, may_link: bool) -> None:
 
 
 def _overwrite(path: str, source: str) -> None:
-    """It is cut to length last, so that the room for going back is not given up."""
+    """The file is cut to length last, so that the room for going back is not given up."""
     mode, times = os.stat(path).st_mode, os.stat(source)
     if not os.access(path, os.W_OK):
         os.chmod(path, stat.S_IMODE(mode) | stat.S_IRUSR | stat.S_IWUSR)
@@ -302,7 +302,7 @@ def _roll_back_in_place(step: Step) -> None:
 
 
 def _set_modes(modes: dict[str, int]) -> None:
-    """The innermost first, since a folder's mode can close the way to them."""
+    """The innermost go first, since a folder's mode can close the way to what is in it."""
     for path, mode in sorted(modes.items(), reverse=True):
         with suppress(OSError):
             now = os.lstat(path).st_mode
@@ -324,7 +324,7 @@ def _remove_empty(folders: list[str]) -> None:
 
 
 def _remove_emptied_folder(top: str) -> None:
-    """One that made way for a file. It should hold only files that were set aside."""
+    """A folder that made way for a file should hold only files that were set aside."""
     for folder, _, names in os.walk(top, topdown=False):
         for name in names:
             if name.startswith(TEMPORARY):

@@ -42,17 +42,17 @@ STATUS = (
     r"  dev: \d+\tino: (\d+)\n.*\n  size: (\d+).*\n"
 )
 
-# What one snapshot may copy. The smallest files go first.
+# One snapshot may copy this much. The smallest files go first.
 MAX_COPIES = 10_000
 MAX_COPIED_BYTES = 200_000_000
-# Up to here, reading the files is quicker than two more calls of git.
+# With up to this many files, reading them is quicker than two more calls of git.
 FEW_FILES = 300
 
 
 # --- Asking git ---
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Listing:
     """Its paths are absolute."""
 
@@ -113,7 +113,7 @@ def stamps(git: Git, listing: Listing) -> dict[str, int]:
 
 
 def read_blobs(git: Git, blobs: list[str]) -> Iterator[tuple[str, bytes]]:
-    """Each that the repository has, with its bytes."""
+    """Yields each blob that the repository has, with its bytes."""
     for start in range(0, len(blobs), BLOBS_AT_ONCE):
         batch = blobs[start : start + BLOBS_AT_ONCE]
         feed = "".join(f"{blob}\n" for blob in batch).encode()
@@ -139,7 +139,7 @@ def _with_submodules(git: Git) -> Iterator[Git]:
 # --- Snapshots ---
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Snapshot:
     """Its paths are absolute."""
 
@@ -236,7 +236,7 @@ class Snapshotter:
                         blobs.remove(blob)
 
     def _add(self, snapshot: Snapshot, git: Git) -> None:
-        """One repository, and those inside it."""
+        """Adds one repository, and those inside it."""
         listing = list_files(git)
         snapshot.repositories.append(str(git.root))
         snapshot.ignored |= listing.ignored

@@ -84,7 +84,7 @@ class Tracker:
         max_copy_bytes = settings.max_undo_copy_mb * 1_000_000
         self.journal = Journal(self._cwd, self._store, self._boundary, max_copy_bytes)
         self._snapshotter: Snapshotter | None = None
-        self._trouble = ""  # the last with a snapshot that the user was told of
+        self._trouble = ""  # why a snapshot last failed, which the user is told only once
         self._thread = ThreadPoolExecutor(1)  # so that work is done in order, even if cancelled
         self._transcript: Transcript | None = None
         self._named = ""  # the latest recording that the transcript names

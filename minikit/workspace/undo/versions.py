@@ -81,7 +81,7 @@ def same(one: Version | None, other: Version | None) -> bool:
 
 
 def status_of(path: str) -> os.stat_result | None:
-    """None also for a socket or a device, which cannot be brought back."""
+    """A socket or a device counts as missing, since it cannot be brought back."""
     try:
         status = os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -91,7 +91,7 @@ def status_of(path: str) -> os.stat_result | None:
 
 
 def version_at(path: str, like: Version | None = None) -> Version | None:
-    """What is there now. It is read only if `like` was."""
+    """What is at the path now. Its bytes are read only if those of `like` were."""
     status = status_of(path)
     if status is None or is_behind_link(path):
         return None
@@ -105,7 +105,7 @@ def is_current(path: str, version: Version | None) -> bool:
 
 
 def contents(path: str) -> bytes | None:
-    """A file's bytes or a link's target. None for anything else, or if it is too large."""
+    """A file's bytes or a link's target. Anything else, or too large a file, gives None."""
     try:
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode):
