@@ -109,7 +109,7 @@ async def test_a_failed_undo_takes_a_file_that_has_grown_away_again(cli, talk, m
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(SetupError, match="nothing was changed"):
-        patch.setattr(talk.session.transcript, "rewind", fail)
+        patch.setattr(talk.session.transcript, "_rewind", fail)
         await talk.undo()
     assert not (cli.project / "a").exists()
     assert (await talk.undo()).restored == ["a"]
