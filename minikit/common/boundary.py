@@ -27,15 +27,15 @@ class Boundary:
         return await asyncio.to_thread(lambda: self.call(work, *args, **kwargs))
 
     def worker(self) -> Caller:
-        """As `call`, for many small pieces of work, one at a time."""
+        """Returns a quicker `call`, for many small pieces of work that come one at a time."""
         return self.call
 
     def widened(self, *paths: Path) -> "Boundary":
-        """One in which these can be read and written too."""
+        """Returns a boundary in which these can be read and written too."""
         return self
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """Those that commands may see."""
+        """Keeps the variables that commands may see."""
         return dict(environ)
 
 

@@ -72,7 +72,7 @@ def set_option(option: int, value: int) -> None:
 
 
 def spawn(cwd: bytes, program: bytes, argv: list[bytes], environ: list[bytes], output: int) -> int:
-    """In a new session, so that nothing can prompt on /dev/tty.
+    """Starts it in a new session, so that nothing can prompt on /dev/tty.
 
     `os.posix_spawn` cannot make one in a Python that was built for an old libc, as uv's are.
     """

@@ -40,7 +40,7 @@ class Helper:
         self._code = marshal.dumps([(name, _code_of(name)) for name in modules])
 
     def start(self, stdin: int, output: int, wrapper: Sequence[str] = ()) -> "Popen[bytes]":
-        """Not by asyncio, which kills only the one process if the start is cancelled."""
+        """It avoids asyncio, which kills only the one process if the start is cancelled."""
         if len(self._code) <= PIPE_BYTES:  # so neither a full disk nor `ulimit -f` can stop it
             code, writer = os.pipe()
             with open(writer, "wb") as pipe:
@@ -130,7 +130,7 @@ class Watchdog:
         self._watches.add(watch)
 
     def close(self) -> None:
-        """For when the commands have been ended already. It ends the daemons that they left."""
+        """Ends the daemons that commands have left. The caller has ended the commands."""
         ProcessTree({}, self._marker.encode()).end()
         for watch in self._watches:
             watch.cancel()

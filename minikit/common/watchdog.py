@@ -28,7 +28,7 @@ class ProcessTree:
         self._sessions = {pid for pid, gone in leaders.items() if not (gone and exists(pid))}
 
     def members(self) -> set[int]:
-        """As `kill` takes them."""
+        """Their ids, as `kill` takes them."""
         if not self._sessions and not self._marker:
             return set()
         if not os.path.isdir("/proc/self"):  # macOS: only the leader's group is cheap to find
@@ -50,7 +50,7 @@ class ProcessTree:
         return sum(_kill(pid, number) for pid in self.members() - {os.getpid()}) > 0
 
     def kill(self) -> None:
-        """Again and again, since one may fork just before it dies."""
+        """Kills them again and again, since one may fork just before it dies."""
         deadline = time.monotonic() + GRACE_SECONDS
         while self.send(SIGKILL) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS / 10)

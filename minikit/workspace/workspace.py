@@ -86,10 +86,10 @@ class Workspace:
 
     async def require_sandbox(self) -> None:
         """Where the user insists on one, find out now whether it works."""
-        if self._settings.confine and not (
-            await self.shell.sandbox() and self.shell.has_namespaces
-        ):
-            raise SetupError(NO_FULL_SANDBOX)
+        if self._settings.confine:
+            await self.shell.sandbox()
+            if not self.shell.has_namespaces:
+                raise SetupError(NO_FULL_SANDBOX)
         if self.permissions.sandbox and not await self.gate.has_sandbox():
             problem = "needs bubblewrap or Landlock, and neither works here. See --doctor"
             if self._settings.sandbox:

@@ -183,7 +183,7 @@ class Gateway:
             await sockets.refuse(client, HTTPStatus.FORBIDDEN, reason)
 
     def _tell(self, text: str) -> None:
-        """Once, however often a server restarts."""
+        """Says it once, however often a server restarts."""
         if text not in self._told:
             self._told.add(text)
             self._network.emit(Notice(text))

@@ -59,7 +59,7 @@ async def tcp_socket(make_socket: MakeSocket, host: str) -> AsyncIterator[socket
 
 
 async def connect(make_socket: MakeSocket, hosts: Sequence[str], port: int) -> Stream:
-    """To the first of these numeric addresses that accepts."""
+    """Connects to the first of these numeric addresses that accepts."""
     for host in hosts:
         with suppress(OSError):
             async with tcp_socket(make_socket, host) as connection:
@@ -70,7 +70,7 @@ async def connect(make_socket: MakeSocket, hosts: Sequence[str], port: int) -> S
 
 
 async def relay(one: Stream, other: Stream) -> None:
-    """Until both have stopped sending, or either breaks."""
+    """Copies until both have stopped sending, or either breaks."""
     await side_by_side([_copy(one, other), _copy(other, one)])
 
 
@@ -111,7 +111,7 @@ def servers_in_host() -> Servers:
 
 
 def servers_seen_by(kernel: socket.socket) -> Servers:
-    """Those in the network in which this socket for diagnostics was made."""
+    """Lists the servers of the network in which this socket for diagnostics was made."""
     servers: Servers = {}
     for bound_to, port, _ in _listening_sockets(kernel):
         if addresses := REACHED_AT.get(bound_to):
@@ -120,13 +120,13 @@ def servers_seen_by(kernel: socket.socket) -> Servers:
 
 
 def sockets_on(port: int) -> set[int]:
-    """The inodes of those that listen on it, in the host."""
+    """The inodes of the host's sockets that listen on it."""
     with socket.socket(*DIAGNOSTICS) as kernel:
         return {inode for _, number, inode in _listening_sockets(kernel) if number == port}
 
 
 def sockets_of(processes: Collection[int]) -> set[int]:
-    """The inodes of those that they hold."""
+    """The inodes of the sockets that they hold."""
     found = set()
     for process in processes:
         with suppress(OSError), os.scandir(f"/proc/{process}/fd") as descriptors:

@@ -64,14 +64,14 @@ class Backend:
         return self.has_namespaces or self.abi >= SIGNAL_ABI
 
     def shortcomings(self, has_listener: bool) -> str:
-        """For the user. Empty for the full sandbox."""
+        """Tells the user what it lacks. The full sandbox lacks nothing."""
         if has_listener:
             return "" if self.has_namespaces else NO_NAMESPACES
         return NO_LISTENER if self.has_namespaces else NEITHER
 
 
 def candidates(choice: str | None, search_path: str, project: Path) -> list[Backend]:
-    """Best first. Only running one shows whether it works."""
+    """The best comes first. Only running one shows whether it works."""
     if sys.platform != "linux" or os.uname().machine not in ("x86_64", "aarch64"):
         return []
     abi = landlock_abi()
@@ -93,7 +93,7 @@ def landlock_abi() -> int:
 
 
 def _find_bwrap(search_path: str, project: Path) -> str | None:
-    """Never in the project, where a confined command could have put it."""
+    """It never looks in the project, where a confined command could have put it."""
     for folder in filter(os.path.isabs, ["/usr/bin", *search_path.split(os.pathsep)]):
         program = shutil.which("bwrap", path=folder)
         if program and (folder == "/usr/bin" or project not in Path(program).parents):

@@ -96,7 +96,7 @@ class Reader:
         self.real_folders: set[str] = set()
 
     def steps(self, thread: int, number: int, arguments: Sequence[int]) -> list[Step]:
-        """Those on the paths that matter. A call that plainly must fail has none."""
+        """Lists the steps on watched paths. A call that plainly must fail has none."""
         name, kind, at, places = FORMS[number]
         flags = 0 if at is None else arguments[at]
         if name == "openat2":
@@ -140,7 +140,7 @@ class Reader:
             yield Step(LEAVING[kind], path)
 
     def address(self, thread: int, arguments: Sequence[int]) -> bytes:
-        """Of a call to `connect` or `bind`."""
+        """Reads the address that was given to `connect` or `bind`."""
         return self._read(thread, arguments[1]).raw[: min(arguments[2] & 0xFFFF, ADDRESS_BYTES)]
 
     def real_path(self, thread: int, name: str) -> str:
@@ -191,7 +191,7 @@ class Reader:
         return self._layout.home.mounted_copy.in_copy(path)
 
     def _target(self, thread: int, path: str, is_folder: bool) -> str:
-        """Empty unless it is a link."""
+        """Where the link leads. It is empty if the path is no link."""
         own = path.removeprefix("/proc/self/")
         try:
             return os.readlink(f"/proc/{thread}/{f'root{path}' if own == path else own}")
@@ -202,7 +202,7 @@ class Reader:
 
 
 def status_field(thread: int, name: bytes) -> int:
-    """From /proc, such as its parent's id. 0 if it has gone."""
+    """Reads a number from its status in /proc. It is 0 if the thread has gone."""
     with suppress(OSError), open(f"/proc/{thread}/status", "rb") as file:
         return int(file.read().split(b"\n%s:" % name)[1].split()[0])
     return 0

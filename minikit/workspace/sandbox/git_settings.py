@@ -24,7 +24,7 @@ HARMLESS = re.compile(
     r"|merge\.(ff|conflictstyle)|rebase\.(autostash|autosquash|updaterefs)|maintenance\.auto"
     r"|diff\.(renames|algorithm)|status\.showuntrackedfiles"
 )
-# A command, an option, or an address that git would hand to a helper.
+# Such a value is a command, an option, or an address that git would hand to a helper.
 RUNS = re.compile(r"[!-]|[\w+.-]+::|(?!(https?|ssh|git|file)://)[\w+.-]+://")
 NAMES_PROGRAM = re.compile(
     r"pager\..*|.*\.(fsmonitor|editor|pager|\w*command|askpass|helper|program|external"
@@ -32,9 +32,22 @@ NAMES_PROGRAM = re.compile(
 )
 SCRIPT = re.compile(r"""(?:(?<=sh )|(?=[^\s!'";|&]*[./]))[^\s!'";|&]+""")
 
+Entry = tuple[str, str, str]  # a setting's file, its key and its value
+
+
+def settings_of(git: Git | None, *options: str) -> list[Entry]:
+    listing = b""
+    with suppress(GitError):
+        listing = git.run("config", *options, "--list", "--show-origin", "-z") if git else b""
+    return re.findall(r"file:([^\0]+)\0([^\n\0]+)\n([^\0]+)", os.fsdecode(listing))
+
+
+def expand_home(value: str, user: str) -> str:
+    return re.sub(r"^~(?=/)", lambda _: user, value.removeprefix("file://"))
+
 
 def risky_settings(path: str, folder: str, roots: Sequence[str], git: Git | None) -> list[str]:
-    """As key=value, those in a config file that is meant for this git folder."""
+    """Lists, as key=value, those in a config file that is meant for this git folder."""
     if not os.path.lexists(path):
         return []
     try:
@@ -57,7 +70,7 @@ def risky_settings(path: str, folder: str, roots: Sequence[str], git: Git | None
 
 
 class NamedPaths:
-    """Included files, folders of hooks, the targets of linked hooks, and scripts."""
+    """Finds what git reads or runs: included files, hooks and their targets, and scripts."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.environ = environ
@@ -65,7 +78,7 @@ class NamedPaths:
         self._known: dict[str, tuple[list[Path], list[object], list[str]]] = {}
 
     def of(self, root: str) -> list[str]:
-        """For the working tree with this top. They need not exist."""
+        """Lists them for the working tree with this top. They need not exist."""
         known = self._known.get(root)
         if known and _states(known[0]) == known[1]:
             return known[2]
@@ -73,7 +86,7 @@ class NamedPaths:
         if git is None:
             return []
         sources, named = [git.folder / "HEAD"], set[Path]()
-        with suppress(OSError, ValueError, GitError):
+        with suppress(OSError, ValueError):
             named.update(self._named(git, sources))
         paths = sorted({*map(os.path.realpath, named), *map(os.path.normpath, named)} - {root})
         self._known[root] = (sources, _states(sources), paths)
@@ -83,9 +96,8 @@ class NamedPaths:
         user, common = home(self.environ), common_folder(git.folder)
         sources += [common / "config", git.folder / "config.worktree", user / ".gitconfig"]
         hooks = [common / "hooks"]
-        listing = os.fsdecode(git.run("config", "--list", "--show-origin", "-z"))
-        for origin, key, value in re.findall(r"file:([^\0]+)\0([^\n\0]+)\n([^\0]+)", listing):
-            name = re.sub(r"^~(?=/)", lambda _: str(user), value)
+        for origin, key, value in settings_of(git):
+            name = expand_home(value, str(user))
             if re.fullmatch(r"include(if\..*)?\.path", key):
                 sources.append(included := (git.root / origin).parent / name)
                 yield included

@@ -24,7 +24,7 @@ from minikit.workspace.undo.journal import Step
 
 HISTORY = re.compile(r"/(objects|refs|logs|reftable)(/|$)|/(HEAD|packed-refs)$")
 CONTROL = re.compile(r"/(?=(hooks)(?:/|$)|(config|config\.worktree|commondir|HEAD|objects|\.git)$)")
-LINK_TRIAL = re.compile(r"/t\w{6}$")  # by which `git init` finds out whether links work
+LINK_PROBE = re.compile(r"/t\w{6}$")  # by which `git init` finds out whether links work
 GOING = ("remove", "move")
 
 
@@ -44,7 +44,7 @@ class Guard:
         self._run_by_git = cache(lambda root: inside(named.of, root))
 
     def look_again(self) -> None:
-        """For when repositories or their settings may have changed."""
+        """Forgets the repositories and their settings, which may have changed."""
         self._repositories.cache_clear()
         self._run_by_git.cache_clear()
 
@@ -102,7 +102,7 @@ class Guard:
     def _programs(self, step: Step) -> Iterator[str]:
         kind, path, source = step
         is_link = kind == "symlink" or (kind == "replace" and os.path.islink(source))
-        if is_link and "/.git/" in path and not LINK_TRIAL.search(path):
+        if is_link and "/.git/" in path and not LINK_PROBE.search(path):
             yield f"A link at {path} could make git use other files."
         for found in CONTROL.finditer(path):
             folder, name = path[: found.start()], found[1] or found[2]
@@ -117,7 +117,7 @@ class Guard:
                     yield f"Git's settings make it run or read {named}."
 
     def _controls(self, step: Step, folder: str, name: str) -> Iterator[str]:
-        """For a step at or below `name` in that folder."""
+        """Judges a step at or below `name` in that folder."""
         kind, path, source = step
         layout = self.layout
         old_folder = source[: len(source) - len(path) + len(folder)] if source else folder
@@ -168,12 +168,12 @@ class Guard:
     # --- Who is asking ---
 
     def _program(self, thread: int) -> str:
-        """Its name, unless a command could have written it."""
+        """The name of the thread's program, unless a command could have written that program."""
         layout = self.layout
         with suppress(OSError):
             path = layout.home.mounted_copy.in_copy(os.readlink(f"/proc/{thread}/exe"))
             is_writable = is_within(path, (*layout.trees, *layout.home.own_folders))
-            # By inode alone, since an overlay shows a toolchain on a device of its own.
+            # Only inodes are compared, since an overlay has a device of its own.
             if not is_writable and os.stat(path).st_ino == os.stat(f"/proc/{thread}/exe").st_ino:
                 return os.path.basename(path)
         return ""

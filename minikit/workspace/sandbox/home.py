@@ -91,11 +91,11 @@ class PrivateHome:
         return folder
 
     def real(self, path: str) -> str:
-        """With the links resolved that lead to the home, and no others."""
+        """Resolves the links that lead to the home, and no others."""
         user = self.toolchains.home
         return self.user + path[len(user) :] if is_within(path, [user]) else path
 
-    def behind(self, path: str) -> str | None:
+    def counterpart(self, path: str) -> str | None:
         """Where the private counterpart of a path in a root is, or would be."""
         path = self.real(path)
         for root, folder in self.private.items():
@@ -110,13 +110,13 @@ class PrivateHome:
             made = f"{folder}/upper{path.removeprefix(top)}"
             if is_within(path, [top]) and os.path.lexists(made):
                 return made
-        private = self.behind(path)
+        private = self.counterpart(path)
         return private if private and os.path.lexists(private) else None
 
     @cached_property
     def worth_telling(self) -> re.Pattern[str]:
         """The paths that somebody may look for in the user's own home: no tool's cache."""
-        homes = "|".join(map(re.escape, (self.user, self.behind(self.user) or self.user)))
+        homes = "|".join(map(re.escape, (self.user, self.counterpart(self.user) or self.user)))
         tools = "|".join(map(re.escape, TOOLS_FOLDERS))
         settings = "|".join(map(re.escape, SETTINGS))
         return re.compile(rf"^({homes})/((?!\.|({tools})(/|$))|({settings})$)|{INSTALLED}")
@@ -191,14 +191,14 @@ class PrivateHome:
         copied = re.sub(r"(gitdir(/i)?:)~/", lambda found: f"{found[1]}{user}/", copied)
         copied = re.sub(rf'(\bpath\s*=\s*"?){re.escape(user)}/', r"\1~/", copied)
         # What commands have changed in the copy stays, until the user changes the original.
-        private, mark = self.behind(path), Path(self._own("copied"), _digest(path))
+        private, mark = self.counterpart(path), Path(self._own("copied"), _digest(path))
         is_there = private and os.path.isfile(private) and os.path.realpath(private) == private
         if private and not (is_there and mark.exists() and mark.read_text() == _digest(copied)):
             self._write(private, copied)
             mark.write_text(_digest(copied))
 
     def _lead_to(self, path: str) -> None:
-        private = self.behind(path)
+        private = self.counterpart(path)
         if private is None or private in self.private.values():
             return
         if is_within(path, self.mounted):
@@ -207,14 +207,14 @@ class PrivateHome:
         elif path.endswith("/.local/lib"):  # pip must be able to add to the user's packages
             for packages in Path(path).glob("python*/site-packages"):
                 line = f"import site; site.addsitedir({str(packages)!a})\n"
-                self._write(f"{self.behind(str(packages))}/user.pth", line)
+                self._write(f"{self.counterpart(str(packages))}/user.pth", line)
         elif path in self.programs and not path.endswith("/bin") and path not in self.stores:
             self.link(path)
 
     def link(self, path: str) -> None:
         """Has the private home lead to the user's file, unless it has one of that name."""
         with suppress(OSError):
-            if (private := self.behind(path)) and not os.path.lexists(private):
+            if (private := self.counterpart(path)) and not os.path.lexists(private):
                 self._put_link(path, private)
 
     def _put_link(self, target: str, path: str) -> None:
@@ -223,13 +223,13 @@ class PrivateHome:
 
     def make_folder(self, path: str) -> str:
         """Makes the private counterpart of a folder in a root, and returns that."""
-        private = self.behind(path)
+        private = self.counterpart(path)
         assert private
         with self._opened(private):
             return private
 
     def _write(self, path: str, text: str) -> None:
-        """Whole, since another agent's command may be reading it."""
+        """Replaces the file whole, since another agent's command may be reading it."""
         spare = f".new-{os.urandom(4).hex()}"
         with self._opened(os.path.dirname(path)) as folder:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -239,7 +239,7 @@ class PrivateHome:
 
     @contextmanager
     def _opened(self, path: str) -> Iterator[int]:
-        """A folder of ours, made if need be. Anything else in its way is removed."""
+        """Opens a folder of ours, and makes it if need be. Anything else in its way is removed."""
         folder = os.open(self.folder, os.O_PATH)
         try:
             for name in Path(path).relative_to(self.folder).parts:
@@ -274,7 +274,7 @@ class PrivateHome:
         toolchains, kept = self.toolchains, [*self.mounted, *writable]
 
         def moved(path: str) -> str:
-            return path if is_within(self.real(path), kept) else self.behind(path) or path
+            return path if is_within(self.real(path), kept) else self.counterpart(path) or path
 
         variables = {
             name: moved(root)
@@ -317,7 +317,7 @@ def _folder_for(project: Path, homes: Path) -> Path:
 
 
 def remove_unused(homes: Path) -> None:
-    """Those whose project is gone, if they hold only caches. The project may have just moved."""
+    """Removes the homes of projects that are gone. One may only have moved, so work is kept."""
     with suppress(OSError):
         for link in homes.glob("*.project"):
             folder = link.with_suffix("")

@@ -37,7 +37,7 @@ MAX_REFUSALS = 3  # that are named after one command
 
 
 class Listener:
-    """One for a sandbox. Commands that are confined alike share a filter, and so a thread here."""
+    """A sandbox has one. Commands with one layout share a filter, and so a thread here."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Listener:
         self._refusals: list[str] = []
 
     def listen(self, layout: Layout, descriptor: int) -> None:
-        """Until the last process that has this filter has ended."""
+        """Answers until the last process that has this filter has ended."""
         threading.Thread(target=self._serve, args=(descriptor, layout), daemon=True).start()
 
     def before_command(self) -> None:
@@ -244,7 +244,7 @@ def _family(address: bytes) -> int:
 
 
 def _abstract_sockets(name: bytes) -> set[int]:
-    """The inodes of those with this name."""
+    """The inodes of the abstract sockets with this name."""
     rows = (line.split(maxsplit=7) for line in Path("/proc/net/unix").read_bytes().splitlines())
     return {int(row[6]) for row in rows if row[7:] == [name.replace(b"\0", b"@")]}
 

@@ -115,7 +115,7 @@ class Sandbox:
         try:
             store = self._store if has_mounts else ""
             self._overlaid = await connection.open(self._supervisor, store, home.overlays)
-            await self._prove(backend)
+            await self._verify(backend)
             if shell.network and (has_mounts or self.listener):
                 from minikit.workspace.network.gateway import Gateway  # it loads h11 and ssl
 
@@ -147,7 +147,7 @@ class Sandbox:
         self.home.prepare(for_commands)
         return self.home
 
-    async def _prove(self, backend: Backend) -> None:
+    async def _verify(self, backend: Backend) -> None:
         """Some machines allow namespaces and then refuse the mounts, so one command is tried.
 
         Others allow no listener, as inside another agent's sandbox, or keep it from seeing a call.
@@ -175,7 +175,7 @@ class Sandbox:
     # --- One command ---
 
     def view(self, confinement: Confinement) -> View:
-        """For the gate, which has applied the deny rules itself."""
+        """It leaves out the deny rules, which the gate applies itself."""
         self._remove_placeholders()
         project = self._finder.project(confinement)
         return self._finder.view(confinement, project, self.listener is not None, set())
@@ -276,7 +276,7 @@ class Sandbox:
         return await self._connection.run(rules, argv, environ, output, listen)
 
     def _remove_placeholders(self) -> None:
-        """Or a later command would find an empty file where an earlier one was shown the user's."""
+        """Removes old mount points, or a later command would find an empty file at each."""
         for command in [each for each in self._placeholders if each.returncode is not None]:
             for path in self._placeholders.pop(command):
                 with suppress(OSError):

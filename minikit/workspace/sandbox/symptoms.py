@@ -29,7 +29,7 @@ UNCONFINED = prompt("shell/cure_outside")
 
 
 def diagnose(output: str, failed: bool, cwd: Path, layout: Layout) -> str | None:
-    """What was stopped and what would allow it, for the user."""
+    """Tells the user what was stopped, and what would allow it."""
     for line in output.splitlines():
         complaint = re.match(COMPLAINT, line)
         # `pip install x | tail` succeeds, but so does printing a log that is full of such words.

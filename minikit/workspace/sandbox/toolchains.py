@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from minikit.common import paths
-from minikit.common.git import Git, GitError, with_trusted_path
+from minikit.common.git import Git, with_trusted_path
 from minikit.common.paths import is_git_folder, is_within, outermost, repository_root
+from minikit.workspace.sandbox.git_settings import Entry, expand_home, settings_of
 
 TMP, SHARED_MEMORY = "/tmp", "/dev/shm"
 # The folders in `/` that commands can see. Any other may hold the user's files.
@@ -98,11 +99,9 @@ MOVED_CREDENTIALS = {  # a variable, and the store's path under the one that it 
     "HF_HOME": "token",
 }
 
-Entry = tuple[str, str, str]  # of git's settings: its file, its key and its value
-
 
 def credential_stores(environ: Mapping[str, str]) -> list[Path]:
-    """Whether or not they exist."""
+    """Lists them whether or not they exist."""
     user, claude = paths.home(environ), paths.claude_home(environ)
     state = paths.state_folder(environ)
     config = Path(environ.get("XDG_CONFIG_HOME") or user / ".config")
@@ -139,7 +138,7 @@ class Toolchains:
         root = repository_root(cwd) or cwd
         trusted = with_trusted_path(environ, [cwd])
         git = (None if is_confined else Git.at(root, trusted)) or Git.of_folder(Path("/"), trusted)
-        entries = _settings_of(git)
+        entries = settings_of(git)
         of_git = list(self._named_by_git(root, entries))
         self.repositories = [] if is_confined else list(self._fetched_from(root, git, entries))
         settings = [*map(self.in_home, SETTINGS), *of_git]
@@ -152,7 +151,7 @@ class Toolchains:
         programs += [] if is_confined else _python_of(cwd / ".venv")
         programs += [p for p in of_git if os.path.isdir(p) or not is_within(p, [self.home])]
         self.programs = outermost([path for path in programs if self._is_apart(path)])
-        # One of those may be another project, as on PYTHONPATH.
+        # One of those folders may be another project, as on PYTHONPATH.
         self.env_files = [str(path) for top in self.programs for path in Path(top).glob(".env*")]
 
     def in_home(self, name: str) -> str:
@@ -183,19 +182,19 @@ class Toolchains:
     def _named_by_git(self, root: Path, entries: list[Entry]) -> Iterator[str]:
         for origin, key, value in entries:
             folder = (root / origin).parent if key.startswith("include") else root
-            path = os.path.normpath(folder / self._expanded(value))
+            path = os.path.normpath(folder / expand_home(value, self.home))
             if GIT_FILES.fullmatch(key) and not is_within(path, [str(root)]):
                 yield path
 
     def _fetched_from(self, root: Path, git: Git | None, entries: list[Entry]) -> Iterator[str]:
         """The git folders on this machine that the project takes objects from."""
         urls = [url for _, key, url in entries if re.fullmatch(r"(remote|submodule)\..+\.url", key)]
-        folders = [f"{root / self._expanded(url)}" for url in urls]
+        folders = [f"{root / expand_home(url, self.home)}" for url in urls]
         if git and (local := next(filter(os.path.isdir, folders), None)):
             # Submodules count only then, or any clone could name the user's other projects.
-            modules = _settings_of(git, "--file", str(root / ".gitmodules"))
+            modules = settings_of(git, "--file", str(root / ".gitmodules"))
             folders += [
-                os.path.normpath(os.path.join(local, self._expanded(url)))
+                os.path.normpath(os.path.join(local, expand_home(url, self.home)))
                 for _, key, url in modules
                 if key.endswith(".url")
             ]
@@ -204,16 +203,6 @@ class Toolchains:
             folders += map(os.path.dirname, os.fsdecode(alternates).splitlines())
         for path in folders:
             yield from filter(is_git_folder, (path, f"{path}/.git", f"{path}.git"))
-
-    def _expanded(self, name: str) -> str:
-        return re.sub(r"^~(?=/)", lambda _: self.home, name.removeprefix("file://"))
-
-
-def _settings_of(git: Git | None, *options: str) -> list[Entry]:
-    listing = b""
-    with suppress(GitError):
-        listing = git.run("config", *options, "--list", "--show-origin", "-z") if git else b""
-    return re.findall(r"file:([^\0]+)\0([^\n\0]+)\n([^\0]+)", os.fsdecode(listing))
 
 
 def _names_store(path: str) -> bool:
@@ -241,7 +230,7 @@ def _with_prefix(folder: str) -> list[str]:
 
 
 def _links_in(folder: str) -> list[str]:
-    """Where they lead."""
+    """Where the folder's links to files lead."""
     with suppress(OSError), os.scandir(folder) as entries:
         return [os.path.realpath(link) for link in entries if link.is_symlink() and link.is_file()]
     return []

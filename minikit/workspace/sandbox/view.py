@@ -61,7 +61,7 @@ class View:
         home, made = self.home, set[str]()
         for path in {name for p in paths for name in (home.real(p), os.path.realpath(p))}:
             in_tmp = home.tmp + path.removeprefix(TMP) if entry_of_tmp(path) else None
-            if private := home.behind(path) or in_tmp:
+            if private := home.counterpart(path) or in_tmp:
                 made.update(p for p in (private, *folders_of(private)) if not os.path.lexists(p))
         return sorted(made, reverse=True)
 
@@ -76,7 +76,7 @@ class View:
     def is_private(self, path: str) -> bool:
         """Whether it is in the part of the home where the commands' writes are their own."""
         path = self.home.mounted_copy.in_copy(path)
-        return not is_within(path, self.writable) and self.home.behind(path) is not None
+        return not is_within(path, self.writable) and self.home.counterpart(path) is not None
 
     def own_file(self, path: str, is_written: bool) -> str | None:
         """Where the host finds the agent's own file of that name. None if it means the user's."""

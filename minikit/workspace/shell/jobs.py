@@ -66,27 +66,6 @@ class Output:
             self._file = None
 
 
-class Feed:
-    """Passes a command's output on as it comes, a few times a second. Of a flood, only the end."""
-
-    def __init__(self, listener: Callable[[str], None]) -> None:
-        self._listener = listener
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unsent = b""
-        self._timer: asyncio.TimerHandle | None = None
-
-    def add(self, data: bytes) -> None:
-        self._unsent = (self._unsent + data[-FEED_BYTES:])[-FEED_BYTES:]
-        self._timer = self._timer or asyncio.get_running_loop().call_later(FEED_SECONDS, self.flush)
-
-    def flush(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        text, self._unsent, self._timer = self._decoder.decode(self._unsent), b"", None
-        if text:
-            self._listener(text)
-
-
 class Job:
     """A command line and its pipe. The pipe is drained for as long as any child holds it."""
 
@@ -98,13 +77,15 @@ class Job:
         self.layout: Layout | None = None  # set if the latest part is confined
         self.is_end_known = False  # to the model
         self.pipe: int | None = None
-        self._feed: Feed | None = None
+        self._on_output: Callable[[str], None] | None = None
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unsent = b""
 
     @contextmanager
     def open_pipe(self, on_output: Callable[[str], None] | None) -> Iterator[int]:
         """Gives the end that the parts write to. `on_output` hears them until the block ends."""
         self.pipe, writer = os.pipe()
-        self._feed = Feed(on_output) if on_output else None
+        self._on_output = on_output
         os.set_blocking(self.pipe, False)
         asyncio.get_running_loop().add_reader(self.pipe, self.drain)
         try:
@@ -112,9 +93,8 @@ class Job:
         finally:
             os.close(writer)
             self.drain()
-            if self._feed:
-                self._feed.flush()
-            self._feed = None
+            self._pass_on()
+            self._on_output = None
 
     def drain(self) -> None:
         if self.pipe is None:
@@ -122,10 +102,17 @@ class Job:
         with suppress(BlockingIOError):
             data = os.read(self.pipe, READ_BYTES)
             self.output.add(data)
-            if self._feed:
-                self._feed.add(data)
+            if self._on_output and data:  # it hears a few times a second, and only a flood's end
+                if not self._unsent:
+                    asyncio.get_running_loop().call_later(FEED_SECONDS, self._pass_on)
+                self._unsent = (self._unsent + data[-FEED_BYTES:])[-FEED_BYTES:]
             if not data:
                 self.close_pipe()
+
+    def _pass_on(self) -> None:
+        text, self._unsent = self._decoder.decode(self._unsent), b""
+        if text and self._on_output:
+            self._on_output(text)
 
     def close_pipe(self) -> None:
         if self.pipe is not None:
