@@ -10,8 +10,7 @@ from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 
-from minikit.common.console import Console
-from minikit.common.tasks import side_by_side
+from minikit.common.tasks import Console, side_by_side
 from minikit.config.arguments import Parser
 from minikit.config.schema import PositiveAmount, PositiveCount
 from minikit.evals import tables

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from mini_agent import doctor
 from minikit.common.checkout import require_extra
-from minikit.common.console import Console
+from minikit.common.tasks import Console
 from minikit.fronts.early_line import EarlyLine
-from minikit.fronts.flags import agent_flags, current_folder, parse_flags, settings_of
+from minikit.fronts.flags import agent_flags, current_folder, flag_name, parse_flags, settings_of
 from minikit.fronts.front import CommandLineFront, ScriptFront
 from minikit.fronts.text import clean, visible
 from minikit.fronts.wording import write_to
@@ -130,9 +130,7 @@ def _change_login(flags: Namespace) -> int:
 def _serve_editor(flags: Namespace) -> int:
     for key in (*CHOOSE_A_CONVERSATION, *CHOOSE_WHAT_IT_DOES):
         if getattr(flags, key) not in (None, False):
-            name = (
-                "the prompt and -p" if key == "prompt" else "--" + key.strip("_").replace("_", "-")
-            )
+            name = "the prompt and -p" if key == "prompt" else flag_name(key)
             raise SetupError(f"With --acp the editor directs the agent. Leave out {name}.")
     if not (_is_stream(0) and _is_stream(1)):
         raise SetupError("--acp needs pipes for stdin and stdout. Have an editor start it.")

@@ -135,6 +135,10 @@ def agent_flags(flags: Namespace) -> Json:
     return {key: value for key, value in vars(flags).items() if key in LASTING or key in PER_RUN}
 
 
+def flag_name(key: str) -> str:
+    return "-p" if key == "prompt" else "--" + key.strip("_").replace("_", "-")
+
+
 def settings_of(flags: Namespace, resume: str | None = None) -> Settings:
     return load_settings(current_folder(), os.environ, agent_flags(flags) | {"resume": resume})
 

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mini_agent import Agent, ConversationInfo, Front, interaction_loop, list_conversations
-from minikit.common.console import Console
 from minikit.common.files import decode
-from minikit.common.tasks import in_daemon_thread
+from minikit.common.tasks import Console, in_daemon_thread
 from minikit.fronts.flags import agent_flags, settings_of
 from minikit.fronts.text import one_line
 from minikit.fronts.wording import Display, model_line, transcript_line, write_to

@@ -8,8 +8,7 @@ from emulator import Window
 
 from harness import git
 from minikit.fronts.files import FileIndex
-from minikit.fronts.terminal.lines import Reader
-from minikit.fronts.terminal.questions import ask
+from minikit.fronts.terminal.lines import Reader, ask
 from minikit.fronts.wording import Display
 from scripted import Call
 from typedefs import Answer, Choice, Question

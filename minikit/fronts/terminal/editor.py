@@ -22,8 +22,8 @@ from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.search import accept_search
 from prompt_toolkit.widgets import SearchToolbar
 
-from minikit.common.console import Console
 from minikit.common.figures import counted
+from minikit.common.tasks import Console
 from minikit.config.settings import Settings
 from minikit.fronts.early_line import EarlyLine
 from minikit.fronts.files import FileIndex

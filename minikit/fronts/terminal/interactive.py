@@ -19,8 +19,7 @@ from minikit.common.figures import whole_seconds
 from minikit.common.paths import claude_home
 from minikit.fronts.commands import Commands, SlashCommand
 from minikit.fronts.front import EXIT_CODES, CommandLineFront, prompt_blocks
-from minikit.fronts.terminal import questions
-from minikit.fronts.terminal.lines import Entry, History, Reader, ReadlineReader
+from minikit.fronts.terminal.lines import Entry, History, Reader, ReadlineReader, ask, choose
 from minikit.fronts.text import one_line
 from minikit.fronts.wording import Display, token_use, transcript_line, window_use
 from typedefs import Answer, Answered, Asked, Block, Event, Json, Outcome, Question, SetupError
@@ -57,7 +56,7 @@ class InteractiveFront(CommandLineFront):
         return options | {"ask": self._ask}  # a pipe cannot be given a choice
 
     async def pick_conversation(self, found: list[ConversationInfo]) -> Path:
-        if path := await questions.choose(found, self.display, self.reader):
+        if path := await choose(found, self.display, self.reader):
             return path
         raise SetupError("No conversation was chosen.")
 
@@ -162,7 +161,7 @@ class InteractiveFront(CommandLineFront):
 
     async def _ask(self, question: Question) -> Answer:
         async with self._one_question:
-            return await questions.ask(question, self.display, self.reader)
+            return await ask(question, self.display, self.reader)
 
     # --- Coming and going ---
 
@@ -208,7 +207,7 @@ class InteractiveFront(CommandLineFront):
             found, current = await asyncio.to_thread(self.conversations), self.agent.state
             if not (others := [each for each in found if each.path != current.transcript_path]):
                 raise SetupError("This folder has no other conversation.")
-            chosen = await questions.choose(others, self.display, self.reader)
+            chosen = await choose(others, self.display, self.reader)
         if chosen:
             await self.agent.switch(chosen)
             self.display.verbatim(transcript_line(self.agent.state), "dim")

@@ -50,15 +50,15 @@ class LiveDisplay(wording.Display):
         super().__init__(sys.stdout, streams=True)
         self.cwd = Path()
         self.state: State | None = None  # as it was last announced
-        self._is_asking = False
         self.screen = screen
-        self._lines: list[str] = []  # final, and not yet drawn
+        self._is_asking = False
+        self._lines: list[str] = []  # that are final, and not yet drawn
         self._is_after_gap = True
         self._speakers = {"": Speaker()}  # by the id of the call that began each
         self._reply: MarkdownStream | None = None
         self._is_marked = False  # whether the reply's first line, with its `< `, is final
         self._thought = ""
-        self._branch_line = ""
+        self._branch_line = ""  # the last reminder about git that was shown
         self._output = ""  # the last that the user's own command printed
         self._progress: Progress | None = None
         self._began: float | None = None  # None when no work is under way
@@ -75,12 +75,10 @@ class LiveDisplay(wording.Display):
     # --- What the front asks for ---
 
     def say(self, text: str, style: str = "") -> None:
-        self._add(prose(text, self.width, style))
-        self._draw()
+        self._print(prose(text, self.width, style))
 
     def verbatim(self, text: str, style: str = "") -> None:
-        self._add([paint(line, style) for line in clean(text).split("\n")])
-        self._draw()
+        self._print([paint(line, style) for line in clean(text).split("\n")])
 
     def rows(self, rows: Sequence[tuple[str, str]]) -> None:
         names = [cut(name.replace("\n", " "), 100) for name, _ in rows]
@@ -97,8 +95,7 @@ class LiveDisplay(wording.Display):
         self._draw()
 
     def diff(self, diff: str) -> None:
-        self._add(calls.diff_lines(diff))
-        self._draw()
+        self._print(calls.diff_lines(diff))
 
     def question(self, question: Question) -> None:
         self.gap()
@@ -128,8 +125,7 @@ class LiveDisplay(wording.Display):
     def entered(self, prompt: str, text: str) -> None:
         """What the user sent, as it stood on the line."""
         first, *rest = clean(text).split("\n")
-        self._add([paint(line, "bold") for line in (prompt + first, *(f"  {r}" for r in rest))])
-        self._draw()
+        self._print([paint(line, "bold") for line in (prompt + first, *(f"  {r}" for r in rest))])
 
     def status_line(self) -> str:
         if not (state := self.state):
@@ -191,16 +187,16 @@ class LiveDisplay(wording.Display):
                 self._reply, self._is_marked = None, False
             case Replied() | Retrying():
                 self._end_reply()
-        self._take(event, self._speakers[""])
+        self._show_for(event, self._speakers[""])
         if self._lines:
             self._draw()
-        self._wake()
+        self._schedule_frame()
 
-    def _take(self, event: Event, speaker: Speaker) -> None:
+    def _show_for(self, event: Event, speaker: Speaker) -> None:
         room = self._room(speaker)
         match event:
             case FromSubagent():
-                self._take(event.event, self._subagent(event, speaker))
+                self._show_for(event.event, self._subagent(event, speaker))
             case ToolStarted(call):
                 argument = wording.main_argument(event, str(self.cwd))
                 command = str(call.input.get("command", "")) if call.name == "Bash" else ""
@@ -294,10 +290,14 @@ class LiveDisplay(wording.Display):
             self._lines += speaker.labelled(lines) if speaker else lines
             self._is_after_gap = not self._lines[-1]
 
+    def _print(self, lines: list[str]) -> None:
+        self._add(lines)
+        self._draw()
+
     def _show_title(self, doing: str, ring: bool = False) -> None:
         self.screen.show_title(f"mini-agent {doing} · {self.cwd.name}".rstrip(" ·"), ring)
 
-    def _wake(self) -> None:
+    def _schedule_frame(self) -> None:
         if self._timer is None and (self._began is not None or self._progress):
             self._timer = asyncio.get_running_loop().call_later(FRAME_SECONDS, self._next_frame)
 
@@ -317,7 +317,7 @@ class LiveDisplay(wording.Display):
             live += self._spinner(time.monotonic() - self._began)
         lines, self._lines = self._lines, []
         self.screen.update(lines, [] if self._is_asking else live)
-        self._wake()
+        self._schedule_frame()
 
     def _activity(self) -> list[str]:
         lines = []

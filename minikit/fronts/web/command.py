@@ -12,7 +12,7 @@ from minikit.common.paths import state_folder
 from minikit.config.arguments import Parser
 from minikit.config.schema import Count, PositiveAmount, PositiveCount
 from minikit.config.settings import load_settings
-from minikit.fronts.flags import agent_flags, current_folder, make_parser
+from minikit.fronts.flags import agent_flags, current_folder, flag_name, make_parser
 from minikit.fronts.web.users import (
     TOKEN_VARIABLE,
     Limits,
@@ -71,7 +71,7 @@ def _agent_options(arguments: list[str]) -> Json:
     options = {k: v for k, v in agent_flags(flags).items() if k not in NOT_FOR_A_SERVICE}
     for name, value in vars(flags).items():
         if name not in options and value != getattr(defaults, name):
-            flag = "-p" if name == "prompt" else "--" + name.strip("_").replace("_", "-")
+            flag = flag_name(name)
             raise SetupError(f"{flag} is for the terminal and for scripts. Leave it out.")
     return options
 
