@@ -68,3 +68,10 @@ PEERS = [
     Contender("Codex", codex, "exec_command", "cmd", ("exec", "--skip-git-repo-check", "go")),
     Contender("pi", pi, "bash"),
 ]
+
+
+def floor(home, project, url):
+    return [sys.executable, Path(__file__).with_name("floor.py")], {"MODEL_URL": url}
+
+
+FLOOR = Contender("The floor", floor)

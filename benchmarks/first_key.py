@@ -22,7 +22,7 @@ ANSWERS = {
 }
 
 
-def first_key(contender, project, home):
+def first_key(contender, project, home, awaited=KEY):
     """In milliseconds. The terminal's own echo is off, so only the agent can show the key."""
     with ScriptedModel() as model:
         (program, *words), env = contender.command(home, project, model.url)
@@ -31,17 +31,22 @@ def first_key(contender, project, home):
         child = pexpect.spawn(program, words, cwd=project, env=env, echo=False, encoding="utf-8")
         child.delaybeforesend = None
         try:
-            return 1000 * (type_until_shown(child, contender.name) - began)
+            return 1000 * (type_until_shown(child, contender.name, awaited) - began)
         finally:
             os.killpg(child.pid, signal.SIGKILL)
             child.wait()
             child.close()
 
 
-def type_until_shown(child, name):
+def until_ready(contender, project, home):
+    """Until mini-agent's own editor has the keys, and its status line names the model."""
+    return first_key(contender, project, home, awaited="window 0% full")
+
+
+def type_until_shown(child, name, awaited):
     """The key is typed again and again, since a program may discard what comes too early."""
     shown, deadline = "", time.perf_counter() + GIVE_UP_SECONDS
-    while KEY not in shown:
+    while awaited not in shown:
         if time.perf_counter() > deadline:
             raise SystemExit(f"{name} showed no prompt:\n{shown[-2000:]!r}")
         child.send(KEY)

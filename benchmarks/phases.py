@@ -46,7 +46,7 @@ def main():
     from minikit.workspace.shell.shell import Shell
     from minikit.workspace.undo.tracker import Tracker
 
-    load("pydantic", schema.load)
+    load("pydantic_core", schema.load)
     load("httpx2", import_httpx)
     time_calls("The request and its reply", mini_agent, "call_model")
     time_calls("The gate", Gate, "decide")
