@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The agent: the way of one prompt and of one tool call, the callbacks, and `Agent`.
+"""The agent: what happens to a prompt and to a tool call, the callbacks, and `Agent`.
 
 The invariant: everything is written to the transcript before it takes effect, and the end of the
 transcript alone decides the next step.
@@ -16,6 +16,7 @@ perhaps a callback. Tools, hooks and the system prompt all come from MCP servers
 
 A tool cannot run a command, ask the user or start a sub-agent by itself. It returns a *callback*,
 which asks the loop to do so. Everything that touches files or commands goes through `Workspace`.
+A *front* is a user interface, and uses only `Agent`.
 """
 
 import asyncio
@@ -191,8 +192,8 @@ class Env:
         """It keeps the conversation inside the model's window."""
         summarise = partial(side_request, self, "summary", self.model)
         notes = partial(self.conversation.sandbox_note, self.toolset, [])
-        given = (self.transcript, self.size_estimate, self.model, self.hooks, self.emit)
-        return Compactor(*given, self.request, summarise, notes)
+        arguments = (self.transcript, self.size_estimate, self.model, self.hooks, self.emit)
+        return Compactor(*arguments, self.request, summarise, notes)
 
     def request(self) -> Request:
         """The system prompt, the conversation and the tools, as they stand."""
@@ -202,8 +203,11 @@ class Env:
 # --- One prompt -----------------------------------------------------------------------------------
 
 
-async def run_turn(env: Env, task: list[Block]) -> Outcome:
+async def run_turn(
+    conversation: Conversation, task: list[Block], execute_tools: bool | None
+) -> Outcome:
     """Add the task to the transcript and loop. Every expected way of stopping is an outcome."""
+    env = Env.of(conversation, execute_tools)
     seconds, changes = env.parts.settings.max_seconds, Changes()
     env.workspace.begin_run()
     try:
@@ -266,7 +270,7 @@ async def agentic_loop(env: Env) -> Outcome:
                 env.parts.ending.demand(transcript)
                 continue
             outcome = env.parts.ending.checked(outcome)  # against the JSON schema, if any
-        if outcome.status != "done" or not await is_sent_back(env, outcome.text):
+        if outcome.status != "done" or not await add_more_work(env, outcome.text):
             return outcome
 
 
@@ -279,8 +283,8 @@ def limit_reached(env: Env) -> Outcome | None:
     )
 
 
-async def is_sent_back(env: Env, answer: str) -> bool:
-    """The model would stop here, but the user or a Stop hook may have more for it to do."""
+async def add_more_work(env: Env, answer: str) -> bool:
+    """The model would stop here. Add what the user or a Stop hook has for it. False if nothing."""
     if env.lineage and env.run.early_outcome:
         return False  # that is for the main agent to settle
     has_more = await add_steering(env)
@@ -296,15 +300,15 @@ async def is_sent_back(env: Env, answer: str) -> bool:
 async def add_task(env: Env, task: list[Block]) -> Outcome | None:
     """A task is a prompt, results for paused calls, both or neither. None if the loop can start."""
     transcript, waiting = env.transcript, env.conversation.waiting
-    words = pending.take_supplied_results(transcript, task)
-    # Words that were stored earlier go first. Only a prompt may pass over paused calls.
-    has_prompt = any(each.is_prompt for each in waiting.words)
-    while waiting.words and (words or has_prompt or not transcript.pending_calls):
+    new_prompt = pending.take_supplied_results(transcript, task)
+    # Words given to `Agent.steer` before this run go first. Only a prompt skips paused calls.
+    is_prompt_waiting = any(words.is_prompt for words in waiting.words)
+    while waiting.words and (new_prompt or is_prompt_waiting or not transcript.pending_calls):
         if refusal := await add_waiting(env, steered=False):
-            if has_prompt and not (words or waiting.words):
-                return refusal  # of the prompt that this run was started for
+            if is_prompt_waiting and not (new_prompt or waiting.words):
+                return refusal  # this run was started for that prompt
             env.emit(Blocked(refusal.text))
-    if words and (refusal := await add_prompt(env, words, steered=False)):
+    if new_prompt and (refusal := await add_prompt(env, new_prompt, steered=False)):
         return refusal
     if not transcript.has_work:
         text = "Nothing to do. Give a prompt with -p or on stdin."
@@ -343,7 +347,7 @@ async def add_prompt(
     verdict = await env.hooks.fire("UserPromptSubmit", prompt=text_of(words))
     if verdict.blocks or verdict.halt:
         return Outcome("blocked", verdict.halt or verdict.reason, reason="hook")
-    pending.settle_calls(env.transcript, env.emit, moving_on=True)
+    pending.settle_calls(env.transcript, env.emit, moving_on=True)  # paused calls will not run
     text = text_of(words[:1])
     try:
         text = await expand_command(env, text) or text
@@ -366,7 +370,7 @@ async def expand_command(env: Env, line: str) -> str | None:
         return None
     env.workspace.permissions.turn_rules += expansion.rules
     env.model = env.parts.models.named(expansion.model, env.model)
-    env.transcript.hold_note([], expansion.state)
+    env.transcript.hold_note([], expansion.state)  # the files that it attaches count as read
     text = ""
     for part in expansion.parts:
         if not isinstance(part, str):  # a shell command, whose output goes in its place
@@ -456,7 +460,7 @@ async def run_calls(env: Env, calls: list[ToolCall]) -> None:
             env.parts.servers.retry_failed(call.name)
             known = ", ".join(routes) or "none"
             result = ToolResult.error(prompt("loop/unknown_tool", name=call.name, known=known))
-        if result.is_waiting:
+        if result.is_waiting:  # for a background command, so asking again is no repetition
             env.repeats.forget()
         env.transcript.add_result(call.id, result)
         env.emit(ToolFinished(call, result))
@@ -513,7 +517,8 @@ async def call_tool(env: Env, call: ToolCall, route: Route, permit: Permit) -> T
         callback, result = None, ToolResult.error(prompt("callbacks/bad_callback", reason=error))
     if callback:
         return replace(await follow_callback(env, call, permit, callback), state=result.state)
-    return callbacks.with_refusal(result, route, env.emit)  # of one that it may not make
+    # If the server asked for a callback that it has not declared, the user and the model are told.
+    return callbacks.with_refusal(result, route, env.emit)
 
 
 # --- Callbacks: work that a tool hands to the host ------------------------------------------------
@@ -539,7 +544,7 @@ async def bash_callback(
     env: Env, call: ToolCall, permit: Permit, callback: callbacks.BashCallback
 ) -> ToolResult:
     if call.name != "Bash" or call.input.get("command") != callback.command:
-        # The hooks and the gate have not seen this command, so it goes round as a call to Bash.
+        # Neither hooks nor permissions have seen this command, so it goes round as a call to Bash.
         return await invoke_tool(env, callback.as_call(call.id), BARE_BASH)
     keep_output = partial(pending.record_interrupted, env.transcript, call, emit=env.emit)
     return await env.workspace.run(call, permit, callback, env.emit, keep_output)
@@ -617,7 +622,7 @@ async def digest(env: Env, item: str | callbacks.Digest) -> str:
     if isinstance(item, str):
         return item
     model = env.parts.models.digest
-    content = clip(item.user, 2 * model.window)
+    content = clip(item.user, 2 * model.window)  # characters, so about half of the window's tokens
     try:
         return (await side_request(env, "digest", model, item.system, content)).text
     except ModelError as error:
@@ -641,10 +646,10 @@ class Agent:
     def __init__(self, id: str = "main", **options: Unpack[Options]) -> None:
         self._id = id
         self._parts = Parts(self, options, builtin_server)
-        self._session = Session(self._parts)
+        self._session = Session(self._parts)  # opens and closes the rest
         self._conversation = self._session.conversation
         self._workspace = self._parts.workspace
-        self._runs = self._parts.runs
+        self._runs = self._parts.runs  # lets one run go at a time, and tells the listeners
 
     @property
     def id(self) -> str:
@@ -689,7 +694,7 @@ class Agent:
         self, task: list[Block], execute_tools: bool | None, tools: Functions
     ) -> Outcome:
         async with self._session.running(tools):
-            turn = partial(run_turn, Env.of(self._conversation, execute_tools), task)
+            turn = partial(run_turn, self._conversation, task, execute_tools)
             return await self._conversation.wrapped("run", self._id, task, turn)
 
     def subscribe(self, listener: Emit) -> Callable[[], None]:
@@ -795,7 +800,7 @@ class Agent:
         return await commands.with_attachments(self._conversation, text)
 
     async def read_resource(self, uri: str) -> list[str]:
-        """Its texts, from each server that lists it. The host's own schemes give none."""
+        """Its texts, from each server that lists it. A hook's URI and the like give none."""
         await self._session.ready()
         return await self._parts.servers.read(uri, self._conversation.transcript.state)
 
@@ -846,7 +851,7 @@ class Agent:
     ) -> ToolResult:
         """Run the user's own command, whose output the model sees with the next prompt.
 
-        With `gated`, it passes the hooks, the gate and the sandbox, and the model is not told.
+        With `gated`, hooks, permissions and the sandbox apply, and the model is not told.
         """
         conversation, between_runs = self._conversation, self._session.between_runs
         if not gated:

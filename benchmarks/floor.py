@@ -1,4 +1,4 @@
-"""The least that an agent on asyncio and httpx2 can do: no settings, transcript, gate or sandbox."""
+"""The least that an agent on asyncio and httpx2 can do: it has no transcript or sandbox."""
 
 import asyncio
 import json

@@ -34,7 +34,9 @@ def main() -> None:
 
 
 def _opens_prompt(arguments: list[str]) -> bool:
-    flags = {word.partition("=")[0] if word[:2] == "--" else word[:2] for word in arguments}
+    flags = {word.partition("=")[0] for word in arguments}
+    clusters = [word[1:] for word in arguments if word[:1] == "-" and word[:2] != "--"]
+    flags.update(f"-{letter}" for cluster in clusters for letter in cluster)
     is_terminal = os.isatty(0) and os.isatty(1) and os.environ.get("TERM", "dumb") != "dumb"
     return is_terminal and flags.isdisjoint(WITHOUT_PROMPT.split())
 

@@ -78,6 +78,7 @@ def _front(flags: Namespace, output: "JsonOutput | None", line: EarlyLine) -> Co
         raise SetupError("--output-format is for scripts. Leave out --interactive.")
     by_default = os.isatty(0) and not flags.print and output is None
     if not (by_default if flags.interactive is None else flags.interactive):
+        line.close()
         return ScriptFront(flags, output)
     is_plain = flags.line_editor == "readline" or os.environ.get("TERM", "dumb") == "dumb"
     if os.isatty(0) and os.isatty(1) and not is_plain:

@@ -3,6 +3,7 @@
 import _thread  # noqa: PLC2701  # `threading` would delay the prompt by a tenth
 import os
 import select
+import sys
 import termios
 
 BRACKET_PASTES, PLAIN_PASTES, CLEAR_LINE = b"\x1b[?2004h", b"\x1b[?2004l", b"\r\x1b[K"
@@ -13,7 +14,7 @@ class EarlyLine:
     """It echoes keys and keeps their bytes. The real editor then replays those."""
 
     def __init__(self) -> None:
-        self._typed = b""
+        self._typed = [b""]  # a new piece begins after each Enter that came with nothing behind it
         self._modes: list[
             int | list[bytes | int]
         ] = []  # the terminal's own, while the line is shown
@@ -26,12 +27,18 @@ class EarlyLine:
         modes[6][termios.VMIN] = 1
         termios.tcsetattr(0, termios.TCSANOW, modes)
         os.write(1, BRACKET_PASTES + b"> ")
+        if select.select([0], [], [], 0)[0]:  # until now, the terminal made each Enter a Ctrl-J
+            self._take(os.read(0, 65536).replace(b"\n", b"\r"))
         _thread.start_new_thread(self._echo, ())
 
-    def close(self) -> bytes:
+        import signal
+
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to reach `close`
+
+    def close(self) -> list[bytes]:
         """Erase the line, put the terminal back as it was, and give what was typed."""
         with self._reading:
-            modes, typed, self._modes, self._typed = self._modes, self._typed, [], b""
+            modes, typed, self._modes, self._typed = self._modes, self._typed, [], []
         try:
             if modes:
                 os.write(1, CLEAR_LINE + PLAIN_PASTES)
@@ -46,13 +53,18 @@ class EarlyLine:
                 with self._reading:
                     if not self._modes or not (keys := os.read(0, 65536)):
                         return
-                    if CTRL_C in keys and not _last_line(self._typed):
-                        os.kill(os.getpid(), SIGINT)
-                    else:
-                        self._typed += keys
-                    os.write(1, CLEAR_LINE + b"> " + _last_line(self._typed).encode())
+                    self._take(keys)
         except OSError:
             pass  # the terminal has gone
+
+    def _take(self, keys: bytes) -> None:
+        if CTRL_C in keys and not _last_line(self._typed[-1]):
+            os.kill(os.getpid(), SIGINT)
+            return
+        self._typed[-1] += keys
+        if keys.endswith(b"\r"):
+            self._typed.append(b"")
+        os.write(1, CLEAR_LINE + b"> " + _last_line(self._typed[-1]).encode())
 
 
 def _last_line(typed: bytes) -> str:

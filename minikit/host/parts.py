@@ -101,10 +101,12 @@ class Parts:
         await self.workspace.secrets.find()
 
     async def close(self) -> None:
-        await cancel(self._warming, self._preparing)
-        await asyncio.gather(
-            self.workspace.close(), self.servers.close(), self.connections.aclose()
-        )
+        try:
+            await cancel(self._warming, self._preparing)
+        finally:
+            await asyncio.gather(
+                self.workspace.close(), self.servers.close(), self.connections.aclose()
+            )
 
     def offer(self, toolset: Toolset) -> Offer:
         """A tool that only puts questions is for a main agent whose front can show them."""

@@ -228,6 +228,7 @@ import os, sys, time
 
 def wait(event, arguments):
     while event == "import" and arguments[0] == "mini_agent" and not os.path.exists("go"):
+        open("loading", "w").close()
         time.sleep(0.01)
 
 sys.addaudithook(wait)
@@ -241,6 +242,7 @@ def loading(cli):
     cli.env["PYTHONPATH"] = str(cli.home / "site")
     window = Window(cli)
     window.see(">")
+    wait_until((cli.project / "loading").exists)
     return window
 
 
@@ -272,6 +274,27 @@ def test_up_while_it_loads_recalls_the_last_entry(cli, model, loading):
     loading.leave()
 
 
-def test_ctrl_c_while_it_loads_leaves_the_terminal_as_it_was(loading):
-    loading.child.sendintr()
-    assert loading.ended() == 130
+def test_lines_entered_while_it_loads_stay_apart(cli, model, loading):
+    model.script("Noted.")
+    for line in ("/cost", "hello"):
+        loading.type(line)
+        loading.at_prompt(f"> {line}")
+        loading.type("\r")
+        loading.at_prompt()
+    cli.write("go", "")
+    loading.see("Noted.")
+    loading.leave()
+    assert cli.last.words == ["hello"] and "No model has been called" in loading.text
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_while_it_loads_leaves_the_terminal_as_it_was(loading, number):
+    loading.type("\x03") if number == signal.SIGINT else loading.child.kill(number)
+    assert loading.ended() == 128 + number
+
+
+def test_a_script_at_a_terminal_shows_no_prompt(cli, model):
+    model.script("One.", "Two.")
+    cli.run("-p", "first")
+    window = Window(cli, "-cp", "second")
+    assert window.ended() == 0 and window.text.endswith("Two.") and b"> " not in window.raw

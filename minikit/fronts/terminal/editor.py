@@ -327,15 +327,18 @@ class Editor(Reader):
         self._app.invalidate()
 
     def _take_early_keys(self) -> None:
-        """Until the early line was shown, the terminal made each Enter a Ctrl-J."""
-        typed = self._early_line.close()
-        self._input.vt100_parser.feed(typed.decode(sys.stdin.encoding, "replace"))
+        """Each piece is dealt with alone, or its Enter would pass for part of a paste."""
+        processor, enter = self._app.key_processor, KeyPress(Keys.Enter, "\r")
+        pieces = self._early_line.close()
         with self._input.raw_mode():
+            for piece in pieces:
+                self._input.vt100_parser.feed(piece.decode(sys.stdin.encoding, "replace"))
+                processor.feed_multiple(self._input.flush_keys())
+                processor.process_keys()
             keys = self._input.read_keys()
-        if keys:
+        if keys:  # the terminal has echoed these, and made each Enter a Ctrl-J
             self._display.screen.write_raw("\r\x1b[K")
-        enter = KeyPress(Keys.Enter, "\r")
-        self._app.key_processor.feed_multiple([enter if k.data == "\n" else k for k in keys])
+        processor.feed_multiple([enter if key.data == "\n" else key for key in keys])
 
     # --- What is drawn ---
 

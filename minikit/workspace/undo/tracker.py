@@ -97,8 +97,11 @@ class Tracker:
 
     async def follow(self, transcript: Transcript) -> None:
         """From now on, recordings are this conversation's."""
-        await self.close()
-        self._transcript, self._snapshotter = transcript, None
+        self._transcript = transcript  # first, since the wait may be interrupted
+        try:
+            await self.close()
+        finally:
+            self._snapshotter = None
 
     def _snapshots(self) -> "Snapshotter":
         from minikit.workspace.undo.snapshot import Snapshotter
