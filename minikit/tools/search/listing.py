@@ -31,7 +31,8 @@ def glob(call: Call, pattern: str, path: str = ".") -> str:
         return (
             f"No files match.{hint} Ignored folders and links are skipped unless given as `path`."
         )
-    rows = [scope.show(path) for path in _newest(scope, paths)]
+    newest = heapq.nsmallest(MAX_FILES, paths, key=lambda path: _age(f"{scope.root}/{path}"))
+    rows = list(map(scope.show, newest))
     if len(paths) > len(rows):
         rows.append(f"[{len(paths) - len(rows)} older files left out. Narrow the pattern.]")
     return "\n".join(rows)
@@ -61,19 +62,11 @@ def _into_named_folder(scope: Scope, pattern: str) -> tuple[Scope, str]:
     return scope._replace(root=folder), pattern
 
 
-def _newest(scope: Scope, paths: list[str]) -> list[str]:
-    root = os.open(scope.root, os.O_RDONLY)
-
-    def age(path: str) -> tuple[int, str]:
-        try:
-            return -os.stat(path, dir_fd=root).st_mtime_ns, path
-        except OSError:
-            return 0, path
-
+def _age(path: str) -> tuple[int, str]:
     try:
-        return heapq.nsmallest(MAX_FILES, paths, key=age)
-    finally:
-        os.close(root)
+        return -os.stat(path).st_mtime_ns, path
+    except OSError:
+        return 0, path
 
 
 def ls(call: Call, path: str = ".", ignore: Sequence[str] = ()) -> str:
