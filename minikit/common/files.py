@@ -1,11 +1,13 @@
-"""Reads hand-written text, JSON and TOML however it was saved, writes files, removes folders."""
+"""Reads hand-written text, JSON and TOML however it was saved, writes files, walks folders."""
 
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from minikit.common.encoding import unicode_encoding
 from typedefs import Json, SetupError
 
 MAX_BYTES = 16 * 1024**2
+SETTLED_NANOSECONDS = 50_000_000  # what changed this lately may change again in the same tick
 _COMMENT = r"//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"
 # Comments and trailing commas. Strings are matched only so that the search passes over them.
 _BEYOND_JSON = rf'("(?:[^"\\\n]+|\\.)*+"?)|{_COMMENT}|,(?=(?:\s+|{_COMMENT})*+[\]}}])'
@@ -98,6 +101,28 @@ def decode(data: bytes, errors: str = "strict") -> str:
     """This never guesses at a legacy encoding, since a misread deny rule would match nothing."""
     text = data.decode(unicode_encoding(data).codec, errors)
     return text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def files_under(
+    tops: Iterable[str | Path],
+    skips: Callable[[str], bool] | None = None,
+    most_folders: int | None = None,
+) -> Iterator[str]:
+    """Yields the nearest first. A link counts as a file, and is not followed."""
+    folders = list(tops)  # it grows as they are read
+    for folder in islice(folders, most_folders):
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.is_dir(follow_symlinks=False):
+                    yield entry.path
+                elif not (skips and skips(entry.path)):
+                    folders.append(entry.path)
+
+
+def version_of(status: os.stat_result) -> tuple[int, int] | None:
+    """Returns None for what changed too lately. Unlike mtime, ctime cannot be set back."""
+    is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NANOSECONDS
+    return (status.st_ino, status.st_ctime_ns) if is_settled else None
 
 
 def remove_tree(top: str | Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from minikit.common.files import read_text, write_text
 from minikit.common.git import Git, GitError
-from minikit.common.paths import repository_root
+from minikit.common.paths import common_folder
 from typedefs import Json, SetupError
 
 LOCAL_FILES = ("settings.local.json", "settings.local.json.bak")
@@ -34,10 +34,8 @@ def _is_plain_json(text: str) -> bool:
 
 def _keep_out_of_git(path: Path, environ: Mapping[str, str]) -> None:
     """Make git ignore one of LOCAL_FILES, which need not exist yet."""
-    root = repository_root(path.parent)
-    git = Git.at(root, environ) if root else None
     try:
-        if git:
+        if git := Git.around(path.parent, environ):
             _ignore(git, path)
         else:
             _create_gitignore(path.parent)  # for a repository that is made later
@@ -58,17 +56,12 @@ def _ignore(git: Git, path: Path) -> None:
 
 
 def _is_ignored(git: Git, path: Path) -> bool:
-    try:
-        git.run("check-ignore", "--quiet", "--", f"./{path.relative_to(git.root)}")
-    except GitError:
-        return False
-    return True
+    return bool(git.text("check-ignore", "--", f"./{path.relative_to(git.root)}"))
 
 
 def _exclude(git: Git, pattern: str) -> None:
     """Add to the repository's own ignore file, which its worktrees share."""
-    answer = git.run("rev-parse", "--git-path", "info/exclude")
-    path = git.root / os.fsdecode(answer.removesuffix(b"\n"))
+    path = common_folder(git.folder) / "info/exclude"
     path.parent.mkdir(exist_ok=True)
     old = path.read_bytes() if path.exists() else b""
     if pattern.encode() not in old.splitlines():

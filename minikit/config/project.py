@@ -16,20 +16,19 @@ from minikit.common.paths import claude_home, main_tree_of, repository_root
 from minikit.common.patterns import expand_braces
 from minikit.config import schema
 from minikit.config.schema import AnyText, Check, Fault, JsonObject, Name, OnlyTrue, checked
-from minikit.config.settings import Settings
+from minikit.config.settings import PERMISSION_MODES, Settings, our_mode
 from minikit.config.trust import Trust, item, scripts_of
 from typedefs import Emit, Json, Notice, SetupError
 
-MODES = {"default": "manual", "dontAsk": "manual"} | {
-    mode: mode for mode in ("manual", "acceptEdits", "auto", "plan", "bypassPermissions")
-}
+MODE_KINDS = ("mode", "mode without questions")  # the second is Claude Code's dontAsk
 RESTRICTIONS = ("deny", "ask", "deny read", "deny write")  # the kinds of entry that only restrict
 WAYS_OUT = ("folder", "allow read", "allow write", "excluded command")  # of a confined agent
 # A notice names their members one by one, and any other object whole.
 SECTIONS = ("permissions", "sandbox", "sandbox.filesystem", "sandbox.network")
 MAX_KEY_LENGTH = 60
 
-Mode = Annotated[Annotated[str, schema.one_of(MODES)] | None, Check(before=lambda m: m or None)]
+ModeName = Annotated[str, schema.one_of((*PERMISSION_MODES, "dontAsk"))]
+Mode = Annotated[ModeName | None, Check(before=lambda mode: mode or None)]
 
 
 class CommandHook(JsonObject):
@@ -70,7 +69,7 @@ KEYS: dict[str, tuple[str, object]] = {
 class Entry(NamedTuple):
     """One thing that a settings file says."""
 
-    kind: str  # "server", or one of the kinds in KEYS
+    kind: str  # "server", or one of the kinds in KEYS or MODE_KINDS
     value: Any
     source: Path
     is_users: bool
@@ -81,7 +80,7 @@ class Entry(NamedTuple):
 
     @property
     def needs_trust(self) -> bool:
-        is_strict_mode = self.kind == "mode" and MODES[self.value] in ("manual", "plan")
+        is_strict_mode = self.kind in MODE_KINDS and self.value in ("manual", "plan")
         return not (self.is_users or self.restricts or is_strict_mode)
 
     @property
@@ -180,14 +179,8 @@ class Project:
         """Returns the variables of every `env`, trusted or not."""
         return [entry.value for entry in self._read if entry.kind == "env"]
 
-    def save_allow_rules(self, texts: tuple[str, ...]) -> None:
-        self._save("allow", texts, "permissions", "allow")
-
-    def save_host(self, host: str) -> None:
-        self._save("host", (host,), "sandbox", "network", "allowedDomains")
-
-    def _save(self, kind: str, texts: tuple[str, ...], *keys: str) -> None:
-        """Adds to a list in the local file, and trusts what was added. It blocks."""
+    def save(self, kind: str, texts: tuple[str, ...]) -> None:
+        """Adds entries to the local file, and trusts them. It blocks."""
         from minikit.config.local_settings import write_local_settings
 
         if self.settings.confine:
@@ -198,11 +191,11 @@ class Project:
             raise SetupError(f"{path} is behind a link, which is not written through.")
         document = section = read_json(path)
         _checked_keys(document, path)
-        for key in keys[:-1]:
+        *outer, last = next(key for key in KEYS if KEYS[key][0] == kind).split(".")
+        for key in outer:
             section[key] = section.get(key) or {}
             section = section[key]
-        saved = section.get(keys[-1]) or []
-        section[keys[-1]] = list(dict.fromkeys([*map(str, saved), *texts]))
+        section[last] = list(dict.fromkeys([*map(str, section.get(last) or []), *texts]))
         write_local_settings(path, document, self.settings.environ)
 
     def _document(self, path: Path, is_users: bool = False) -> Json:
@@ -290,10 +283,11 @@ def _checked(form: object, value: object, path: Path, *keys: str) -> Any:
 
 def _entries_in(given: Json, path: Path, is_users: bool) -> Iterator[Entry]:
     for key, (kind, _) in KEYS.items():
-        if kind and key in given:
-            yield from (
-                Entry(kind, value, path, is_users) for value in _values(kind, given[key], path)
-            )
+        if kind == "mode" and given.get(key) == "dontAsk":
+            yield Entry("mode without questions", "manual", path, is_users)
+        elif kind and key in given:
+            for value in _values(kind, given[key], path):
+                yield Entry(kind, value, path, is_users)
 
 
 def _values(kind: str, given: Any, path: Path) -> list[Any]:
@@ -305,7 +299,9 @@ def _values(kind: str, given: Any, path: Path) -> list[Any]:
             return [True] if given == "disable" else []
         case "sandbox":
             return [given] if isinstance(given, bool) else []
-        case "mode" | "no hooks":
+        case "mode":
+            return [our_mode(given)] if given else []
+        case "no hooks":
             return [given] if given else []
         case "env":
             return [_variable(name, value, path) for name, value in given.items()]

@@ -29,10 +29,14 @@ PERMISSION_MODES = ("manual", "default", "acceptEdits", "auto", "plan", "bypassP
 # A restriction that was set for good must not vanish because a run adds another.
 ADDS_UP = ("disallowed_tools", "deny_read")
 
+
+def our_mode(name: str) -> str:
+    """Claude Code's name for the manual mode is `default`."""
+    return "manual" if name == "default" else name
+
+
 Effort = Annotated[str, schema.one_of(EFFORTS)]
-# "default" is Claude Code's name for "manual".
-RENAMED_MODE = schema.Check(before=lambda mode: "manual" if mode == "default" else mode)
-Mode = Annotated[str, schema.one_of(PERMISSION_MODES), RENAMED_MODE]
+Mode = Annotated[str, schema.one_of(PERMISSION_MODES), schema.Check(before=our_mode)]
 JsonText = Annotated[
     Name, schema.Check(before=lambda v: json.dumps(v) if isinstance(v, dict) else v)
 ]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from minikit.common.files import read_json, write_text
+from minikit.common.files import files_under, read_json, write_text
 from minikit.common.paths import is_cache, state_folder
 from minikit.config.settings import Settings
 from typedefs import Ask, Emit, Json, Notice, Question, SetupError
@@ -105,11 +105,8 @@ def scripts_of(value: object, cwd: Path) -> list[str]:
     found: set[Path] = set()
     for name in re.findall(r"\.claude/[^\s\"'\\;|&)]+", json.dumps(value, ensure_ascii=False)):
         top = cwd / name if os.path.isdir(cwd / name) else (cwd / name).parent
-        for folder, inner, files in os.walk(top):
-            inner[:] = [each for each in inner if not is_cache(f"{folder}/{each}")]
-            found.update(Path(folder, file) for file in files)
-            if top == cwd / ".claude":
-                break  # its subfolders belong to other things
+        most_folders = 1 if top == cwd / ".claude" else None  # its subfolders are for other things
+        found.update(map(Path, files_under([top], is_cache, most_folders)))
     items = []
     for path in sorted(filter(os.path.isfile, found)):
         if re.fullmatch(SCRIPT_SUFFIX, path.suffix) or os.access(path, os.X_OK):

@@ -2,16 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from itertools import chain, islice
 from pathlib import Path
 
-from minikit.common.git import Git, GitError
-from minikit.common.paths import repository_root
+from minikit.common.files import files_under
+from minikit.common.git import Git
+from minikit.common.paths import is_cache
 
 MAX_WALKED = 100_000  # files, outside a repository
-SKIPPED_FOLDERS = ("node_modules", "__pycache__", "venv")
 
 
 class FileIndex:
@@ -25,7 +24,7 @@ class FileIndex:
 
     def build(self) -> None:
         """It blocks, so give it a thread."""
-        files = self._known_to_git() or islice(self._walked(), MAX_WALKED)
+        files = self._known_to_git() or self._walked()
         paths: set[str] = set()
         for path in filter(str.isprintable, files):
             while path and path not in paths:
@@ -54,17 +53,15 @@ class FileIndex:
         return list(found)
 
     def _known_to_git(self) -> list[str]:
-        root = repository_root(self.cwd)
-        if root and (git := Git.at(root, self._environ)):
-            with suppress(GitError):
-                listed = git.run("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-                here = "".join(f"{part}/" for part in self.cwd.relative_to(root).parts)
-                paths = os.fsdecode(listed).split("\0")[:-1]
-                return [path.removeprefix(here) for path in paths if path.startswith(here)]
-        return []
+        if not (git := Git.around(self.cwd, self._environ)):
+            return []
+        listed = git.text("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        here = "".join(f"{part}/" for part in self.cwd.relative_to(git.root).parts)
+        return [
+            path.removeprefix(here) for path in listed.split("\0")[:-1] if path.startswith(here)
+        ]
 
-    def _walked(self) -> Iterator[str]:
-        for folder, inner, names in os.walk(self.cwd):
-            inner[:] = [name for name in inner if name[0] != "." and name not in SKIPPED_FOLDERS]
-            here = "".join(f"{part}/" for part in Path(folder).relative_to(self.cwd).parts)
-            yield from (here + name for name in names)
+    def _walked(self) -> list[str]:
+        top = os.path.join(self.cwd, "")
+        found = files_under([top], lambda path: os.path.basename(path)[0] == "." or is_cache(path))
+        return [path.removeprefix(top) for path in islice(found, MAX_WALKED)]

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
-from minikit.config.settings import PERMISSION_MODES
+from minikit.config.settings import PERMISSION_MODES, our_mode
 from minikit.host.conversation import Conversation
 from minikit.host.options import Functions
 from minikit.host.parts import Parts, cancel
@@ -84,7 +84,7 @@ class Session:
             await self.between_runs(partial(self.conversation.change_model, model, effort))
         if mode is not None:
             await self.ready()
-            await self.conversation.set_mode(mode)
+            await self.conversation.set_mode(our_mode(mode))
 
     def reset(self) -> None:
         self.is_reset = True

@@ -17,7 +17,7 @@ from minikit.workspace.network import Network
 from minikit.workspace.permissions.gate import Approver, Gate, Permit, Proposal, Toolset
 from minikit.workspace.permissions.permissions import Permissions
 from minikit.workspace.sandbox.confinement import NO_FULL_SANDBOX
-from minikit.workspace.secrets.known import KnownSecrets
+from minikit.workspace.secrets import KnownSecrets
 from minikit.workspace.shell.shell import Shell
 from minikit.workspace.undo.records import Undone
 from minikit.workspace.undo.tracker import Checkpoint, Tracker

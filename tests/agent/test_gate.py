@@ -229,6 +229,13 @@ def test_the_modes_where_no_sandbox_works(cli, mode, edit, command, beyond):
     assert fates(cli, calls, permission_mode=mode) == ["runs", "runs", edit, command] + [beyond] * 6
 
 
+def test_dont_ask_is_manual_with_nobody_to_ask_unless_a_flag_names_a_mode(cli):
+    cli.set_up(permissions={"defaultMode": "dontAsk"})
+    fates(cli, [write("x")])
+    assert not cli.questions and "nobody is here" in cli.results[0]
+    check(cli, {"asks": [write("x")]}, permission_mode="default")
+
+
 def test_reading_outside_and_the_web_ask(cli):
     cli.write("~/.claude/skills/tides/table.txt", "High at noon.")
     asks = [

@@ -168,7 +168,7 @@ def work(monkeypatch):
 
     count(re._compiler, "compile")
     count(os.path, "realpath")
-    count(os, "walk")
+    count(os, "scandir")
     return counts
 
 
@@ -194,4 +194,4 @@ def test_the_gate_looks_at_the_disk_once_for_all_rules(cli, work):
     work.clear()
     cli.turn("go", permission_mode="bypassPermissions")
     assert [text.startswith("Denied") for text in cli.results] == [True, False, False]
-    assert work["walk"] < 100 and work["compile"] < 1000 and work["realpath"] < 3 * len(MANY)
+    assert work["scandir"] < 100 and work["compile"] < 1000 and work["realpath"] < 3 * len(MANY)

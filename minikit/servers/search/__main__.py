@@ -1,9 +1,9 @@
 """Serves the search of the current folder to any MCP client, over stdio."""
 
-import argparse
 import asyncio
 import os
 import signal
+from argparse import ArgumentParser
 from contextlib import aclosing
 from pathlib import Path
 
@@ -19,7 +19,5 @@ async def main() -> None:
 if __name__ == "__main__":
     # The SDK reads stdin in a thread, which KeyboardInterrupt would wait for.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    argparse.ArgumentParser(
-        prog="python -m minikit.servers.search", description=__doc__
-    ).parse_args()
+    ArgumentParser(prog="python -m minikit.servers.search", description=__doc__).parse_args()
     asyncio.run(main())

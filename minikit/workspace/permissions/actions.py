@@ -3,13 +3,14 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from minikit.common.files import files_under
 from minikit.common.paths import Alias
 from minikit.common.patterns import Pattern
 from minikit.common.text import in_locale
@@ -36,17 +37,10 @@ MAX_WALKED = 200_000
 class Paths:
     """Some paths, each in all its spellings, and the files under some folders."""
 
-    def __init__(self, paths: Iterable[Path] = (), folders: Iterable[Path] = ()) -> None:
-        self._all = {
-            spell(path) for path in paths for spell in (os.path.realpath, os.path.normpath)
-        }
-        self.is_partial = False  # whether there were too many files to look through
-        walks = (step for folder in set(map(os.path.realpath, folders)) for step in os.walk(folder))
-        for count, (top, _, names) in enumerate(walks):
-            self._all.update(f"{top}/{name}" for name in names)
-            if count + len(self._all) > MAX_WALKED:
-                self.is_partial = True
-                break
+    def __init__(self, paths: Sequence[Path] = (), folders: Iterable[Path] = ()) -> None:
+        inside = list(islice(files_under(set(map(os.path.realpath, folders))), MAX_WALKED))
+        self.is_partial = len(inside) == MAX_WALKED  # there were too many to look through
+        self._all = {*inside, *map(os.path.realpath, paths), *map(os.path.normpath, paths)}
         # One search of this text rules out most patterns.
         self._names = "/".join({name for path in self._all for name in path.split("/")}).casefold()
 
@@ -58,7 +52,7 @@ class Paths:
 
 
 def _ignores_case(path: Path) -> bool:
-    """Whether the disk does, going by the nearest name that exists and has letters."""
+    """Whether the disk ignores case, going by the nearest name that exists and has letters."""
     for place in (path, *path.parents):
         if place.name != place.name.swapcase() and place.exists():
             other = place.with_name(place.name.swapcase())
@@ -174,7 +168,7 @@ def _path(name: str, anchors: Anchors) -> Path:
 
 
 def _host(url: str) -> str:
-    """It is empty if parsers could disagree about it."""
+    """The host is left empty if parsers could disagree about it."""
     try:
         parts = urlsplit(url if "://" in url else f"https://{url}")
     except ValueError:

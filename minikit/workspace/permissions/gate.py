@@ -18,7 +18,7 @@ from minikit.prompts import prompt
 from minikit.workspace.permissions.permissions import Permissions
 from minikit.workspace.permissions.rules import Rule, names_of
 from minikit.workspace.sandbox.confinement import Part
-from minikit.workspace.secrets.known import KnownSecrets
+from minikit.workspace.secrets import KnownSecrets
 from minikit.workspace.shell.shell import Shell
 from typedefs import Answer, Ask, Blocked, Emit, Json, Question, ToolCall
 
@@ -114,7 +114,7 @@ class Approver:
                 return None
             answer = await self.ask(Question("permission", text, host, rules=(host,)))
         if answer.approved and answer.always:
-            await self._permissions.allow_host_always(host)
+            await self._permissions.save("host", (host,))
         return None if self._permissions.plan_mode else answer.approved
 
 
@@ -195,12 +195,12 @@ class Gate:
                     answer = await self._ask_user(proposal, ruling)
                     if not answer.approved:
                         return _declined(proposal, answer, emit)
-                    if self._permissions.mode == mode:  # or the yes was for the earlier mode
+                    if self._permissions.mode == mode:  # a yes given in another mode is void
                         break
         if ruling.verdict == "deny":
             emit(Blocked(ruling.reason, proposal.call))
             return Permit(ruling.reason)
-        return Permit(parts=ruling.parts, is_watched=ruling.is_watched, edited=ruling.edited)
+        return ruling.permit
 
     def _is_unchecked(self, proposal: Proposal) -> bool:
         """Whether it is a command that no rule, hook or sandbox could have a say in."""

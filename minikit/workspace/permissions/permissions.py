@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from minikit.common.paths import claude_home, home, repository_root, tokens_folder
 from minikit.common.text import split_rules
-from minikit.config.project import MODES, Entry, Project
+from minikit.config.project import MODE_KINDS, Entry, Project
 from minikit.prompts import prompt
 from minikit.workspace.permissions.rules import EDIT_TOOLS, Anchors, Rule
 from minikit.workspace.sandbox.confinement import Confinement, own_folders_in
@@ -38,7 +38,7 @@ class Permissions:
         self.lacks_sandbox = has_none or sys.platform != "linux"
         self._is_turned_off = False
         self.lacks_journal = False  # whether the sandbox has been found to have no listener
-        self._needs_journal = False  # auto does, where it is only the default and there is no git
+        self._needs_journal = False  # as a mere default outside git, auto needs the journal
         self.starts_in_plan_mode = False
         self.never_asks = False
         self.sandbox = settings.sandbox or settings.confine  # whether the user insists on it
@@ -47,7 +47,7 @@ class Permissions:
         self.ask: list[Rule] = []
         self.turn_rules: list[Rule] = []  # allowed by the slash command that is running
         self.folders = [settings.cwd, *map(self._added_folder, settings.add_dir)]
-        self.own_folders: list[Path] = []  # the user's settings, where those hold them
+        self.own_folders: list[Path] = []  # the user's settings, if they are in the project
         self.excluded: list[Rule] = []  # commands that are kept out of the sandbox
         self.also_readable: list[Path] = []  # the bundled servers' own folders
         self._also_shown: list[Path] = []  # to confined commands
@@ -155,18 +155,18 @@ class Permissions:
             self.deny += self.rules([f"Read(/{tokens}/**)"], restricts=True)  # searches skip them
         self._turn_sandbox_on_or_off()
         self._take_sandbox_settings()
-        default = self.settings.default_permission_mode or self._chosen_mode
-        named = [entry.value for entry in project.entries("mode")]
-        mode = self.settings.permission_mode or (named[-1] if named else default)
-        self.never_asks = mode == "dontAsk"
-        self.starts_in_plan_mode = mode == "plan"
-        if mode != "plan":
-            self.set_mode_after_plan(mode)
-        elif default != "plan":
-            self.set_mode_after_plan(default)
-        is_default = mode == "plan" or not (self.settings.permission_mode or named)
-        is_in_git = repository_root(self.settings.cwd)
-        self._needs_journal = self.is_attended and is_default and not is_in_git
+        self._choose_mode()
+
+    def _choose_mode(self) -> None:
+        settings, named = self.settings, self._project.entries(*MODE_KINDS)
+        chosen, default = settings.permission_mode, settings.default_permission_mode
+        if named and not chosen:
+            chosen, self.never_asks = named[-1].value, named[-1].kind != "mode"
+        self.starts_in_plan_mode = (chosen or default) == "plan"
+        modes = (mode for mode in (chosen, default) if mode and mode != "plan")
+        self.set_mode_after_plan(next(modes, self._chosen_mode))
+        is_default = self.is_attended and chosen in (None, "plan")
+        self._needs_journal = is_default and not repository_root(settings.cwd)
 
     def take_sandbox(self, works: bool, can_protect: bool, has_listener: bool) -> None:
         """Notes what trying the sandbox showed. A user who insists on one was told at the start."""
@@ -216,7 +216,7 @@ class Permissions:
     def set_mode_after_plan(self, mode: str) -> None:
         if mode == "bypassPermissions" and (bans := self._project.entries("no bypass")):
             raise SetupError(f"{bans[0].source} disables bypassPermissions. Choose another mode.")
-        self._chosen_mode, self._needs_journal = MODES[mode], False
+        self._chosen_mode, self._needs_journal = mode, False
 
     def describe(
         self, names: tuple[str, ...], arguments: Json, tool: Tool | None = None
@@ -243,16 +243,13 @@ class Permissions:
     async def allow_always(self, texts: tuple[str, ...]) -> None:
         for text in texts:
             self._add_rule(Entry("allow", text, self._project.local_path, is_users=False))
-        try:
-            await asyncio.to_thread(self._project.save_allow_rules, texts)
-        except SetupError as error:
-            self._emit(Notice(f"The rule holds for this session only. {error}"))
+        await self.save("allow", texts)
 
-    async def allow_host_always(self, host: str) -> None:
+    async def save(self, kind: str, texts: tuple[str, ...]) -> None:
         try:
-            await asyncio.to_thread(self._project.save_host, host)
+            await asyncio.to_thread(self._project.save, kind, texts)
         except SetupError as error:
-            self._emit(Notice(f"The host is allowed for this session only. {error}"))
+            self._emit(Notice(f"That is allowed for this session only. {error}"))
 
     def _add_rule(self, entry: Entry) -> None:
         cwd = self.settings.cwd if entry.is_users else entry.source.parent.parent

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from minikit.common.git import Git, with_trusted_path
-from minikit.common.paths import is_within, outermost, repository_root
+from minikit.common.paths import is_within, outermost
 from minikit.workspace.permissions import programs
 from minikit.workspace.permissions.actions import Action
 from minikit.workspace.permissions.coverage import Coverage, Folders, command_rule, is_under
@@ -160,11 +160,8 @@ class Placement:
         if program != "git":
             return program if program in programs.NEED_CREDENTIALS else None
         environ = with_trusted_path(self._permissions.settings.environ, self._folders.project)
-        root = repository_root(folder) or folder
-        git = Git.at(root, environ) or Git.of_folder(Path("/"), environ)
-        return (
-            programs.git_needing_credentials(arguments, git, self._asks_to_leave) if git else None
-        )
+        git = Git.around(folder, environ) or Git.of_folder(Path("/"), environ)
+        return git and programs.git_needing_credentials(arguments, git, self._asks_to_leave)
 
     def _without_harmless_files(self, action: Action, script: Script) -> Action:
         """It drops redirections to the agent's /tmp, and to new files where edits are allowed."""

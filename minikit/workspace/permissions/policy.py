@@ -3,21 +3,19 @@
 from collections.abc import Iterator
 from pathlib import Path
 from shlex import quote
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from minikit.common.paths import tokens_folder
 from minikit.prompts import prompt
 from minikit.workspace.permissions import programs
 from minikit.workspace.permissions.actions import Action
 from minikit.workspace.permissions.coverage import Coverage, Folders, is_under, path_rule
+from minikit.workspace.permissions.gate import Permit, Proposal, Toolset
 from minikit.workspace.permissions.permissions import Permissions
 from minikit.workspace.permissions.placement import OUTSIDE_SANDBOX, Piece, Placement, written_paths
 from minikit.workspace.permissions.rules import Rule, names_of
 from minikit.workspace.sandbox.confinement import Part
 from minikit.workspace.sandbox.view import View
-
-if TYPE_CHECKING:
-    from minikit.workspace.permissions.gate import Proposal, Toolset
 
 OUTSIDE = "The path is outside the project."
 NO_RULE = "No rule allows the command."
@@ -30,9 +28,7 @@ class Ruling(NamedTuple):
     verdict: Literal["deny", "ask", "allow"]
     reason: str = ""
     rules: tuple[str, ...] = ()  # that would allow it from now on
-    parts: tuple[Part, ...] = ()  # these three are as in a `Permit`
-    is_watched: bool = False
-    edited: tuple[Path, ...] = ()
+    permit: Permit = Permit()  # how it is to run, if it does
 
     def unanswered(self, subject: str) -> tuple[str, str]:
         """What the model is told when nobody can be asked, and what the user is told."""
@@ -51,7 +47,7 @@ class Policy:
     """A policy judges one call. It looks at the disk, so it blocks."""
 
     def __init__(
-        self, proposal: "Proposal", permissions: Permissions, scratch: Path, view: View | None
+        self, proposal: Proposal, permissions: Permissions, scratch: Path, view: View | None
     ) -> None:
         """`view` is None where there is no sandbox, or it has been turned off."""
         self._proposal = proposal
@@ -82,14 +78,17 @@ class Policy:
     def ruling(self) -> Ruling:
         """The order is deny rules, plan mode, ask rules, allow rules, and then the mode."""
         ruling = self._denial() or self._by_plan_mode() or self._permission()
+        return ruling._replace(permit=self._permit())
+
+    def _permit(self) -> Permit:
         if parts := tuple(map(self._part, self._pieces)):
             has_journal = not self._permissions.lacks_journal
             confinements = [part.confinement for part in parts]
             is_watched = all(each and (has_journal or each.is_dry_run) for each in confinements)
-            return ruling._replace(parts=parts, is_watched=is_watched)
+            return Permit(parts=parts, is_watched=is_watched)
         if self._own_files:  # undo leaves these alone
-            return ruling._replace(is_watched=True)
-        return ruling._replace(edited=tuple(self._action.writes))
+            return Permit(is_watched=True)
+        return Permit(edited=tuple(self._action.writes))
 
     def _part(self, piece: Piece) -> Part:
         permissions, view, action = self._permissions, self._view, piece.action
@@ -123,7 +122,7 @@ class Policy:
             return Ruling("deny", prompt("permissions/outside_toolset"))
         return None
 
-    def _is_forbidden_by(self, toolset: "Toolset") -> bool:
+    def _is_forbidden_by(self, toolset: Toolset) -> bool:
         """Whether a sub-agent's entry with a pattern, such as Bash(git *), rules the call out."""
         action, folders = self._action, self._folders._replace(accept_new=False)
         own = [rule for rule in toolset.only or () if rule.names(action.names)]

@@ -39,7 +39,7 @@ GIT_OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree")
 GIT_RISKY = "--output --ext-diff --textconv --no-index --show-signature --help --submodule"
 GIT_RISKY += " -O --open-files-in-pager"
 
-# A rule against reading a file has no quarrel with these, which show nothing of what is in it.
+# These show nothing of what is in a file, so a rule against reading it does not stop them.
 SHOWS_NO_CONTENT = (
     r"(basename|cd|dirname|du|find|ls|realpath|stat|test|git (check-ignore|ls-files|status))( |$)"
 )

@@ -81,7 +81,7 @@ class Command(NamedTuple):
         return [words[at:] for at in islice((0, *starts), MAX_LAUNCHED) if words]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Script:
     source: str
     commands: list[Command] = field(default_factory=list)

@@ -1,19 +1,18 @@
 """Finds the files that deny rules cover, since the kernel takes paths and not patterns."""
 
 import os
-import time
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from minikit.common.files import files_under, version_of
 from minikit.common.paths import folders_of, is_within
 from minikit.common.patterns import WILD, patterns_of
 
 MAX_FOLDERS_OUTSIDE = 500  # searched for one pattern, nearest first, outside the writable ones
-SETTLED_NANOSECONDS = 50_000_000  # a folder changed this lately may change again in the same tick
 
 
 class Listing(NamedTuple):
@@ -35,37 +34,31 @@ class Matcher:
 
     def find(self, writable: Sequence[str]) -> set[str]:
         """A folder that matches stands for all that is in it."""
-        found = {path for folder in writable for path in self.search(folder, None)}
+        found = {path for folder in writable for path in self._search(folder, None)}
         for start in self._starts:
             if start.strip("/") and not is_within(start, writable) and os.path.exists(start):
-                found.update(self.search(start, MAX_FOLDERS_OUTSIDE))
+                found.update(self._search(start, MAX_FOLDERS_OUTSIDE))
         return found
 
     def _may_hold_match(self, folder: str) -> bool:
         return folder in self._above or f"{folder}/".startswith(self._beginnings)
 
-    def search(self, top: str, limit: int | None) -> Iterator[str]:
+    def _search(self, top: str, limit: int | None) -> Iterator[str]:
         if self._patterns.covers(top):
             yield top
             return
-        waiting, count = deque([top]), 0
-        while waiting and count != limit:
-            count += 1
-            try:
-                listing = self._list(waiting.popleft())
-            except OSError:
-                continue
-            waiting += listing.folders
-            yield from listing.matches
+        folders = [top]  # it grows as they are read
+        for folder in islice(folders, limit):
+            with suppress(OSError):
+                listing = self._list(folder)
+                folders += listing.folders
+                yield from listing.matches
 
     def _list(self, folder: str) -> Listing:
-        status = os.stat(folder)
-        version = (status.st_ino, status.st_ctime_ns)  # unlike mtime, no command can set it back
-        known = self._listings.get(folder)
-        if known and known.version == version:
+        version, known = version_of(os.stat(folder)), self._listings.get(folder)
+        if known and version and known.version == version:
             return known
-        is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NANOSECONDS
-        listing = Listing(version if is_settled else None, [], [])
+        listing = Listing(version, [], [])
         with os.scandir(folder) as entries:
             for entry in entries:
                 if self._patterns.covers(entry.path):
@@ -85,8 +78,7 @@ def _other_names(paths: set[str], writable: Sequence[str]) -> set[str]:
 
 
 def _linked_files(top: str) -> Iterator[tuple[str, tuple[int, int]]]:
-    inside = (os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names)
-    for path in inside if os.path.isdir(top) else [top]:
+    for path in files_under([top]) if os.path.isdir(top) else [top]:
         with suppress(OSError):
             status = os.lstat(path)
             if status.st_nlink > 1:

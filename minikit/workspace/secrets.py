@@ -5,26 +5,25 @@ import json
 import os
 import re
 import stat
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from minikit.common import encoding
 from minikit.common.boundary import Boundary
-from minikit.common.files import decode
-from minikit.common.git import Git, with_trusted_path
+from minikit.common.files import decode, files_under, version_of
+from minikit.common.git import Git, by_repository, with_trusted_path
 from minikit.common.masks import MASK, MaskError, Masks, Names, spelled
-from minikit.common.paths import repository_root
+from minikit.common.paths import is_cache, repository_root
 from minikit.common.secrets import distinctive_lines, secrets_in_text, secrets_of_variable
 from minikit.config.project import Project
 from minikit.mcp.handles import Route
 from minikit.prompts import prompt
 from minikit.workspace.permissions.permissions import Permissions
-from minikit.workspace.secrets import search
 from typedefs import (
     Block,
     Blocked,
@@ -48,7 +47,14 @@ T = TypeVar("T")
 MAX_FILES = 100  # of each kind
 MAX_SECRETS = 500  # values, and as many lines, since each is looked for in every text
 MAX_EDITED_BYTES = 20_000_000
-SETTLED_NANOSECONDS = 50_000_000  # what changed this lately may change again in the same tick
+MAX_FILE_BYTES = 50_000
+MAX_DENIED_BYTES = 200_000  # of all denied files together, and of one's history
+MAX_FOLDERS = 20_000
+MAX_IN_A_FOLDER = 50  # a denied folder with more files is denied for its bulk
+MAX_COMMITS = 100  # that changed one file
+GIT_SECONDS = 5
+# What a build makes is denied to save tokens, and its lines are those of the sources.
+BUILT = ("build", "dist", "target", "vendor")
 
 
 class KnownSecrets(Masks):
@@ -169,7 +175,7 @@ class KnownSecrets(Masks):
         for folder in beside.union(map(str, self._permissions.folders)):
             with suppress(OSError):
                 if self._has_changed(folder, os.stat(folder)):
-                    for name in filter(search.is_env_file, os.listdir(folder)):
+                    for name in filter(_is_env_file, os.listdir(folder)):
                         self._files.setdefault(os.path.join(folder, name), {})
         for path in list(self._files):
             self._read(path)
@@ -177,15 +183,14 @@ class KnownSecrets(Masks):
     def _read(self, path: str) -> None:
         with suppress(OSError):
             status = os.stat(path)
-            is_small = stat.S_ISREG(status.st_mode) and status.st_size <= search.MAX_BYTES
+            is_small = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_BYTES
             if is_small and self._has_changed(path, status):
                 self._add(path, decode(self._boundary.call(Path(path).read_bytes), "replace"))
 
     def _has_changed(self, path: str, status: os.stat_result) -> bool:
-        version = (status.st_ino, status.st_ctime_ns, path in self._denied)
-        is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NANOSECONDS
-        last, self._versions[path] = self._versions.get(path), version if is_settled else None
-        return version != last
+        version = version_of(status)
+        last, self._versions[path] = self._versions.get(path), (version, path in self._denied)
+        return version is None or self._versions[path] != last
 
     def _add(self, path: str, text: str) -> None:
         if "\0" in text:
@@ -199,17 +204,16 @@ class KnownSecrets(Masks):
             self._denied_lines[path] = self._denied_lines.get(path, {}) | lines
 
     def _find(self) -> None:
-        found = (entry.path for entry in search.files_in(self._permissions.folders))
-        env_files = (path for path in found if search.is_env_file(path.rpartition("/")[2]))
+        env_files = filter(_is_env_file, _files_in(self._permissions.folders))
         self._denied = self._denied.union(self._denied_files()[:MAX_FILES])
         paths = sorted(self._denied.union(islice(env_files, MAX_FILES)))
-        earlier, self._tracked = self._tracked, search.tracked(paths, self._git_environ)
+        earlier, self._tracked = self._tracked, _tracked_among(paths, self._git_environ)
         for path in paths:
             self._read(path)
         for root in filter(None, map(repository_root, self._permissions.folders)):
             self._read(f"{root}/.git/config")  # a remote's address may hold a token
         for path in (self._denied & self._tracked.keys()) - earlier.keys():
-            self._add(path, search.committed_text(path, self._tracked[path]))
+            self._add(path, _committed_text(path, self._tracked[path]))
 
     def _denied_files(self) -> list[str]:
         confinement = self._permissions.confinement()
@@ -223,14 +227,18 @@ class KnownSecrets(Masks):
                 self._matcher = (patterns, Matcher(patterns))
             paths |= self._matcher[1].find(list(map(str, self._permissions.folders)))
         nearest = sorted(paths, key=lambda path: (path.count("/"), path))[:MAX_FILES]
-        return search.smallest(file for path in nearest for file in search.files_denied(path))
+        return _worth_reading(nearest)
 
     def _common_among(self, lines: list[str]) -> set[str]:
-        common = set()
+        """The lines that are also in a tracked file that is not denied."""
+        grep = ("grep", "--no-recurse-submodules", "--no-color", "-hIF", "-f", "-", "--")
+        found = ""
         for folder in self._permissions.folders:
             if git := Git.around(folder, self._git_environ):
-                common |= search.lines_elsewhere(lines, git, but=self._denied)
-        return common
+                denied = (path for path in map(Path, self._denied) if path.is_relative_to(git.root))
+                excluded = [f":(exclude,literal){path.relative_to(git.root)}" for path in denied]
+                found += git.text(*grep, *excluded, feed=lines, timeout=GIT_SECONDS)
+        return {line for line in lines if line in found}
 
     @property
     def _git_environ(self) -> dict[str, str]:
@@ -249,3 +257,55 @@ def _text_of(path: Path) -> str:
         if is_fit and (decoded := encoding.decode(path.read_bytes())):
             return decoded[0]
     return ""
+
+
+# --- Finding the files that hold secrets, and asking git about them. All of it blocks. ---
+
+
+def _is_env_file(path: str) -> bool:
+    return path.rpartition("/")[2].startswith(".env") or path.endswith(".env")
+
+
+def _files_in(tops: Iterable[str | Path]) -> Iterator[str]:
+    return files_under(tops, lambda path: path.endswith("/.git") or is_cache(path), MAX_FOLDERS)
+
+
+def _worth_reading(denied: Iterable[str]) -> list[str]:
+    """The smallest of the denied files, since keys and settings are small and data is not."""
+    sizes = {}
+    for path in chain.from_iterable(map(_files_denied, denied)):
+        with suppress(OSError):
+            sizes[path] = os.path.getsize(path)
+    ordered = sorted(sizes, key=lambda path: sizes[path])
+    totals = accumulate(sizes[path] for path in ordered)
+    return [path for path, total in zip(ordered, totals, strict=True) if total <= MAX_DENIED_BYTES]
+
+
+def _files_denied(path: str) -> list[str]:
+    """The file, or those in the folder, unless they are denied only for their bulk."""
+    if not os.path.isdir(path):
+        return [path]
+    if os.path.basename(path) in BUILT or is_cache(path):
+        return []
+    files = list(islice(_files_in([path]), MAX_IN_A_FOLDER + 1))
+    return files if len(files) <= MAX_IN_A_FOLDER else []
+
+
+def _tracked_among(paths: Iterable[str], environ: Mapping[str, str]) -> dict[str, Git]:
+    """Returns those that git tracks, each with its repository."""
+    found: dict[str, Git] = {}
+    for git, own in by_repository(paths, environ):
+        listed = git.text("--literal-pathspecs", "ls-files", "-z", "--", *own, timeout=GIT_SECONDS)
+        found |= {str(git.root / name): git for name in listed.split("\0") if name}
+    return found
+
+
+def _committed_text(path: str, git: Git) -> str:
+    """The file's versions in git, one after another. In a very long history, only the latest."""
+    name, ask = os.path.relpath(path, git.root), partial(git.text, timeout=GIT_SECONDS)
+    options = ("--all", "--full-history", "--objects", f"--max-count={MAX_COMMITS}")
+    small = f"--filter=blob:limit={MAX_FILE_BYTES}"
+    listed = ask("--literal-pathspecs", "rev-list", *options, small, "--", name)
+    older = [line.split()[0] for line in listed.splitlines() if line.endswith(f" {name}")]
+    text = ask("cat-file", "--batch=", feed=[f":./{name}", *(older or [f"HEAD:{name}"])])
+    return text[:MAX_DENIED_BYTES]

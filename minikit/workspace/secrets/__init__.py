@@ -1,1 +1,0 @@
-"""Finds the secrets that a conversation could meet, and keeps them out of it."""
