@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import subprocess
+import uuid
 
 import pytest
 
@@ -176,6 +177,10 @@ async def test_only_its_own_conversations_open(confined, cli, model, other):
         assert SECRET not in (await agent.run_command(f"cat {theirs}")).text
         await agent.switch()
         await agent.switch(mine.stem)
+        promptless = mine.with_stem(str(uuid.uuid4()))
+        promptless.write_text(json.dumps({"type": "system", "cwd": str(cli.project)}) + "\n")
+        await agent.switch(promptless.stem)
+        assert agent.state.transcript_path == promptless
 
 
 async def test_it_does_not_start_where_it_could_not_hold(confined, cli, project):

@@ -121,9 +121,12 @@ def find_transcript(name: str, settings: Settings) -> Path:
 
 def _own_transcript(name: str, folder: Path, cwd: Path) -> Path:
     path = folder / (f"{name.lower()}.jsonl" if is_uuid(name) else name)
-    if path.parent != folder or not is_uuid(path.stem) or _Indexed(path, cwd).first_prompt is None:
-        raise SetupError(f"This project has no conversation {name[:80]!r}.")
-    return path
+    if path.parent == folder and is_uuid(path.stem):
+        with suppress(OSError):
+            recorded = next((line["cwd"] for line in lines_in(path) if line.get("cwd")), None)
+            if not _is_other_project(recorded, cwd):
+                return path
+    raise SetupError(f"This project has no conversation {name[:80]!r}.")
 
 
 def list_conversations(
