@@ -178,7 +178,8 @@ async def test_only_its_own_conversations_open(confined, cli, model, other):
         await agent.switch()
         await agent.switch(mine.stem)
         promptless = mine.with_stem(str(uuid.uuid4()))
-        promptless.write_text(json.dumps({"type": "system", "cwd": str(cli.project)}) + "\n")
+        line = {"type": "system", "uuid": "first", "cwd": str(cli.project)}
+        promptless.write_text(json.dumps(line) + "\n")
         await agent.switch(promptless.stem)
         assert agent.state.transcript_path == promptless
 
