@@ -110,6 +110,11 @@ def is_git_folder(path: str) -> bool:
     return has_store and os.path.lexists(f"{path}/HEAD")
 
 
+def handover_offer(transcript: Path) -> Path:
+    """The service offers an idle transcript with this file. Removing the file asks for it."""
+    return transcript.with_name(f"{transcript.name}.offer")
+
+
 def is_cache(path: str) -> bool:
     """Whether it is a folder that a program makes again when it is missing."""
     is_named = re.fullmatch(CACHE_NAME, os.path.basename(path))

@@ -24,8 +24,7 @@ from minikit.evals.results import Results, Try
 from minikit.evals.tables import Meter
 from minikit.evals.tasks import Task, fingerprint, lay_over
 from minikit.models.catalogue import resolve_model
-from minikit.report.loading import Keys
-from minikit.report.page import write_report
+from minikit.report.page import Keys, write_report
 from typedefs import (
     Emit,
     Event,

@@ -16,8 +16,7 @@ from minikit.common.tasks import Console
 from minikit.fronts.early_line import EarlyLine
 from minikit.fronts.flags import agent_flags, current_folder, flag_name, parse_flags, settings_of
 from minikit.fronts.front import CommandLineFront, ScriptFront
-from minikit.fronts.text import clean, visible
-from minikit.fronts.wording import write_to
+from minikit.fronts.wording import clean, visible, write_to
 from typedefs import Answer, Event, Notice, Outcome, Question, SetupError
 
 if TYPE_CHECKING:

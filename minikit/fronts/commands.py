@@ -17,8 +17,7 @@ from minikit.common.paths import repository_root
 from minikit.common.text import did_you_mean
 from minikit.config.model_names import suggested_names
 from minikit.config.settings import PERMISSION_MODES
-from minikit.fronts.text import one_line, output_lines
-from minikit.fronts.wording import model_line, transcript_line
+from minikit.fronts.wording import model_line, one_line, output_lines, transcript_line
 from minikit.prompts import prompt
 from typedefs import EFFORTS, Block, SetupError, text_block
 
@@ -70,6 +69,7 @@ class Commands:
     def __init__(self, agent: Agent, output: Output) -> None:
         self._agent = agent
         self._output = output
+        self._take_back: Callable[[], Awaitable[Undone]] = agent.undo
         self.more_help = [
             ("@path", "Attach a file, folder or image"),
             ("!command", "Run a command yourself, and let the model see its output"),
@@ -188,10 +188,10 @@ class Commands:
         if argument:
             await self._undo_storage(argument)
         else:
-            self.show_undone(await self._agent.undo())
+            await self.undo()
 
-    def show_undone(self, undone: Undone) -> None:
-        output = self._output
+    async def undo(self) -> Undone:
+        undone, output = await self._take_back(), self._output
         output.say(f"Took back: {one_line(undone.prompt, output.width - 11)}")
         rows = [("restored", path) for path in _by_folder(undone.restored)]
         rows += [("removed", path) for path in _by_folder(undone.removed)]
@@ -201,6 +201,7 @@ class Commands:
             output.verbatim(f"What was removed or overwritten is kept in {undone.kept}")
         if undone.note:
             output.say(undone.note, "yellow")
+        return undone
 
     async def _undo_storage(self, action: str) -> None:
         if action not in CHOICES["undo"]:

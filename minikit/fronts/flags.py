@@ -131,7 +131,7 @@ def _looks_like_flag(word: str) -> bool:
 
 
 def agent_flags(flags: Namespace) -> Json:
-    """Those that are settings of the agent. The others are about the front."""
+    """Gives the flags that are settings of the agent. The others are about the front."""
     return {key: value for key, value in vars(flags).items() if key in LASTING or key in PER_RUN}
 
 

@@ -16,8 +16,7 @@ from mini_agent import Agent, ConversationInfo, Front, interaction_loop, list_co
 from minikit.common.files import decode
 from minikit.common.tasks import Console, in_daemon_thread
 from minikit.fronts.flags import agent_flags, settings_of
-from minikit.fronts.text import one_line
-from minikit.fronts.wording import Display, model_line, transcript_line, write_to
+from minikit.fronts.wording import Display, model_line, one_line, transcript_line, write_to
 from typedefs import Block, Event, Json, Outcome, SetupError, as_object, is_block, text_block
 
 if TYPE_CHECKING:

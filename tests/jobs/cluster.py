@@ -88,10 +88,11 @@ class Postgres:
 class Host:
     """One of our commands, in a network namespace that is joined to the bridge."""
 
-    def __init__(self, cluster, name, module, flags):
+    def __init__(self, cluster, name, entry, flags):
+        start = f"from minikit.fronts.web.command import {entry}; {entry}()"
         self.cluster, self.name = cluster, name
         self.address = f"10.77.0.{len(cluster.hosts) + 2}"
-        self.command = [sys.executable, "-P", "-m", module, *map(str, flags)]
+        self.command = [sys.executable, "-P", "-c", start, *map(str, flags)]
         self.log = cluster.scratch / f"{name}.log"
         cluster.hosts[name] = self
         ip(f"netns add {name}")
@@ -153,7 +154,7 @@ class Cluster:
         self.postgres = Postgres(scratch)
         self.postgres.start()
         own = ["--host", "10.77.0.2", "--workers", 0, "--max-queued", 10_000]
-        self.service = Host(self, "service", "minikit.fronts.web.command", self.flags + own).start()
+        self.service = Host(self, "service", "main", self.flags + own).start()
         self.http = httpx2.Client(
             base_url=f"http://{self.service.address}:8010",
             headers={"Authorization": f"Bearer {TOKEN}"},
@@ -173,7 +174,7 @@ class Cluster:
 
     def add_worker(self, slots=1):
         name = f"worker{len(self.hosts)}"
-        return Host(self, name, "minikit.fronts.worker", [*self.flags, "--workers", slots]).start()
+        return Host(self, name, "worker_main", [*self.flags, "--workers", slots]).start()
 
     def request(self, method, path, **options):
         """Tries again while the service or its database is away, as a client should."""

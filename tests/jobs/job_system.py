@@ -70,11 +70,12 @@ class Postgres:
 class Process:
     """A command that has printed its first line, and so is ready."""
 
-    def __init__(self, cli, module, flags):
-        self.errors = cli.home / f"{module}-{uuid.uuid4().hex}.log"
+    def __init__(self, cli, entry, flags):
+        start = f"from minikit.fronts.web.command import {entry}; {entry}()"
+        self.errors = cli.home / f"{entry}-{uuid.uuid4().hex}.log"
         with self.errors.open("w") as errors:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *map(str, flags)],
+                [sys.executable, "-P", "-c", start, *map(str, flags)],
                 cwd=cli.project,
                 env={"MINI_AGENT_TOKEN": TOKEN} | cli.env,
                 stdin=subprocess.DEVNULL,
@@ -117,21 +118,21 @@ class JobSystem:
         self.processes = []
         self.http = None
 
-    def _start(self, module, flags):
-        process = Process(self.cli, module, [*self.flags, *flags])
+    def _start(self, entry, flags):
+        process = Process(self.cli, entry, [*self.flags, *flags])
         self.processes.append(process)
         assert process.first_line, process.errors.read_text()
         return process
 
     def serve(self, *flags):
-        service = self._start("minikit.fronts.web.command", ["--port", 0, *flags])
+        service = self._start("main", ["--port", 0, *flags])
         self.url = f"http://127.0.0.1:{urlsplit(service.first_line).port}"
         self.use_token(TOKEN)
         assert self.http.get("/readyz").status_code == 200
         return service
 
     def worker(self, *flags):
-        return self._start("minikit.fronts.worker", flags)
+        return self._start("worker_main", flags)
 
     def use_token(self, token):
         if self.http:

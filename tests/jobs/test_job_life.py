@@ -82,7 +82,7 @@ def test_an_unknown_form_is_refused_and_left_intact(cli):
     with closing(sqlite3.connect(path)) as connection:
         connection.executescript("CREATE TABLE mini_agent_format AS SELECT 99 AS version")
     before = path.read_bytes()
-    worker = Process(cli, "minikit.fronts.worker", system.flags)
+    worker = Process(cli, "worker_main", system.flags)
     assert worker.process.wait(30) == 1
     worker.kill()
     assert "stored in form 99" in worker.errors.read_text()

@@ -8,8 +8,7 @@ from datetime import UTC, datetime, timedelta
 from PIL import Image
 
 from minikit.config.settings import Settings
-from minikit.report.loading import load_run
-from minikit.report.page import step_records, write_report
+from minikit.report.page import load_run, step_records, write_report
 
 SESSION = "11111111-2222-4333-8444-555555555555"
 # A token in costs $0.001 and a token out $0.01, so that sums can be checked by eye.

@@ -7,8 +7,7 @@ from report_samples import Sample, call, thinking
 
 from harness import task
 from minikit.config.settings import Settings
-from minikit.report.loading import load_run
-from minikit.report.page import step_records
+from minikit.report.page import load_run, step_records
 from scripted import Call, Say
 
 

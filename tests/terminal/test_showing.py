@@ -14,7 +14,7 @@ from harness import task
 from minikit.fronts.terminal.live import LiveDisplay
 from minikit.fronts.terminal.markdown import MarkdownStream
 from minikit.fronts.terminal.screen import Screen
-from minikit.fronts.text import unpainted, width_of
+from minikit.fronts.wording import unpainted, width_of
 from scripted import Call, Fault, Say
 from typedefs import Progress, Retrying, TextDelta
 

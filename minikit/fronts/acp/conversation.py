@@ -12,7 +12,7 @@ from mini_agent import Agent
 from minikit.config.settings import Settings
 from minikit.fronts.acp.updates import Updates
 from minikit.fronts.commands import Commands
-from minikit.fronts.text import visible
+from minikit.fronts.wording import visible
 from minikit.prompts import prompt
 from typedefs import Answer, Block, Event, Json, Question, SetupError, StateChanged, text_block
 
@@ -133,7 +133,7 @@ class Conversation:
             await self._updates.flush()  # every update of a turn comes before its reply
 
     def cancel(self) -> None:
-        """Only once for a turn, so that its clean-up is not cut short."""
+        """A turn is cancelled only once, so that its clean-up is not cut short."""
         if self._turn and not self._is_cancelled:
             self._is_cancelled = True
             self._turn.cancel()

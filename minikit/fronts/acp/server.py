@@ -19,7 +19,7 @@ from minikit import __version__
 from minikit.config.settings import load_settings
 from minikit.fronts.acp.conversation import Conversation, PromptBlock
 from minikit.fronts.flags import agent_flags, current_folder
-from minikit.fronts.text import one_line
+from minikit.fronts.wording import one_line
 from typedefs import Json, SetupError
 
 INVALID_PARAMS, INTERNAL_ERROR, NOT_FOUND = -32602, -32603, -32002
@@ -30,7 +30,7 @@ Servers = Sequence[McpServer] | None
 
 
 async def serve(flags: Namespace, protocol: TextIO) -> int:
-    """Until the editor closes stdin."""
+    """It runs until the editor closes stdin."""
     with redirect_stdout(protocol):  # the SDK takes its pipe from sys.stdout
         reader, writer = await stdio_streams()
     server = EditorServer(agent_flags(flags))
@@ -90,7 +90,7 @@ class EditorServer:
         return schema.LoadSessionResponse(modes=conversation.modes())
 
     async def list_sessions(self, cwd: str | None = None, **_: Any) -> schema.ListSessionsResponse:
-        """With no folder named, those of the current one and of each that is open."""
+        """If no folder is named, it lists the current one and those of the open conversations."""
         with _reported():
             in_use = {conversation.folder for conversation in self._open.values()}
             folders = {_folder(cwd)} if cwd else {current_folder(), *in_use}
@@ -166,7 +166,7 @@ def _folder(cwd: str) -> Path:
 
 
 def _entry(server: McpServer) -> Json:
-    """As in .mcp.json."""
+    """Gives the server in the form that .mcp.json has."""
     if isinstance(server, schema.McpServerStdio):
         env = {variable.name: variable.value for variable in server.env}
         return {"command": server.command, "args": server.args, "env": env}

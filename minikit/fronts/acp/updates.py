@@ -12,8 +12,16 @@ from typing import Any
 import acp
 from acp import schema
 
-from minikit.fronts.text import one_line, output_lines, visible
-from minikit.fronts.wording import BRIEF, VOID, aligned, describe, main_argument
+from minikit.fronts.wording import (
+    BRIEF,
+    VOID,
+    aligned,
+    describe,
+    main_argument,
+    one_line,
+    output_lines,
+    visible,
+)
 from typedefs import (
     Block,
     Blocked,

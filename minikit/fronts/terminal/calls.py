@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from minikit.common import figures
 from minikit.fronts import wording
-from minikit.fronts.text import cut, cut_start, output_lines, paint, visible, width_of
+from minikit.fronts.wording import cut, cut_start, output_lines, paint, visible, width_of
 from typedefs import ToolCall, ToolResult
 
 INDENT = "     "

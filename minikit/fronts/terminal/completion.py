@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from minikit.common.tasks import in_daemon_thread
 from minikit.fronts.files import FileIndex
-from minikit.fronts.text import cut, cut_start, one_line, paint
+from minikit.fronts.wording import cut, cut_start, one_line, paint
 
 MAX_PATHS = 50
 MENU_ROWS = 8

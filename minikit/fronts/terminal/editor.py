@@ -30,7 +30,7 @@ from minikit.fronts.files import FileIndex
 from minikit.fronts.terminal.completion import Menu
 from minikit.fronts.terminal.lines import PROMPT, Entry, History, Reader
 from minikit.fronts.terminal.live import LiveDisplay
-from minikit.fronts.text import one_line, paint
+from minikit.fronts.wording import one_line, paint
 
 KEYS = [
     ("Shift-Enter, Ctrl-J", "Go on to a new line"),

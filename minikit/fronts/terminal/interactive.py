@@ -20,8 +20,7 @@ from minikit.common.paths import claude_home
 from minikit.fronts.commands import Commands, SlashCommand
 from minikit.fronts.front import EXIT_CODES, CommandLineFront, prompt_blocks
 from minikit.fronts.terminal.lines import Entry, History, Reader, ReadlineReader, ask, choose
-from minikit.fronts.text import one_line
-from minikit.fronts.wording import Display, token_use, transcript_line, window_use
+from minikit.fronts.wording import Display, one_line, token_use, transcript_line, window_use
 from typedefs import Answer, Answered, Asked, Block, Event, Json, Outcome, Question, SetupError
 
 KEYS = [("Ctrl-C", "Stop the turn, or clear the line"), ("Ctrl-D", "Leave")]

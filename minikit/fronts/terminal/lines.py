@@ -19,8 +19,7 @@ from minikit.common.paths import state_folder
 from minikit.common.secrets import SHORTEST_IN_A_MESSAGE, hide_values
 from minikit.common.tasks import in_daemon_thread
 from minikit.config.settings import Settings
-from minikit.fronts.text import one_line, visible
-from minikit.fronts.wording import Display, write_to
+from minikit.fronts.wording import Display, one_line, visible, write_to
 from typedefs import Answer, Question
 
 KEPT_ENTRIES = 1000

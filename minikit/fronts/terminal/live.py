@@ -13,7 +13,7 @@ from minikit.fronts import wording
 from minikit.fronts.terminal import calls
 from minikit.fronts.terminal.calls import CallView, Speaker
 from minikit.fronts.terminal.screen import Screen
-from minikit.fronts.text import clean, cut, cut_start, one_line, paint, prose, visible, width_of
+from minikit.fronts.wording import clean, cut, cut_start, one_line, paint, prose, visible, width_of
 from typedefs import (
     Blocked,
     CommandStarted,
@@ -52,7 +52,6 @@ class LiveDisplay(wording.Display):
         self.state: State | None = None  # as it was last announced
         self.screen = screen
         self._is_asking = False
-        self._lines: list[str] = []  # that are final, and not yet drawn
         self._is_after_gap = True
         self._speakers = {"": Speaker()}  # by the id of the call that began each
         self._reply: MarkdownStream | None = None
@@ -123,7 +122,7 @@ class LiveDisplay(wording.Display):
             self._add([""])
 
     def entered(self, prompt: str, text: str) -> None:
-        """What the user sent, as it stood on the line."""
+        """Shows what the user sent, as it stood on the line."""
         first, *rest = clean(text).split("\n")
         self._print([paint(line, "bold") for line in (prompt + first, *(f"  {r}" for r in rest))])
 
@@ -176,7 +175,7 @@ class LiveDisplay(wording.Display):
                 self._take_text(text)
             case StateChanged(state):
                 self.state = state
-                self.screen.update([], self.screen.live)
+                self.screen.draw()
             case ThinkingDelta(text):
                 self._thought = (self._thought + text)[-500:]
             case Progress():
@@ -188,7 +187,7 @@ class LiveDisplay(wording.Display):
             case Replied() | Retrying():
                 self._end_reply()
         self._show_for(event, self._speakers[""])
-        if self._lines:
+        if self.screen.final:
             self._draw()
         self._schedule_frame()
 
@@ -210,8 +209,8 @@ class LiveDisplay(wording.Display):
             case ToolFinished(call, result):
                 self._output = ""
                 self._finish(call, result, speaker)
-            case CommandStarted(command) if speaker.calls:
-                view = speaker.calls.get(event.call_id) or next(reversed(speaker.calls.values()))
+            case CommandStarted(command, call_id) if call_id in speaker.calls:
+                view = speaker.calls[call_id]
                 view.command, view.has_run = command, True
             case CommandStarted(command):
                 self._add(calls.command_lines(command, room, None), speaker)
@@ -287,8 +286,8 @@ class LiveDisplay(wording.Display):
 
     def _add(self, lines: list[str], speaker: Speaker | None = None) -> None:
         if lines:
-            self._lines += speaker.labelled(lines) if speaker else lines
-            self._is_after_gap = not self._lines[-1]
+            self.screen.final += speaker.labelled(lines) if speaker else lines
+            self._is_after_gap = not self.screen.final[-1]
 
     def _print(self, lines: list[str]) -> None:
         self._add(lines)
@@ -315,8 +314,8 @@ class LiveDisplay(wording.Display):
         live += self._activity()
         if self._began is not None:
             live += self._spinner(time.monotonic() - self._began)
-        lines, self._lines = self._lines, []
-        self.screen.update(lines, [] if self._is_asking else live)
+        self.screen.live = [] if self._is_asking else live
+        self.screen.draw()
         self._schedule_frame()
 
     def _activity(self) -> list[str]:

@@ -13,7 +13,7 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.theme import Theme
 
-from minikit.fronts.text import clean, cut
+from minikit.fronts.wording import clean, cut
 
 PROSE_WIDTH = 120  # longer lines are hard to read; code and tables may take the whole window
 # Only the terminal's own colours, and no backgrounds, so that it suits light and dark alike.

@@ -11,7 +11,7 @@ from prompt_toolkit.data_structures import Size
 from prompt_toolkit.output import ColorDepth
 from prompt_toolkit.output.vt100 import Vt100_Output
 
-from minikit.fronts.text import one_line, unpainted
+from minikit.fronts.wording import one_line, unpainted
 
 # xterm's modifyOtherKeys, without which most terminals send Shift-Enter as Enter.
 TELL_KEYS_APART, USUAL_KEYS = "\x1b[>4;1m", "\x1b[>4m"
@@ -25,19 +25,16 @@ class Screen(Vt100_Output):
         self._has_colour = not environ.get("NO_COLOR")
         depth = ColorDepth.ANSI_COLORS_ONLY if self._has_colour else ColorDepth.MONOCHROME
         super().__init__(out, self._size, environ.get("TERM"), depth, enable_cpr=False)
+        self.final: list[str] = []  # lines that the next `draw` writes for good
         self.live: list[str] = []
         self.app: Application[None] | None = None
-        self._backlog: list[str] = []
         self._is_lent = False
         self._is_mid_frame = False
         self._title = ""
 
-    def update(self, lines: list[str], live: list[str]) -> None:
-        """Adds `lines` for good, and puts `live` in place of the last live lines."""
-        self.live = live
-        self._backlog += lines
-        if self._backlog and not self._is_lent:
-            text, self._backlog = "".join(f"{line}\n" for line in self._backlog), []
+    def draw(self) -> None:
+        if self.final and not self._is_lent:
+            text, self.final = "".join(f"{line}\n" for line in self.final), []
             self._write_above_prompt(text if self._has_colour else unpainted(text))
         elif self.app:
             self.app.invalidate()
@@ -53,7 +50,7 @@ class Screen(Vt100_Output):
                     yield
         finally:
             self._is_lent = False
-            self.update([], self.live)
+            self.draw()
 
     def show_title(self, title: str, ring: bool = False) -> None:
         """An empty one puts back the title that the window had."""

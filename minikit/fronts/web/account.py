@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -230,14 +231,8 @@ class WebCommands(Commands):
         self.must_release = False
         self._account = account
         self._conversation = conversation
-        self._seen = seen  # the last event that the sender of a /undo saw
+        self._take_back = partial(conversation.undo, agent, seen)
         self.built_in["exit"] = SlashCommand(self._exit, "", "Free it for use in the terminal")
-
-    async def _undo(self, argument: str) -> None:
-        if argument:
-            await super()._undo(argument)
-        else:
-            self.show_undone(await self._conversation.undo(self._agent, self._seen))
 
     async def _clear(self, _: str) -> None:
         state = self._agent.state

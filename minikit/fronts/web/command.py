@@ -1,7 +1,9 @@
-"""The command mini-agent-serve, and the flags and set-up that mini-agent-worker shares with it."""
+"""The commands mini-agent-serve and mini-agent-worker: their flags, and the set-up they share."""
 
+import asyncio
 import os
 import secrets
+import signal
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -42,8 +44,26 @@ def main() -> None:
         sys.exit(f"mini-agent-serve: {error}")
 
 
+def worker_main() -> None:
+    try:
+        own, _, worker = set_up(_worker_parser())
+        worker.check()
+        asyncio.run(_work_until_stopped(worker, own.workers))
+    except SetupError as error:
+        sys.exit(f"mini-agent-worker: {error}")
+
+
+async def _work_until_stopped(worker: "Worker", slots: int) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with worker.running():
+        print(f"Taking jobs, {slots} at a time. Ctrl-C stops.", flush=True)
+        await stop.wait()
+
+
 def own_parser() -> Parser:
-    parser = Parser(
+    parser = _shared_parser(
         prog="mini-agent-serve",
         description="Serves the agent in the current folder, as a page and an HTTP API.",
         epilog="It also takes the flags of mini-agent for models, character, permissions and "
@@ -52,27 +72,49 @@ def own_parser() -> Parser:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8010, help="0 takes any free one (default: %(default)s)")
-    add("--data", metavar="DIR", help="for its records (default: in mini-agent's state folder)")
-    add("--users", metavar="FILE", help="TOML: [users.NAME] tables, each with token and folder")
     about = "another name by which it is reached, as through a proxy; repeatable"
     add("--public-host", metavar="NAME", action="append", default=[], help=about)
     number = parser.add_number
     number("--max-running", PositiveCount, Limits.running, "conversations at work, for each user")
     number("--max-streams", PositiveCount, Limits.streams, "open event streams, for each user")
     number("--idle-seconds", PositiveCount, Limits.idle_seconds, "until an idle agent is closed")
-    add_job_flags(parser)
     number("--max-queued", Count, 1000, "queued jobs, for each user")
     return parser
 
 
+def _worker_parser() -> Parser:
+    parser = _shared_parser(
+        prog="mini-agent-worker",
+        description="Runs the jobs of a mini-agent-serve. Give it the same --data and --database, "
+        "and the same --users so that jobs cannot read the tokens.",
+        epilog="It also takes the flags of mini-agent for models, character, permissions and "
+        "limits. They hold for the jobs that it runs.",
+    )
+    parser.set_defaults(max_queued=0)  # A worker submits no jobs.
+    return parser
+
+
+def _shared_parser(**about: str) -> Parser:
+    parser = Parser(**about)
+    add, number = parser.add_argument, parser.add_number
+    add("--data", metavar="DIR", help="for the records (default: in mini-agent's state folder)")
+    add("--users", metavar="FILE", help="TOML: [users.NAME] tables, each with token and folder")
+    default = f"{DATABASE_VARIABLE}, or SQLite in --data"
+    add("--database", metavar="URL", help=f"for jobs: postgresql://... (default: {default})")
+    number("--workers", Count, 4, "jobs at a time in this process; 0 for none")
+    number("--lease-seconds", PositiveAmount, 30, "until a silent worker's job goes to another")
+    number("--keep-days", PositiveAmount, 7, "until a finished job and its copy are cleared")
+    return parser
+
+
 def _agent_options(arguments: list[str]) -> Json:
-    parser = make_parser()
-    flags, defaults = parser.parse_args(arguments), parser.parse_args([])
+    flags = make_parser().parse_args(arguments)
     options = {k: v for k, v in agent_flags(flags).items() if k not in NOT_FOR_A_SERVICE}
     for name, value in vars(flags).items():
-        if name not in options and value != getattr(defaults, name):
-            flag = flag_name(name)
-            raise SetupError(f"{flag} is for the terminal and for scripts. Leave it out.")
+        if name not in options and value is not None:
+            raise SetupError(
+                f"{flag_name(name)} is for the terminal and for scripts. Leave it out."
+            )
     return options
 
 
@@ -117,18 +159,6 @@ def set_up(parser: Parser) -> tuple[Namespace, list[User], "Worker"]:
 
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text)).resolve()
-
-
-def add_job_flags(parser: Parser) -> None:
-    parser.add_argument(
-        "--database",
-        metavar="URL",
-        help=f"for jobs: postgresql://... (default: {DATABASE_VARIABLE}, or SQLite in --data)",
-    )
-    add = parser.add_number
-    add("--workers", Count, 4, "jobs at a time in this process; 0 for none")
-    add("--lease-seconds", PositiveAmount, 30, "until a silent worker's job goes to another")
-    add("--keep-days", PositiveAmount, 7, "until a finished job and its copy are cleared")
 
 
 if __name__ == "__main__":

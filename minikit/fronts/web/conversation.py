@@ -14,8 +14,8 @@ from pydantic.dataclasses import dataclass
 
 from mini_agent import Agent, Answer, BusyError, SetupError, Undone, is_in_plan_mode, is_in_use
 from minikit.common.files import write_text
-from minikit.common.handover import HandoverOffer
 from minikit.common.masks import Masks
+from minikit.common.paths import handover_offer
 from minikit.config.settings import load_settings
 from minikit.fronts.web.event_log import RESET, EventLog, encode, missing_events, state_after
 from minikit.fronts.web.refusals import Refusal
@@ -63,7 +63,8 @@ class Conversation:
         self._secrets = secrets
         self._idle_seconds = idle_seconds
         self._agent: Agent | None = None
-        self._offer = HandoverOffer(self.transcript)
+        self._offer = handover_offer(self.transcript)
+        self._is_offered = False
         self._last_state: State | None = None  # for when no agent is open
         self._defaults: Json = {}  # the choices as the agent started; empty until it has
         self._keep_until = 0.0
@@ -218,8 +219,10 @@ class Conversation:
             self._remember_choices(agent)
         finally:
             self._requests -= 1
-            if self.is_open:
-                self._offer.make()
+            if self.is_open and not self._is_offered:
+                with suppress(OSError):  # The folder is made with the transcript's first line.
+                    self._offer.touch(0o600)
+                    self._is_offered = True
             stay = GLANCE_SECONDS if only_looking else self._idle_seconds
             self._keep_until = max(self._keep_until, time.monotonic() + stay)
 
@@ -255,8 +258,9 @@ class Conversation:
     def _should_close(self) -> bool:
         if not self._agent or self.is_running or self._requests:
             return False
-        is_wanted = self._offer.is_taken and not self._agent.has_live_commands
-        return is_wanted or time.monotonic() >= self._keep_until
+        is_wanted = self._is_offered and not self._offer.exists()
+        is_due = time.monotonic() >= self._keep_until
+        return is_due or (is_wanted and not self._agent.has_live_commands)
 
     async def release(self) -> None:
         """Close the agent now, so that the terminal can have the conversation."""
@@ -286,8 +290,9 @@ class Conversation:
                 self._agent, self._last_state, self._keep_until = None, agent.state, 0
                 # An agent that never started has no true state, so the transcript is read again.
                 self._logged_version = version if self._defaults else None
-                self._defaults = {}
-                self._offer.withdraw()
+                self._defaults, self._is_offered = {}, False
+                with suppress(OSError):
+                    self._offer.unlink()
 
     # --- Running ---
 

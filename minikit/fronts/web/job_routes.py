@@ -18,8 +18,7 @@ from minikit.jobs.database import Unavailable
 from minikit.jobs.lease import job_settings, tightest
 from minikit.jobs.queue import Jobs
 from minikit.jobs.record import Job, Status
-from minikit.report.loading import EVENTS, load_job
-from minikit.report.page import run_html
+from minikit.report.page import EVENTS, load_job, run_html
 from minikit.team import check_definition
 from typedefs import Json, SetupError
 

@@ -357,9 +357,8 @@ async def withdraw(conversation: Named) -> dict[Literal["content"], list[Json]]:
 async def undo(account: Own, conversation: Named, body: Seen | None = None) -> Response:
     """Take back the last turn, files and all. Readers get Reset, and then the history."""
     async with conversation.agent() as agent:
-        undone = await conversation.undo(agent, body.seen if body else None)
-        commands = WebCommands(account, conversation, agent)
-        commands.show_undone(undone)
+        commands = WebCommands(account, conversation, agent, body.seen if body else None)
+        undone = await commands.undo()
         conversation.show_output("/undo", commands.collected)
     return AsciiJson(undone.to_json())
 

@@ -11,8 +11,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from minikit.common.handover import HandoverOffer
-from minikit.common.paths import claude_home, folder_name
+from minikit.common.paths import claude_home, folder_name, handover_offer
 from minikit.common.text import without_surrogates
 from minikit.config.settings import Settings
 from minikit.host.transcript.messages import content_of, is_prompt, lines_in, typed_text
@@ -93,7 +92,8 @@ def load(transcript: Transcript, source: Path) -> list[str]:
 
 def _ask_holder_for(transcript: Path) -> None:
     """The service keeps an idle agent open, and closes it when asked."""
-    if HandoverOffer(transcript).take():
+    with suppress(OSError):  # there is usually no offer
+        handover_offer(transcript).unlink()
         deadline = time.monotonic() + HANDOVER_SECONDS
         while is_in_use(transcript) and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -169,9 +169,6 @@ class _Indexed:
                     words.update(text_of(content_of(line)).split())
         return " ".join(words).casefold()
 
-    def matches(self, query: str) -> bool:
-        return self._path.stem.startswith(query) or all(w in self.words for w in query.split())
-
 
 class ConversationIndex:
     """A project's conversations. A transcript is read again only when it has changed."""
@@ -185,7 +182,7 @@ class ConversationIndex:
 
     def find(self, query: str = "") -> Iterator[ConversationInfo]:
         """Those with all of these words, or whose id begins so, the newest first. It blocks."""
-        entries = {}
+        query, entries = query.strip().casefold(), {}
         for path in self._folder.glob("*.jsonl"):
             if is_uuid(path.stem) and path.is_file():
                 status = path.stat()
@@ -193,7 +190,9 @@ class ConversationIndex:
                 entries[version] = self._known.get(version) or _Indexed(path, self._project)
         self._known = entries
         for (modified, path, _), entry in sorted(entries.items(), reverse=True):
-            if entry.first_prompt is not None and entry.matches(query.strip().casefold()):
+            if entry.first_prompt is None:
+                continue
+            if path.stem.startswith(query) or all(word in entry.words for word in query.split()):
                 yield ConversationInfo(path.stem, path, modified, entry.first_prompt)
 
 

@@ -187,9 +187,8 @@ class Transcript(MessageLog):
 
     def add_stopped_reply(self, text: str) -> None:
         """It is a note and not a reply, so that the prompt still awaits its answer."""
-        self._write(
-            *_notes([text_block(prompt("loop/stopped_reply", text=text))], stoppedReply=text)
-        )
+        note = text_block(prompt("loop/stopped_reply", text=text))
+        self._write(*_notes([note], stoppedReply=text))
 
     def add_user_command(self, command: str, result: ToolResult) -> None:
         text = prompt("commands/own_command", command=command, output=result.text)
