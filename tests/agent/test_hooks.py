@@ -6,9 +6,11 @@ import shlex
 import pytest
 
 from harness import KEY, Puppet, lines_of, specific, task
+from minikit.common import diffs
+from minikit.host.hooks import tool_response
 from minikit.mcp.handles import EVENTS
 from scripted import Call, Say
-from typedefs import Answer
+from typedefs import Answer, ToolCall, ToolResult
 
 TOUCH = Call("Bash", command="touch ran")
 USERS = "~/.claude/settings.json"
@@ -215,3 +217,13 @@ def test_a_key_in_a_settings_file_reaches_no_command_and_no_transcript(cli, mode
     cli.turn("go", allowed_tools="Read(~/.claude/**)")
     assert cli.results[0].startswith("[]")
     assert "another-dummy-key" not in cli.transcripts[0].read_text()
+
+
+def test_a_hook_gets_the_file_as_it_was_before_the_change(tmp_path):
+    texts = ["", "\n", "a", "a\n", "a\nb", "a\n\\b\n\n", "1\n" + "x\n" * 9 + "2", "x\n" * 9]
+    call = ToolCall("1", "Write", {"file_path": "f"})
+    for before in texts:
+        for after in texts:
+            (tmp_path / "f").write_text(after)
+            result = ToolResult([], diff=diffs.between(before, after))
+            assert tool_response(call, result, tmp_path)["originalFile"] == before
