@@ -1,6 +1,6 @@
 """How far a workflow has come: its events, its checkpoint, and its result or failure."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -53,19 +53,12 @@ class WorkflowResult:
     decided_by: list[Decider] = field(default_factory=list)  # what followed each step of the path
 
 
+@dataclass(eq=False, repr=False)
 class WorkflowError(Exception):
-    def __init__(
-        self,
-        step: WorkflowStep,
-        cause: Outcome | Exception,
-        finished: dict[str, Outcome],
-        path: Sequence[str] = (),
-    ) -> None:
-        super().__init__(step, cause, finished)
-        self.step = step
-        self.cause = cause
-        self.finished = finished
-        self.path = list(path)
+    step: WorkflowStep
+    cause: Outcome | Exception
+    finished: dict[str, Outcome]
+    path: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         cause = self.cause

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mini_agent import Agent, Answer, Changes, Outcome, Question, SetupError
@@ -64,7 +64,7 @@ class AgentWorkflow:
             state.current = state.visit(self.steps[0])
         else:
             state = progress.load_checkpoint(checkpoint, self.by_name)
-        return await _Run(self, state, on_checkpoint, on_event).to_end()
+        return await _Run(self, state, on_checkpoint, on_event or (lambda _: None)).to_end()
 
 
 class _StepFailedError(Exception):
@@ -72,47 +72,40 @@ class _StepFailedError(Exception):
         self.outcome = outcome
 
 
+@dataclass(eq=False, repr=False)
 class _Run:
     """No agent is reserved between stages, so a wait for a person holds up no other run."""
 
-    def __init__(
-        self,
-        workflow: AgentWorkflow,
-        state: Checkpoint,
-        on_checkpoint: OnCheckpoint | None,
-        on_event: OnEvent | None,
-    ) -> None:
-        self._workflow, self._manager = workflow, workflow.manager
-        self._steps = workflow.by_name
-        self._state = state
-        self._on_checkpoint = on_checkpoint
-        self._emit = on_event or (lambda _: None)
-        self._callers_error: Exception | None = None  # from `approve` or `on_checkpoint`
+    workflow: AgentWorkflow
+    state: Checkpoint
+    on_checkpoint: OnCheckpoint | None
+    emit: OnEvent
+    callers_error: Exception | None = None  # from `approve` or `on_checkpoint`
 
     async def to_end(self) -> WorkflowResult:
-        state, first = self._state, self._workflow.steps[0].name
+        state, first = self.state, self.workflow.steps[0].name
         workflow = {"gen_ai.operation.name": "invoke_workflow", "gen_ai.workflow.name": first}
         with self._span(f"invoke_workflow {first}", workflow):
             while visit := state.current:
                 with self._span(f"workflow_step {visit.step}", {"mini_agent.step": visit.step}):
-                    await self._finish(self._steps[visit.step], visit)
+                    await self._finish(self.workflow.by_name[visit.step], visit)
         deciders = [each.decided_by for each in state.finished]
         return WorkflowResult(state.latest_text, state.outcomes, state.path, deciders)
 
     def _span(self, name: str, attributes: Json) -> AbstractContextManager[object]:
         """A workflow is traced if any of its agents is."""
-        tracing = self._workflow.tracing
+        tracing = self.workflow.tracing
         return tracing.spending(name, attributes) if tracing else nullcontext()
 
     async def _finish(self, step: WorkflowStep, visit: Visit) -> None:
-        state = self._state
+        state = self.state
         try:
             while state.current is visit:
                 await self._advance(step, visit)
         except _StepFailedError as failed:
             raise WorkflowError(step, failed.outcome, state.outcomes, state.path) from None
         except Exception as error:
-            if error is self._callers_error:
+            if error is self.callers_error:
                 raise
             raise WorkflowError(step, error, state.outcomes, state.path) from error
 
@@ -120,14 +113,12 @@ class _Run:
         """Do one stage, and save. Its event comes just before, so a job stores both at once."""
         if visit.failure:
             raise _StepFailedError(visit.failure)
-        if len(self._state.finished) >= self._workflow.max_steps:
-            text = f"The workflow reached its max_steps of {self._workflow.max_steps}."
+        if len(self.state.finished) >= self.workflow.max_steps:
+            text = f"The workflow reached its max_steps of {self.workflow.max_steps}."
             raise _StepFailedError(Outcome("limit", text, reason="max_steps"))
         if not visit.is_announced:
             visit.is_announced = True
-            self._emit(
-                progress.StepStarted(step.name, f"Workflow step: {step.name}", step.agent_id)
-            )
+            self.emit(progress.StepStarted(step.name, f"Workflow step: {step.name}", step.agent_id))
         elif visit.stage == "run":
             await self._run_agent(visit)
         elif visit.stage == "check" and step.check is not None:
@@ -139,23 +130,23 @@ class _Run:
         await self._save()
 
     async def _save(self) -> None:
-        if self._on_checkpoint:
-            await self._call_back(self._on_checkpoint, self._state.to_json())
+        if self.on_checkpoint:
+            await self._call_back(self.on_checkpoint, self.state.to_json())
 
     async def _call_back(self, function: Callable[[Any], Any], argument: object) -> Any:
         """What these raise is the caller's signal to itself, as to park a job."""
         try:
             return await call_either(function, argument)
         except Exception as error:
-            self._callers_error = error
+            self.callers_error = error
             raise
 
     async def _run_agent(self, visit: Visit) -> None:
         if not visit.turn.prompt.strip():
             text = "Its prompt is empty. Give the workflow a task, or the step words of its own."
             raise _StepFailedError(Outcome("failed", text, reason="no_task"))
-        save = self._save if self._on_checkpoint else None
-        outcome = await self._manager.take_turn(visit.turn, isolated=True, save=save)
+        save = self._save if self.on_checkpoint else None
+        outcome = await self.workflow.manager.take_turn(visit.turn, isolated=True, save=save)
         if outcome.status != "done":
             raise _StepFailedError(outcome)
         visit.stage = "check"
@@ -170,13 +161,13 @@ class _Run:
             summary = "The check failed, and no repair is left."
         else:
             turn = visit.turn
-            async with self._manager.reserved(turn.agent_id) as agent:
+            async with self.workflow.manager.reserved(turn.agent_id) as agent:
                 await return_to(agent, turn)
                 turn.prompts_before = count_prompts(await history_of(agent))
             turn.prompt = prompt("team/repair", output=output)
             visit.stage, visit.repairs = "run", visit.repairs + 1
             summary = f"The check failed. Repair {visit.repairs} of {step.max_repairs} follows."
-        self._emit(progress.StepChecked(step.name, summary, passed, output))
+        self.emit(progress.StepChecked(step.name, summary, passed, output))
 
     async def _verdict(self, step: WorkflowStep, outcome: Outcome) -> tuple[bool, str]:
         """Whether the check passes, and what it had to say."""
@@ -187,7 +178,7 @@ class _Run:
             return False, verdict or prompt("team/check_said_no")
         assert step.check
         events: list[Event] = []
-        async with self._manager.reserved(step.agent_id) as agent:
+        async with self.workflow.manager.reserved(step.agent_id) as agent:
             unsubscribe = agent.subscribe(events.append)
             try:
                 result = await agent.run_command(step.check, gated=True, timeout=CHECK_SECONDS)
@@ -202,14 +193,14 @@ class _Run:
     async def _get_approval(self, step: WorkflowStep, visit: Visit) -> None:
         text = f"Approve the output of the step {step.name!r}?"
         question = Question("approval", text, visit.outcome.text, detail_kind="markdown")
-        if self._workflow.approve:
-            given = await self._call_back(self._workflow.approve, question)
+        if self.workflow.approve:
+            given = await self._call_back(self.workflow.approve, question)
             answer = given if isinstance(given, Answer) else Answer(given is True)
         else:
-            answer = await self._manager.agent(step.agent_id).ask(question)
+            answer = await self.workflow.manager.agent(step.agent_id).ask(question)
         verdict = "edited and approved" if answer.feedback else "approved"
         summary = f"The output was {verdict if answer.approved else 'rejected'}."
-        self._emit(progress.StepReviewed(step.name, summary, answer.approved, answer.feedback))
+        self.emit(progress.StepReviewed(step.name, summary, answer.approved, answer.feedback))
         if not answer.approved:
             text = f"Its output was rejected. {answer.feedback}".strip()
             visit.failure = replace(visit.outcome, status="blocked", text=text, reason="rejected")
@@ -221,26 +212,26 @@ class _Run:
 
     async def _move_on(self, step: WorkflowStep, visit: Visit) -> None:
         target, decider = await self._decide(step, visit)
-        state = self._state
+        state = self.state
         state.finished.append(progress.FinishedStep(step.name, visit.outcome, decider))
         name = None if target is END else target
-        state.current = None if name is None else state.visit(self._steps[name])
+        state.current = None if name is None else state.visit(self.workflow.by_name[name])
         move = f"go on to {name}" if name else "end"
         chooser = "The model chose to" if decider == "model" else "The workflow will"
         cost = dollars(visit.outcome.cost_usd)
         summary = f"Finished {step.name} (cost {cost}). {chooser} {move}."
-        self._emit(progress.StepFinished(step.name, summary, visit.outcome, name, decider))
+        self.emit(progress.StepFinished(step.name, summary, visit.outcome, name, decider))
 
     async def _decide(self, step: WorkflowStep, visit: Visit) -> tuple[Target, Decider]:
         if callable(step.next):
             target = await call_either(step.next, visit.outcome)
             if target is not None or not step.routes:
-                return self._steps.checked_target(step, target), "function"
+                return self.workflow.by_name.checked_target(step, target), "function"
         elif step.next is not None:
             return step.next, "next"
         if not step.routes:
-            return self._steps.following(step), "order"
-        async with self._manager.reserved(visit.turn.agent_id) as agent:
+            return self.workflow.by_name.following(step), "order"
+        async with self.workflow.manager.reserved(visit.turn.agent_id) as agent:
             await return_to(agent, visit.turn)
             return await _choose_route(agent, step, visit), "model"
 
@@ -272,9 +263,7 @@ def workflow_from_json(
     """`make_agent` gets each id, and keywords for `Agent`. The caller closes the agents."""
     parsed, manager = parse_definition(definition), AgentManager()
     for id, entry in parsed.agents.items():
-        agent = make_agent(id, entry.model_dump(exclude={"hands_off_to"}, exclude_none=True))
-        if agent.id != id:
-            raise SetupError(f"make_agent was asked for the id {id!r}, and gave {agent.id!r}.")
-        manager.register(agent, entry.hands_off_to)
+        keywords = entry.model_dump(exclude={"hands_off_to"}, exclude_none=True)
+        manager.register(make_agent(id, keywords), entry.hands_off_to)
     steps = [step.as_step() for step in parsed.steps]
     return AgentWorkflow(manager, steps, max_steps=parsed.max_steps, approve=approve)
