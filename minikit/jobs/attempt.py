@@ -13,7 +13,7 @@ from typing import Any
 from mini_agent import Agent, Answer, Outcome, Question, SetupError, enclosing_agents
 from minikit.common.paths import claude_home, state_folder
 from minikit.jobs.folder import JobFolder
-from minikit.jobs.lease import Lease, LeaseLost, reached
+from minikit.jobs.lease import Lease, LeaseLost
 from minikit.jobs.queue import CANCELLED
 from minikit.team import WorkflowError, workflow_from_json
 from minikit.team.turns import Turn, carry_on
@@ -76,13 +76,12 @@ class HandedBack(Exception):
 
 
 class Attempt:
-    def __init__(self, lease: Lease, folder: JobFolder, options: Json, limits: Json) -> None:
+    def __init__(self, lease: Lease, folder: JobFolder, options: Json) -> None:
         self.is_winding_down = False  # If so, it stops before its next request or call.
-        self._lease = lease
+        self.lease = lease
         self._job = lease.job
         self._folder = folder
         self._options = options  # the worker's keywords for its agents
-        self._limits = limits
         self._questions = Questions(lease)
         self._stop: asyncio.Future[Outcome | Exception] = asyncio.Future()
 
@@ -102,8 +101,8 @@ class Attempt:
     async def _keep_lease(self) -> None:
         try:
             while True:
-                await self._lease.beat()
-                if self._lease.job.is_cancelled:
+                await self.lease.beat()
+                if self.lease.job.is_cancelled:
                     self.stop(CANCELLED)
         except LeaseLost as loss:
             self.stop(loss)
@@ -115,10 +114,10 @@ class Attempt:
             cure = "Give the service and every worker the same --data."
             return Outcome.of_failure(SetupError(f"Cannot use the job's folder: {error}. {cure}"))
         work = asyncio.create_task(self._work())
-        left = self._lease.tally.seconds_left(self._limits)
+        left = self.lease.tally.seconds_left()
         await asyncio.wait([work, self._stop], timeout=left, return_when=asyncio.FIRST_COMPLETED)
         if not work.done() and not self._stop.done():
-            self.stop(reached("max_seconds", self._limits))
+            self.stop(self.lease.tally.reached("max_seconds"))
         if not self._stop.done():
             return work.result()
         why = self._stop.result()
@@ -131,15 +130,15 @@ class Attempt:
         return why
 
     async def _take_folder(self) -> None:
-        job, progress = self._job, self._lease.progress
+        job, progress = self._job, self.lease.progress
         await asyncio.to_thread(self._folder.begin, job.attempts)
-        await self._lease.confirm()
+        await self.lease.confirm()
         if job.losses > progress.get("losses_mended", 0):
             await asyncio.to_thread(self._folder.take_over, job.attempts)
             progress["losses_mended"] = job.losses
 
     async def _settle(self, result: Outcome | Exception) -> None:
-        lease = self._lease
+        lease = self.lease
         lease.tally.count()
         await lease.confirm()
         if lease.job.is_cancelled and not isinstance(result, Outcome):
@@ -188,9 +187,9 @@ class Attempt:
             try:
                 result = await workflow.run(
                     self._job.request["input"],
-                    checkpoint=self._lease.progress.get("checkpoint"),
+                    checkpoint=self.lease.progress.get("checkpoint"),
                     on_checkpoint=self._on_checkpoint,
-                    on_event=lambda event: self._lease.tell(event.to_json()),
+                    on_event=lambda event: self.lease.tell(event.to_json()),
                 )
             except WorkflowError as error:
                 if isinstance(error.cause, Exception):
@@ -201,12 +200,12 @@ class Attempt:
 
     async def _on_checkpoint(self, checkpoint: Json) -> None:
         self._questions.forget_used()
-        self._lease.progress["checkpoint"] = checkpoint
+        self.lease.progress["checkpoint"] = checkpoint
         await self._check()
 
     def _agent(self, id: str, own: Json) -> Agent:
         options = self._options | own | self._confinement()
-        always = self._lease.progress.get("rules", [])
+        always = self.lease.progress.get("rules", [])
         options |= {
             "allowed_tools": [*(options.get("allowed_tools") or ()), *always],
             "cwd": self._folder.files,
@@ -219,10 +218,10 @@ class Attempt:
             # The call is marked as started by then. If the lease holds, the next attempt sees that.
             "before_call": lambda _: self._check(),
         }
-        if options.get("permission_mode") == "plan" and self._lease.progress.get("has_plan"):
+        if options.get("permission_mode") == "plan" and self.lease.progress.get("has_plan"):
             options["permission_mode"] = None  # Otherwise each attempt would plan again.
         agent = Agent(id, **options)
-        self._lease.tally.agents.append(agent)
+        self.lease.tally.agents.append(agent)
         return agent
 
     def _confinement(self) -> Json:
@@ -243,10 +242,10 @@ class Attempt:
         """Questions and the end are told when they are stored, and with the job's own ids."""
         is_own = isinstance(event, Asked | Answered | Finished)
         if not is_own and not (isinstance(event, StateChanged) and event.state.questions):
-            self._lease.tell(event.to_json())
+            self.lease.tell(event.to_json())
 
     async def _wrap(self, operation: Operation, proceed: Callable[[], Awaitable[Any]]) -> Any:
-        tally = self._lease.tally
+        tally = self.lease.tally
         if operation.kind == "subagent":
             mark = IN_SUBAGENT.set(True)
             try:
@@ -258,7 +257,7 @@ class Attempt:
         if operation.kind == "request":
             self._questions.forget_used()
             tally.count()
-            if limit := tally.limit_on_request(self._limits):
+            if limit := tally.limit_on_request():
                 self.stop(limit)
         await self._check()
         result = await proceed()
@@ -269,10 +268,10 @@ class Attempt:
         """Store the progress, waiting out any outage, and return only if the work may go on."""
         if not self._stop.done():
             try:
-                await self._lease.confirm()
+                await self.lease.confirm()
             except LeaseLost as loss:
                 self.stop(loss)
-        if self._lease.job.is_cancelled:
+        if self.lease.job.is_cancelled:
             self.stop(CANCELLED)
         if self._stop.done():
             await asyncio.Future()  # until the work is cancelled

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from mini_agent import Agent, Outcome, Usage
 from minikit.common.figures import total_cost
-from minikit.common.masks import Masks
 from minikit.config.settings import Settings, load_settings
 from minikit.jobs.database import retry_through_outage
 from minikit.jobs.queue import Change, Jobs
@@ -34,12 +33,12 @@ class LeaseLost(Exception):
 class Lease:
     """Every write checks the hold and renews it, in one transaction."""
 
-    def __init__(self, jobs: Jobs, job: Job, secrets: Masks) -> None:
+    def __init__(self, jobs: Jobs, job: Job, settings: Settings) -> None:
         self.job = job  # as last stored
         self.progress = copy.deepcopy(job.progress)  # It goes with each write.
-        self.tally = Tally(job)
+        self.tally = Tally(job, tightest(settings, job.options))
         self._jobs = jobs
-        self._secrets = secrets
+        self._secrets = settings.masks_for_keys()
         self._holder = job.holder
         self._unsent: list[Json] = []  # the events that follow those of `job`
         self._writing = asyncio.Lock()
@@ -93,10 +92,11 @@ class Lease:
 
 
 class Tally:
-    """Earlier attempts' figures, plus those of this attempt's agents."""
+    """Adds what this attempt's agents spend to earlier attempts' figures, and knows the limits."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, limits: Json) -> None:
         self.agents: list[Agent] = []
+        self._limits = limits
         self._earlier = job.spent
         self._counted: list[Spending] = []
         # Limits count from when the job was last continued.
@@ -117,11 +117,11 @@ class Tally:
             seconds=self._earlier.seconds + time.monotonic() - self._began,
         )
 
-    def seconds_left(self, limits: Json) -> float | None:
-        used = self.spent.seconds - self._excused.seconds
-        return max(0, limits["max_seconds"] - used) if "max_seconds" in limits else None
+    def seconds_left(self) -> float | None:
+        limit, used = self._limits.get("max_seconds"), self.spent.seconds - self._excused.seconds
+        return max(0, limit - used) if limit else None
 
-    def limit_on_request(self, limits: Json) -> Outcome | None:
+    def limit_on_request(self) -> Outcome | None:
         """The limit that forbids the request which is about to go, and is counted as a turn."""
         spent, excused = self.spent, self._excused
         for name, used in (
@@ -129,9 +129,13 @@ class Tally:
             ("max_budget_usd", (spent.cost_usd or 0) - (excused.cost_usd or 0)),
             ("max_input_tokens", spent.usage.total_input - excused.usage.total_input),
         ):
-            if name in limits and used >= limits[name]:
-                return reached(name, limits)
+            if name in self._limits and used >= self._limits[name]:
+                return self.reached(name)
         return None
+
+    def reached(self, name: str) -> Outcome:
+        text = f"The job reached its limit: {name} is {self._limits[name]:.10g}."
+        return Outcome("limit", text, reason=LIMITS[name])
 
 
 def job_settings(folder: Path, options: Json) -> Settings:
@@ -143,8 +147,3 @@ def job_settings(folder: Path, options: Json) -> Settings:
 def tightest(settings: Settings, other: Json) -> Json:
     given = {name: [getattr(settings, name), other.get(name)] for name in LIMITS}
     return {name: min(filter(None, values)) for name, values in given.items() if any(values)}
-
-
-def reached(name: str, limits: Json) -> Outcome:
-    text = f"The job reached its limit: {name} is {limits[name]:.10g}."
-    return Outcome("limit", text, reason=LIMITS[name])

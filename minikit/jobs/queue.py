@@ -90,16 +90,14 @@ class Jobs:
 
         def add(session: Session) -> Job:
             self.database.lock_inserts(session)
-            if earlier := _admit(session, job, self._max_queued):
+            if earlier := self._admit(job, session):
                 return earlier
             job.status, job.created = "queued", self.database.now(session)
             session.add(job)
             self._enqueue(session, job)
             return job
 
-        if earlier := await self.database.run(
-            lambda session: _admit(session, job, self._max_queued)
-        ):
+        if earlier := await self.database.run(lambda session: self._admit(job, session)):
             return earlier
         folder = self.folder(job.id)
         await asyncio.to_thread(folder.make, source, (self.root, self.root.parent))
@@ -107,6 +105,24 @@ class Jobs:
         if added is not job:
             await asyncio.to_thread(folder.remove)
         return added
+
+    def _admit(self, job: Job, session: Session) -> Job | None:
+        """Returns the job that its key already stands for, if any. It may raise Declined."""
+        is_own = Job.owner == job.owner
+        same_key = sa.select(Job).where(is_own, Job.key == job.key)
+        if job.key and (earlier := session.scalar(same_key)):
+            if earlier.request != job.request:
+                message = "This Idempotency-Key was used with another body. Give a new key."
+                raise Declined("key_reused", message)
+            return earlier
+        queued = sa.select(sa.func.count()).where(is_own, Job.status == "queued")
+        if session.execute(queued).scalar_one() >= self._max_queued:
+            raise Declined(
+                "too_many_queued",
+                f"The limit of {self._max_queued} on queued jobs is reached. Wait for one to "
+                "start, cancel one, or raise --max-queued.",
+            )
+        return None
 
     async def change(self, id: str, change: Change) -> Job:
         """It is one transaction, during which nothing else changes the job."""
@@ -224,21 +240,3 @@ class Jobs:
 
 def _events_of(id: str) -> sa.Select[str]:
     return sa.select(JobEvent.data).where(JobEvent.job == id).order_by(JobEvent.number)
-
-
-def _admit(session: Session, job: Job, max_queued: int) -> Job | None:
-    """The job that its key already stands for, if any. It raises if the job must be declined."""
-    is_own = Job.owner == job.owner
-    if job.key and (earlier := session.scalar(sa.select(Job).where(is_own, Job.key == job.key))):
-        if earlier.request != job.request:
-            message = "This Idempotency-Key was used with another body. Give a new key."
-            raise Declined("key_reused", message)
-        return earlier
-    queued = sa.select(sa.func.count()).where(is_own, Job.status == "queued")
-    if session.execute(queued).scalar_one() >= max_queued:
-        raise Declined(
-            "too_many_queued",
-            f"The limit of {max_queued} on queued jobs is reached. Wait for one to start, "
-            "cancel one, or raise --max-queued.",
-        )
-    return None

@@ -14,7 +14,7 @@ from mini_agent import Agent
 from minikit.config.settings import tracing_for
 from minikit.jobs.attempt import Attempt, HandedBack
 from minikit.jobs.database import APPLICATION, Unavailable
-from minikit.jobs.lease import Lease, job_settings, tightest
+from minikit.jobs.lease import Lease, job_settings
 from minikit.jobs.queue import APPLICATION_VERSION, DELIVERY, QUEUE, Jobs
 from minikit.jobs.record import Declined
 from typedefs import Json
@@ -33,7 +33,6 @@ class Worker:
         self._slots = slots  # how many jobs it runs at a time
         self._keep_seconds = keep_seconds
         self._settings = job_settings(jobs.root, options)
-        self._secrets = self._settings.masks_for_keys()
         self._tracing = tracing_for(self._settings)
         self._attempts: dict[asyncio.Task[None], Attempt] = {}
         self._is_stopping = False
@@ -93,25 +92,24 @@ class Worker:
             return  # `Jobs.redeliver` finds the job.
         with suppress(Declined):
             if job := await self.jobs.claim(id):
-                lease = Lease(self.jobs, job, self._secrets)
-                limits = tightest(self._settings, job.options)
-                attempt = Attempt(lease, self.jobs.folder(id), self._options, limits)
+                lease = Lease(self.jobs, job, self._settings)
+                attempt = Attempt(lease, self.jobs.folder(id), self._options)
                 attempt.is_winding_down = self._is_stopping
-                task = asyncio.create_task(self._run(attempt, lease))
+                task = asyncio.create_task(self._run(attempt))
                 self._attempts[task] = attempt
                 task.add_done_callback(self._attempts.pop)
         while len(self._attempts) >= self._slots:
             await asyncio.wait(self._attempts, return_when=asyncio.FIRST_COMPLETED)
 
-    async def _run(self, attempt: Attempt, lease: Lease) -> None:
+    async def _run(self, attempt: Attempt) -> None:
         if self._tracing is None:
             await attempt.run()
             return
-        job = lease.job
+        job = attempt.lease.job
         attributes = {"mini_agent.job.id": job.id, "mini_agent.job.attempt": job.attempts}
         with self._tracing.spending("run_job", attributes, parent=job.options.get("trace")) as span:
             await attempt.run()
-            if outcome := lease.job.outcome:
+            if outcome := attempt.lease.job.outcome:
                 self._tracing.note_ending(span, outcome["status"], outcome.get("reason"))
 
     async def _wind_down(self) -> None:
