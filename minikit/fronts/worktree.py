@@ -119,8 +119,7 @@ class Worktree:
             return "another run is using it"
         if self._own.run("status", "--porcelain", "-unormal", "--ignore-submodules=dirty"):
             return "it has uncommitted changes"
-        ignored = self._own.run("ls-files", "-zoi", "--exclude-standard", "--directory")
-        for name in filter(None, os.fsdecode(ignored).split("\0")):
+        for name in self._own.names("ls-files", "-zoi", "--exclude-standard", "--directory"):
             has_work = not name.endswith("/") or any((self.path / name).iterdir())
             if has_work and not is_cache(str(self.path / name)):
                 return f"it has files that git ignores, such as {name}"

@@ -11,6 +11,7 @@ import stat
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,7 +20,7 @@ from minikit.common.figures import megabytes
 from minikit.common.paths import folders_of
 from minikit.workspace.undo.records import UNDER_WAY, Log
 from minikit.workspace.undo.store import Store, copy_file, link_file
-from minikit.workspace.undo.versions import Change, Version, begins_with, status_of
+from minikit.workspace.undo.versions import Change, Version, begins_with, is_real, status_of
 
 Kind = Literal["mkdir", "symlink", "write", "remove", "replace", "move", "link", "mode", "read"]
 SURE_TICKS = 2  # the kernel's rounding can add one
@@ -238,17 +239,15 @@ class Journal:
 
     def _look_at(self, paths: Iterable[str], has_changed: bool = True) -> None:
         assert self.log
-        real: dict[str, bool] = {}  # by folder
+        is_real_folder = cache(is_real)
         for path in paths:
-            number, folder = self._numbers[path], path.rpartition("/")[0]
+            number = self._numbers[path]
             change = self.log.record.changes[number]
             after = change.after
             with suppress(PermissionError):  # its folder has been closed to us
                 if has_changed:
                     after = self._version(path, status_of(path))
-            if after and folder not in real:
-                real[folder] = os.path.realpath(f"{folder}/") == (folder or "/")
-            after = after if after and real[folder] else None
+            after = after if after and is_real_folder(os.path.dirname(path)) else None
             if after and not stat.S_ISDIR(after.mode) and re.search(GIT_POINTERS, path):
                 after = after._replace(kept=f"{self.log.id}/{number}.after")
                 with suppress(OSError):

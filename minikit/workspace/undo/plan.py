@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from minikit.common.paths import folders_of
 from minikit.workspace.undo.journal import database_of
 from minikit.workspace.undo.store import Store
-from minikit.workspace.undo.versions import Change, Version, is_current, is_folder, same
+from minikit.workspace.undo.versions import Change, Version, is_current, is_folder, is_real, same
 
 CHANGED_SINCE = "it has changed since the turn"
 CHANGED_BETWEEN = "somebody else changed it during the turn, so it went back only to their version"
@@ -69,9 +69,14 @@ def plan_undo(changes: list[Change], sources: dict[Version, str], in_use: set[st
     for path, change in latest.items():
         if change.before in sources:
             plan.sources[path] = sources[change.before]
-        if why := _obstacle(change, plan.sources.get(path)):
-            if not _is_back_already(change):
-                plan.left[path] = why
+        try:
+            why = _obstacle(change, plan.sources.get(path))
+            if why and is_current(path, change.before):
+                continue  # it is back already
+        except PermissionError:
+            why = UNREADABLE
+        if why:
+            plan.left[path] = why
         elif change.new_file and path not in moved and database_of(path) in in_use:
             plan.left[path] = IN_USE
         else:
@@ -103,19 +108,9 @@ def needing_copies(changes: list[Change], plan: Plan) -> list[str]:
 
 
 def _obstacle(change: Change, source: str | None) -> str:
-    try:
-        if change.doubt or not change.is_current():
-            return change.doubt or CHANGED_SINCE
-    except PermissionError:
-        return UNREADABLE
+    if change.doubt or not change.is_current():
+        return change.doubt or CHANGED_SINCE
     return NO_COPY if change.old_file and source is None else ""
-
-
-def _is_back_already(change: Change) -> bool:
-    try:
-        return is_current(change.path, change.before)
-    except PermissionError:
-        return False
 
 
 def _is_blocked(change: Change, going: Collection[str]) -> bool:
@@ -125,7 +120,7 @@ def _is_blocked(change: Change, going: Collection[str]) -> bool:
     if is_folder(change.after):
         return not is_folder(change.before) and not _will_be_empty(change.path, going)
     nearest = next(filter(os.path.lexists, folders_of(change.path)))
-    if os.path.realpath(nearest) == nearest and os.path.isdir(nearest):
+    if is_real(nearest) and os.path.isdir(nearest):
         return False
     in_the_way = (f for f in folders_of(change.path) if os.path.islink(f) or os.path.isfile(f))
     return [nearest, *in_the_way][-1] not in going

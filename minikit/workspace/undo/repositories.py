@@ -9,6 +9,7 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -37,36 +38,27 @@ HASH = "[0-9a-f]{40,64}"
 SYMBOLIC = "ref: "
 
 
+@dataclass(eq=False, repr=False)
 class Repositories:
     """Sorts one turn's joined changes. It adds to `sources` those of the files that it makes up."""
 
-    def __init__(
-        self,
-        sources: dict[Version, str],
-        heads: Mapping[str, str],
-        store: Store,
-        environ: Mapping[str, str],
-    ) -> None:
-        self.notes: list[str] = []
-        self.left: dict[str, str] = {}
-        self.hidden: set[str] = set()  # the paths that the notes speak for
-        self._sources = sources
-        self._heads = heads
-        self._put_back: dict[str, str] = {}  # the tip that each ref will have, by its path
-        self._store = store
-        self._environ = environ
+    sources: dict[Version, str]
+    heads: Mapping[str, str]  # by git folder, HEAD's commit before the turn
+    store: Store
+    environ: Mapping[str, str]
+    notes: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)
+    hidden: set[str] = field(default_factory=set)  # the paths that the notes speak for
+    put_back: dict[str, str] = field(default_factory=dict)  # by path, the tip that a ref will have
 
     def sort(self, changes: list[Change]) -> list[Change]:
         """The changes that undo should take back."""
         made = {change.path for change in changes if change.before is None}
-        moved = set(self._sources.values())
+        moved = set(self.sources.values())
         is_git = cache(lambda path: is_git_folder(path) and f"{path}/HEAD" not in moved)
         for tree, name in map(os.path.split, made):
-            if (
-                name == ".git"
-                and tree in made
-                and moved.isdisjoint([f"{tree}/.git", f"{tree}/.git/HEAD"])
-            ):
+            is_new = name == ".git" and tree in made
+            if is_new and moved.isdisjoint([f"{tree}/.git", f"{tree}/.git/HEAD"]):
                 self.left[tree] = IS_REPOSITORY
 
         ordinary = []
@@ -159,7 +151,7 @@ class Repositories:
         log = _text(change.path.replace("/refs/heads/", "/logs/refs/heads/"))
         if re.search(r"\tcommit.*\n\Z", log):  # the turn's own, even if it was then pushed
             return False
-        going = (path.rpartition("/refs/heads/")[2] for path in (change.path, *self._put_back))
+        going = (path.rpartition("/refs/heads/")[2] for path in (change.path, *self.put_back))
         excluded = (f"--exclude={name}" for name in going)
         return self._reaches(folder, now, was, *excluded, "--branches", "--remotes", "--tags")
 
@@ -173,7 +165,7 @@ class Repositories:
         self, folder: str, inside: dict[str, Change], changes: list[Change]
     ) -> Iterator[Change]:
         """HEAD, the index, and an operation in progress such as a rebase or a merge."""
-        if folder not in self._heads or os.path.isdir(f"{folder}/reftable"):
+        if folder not in self.heads or os.path.isdir(f"{folder}/reftable"):
             return
         operation = {name: c for name, c in inside.items() if re.fullmatch(OPERATION_FILES, name)}
         has_begun = any(
@@ -182,7 +174,7 @@ class Repositories:
         head = self._earlier_head(folder, inside, bool(operation))
         if head:
             yield self._point(f"{folder}/HEAD", head)
-        is_back = commit_of(folder, self._put_back) == self._heads[folder]
+        is_back = commit_of(folder, self.put_back) == self.heads[folder]
         if is_back or head or has_begun:
             yield from (change for change in operation.values() if is_back or not change.before)
             yield from self._index(folder, [c for c in changes if c.path == f"{folder}/index"])
@@ -196,9 +188,9 @@ class Repositories:
             return ""
         was = self._before(change).strip()
         if was.startswith(SYMBOLIC):  # the user may have deleted that branch
-            is_safe = bool(commit_of(folder, self._put_back | {change.path: was}))
+            is_safe = bool(commit_of(folder, self.put_back | {change.path: was}))
         elif now.startswith(SYMBOLIC):  # a rebase that has moved its branch cannot go on
-            tip = commit_of(folder, self._put_back)
+            tip = commit_of(folder, self.put_back)
             is_safe = all(tip == self._before(inside[name]).strip() for name in REBASED & {*inside})
         else:
             is_safe = has_operation or self._can_go_back(folder, change, was, now)
@@ -226,30 +218,30 @@ class Repositories:
     def _git(self, folder: str, *arguments: str, index: str | None = None) -> bytes | None:
         """Returns None if git fails."""
         with suppress(GitError):
-            if git := Git.of_folder(Path(folder), self._environ):
+            if git := Git.of_folder(Path(folder), self.environ):
                 return (git if index is None else git.with_index(index)).run(*arguments)
         return None
 
     def _source(self, change: Change) -> str:
-        return self._sources.get(change.before, "") if change.before else ""
+        return self.sources.get(change.before, "") if change.before else ""
 
     def _after(self, change: Change) -> str:
         """A file that holds what the turn left at the path, if there is one."""
         if change.doubt or not change.after:
             return ""
-        return change.path if change.is_current() else self._store.path_of(change.after)
+        return change.path if change.is_current() else self.store.path_of(change.after)
 
     def _before(self, change: Change) -> str:
         return _text(self._source(change))
 
     def _point(self, path: str, target: str) -> Change:
-        self._put_back[path] = target
+        self.put_back[path] = target
         return self._with_text(path, f"{target}\n")
 
     def _with_text(self, path: str, text: str) -> Change:
         """A change that, taken back, leaves that text there."""
-        version = Version(stat.S_IFREG | 0o644, blob=self._store.add_blob(os.fsencode(text)))
-        self._sources[version] = self._store.path_of(version)
+        version = Version(stat.S_IFREG | 0o644, blob=self.store.add_blob(os.fsencode(text)))
+        self.sources[version] = self.store.path_of(version)
         return Change(path, version, version_at(path))
 
 

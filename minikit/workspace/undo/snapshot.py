@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from minikit.workspace.undo.versions import (
     Version,
     blob_id,
     contents,
-    is_behind_link,
+    is_real,
     status_of,
     version_at,
 )
@@ -256,17 +257,15 @@ class Snapshotter:
         self._read(snapshot, fresh, listing.files)
 
         for path in dict.fromkeys(listing.repositories):
-            if os.path.realpath(path) == path and (inner := Git.at(Path(path), self.environ)):
+            if is_real(path) and (inner := Git.at(Path(path), self.environ)):
                 with suppress(GitError):  # a broken one must not cost the rest their cover
                     self._add(snapshot, inner)
 
     def _statuses(self, paths: Iterable[str]) -> Iterable[tuple[str, os.stat_result]]:
-        is_linked: dict[str, bool] = {}  # by folder
+        is_real_folder = cache(is_real)
         for path in paths:
-            folder = path.rpartition("/")[0]
-            if folder not in is_linked:
-                is_linked[folder] = is_behind_link(path)
-            if not is_linked[folder] and not path.startswith(self._excluded):
+            folder = path.rpartition("/")[0] or "/"
+            if is_real_folder(folder) and not path.startswith(self._excluded):
                 with suppress(PermissionError):
                     if status := status_of(path):
                         yield path, status

@@ -93,7 +93,7 @@ def status_of(path: str) -> os.stat_result | None:
 def version_at(path: str, like: Version | None = None) -> Version | None:
     """What is at the path now. Its bytes are read only if those of `like` were."""
     status = status_of(path)
-    if status is None or is_behind_link(path):
+    if status is None or not is_real(os.path.dirname(path)):
         return None
     data = contents(path) if like and like.blob else None
     blob = blob_id(data, like.blob) if like and data is not None else ""
@@ -138,7 +138,6 @@ def blob_id(data: bytes, like: str = "") -> str:
     return digest.hexdigest()
 
 
-def is_behind_link(path: str) -> bool:
+def is_real(folder: str) -> bool:
     """Paths are recorded with their folders resolved, so a link on the way has come since."""
-    folder = os.path.dirname(path)
-    return os.path.realpath(folder) != folder
+    return os.path.realpath(folder) == folder
