@@ -1,4 +1,4 @@
-"""Starts small helper processes of our own, and ends commands with all that they started."""
+"""Starts our helpers and the programs that we talk to, and ends them with all they started."""
 
 import asyncio
 import importlib.util
@@ -6,15 +6,15 @@ import marshal
 import os
 import subprocess
 import sys
-import tempfile
-from asyncio.subprocess import Process
-from collections.abc import Sequence
-from contextlib import suppress
+from asyncio.subprocess import Process, SubprocessStreamProtocol
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from functools import lru_cache
 from subprocess import DEVNULL, PIPE, Popen
-from typing import Any
+from typing import Any, Self
 
-from minikit.common.watchdog import GRACE_SECONDS, POLL_SECONDS, SIGTERM, ProcessTree
+from minikit.common.tasks import in_daemon_thread
+from minikit.common.watchdog import GRACE_SECONDS, ProcessTree
 
 BOOTSTRAP = """# mini-agent
 import marshal, sys
@@ -28,7 +28,8 @@ while modules:
     exec(code, vars(module))
 module.main()
 """
-PIPE_BYTES = 16_384  # what a pipe holds on any system
+MAX_LINE_BYTES = 256 * 1024**2
+STDERR_BYTES = 64_000
 
 
 class Helper:
@@ -41,36 +42,23 @@ class Helper:
 
     def start(self, stdin: int, output: int, wrapper: Sequence[str] = ()) -> "Popen[bytes]":
         """It avoids asyncio, which kills only the one process if the start is cancelled."""
-        if len(self._code) <= PIPE_BYTES:  # so neither a full disk nor `ulimit -f` can stop it
-            code, writer = os.pipe()
-            with open(writer, "wb") as pipe:
-                pipe.write(self._code)
-        else:
-            code = nameless_file(self._code)
-        with open(code, "rb"):
-            return Popen(
-                [*wrapper, self._python, "-I", "-S", "-c", BOOTSTRAP, str(code)],
-                bufsize=0,
-                stdin=stdin,
-                stdout=output,
-                stderr=output,
-                pass_fds=[code],
-                cwd="/",
-                env={},
-                start_new_session=True,
-            )
-
-
-def nameless_file(data: bytes) -> int:
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("mini-agent")
-    else:
-        descriptor, path = tempfile.mkstemp()
-        os.unlink(path)
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(data)
-        file.seek(0)
-    return descriptor
+        code, writer = os.pipe()  # unlike a file, it works on a full disk and under `ulimit -f`
+        # If the pipe breaks, the wrapper has failed, and its output says why.
+        with suppress(BrokenPipeError), open(writer, "wb") as pipe:
+            with open(code, "rb"):
+                process = Popen(
+                    [*wrapper, self._python, "-I", "-S", "-c", BOOTSTRAP, str(code)],
+                    bufsize=0,
+                    stdin=stdin,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[code],
+                    cwd="/",
+                    env={},
+                    start_new_session=True,
+                )
+            pipe.write(self._code)
+        return process
 
 
 def _code_of(module: str) -> object:
@@ -80,7 +68,7 @@ def _code_of(module: str) -> object:
 
 @lru_cache(64)
 def own_path_launcher(original: str, copy: str) -> tuple[str, ...]:
-    """What goes before a command to give a copy its original's path, if anything can. It blocks."""
+    """Finds the words that run a command with a copy at its original's path, if any. It blocks."""
     if original == copy or not os.path.isdir(original):
         return ()
     script = os.path.join(os.path.dirname(__file__), "kernel.py")
@@ -95,20 +83,76 @@ def own_path_launcher(original: str, copy: str) -> tuple[str, ...]:
 
 
 async def end_sessions(leaders: list[Process]) -> None:
-    """TERM, then KILL, each process in the sessions that these processes were started to lead."""
+    """Ends every process in the sessions that these processes were started to lead."""
     tree = ProcessTree({leader.pid: leader.returncode is not None for leader in leaders})
     try:
-        if tree.send(SIGTERM):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(GRACE_SECONDS):
-                    while tree.members():
-                        await asyncio.sleep(POLL_SECONDS)
+        await in_daemon_thread(tree.end)
     finally:
         tree.kill()
     with suppress(TimeoutError):  # a setuid leader may be beyond our signals
         async with asyncio.timeout(GRACE_SECONDS):
             for leader in leaders:
                 await leader.wait()
+
+
+class Child(SubprocessStreamProtocol):
+    """A program that takes and gives lines over pipes. Whatever it starts ends with it."""
+
+    stdin: asyncio.StreamWriter
+    stdout: asyncio.StreamReader
+
+    def __init__(self) -> None:
+        super().__init__(MAX_LINE_BYTES, asyncio.get_running_loop())
+        self.last_words = b""  # the tail of its stderr
+        self._is_over = asyncio.Event()
+
+    @classmethod
+    async def start(cls, command: Sequence[str], env: Mapping[str, str], **options: Any) -> Self:
+        """It gets a session of its own, which keeps it from the terminal's Ctrl-C."""
+        loop = asyncio.get_running_loop()
+        _, child = await loop.subprocess_exec(
+            cls, *command, env=env, start_new_session=True, **options
+        )
+        return child
+
+    def send(self, line: str) -> None:
+        if not self.stdin.is_closing():
+            self.stdin.write(f"{line}\n".encode())
+
+    async def wait(self, seconds: float | None = None) -> None:
+        await asyncio.wait([self._life], timeout=seconds)
+
+    async def stop(self, grace: float = 0) -> None:
+        """It has `grace` seconds in which to end by itself, once its input is closed."""
+        self.stdin.close()
+        try:
+            await self.wait(grace)
+        finally:
+            self._is_over.set()
+            await self.wait()
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.process = Process(transport, self, asyncio.get_running_loop())
+        self._life = asyncio.create_task(self._end_when_over(transport))
+
+    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
+        if fd == 2 and isinstance(data, bytes):
+            self.last_words = (self.last_words + data)[-STDERR_BYTES:]
+        else:
+            super().pipe_data_received(fd, data)
+
+    def process_exited(self) -> None:
+        """Unlike `process.wait`, this tells of the exit even if a grandchild holds the pipes."""
+        super().process_exited()
+        self._is_over.set()
+
+    async def _end_when_over(self, pipes: asyncio.BaseTransport) -> None:
+        with closing(pipes):
+            try:
+                await self._is_over.wait()
+            finally:
+                await end_sessions([self.process])
 
 
 class Watchdog:

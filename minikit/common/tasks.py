@@ -20,7 +20,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 async def side_by_side(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The results in order. The first failure cancels the rest, and is raised as it is."""
+    """Returns the results in order. The first failure cancels the rest, and is raised as it is."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(item) for item in work]
@@ -29,8 +29,14 @@ async def side_by_side(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Returns once they have all ended, in whatever way."""
+    cancelled = [task for task in tasks if task.cancel()]
+    await asyncio.gather(*cancelled, return_exceptions=True)
+
+
 def batches(items: list[T], group_of: Callable[[T], str | None]) -> Iterator[list[T]]:
-    """In order. Neighbours of one group go together, and an item of none goes alone."""
+    """Neighbours of one group go together in order, and an item of none goes alone."""
     for name, group in groupby(items, group_of):
         neighbours = list(group)
         size = MAX_AT_ONCE if name else 1
@@ -39,7 +45,7 @@ def batches(items: list[T], group_of: Callable[[T], str | None]) -> Iterator[lis
 
 
 def in_daemon_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """For work that may block for ever. asyncio's own threads are few, and hold up the exit."""
+    """The work may block for ever. asyncio's own threads are few, and hold up the exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -110,7 +116,7 @@ class Console:
             self._attempt = None
 
     def stop_work(self) -> bool:
-        """Stops the attempt, or else the run. Whether there was either."""
+        """Stops the attempt, or else the run. Says whether there was either."""
         if not self._attempt:
             return self.stop_run()
         if not self._attempt.cancelling():

@@ -10,12 +10,14 @@ from typing import IO
 from urllib.parse import unquote
 
 from minikit.common.processes import end_sessions, own_path_launcher
+from minikit.common.tasks import cancel_all
 from minikit.common.text import clip
 from minikit.config.project import CommandHook
 from minikit.config.schema import AnyText, Fault, PositiveAmount, checked
+from minikit.mcp.functions import ToolsOnly
 from minikit.mcp.handles import EVENTS
 from minikit.workspace.workspace import Workspace
-from typedefs import Emit, Json, Notice, SetupError, Tool, ToolResult, as_object
+from typedefs import Emit, Json, Notice, SetupError, as_object
 
 DEFAULT_SECONDS = {"UserPromptSubmit": 30.0, "SessionEnd": 1.5}
 USUAL_SECONDS = 600.0
@@ -37,7 +39,7 @@ class Hook(CommandHook):
     matcher: AnyText
 
 
-class CommandHooks:
+class CommandHooks(ToolsOnly):
     def __init__(self, workspace: Workspace, emit: Emit) -> None:
         self._project = project = workspace.project
         self._permissions = workspace.permissions
@@ -54,12 +56,6 @@ class CommandHooks:
                 self._hooks.append(hook)
             else:
                 emit(Notice(f"Skipping a {hook.type} hook for {hook.event}: it is not supported."))
-
-    async def list_tools(self) -> list[Tool]:
-        return []
-
-    async def call_tool(self, name: str, arguments: Json, meta: Json) -> ToolResult:
-        return ToolResult.error("This server has no tools.")
 
     async def list_resources(self) -> list[str]:
         events = {hook.event for hook in self._hooks}
@@ -98,14 +94,11 @@ class CommandHooks:
                 self._late.append({"hookSpecificOutput": {"additionalContext": context}})
 
     async def _end_background(self) -> list[Json]:
-        running = list(self._running)
         try:
-            if running:
-                await asyncio.wait(running, timeout=GRACE_SECONDS)
+            if self._running:
+                await asyncio.wait(self._running, timeout=GRACE_SECONDS)
         finally:
-            for task in running:
-                task.cancel()
-            await asyncio.gather(*running, return_exceptions=True)
+            await cancel_all(self._running)
             self._late = []
         return []
 

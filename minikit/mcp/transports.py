@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import re
-from asyncio.subprocess import Process, SubprocessStreamProtocol
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from http.client import responses
@@ -19,7 +18,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
-from minikit.common.processes import end_sessions, own_path_launcher
+from minikit.common.processes import Child, own_path_launcher
 from minikit.common.secrets import hide_values
 from minikit.common.text import without_surrogates
 from minikit.config.servers import ServerSpec
@@ -30,31 +29,7 @@ Streams = tuple[Any, Any]  # to read and to write; the SDK keeps their types pri
 
 EXIT_SECONDS = 1.0  # for a server to leave by itself once its input is closed
 MAX_MESSAGE_BYTES = 256 * 1024**2
-STDERR_BYTES = 64_000
 HTTP_CONNECT_SECONDS = 15.0
-
-
-class _Pipes(SubprocessStreamProtocol):
-    """Keeps only the tail of stderr, and tells of an exit even if a grandchild holds the pipes."""
-
-    def __init__(self) -> None:
-        super().__init__(MAX_MESSAGE_BYTES, asyncio.get_running_loop())
-        self.exited = asyncio.Event()
-        self.stderr_tail = b""
-
-    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
-        if fd == 2 and isinstance(data, bytes):
-            self.stderr_tail = (self.stderr_tail + data)[-STDERR_BYTES:]
-        else:
-            super().pipe_data_received(fd, data)
-
-    def process_exited(self) -> None:
-        super().process_exited()
-        self.exited.set()
-
-    async def wait_for_exit(self) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.exited.wait(), EXIT_SECONDS)
 
 
 class StdioTransport:
@@ -65,58 +40,36 @@ class StdioTransport:
         self._spec = spec
         self._cwd = settings.cwd
         self._command = [*own_path_launcher(*settings.alias), *spec.command]
-        self._pipes: _Pipes | None = None
+        self._child: Child | None = None
         self._has_spoken = False
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Streams]:
-        loop = asyncio.get_running_loop()
-        # A session of its own keeps it from the terminal's Ctrl-C.
-        child, pipes = await loop.subprocess_exec(
-            _Pipes, *self._command, cwd=self._cwd, env=self._env, start_new_session=True
-        )
-        self._pipes = pipes
-        process = Process(child, pipes, loop)
-        stdin, stdout = process.stdin, process.stdout
-        assert stdin and stdout
+        self._child = child = await Child.start(self._command, self._env, cwd=self._cwd)
         writer, outgoing = anyio.create_memory_object_stream[SessionMessage]()
 
         async def read() -> AsyncIterator[SessionMessage]:
             with suppress(ValueError, OSError):
-                async for line in stdout:
+                async for line in child.stdout:
                     if message := _parse(line):
                         self._has_spoken = True
                         yield SessionMessage(message)
-                await pipes.wait_for_exit()  # its last words may still be on their way
+                await child.wait(EXIT_SECONDS)  # its last words may still be on their way
 
         async def write() -> None:
             async for item in outgoing:
-                text = item.message.model_dump_json(by_alias=True, exclude_unset=True)
-                if not stdin.is_closing():
-                    stdin.write(f"{text}\n".encode())
+                child.send(item.message.model_dump_json(by_alias=True, exclude_unset=True))
 
-        async def clear_up_after_exit() -> None:
-            await pipes.exited.wait()
-            await end_sessions([process])
-            child.close()
-
-        tasks = [asyncio.create_task(write()), asyncio.create_task(clear_up_after_exit())]
+        writing = asyncio.create_task(write())
         try:
             yield read(), writer
         finally:
-            for task in tasks:
-                task.cancel()
-            try:
-                stdin.close()
-                if self._has_spoken:
-                    await pipes.wait_for_exit()
-            finally:
-                await end_sessions([process])
-                child.close()
+            writing.cancel()
+            await child.stop(EXIT_SECONDS if self._has_spoken else 0)
 
     @property
     def _stderr(self) -> str:
-        tail = self._pipes.stderr_tail.decode("utf-8", "replace") if self._pipes else ""
+        tail = self._child.last_words.decode("utf-8", "replace") if self._child else ""
         return self._spec.without_secrets(tail)
 
     def logged_error(self) -> str:

@@ -13,7 +13,7 @@ from minikit.config.settings import Settings
 from minikit.config.trust import Trust
 from minikit.mcp.callbacks import BashCallback, JobCallback
 from minikit.mcp.handles import Route
-from minikit.workspace.network import Network
+from minikit.workspace.network.access import Network
 from minikit.workspace.permissions.gate import Approver, Gate, Permit, Proposal, Toolset
 from minikit.workspace.permissions.permissions import Permissions
 from minikit.workspace.sandbox.confinement import NO_FULL_SANDBOX

@@ -7,7 +7,6 @@ import shlex
 import sys
 import tempfile
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -71,7 +70,7 @@ def imitation(kind, name, changes, project):
     found = candidates(name, os.environ["PATH"], project)
     if not found:
         unavailable(kind)
-    backend = replace(found[0], **changes)
+    backend = found[0]._replace(**changes)
     if backend.abi > found[0].abi or (backend.abi < TRUNCATE_ABI and not backend.has_namespaces):
         unavailable(kind)
     return backend

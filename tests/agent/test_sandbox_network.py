@@ -15,8 +15,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from sandboxing import until
 
-from minikit.workspace.network import Network, gateway, sockets
-from minikit.workspace.network.access import Address, check_pattern
+from minikit.workspace.network import gateway, sockets
+from minikit.workspace.network.access import Address, Network, check_pattern
 from typedefs import SetupError
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]

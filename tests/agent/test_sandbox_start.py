@@ -5,7 +5,6 @@ import os
 import signal
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -49,7 +48,7 @@ def backend(sandbox, project):
 async def test_a_start_may_be_cancelled_at_any_point(backend, program, project):
     program.symlink_to(backend.bwrap)
     for attempt in range(60):
-        shell = Shell(project, os.environ, [replace(backend, bwrap=str(program))])
+        shell = Shell(project, os.environ, [backend._replace(bwrap=str(program))])
         earlier = children()
         starting = asyncio.create_task(shell.sandbox())
         while children() <= earlier and not starting.done():
@@ -66,7 +65,7 @@ async def test_a_start_that_hangs_is_ended_with_its_child(backend, program, proj
     monkeypatch.setattr(backends, "EXIT_SECONDS", 0.1)
     program.write_text("#!/bin/bash\n(while sleep 1; do :; done) & wait\n")
     program.chmod(0o755)
-    shell = Shell(project, os.environ, [replace(backend, bwrap=str(program))])
+    shell = Shell(project, os.environ, [backend._replace(bwrap=str(program))])
     assert await shell.sandbox() is None
     await shell.close()
     wait_until(lambda: not started_as(program))

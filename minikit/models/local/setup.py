@@ -10,12 +10,13 @@ import shutil
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
+from subprocess import STDOUT
 from typing import IO, NamedTuple
 
 from minikit.common.checkout import INSTALLER, has_extra, how_to_install, may_install
 from minikit.models.catalogue import NO_MODEL
 from minikit.models.local import weights
-from minikit.models.local.processes import Program, find_server
+from minikit.models.local.processes import find_server, run_script
 from minikit.models.local.weights import DEFAULT, FALLBACK, Source
 from minikit.models.model import Model
 from typedefs import Ask, Emit, Json, Notice, Progress, Question, SetupError
@@ -152,8 +153,7 @@ class Setup:
 
         # A mirror may fetch a whole file before it sends any.
         defaults = {"HF_HUB_DOWNLOAD_TIMEOUT": "300", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        hub = await Program.start([HUB, *arguments], {**defaults, **self._environ})
-        if complaint := await hub.finish(hear):
+        if complaint := await run_script([HUB, *arguments], {**defaults, **self._environ}, hear):
             raise SetupError(f"The download failed ({complaint}). Mend that, and run again.")
         if "error" in report:
             raise (Unavailable if report["unavailable"] else SetupError)(report["error"])
@@ -181,8 +181,7 @@ class Setup:
             if line:
                 last_lines.append(line[:200])
 
-        installer = await Program.start([INSTALLER, extra], self._environ, merges_stderr=True)
-        if await installer.finish(hear):
+        if await run_script([INSTALLER, extra], self._environ, hear, stderr=STDOUT):
             message = f"Could not install the `{extra}` extra. {CURES[extra]} Its last output:"
             raise SetupError("\n".join([message, *last_lines]))
         importlib.invalidate_caches()
@@ -192,8 +191,7 @@ class Setup:
             self._emit(Progress("Converting to GGUF", *map(int, line.split())))
 
         part = target.with_suffix(".part")
-        converter = await Program.start([CONVERTER, checkpoint, part], self._environ)
-        if complaint := await converter.finish(hear):
+        if complaint := await run_script([CONVERTER, checkpoint, part], self._environ, hear):
             cure = f"Delete {checkpoint} and run again."
             raise SetupError(f"Could not convert the model ({complaint}). {cure}")
         with part.open("rb") as file:

@@ -8,6 +8,7 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from minikit.common.addresses import LOOPBACK, is_public
+from minikit.common.tasks import cancel_all
 from typedefs import Emit, SetupError
 
 AskHost = Callable[[str], Awaitable[bool | None]]  # None if it could not be asked just now
@@ -130,10 +131,7 @@ class Network:
 
     async def withdraw_questions(self) -> None:
         """Their connections are refused, and the next ones ask again."""
-        questions = list(self._questions.values())
-        for question in questions:
-            question.cancel()
-        await asyncio.gather(*questions, return_exceptions=True)
+        await cancel_all(self._questions.values())
 
     async def _remember(self, ask: AskHost, address: Address) -> None:
         """A question that was cancelled or not put leaves no answer, and so is asked again."""
@@ -149,7 +147,7 @@ def _is_plainly_private(host: str) -> bool:
 
 
 def _subject(address: Address) -> Address:
-    """The same for all addresses that one answer covers."""
+    """It is the same for all the addresses that one answer covers."""
     if address.host in LOOPBACK:
         return Address(LOOPBACK[0], address.port)
     return Address(address.host, 443) if address.port in WEB_PORTS else address

@@ -9,10 +9,11 @@ import errno
 import re
 import socket
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from http import HTTPStatus
 
+from minikit.common.tasks import cancel_all
 from minikit.workspace.network import sockets
 from minikit.workspace.network.access import Address, Network
 from minikit.workspace.network.proxy import Proxy
@@ -54,11 +55,9 @@ class Gateway:
             self._tasks.add(asyncio.create_task(self._offer_servers()))
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
         for forwards in (self._proxy, self._mirrors, self._offers):
             _keep_only(forwards, set())
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
 
     async def before_command(self, environ: Mapping[str, str]) -> dict[str, str]:
         """Returns the variables to add to the command's environment."""
@@ -144,17 +143,15 @@ class Gateway:
     ) -> list[asyncio.Server]:
         """Listens on all these addresses or none, so that a port never leads to two servers."""
         servers = []
-        for host in hosts:
-            try:
-                servers.append(await self._listen(make_socket, host, port, handler))
-            except BaseException as error:
-                if isinstance(error, OSError) and error.errno == errno.EADDRNOTAVAIL:
-                    continue  # IPv6 is turned off
-                for server in servers:
-                    server.close()
-                if isinstance(error, OSError):
-                    return []
-                raise
+        with ExitStack() as on_failure:
+            for host in hosts:
+                try:
+                    servers.append(await self._listen(make_socket, host, port, handler))
+                    on_failure.callback(servers[-1].close)
+                except OSError as error:
+                    if error.errno != errno.EADDRNOTAVAIL:  # which means that IPv6 is turned off
+                        return []
+            on_failure.pop_all()
         return servers
 
     async def _listen(

@@ -15,6 +15,7 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 import h11
 
 from minikit.common.addresses import LOOPBACK, proxy_for, public_addresses
+from minikit.common.tasks import cancel_all
 from minikit.workspace.network import sockets
 from minikit.workspace.network.access import Address, Network, split_authority
 from minikit.workspace.network.sockets import Stream, refuse
@@ -200,8 +201,7 @@ async def _exchange(client: Peer, server: Peer, request: h11.Request) -> None:
         await client.send(h11.Response(status_code=status, reason=response.reason, headers=headers))
         await server.pass_body_to(client)
     finally:
-        uploading.cancel()
-        await asyncio.wait([uploading])
+        await cancel_all([uploading])
     await sockets.finish(client.stream)
 
 

@@ -9,15 +9,16 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from minikit.common import kernel
-from minikit.common.processes import Helper, nameless_file
+from minikit.common.files import remove_tree
+from minikit.common.processes import Helper
 from minikit.common.watchdog import SIGKILL, ProcessTree
 from minikit.workspace.sandbox.confinement import SandboxError
 
@@ -45,8 +46,7 @@ BWRAP_OPTIONS = [
 ]
 
 
-@dataclass(frozen=True)
-class Backend:
+class Backend(NamedTuple):
     abi: int  # of Landlock; 0 to do without
     bwrap: str | None = None
     own_namespaces: bool = False  # made by the supervisor, where there is no bubblewrap to do it
@@ -104,13 +104,11 @@ def _find_bwrap(search_path: str, project: Path) -> str | None:
 class Command:
     """A process in the sandbox."""
 
-    def __init__(
-        self, connection: "Connection", number: int, listen: Callable[[int], None]
-    ) -> None:
+    def __init__(self, end: Callable[[], Awaitable[None]], listen: Callable[[int], None]) -> None:
+        self.end = end
         self.listen = listen  # takes the listener, if the command is the first with its filter
         self.pid: int | None = None  # as the sandbox sees it
         self.returncode: int | None = None
-        self.end = partial(connection.end, number)
         self._exited = asyncio.Event()
 
     def set_exit(self, code: int) -> None:
@@ -128,23 +126,27 @@ class Connection:
     def __init__(self, backend: Backend) -> None:
         self.is_alive = False
         self.pid = 0  # of the supervisor, as we see it
-        self._backend = backend
+        self.backend = backend
+        self.store = ""  # with namespaces, the folder that holds the devices and the shared memory
+        self.overlaid: set[str] = set()  # the toolchains whose overlays could be made
         self._process: subprocess.Popen[bytes] | None = None
         self._numbers = itertools.count(1)
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._commands: dict[int, Command] = {}
 
-    async def open(self, supervisor: Helper, store: str, overlays: Mapping[str, str]) -> set[str]:
-        """Returns the paths whose overlays could be made. Close it even if this fails."""
-        backend = self._backend
+    async def open(self, supervisor: Helper, tmp: Path, overlays: Mapping[str, str]) -> None:
+        """Close it even if this fails."""
+        backend = self.backend
+        if backend.has_namespaces:
+            self.store = tempfile.mkdtemp(prefix="mini-agent-sandbox-", dir=tmp)
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self.is_alive = True
         folders = {os.fsencode(path): os.fsencode(folder) for path, folder in overlays.items()}
-        setup = (backend.own_namespaces, backend.abi, os.fsencode(store), folders)
+        setup = (backend.own_namespaces, backend.abi, os.fsencode(self.store), folders)
         self._channel.send(marshal.dumps(setup))
         wrapper = [backend.bwrap, *BWRAP_OPTIONS, "--"] if backend.bwrap else []
-        with open(nameless_file(b""), "rb") as errors:
+        with _file_in_memory() as errors:
             with theirs:
                 self._process = supervisor.start(theirs.fileno(), errors.fileno(), wrapper)
             asyncio.get_running_loop().add_reader(self._channel, self._receive)
@@ -154,7 +156,7 @@ class Connection:
                 await self.close()
                 said = os.pread(errors.fileno(), 2000, 0).decode(errors="replace").strip()
                 raise SandboxError(said or str(error)) from None
-        return {path for path, folder in overlays.items() if os.fsencode(folder) in made}
+        self.overlaid = {path for path, folder in overlays.items() if os.fsencode(folder) in made}
 
     async def run(
         self,
@@ -172,8 +174,10 @@ class Connection:
         words = (os.fsencode(program), list(map(os.fsencode, argv)), variables)
         plan = marshal.dumps((rules, os.fsencode(environ["PWD"]), words))
         number = next(self._numbers)
-        self._commands[number] = command = Command(self, number, listen)
-        with open(nameless_file(plan), "rb") as file:
+        self._commands[number] = command = Command(partial(self.end, number), listen)
+        with _file_in_memory() as file:  # a message could not hold a long command
+            file.write(plan)
+            file.seek(0)
             self._send(number, "run", None, file.fileno(), output)
         try:
             command.pid = await self._answer(number)
@@ -199,6 +203,8 @@ class Connection:
         self._disconnect()
         if self._process:
             await asyncio.to_thread(_wait_or_kill, self._process)
+        if self.store:
+            await asyncio.to_thread(remove_tree, self.store)
 
     async def _ask(self, verb: str, argument: Any) -> Any:
         number = next(self._numbers)
@@ -252,7 +258,7 @@ class Connection:
             answer.set_result(value)
 
     def _lose(self) -> None:
-        if self.is_alive and not self._backend.has_namespaces:  # no kernel ends them for us
+        if self.is_alive and not self.backend.has_namespaces:  # no kernel ends them for us
             commands = self._commands.values()
             ProcessTree({c.pid: c.returncode is not None for c in commands if c.pid}).kill()
         self._disconnect()
@@ -269,6 +275,10 @@ class Connection:
         for command in self._commands.values():
             if command.returncode is None:
                 command.set_exit(-SIGKILL)
+
+
+def _file_in_memory() -> IO[bytes]:
+    return open(os.memfd_create("mini-agent"), "w+b")
 
 
 def _wait_or_kill(process: subprocess.Popen[bytes]) -> None:

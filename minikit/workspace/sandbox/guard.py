@@ -17,7 +17,7 @@ from minikit.common.git import Git
 from minikit.common.paths import folders_of, is_git_folder, is_within
 from minikit.common.patterns import patterns_of
 from minikit.workspace.sandbox.calls import status_field
-from minikit.workspace.sandbox.git_settings import NamedPaths, risky_settings
+from minikit.workspace.sandbox.git_settings import risky_settings
 from minikit.workspace.sandbox.layout import Layout
 from minikit.workspace.sandbox.view import entry_of_tmp
 from minikit.workspace.undo.journal import Step
@@ -35,13 +35,13 @@ class Refusal(Exception):
 
 
 class Guard:
-    def __init__(self, layout: Layout, named: NamedPaths, inside: Caller) -> None:
+    def __init__(self, layout: Layout, inside: Caller) -> None:
         self.layout = layout
         self._denied = patterns_of(layout.unwritable_patterns)
         self._inside = inside
-        self._git = Git.of_folder(Path("/"), named.environ)
+        self._git = Git.of_folder(Path("/"), layout.named.environ)
         self._repositories = cache(self._repositories_around)
-        self._run_by_git = cache(lambda root: inside(named.of, root))
+        self._run_by_git = cache(lambda root: inside(layout.named.of, root))
 
     def look_again(self) -> None:
         """Forgets the repositories and their settings, which may have changed."""

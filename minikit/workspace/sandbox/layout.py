@@ -108,6 +108,7 @@ class Layout:
 
     def __init__(self, finder: Finder, confinement: Confinement, has_listener: bool) -> None:
         self.home = home = finder.home
+        self.named = finder.named
         self.has_mounts = home.has_mounts  # without, the listener also guards /tmp, modes and ports
         self.has_listener = has_listener
         self.is_dry_run = confinement.is_dry_run
@@ -124,6 +125,7 @@ class Layout:
         )
         self.unreadable = finder.reading.find(confinement.unreadable, unreadable_patterns, tops)
         self.view = finder.view(confinement, project, has_listener, self.unreadable)
+        self.shown = list(map(str, confinement.shown))
 
         own = list(map(str, finder.own_in(tuple(project.folders))))
         set_up, protected = _set_up_in(project.folders), set(own)

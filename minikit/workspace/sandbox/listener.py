@@ -22,7 +22,6 @@ from pathlib import Path
 from minikit.common import kernel
 from minikit.workspace.network.sockets import sockets_of
 from minikit.workspace.sandbox.calls import BIND, CONNECT, KILL, Reader, status_field
-from minikit.workspace.sandbox.git_settings import NamedPaths
 from minikit.workspace.sandbox.guard import Guard, Refusal
 from minikit.workspace.sandbox.layout import Layout
 from minikit.workspace.sandbox.view import entry_of_tmp
@@ -42,14 +41,12 @@ class Listener:
     def __init__(
         self,
         journal: Journal,
-        named: NamedPaths,
         ask: Callable[[str], bool],
         may_use_port: Callable[[int, bool], bool],
     ) -> None:
         """Both functions block. The second is given a port, and whether it is a dry run."""
         self._may_use_port = may_use_port
         self._journal = journal
-        self._named = named
         self._ask = ask
         self._guards: set[Guard] = set()
         self._answers: dict[str, bool] = {}  # by the question
@@ -70,7 +67,7 @@ class Listener:
         return taken
 
     def _serve(self, descriptor: int, layout: Layout) -> None:
-        guard = Guard(layout, self._named, self._journal.inside)
+        guard = Guard(layout, self._journal.inside)
         reader = Reader(layout)
         with suppress(OSError):  # it needs Linux 6.6
             fcntl.ioctl(descriptor, SET_FLAGS, WAKE_ON_SAME_CORE)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from minikit.common import kernel
 from minikit.common.paths import folders_of, is_within
 from minikit.workspace.sandbox import mounts, seccomp
-from minikit.workspace.sandbox.backends import Backend
+from minikit.workspace.sandbox.backends import Connection
 from minikit.workspace.sandbox.layout import Layout
 from minikit.workspace.sandbox.toolchains import SHARED_MEMORY, TMP, is_users
 from minikit.workspace.sandbox.view import View
@@ -17,11 +17,9 @@ ON_DEVICES = [(path, kernel.ON_FILES) for path in (*mounts.DEVICES, b"/dev/ptmx"
 Layer = tuple[str, str, str]
 
 
-def rules_for(
-    layout: Layout, backend: Backend, store: str, overlaid: Collection[str]
-) -> dict[str, object]:
-    """`overlaid` are the toolchains whose overlays could be made."""
-    rules = _with_mounts(layout, store, overlaid) if layout.has_mounts else _without_mounts(layout)
+def rules_for(layout: Layout, connection: Connection) -> dict[str, object]:
+    backend = connection.backend
+    rules = _with_mounts(layout, connection) if layout.has_mounts else _without_mounts(layout)
     listening = seccomp.listening_filter(backend, bool(layout.places))
     return rules | {
         "refusing": seccomp.refusing_filter(backend, layout.has_listener),
@@ -39,8 +37,8 @@ def temporary_folder(layout: Layout) -> str:
     return folder
 
 
-def _with_mounts(layout: Layout, store: str, overlaid: Collection[str]) -> dict[str, object]:
-    view, home, writable = layout.view, layout.home, layout.view.writable
+def _with_mounts(layout: Layout, connection: Connection) -> dict[str, object]:
+    view, home, writable, store = layout.view, layout.home, layout.view.writable, connection.store
     private = {TMP: home.tmp, SHARED_MEMORY: f"{store}/shm", **home.mounted}
     private = {path: source for path, source in private.items() if not is_within(path, writable)}
     uncovered = [folder for root, folder in home.private.items() if root not in home.mounted]
@@ -58,7 +56,7 @@ def _with_mounts(layout: Layout, store: str, overlaid: Collection[str]) -> dict[
     layers += [(mounts.EMPTY, "", path) for path in sorted(hidden)]
     if home.toolchains.home != home.user:
         layers.append((mounts.LINK, home.user, home.toolchains.home))
-    layers += _shown(view, overlaid, write)
+    layers += _shown(view, connection.overlaid, write)
     layers += [(write, path, path) for path in writable]
     layers += [(mounts.PROTECTED, "", p) for p in kept | links if is_within(p, writable)]
     layers += [(mounts.PROTECTED, "", p) for p in writable if is_within(p, layout.unwritable)]
@@ -116,6 +114,8 @@ def _make_mount_points(view: View) -> list[str]:
 def _without_mounts(layout: Layout) -> dict[str, object]:
     """Landlock alone cannot discard writes, so a dry run may not write in the project."""
     view, home = layout.view, layout.home
+    for path in (*layout.shown, *view.writable):
+        home.link(path)
     private = [home.pythons, *home.private.values()]
     writable = [temporary_folder(layout)] if layout.is_dry_run else view.writable
     writable = [path for path in (*writable, *private) if not is_within(path, layout.unwritable)]

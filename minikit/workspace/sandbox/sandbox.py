@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import tempfile
 from collections.abc import Coroutine, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -10,7 +9,6 @@ from functools import partial
 from stat import S_ISDIR
 from typing import TYPE_CHECKING
 
-from minikit.common.files import remove_tree
 from minikit.common.git import with_trusted_path
 from minikit.common.paths import state_folder
 from minikit.common.processes import Helper
@@ -53,16 +51,13 @@ class Sandbox:
         self.home: PrivateHome | None = None
         self._shell = shell
         self._boundary = shell.boundary
-        self._named = NamedPaths(with_trusted_path(shell.users_environ, [shell.cwd]))
         self._supervisor = Helper(*SUPERVISOR)
         self._loop = asyncio.get_running_loop()
         self._lock = asyncio.Lock()
-        self._untried: list[Backend] | None = None
+        self._has_chosen = False
         self._why_none = "neither bubblewrap nor Landlock is available"
         self._connection: Connection | None = None
         self._gateway: Gateway | None = None
-        self._store = ""  # holds the devices and the shared memory
-        self._overlaid: set[str] = set()
         self._placeholders: dict[Command, list[str]] = {}
         if shell.journal:
             shell.journal.processes = self._processes
@@ -71,30 +66,30 @@ class Sandbox:
 
     async def start(self) -> None:
         """Tries each back end once, until one works."""
-        shell = self._shell
         async with self._lock:
-            if self._untried is None:
-                search_path = shell.users_environ.get("PATH", os.defpath)
-                where = (shell.forced_backend, search_path, shell.cwd)
-                self._untried = list(shell.backends or await asyncio.to_thread(candidates, *where))
-            while self._untried and self.backend is None:
-                backend = self._untried[0]
-                try:
-                    await self._launch(backend)
-                    self.backend = backend
-                    if missing := backend.shortcomings(self.listener is not None):
-                        shell.emit(Notice(f"{missing} mini-agent --doctor says more."))
-                except (SandboxError, OSError) as error:
-                    self._why_none = f"{backend.name} does not work here ({error})"
-                del self._untried[0]  # only now: a cancelled launch has shown nothing
+            if not self._has_chosen:
+                await self._choose_backend()
+                self._has_chosen = True  # a launch that was cancelled has shown nothing
+
+    async def _choose_backend(self) -> None:
+        shell = self._shell
+        where = (shell.forced_backend, shell.users_environ.get("PATH", os.defpath), shell.cwd)
+        for backend in shell.backends or await asyncio.to_thread(candidates, *where):
+            try:
+                await self._launch(backend)
+            except (SandboxError, OSError) as error:
+                self._why_none = f"{backend.name} does not work here ({error})"
+                continue
+            self.backend = backend
+            if missing := backend.shortcomings(self.listener is not None):
+                shell.emit(Notice(f"{missing} mini-agent --doctor says more."))
+            return
 
     async def close(self) -> None:
         async with self._lock:
-            self.backend, self._untried, self._why_none = None, [], "the agent is closed"
+            self.backend, self._has_chosen, self._why_none = None, True, "the agent is closed"
             await self._disconnect()
             self._remove_placeholders()
-            if self._store:
-                await asyncio.to_thread(remove_tree, self._store)
             if self.home:
                 self.home.close()
 
@@ -108,14 +103,11 @@ class Sandbox:
     async def _launch(self, backend: Backend) -> None:
         shell, has_mounts = self._shell, backend.has_namespaces
         await self._disconnect()
-        if has_mounts and not os.path.isdir(self._store):
-            self._store = tempfile.mkdtemp(prefix="mini-agent-sandbox-", dir=shell.scratch.parent)
         home = await asyncio.to_thread(self._prepare_home, has_mounts, shell.confined_environ())
         self._connection = connection = Connection(backend)
         try:
-            store = self._store if has_mounts else ""
-            self._overlaid = await connection.open(self._supervisor, store, home.overlays)
-            await self._verify(backend)
+            await connection.open(self._supervisor, shell.scratch.parent, home.overlays)
+            await self._verify()
             if shell.network and (has_mounts or self.listener):
                 from minikit.workspace.network.gateway import Gateway  # it loads h11 and ssl
 
@@ -143,11 +135,12 @@ class Sandbox:
                 masked.append(str(scratch.parent))
             if alias and not self.home.mounted_copy:
                 masked.append(alias.original)
-            self._finder = Finder(self.home, environ, masked, self._named, self._boundary)
+            named_by_git = NamedPaths(with_trusted_path(environ, [shell.cwd]))
+            self._finder = Finder(self.home, environ, masked, named_by_git, self._boundary)
         self.home.prepare(for_commands)
         return self.home
 
-    async def _verify(self, backend: Backend) -> None:
+    async def _verify(self) -> None:
         """Some machines allow namespaces and then refuse the mounts, so one command is tried.
 
         Others allow no listener, as inside another agent's sandbox, or keep it from seeing a call.
@@ -155,18 +148,17 @@ class Sandbox:
         if journal := self._shell.journal:
             self.listener = Listener(
                 journal,
-                self._named,
                 ask=lambda reason: self._from_thread(self._shell.ask_about_change(reason)),
                 may_use_port=lambda *request: self._from_thread(self._may_use_port(*request)),
             )
             with suppress(SandboxError):
-                if await self._try_command(backend) == 0:
+                if await self._try_command() == 0:
                     return
         self.listener = None
-        await self._try_command(backend)
+        await self._try_command()
 
-    async def _try_command(self, backend: Backend) -> int | None:
-        layout, _, rules = self._plan(backend, Confinement(()))
+    async def _try_command(self) -> int | None:
+        layout, _, rules = self._plan(Confinement(()))
         argv = ["/bin/sh", "-c", ": > null"]
         with open(os.devnull, "wb") as nowhere:
             command = await self._spawn(layout, rules, argv, {"PWD": "/dev"}, nowhere.fileno())
@@ -193,7 +185,7 @@ class Sandbox:
                     await self._launch(self.backend)
                     self._shell.emit(Notice(RESTARTED))
                 self._remove_placeholders()
-                plan = partial(self._plan, self.backend, confinement)
+                plan = partial(self._plan, confinement)
                 # A thread takes longer than the usual plan, which searches nothing and runs no git.
                 is_usual = self.listener and self.backend.has_namespaces
                 is_slow = denies or protects or confinement.is_dry_run or not is_usual
@@ -240,15 +232,12 @@ class Sandbox:
             name = "shell/trial_stopped" if job.layout.is_dry_run else "shell/sandbox_stopped"
             yield prompt(name), "" if hosts else reason
 
-    def _plan(
-        self, backend: Backend, confinement: Confinement
-    ) -> tuple[Layout, list[str], dict[str, object]]:
-        """The layout, what its mounts will leave behind, and the supervisor's rules. It blocks."""
+    def _plan(self, confinement: Confinement) -> tuple[Layout, list[str], dict[str, object]]:
+        """Returns the layout, what its mounts will leave behind, and the rules. It blocks."""
+        assert self._connection
         layout = Layout(self._finder, confinement, self.listener is not None)
-        placeholders = layout.view.placeholders(map(str, confinement.shown))
-        for path in () if layout.has_mounts else (*confinement.shown, *layout.view.writable):
-            layout.home.link(str(path))
-        return layout, placeholders, plans.rules_for(layout, backend, self._store, self._overlaid)
+        placeholders = layout.view.placeholders(layout.shown)
+        return layout, placeholders, plans.rules_for(layout, self._connection)
 
     async def _environ_for(self, layout: Layout) -> dict[str, str]:
         environ = self._shell.confined_environ()

@@ -5,7 +5,8 @@ Its stdin is a socket to the agent. A request is (number, verb, argument), and i
 exits, its code is sent under the negative of its number.
 """
 
-# `signal`, `socket`, `threading` and `typing` would add megabytes.
+# `queue`, `signal`, `socket`, `threading` and `typing` would add megabytes.
+import _queue  # noqa: PLC2701
 import _signal  # type: ignore[import-not-found]  # noqa: PLC2701
 import _socket  # noqa: PLC2701
 import _thread  # noqa: PLC2701
@@ -14,6 +15,7 @@ import os
 import select
 import struct
 import sys
+from io import FileIO
 
 from minikit.common import kernel
 from minikit.common.watchdog import ProcessTree
@@ -36,70 +38,55 @@ class Spawner:
     """
 
     def __init__(self) -> None:
-        self.listener: int | None = None  # until it has been sent to the agent
-        self._asked, self._done = _thread.allocate_lock(), _thread.allocate_lock()
-        self._asked.acquire()
-        self._done.acquire()
-        self._task: Callable[[], Any] | None = None
-        self._outcome: Any = None
+        self._tasks: _queue.SimpleQueue[Callable[[], Any] | None] = _queue.SimpleQueue()
+        self._outcomes: _queue.SimpleQueue[Any] = _queue.SimpleQueue()
         self._made_for: object = None
-        self._mount_table: int | None = None
-        self._mounts = b""
+        self._mount_table: FileIO | None = None
         _thread.start_new_thread(self._serve, ())
 
     def in_thread(self, task: "Callable[..., Any]", *arguments: object) -> "Any":
         """The caller waits while the thread works, so the two never run at once."""
-        self._task = lambda: task(*arguments)
-        self._asked.release()
-        self._done.acquire()
-        if isinstance(self._outcome, Exception):
-            raise OSError(str(self._outcome))
-        return self._outcome
+        self._tasks.put(lambda: task(*arguments))
+        if isinstance(outcome := self._outcomes.get(), Exception):
+            raise OSError(str(outcome))
+        return outcome
 
-    def confine(self, rules: "dict[str, Any]", abi: int, store: bytes) -> None:
-        """It runs in the thread."""
-        self._made_for = (rules, _identities(rules))
+    def confine(self, rules: "dict[str, Any]", abi: int, store: bytes) -> list[int]:
+        """It runs in the thread, and returns the listener if the rules have one."""
         if store:
+            inodes = _inodes(rules)
             mounts.arrange(rules["layers"], rules["pinned"], store)
-            self._mount_table = os.open("/proc/thread-self/mountinfo", os.O_RDONLY)
-            self._mounts = self._read_mounts()
+            self._mount_table = FileIO("/proc/thread-self/mountinfo")
+            self._made_for = (rules, inodes, self._mount_table.readall())
         kernel.drop_capabilities()
         if abi:
             kernel.confine_files(abi, rules["allowed"], rules["judges_reading"])
         kernel.apply_seccomp(rules["refusing"])
-        if rules["listening"]:
-            self.listener = kernel.make_listener(rules["listening"])
+        return [kernel.make_listener(rules["listening"])] if rules["listening"] else []
 
     def fits(self, rules: "dict[str, Any]") -> bool:
         """A mount goes, or moves, when somebody outside replaces or renames what it covers."""
-        return self._made_for == (rules, _identities(rules)) and self._mounts == self._read_mounts()
+        assert self._mount_table
+        self._mount_table.seek(0)
+        return self._made_for == (rules, _inodes(rules), self._mount_table.readall())
 
     def close(self) -> None:
         """Its commands live on."""
-        for descriptor in filter(None, (self._mount_table, self.listener)):
-            os.close(descriptor)
-        self._task = None
-        self._asked.release()
+        if self._mount_table:
+            self._mount_table.close()
+        self._tasks.put(None)
 
     def _serve(self) -> None:
-        while self._asked.acquire() and self._task:
+        while task := self._tasks.get():
             try:
-                self._outcome = self._task()
+                self._outcomes.put(task())
             except Exception as error:
-                self._outcome = error
-            self._done.release()
-
-    def _read_mounts(self) -> bytes:
-        assert self._mount_table is not None
-        text = b""
-        while more := os.pread(self._mount_table, MESSAGE_BYTES, len(text)):
-            text += more
-        return text
+                self._outcomes.put(error)
 
 
-def _identities(rules: "dict[str, Any]") -> list[int | None]:
+def _inodes(rules: "dict[str, Any]") -> list[int | None]:
     found: list[int | None] = []
-    for _, _, target in rules.get("layers", ()):
+    for _, _, target in rules["layers"]:
         try:
             found.append(os.lstat(target).st_ino)
         except OSError:
@@ -143,31 +130,34 @@ class Supervisor:
                 return
 
     def _handle_request(self) -> bool:
-        """False if the agent has gone."""
+        """Returns False if the agent has gone."""
         data, extras, _, _ = self._channel.recvmsg(MESSAGE_BYTES, 256, _socket.MSG_CMSG_CLOEXEC)
         if not data:
             return False
         number, verb, argument = marshal.loads(data)
-        descriptors = [each for _, _, packed in extras for each in memoryview(packed).cast("i")]
+        given = [each for _, _, packed in extras for each in memoryview(packed).cast("i")]
+        made: list[
+            int
+        ] = []  # only the agent may hold a listener, so that its death fails the calls
         try:
+            value = None
             if verb == "run":
-                self._run(number, *descriptors)
+                value = self._run(number, given, made)
             elif verb == "socket":
-                descriptors.append(_socket.socket(*argument).detach())
-                self._answer(number, None, descriptors[0])
+                made.append(_socket.socket(*argument).detach())
             else:
                 self._end(argument)
-                self._answer(number, None)
+            self._answer(number, value, *made)
         except OSError as error:
             self._answer(number, str(error))
-        for descriptor in descriptors:
+        for descriptor in (*given, *made):
             os.close(descriptor)
         return True
 
-    def _answer(self, number: int, value: "Any", descriptor: int | None = None) -> None:
-        rights = []
-        if descriptor is not None:
-            rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", descriptor))]
+    def _answer(self, number: int, value: "Any", *descriptors: int) -> None:
+        rights = [
+            (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", d)) for d in descriptors
+        ]
         self._channel.sendmsg([marshal.dumps((number, value))], rights)
 
     def _end(self, number: int | None) -> None:
@@ -189,7 +179,9 @@ class Supervisor:
             if pid in self._running:
                 self._answer(-self._running.pop(pid), os.waitstatus_to_exitcode(status))
 
-    def _run(self, number: int, plan: int, output: int) -> None:
+    def _run(self, number: int, given: list[int], made: list[int]) -> int:
+        """Returns the command's pid, and adds any new listener to `made`."""
+        plan, output = given
         rules, cwd, command = marshal.loads(os.read(plan, os.fstat(plan).st_size))
         for overlay in self._overlays:
             mounts.refresh(overlay)
@@ -202,16 +194,13 @@ class Supervisor:
                 spawner = Spawner()
                 if self._store and rules["is_dry_run"]:
                     spawner.in_thread(self._enter_spare_network)
-                spawner.in_thread(spawner.confine, rules, self._abi, self._store)
-            pid = spawner.in_thread(kernel.spawn, cwd, *command, output)
+                made += spawner.in_thread(spawner.confine, rules, self._abi, self._store)
+            pid: int = spawner.in_thread(kernel.spawn, cwd, *command, output)
             self._pids[number], self._running[pid] = pid, number
-            self._answer(number, pid, spawner.listener)
-            if spawner.listener:  # only the agent may hold it, so that its death fails the calls
-                os.close(spawner.listener)
-                spawner.listener = None
             # Without mounts, Landlock's rules list the files of the moment, so they cannot be kept.
             if self._store and not rules["is_dry_run"]:
                 self._spawner = spawner
+            return pid
         finally:
             if spawner and not self._spawner:
                 spawner.close()

@@ -20,7 +20,7 @@ from minikit.common.secrets import is_credential, without_secrets
 from minikit.common.text import escape_reminder_end, in_locale
 from minikit.config.project import Project
 from minikit.prompts import prompt
-from minikit.workspace.network import Network
+from minikit.workspace.network.access import Network
 from minikit.workspace.sandbox.confinement import Confinement, Part, SandboxError, forced_choice
 from minikit.workspace.shell.jobs import Job, Output
 from typedefs import Emit, ToolResult, text_block
