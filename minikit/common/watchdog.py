@@ -28,13 +28,14 @@ class ProcessTree:
         self._sessions = {pid for pid, gone in leaders.items() if not (gone and exists(pid))}
 
     def members(self) -> set[int]:
-        """Their ids, as `kill` takes them."""
+        """Lists their ids, as `kill` takes them."""
         if not self._sessions and not self._marker:
             return set()
         if not os.path.isdir("/proc/self"):  # macOS: only the leader's group is cheap to find
             return {-group for group in self._sessions if exists(-group)}
         table = _process_table()
-        found = {pid for pid in table if self._marker and self._marker in _environment(pid)}
+        marker = self._marker
+        found = {pid for pid in table if marker and marker in _read(f"/proc/{pid}/environ")}
         while more := {
             pid
             for pid, (parent, session) in table.items()
@@ -79,9 +80,9 @@ def _kill(pid: int, number: int) -> bool:
     return True
 
 
-def _environment(pid: int) -> bytes:
+def _read(path: str) -> bytes:
     try:
-        with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file:
             return file.read()
     except OSError:
         return b""
@@ -91,13 +92,10 @@ def _process_table() -> dict[int, tuple[int, int]]:
     """The parent and the session of each live process."""
     table = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
-                state, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
-        except (OSError, ValueError):
-            continue
-        if state != b"Z":
-            table[int(name)] = (int(parent), int(session))
+        if status := _read(f"/proc/{name}/stat"):
+            state, parent, _, session = status.rpartition(b")")[2].split()[:4]
+            if state != b"Z":
+                table[int(name)] = (int(parent), int(session))
     return table
 
 

@@ -96,7 +96,7 @@ class StdioTransport:
 
 
 def _parse(line: bytes) -> types.JSONRPCMessage | None:
-    """None for the banners and logs that servers print by mistake."""
+    """Returns None for the banners and logs that servers print by mistake."""
     if not line.lstrip().startswith(b"{"):
         return None
     try:

@@ -24,7 +24,7 @@ from typedefs import Answer, Ask, Blocked, Emit, Json, Question, ToolCall
 
 if TYPE_CHECKING:
     from minikit.workspace.permissions.policy import Ruling
-    from minikit.workspace.sandbox.view import View
+    from minikit.workspace.sandbox.layout import View
 
 LOCAL = ("builtin", "stdio")  # the servers that share our files
 # These end the whole run, or change its mode.

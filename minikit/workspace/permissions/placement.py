@@ -17,7 +17,7 @@ from minikit.workspace.permissions.actions import Action
 from minikit.workspace.permissions.coverage import Coverage, Folders, command_rule, is_under
 from minikit.workspace.permissions.permissions import Permissions
 from minikit.workspace.permissions.script import Command, Script, Word, pieces_of, respelled
-from minikit.workspace.sandbox.view import View
+from minikit.workspace.sandbox.layout import View
 
 OUTSIDE_SANDBOX = "outside the sandbox"
 LEAVES = f"{OUTSIDE_SANDBOX}, where /undo covers only the files that git lists."

@@ -15,7 +15,7 @@ from minikit.workspace.permissions.permissions import Permissions
 from minikit.workspace.permissions.placement import OUTSIDE_SANDBOX, Piece, Placement, written_paths
 from minikit.workspace.permissions.rules import Rule, names_of
 from minikit.workspace.sandbox.confinement import Part
-from minikit.workspace.sandbox.view import View
+from minikit.workspace.sandbox.layout import View
 
 OUTSIDE = "The path is outside the project."
 NO_RULE = "No rule allows the command."

@@ -18,8 +18,7 @@ from minikit.common.paths import folders_of, is_git_folder, is_within
 from minikit.common.patterns import patterns_of
 from minikit.workspace.sandbox.calls import status_field
 from minikit.workspace.sandbox.git_settings import risky_settings
-from minikit.workspace.sandbox.layout import Layout
-from minikit.workspace.sandbox.view import entry_of_tmp
+from minikit.workspace.sandbox.layout import Layout, entry_of_tmp
 from minikit.workspace.undo.journal import Step
 
 HISTORY = re.compile(r"/(objects|refs|logs|reftable)(/|$)|/(HEAD|packed-refs)$")

@@ -41,7 +41,7 @@ INSTALLED = (
 
 
 class PrivateHome:
-    """Its methods block."""
+    """Every method may wait for the disk."""
 
     def __init__(
         self, alias: Alias, toolchains: Toolchains, state: Path, scratch: Path, has_mounts: bool
@@ -71,13 +71,10 @@ class PrivateHome:
             if has_mounts and os.path.isdir(root) and root[1:] not in ("", *SYSTEM)
             if os.path.realpath(root) == root
         }
-        self.tmp = self._own("tmp")  # without mounts, it only notes the names that are the agent's
-        if alias:
-            self.tmp = f"{scratch}/tmp"
-            os.makedirs(self.tmp, exist_ok=True)
+        # Without mounts, it only notes which names in the real /tmp are the agent's.
+        self.tmp = _made(f"{scratch}/tmp") if alias else self._own("tmp")
         # A project's environment links to these, so they have the same path for the user.
-        self.pythons = f"{self.folder}/{PYTHONS}"
-        os.makedirs(self.pythons, exist_ok=True)
+        self.pythons = _made(f"{self.folder}/{PYTHONS}")
         self.own_folders = (self.scratch, self.pythons, *self.private.values())
         self.overlays: dict[str, str] = {}  # for each toolchain, where its changes are kept
         self.clean_settings: list[str] = []  # those that hold no credentials
@@ -86,9 +83,7 @@ class PrivateHome:
         self._lock: int | None = None
 
     def _own(self, name: str) -> str:
-        folder = f"{self.folder}/{name}{'' if self.has_mounts else '-linked'}"
-        os.makedirs(folder, exist_ok=True)
-        return folder
+        return _made(f"{self.folder}/{name}{'' if self.has_mounts else '-linked'}")
 
     def real(self, path: str) -> str:
         """Resolves the links that lead to the home, and no others."""
@@ -115,7 +110,7 @@ class PrivateHome:
 
     @cached_property
     def worth_telling(self) -> re.Pattern[str]:
-        """The paths that somebody may look for in the user's own home: no tool's cache."""
+        """Matches what somebody may look for in the user's own home, which no cache is."""
         homes = "|".join(map(re.escape, (self.user, self.counterpart(self.user) or self.user)))
         tools = "|".join(map(re.escape, TOOLS_FOLDERS))
         settings = "|".join(map(re.escape, SETTINGS))
@@ -137,7 +132,7 @@ class PrivateHome:
         return outermost(others)
 
     def _users_name(self, path: str) -> str | None:
-        """The user's name for what a command has made at that path, if it is private and there."""
+        """Gives the user's name for a path at which a command has made something private."""
         for root, folder in self.private.items():
             if is_within(path, [folder]):
                 path = root + path.removeprefix(folder)
@@ -305,6 +300,11 @@ class PrivateHome:
         if is_free := self.may_claim(path):
             Path(self.tmp, Path(path).parts[2]).touch()
         return is_free
+
+
+def _made(folder: str) -> str:
+    os.makedirs(folder, exist_ok=True)
+    return folder
 
 
 def _folder_for(project: Path, homes: Path) -> Path:

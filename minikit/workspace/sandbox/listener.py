@@ -23,8 +23,7 @@ from minikit.common import kernel
 from minikit.workspace.network.sockets import sockets_of
 from minikit.workspace.sandbox.calls import BIND, CONNECT, KILL, Reader, status_field
 from minikit.workspace.sandbox.guard import Guard, Refusal
-from minikit.workspace.sandbox.layout import Layout
-from minikit.workspace.sandbox.view import entry_of_tmp
+from minikit.workspace.sandbox.layout import Layout, entry_of_tmp
 from minikit.workspace.undo.journal import Journal, Step, TooLargeError
 
 RECEIVE, SEND, SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104

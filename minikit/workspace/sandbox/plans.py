@@ -6,11 +6,10 @@ from contextlib import suppress
 
 from minikit.common import kernel
 from minikit.common.paths import folders_of, is_within
-from minikit.workspace.sandbox import mounts, seccomp
+from minikit.workspace.sandbox import calls, mounts
 from minikit.workspace.sandbox.backends import Connection
-from minikit.workspace.sandbox.layout import Layout
+from minikit.workspace.sandbox.layout import Layout, View
 from minikit.workspace.sandbox.toolchains import SHARED_MEMORY, TMP, is_users
-from minikit.workspace.sandbox.view import View
 
 ON_DEVICES = [(path, kernel.ON_FILES) for path in (*mounts.DEVICES, b"/dev/ptmx", b"/dev/pts")]
 
@@ -20,9 +19,9 @@ Layer = tuple[str, str, str]
 def rules_for(layout: Layout, connection: Connection) -> dict[str, object]:
     backend = connection.backend
     rules = _with_mounts(layout, connection) if layout.has_mounts else _without_mounts(layout)
-    listening = seccomp.listening_filter(backend, bool(layout.places))
+    listening = calls.listening_filter(backend, bool(layout.places))
     return rules | {
-        "refusing": seccomp.refusing_filter(backend, layout.has_listener),
+        "refusing": calls.refusing_filter(backend, layout.has_listener),
         "listening": listening if layout.has_listener else b"",
         "is_dry_run": layout.is_dry_run,
         "layout": ascii(vars(layout)),  # so that another layout gets another listener

@@ -20,11 +20,10 @@ from minikit.workspace.sandbox.backends import Backend, Command, Connection, can
 from minikit.workspace.sandbox.confinement import Confinement, SandboxError
 from minikit.workspace.sandbox.git_settings import NamedPaths
 from minikit.workspace.sandbox.home import PrivateHome
-from minikit.workspace.sandbox.layout import Finder, Layout
+from minikit.workspace.sandbox.layout import Finder, Layout, View
 from minikit.workspace.sandbox.listener import Listener
 from minikit.workspace.sandbox.symptoms import diagnose
 from minikit.workspace.sandbox.toolchains import NAMES_PROGRAMS, TMP, Toolchains
-from minikit.workspace.sandbox.view import View
 from minikit.workspace.shell.jobs import Job
 from typedefs import Notice
 

@@ -35,9 +35,8 @@ def diagnose(output: str, failed: bool, cwd: Path, layout: Layout) -> str | None
         # `pip install x | tail` succeeds, but so does printing a log that is full of such words.
         if not failed and not complaint:
             continue
-        if found := _diagnose_line(
-            line[complaint.end() if complaint else 0 :][-1000:], cwd, layout
-        ):
+        words = line[complaint.end() :] if complaint else line
+        if found := _diagnose_line(words[-1000:], cwd, layout):
             return found
     return None
 

@@ -27,8 +27,8 @@ from typedefs import Emit, ToolResult, text_block
 
 if TYPE_CHECKING:  # the sandbox's modules are loaded when it starts, after the first request
     from minikit.workspace.sandbox.backends import Backend
+    from minikit.workspace.sandbox.layout import View
     from minikit.workspace.sandbox.sandbox import Sandbox
-    from minikit.workspace.sandbox.view import View
     from minikit.workspace.undo.journal import Journal
 
 OnBlocked = Callable[[str], None]  # is told what the sandbox stopped, and what would allow it
