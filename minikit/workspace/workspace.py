@@ -13,11 +13,11 @@ from minikit.config.settings import Settings
 from minikit.config.trust import Trust
 from minikit.mcp.callbacks import BashCallback, JobCallback
 from minikit.mcp.handles import Route
-from minikit.workspace.network import Network
+from minikit.workspace.network.access import Network
 from minikit.workspace.permissions.gate import Approver, Gate, Permit, Proposal, Toolset
 from minikit.workspace.permissions.permissions import Permissions
 from minikit.workspace.sandbox.confinement import NO_FULL_SANDBOX
-from minikit.workspace.secrets.known import KnownSecrets
+from minikit.workspace.secrets import KnownSecrets
 from minikit.workspace.shell.shell import Shell
 from minikit.workspace.undo.records import Undone
 from minikit.workspace.undo.tracker import Checkpoint, Tracker

@@ -20,15 +20,15 @@ from minikit.common.secrets import is_credential, without_secrets
 from minikit.common.text import escape_reminder_end, in_locale
 from minikit.config.project import Project
 from minikit.prompts import prompt
-from minikit.workspace.network import Network
+from minikit.workspace.network.access import Network
 from minikit.workspace.sandbox.confinement import Confinement, Part, SandboxError, forced_choice
 from minikit.workspace.shell.jobs import Job, Output
 from typedefs import Emit, ToolResult, text_block
 
 if TYPE_CHECKING:  # the sandbox's modules are loaded when it starts, after the first request
     from minikit.workspace.sandbox.backends import Backend
+    from minikit.workspace.sandbox.layout import View
     from minikit.workspace.sandbox.sandbox import Sandbox
-    from minikit.workspace.sandbox.view import View
     from minikit.workspace.undo.journal import Journal
 
 OnBlocked = Callable[[str], None]  # is told what the sandbox stopped, and what would allow it
