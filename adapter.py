@@ -6,9 +6,10 @@ from importlib import import_module
 
 from minikit.models.client import Connections
 from minikit.models.failures import Failure
-from minikit.models.model import Model, estimate_tokens
+from minikit.models.model import Model
 from minikit.models.repair import History, Omissions
 from minikit.models.reply import Reply
+from minikit.models.tokens import estimate_tokens
 from typedefs import Emit, Message, Notice, Request, Retrying
 
 __all__ = ["Connections", "acompletion"]

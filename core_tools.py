@@ -8,19 +8,21 @@ import asyncio
 import inspect
 import json
 import os
+import signal
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from minikit import __version__
 from minikit.common.boundary import UNBOUNDED, Boundary
 from minikit.common.text import valid_unicode
 from minikit.prompts import prompt
 from minikit.tools import callbacks, context, schemas
-from minikit.tools.call import Call, Hidden, Project, ToolError, uri_parts
+from minikit.tools.call import Call, Hidden, Project, ToolError
 from minikit.tools.project import definitions, instructions, sources
 from typedefs import HIDDEN_KEY, STATE_KEY, Json, Tool, ToolKind, ToolResult
 
@@ -63,26 +65,24 @@ COMPACT_WINDOW = 16_384
 COMPACT_TOOLS = {"Read": ("offset",), "Write": (), "Edit": (), "Bash": ()}
 
 HOOKS = {
-    "UserPromptSubmit": context.user_prompt_submit,
-    "SessionStart": context.session_start,
-    "PostToolUse": context.post_tool_use,
+    "hook://UserPromptSubmit/": context.user_prompt_submit,
+    "hook://SessionStart/": context.session_start,
+    "hook://PostToolUse/": context.post_tool_use,
 }
-EDITORS = [name for name, entry in TOOLS.items() if entry.kind == "edit"]
-# The command and attachment resources are private. Each gives one JSON content, to which the last
-# two may add mini-agent/state, so that an attached file counts as read. A command's part is a text,
-# or a {command} for the host to run.
-RESOURCES = (
-    "system-prompt://main",
-    "command://list",  # a list of {name, description, argument_hint}
-    "setup://report",
-    "hook://UserPromptSubmit/{input}",
-    "hook://SessionStart/{input}",
-    "hook://PostToolUse/{input}#Read,Write,Edit,MultiEdit",  # so that other calls cost nothing
-    "plan-mode://set/{value}",
-    "command://expand/{line}",  # {parts, model, allowed_tools, source}, or nothing if it is unknown
-    "attachment://{path}",  # {content, is_error}, with blocks as Read or LS gives them
-    *(f"preview://{name}/{{input}}" for name in EDITORS),
-)
+HOOKED_TOOLS = {"hook://PostToolUse/": "#Read,Write,Edit,MultiEdit"}  # other calls cost nothing
+PREVIEWS = {f"preview://{name}/": name for name in TOOLS if TOOLS[name].kind == "edit"}
+SETUP_REPORT = "setup://report"
+SYSTEM_PROMPT = "system-prompt://main"
+PLAN_MODE = "plan-mode://set/"
+# The next three are private. Inputs are percent-encoded, and each reply is one JSON content:
+#   command://list           a list of {name, description, argument_hint}
+#   command://expand/{line}  {parts, model, allowed_tools, source}, or no content for an unknown
+#                            name; a part is a text, or a {command} for the host to run
+#   attachment://{path}      {content, is_error}, with blocks as Read or LS gives them
+# The last two may also hold mini-agent/state, so that an attached file counts as read.
+COMMAND_LIST = "command://list"
+COMMAND_EXPAND = "command://expand/"
+ATTACHMENT = "attachment://"
 
 
 def outlines() -> list[Tool]:
@@ -117,22 +117,31 @@ class CoreTools:
         return replace(result, state=_changes(call))
 
     async def list_resources(self) -> list[str]:
-        return list(RESOURCES)
+        return [
+            SYSTEM_PROMPT,
+            COMMAND_LIST,
+            SETUP_REPORT,
+            *(f"{hook}{{input}}{HOOKED_TOOLS.get(hook, '')}" for hook in HOOKS),
+            f"{PLAN_MODE}{{value}}",
+            f"{COMMAND_EXPAND}{{line}}",
+            f"{ATTACHMENT}{{path}}",
+            *(f"{preview}{{input}}" for preview in PREVIEWS),
+        ]
 
     async def read_resource(self, uri: str, meta: Json) -> list[str]:
         call = self._call(meta)
-        match uri_parts(uri):
-            case ["system-prompt", "main"]:
-                return [context.system_prompt(call)]
-            case ["plan-mode", "set", "true" | "false" as value]:
-                self._project.plan_mode = value == "true"
-                return []
-            case ["preview", name, arguments] if name in EDITORS:
+        if uri == SYSTEM_PROMPT:
+            return [context.system_prompt(call)]
+        if uri in (f"{PLAN_MODE}true", f"{PLAN_MODE}false"):
+            self._project.plan_mode = uri.endswith("true")
+            return []
+        for prefix, name in PREVIEWS.items():
+            if uri.startswith(prefix):
                 call.is_preview = True
-                result = await self._run(call, name, json.loads(arguments))
+                result = await self._run(call, name, json.loads(unquote(uri.removeprefix(prefix))))
                 return [] if result.is_error else [result.diff]
-            case ["hook", *_]:
-                await self._tools()  # so that the hook can name the files that were skipped
+        if uri.startswith("hook://"):
+            await self._tools()  # so that the hook can name the files that were skipped
         output = await self._project.boundary.to_thread(_answer, call, uri)
         if changes := _changes(call):
             output[STATE_KEY] = changes
@@ -156,8 +165,9 @@ class CoreTools:
             if name not in tools:
                 raise ToolError(f"Unknown tool {name}. The tools are: {', '.join(tools)}.")
             arguments = schemas.check(arguments, tools[name].input_schema)
-            path = f"minikit.tools.{TOOLS[name].function}"
-            function = await asyncio.to_thread(resolve_name, path)
+            function = await asyncio.to_thread(
+                resolve_name, f"minikit.tools.{TOOLS[name].function}"
+            )
             if inspect.iscoroutinefunction(function):
                 reply = await function(call, **arguments)
             else:
@@ -211,27 +221,29 @@ def _in_brief(tool: Tool) -> Tool:
 
 def _answer(call: Call, uri: str) -> Any:
     """The value of a resource that works on files, or None for no content."""
-    match uri_parts(uri):
-        case ["hook", event, input] if event in HOOKS:
-            return HOOKS[event](call, json.loads(input))
-        case ["setup", "report"]:
-            return instructions.report(call)
+    for prefix, hook in HOOKS.items():
+        if uri.startswith(prefix):
+            return hook(call, json.loads(unquote(uri.removeprefix(prefix))))
+    if uri == SETUP_REPORT:
+        return instructions.report(call)
     from minikit.tools.project import skills
 
-    match uri_parts(uri):
-        case ["command", "list"]:
-            return skills.listed(call)
-        case ["command", "expand", line]:
-            return skills.expand(call, line)
-        case ["attachment", *path]:
-            result = skills.named_by_user(call, "/".join(path))
-            return {"content": result.content, "is_error": result.is_error, STATE_KEY: {}}
+    if uri == COMMAND_LIST:
+        return skills.listed(call)
+    if uri.startswith(COMMAND_EXPAND):
+        return skills.expand(call, unquote(uri.removeprefix(COMMAND_EXPAND)))
+    if uri.startswith(ATTACHMENT):
+        result = skills.named_by_user(call, unquote(uri.removeprefix(ATTACHMENT)))
+        return {"content": result.content, "is_error": result.is_error, STATE_KEY: {}}
     raise ValueError(f"Unknown resource: {uri[:100]}")
 
 
 def main() -> None:
     import argparse
 
+    # The SDK reads stdin in a thread, which KeyboardInterrupt would wait for. Writes are atomic,
+    # so it is safe just to end.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     parser = argparse.ArgumentParser(
         prog="mini-agent-tools",
         description="Serve mini-agent's tools for the current folder to an MCP client, over stdio.",

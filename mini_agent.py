@@ -54,8 +54,7 @@ from minikit.host.transcript.stored import (
 )
 from minikit.host.transcript.writer import Transcript, WriteError
 from minikit.mcp import callbacks
-from minikit.mcp.handles import Route
-from minikit.mcp.servers import BARE_BASH
+from minikit.mcp.servers import BARE_BASH, Route
 from minikit.models.model import Model
 from minikit.prompts import prompt
 from minikit.workspace.workspace import Permit, Proposal, Toolset, Undone, Workspace

@@ -4,6 +4,7 @@ import base64
 import io
 import re
 import warnings
+import zlib
 
 from typedefs import Block, text_block
 
@@ -13,7 +14,12 @@ MAX_SIDE = 2_000
 MAX_BYTES = 3_750_000  # 5 MB once in base64
 MAX_PIXELS = 120_000_000
 
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _SIGNATURE = rb"(?s)\x89PNG\r\n\x1a\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP"
+
+
+class ImageError(ValueError):
+    pass
 
 
 def is_image(data: bytes) -> bool:
@@ -21,9 +27,10 @@ def is_image(data: bytes) -> bool:
 
 
 def blocks(data: bytes) -> list[Block]:
-    """The image, or a smaller copy with a note. Raises ValueError if it cannot be read."""
+    """The image as it is if it is small enough, and otherwise a smaller copy with a note."""
     from PIL import Image, ImageOps
 
+    data = _without_damaged_chunks(data)
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "GIF", "WEBP"])
@@ -32,7 +39,7 @@ def blocks(data: bytes) -> list[Block]:
             raise ValueError(f"it is {width}x{height}, and the limit is {MAX_PIXELS:,} pixels.")
         image.load()
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise ValueError(f"The image cannot be read: {error}") from error
+        raise ImageError(f"The image cannot be read: {error}") from error
 
     if max(width, height) <= MAX_SIDE and len(data) <= MAX_BYTES:
         # Cameras write JPEG files that Pillow calls MPO.
@@ -52,3 +59,17 @@ def _block(data: bytes, kind: str) -> Block:
     encoded = base64.b64encode(data).decode()
     source = {"type": "base64", "media_type": f"image/{kind}", "data": encoded}
     return {"type": "image", "source": source}
+
+
+def _without_damaged_chunks(data: bytes) -> bytes:
+    """Viewers skip a PNG's damaged extras, such as a colour profile. Pillow refuses the file."""
+    if not data.startswith(PNG_SIGNATURE):
+        return data
+    kept, start = [PNG_SIGNATURE], len(PNG_SIGNATURE)
+    while start < len(data):
+        size = 12 + int.from_bytes(data[start : start + 4])  # with its length, type and checksum
+        chunk = data[start : start + size]
+        if zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:]):
+            kept.append(chunk)
+        start += size
+    return b"".join(kept)

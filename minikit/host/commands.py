@@ -144,7 +144,7 @@ async def _attachment(conversation: Conversation, name: str) -> ToolResult:
 
 
 async def run_own(conversation: Conversation, command: str, seconds: float | None) -> ToolResult:
-    """Runs the user's !command, which needs no approval. The model sees it at the next prompt."""
+    """It is the user's own, so no gate stands before it. The model sees it with the next prompt."""
     result = ToolResult.error(prompt("loop/outcome_unknown"))  # unless it ends, or prints
 
     def keep(so_far: ToolResult) -> None:

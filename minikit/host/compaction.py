@@ -12,7 +12,8 @@ from minikit.host.transcript import pending
 from minikit.host.transcript.messages import capped_content, without_old_output
 from minikit.host.transcript.writer import Transcript
 from minikit.mcp.handles import Route
-from minikit.models.model import BYTES_PER_TOKEN, Model, estimate_message, estimate_tokens
+from minikit.models.model import Model
+from minikit.models.tokens import BYTES_PER_TOKEN, Estimator, estimate_message, estimate_tokens
 from minikit.prompts import prompt
 from typedefs import (
     Block,
@@ -57,18 +58,7 @@ class SizeEstimate:
         self.unseen = 0  # how far the provider's count was above our estimate at the last reply
         self.refused: int | None = None  # the smallest size that the provider called too large
         self.last_try = 0  # the size after the last compaction, or attempt at one
-        self._counted = Request("", [])
-        self._tokens = 0  # in `_counted`
-
-    def estimate(self, request: Request) -> int:
-        """Most requests extend the one before, and then only what is new is counted."""
-        known = len(self._counted.messages)
-        if replace(request, messages=request.messages[:known]) == self._counted:
-            self._tokens += sum(map(estimate_message, request.messages[known:]))
-        else:
-            self._tokens = estimate_tokens(request)
-        self._counted = request
-        return self._tokens
+        self.estimate = Estimator()
 
     def observe(self, request: Request, reply: Message) -> None:
         self.unseen = max(reply.usage.total_input - self.estimate(request), 0)
@@ -104,7 +94,7 @@ class Compactor(NamedTuple):
         return replace(result, content=[*capped_content(result.content, limit), advice])
 
     async def make_room(self) -> None:
-        """Call this before each request. A failure is only a notice, as the request may fit."""
+        """It comes before each request, which may fit even if this fails."""
         size, room = self.size, self.room
         if size < max(FULL * room, self.size_estimate.last_try + LEAST_GROWTH * room):
             return
@@ -116,7 +106,7 @@ class Compactor(NamedTuple):
         self.size_estimate.last_try = self.size
 
     async def recover(self, error: ContextFullError) -> None:
-        """Call this when a request was too large. It raises unless the next one is smaller."""
+        """It comes after a request was refused, and raises unless the next one is smaller."""
         before = self.size
         if not self._summary_would_help(0.8 * before):
             raise ContextFullError(f"{error} {TOO_MUCH_TO_KEEP}", error.status)

@@ -11,8 +11,7 @@ from minikit.common.encoding import decode, with_lf
 from minikit.common.text import without_surrogates
 from minikit.host.transcript.messages import blocks_in
 from minikit.host.transcript.writer import Transcript
-from minikit.mcp.handles import ServerHandle
-from minikit.mcp.servers import Servers
+from minikit.mcp.servers import ServerHandle, Servers
 from minikit.prompts import prompt
 from typedefs import (
     STATE_KEY,
@@ -127,7 +126,7 @@ class Hooks(NamedTuple):
         return verdict
 
     async def on_stop(self, answer: str, continuations: int) -> bool:
-        """Whether a hook sends the model back to work, which it may do only so many times."""
+        """Whether a hook sends the model back to work. Silence does not, nor does it for ever."""
         fields = {"stop_hook_active": continuations > 0, "last_assistant_message": answer}
         event = "Stop"
         if self.transcript.agent_id:
@@ -175,7 +174,7 @@ class Hooks(NamedTuple):
         return verdict
 
     def _listeners(self, event: str, tool: str | None) -> list[ServerHandle]:
-        return [handle for handle in self.servers.handles if handle.has_hook(event, tool)]
+        return [handle for handle in self.servers.handles if _wants(handle, event, tool)]
 
     def _failed(self, verdict: Verdict, event: str, server: str, error: BaseException) -> None:
         failure = prompt("permissions/hook_failed", event=event, name=server, reason=error)
@@ -208,6 +207,15 @@ def _feedback(event: str, verdict: Verdict) -> list[Block]:
 
 def _about(call: ToolCall) -> Json:
     return {"tool_name": call.name, "tool_input": call.input, "tool_use_id": call.id}
+
+
+def _wants(handle: ServerHandle, event: str, tool: str | None) -> bool:
+    """A server that lists `hook://Event/{input}#Read,Edit` hears only of those tools."""
+    if not handle.has_hook(event):
+        return False
+    uris = [uri for uri in handle.resources if uri.startswith(f"hook://{event}/")]
+    lists = [uri.partition("}#")[2] for uri in uris]
+    return not (tool and lists and all(lists)) or any(tool in each.split(",") for each in lists)
 
 
 def _context(value: Any) -> list[Block]:
@@ -296,16 +304,21 @@ def _before(text: str | None, hunks: list[Json]) -> str | None:
     """The file with the change taken back. None if the diff does not fit it."""
     if text is None:
         return None
-    from minikit.common.diffs import lines_of
-
-    lines = lines_of(text)
+    lines = re.findall(r".*\n|.+", text)
     for hunk in reversed(hunks):
-        # The note that a line has no line break stays with that line, as it does in `lines`.
-        changed = re.split(r"\n(?!\\)", "\n".join(hunk["lines"]))
-        old = [line[1:] for line in changed if not line.startswith("+")]
-        new = [line[1:] for line in changed if not line.startswith("-")]
+        old, new = _side(hunk, "-"), _side(hunk, "+")
         start = hunk["newStart"] - 1 if new else hunk["newStart"]
         if len(old) != hunk["oldLines"] or lines[start : start + len(new)] != new:
             return None
         lines[start : start + len(new)] = old
-    return "".join(line.partition("\n")[0] if "\n" in line else f"{line}\n" for line in lines)
+    return "".join(lines)
+
+
+def _side(hunk: Json, sign: str) -> list[str]:
+    """A line that starts with a backslash says that the one before it has no line break."""
+    lines = hunk["lines"]
+    return [
+        line[1:] + ("" if following.startswith("\\") else "\n")
+        for line, following in zip(lines, [*lines[1:], ""], strict=False)
+        if line[0] in (" ", sign)
+    ]

@@ -61,7 +61,7 @@ class Ledger:
 
 
 class Budget:
-    """The limits of one run. Its sub-agents, digests and summaries all count against them."""
+    """A run has one, on which its sub-agents, digests and summaries all draw."""
 
     def __init__(self, settings: Settings, of_session: Ledger) -> None:
         self.ledger = Ledger(Spending())
@@ -122,7 +122,7 @@ class Repeats:
 
 
 class Ending(ToolsOnly):
-    """Serves the one tool that may end a run under `--require-finish` or `--json-schema`."""
+    """It serves the one tool that may end a run under `--require-finish` or `--json-schema`."""
 
     def __init__(self, settings: Settings) -> None:
         self.tool = "Finish" if settings.require_finish else None

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -68,9 +67,13 @@ class Field:
 
     def _items(self, words: str) -> list[Any]:
         """A label may have commas of its own."""
-        known = "|".join(map(re.escape, sorted(self.options, key=len, reverse=True)))
-        labels = re.findall(rf"\s*({known}|[^,]*?)\s*,", f"{words},")
-        return [self.options.get(label, label) for label in labels]
+        items, label = [], ""
+        for piece in words.split(","):
+            label = f"{label},{piece}" if label else piece.lstrip()
+            if not any(option.startswith(f"{label},") for option in self.options):
+                items.append(self.options.get(label.strip(), label.strip()))
+                label = ""
+        return [*items, self.options.get(label, label)] if label else items
 
     def _single(self, words: str) -> Any:
         if self.schema.get("type") == "boolean":

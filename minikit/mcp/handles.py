@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote
 
 from minikit.config.servers import ServerSpec
@@ -77,11 +77,8 @@ class ServerHandle:
     async def read(self, uri: str, meta: Json, seconds: float = RESOURCE_SECONDS) -> list[str]:
         return await self._within(seconds, self.server.read_resource(uri, meta))
 
-    def has_hook(self, event: str, tool: str | None) -> bool:
-        """A server that lists `hook://Event/{input}#Read,Edit` hears only of those tools."""
-        uris = [uri for uri in self.resources if uri.startswith((f"hook://{event}/", "hook://{"))]
-        lists = [uri.partition("}#")[2] for uri in uris]
-        return any(not tool or not names or tool in names.split(",") for names in lists)
+    def has_hook(self, event: str) -> bool:
+        return any(uri.startswith((f"hook://{event}/", "hook://{")) for uri in self.resources)
 
     async def read_hook(self, event: str, input: Json, state: Json, seconds: float) -> list[str]:
         return await self.read(f"hook://{event}/{quoted(input)}", self.meta(state), seconds)
@@ -103,7 +100,8 @@ class ServerHandle:
         return " ".join(message.split())[:1000] or type(error).__name__
 
 
-class Route(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class Route:
     """A tool as the model is offered it, and the way to its server."""
 
     tool: Tool

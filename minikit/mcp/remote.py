@@ -120,9 +120,9 @@ class RemoteHandle(ServerHandle):
         except ConnectionError as error:
             raise SetupError(f"MCP server {self.name} failed on /{name}: {error}") from error
 
-    def has_hook(self, event: str, tool: str | None) -> bool:
+    def has_hook(self, event: str) -> bool:
         is_tools = any(event in events for events in self._hook_tools.values())
-        return is_tools or super().has_hook(event, tool)
+        return is_tools or super().has_hook(event)
 
     async def read_hook(self, event: str, input: Json, state: Json, seconds: float) -> list[str]:
         """If a server has both a tool and a resource for the event, only the tool is used."""

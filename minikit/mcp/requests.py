@@ -36,6 +36,7 @@ Contents = types.TextResourceContents | types.BlobResourceContents
 
 HOOKS_KEY = "mini-agent/hooks"  # in a tool's `_meta`, the events for which it is a hook
 MAX_DIFF_CHARACTERS = 200_000
+MAX_PAGES = 1000
 
 
 class Prompt(NamedTuple):
@@ -106,8 +107,9 @@ async def list_prompts(client: Client, server: str) -> dict[str, Prompt]:
         for listed in await _every_page(client.list_prompts, "prompts"):
             command = re.sub(r"[^\w-]", "_", f"mcp__{server}__{listed.name}")
             arguments = {each.name: bool(each.required) for each in listed.arguments or []}
-            about = listed.description or listed.title or ""
-            prompts[command] = Prompt(listed.name, about, arguments)
+            prompts[command] = Prompt(
+                listed.name, listed.description or listed.title or "", arguments
+            )
     return prompts
 
 
@@ -139,17 +141,18 @@ async def read_for_model(client: Client, uri: str, meta: Any) -> ToolResult:
 
 async def _every_page(method: Callable[..., Awaitable[Any]], field: str) -> list[Any]:
     items: list[Any] = []
-    cursor, asked = None, set[str | None]()
-    while cursor not in asked:  # the last page has none, and some servers repeat one for ever
-        asked.add(cursor)
+    cursors: list[str | None] = [None]
+    while len(cursors) <= MAX_PAGES:
         try:
-            page = await method(cursor=cursor)
+            page = await method(cursor=cursors[-1])
         except MCPError as error:
             if error.code == types.METHOD_NOT_FOUND:
                 break
             raise
         items += getattr(page, field)
-        cursor = page.next_cursor or None
+        if not page.next_cursor or page.next_cursor in cursors:
+            break
+        cursors.append(page.next_cursor)
     return items
 
 

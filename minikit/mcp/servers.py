@@ -23,6 +23,8 @@ from typedefs import Ask, Emit, Json, Notice, Server, ServerState, SetupError, T
 if TYPE_CHECKING:
     from minikit.mcp.remote import RemoteHandle
 
+__all__ = ["BARE_BASH", "Route", "ServerHandle", "Servers"]
+
 BUNDLED = ("memory", "search")
 REFRESH_SECONDS = 5.0  # a slower list is taken in at a later request
 MAX_TOOL_NAME = 64

@@ -48,7 +48,7 @@ class Connections:
         self._engines: dict[tuple[Path, int], Engine] = {}
         self._histories: dict[tuple[str, Model], History] = {}  # the latest used comes last
         self._lock = asyncio.Lock()
-        # The tokens that each model allows at once. Limits change, so they are not saved.
+        # The tokens that each model allows at once. None is stored, since limits get raised.
         self.rate_limits: dict[str, int] = {}
 
     async def warm_up(self, model: Model) -> None:

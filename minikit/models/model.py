@@ -1,4 +1,4 @@
-"""A model and its provider: all that is needed to call it, size a request and price a reply."""
+"""A model, with all that is needed to call it and price its replies; providers; added headers."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from minikit.common.secrets import SECRET_NAME
-from typedefs import EFFORTS, Block, Json, Message, ModelOptions, Request, SetupError, Usage
+from typedefs import EFFORTS, Json, Message, ModelOptions, SetupError, Usage
 
 Api = Literal["anthropic", "chat", "responses"]
 
@@ -17,12 +17,6 @@ LEAST_TIER = 100_000
 # Models allow more, but what is set aside for the reply is lost to the conversation.
 USUAL_OUTPUT_TOKENS = 32_000
 USUAL_EFFORTS = ("low", "medium", "high")
-# Sizes are estimated without a tokenizer. They lean high, since too low an estimate overflows.
-BYTES_PER_TOKEN = 3  # English prose has about four; code, JSON and Chinese about three
-IMAGE_TOKENS = 2_500  # providers scale large images down, so the file's size says little
-PDF_BYTES_PER_TOKEN = 30
-FRAMING_TOKENS = 8  # around each message, block and tool
-
 CUSTOM_HEADERS = "ANTHROPIC_CUSTOM_HEADERS"
 OPENAI_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
 
@@ -325,34 +319,3 @@ def secrets_in_headers(headers: Mapping[str, str]) -> list[str]:
     """Each credential, both whole and without a scheme such as Bearer."""
     values = [value.strip() for name, value in headers.items() if re.search(SECRET_NAME, name)]
     return values + [value.partition(" ")[2] for value in values if " " in value]
-
-
-def estimate_tokens(request: Request) -> int:
-    tools = sum(
-        FRAMING_TOKENS + _tokens([tool.name, tool.description, tool.input_schema])
-        for tool in request.tools
-    )
-    return _tokens(request.system) + tools + sum(map(estimate_message, request.messages))
-
-
-def estimate_message(message: Message) -> int:
-    return FRAMING_TOKENS + _tokens(message.reasoning) + sum(map(_block_tokens, message.content))
-
-
-def _block_tokens(block: Block) -> int:
-    match block:
-        case {"type": "text", "text": text} | {"type": "thinking", "thinking": text}:
-            return FRAMING_TOKENS + _tokens(text)
-        case {"type": "image"}:
-            return IMAGE_TOKENS
-        case {"type": "document", "source": {"type": "base64", "data": str(data)}}:
-            return IMAGE_TOKENS + len(data) // PDF_BYTES_PER_TOKEN
-        case {"type": "tool_result", "content": list(blocks)}:
-            return 2 * FRAMING_TOKENS + sum(map(_block_tokens, blocks))
-    return FRAMING_TOKENS + _tokens(block)
-
-
-def _tokens(value: Any) -> int:
-    text = str(value)
-    size = len(text) if text.isascii() else len(text.encode(errors="replace"))
-    return -(-size // BYTES_PER_TOKEN)

@@ -18,9 +18,10 @@ from typing import Any, Literal
 
 from minikit.common.text import valid_unicode
 from minikit.models.failures import Failure
-from minikit.models.model import Model, estimate_message, estimate_tokens
+from minikit.models.model import Model
 from minikit.models.repair import fresh_id, is_blank, to_json, valid_name
 from minikit.models.schemas import accepted_types
+from minikit.models.tokens import estimate_message, estimate_tokens
 from minikit.prompts import prompt
 from typedefs import (
     Block,

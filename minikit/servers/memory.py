@@ -8,10 +8,12 @@ import hashlib
 import json
 import os
 import re
+import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from minikit.common import files
 from minikit.common.paths import (
@@ -24,7 +26,7 @@ from minikit.common.paths import (
 from minikit.common.secrets import SHORTEST_KEY, secrets_in_variables
 from minikit.common.text import escape_reminder_end, valid_unicode
 from minikit.prompts import prompt
-from minikit.tools.call import Hidden, ToolError, uri_parts
+from minikit.tools.call import Hidden, ToolError
 from minikit.tools.schemas import STRING, check, parameters
 from typedefs import HIDDEN_KEY, STATE_KEY, Emit, Json, SetupError, Tool, ToolResult
 
@@ -33,6 +35,9 @@ SCHEMAS = {
     "Remember": parameters({"name": STRING, "text": STRING}),
     "Forget": parameters({"name": STRING}),
 }
+LISTING = "memory://list"
+SESSION_START = "hook://SessionStart/"
+PRE_TOOL_USE = "hook://PreToolUse/"
 
 CREDENTIAL = r"""(?x)
     -----BEGIN [A-Z ]* PRIVATE [ ] KEY
@@ -85,7 +90,7 @@ def loaded_part(text: str, max_lines: int | None = MAX_LINES) -> str:
 
 
 class Memories(NamedTuple):
-    """As in Claude Code, each is a Markdown file with a line in an index. The methods block."""
+    """On disk as Claude Code keeps them: a Markdown file each, and an index. All of it blocks."""
 
     folder: Path
     hidden: Hidden  # what the user's rules keep from the model
@@ -160,7 +165,7 @@ def _target(line: str) -> str | None:
 
 
 class MemoryServer:
-    """The server for one project's memories. It implements `typedefs.Server`."""
+    """It implements `typedefs.Server`."""
 
     def __init__(
         self, cwd: Path, environ: Mapping[str, str], confined: bool, emit: Emit | None = None
@@ -187,8 +192,12 @@ class MemoryServer:
             return ToolResult.error(valid_unicode(str(error)))
 
     async def list_resources(self) -> list[str]:
-        previews = [f"preview://{tool}/{{input}}" for tool in SCHEMAS]
-        return ["memory://list", "hook://SessionStart/{input}", *previews]
+        return [
+            LISTING,
+            f"{SESSION_START}{{input}}",
+            f"{PRE_TOOL_USE}{{input}}#Remember",
+            *(f"preview://{tool}/{{input}}" for tool in SCHEMAS),
+        ]
 
     async def read_resource(self, uri: str, meta: Json) -> list[str]:
         return [valid_unicode(await asyncio.to_thread(self._read, uri, meta))]
@@ -227,15 +236,17 @@ class MemoryServer:
 
     def _read(self, uri: str, meta: Json) -> str:
         memories = self._memories(meta)
-        match uri_parts(uri):
-            case ["memory", "list"]:
-                summaries = {name: summary(memories.text(name)) for name in memories.names()}
-                return json.dumps({"folder": str(self._folder), "memories": summaries})
-            case ["hook", "SessionStart", event]:
-                source = json.loads(event).get("source")
-                return json.dumps(self._session_start(memories, source, meta.get(STATE_KEY) or {}))
-            case ["preview", tool, arguments] if tool in SCHEMAS:
-                return self._preview(memories, tool, json.loads(arguments))
+        if uri == LISTING:
+            summaries = {name: summary(memories.text(name)) for name in memories.names()}
+            return json.dumps({"folder": str(self._folder), "memories": summaries})
+        prefix, _, quoted = uri.rpartition("/")
+        if f"{prefix}/" == SESSION_START:
+            source = json.loads(unquote(quoted)).get("source")
+            return json.dumps(self._session_start(memories, source, meta.get(STATE_KEY) or {}))
+        if f"{prefix}/" == PRE_TOOL_USE:
+            return json.dumps(self._pre_tool_use(json.loads(unquote(quoted))))
+        if (tool := prefix.removeprefix("preview://")) in SCHEMAS:
+            return self._preview(memories, tool, json.loads(unquote(quoted)))
         raise ValueError(f"Unknown resource: {uri[:100]}")
 
     def _session_start(self, memories: Memories, source: str, state: Json) -> Json:
@@ -252,6 +263,16 @@ class MemoryServer:
             return {}
         output = {"hookEventName": "SessionStart", "additionalContext": note}
         return {"hookSpecificOutput": output, STATE_KEY: {"shown": digest}}
+
+    def _pre_tool_use(self, event: Json) -> Json:
+        """Spares the user a question about a call that would be refused anyway."""
+        try:
+            if event.get("tool_name") == "Remember":
+                self._checked("Remember", event.get("tool_input") or {})
+        except ToolError as error:
+            denial = {"permissionDecision": "deny", "permissionDecisionReason": str(error)}
+            return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **denial}}
+        return {}
 
     def _preview(self, memories: Memories, tool: str, arguments: Json) -> str:
         try:
@@ -270,4 +291,6 @@ make_server = MemoryServer
 if __name__ == "__main__":
     from minikit.tools.stdio import serve
 
+    # The SDK reads stdin in a thread, which KeyboardInterrupt would wait for. Writes are atomic.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     asyncio.run(serve(MemoryServer(Path.cwd(), os.environ, confined=False), "memory"))

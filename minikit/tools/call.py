@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import unquote
 
 from minikit.common.boundary import UNBOUNDED, Boundary
 from minikit.common.paths import home
 from minikit.common.patterns import patterns_of
+from typedefs import Json
 
 MAX_CALL_SECONDS = 60
 
@@ -76,6 +76,8 @@ class Project:
     # Calls that run side by side do not see each other's memory, so this has the conversation and
     # the file for the instructions that a file tool has brought in since the last prompt.
     just_given: set[tuple[str, Path]] = field(default_factory=set)
+    # What the latest new conversation's system prompt said, until a hook can store it.
+    beginning: Json | None = None
     # It is held from the check that a file is unchanged until its new bytes are in place.
     edit_lock: threading.Lock = field(default_factory=threading.Lock)
     # Recent file contents by fingerprint, oldest first. They serve only to make diffs.
@@ -165,8 +167,3 @@ def require_valid_path(name: str) -> None:
 def printable(name: str) -> str:
     r"""A file name on one line of valid Unicode. Other bytes become \xNN, which `resolve` takes."""
     return re.sub("[\x01-\x1f\udc80-\udcff]", lambda odd: f"\\x{ord(odd[0]) & 0xFF:02x}", name)
-
-
-def uri_parts(uri: str) -> list[str]:
-    """The scheme, the name and any input of a resource, as in hook://Stop/{input}, decoded."""
-    return [unquote(part) for part in uri.replace("://", "/", 1).split("/", 2)]

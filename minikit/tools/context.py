@@ -38,6 +38,8 @@ _STATUS = ("status", "--porcelain", "-z", "--no-renames", "--ignore-submodules=d
 
 
 def system_prompt(call: Call) -> str:
+    if call.memory.get("began") is None:
+        call.project.beginning = _today(call)
     ending = "ending-finish" if call.project.finish else "ending"
     if call.project.compact:
         return prompt("compact/system", ending=prompt(f"compact/{ending}"))
@@ -58,7 +60,11 @@ def environment(call: Call) -> str:
 def _beginning(call: Call) -> Json:
     """The facts in the system prompt that could change, as they were at the start."""
     began: Json | None = call.memory.get("began")
-    return began or {"date": time.strftime("%Y-%m-%d"), "git": bool(repository_root(call.cwd))}
+    return began or call.project.beginning or _today(call)
+
+
+def _today(call: Call) -> Json:
+    return {"date": time.strftime("%Y-%m-%d"), "git": repository_root(call.cwd) is not None}
 
 
 def user_prompt_submit(call: Call, event: Json) -> Json:

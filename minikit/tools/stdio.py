@@ -1,6 +1,5 @@
 """Serves a `typedefs.Server` to any MCP client over stdio, through the official SDK."""
 
-import signal
 from typing import Any
 
 from mcp import MCPError, types
@@ -32,10 +31,6 @@ _REFUSAL = (
 
 
 async def serve(server: Server, name: str) -> None:
-    # The SDK reads stdin in a thread, which KeyboardInterrupt would wait for. Writes are atomic,
-    # so it is safe just to end.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     async def list_tools(context: Any, params: Any) -> types.ListToolsResult:
         tools = await server.list_tools()
         return types.ListToolsResult(tools=[_tool(tool, context) for tool in tools])

@@ -108,9 +108,9 @@ def test_the_command_lists_them_unless_the_project_has_its_own(cli, model, folde
 
 
 @slow
-def test_a_credential_is_refused_even_where_nothing_asks(cli, model, folder):
+def test_a_credential_is_refused_without_a_question(cli, model, folder):
     model.script(Call("Remember", name="db", text="password: hunter2x"), "ok")
-    cli.turn("go", with_="memory", permission_mode="bypassPermissions")
+    cli.turn("go", with_="memory", permission_mode="manual", ask=pytest.fail)
     assert "looks like a credential" in sent(cli) and not folder.exists()
 
 

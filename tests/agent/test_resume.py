@@ -113,7 +113,7 @@ def test_continue_takes_the_newest_conversation(cli, model):
     cli.run("-c", "-p", "again")
     assert cli.last.words == ["newer", "again"]
     listing = cli.run("--resume", code=1).stderr
-    assert re.search(r"1\. .*newer\n *2\. .*older", listing)
+    assert re.search(r"newer\n.*older", listing)
 
 
 def enter(cli, folder):
@@ -155,7 +155,7 @@ def test_only_another_projects_transcript_is_unlisted(cli, project, recorded, si
     line = {"type": "user", "message": {"content": "x" * size}}
     name = f"{folder_name(str(cli.project))}/{uuid.uuid4()}.jsonl"
     cli.write(f"~/.claude/projects/{name}", line | {"cwd": recorded and str(project / recorded)})
-    assert ("1. " in cli.run("--resume", code=1).stderr) == is_listed
+    assert ("one of these ids" in cli.run("--resume", code=1).stderr) == is_listed
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="its file names must be UTF-8")

@@ -99,6 +99,7 @@ def undo_is_killed(cli, changes):
     return done.returncode != 0
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.slow)])
 async def test_after_a_kill_all_is_undone_or_nothing(cli, talk, stride):
     start, outcomes = lay_out(cli), set()

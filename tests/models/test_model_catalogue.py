@@ -17,7 +17,8 @@ from minikit.models.catalogue import (
     provider_key_names,
     resolve_model,
 )
-from minikit.models.model import PROVIDERS, estimate_message, estimate_tokens
+from minikit.models.model import PROVIDERS
+from minikit.models.tokens import estimate_message, estimate_tokens
 from scripted import ScriptedModel
 from typedefs import ModelOptions, Request, SetupError, Usage
 

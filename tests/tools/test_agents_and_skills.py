@@ -76,7 +76,7 @@ def test_what_an_agent_may_not_use(local):
     reply = agent(local, "disallowedTools: Agent\npermissionMode: plan\nhooks:\n  Stop: []")
     assert {"Task", "Write", "Bash"} <= set(reply["disallowed_tools"])
     assert "model" not in reply
-    assert local.warnings() == "These keys in .claude/agents/a.md have no effect here: hooks."
+    assert local.warnings() == "The hooks in .claude/agents/a.md are not run."
 
 
 def test_a_skill_s_description_comes_first_and_its_body_on_demand(local):

@@ -100,7 +100,6 @@ def test_the_system_prompt_names_finish_only_when_it_is_required(local):
 
 
 def test_the_system_prompt_is_the_same_on_resume(tools):
-    tools.reminders()  # the host fires the prompt's hook before it reads the system prompt
     (first,) = tools.resource("system-prompt://main")
     assert f"Project folder: {tools.folder}\nGit repository: no" in first
     tools.put(".git/HEAD")

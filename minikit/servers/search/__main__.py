@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 from argparse import ArgumentParser
 from contextlib import aclosing
 from pathlib import Path
@@ -16,5 +17,7 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
+    # The SDK reads stdin in a thread, which KeyboardInterrupt would wait for.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     ArgumentParser(prog="python -m minikit.servers.search", description=__doc__).parse_args()
     asyncio.run(main())

@@ -41,7 +41,7 @@ def read(
         if data and images.is_image(data):
             try:
                 result = ToolResult(images.blocks(data))
-            except ValueError as error:
+            except images.ImageError as error:
                 raise ToolError(str(error)) from error
         elif head.startswith(b"%PDF-") and not encoding:
             if data is None:

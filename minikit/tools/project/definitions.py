@@ -193,13 +193,19 @@ def _load(call: Call, kind: str) -> Iterator[Definition]:
 def _name_unused_keys(call: Call, kind: str, definition: Definition) -> None:
     fields, path = definition.fields, definition.path
     unused = UNUSED_IN_AGENTS if kind == "agents" else UNUSED_IN_SKILLS
-    keys = [key for key in (*unused, "hooks") if fields.has(key)]
+    keys = [key for key in unused if fields.has(key)]
     if kind == "agents" and fields.word("permissionMode") not in ("", "default", "plan"):
         keys.append("permissionMode")
-    if names := ", ".join(keys):
-        call.ignored[path] = f"these keys have no effect here: {names}"
-        warning = f"These keys in {call.show(path)} have no effect here: {names}."
-        call.project.warnings.append(warning)
+    if keys:
+        shown = call.show(path)
+        call.project.warnings.append(
+            f"These keys in {shown} have no effect here: {', '.join(keys)}."
+        )
+    if fields.has("hooks"):
+        call.project.warnings.append(f"The hooks in {call.show(path)} are not run.")
+        keys.append("hooks")
+    if keys:
+        call.ignored[path] = f"these keys have no effect here: {', '.join(keys)}"
 
 
 def markdown_files(call: Call, top: Path, boundary: Path | None) -> Iterator[tuple[str, Path]]:

@@ -31,8 +31,7 @@ def glob(call: Call, pattern: str, path: str = ".") -> str:
         return (
             f"No files match.{hint} Ignored folders and links are skipped unless given as `path`."
         )
-    newest = heapq.nsmallest(MAX_FILES, paths, key=lambda path: _age(f"{scope.root}/{path}"))
-    rows = list(map(scope.show, newest))
+    rows = [scope.show(path) for path in _newest(scope, paths)]
     if len(paths) > len(rows):
         rows.append(f"[{len(paths) - len(rows)} older files left out. Narrow the pattern.]")
     return "\n".join(rows)
@@ -62,11 +61,19 @@ def _into_named_folder(scope: Scope, pattern: str) -> tuple[Scope, str]:
     return scope._replace(root=folder), pattern
 
 
-def _age(path: str) -> tuple[int, str]:
+def _newest(scope: Scope, paths: list[str]) -> list[str]:
+    root = os.open(scope.root, os.O_RDONLY)
+
+    def age(path: str) -> tuple[int, str]:
+        try:
+            return -os.stat(path, dir_fd=root).st_mtime_ns, path
+        except OSError:
+            return 0, path
+
     try:
-        return -os.stat(path).st_mtime_ns, path
-    except OSError:
-        return 0, path
+        return heapq.nsmallest(MAX_FILES, paths, key=age)
+    finally:
+        os.close(root)
 
 
 def ls(call: Call, path: str = ".", ignore: Sequence[str] = ()) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,10 +13,15 @@ from minikit.tools.files import disk
 
 # A pattern for a file's own name that ripgrep and wcmatch are known to read alike.
 _PLAIN_NAME = r"(?!.*\*\*)[\w.*-]*(\{[\w.*-]+(,[\w.*-]+)+\})?[\w.*-]*"
+# Each wildcard multiplies the ways to match, and `re` cannot be stopped while it tries them.
+MAX_UNTIMED_WILDCARDS = 3
+MAX_MATCH_SECONDS = 1.0
+
+Matcher = Callable[[str], object]
 
 
-def compile_globs(*patterns: str) -> re.Pattern[str]:
-    """It matches a whole path. Its groups are atomic, so no number of wildcards makes it slow."""
+def compile_globs(*patterns: str) -> Matcher:
+    """A test of whether any pattern matches a whole path."""
     from wcmatch import glob
 
     flags = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE | glob.FORCEUNIX
@@ -24,7 +29,22 @@ def compile_globs(*patterns: str) -> re.Pattern[str]:
         expressions, _ = glob.translate(patterns, flags=flags)
     except Exception as error:  # wcmatch does not export the error for too many braces
         raise ToolError(f"The glob cannot be used: {error}") from error
-    return re.compile("|".join(expressions) or "(?!)")
+    expression = "|".join(expressions) or "(?!)"
+    if all(len(re.findall(r"\*+", pattern)) <= MAX_UNTIMED_WILDCARDS for pattern in patterns):
+        return re.compile(expression).match
+    import regex
+
+    compiled = regex.compile(expression)
+
+    def matches(path: str) -> object:
+        try:
+            return compiled.match(path, timeout=MAX_MATCH_SECONDS, concurrent=True)
+        except TimeoutError as error:
+            raise ToolError(
+                f"The glob {patterns[0]} takes too long to match. Use fewer *."
+            ) from error
+
+    return matches
 
 
 def matching(paths: Iterable[str], patterns: Sequence[str]) -> list[str]:
@@ -33,7 +53,7 @@ def matching(paths: Iterable[str], patterns: Sequence[str]) -> list[str]:
     likely = (path for path in paths if path.startswith(starts))
     if list(patterns) in ([f"{starts[0]}**"], [f"{starts[0]}**/*"]):
         return list(likely)
-    return list(filter(compile_globs(*patterns).match, likely))
+    return list(filter(compile_globs(*patterns), likely))
 
 
 def at_any_depth(pattern: str) -> str:
@@ -43,7 +63,7 @@ def at_any_depth(pattern: str) -> str:
 
 class _Rule(NamedTuple):
     base: str  # the folder that the pattern is relative to, with a slash at the end
-    glob: re.Pattern[str]
+    matches: Matcher
     folders_only: bool
     ignores: bool
 
@@ -77,7 +97,7 @@ class Rules(NamedTuple):
         if path.endswith("/.git"):
             return True
         for rule in reversed(self.rules):
-            if (is_folder or not rule.folders_only) and rule.glob.match(path[len(rule.base) :]):
+            if (is_folder or not rule.folders_only) and rule.matches(path[len(rule.base) :]):
                 return rule.ignores
         return False
 
@@ -134,7 +154,7 @@ class Scope(NamedTuple):
                 paths = matching(self.call.checked(paths), group)
         if self.exclude:
             excluded = compile_globs(*self.exclude, *(f"{glob}/**" for glob in self.exclude))
-            paths = [path for path in self.call.checked(paths) if not excluded.match(path)]
+            paths = [path for path in self.call.checked(paths) if not excluded(path)]
         if hidden := self.call.hidden:
             root = os.path.join(self.root, "")
             paths = [path for path in paths if not hidden.covers_file(root + path)]
@@ -175,7 +195,7 @@ class Scope(NamedTuple):
             for entry in self.call.checked(entries):
                 if is_dir(entry):
                     pending.append((f"{folder}{entry.name}/", rules))
-                elif is_file(entry) and (wanted is None or wanted.match(entry.name)):
+                elif is_file(entry) and (wanted is None or wanted(entry.name)):
                     yield folder + entry.name
 
 
