@@ -65,7 +65,9 @@ def pi(home, project, url):
 
 PEERS = [
     Contender("Claude Code", claude_code),
-    Contender("Codex", codex, "exec_command", "cmd", ("exec", "--skip-git-repo-check", "go")),
+    Contender(
+        "Codex", codex, "exec_command", "cmd", unattended=("exec", "--skip-git-repo-check", "go")
+    ),
     Contender("pi", pi, "bash"),
 ]
 
