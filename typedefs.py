@@ -3,11 +3,37 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar, dataclass_transform
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 PRIVATE = {"private": True}  # marks a field that `to_json` leaves out
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def record(cls: type[T]) -> type[T]:
+    """A frozen dataclass. All share three methods, since compiling those for each is slow."""
+    cls.__doc__ = cls.__doc__ or cls.__name__  # or a slow search for its signature makes one
+    for name, method in (("__eq__", _equals), ("__hash__", _hash), ("__repr__", _repr)):
+        setattr(cls, name, method)
+    return dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+def _equals(self: Any, other: Any) -> Any:
+    if type(other) is not type(self):
+        return NotImplemented
+    return all(getattr(self, f.name) == getattr(other, f.name) for f in fields(self) if f.compare)
+
+
+def _hash(self: Any) -> int:
+    return hash(tuple(getattr(self, f.name) for f in fields(self) if f.compare and f.hash is None))
+
+
+def _repr(self: Any) -> str:
+    shown = (f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if f.repr)
+    return f"{type(self).__name__}({', '.join(shown)})"
+
 
 # --- Failures -------------------------------------------------------------------------------------
 
@@ -108,7 +134,7 @@ class Usage:
         )
 
 
-@dataclass(frozen=True)
+@record
 class ToolCall:
     id: str
     name: str
@@ -172,7 +198,7 @@ ASKS_KEY = "mini-agent/asks"
 DIFF_KEY = "mini-agent/diff"
 
 
-@dataclass(frozen=True)
+@record
 class Tool:
     name: str
     description: str
@@ -184,7 +210,7 @@ class Tool:
     asks: bool = False  # whether a call needs the user's approval, unless a rule allows it
 
 
-@dataclass(frozen=True)
+@record
 class ToolResult:
     content: list[Block]  # text and image blocks
     is_error: bool = False
@@ -206,7 +232,7 @@ class ToolResult:
         return text_of(self.content)
 
 
-@dataclass(frozen=True)
+@record
 class EndRun:
     """What a function tool returns to end the run, with `text` as the answer."""
 
@@ -230,7 +256,7 @@ class Server(Protocol):
 # --- Models ---------------------------------------------------------------------------------------
 
 
-@dataclass(frozen=True)
+@record
 class ModelOptions:
     """What the user said about one model. None leaves the choice to the catalogue."""
 
@@ -255,7 +281,7 @@ class ModelOptions:
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
-@dataclass(frozen=True)
+@record
 class Request:
     system: str
     messages: list[Message]
@@ -287,12 +313,12 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-@dataclass(frozen=True)
+@record
 class RunStarted(Serialisable):
     conversation: str
 
 
-@dataclass(frozen=True)
+@record
 class Prompted(Serialisable):
     """The user's words have passed the hooks, and are in the conversation."""
 
@@ -301,22 +327,22 @@ class Prompted(Serialisable):
     steered: bool = False  # it joined a run that was under way
 
 
-@dataclass(frozen=True)
+@record
 class RequestStarted(Serialisable):
     model: str
 
 
-@dataclass(frozen=True)
+@record
 class TextDelta(Serialisable):
     text: str
 
 
-@dataclass(frozen=True)
+@record
 class ThinkingDelta(Serialisable):
     text: str
 
 
-@dataclass(frozen=True)
+@record
 class Retrying(Serialisable):
     """The request failed and will be sent again. Deltas since the last reply are void."""
 
@@ -326,7 +352,7 @@ class Retrying(Serialisable):
     delay: float
 
 
-@dataclass(frozen=True)
+@record
 class Replied(Serialisable):
     message: Message
     cost_usd: float | None
@@ -337,7 +363,7 @@ class Replied(Serialisable):
         return cls(Message("assistant", [text_block(text)], stop_reason="interrupted"), 0.0)
 
 
-@dataclass(frozen=True)
+@record
 class ToolStarted(Serialisable):
     call: ToolCall
     kind: ToolKind = "other"
@@ -348,7 +374,7 @@ class ToolStarted(Serialisable):
         return cls(call, tool.kind, str(call.input.get(tool.subject) or "")) if tool else cls(call)
 
 
-@dataclass(frozen=True)
+@record
 class ToolProgress(Serialisable):
     """More of what a command has printed."""
 
@@ -356,19 +382,19 @@ class ToolProgress(Serialisable):
     text: str
 
 
-@dataclass(frozen=True)
+@record
 class ToolFinished(Serialisable):
     call: ToolCall
     result: ToolResult
 
 
-@dataclass(frozen=True)
+@record
 class CommandStarted(Serialisable):
     command: str
     call_id: str = ""
 
 
-@dataclass(frozen=True)
+@record
 class UserCommand(Serialisable):
     """The user's own command. It is told once as it starts, with no result, and once as it ends."""
 
@@ -376,27 +402,27 @@ class UserCommand(Serialisable):
     result: ToolResult | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Reminder(Serialisable):
     """Text that a hook added for the model."""
 
     text: str
 
 
-@dataclass(frozen=True)
+@record
 class Blocked(Serialisable):
     reason: str
     call: ToolCall | None = None  # None for a prompt
 
 
-@dataclass(frozen=True)
+@record
 class Notice(Serialisable):
     """Something that the user should know, and the model need not."""
 
     text: str
 
 
-@dataclass(frozen=True)
+@record
 class Compacted(Serialisable):
     """Old tool output was dropped, or the history was replaced by a summary."""
 
@@ -406,7 +432,7 @@ class Compacted(Serialisable):
     tokens_after: int
 
 
-@dataclass(frozen=True)
+@record
 class Progress(Serialisable):
     """Of a long wait that is not the model's, such as a download. The last has `done == total`."""
 
@@ -415,32 +441,32 @@ class Progress(Serialisable):
     total: int
 
 
-@dataclass(frozen=True)
+@record
 class FromSubagent(Serialisable):
     call_id: str
     name: str
     event: "Event"
 
 
-@dataclass(frozen=True)
+@record
 class Finished(Serialisable):
     """The last event of a run."""
 
     outcome: "Outcome"
 
 
-@dataclass(frozen=True)
+@record
 class Asked(Serialisable):
     question: "Question"
 
 
-@dataclass(frozen=True)
+@record
 class Answered(Serialisable):
     question_id: str
     answer: "Answer | None"  # None if the question was withdrawn, as when the run is stopped
 
 
-@dataclass(frozen=True)
+@record
 class StateChanged(Serialisable):
     state: "State"
 
@@ -472,13 +498,13 @@ Event = (
 Emit = Callable[[Event], None]
 
 
-@dataclass(frozen=True)
+@record
 class Choice:
     label: str
     description: str = ""
 
 
-@dataclass(frozen=True)
+@record
 class Question(Serialisable):
     """A "choice" is answered by approving, with the labels chosen, or other words, as feedback."""
 
@@ -493,7 +519,7 @@ class Question(Serialisable):
     id: str = field(default="", compare=False)  # given when it is asked
 
 
-@dataclass(frozen=True)
+@record
 class Answer:
     approved: bool
     feedback: str = ""  # the user's words, for the model
@@ -506,7 +532,7 @@ Ask = Callable[[Question], Awaitable[Answer]]
 Status = Literal["done", "paused", "limit", "blocked", "interrupted", "failed"]
 
 
-@dataclass(frozen=True)
+@record
 class Changes:
     """What a run did to the files that git sees, as paths relative to the agent's folder."""
 
@@ -516,7 +542,7 @@ class Changes:
     deleted: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@record
 class Outcome(Serialisable):
     """How a run ended. `text` is the answer when it is done, and otherwise the reason."""
 
@@ -542,7 +568,7 @@ class Outcome(Serialisable):
 # --- An agent seen from outside -------------------------------------------------------------------
 
 
-@dataclass(frozen=True)
+@record
 class Spent:
     usage: Usage = Usage()
     cost_usd: float | None = 0.0  # None once a model with no known price has replied
@@ -550,7 +576,7 @@ class Spent:
     window: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class Spending:
     """In all of an agent's runs, sub-agents included."""
 
@@ -561,14 +587,14 @@ class Spending:
     by_model: tuple[Spent, ...] = ()
 
 
-@dataclass(frozen=True)
+@record
 class Rules:
     deny: tuple[str, ...]
     ask: tuple[str, ...]
     allow: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@record
 class ServerState:
     name: str
     status: Literal["connecting", "connected", "failed", "needs-auth"]
@@ -576,7 +602,7 @@ class ServerState:
     failure: str | None = None
 
 
-@dataclass(frozen=True)
+@record
 class State(Serialisable):
     conversation: str  # its id
     transcript_path: Path
@@ -605,7 +631,7 @@ class State(Serialisable):
 OperationKind = Literal["run", "subagent", "request", "call"]
 
 
-@dataclass(frozen=True)
+@record
 class Operation:
     """What a wrapper is about to let happen."""
 

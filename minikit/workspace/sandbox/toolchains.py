@@ -163,10 +163,11 @@ class Toolchains:
 
     def _is_apart(self, path: str) -> bool:
         """A folder such as `~/.local` is too much to show, and so is `/tmp`."""
+        if not os.path.exists(path):
+            return False
         real = os.path.realpath(path)
         held = (*self._listed, os.path.realpath(self.home) + "/", "/tmp/")
-        is_around = any(inner != path and is_within(inner, [path, real]) for inner in held)
-        return os.path.exists(real) and not is_around
+        return not any(inner != path and is_within(inner, [path, real]) for inner in held)
 
     def _programs_in_use(self) -> Iterator[str]:
         yield from (sys.prefix, sys.base_prefix)
