@@ -1,7 +1,7 @@
 """What mini-agent stands on."""
 
 import os
-from importlib.machinery import PathFinder
+import sys
 
 __version__ = "0.2.0"
 
@@ -10,7 +10,8 @@ def _refuse_shadows() -> None:
     """Our top-level modules have common names, and a stranger in their place fails obscurely."""
     home = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
     for name in ("adapter", "typedefs", "core_tools"):
-        spec = PathFinder.find_spec(name)
+        # Importing importlib for this would delay the prompt.
+        spec = next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
         if spec and spec.origin and os.path.dirname(os.path.realpath(spec.origin)) != home:
             raise ImportError(
                 f"{spec.origin} shadows mini-agent's own module '{name}'. "
