@@ -1,6 +1,7 @@
 """Reading transcripts: Claude Code's layouts, damage, size, and whatever we wrote ourselves."""
 
 import json
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -348,3 +349,13 @@ def test_100_megabytes_resume_in_under_three_times_that_memory(cli, model, shape
     print(f"peak: {peak / 1e6:.0f} MB")
     assert peak < 300e6
     assert "go on" in cli.last.texts
+
+
+def test_a_child_that_is_starting_does_not_keep_a_closed_transcript_locked(tmp_path):
+    first, second = (Transcript(tmp_path / "t.jsonl", tmp_path) for _ in range(2))
+    first.resume()
+    # Between its fork and its exec, any child has the descriptor, as this one does for good.
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[first._file.fileno()]):
+        first.close()
+        assert second.resume() == []
+    second.close()

@@ -201,6 +201,7 @@ def is_in_use(transcript: Path) -> bool:
     try:
         with transcript.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_UN)  # a child that is just starting would keep it
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
