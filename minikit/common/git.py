@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from minikit.common.paths import common_folder, git_folder, repository_root
+from minikit.common.paths import common_folder, git_folder, is_within, repository_root
 
 # Settings by which even `git status` or `git diff` runs a program, or reads more settings.
 RUNS_PROGRAMS = r"""(?ix) \[ \s* (include | filter | gpg | pager)
@@ -38,18 +38,14 @@ def find_git(environ: Mapping[str, str]) -> str | None:
 
 
 def with_trusted_path(environ: Mapping[str, str], writable: Iterable[Path]) -> dict[str, str]:
-    """Its PATH leads to no git that a command could have written, as in the project's .venv."""
+    """Its PATH leads to no program that a command could have written, as in the project's .venv."""
     tops = [os.path.realpath(folder) for folder in writable]
 
-    def is_writable(path: str) -> bool:
-        return any(map(Path(os.path.realpath(path)).is_relative_to, tops))
+    def is_trusted(place: str) -> bool:
+        links = filter(os.path.islink, (f"{place}/{name}" for name in ("git", "rg")))
+        return not any(is_within(os.path.realpath(path), tops) for path in (place, *links))
 
-    places = [
-        place
-        for place in _absolute_places(environ)
-        if not is_writable(place) and not is_writable(f"{place}/git")
-    ]
-    return {**environ, "PATH": os.pathsep.join(places)}
+    return {**environ, "PATH": os.pathsep.join(filter(is_trusted, _absolute_places(environ)))}
 
 
 def _absolute_places(environ: Mapping[str, str]) -> Iterator[str]:

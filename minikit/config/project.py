@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import field, fields
 from itertools import chain, takewhile
@@ -270,7 +270,7 @@ class Project:
         """Returns the variables of every `env`, trusted or not."""
         return [entry.value for entry in self._read if entry.kind == "env"]
 
-    def save(self, kind: str, texts: tuple[str, ...]) -> None:
+    def save(self, kind: str, texts: tuple[str, ...], for_git: Mapping[str, str]) -> None:
         """Adds entries to the local file, and trusts them. It blocks."""
         from minikit.config.local_settings import write_local_settings
 
@@ -287,7 +287,7 @@ class Project:
             section[key] = section.get(key) or {}
             section = section[key]
         section[last] = list(dict.fromkeys([*map(str, section.get(last) or []), *texts]))
-        write_local_settings(path, document, self.settings.environ)
+        write_local_settings(path, document, for_git)
 
     def _document(self, path: Path, is_users: bool = False) -> Json:
         if not ("user" in self.settings.setting_sources if is_users else self.settings.loads(path)):

@@ -191,8 +191,8 @@ class Commands:
         if "Task" not in state.tools:
             raise SetupError("/review needs the Task tool, which this agent does not have.")
         try:
-            agent, cwd = self._agent, state.folders[0]
-            return await agent.look(lambda: review_task(cwd, argument, agent.is_confined))
+            agent = self._agent
+            return await agent.look(lambda: review_task(state.folders, argument, agent.is_confined))
         except NothingToReview as reason:
             self._output.say(f"Nothing to review: {reason}.")
             return None

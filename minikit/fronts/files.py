@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
 from minikit.common.files import files_under
-from minikit.common.git import Git
-from minikit.common.paths import is_cache
+from minikit.common.git import Git, with_trusted_path
+from minikit.common.paths import is_cache, repository_root
 from minikit.fronts.early_line import is_text
 
 MAX_WALKED = 100_000  # files, outside a repository
@@ -27,9 +27,10 @@ class FileIndex:
         # Each path, then the path and its last part in lower case. The shortest come first.
         self._entries: list[tuple[str, str, str]] = []
 
-    def build(self) -> None:
-        """It blocks, so give it a thread."""
-        files = self._known_to_git() or self._walked()
+    def build(self, added: Sequence[Path] = ()) -> None:
+        """It blocks, so give it a thread. It takes no git from the `added` folders either."""
+        writable = [repository_root(self.cwd) or self.cwd, *added]
+        files = self._known_to_git(with_trusted_path(self._environ, writable)) or self._walked()
         paths: set[str] = set()
         for path in filter(is_typable, files):
             while path and path not in paths:
@@ -57,8 +58,8 @@ class FileIndex:
                 break
         return list(found)
 
-    def _known_to_git(self) -> list[str]:
-        if not (git := Git.around(self.cwd, self._environ)):
+    def _known_to_git(self, environ: Mapping[str, str]) -> list[str]:
+        if not (git := Git.around(self.cwd, environ)):
             return []
         listed = git.text("ls-files", "-z", "--cached", "--others", "--exclude-standard")
         here = "".join(f"{part}/" for part in self.cwd.relative_to(git.root).parts)

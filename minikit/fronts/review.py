@@ -1,10 +1,11 @@
 """Works out which change /review means, and writes the prompt for it."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from minikit.common.git import Git, GitError, config_names_programs
+from minikit.common.git import Git, GitError, config_names_programs, with_trusted_path
 from minikit.common.paths import repository_root
 from minikit.common.text import did_you_mean
 from minikit.prompts import prompt
@@ -17,10 +18,10 @@ class NothingToReview(Exception):
     """Its text says why."""
 
 
-def review_task(cwd: Path, argument: str, is_confined: bool) -> str:
+def review_task(folders: Sequence[Path], argument: str, is_confined: bool) -> str:
     """The argument is empty, a branch, or a branch and its base. It blocks."""
-    root = repository_root(cwd)
-    git = Git.at(root, os.environ) if root else None
+    root = repository_root(folders[0])
+    git = Git.at(root, with_trusted_path(os.environ, [root, *folders])) if root else None
     if git is None:
         raise SetupError("/review needs git, and a folder that is in a git repository.")
     names = argument.split()

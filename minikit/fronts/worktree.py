@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from minikit.common.files import files_under
-from minikit.common.git import Git, GitError
+from minikit.common.git import Git, GitError, with_trusted_path
 from minikit.common.paths import WORKTREES, is_cache, main_tree_of, repository_root
 from minikit.fronts.wording import write_to
 from typedefs import SetupError
@@ -40,7 +40,8 @@ def in_worktree(flags: Namespace, cwd: Path) -> Iterator[None]:
             "digits, dots, dashes and underscores. A prompt goes before --worktree."
         )
     root = repository_root(cwd)
-    main = Git.at(main_tree_of(root), os.environ) if root else None
+    top = main_tree_of(root or cwd)
+    main = Git.at(top, with_trusted_path(os.environ, [top]))
     if root is None or main is None:
         raise SetupError("--worktree needs git, and a folder that is in a git repository.")
     _anchor_paths(flags, cwd)
@@ -70,7 +71,7 @@ class Worktree:
         if not (self.path / ".git").exists():
             self._add()
             self._copy_included()
-        if (own := Git.at(self.path, os.environ)) is None:
+        if (own := Git.at(self.path, main.environ)) is None:
             raise GitError(f"{self.path} has lost its repository. Try git worktree repair.")
         self._own = own
         self._lock = os.open(self.path, os.O_RDONLY)

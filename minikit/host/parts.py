@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -104,8 +105,8 @@ class Parts:
 
     def _builtin(self) -> Server:
         settings, workspace = self.settings, self.workspace
-        environ = settings.without_keys(settings.environ) | workspace.project.timeouts
-        environ["MINI_AGENT_OUTPUT_STYLE"] = workspace.project.output_style
+        style = {"MINI_AGENT_OUTPUT_STYLE": workspace.project.output_style}
+        environ = ChainMap(style, workspace.project.timeouts, workspace.permissions.host_environ)
         window = self.models.main.window
         return self._make_builtin(settings, environ, window, workspace)
 

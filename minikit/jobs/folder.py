@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from minikit.common.files import remove_tree
-from minikit.common.git import GitError
+from minikit.common.git import GitError, with_trusted_path
 from minikit.workspace.copies import Copy, copy_tree, prefix_of
 from typedefs import Outcome, SetupError, Spending
 
@@ -28,7 +28,8 @@ class JobFolder:
 
     @property
     def _copy(self) -> Copy:
-        return Copy(self.files, self.path / "start.git", self._environ)
+        environ = with_trusted_path(self._environ, [Path(self.original or self.files)])
+        return Copy(self.files, self.path / "start.git", environ)
 
     @property
     def original(self) -> str | None:
@@ -40,8 +41,8 @@ class JobFolder:
     def make(self, source: Path, leaving: Collection[Path]) -> None:
         try:
             self.transcripts.mkdir(0o700, parents=True)
-            self._copy.make(source, leaving)
             (self.path / "original").write_bytes(bytes(source))
+            self._copy.make(source, leaving)
             (self.path / "prefix").write_text(prefix_of(source))
         except (OSError, GitError) as error:
             self.remove()

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 from minikit.common import encoding
 from minikit.common.boundary import Boundary
 from minikit.common.files import decode, files_under, version_of
-from minikit.common.git import Git, by_repository, with_trusted_path
+from minikit.common.git import Git, by_repository
 from minikit.common.masks import MASK, MaskError, Masks, Names, spelled
 from minikit.common.paths import is_cache, repository_root
 from minikit.common.secrets import (
@@ -81,6 +81,7 @@ class KnownSecrets(Masks):
             keys |= settings.secrets_in(variables)
         super().__init__(keys, settings.environ)
         self._permissions = permissions
+        self._git_environ = permissions.host_environ
         self._commands_environ = commands_environ  # settings files and hooks add to it
         self._boundary = boundary
         self._variables: dict[tuple[str, str], Names] = {}  # the secrets of each name and value
@@ -255,10 +256,6 @@ class KnownSecrets(Masks):
                 excluded = [f":(exclude,literal){path.relative_to(git.root)}" for path in denied]
                 found += git.text(*grep, *excluded, feed=lines, timeout=GIT_SECONDS)
         return {line for line in lines if line in found}
-
-    @property
-    def _git_environ(self) -> dict[str, str]:
-        return with_trusted_path(self._settings.environ, self._permissions.folders)
 
 
 def _merged(of_files: Iterable[Names]) -> dict[str, str]:

@@ -69,7 +69,8 @@ class Workspace:
         self.project: Project = Project(settings, trust, emit, boundary)
         self.permissions: Permissions = Permissions(self.project, emit, is_attended)
         self.approver = Approver(self.permissions, ask)
-        self.tracker = Tracker(settings, emit, boundary, transcripts)
+        host_environ = self.permissions.host_environ
+        self.tracker = Tracker(settings, host_environ, emit, boundary, transcripts)
         environ = settings.without_keys(settings.environ)
         may_reach = self.approver.may_reach if is_attended else None
         self._network = Network(settings.allow_host, environ, may_reach, emit, settings.confine)
@@ -83,6 +84,7 @@ class Workspace:
             alias=settings.alias,
             ask=self.approver.may_go_on,
             keeps_background=settings.keep_background,
+            host_environ=host_environ,
         )
         self.secrets: KnownSecrets = KnownSecrets(
             self.project,

@@ -67,7 +67,7 @@ class Box:
 
 def imitation(kind, name, changes, project):
     """A back end with these changes, if this kernel is new enough for the agent to choose it."""
-    found = candidates(name, os.environ["PATH"], project)
+    found = candidates(name, os.environ["PATH"])
     if not found:
         unavailable(kind)
     backend = found[0]._replace(**changes)

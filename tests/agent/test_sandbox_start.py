@@ -42,7 +42,7 @@ def program(tmp_path):
 
 @pytest.fixture
 def backend(sandbox, project):
-    return candidates("bubblewrap", os.environ["PATH"], project)[0]
+    return candidates("bubblewrap", os.environ["PATH"])[0]
 
 
 async def test_a_start_may_be_cancelled_at_any_point(backend, program, project):

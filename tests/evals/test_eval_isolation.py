@@ -76,7 +76,7 @@ async def test_landlock_masks_a_folder_but_not_the_project_in_it(
     files = {"masked/secret": "SECRET", "masked/own/file": "OWN ", "beside": "BESIDE"}
     own = lay_out(tmp_path, files) / "masked/own"
     (tmp_path / "link").symlink_to("masked")
-    backend = candidates(landlock, "", own)[0]._replace(own_namespaces=own_namespaces)
+    backend = candidates(landlock, "")[0]._replace(own_namespaces=own_namespaces)
     boundary = Boundary()
     boundary.denied = (tmp_path / "masked",)
     shell = Shell(own, os.environ, [backend], boundary=boundary)

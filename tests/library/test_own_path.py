@@ -64,7 +64,7 @@ def test_an_absolute_deny_rule_holds(cli, original, rule):
 def test_where_it_cannot_be_mounted_a_project_that_names_itself_is_refused(
     cli, original, monkeypatch
 ):
-    bare = candidates("bubblewrap", os.environ["PATH"], original)[0]._replace(bwrap=None)
+    bare = candidates("bubblewrap", os.environ["PATH"])[0]._replace(bwrap=None)
     monkeypatch.setattr("minikit.workspace.sandbox.sandbox.candidates", lambda *_: [bare])
     with pytest.raises(SetupError, match=f"refers to {original}.* user namespaces"):
         cli.turn("go", copy_of=original)

@@ -3,8 +3,9 @@
 import asyncio
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from minikit.common.tasks import in_daemon_thread
@@ -46,9 +47,9 @@ class Menu:
         is_whole = any(offer.text.rstrip(" /") == self.word.rstrip("/") for offer in self.offers)
         return bool(self.word) and not (is_whole or self._line.lstrip().startswith("!"))
 
-    def index_files(self) -> None:
+    def index_files(self, folders: Sequence[Path]) -> None:
         if self._indexing is None or self._indexing.done():
-            self._indexing = in_daemon_thread(self._files.build)
+            self._indexing = in_daemon_thread(lambda: self._files.build(folders))
             self._indexing.add_done_callback(lambda _: self.refresh())
 
     def follow(self, line: str, is_asked: bool = False) -> None:

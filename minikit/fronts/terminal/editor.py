@@ -5,8 +5,9 @@ import re
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
 
 from prompt_toolkit import key_binding, layout
 from prompt_toolkit.application import Application, get_app
@@ -324,10 +325,13 @@ class Editor(Reader):
         if re.fullmatch(r"\d{0,3}", text := self._buffer.text):
             self._set_line(Document(str(min(max(int(text or 1) + step, 1), self._listed))))
 
+    @property
+    def _folders(self) -> Sequence[Path]:
+        return self._display.state.folders if self._display.state else [self._cwd]
+
     async def _paste_image(self, event: KeyPressEvent) -> None:
-        state = self._display.state
         try:
-            image = await clipboard.image(state.folders if state else [self._cwd])
+            image = await clipboard.image(self._folders)
             if self._reply:
                 raise ValueError("An answer cannot hold an image. Paste it at the > prompt.")
             self._buffer.insert_text(f"{self.images.add(image)} ")
@@ -362,7 +366,7 @@ class Editor(Reader):
         if self._reply is None and not self._is_pasted:
             self.menu.follow(self._buffer.document.text_before_cursor, is_asked)
             if self.menu.word == "@":
-                self.menu.index_files()
+                self.menu.index_files(self._folders)
 
     def _complete(self) -> None:
         text = self.menu.selected.text

@@ -67,7 +67,7 @@ class LiveFront(InteractiveFront):
         menu.arguments = self.commands.completions
         in_daemon_thread(_import_ahead)
         in_daemon_thread(suggested_names)
-        menu.index_files()
+        menu.index_files(self.agent.state.folders)
 
     def _recap(self) -> None:
         """Words that were waiting when the conversation was last left go back on the line."""

@@ -63,7 +63,9 @@ class Contest:
         deadline.reschedule(None)
         state = state_folder(settings.environ)
         own = (state, claude_home(settings.environ) / "projects", settings.cwd / WORKTREES)
-        trials = Trials(settings.cwd, state / "attempts", settings.environ)
+        trials = Trials(
+            settings.cwd, state / "attempts", self._parts.workspace.permissions.host_environ
+        )
         try:
             plans = await planned(self._parts, best_of)
             self._parts.emit(Notice(f"Making {len(plans)} attempts, each in a copy."))

@@ -25,7 +25,7 @@ async def planned(parts: Parts, best_of: str) -> list[Settings]:
         )
     if not (parts.check or parts.shows_choices):
         raise SetupError("Nobody here can pick the winner of --best-of. Add --check COMMAND.")
-    if not find_git(parts.settings.environ):
+    if not find_git(parts.workspace.permissions.host_environ):
         raise SetupError("--best-of needs git, to make its patches. Install it.")
     if parts.settings.no_sandbox or not await parts.workspace.shell.sandbox():
         raise SetupError(

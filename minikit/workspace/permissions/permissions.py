@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from minikit.common.git import with_trusted_path
 from minikit.common.paths import Alias, claude_home, home, repository_root, tokens_folder, with_home
 from minikit.common.text import split_rules
 from minikit.config.project import Entry, Project
@@ -60,6 +61,9 @@ class Permissions:
         self._chosen_mode = "acceptEdits" if is_attended else "auto"
         self._project = project
         self._emit = emit
+        # For the programs that the host runs itself. It is shared, and follows the folders.
+        self.host_environ = settings.without_keys(settings.environ)
+        self._narrow_path()
 
     @property
     def mode(self) -> str:
@@ -174,6 +178,7 @@ class Permissions:
             self.deny += self.rules([f"Read(/{tokens}/**)"], restricts=True)  # searches skip them
         self._turn_sandbox_on_or_off()
         self._take_sandbox_settings()
+        self._narrow_path()
         self._choose_mode()
 
     def inherit(self, original: "Permissions") -> None:
@@ -202,7 +207,12 @@ class Permissions:
             )
         self.folders += [] if folder in self.folders else [folder]  # the servers share this list
         self.own_folders = own_folders_in(self.folders, environ)
+        self._narrow_path()
         return folder
+
+    def _narrow_path(self) -> None:
+        writable = [*self.reached_folders, *self.also_writable, Path(self.settings.alias.original)]
+        self.host_environ |= with_trusted_path(self.host_environ, writable)
 
     def _choose_mode(self) -> None:
         settings, named = self.settings, self._project.entries("mode")
@@ -298,7 +308,7 @@ class Permissions:
 
     async def save(self, kind: str, texts: tuple[str, ...]) -> None:
         try:
-            await asyncio.to_thread(self._project.save, kind, texts)
+            await asyncio.to_thread(self._project.save, kind, texts, self.host_environ)
         except SetupError as error:
             self._emit(Notice(f"That is allowed for this session only. {error}"))
 

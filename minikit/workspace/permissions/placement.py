@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from minikit.common.git import Git, with_trusted_path
+from minikit.common.git import Git
 from minikit.common.paths import is_within, outermost
 from minikit.workspace.permissions import programs
 from minikit.workspace.permissions.actions import Action
@@ -22,6 +22,7 @@ from minikit.workspace.sandbox.layout import View
 OUTSIDE_SANDBOX = "outside the sandbox"
 LEAVES = f"{OUTSIDE_SANDBOX}, where /undo covers only the files that git lists."
 REST = "So does the rest of the line, for which no rule can stand in."
+EXCLUDED = "sandbox.excludedCommands lists"
 ELSEWHERE = {"ssh", "docker", "podman", "kubectl"}  # their paths may be another machine's
 # For other programs, a lone slash is likelier to be a separator or a route.
 WALKERS = ("du", "find", "ls", "rm", "tree")
@@ -39,6 +40,7 @@ class Piece(NamedTuple):
     rules: tuple[str, ...] = ()  # those that would let it leave without a yes
     named: tuple[Path, ...] = ()  # the user's own files, which the sandbox hides
     operator: str = ";"
+    only_signs_in: bool = False  # it leaves for the user's credentials, and for nothing else
 
 
 class Placement:
@@ -76,7 +78,11 @@ class Placement:
                 reason = f"{next(iter(listed.values()))}, so it runs {OUTSIDE_SANDBOX}."
                 plain = self._without_harmless_files(action, action.script)
                 rules = self._rules_for(list(listed), plain)
-                return self._outside(plain, source, reason if rules else f"{reason} {REST}", rules)
+                if not rules:
+                    return self._outside(plain, source, f"{reason} {REST}")
+                is_meant = self._asks_to_leave or any(EXCLUDED in why for why in listed.values())
+                piece = self._outside(plain, source, reason)
+                return piece._replace(rules=rules, only_signs_in=not is_meant)
         if self._asks_to_leave:
             return self._outside(action, source, f"The command asks to run {LEAVES}")
         return self._inside(action, source)
@@ -114,10 +120,10 @@ class Placement:
 
     # --- Outside ---
 
-    def _outside(self, action: Action, text: str, why: str, rules: tuple[str, ...] = ()) -> Piece:
+    def _outside(self, action: Action, text: str, why: str) -> Piece:
         if self._view.home.has_mounts and "/tmp/" in text and ELSEWHERE.isdisjoint(text.split()):
             text = respelled(text, self._in_own_tmp)
-        return Piece(action, text, reason=why, rules=rules)
+        return Piece(action, text, reason=why)
 
     def _in_own_tmp(self, word: str) -> str:
         found = re.match(IN_TMP, word)
@@ -142,7 +148,7 @@ class Placement:
         permissions, core = self._permissions, programs.core(command)
         alone = replace(action, script=Script(Command((), core.words).spelling, [command]))
         if any(rule.touches(alone) for rule in permissions.excluded):
-            return f"sandbox.excludedCommands lists {core.texts[0]}"
+            return f"{EXCLUDED} {core.texts[0]}"
         if not core.words or programs.only_reads(core.texts):
             return None
         if programs.pushes(command):
@@ -159,7 +165,7 @@ class Placement:
             return None
         if program != "git":
             return program if program in programs.NEED_CREDENTIALS else None
-        environ = with_trusted_path(self._permissions.settings.environ, self._folders.project)
+        environ = self._permissions.host_environ
         git = Git.around(folder, environ) or Git.of_folder(Path("/"), environ)
         return git and programs.git_needing_credentials(arguments, git, self._asks_to_leave)
 

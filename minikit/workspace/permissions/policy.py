@@ -104,7 +104,8 @@ class Policy:
     def _part(self, piece: Piece) -> Part:
         permissions, view, action = self._permissions, self._view, piece.action
         if not (piece.is_inside and view):
-            return Part(piece.text, None, piece.operator)
+            for_hooks = permissions.confinement() if piece.only_signs_in else None
+            return Part(piece.text, None, piece.operator, for_hooks)
         # If it runs at all, any question about its paths has had a yes.
         is_asked = permissions.asks_about_paths
         shown = [path for path in piece.named if is_asked or self._may_read(path)]

@@ -70,14 +70,14 @@ class Backend(NamedTuple):
         return NO_LISTENER if self.has_namespaces else NEITHER
 
 
-def candidates(choice: str | None, search_path: str, project: Path) -> list[Backend]:
+def candidates(choice: str | None, search_path: str) -> list[Backend]:
     """The best comes first. Only running one shows whether it works."""
     if sys.platform != "linux" or os.uname().machine not in ("x86_64", "aarch64"):
         return []
     abi = landlock_abi()
     found = []
-    if bwrap := _find_bwrap(search_path, project):
-        found.append(Backend(abi if abi >= RENAME_ABI else 0, bwrap))
+    if bwrap := shutil.which("bwrap", path=f"/usr/bin:{search_path}".rstrip(":")):
+        found.append(Backend(abi if abi >= RENAME_ABI else 0, os.path.realpath(bwrap)))
     if abi:
         found.append(Backend(abi, own_namespaces=True))
     if abi >= TRUNCATE_ABI:  # before that, with no read-only mount, any file could be emptied
@@ -90,15 +90,6 @@ def landlock_abi() -> int:
         return kernel.call("landlock_create_ruleset", None, 0, 1)
     except OSError:
         return 0
-
-
-def _find_bwrap(search_path: str, project: Path) -> str | None:
-    """It never looks in the project, where a confined command could have put it."""
-    for folder in filter(os.path.isabs, ["/usr/bin", *search_path.split(os.pathsep)]):
-        program = shutil.which("bwrap", path=folder)
-        if program and (folder == "/usr/bin" or project not in Path(program).parents):
-            return os.path.realpath(program)
-    return None
 
 
 class Command:

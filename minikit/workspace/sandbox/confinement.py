@@ -45,6 +45,7 @@ class Part(NamedTuple):
     command: str
     confinement: Confinement | None = None
     operator: str = ";"  # or && or ||, which joins it to the part before
+    for_hooks: Confinement | None = None  # if it is outside only for the user's credentials
 
 
 def forced_choice(environ: Mapping[str, str]) -> str | None:

@@ -9,7 +9,6 @@ from functools import partial
 from stat import S_ISDIR
 from typing import TYPE_CHECKING
 
-from minikit.common.git import with_trusted_path
 from minikit.common.paths import state_folder
 from minikit.common.processes import Helper
 from minikit.common.watchdog import ProcessTree
@@ -72,7 +71,7 @@ class Sandbox:
 
     async def _choose_backend(self) -> None:
         shell = self._shell
-        where = (shell.forced_backend, shell.users_environ.get("PATH", os.defpath), shell.cwd)
+        where = (shell.forced_backend, shell.host_environ["PATH"])
         for backend in shell.backends or await asyncio.to_thread(candidates, *where):
             try:
                 await self._launch(backend)
@@ -125,16 +124,15 @@ class Sandbox:
                 self.home.close()
             environ, scratch, alias = shell.users_environ, shell.scratch, shell.alias
             named = {k: v for k, v in for_commands.items() if NAMES_PROGRAMS.fullmatch(k)}
-            toolchains = Toolchains(
-                shell.cwd, environ | ({} if is_confined else named), is_confined
-            )
+            variables = environ if is_confined else environ | named
+            toolchains = Toolchains(shell.cwd, variables, is_confined, shell.host_environ)
             self.home = PrivateHome(alias, toolchains, state_folder(environ), scratch, has_mounts)
             masked = list(map(str, self._boundary.denied))
             if is_confined and str(scratch.parent) != TMP:  # other agents' are beside it
                 masked.append(str(scratch.parent))
             if alias and not self.home.mounted_copy:
                 masked.append(alias.original)
-            named_by_git = NamedPaths(with_trusted_path(environ, [shell.cwd]))
+            named_by_git = NamedPaths(shell.host_environ)
             self._finder = Finder(self.home, environ, masked, named_by_git, self._boundary)
         self.home.prepare(for_commands)
         return self.home
@@ -207,7 +205,7 @@ class Sandbox:
 
     def remarks_on(self, job: Job, output: str) -> Iterator[tuple[str, str]]:
         """What the sandbox did to a command, in words for the model and in words for the user."""
-        confinements = [part.confinement for part in job.parts if part.confinement]
+        confinements = [each for p in job.parts if (each := p.confinement or p.for_hooks)]
         if not (confinements and self.home):
             return
         has_failed = bool(job.process.returncode and job.layout)

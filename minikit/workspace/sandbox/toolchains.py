@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from minikit.common import paths
-from minikit.common.git import Git, with_trusted_path
+from minikit.common.git import Git
 from minikit.common.paths import is_git_folder, is_within, outermost, repository_root
 from minikit.workspace.sandbox.git_settings import Entry, expand_home, settings_of
 
@@ -124,7 +124,9 @@ def is_users(name: str) -> bool:
 class Toolchains:
     """Making one looks at the disk. The lists hold only what exists."""
 
-    def __init__(self, cwd: Path, environ: Mapping[str, str], is_confined: bool) -> None:
+    def __init__(
+        self, cwd: Path, environ: Mapping[str, str], is_confined: bool, for_git: Mapping[str, str]
+    ) -> None:
         """A confined agent's project has no say, since its files could name another user's."""
         self._environ = environ
         self.home = str(paths.home(environ))
@@ -136,8 +138,7 @@ class Toolchains:
         } | {"HOME": self.home}
         self._listed = [self.in_home(name) for name in (*PROGRAMS, *STORES, *SETTINGS)]
         root = repository_root(cwd) or cwd
-        trusted = with_trusted_path(environ, [cwd])
-        git = (None if is_confined else Git.at(root, trusted)) or Git.of_folder(Path("/"), trusted)
+        git = (None if is_confined else Git.at(root, for_git)) or Git.of_folder(Path("/"), for_git)
         entries = settings_of(git)
         of_git = list(self._named_by_git(root, entries))
         self.repositories = [] if is_confined else list(self._fetched_from(root, git, entries))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from minikit.common.boundary import UNBOUNDED, Boundary
+from minikit.common.git import with_trusted_path
 from minikit.common.paths import Alias, main_tree_of, repository_root
 from minikit.common.processes import Watchdog, end_sessions, own_path_launcher
 from minikit.common.secrets import is_credential, without_secrets
@@ -30,6 +31,7 @@ if TYPE_CHECKING:  # the sandbox's modules are loaded when it starts, after the 
     from minikit.workspace.sandbox.backends import Backend
     from minikit.workspace.sandbox.layout import View
     from minikit.workspace.sandbox.sandbox import Sandbox
+    from minikit.workspace.shell.git_hooks import GitHooks
     from minikit.workspace.undo.journal import Journal
 
 OnBlocked = Callable[[str], None]  # is told what the sandbox stopped, and what would allow it
@@ -70,6 +72,7 @@ class Shell:
         ask: Callable[[str, str], Coroutine[None, None, bool]] | None = None,
         alias: Alias | None = None,
         keeps_background: bool = False,
+        host_environ: Mapping[str, str] | None = None,
     ) -> None:
         """`backends` are the sandboxes to try, if not those that this machine seems to have.
 
@@ -79,6 +82,7 @@ class Shell:
         self.cwd = cwd
         self.alias = alias or Alias(str(cwd), str(cwd))
         self.users_environ = dict(environ)  # no project's variables can move what this hides
+        self.host_environ = host_environ or with_trusted_path(environ, [cwd])
         self.environ = {**boundary.variables(environ), **UNATTENDED, "PWD": str(cwd)}
         self.backends = backends
         self._bins: list[str] = []
@@ -104,6 +108,7 @@ class Shell:
         self._scratch: Path | None = None
         self._sandbox: Sandbox | None = None
         self._watchdog: Watchdog | None = None
+        self._git_hooks: GitHooks | None = None
 
     @property
     def scratch(self) -> Path:
@@ -380,6 +385,8 @@ class Shell:
         await self.end_commands()
         if self._watchdog:
             self._watchdog.close()
+        if self._git_hooks:
+            await self._git_hooks.close()
         if self._sandbox:
             await self._sandbox.close()
         if self.network:
@@ -403,7 +410,8 @@ class Shell:
         code: int | None = 0
         for part in parts:
             if code is not None and part.operator != ("&&" if code else "||"):
-                with self._open_to_questions(part.command) if part.confinement else nullcontext():
+                may_ask = part.confinement or part.for_hooks
+                with self._open_to_questions(part.command) if may_ask else nullcontext():
                     await self._start(job, part, pipe)
                     code = await self._wait(job, seconds, spares_last and part is parts[-1])
         return code
@@ -418,12 +426,26 @@ class Shell:
         elif self._boundary.is_enforced:
             raise SandboxError("this agent runs nothing outside it")
         else:
-            job.process, job.layout = await self._spawn([*job.wrapper, *argv], pipe), None
+            environ = self._passed_variables() | self._with_bins()
+            environ |= self._for_signing_in(environ, part.for_hooks) if part.for_hooks else {}
+            job.process, job.layout = await self._spawn([*job.wrapper, *argv], environ, pipe), None
         if not job.parts:
             self._jobs.append(job)
         job.parts.append(part)
 
-    async def _spawn(self, argv: list[str], output: int) -> Process:
+    def _for_signing_in(self, environ: Mapping[str, str], for_hooks: Confinement) -> dict[str, str]:
+        """Variables by which no code that a command wrote leaves the sandbox with `git push`."""
+        from minikit.workspace.shell.git_hooks import GitHooks
+
+        trusted = with_trusted_path(environ, map(Path, self.view(for_hooks).projects))["PATH"]
+        variables = {"PATH": os.pathsep.join(filter(None, [trusted, environ.get("PATH")]))}
+        if not (self._sandbox and self.has_listener):  # then no hook could write in .git there
+            return variables
+        self._git_hooks = self._git_hooks or GitHooks(self._sandbox, for_hooks)
+        self._git_hooks.confinement = for_hooks
+        return variables | self._git_hooks.variables(environ)
+
+    async def _spawn(self, argv: list[str], environ: dict[str, str], output: int) -> Process:
         self._watchdog = self._watchdog or Watchdog(ends_daemons=not self._keeps_background)
         # A new session has no controlling terminal, so nothing can prompt on /dev/tty.
         process = await asyncio.create_subprocess_exec(
@@ -433,7 +455,7 @@ class Shell:
             stdout=output,
             stderr=output,
             cwd=self.cwd,
-            env=self._passed_variables() | self._with_bins() | self._watchdog.variables,
+            env=environ | self._watchdog.variables,
             start_new_session=True,
             pass_fds=self._locks,
         )

@@ -6,7 +6,7 @@ The modules that do that work are imported when it is needed, since the first re
 import asyncio
 import hashlib
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
@@ -77,9 +77,14 @@ class Tracker:
     """
 
     def __init__(
-        self, settings: Settings, emit: Emit, boundary: Boundary, transcripts: Path
+        self,
+        settings: Settings,
+        environ: Mapping[str, str],
+        emit: Emit,
+        boundary: Boundary,
+        transcripts: Path,
     ) -> None:
-        self._cwd, self._environ = settings.cwd, settings.environ
+        self._cwd, self._environ = settings.cwd, environ
         self._is_copy = bool(settings.copy_of)
         self._emit = emit
         self._store = _store_for(settings, boundary)
