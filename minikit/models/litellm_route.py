@@ -8,6 +8,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from minikit.models.bodies import encode_body
@@ -65,12 +66,25 @@ GOOGLE = ("gemini", "vertex_ai")
 CREDENTIAL = r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS|PROFILE|ROLE"
 NETWORK = r"(?i:(https?|all|no)_proxy)$|SSL_"
 
+_REASONS_GIVEN: ContextVar[list[str]] = ContextVar("reasons_given")
+
+
+class _ReasonTable(dict[str, Any]):
+    """litellm's own table, which turns an error or an unknown reason into "stop". We listen in."""
+
+    def get(self, reason: str, default: Any = None) -> Any:
+        if reason not in ("stop", "tool_calls"):  # it looks its own answers up again
+            _REASONS_GIVEN.get([]).append(reason)
+        return super().get(reason, default)
+
 
 async def stream(model: Model, body: Json, omit: Omissions, reply: Reply) -> None:
     litellm = await asyncio.to_thread(import_litellm)
     # The body is copied, since litellm alters what it is given and cannot encode a lone surrogate.
     arguments = {**json.loads(encode_body(body)), **_arguments(model, omit)}
     chunks = None
+    reasons: list[str] = []
+    _REASONS_GIVEN.set(reasons)
     try:
         async with asyncio.timeout(model.timeout) as silence:
             chunks = await litellm.acompletion(**arguments)
@@ -87,12 +101,12 @@ async def stream(model: Model, body: Json, omit: Omissions, reply: Reply) -> Non
         if chunks is not None:
             with contextlib.suppress(Exception):
                 await chunks.aclose()
-    # litellm says "stop" for a missing or unknown reason. For some providers it keeps the original.
+    # litellm says "stop" even if no reason came.
     received = chunks.received_finish_reason or chunks.intermittent_finish_reason
     if not received:
         reply.stop_reason = ""
     elif reply.stop_reason == "end_turn":
-        reply.finish(received)
+        reply.finish(reasons[-1] if reasons else received)
 
 
 def import_litellm() -> Any:
@@ -106,6 +120,8 @@ def import_litellm() -> Any:
     finally:
         if not mode_was_set:
             os.environ.pop("LITELLM_MODE", None)
+    helpers = vars(litellm.litellm_core_utils.core_helpers)
+    helpers["_FINISH_REASON_MAP"] = _ReasonTable(helpers.get("_FINISH_REASON_MAP", {}))
     litellm.suppress_debug_info = True
     logging.getLogger("LiteLLM").setLevel(logging.CRITICAL)
     return litellm

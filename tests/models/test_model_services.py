@@ -145,6 +145,9 @@ async def test_a_key_linked_to_an_identity_needs_its_workspace(target):
         slow(f"litellm:{CHAT}", "something_new"),
         slow(GEMINI, "SOMETHING_NEW"),
         slow("moonshot/kimi-k3.1-pro", "something_new"),
+        slow(f"litellm:{CLAUDE}", "something_new"),
+        slow("deepseek/deepseek-chat", "insufficient_system_resource"),
+        slow("mistral/mistral-large-latest", "error"),
     ],
 )
 async def test_an_unknown_reason_for_stopping_is_no_answer(target, stop):
