@@ -19,13 +19,17 @@ from minikit.workspace.undo.repositories import commit_of
 from minikit.workspace.undo.versions import Change, Version, is_folder, version_at
 
 # Its input ends when we do, even by `kill -9`. The pause lets the sandboxes end first.
-REAPER = 'read -r _; sleep 2; chmod -R u+rwX -- "$1"; rm -rf -- "$1"'
+REAPER = 'read -r _; "$@"; sleep 2; chmod -R u+rwX -- "$0"; rm -rf -- "$0"'
 
 
 class Trials:
     """Except for `make`, its methods block."""
 
-    def __init__(self, project: Path, top: Path, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, project: Path, top: Path, environ: Mapping[str, str], after_kill: list[str]
+    ) -> None:
+        """If we are killed, `after_kill` is run before the copies go."""
+        self._after_kill = after_kill
         self._project = project
         self._top = top
         self._environ = environ
@@ -65,7 +69,7 @@ class Trials:
             folder = Path(tempfile.mkdtemp(dir=self._top)).resolve()
             _lock(folder, self._until_removed, fcntl.LOCK_EX)
         reaper = subprocess.Popen(
-            ["/bin/sh", "-c", REAPER, "sh", folder],
+            ["/bin/sh", "-c", REAPER, folder, *self._after_kill],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -334,6 +334,37 @@ def test_a_signal_leaves_the_project_untouched_and_no_copy(cli, model, number):
     assert cli.git("status", "--porcelain") == ""
 
 
+# The real command, killed just before it renames a file of the project for the nth time.
+KILLER = """
+import os, signal, sys
+from minikit.launch import main
+
+left = int(sys.argv.pop(1))
+
+def count(event, arguments):
+    global left
+    if event == "os.rename" and ".mini-agent-undo-" in str(arguments) and (left := left - 1) < 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(count)
+main()
+"""
+
+
+@pytest.mark.parametrize("renames", [1, 2, 4])
+def test_a_kill_while_the_winner_is_applied_leaves_the_project_as_it_was(cli, model, renames):
+    os.link(cli.write("linked", "old\n"), cli.home / "twin")
+    cli.write("spare", "")
+    before = cli.git("status", "--porcelain")
+    change = f"{FIX}; echo new | tee linked one two; rm spare"
+    best_of = scripts(model, {A: [bash(change)], B: []})
+    cli.command = [sys.executable, "-c", KILLER, str(renames)]
+    cli.run("-p", "Mend it", "--best-of", best_of, "--check", CHECK, code=-signal.SIGKILL)
+    wait_until(lambda: not copies(cli))
+    assert cli.git("status", "--porcelain") == before
+    assert (cli.project / "linked").read_text() == "old\n"
+
+
 def test_copies_that_outlived_a_machine_go_at_the_next_use(cli, model):
     cli.write("~/.local/state/mini-agent/attempts/old/1/file", "left")
     model.fallback = Say("Done.")

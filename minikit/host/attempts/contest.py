@@ -15,7 +15,7 @@ from typing import TypeVar
 from minikit.common.git import GitError
 from minikit.common.paths import WORKTREES, claude_home, state_folder
 from minikit.common.text import clip
-from minikit.host.attempts import ranking
+from minikit.host.attempts import after_kill, ranking
 from minikit.host.attempts.plan import planned
 from minikit.host.attempts.runner import Loop, Runner
 from minikit.host.conversation import Conversation
@@ -63,9 +63,12 @@ class Contest:
         deadline.reschedule(None)
         state = state_folder(settings.environ)
         own = (state, claude_home(settings.environ) / "projects", settings.cwd / WORKTREES)
-        trials = Trials(
-            settings.cwd, state / "attempts", self._parts.workspace.permissions.host_environ
-        )
+        workspace = self._parts.workspace
+        # A confined agent's paths are opened only inside its boundary, so its next start does it.
+        store = workspace.tracker.journal.store
+        rescue = [] if settings.confine else after_kill.command(store, settings.cwd)
+        environ = workspace.permissions.host_environ
+        trials = Trials(settings.cwd, state / "attempts", environ, rescue)
         try:
             plans = await planned(self._parts, best_of)
             self._parts.emit(Notice(f"Making {len(plans)} attempts, each in a copy."))
