@@ -19,6 +19,8 @@ from urllib.parse import unquote
 
 from minikit import __version__
 from minikit.common.boundary import UNBOUNDED, Boundary
+from minikit.common.git import with_trusted_path
+from minikit.common.paths import repository_root
 from minikit.common.text import valid_unicode
 from minikit.prompts import prompt
 from minikit.tools import callbacks, context, schemas
@@ -278,7 +280,9 @@ def main() -> None:
 
     from minikit.tools.stdio import serve
 
-    asyncio.run(serve(CoreTools(Path.cwd(), os.environ), parser.prog))
+    cwd = Path.cwd()
+    environ = with_trusted_path(os.environ, [repository_root(cwd) or cwd])
+    asyncio.run(serve(CoreTools(cwd, environ), parser.prog))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from minikit.common.git import Git, GitError, config_names_programs, with_trusted_path
+from minikit.common.git import Git, GitError, config_names_programs
 from minikit.common.paths import repository_root
 from minikit.common.text import names_in, valid_unicode
 from minikit.prompts import prompt
@@ -183,13 +183,9 @@ def _git_state(call: Call) -> list[str]:
 
 
 def _describe_repository(call: Call) -> str:
-    root, environ = repository_root(call.cwd), call.project.environ
-    if root is None:
+    if not (git := Git.around(call.cwd, call.project.environ)):
         return ""
-    writable = [root, Path(environ.get("TMPDIR") or "/tmp"), Path("/tmp")]  # in the sandbox
-    git = Git.at(root, with_trusted_path(environ, writable))
-    if git is None:
-        return ""
+    root = git.root
     # Of these only status reads the files, which it passes through the repository's filters.
     # A confined agent's command could add one just after the check.
     may_look = not call.project.boundary.is_enforced and not config_names_programs(root)
