@@ -45,7 +45,7 @@ from minikit.host.hooks import BlockedError, Hooks
 from minikit.host.limits import Budget, Ledger, Repeats
 from minikit.host.options import FunctionHook, Functions, Options
 from minikit.host.parts import Parts
-from minikit.host.runs import ENCLOSING_AGENTS, INTERRUPTED
+from minikit.host.runs import ENCLOSING_AGENTS
 from minikit.host.session import Session
 from minikit.host.transcript import pending
 from minikit.host.transcript.stored import (
@@ -63,6 +63,7 @@ from minikit.prompts import prompt
 from minikit.tools.call import Choices
 from minikit.workspace.workspace import Permit, PromptInfo, Proposal, Toolset, Undone, Workspace
 from typedefs import (
+    INTERRUPTED,
     Answer,
     Answered,
     Asked,

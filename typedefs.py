@@ -625,6 +625,9 @@ class Outcome(Serialisable):
         return cls("failed", str(error), reason=reason, http_status=error.status)
 
 
+INTERRUPTED = Outcome("interrupted", "Interrupted.", reason="interrupted")
+
+
 # --- An agent seen from outside -------------------------------------------------------------------
 
 

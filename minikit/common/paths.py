@@ -59,6 +59,12 @@ def repository_root(folder: Path) -> Path | None:
     return next((top for top in (folder, *folder.parents) if os.path.exists(top / ".git")), None)
 
 
+def project_folders(cwd: Path) -> list[Path]:
+    """The folders from the repository's root down to the project folder."""
+    root = repository_root(cwd) or cwd
+    return [folder for folder in (*reversed(cwd.parents), cwd) if folder.is_relative_to(root)]
+
+
 def main_tree_of(root: Path) -> Path:
     """The tree that --worktree made this one from, or else this one."""
     return root.parents[2] if root.parent.parts[-2:] == WORKTREES.parts else root

@@ -4,12 +4,11 @@ import json
 import re
 import shutil
 import subprocess
-from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
+from minikit.common.figures import timestamp
 from minikit.common.files import parse_json, read_json, read_text, remove_tree, write_text
-from minikit.common.paths import with_home
 from minikit.common.plugins import MANIFEST, inside, valid_name
 from minikit.common.secrets import without_url_details
 from minikit.common.text import did_you_mean
@@ -84,7 +83,7 @@ class Changes(Store):
     def add(self, text: str) -> str:
         self.folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=self.folder, prefix=".adding-") as self._scratch:
-            folder = (self._settings.cwd / with_home(text, self._settings.environ)).resolve()
+            folder = self._settings.path(text).resolve()
             if folder.is_dir():
                 source = {"source": "directory", "path": str(folder)}
             elif re.fullmatch(r"[\w.-]+@[\w.-]+", text):
@@ -131,7 +130,7 @@ class Changes(Store):
         _write(self._own / CATALOGUE, about | {"plugins": entries})
 
     def _register(self, market: str, source: Json, folder: Path) -> None:
-        record = {"source": source, "installLocation": str(folder), "lastUpdated": _now()}
+        record = {"source": source, "installLocation": str(folder), "lastUpdated": timestamp()}
         self.markets[market] = self.markets.get(market, {}) | record
 
     def _install(self, name: str, market: str) -> str:
@@ -156,9 +155,9 @@ class Changes(Store):
         key = f"{name}@{market}"
         records = self.installed.setdefault(key, [])
         if not any(map(is_users, records)):
-            records.append({"scope": "user", "installedAt": _now()})
+            records.append({"scope": "user", "installedAt": timestamp()})
         record = next(filter(is_users, records))
-        record |= {"installPath": str(copy), "version": version, "lastUpdated": _now()}
+        record |= {"installPath": str(copy), "version": version, "lastUpdated": timestamp()}
         self._enabled[key] = True
         self._save()
         not_run = ", ".join(plugin.not_run())
@@ -210,7 +209,7 @@ def _write(path: Path, document: Json) -> None:
         json.loads(old.strip() or "{}")
     except ValueError:  # it has comments
         if not (edited := _edited(old, document)):
-            write_text(path.with_name(f"{path.name}.{_now()}.bak"), old)
+            write_text(path.with_name(f"{path.name}.{timestamp()}.bak"), old)
         new = edited or new
     write_text(path, new)
 
@@ -223,7 +222,3 @@ def _edited(text: str, document: Json) -> str | None:
         edited = re.sub(r"(?m)^\s*\{", lambda found: f"{found[0]}\n  {member},", text, count=1)
     is_right = edited.count('"enabledPlugins"') == 1 and parse_json(edited, "settings") == document
     return edited if is_right else None
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

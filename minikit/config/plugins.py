@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from minikit.common.files import read_json
-from minikit.common.paths import claude_home, with_home
+from minikit.common.paths import claude_home
 from minikit.common.plugins import MANIFEST, Plugin, inside, valid_name
 from minikit.config.schema import Fault, checked
 from minikit.config.settings import Settings
@@ -65,7 +65,7 @@ def entries_in(market: Path) -> dict[str, Json]:
 
 
 def named_by_flag(text: str, settings: Settings) -> Plugin:
-    root = settings.cwd / with_home(text, settings.environ)
+    root = settings.path(text)
     if not root.is_dir():
         raise SetupError(f"--plugin-dir takes a plugin's folder, and {root} is not a folder.")
     plugin = plugin_at(root, claude_home(settings.environ) / "plugins", "inline", {})

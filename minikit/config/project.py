@@ -15,7 +15,13 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from minikit.common.boundary import UNBOUNDED, Boundary
 from minikit.common.files import parse_json, read_json, read_text
-from minikit.common.paths import claude_home, home, main_tree_of, repository_root, with_home
+from minikit.common.paths import (
+    claude_home,
+    home,
+    main_tree_of,
+    project_folders,
+    repository_root,
+)
 from minikit.common.patterns import expand_braces
 from minikit.config import schema
 from minikit.config.schema import AnyText, Check, Fault, JsonObject, Name, OnlyTrue, checked
@@ -193,7 +199,7 @@ class Project:
         """Whether the agent or a checkout can write to it. Neither can in the user's .claude."""
         settings, cwd = self.settings, self.settings.cwd
         names = [repository_root(cwd) or cwd, settings.alias.original, *self._added_folders]
-        folders = [(cwd / with_home(str(name), settings.environ)).resolve() for name in names]
+        folders = [settings.path(str(name)).resolve() for name in names]
         own = claude_home(settings.environ).resolve()
         return any(
             path.is_relative_to(folder) or folder.is_relative_to(plugin.root)
@@ -304,7 +310,7 @@ class Project:
         paths = dict.fromkeys((users, shared, self.local_path))
         layers = [(path, self._document(path, path == users), path == users) for path in paths]
         if self.settings.settings:
-            layers.append((*_given_settings(self.settings.settings, self.settings.cwd), True))
+            layers.append((*_given_settings(self.settings.settings, self.settings), True))
         for path, document, is_users in layers:
             given = _checked_keys(document, path)
             unwanted += given.get("disabledMcpjsonServers", [])
@@ -362,9 +368,8 @@ class Project:
 
     def _servers(self) -> dict[str, Entry]:
         """Those of each .mcp.json from the repository's root down. The nearest of a name wins."""
-        cwd, found = self.settings.cwd, {}
-        root = repository_root(cwd) or cwd
-        for folder in (each for each in (*reversed(cwd.parents), cwd) if each.is_relative_to(root)):
+        found = {}
+        for folder in project_folders(self.settings.cwd):
             path = folder / ".mcp.json"
             try:
                 written = servers_in(self._document(path))
@@ -392,11 +397,11 @@ class Project:
                     self._ignored.setdefault(path, _ignored_keys(given, honoured))
 
 
-def _given_settings(given: str, cwd: Path) -> tuple[Path, Json]:
+def _given_settings(given: str, settings: Settings) -> tuple[Path, Json]:
     """Reads --settings. JSON text counts as a file in the project's folder."""
     if given.startswith("{"):
-        return cwd / "--settings", parse_json(given, "--settings")
-    path = cwd / os.path.expanduser(given)
+        return settings.cwd / "--settings", parse_json(given, "--settings")
+    path = settings.path(given)
     if not os.path.exists(path):
         raise SetupError("--settings takes a JSON object or a file, and there is no such file.")
     return path, parse_json(read_text(path), str(path))

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from minikit.common import files
 from minikit.common.addresses import is_loopback, is_web_address
+from minikit.common.paths import with_home
 from minikit.common.secrets import (
     safe_message,
     secrets_in_command,
@@ -136,7 +137,7 @@ def _parse_flag(text: str, settings: Settings) -> ServerSpec:
 
 
 def _runnable(words: list[str], settings: Settings) -> tuple[str, ...]:
-    program = os.path.expanduser(words[0])
+    program = with_home(words[0], settings.environ)
     path = settings.cwd / program
     if program.endswith(".py") and path.is_file():
         return (sys.executable, str(path), *words[1:])  # our Python is sure to have the SDK
@@ -197,7 +198,7 @@ def _configured_specs(settings: Settings, project: Json, notices: list[str]) -> 
     """Of two with one name, the more specific wins."""
     given: Json = {}
     for text in settings.mcp_config:
-        given |= _given_servers(text, settings.cwd)
+        given |= _given_servers(text, settings)
     # With no servers at all the caller wants a plain chat.
     is_open = settings.mcp and not settings.strict_mcp_config
     standing = _standing_servers(settings, project, notices) if is_open else {}
@@ -242,11 +243,11 @@ def servers_in(document: Json) -> object:
     return document.get("mcpServers", document.get("servers", bare or None))
 
 
-def _given_servers(text: str, cwd: Path) -> Json:
+def _given_servers(text: str, settings: Settings) -> Json:
     if text.startswith("{"):
         source, content = "--mcp-config", text
     else:
-        path = cwd / os.path.expanduser(text)
+        path = settings.path(text)
         source, content = str(path), files.read_text(path)
     servers = servers_in(files.parse_json(content, source))
     if not isinstance(servers, dict):
@@ -306,7 +307,7 @@ def _spec(written: object, environ: Mapping[str, str]) -> ServerSpec:
         place = f'each of its "{fault.keys[0]}"' if is_item else f'its "{fault.place}"'
         raise ValueError(f"{place} must be {fault.wanted}") from None
     if kind == "stdio":
-        command = (os.path.expanduser(entry.command), *entry.args)
+        command = (with_home(entry.command, environ), *entry.args)
         return ServerSpec("", "stdio", command, entry.env, callbacks=entry.callbacks)
     spec = url_spec(entry.url.strip())
     headers = {name: value.strip() for name, value in entry.headers.items()}

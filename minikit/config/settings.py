@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from minikit.common.checkout import require_extra
 from minikit.common.files import parse_json, read_text, read_toml
 from minikit.common.masks import Masks
-from minikit.common.paths import Alias, config_folder
+from minikit.common.paths import Alias, config_folder, with_home
 from minikit.common.text import did_you_mean, split_rules
 from minikit.config import schema
 from minikit.config.schema import Amount, Count, Name, Names, PositiveAmount, PositiveCount, Switch
@@ -188,13 +188,17 @@ class Settings(LastingSettings, RunSettings):
         if not (text := self.agents):
             return {}
         if not text.startswith("{"):
-            text = read_text(self.cwd / os.path.expanduser(text))
+            text = read_text(self.path(text))
         definitions = parse_json(text, "--agents")
         try:
             schema.checked(dict[str, AgentDefinition], definitions)
         except schema.Fault as fault:
             raise SetupError(f"--agents: {fault}.") from None
         return definitions
+
+    def path(self, name: str) -> Path:
+        """A path as the user gave it. Its `~` is the agent's home, and not the process's."""
+        return self.cwd / os.path.expanduser(with_home(name, self.environ))
 
     def loads(self, project_file: str | Path) -> bool:
         """Whether `setting_sources` has the source of one of the project's files."""
@@ -240,10 +244,10 @@ def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any
             raise SetupError(f"There is no setting named {key}.{did_you_mean(key, kinds)}")
         if value is not None:
             given[key] = _checked(kinds[key], value, "--" + key.rstrip("_").replace("_", "-"))
-    given |= _implied_by(given, cwd)
+    given |= _implied_by(given, cwd, environ)
     environ = dict(environ)
     if "env_file" in given:
-        environ = read_env_file(cwd / os.path.expanduser(given["env_file"])) | environ
+        environ = read_env_file(cwd / with_home(given["env_file"], environ)) | environ
     variables = {
         key: _checked(kind, environ[variable], variable)
         for key, kind in LASTING.items()
@@ -270,7 +274,7 @@ def load_settings(cwd: Path, environ: Mapping[str, str], flags: Mapping[str, Any
     return Settings(cwd, environ, **chosen, flagged=flagged, overridden=overridden)
 
 
-def _implied_by(given: Json, cwd: Path) -> Json:
+def _implied_by(given: Json, cwd: Path, environ: Mapping[str, str]) -> Json:
     """Some flags are another way to give a setting."""
     implied: Json = {}
     for key in ("system_prompt", "append_system_prompt"):
@@ -278,7 +282,7 @@ def _implied_by(given: Json, cwd: Path) -> Json:
             if given.get(key):
                 flag = "--" + key.replace("_", "-")
                 raise SetupError(f"{flag} cannot go with {flag}-file. Choose one.")
-            implied[key] = read_text(cwd / os.path.expanduser(file))
+            implied[key] = read_text(cwd / with_home(file, environ))
     if "agent" in given and (given | implied).get("system_prompt") == "":
         implied["system_prompt"] = None  # the Python SDK sends an empty one unasked
     tokens = 0 if given.get("thinking") == "disabled" else given.get("max_thinking_tokens")

@@ -234,6 +234,12 @@ class Commands:
         self._show_undone(undone, "Took back")
         return undone
 
+    async def go_back_to(self, prompt_id: str, conversation: bool, files: bool) -> Undone:
+        undone = await self._go_back(prompt_id, conversation=conversation, files=files)
+        only = "" if conversation and files else "the files " if files else "the conversation "
+        self._show_undone(undone, f"Took {only}back to before" if only else "Went back to before")
+        return undone
+
     async def _earlier_prompts(self) -> list[PromptInfo]:
         if prompts := await asyncio.to_thread(self._agent.prompts):
             return prompts

@@ -5,10 +5,10 @@ import sys
 import time
 import uuid
 from dataclasses import asdict
-from datetime import UTC, datetime
 
 from mini_agent import Agent
 from minikit import __version__
+from minikit.common.figures import timestamp
 from minikit.common.text import without_surrogates
 from minikit.fronts.wording import write_to
 from typedefs import (
@@ -205,7 +205,7 @@ class JsonOutput:
         return verdict | {"terminal_reason": reason}
 
     def _put_message(self, message: Json, parent: str | None, id: str, **more: object) -> bool:
-        now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        now = timestamp()
         fields = {"message": message, "parent_tool_use_id": parent, "timestamp": now, "uuid": id}
         return self.put({"type": message["role"], **fields, **more})
 

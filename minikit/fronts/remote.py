@@ -1,6 +1,6 @@
 """The commands of a front that has no terminal to pick in: the page, and an editor."""
 
-from mini_agent import Agent, SetupError, Undone
+from mini_agent import Agent, SetupError
 from minikit.fronts.commands import Commands, Output, SlashCommand
 from minikit.fronts.wording import one_line
 
@@ -21,12 +21,7 @@ class RemoteCommands(Commands):
                 self._output.rows([(n, one_line(each.text, 90)) for n, each in prompts.items()])
                 self._output.say(USAGE)
             case [number, *only] if number in prompts and set(only) <= set(PARTS):
-                await self.rewind(prompts[number].id, *(part in (only or PARTS) for part in PARTS))
+                parts = (part in (only or PARTS) for part in PARTS)
+                await self.go_back_to(prompts[number].id, *parts)
             case _:
                 raise SetupError(f"The prompts are numbered from 1 to {len(prompts)}. {USAGE}")
-
-    async def rewind(self, prompt_id: str, conversation: bool, files: bool) -> Undone:
-        undone = await self._go_back(prompt_id, conversation=conversation, files=files)
-        only = "" if conversation and files else "the files " if files else "the conversation "
-        self._show_undone(undone, f"Took {only}back to before" if only else "Went back to before")
-        return undone

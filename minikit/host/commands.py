@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from minikit.common.figures import counted
-from minikit.common.paths import with_home
 from minikit.common.text import did_you_mean, names_in, spellings_of
 from minikit.config.settings import Settings
 from minikit.config.trust import item
@@ -130,7 +129,7 @@ def _existing(text: str, mentions: list[str], settings: Settings) -> tuple[list[
     """The paths that the mentions name, and a notice for each that seems meant for one."""
     names, notices = [], []
     for mention in mentions:
-        paths = {s: settings.cwd / with_home(s, settings.environ) for s in spellings_of(mention)}
+        paths = {s: settings.path(s) for s in spellings_of(mention)}
         if found := next((name for name, path in paths.items() if os.path.exists(path)), None):
             names.append(found)
         elif paths and mention in mentions[:MAX_ATTACHMENTS]:

@@ -241,11 +241,9 @@ class Conversation:
 
     async def rename(self, name: str) -> None:
         self.transcript.rename(name)
-        self.announce_state()
 
     async def set_check(self, command: str | None) -> None:
         self.parts.check = (command or "").strip() or None
-        self.announce_state()
 
     async def set_best_of(self, best_of: str, once: bool) -> None:
         if best_of:
@@ -254,7 +252,6 @@ class Conversation:
             await planned(self.parts, best_of)
         self._best_of_once = best_of if once else ""
         self._best_of = self._best_of if once and best_of else best_of
-        self.announce_state()
 
     async def add_folder(self, name: str) -> Path:
         folder = self._permissions.add_folder(name)

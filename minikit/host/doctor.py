@@ -12,7 +12,7 @@ from minikit import __version__
 from minikit.common.figures import counted
 from minikit.common.paths import config_folder
 from minikit.common.secrets import hide_values, safe_message, secrets_in_variables
-from minikit.host.command_hooks import CommandHooks
+from minikit.host.hook_servers import CommandHooks
 from minikit.host.options import Options
 from minikit.host.parts import Parts
 from minikit.models.model import Model

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from minikit.common.tasks import cancel_all
 from minikit.config.settings import Settings, load_settings, tracing_for
 from minikit.host.limits import Budget, Ending, Ledger
 from minikit.host.model_choice import Models
@@ -123,11 +124,11 @@ class Parts:
         workspace = self.workspace
         own: dict[str, Server] = {"ending": self.ending, "functions": self._functions}
         if workspace.project.hooks or workspace.shell.environ.get("CLAUDE_ENV_FILE"):
-            from minikit.host.command_hooks import CommandHooks
+            from minikit.host.hook_servers import CommandHooks
 
             own["settings"] = CommandHooks(workspace, self.emit)
         if self._hooks:
-            from minikit.host.function_hooks import FunctionHooks
+            from minikit.host.hook_servers import FunctionHooks
 
             own["the caller's"] = FunctionHooks(self._hooks, self.emit)
         await self.servers.connect(workspace.project.servers, own, workspace.permissions.hidden)
@@ -176,7 +177,7 @@ class Parts:
 
     async def close(self) -> None:
         try:
-            await cancel(self._warming, self._preparing)
+            await cancel_all([self._warming, self._preparing])
         finally:
             own = [] if self.origin else [self.connections.aclose()]
             await asyncio.gather(self.workspace.close(), self.servers.close(), *own)
@@ -196,9 +197,3 @@ class Parts:
 
     async def ask_choice(self, question: Question) -> Answer:
         return await self.questions.ask(question) if self.shows_choices else Answer(False)
-
-
-async def cancel(*tasks: asyncio.Task[Any] | None) -> None:
-    for task in filter(None, tasks):
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)

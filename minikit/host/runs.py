@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from minikit.common.tasks import call_either
 from minikit.host.options import Asker
 from typedefs import (
+    INTERRUPTED,
     Answer,
     Answered,
     Asked,
@@ -24,8 +25,6 @@ from typedefs import (
     Question,
     SetupError,
 )
-
-INTERRUPTED = Outcome("interrupted", "Interrupted.", reason="interrupted")
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, Outcome]]

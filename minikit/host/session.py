@@ -6,10 +6,11 @@ from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from minikit.common.tasks import cancel_all
 from minikit.config.settings import PERMISSION_MODES, our_mode
 from minikit.host.conversation import Conversation
 from minikit.host.options import Functions
-from minikit.host.parts import Parts, cancel
+from minikit.host.parts import Parts
 from minikit.mcp.functions import FunctionServer
 from typedefs import SetupError
 
@@ -61,7 +62,7 @@ class Session:
         self._is_closed = True
         await self._parts.runs.stop()
         try:
-            await cancel(self._starting)
+            await cancel_all([self._starting])
             await self.conversation.end("prompt_input_exit" if self._parts.is_attended else "other")
         finally:
             await self._parts.close()

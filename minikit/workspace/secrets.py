@@ -18,7 +18,7 @@ from minikit.common.boundary import Boundary
 from minikit.common.files import decode, files_under, version_of
 from minikit.common.git import Git, by_repository
 from minikit.common.masks import MASK, MaskError, Masks, Names, spelled
-from minikit.common.paths import is_cache, repository_root
+from minikit.common.paths import is_cache, repository_root, with_home
 from minikit.common.secrets import (
     distinctive_lines,
     is_env_file,
@@ -155,8 +155,7 @@ class KnownSecrets(Masks):
 
     async def _restored(self, tool: Tool, arguments: Json) -> Json:
         name = self.restore(tool.subjects(arguments), "")[0]  # refuses a mask there
-        home, cwd = self._permissions.home, self._settings.cwd
-        path = home / name[2:] if name.startswith("~/") else cwd / name
+        path = self._settings.cwd / with_home(name, self._settings.environ)  # as the tool reads it
         return self.restore(arguments, await self._boundary.to_thread(_text_of, path))
 
     async def preview(self, route: Route, arguments: Json, state: Json) -> str:
@@ -235,7 +234,7 @@ class KnownSecrets(Masks):
     def _denied_files(self) -> list[str]:
         confinement = self._permissions.confinement()
         # `deny_read` keeps agents apart, or an eval from its solution. Their text is no secret.
-        apart = (self._settings.cwd / os.path.expanduser(name) for name in self._settings.deny_read)
+        apart = map(self._settings.path, self._settings.deny_read)
         paths = set(map(str, set(confinement.unreadable) - {path.resolve() for path in apart}))
         if patterns := confinement.unreadable_patterns:
             from minikit.workspace.sandbox.matches import Matcher

@@ -7,7 +7,7 @@ import pytest
 
 from harness import KEY, Puppet, lines_of, specific, task
 from minikit.common import diffs
-from minikit.host.hooks import tool_response
+from minikit.host.tool_response import tool_response
 from minikit.mcp.handles import TEMPLATE_EVENTS as EVENTS
 from scripted import Call, Say
 from typedefs import Answer, ToolCall, ToolResult

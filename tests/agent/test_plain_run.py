@@ -6,7 +6,7 @@ from scripted import Call
 
 OPTIONAL = re.compile(
     r"(minikit\.(jobs|team|evals|report|tracing|servers|fronts\.(web|acp|worker|terminal))"
-    r"|minikit\.host\.(command_hooks|doctor|transcript\.(branches|replay))"
+    r"|minikit\.host\.(hook_servers|tool_response|doctor|transcript\.(branches|replay))"
     r"|fastapi|starlette|uvicorn|dbos|sqlalchemy|acp|opentelemetry|sqlite3|numpy|onnxruntime"
     r"|litellm|mcp|rich|prompt_toolkit|huggingface_hub)(\.|$)"
 )

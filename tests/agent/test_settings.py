@@ -1,5 +1,7 @@
 """Flags, variables, config.toml and --env-file."""
 
+import pwd
+
 import pytest
 
 from harness import KEY, MODELS
@@ -82,6 +84,12 @@ def test_folders_denied_in_each_place_add_up(cli):
     cli.configure('deny_read = ["a"]')
     environ = cli.env | {"MINI_AGENT_DENY_READ": "b"}
     assert load_settings(cli.project, environ, {"deny_read": ["c"]}).deny_read == ("a", "b", "c")
+
+
+def test_a_tilde_in_a_path_is_the_home_of_the_agent(cli):
+    settings = load_settings(cli.project, cli.env, {})
+    assert settings.path("~/notes") == cli.home / "notes"
+    assert str(settings.path("~root/notes")) == pwd.getpwnam("root").pw_dir + "/notes"
 
 
 def test_flags_beat_variables_which_beat_the_config(cli, model):

@@ -9,6 +9,7 @@ import acp
 from acp import RequestError, schema
 
 from mini_agent import Agent
+from minikit.common.tasks import cancel_all
 from minikit.config.model_names import usable_models
 from minikit.config.settings import Settings
 from minikit.fronts.acp.options import MODES, NO_EFFORT, config_options
@@ -116,10 +117,8 @@ class Conversation:
     async def close(self) -> None:
         self._is_settled = False
         self.cancel()
-        for task in filter(None, (self._starting, self._announcing)):
-            task.cancel()
-        tasks = filter(None, (self._turn, self._woken, self._starting, self._announcing))
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all([self._starting, self._announcing])
+        await asyncio.gather(*filter(None, (self._turn, self._woken)), return_exceptions=True)
         await self._agent.close()
         await self._updates.close()
 

@@ -9,7 +9,17 @@ from mini_agent import Agent
 from minikit.fronts.commands import Commands
 from minikit.fronts.json_output import JsonOutput
 from minikit.fronts.wording import Display
-from typedefs import Block, Json, ModelError, Outcome, SetupError, as_object, blocks_of, text_of
+from typedefs import (
+    INTERRUPTED,
+    Block,
+    Json,
+    ModelError,
+    Outcome,
+    SetupError,
+    as_object,
+    blocks_of,
+    text_of,
+)
 
 # A prompt may hold a stranger's words, so none of these changes what the agent may do.
 COMMANDS = ("clear", "compact", "context", "cost", "init", "review")
@@ -94,7 +104,7 @@ class Turns:
                 return Outcome("done", self._said.getvalue()[start:].rstrip("\n"))
             blocks = [*task, *blocks[1:]]
         if self._is_interrupted:
-            return Outcome("interrupted", "Interrupted.", reason="interrupted")
+            return INTERRUPTED
         self._hand_over(prompt, blocks)
         return await agent.run()
 

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 from mini_agent import Agent, Question, Replied, Undone
-from minikit.common.paths import with_home
 from minikit.config.model_names import usable_models
 from minikit.config.settings import Settings
 from minikit.fronts.commands import Commands, SlashCommand
@@ -75,11 +74,7 @@ class TerminalCommands(Commands):
         question = "Go back to before which? A number, or words to search for"
         chosen = await among(question, options, words)
         if chosen and (parts := await among("Take back what?", list(PARTS.items()))):
-            conversation, files = parts
-            undone = await self._agent.rewind(chosen.id, conversation=conversation, files=files)
-            what = "Went" if all(parts) else "The files went" if files else "The conversation went"
-            self._show_undone(undone, f"{what} back to before")
-            self._put_back(undone)
+            self._put_back(await self.go_back_to(chosen.id, *parts))
 
     def _put_back(self, undone: Undone) -> None:
         first = text_block(undone.prompt)  # as typed, and not as it was expanded
@@ -120,5 +115,4 @@ class TerminalCommands(Commands):
 
     def _path(self, typed: str) -> Path:
         """It may be quoted or escaped, as it is when dropped."""
-        name = typed.strip("'\"").replace("\\ ", " ")
-        return self._settings.cwd / with_home(name, self._settings.environ)
+        return self._settings.path(typed.strip("'\"").replace("\\ ", " "))

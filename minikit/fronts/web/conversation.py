@@ -29,6 +29,7 @@ from minikit.fronts.commands import own_images
 from minikit.fronts.web.event_log import RESET, EventLog, encode, missing_events, state_after
 from minikit.fronts.web.refusals import Refusal
 from typedefs import (
+    INTERRUPTED,
     Block,
     BusyError,
     Event,
@@ -402,7 +403,7 @@ def _as_sent(undone: Undone) -> list[Block]:
 
 def _outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, asyncio.CancelledError):
-        return Outcome("interrupted", "Interrupted.", reason="interrupted")
+        return INTERRUPTED
     text = error.detail if isinstance(error, Refusal) else str(error)
     reason = "setup_error" if isinstance(error, SetupError | Refusal) else "error"
     return Outcome("failed", text, reason=reason)

@@ -399,7 +399,7 @@ async def rewind(account: Own, conversation: Named, body: Rewind) -> Response:
     """As undo, but to before any of its prompts, and for the conversation, the files or both."""
     async with conversation.agent() as agent:
         commands = WebCommands(account, conversation, agent, body.seen)
-        undone = await commands.rewind(body.prompt_id, body.conversation, body.files)
+        undone = await commands.go_back_to(body.prompt_id, body.conversation, body.files)
         conversation.show_output("/rewind", commands.collected)
     return AsciiJson(undone.to_json())
 

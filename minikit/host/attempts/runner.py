@@ -15,12 +15,12 @@ from minikit.config.settings import Settings
 from minikit.host.attempts.ranking import tests_among
 from minikit.host.conversation import Conversation
 from minikit.host.limits import Budget
-from minikit.host.runs import INTERRUPTED
 from minikit.host.session import Session
 from minikit.host.transcript.writer import Transcript
 from minikit.prompts import prompt
 from minikit.workspace.copies import Copy, PatchChanges, prefix_of
 from typedefs import (
+    INTERRUPTED,
     Answer,
     Answered,
     Asked,

@@ -112,7 +112,7 @@ def find_transcript(name: str, settings: Settings) -> Path:
             return named[0].path
     if settings.confine:
         return _own_transcript(name, folder, settings.cwd)
-    path = settings.cwd / os.path.expanduser(name)
+    path = settings.path(name)
     if path.suffix == ".jsonl" or os.path.isfile(path):
         return path
     if is_uuid(name):

@@ -8,13 +8,13 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
-from datetime import UTC, datetime
 from functools import partial
 from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from minikit import __version__
+from minikit.common.figures import timestamp
 from minikit.common.masks import Masks
 from minikit.common.text import without_surrogates
 from minikit.host.transcript.messages import (
@@ -373,13 +373,12 @@ class Transcript(MessageLog):
 
     def _stamped(self, record: Json, parent: str | None) -> Json:
         ours = {key: value for key, value in extras(record).items() if value}
-        now = datetime.now(UTC).isoformat(timespec="milliseconds")
         line = {
             "parentUuid": parent,
             "isSidechain": self.agent_id is not None,
             **record,
             "uuid": record.get("uuid") or str(uuid.uuid4()),
-            "timestamp": record.get("timestamp") or now.replace("+00:00", "Z"),
+            "timestamp": record.get("timestamp") or timestamp(),
             "sessionId": self.session_id,
             "cwd": str(self.cwd),
             "version": __version__,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from minikit.common import patches
 from minikit.common.encoding import line_separator, with_lf
+from minikit.common.paths import with_home
 from minikit.prompts import prompt
 from minikit.tools.call import Call, ToolError
 from minikit.tools.files import disk, matching, seen
@@ -60,7 +61,7 @@ def _take(call: Call, section: patches.Section, drafts: dict[Path, _Draft]) -> N
     target = draft_of(section.target) if section.target else file
     if section.action == "Update" and target is file:
         return
-    if os.path.islink(call.cwd / os.path.expanduser(section.path)):
+    if os.path.islink(call.cwd / with_home(section.path, call.project.environ)):
         raise ToolError(f"{section.path} is a link. Use Bash to move or delete it.")
     if target is not file:
         if target.now is not None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
-from minikit.common.paths import main_tree_of
+from minikit.common.paths import main_tree_of, project_folders
 from minikit.common.text import escape_reminder_end, names_in, valid_unicode, without_comments
 from minikit.prompts import prompt
 from minikit.tools.call import Call, ToolError, printable
@@ -139,7 +139,7 @@ def _in_force(call: Call) -> Iterator[Source]:
     yield from ((user / name, None) for name in names if os.path.lexists(user / name))
     yield from (source for source in always if source[1] is None)
     yield from _above_the_root(call)
-    folders = sources.project_folders(call)
+    folders = project_folders(call.cwd)
     main = main_tree_of(folders[0])
     for folder in folders:
         for path in _files_in(call, folder):
@@ -158,7 +158,7 @@ def _in_force(call: Call) -> Iterator[Source]:
 
 def _above_the_root(call: Call) -> Iterator[Source]:
     # A worktree has its own copy of the files of the tree that it lies in.
-    for folder in reversed(main_tree_of(sources.project_folders(call)[0]).parents):
+    for folder in reversed(main_tree_of(project_folders(call.cwd)[0]).parents):
         for path in _files_in(call, folder):
             if path.parent == call.resolve("~") / ".claude":
                 continue  # it is the user's own folder, or one that CLAUDE_CONFIG_DIR has replaced

@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 
 from minikit.common.encoding import decode, with_lf
-from minikit.common.paths import claude_home, home, repository_root
+from minikit.common.paths import claude_home, home, project_folders, repository_root, with_home
 from minikit.common.text import spellings_of, valid_unicode
 from minikit.tools.call import Call, ToolError, printable, require_valid_path
 from minikit.tools.files import disk
@@ -40,13 +40,6 @@ def user_folder(call: Call) -> Path:
     return call.resolve(str(claude_home(call.project.environ)))
 
 
-def project_folders(call: Call) -> list[Path]:
-    """The folders from the repository's root down to the project folder."""
-    cwd = call.cwd
-    root = repository_root(cwd) or cwd
-    return [folder for folder in (*reversed(cwd.parents), cwd) if folder.is_relative_to(root)]
-
-
 def folders_for(call: Call, kind: str) -> list[Source]:
     """The folders that hold one kind of file, the most general first."""
     users = [user_folder(call)]
@@ -55,7 +48,7 @@ def folders_for(call: Call, kind: str) -> list[Source]:
         users.insert(0, home(call.project.environ) / ".agents")
         tops.insert(0, ".agents")
     found: list[Source] = [(folder / kind, None) for folder in users]
-    for folder in project_folders(call):
+    for folder in project_folders(call.cwd):
         found += [(folder / top / kind, project_boundary(call, folder)) for top in tops]
     distinct: dict[str, Source] = {}
     for folder, boundary in found:
@@ -143,7 +136,7 @@ def locate(call: Call, name: str, folders: Sequence[Path]) -> Path | None:
 
 
 def named_path(call: Call, name: str, folder: Path) -> Path:
-    return home(call.project.environ) / name[2:] if name.startswith("~/") else folder / name
+    return folder / with_home(name, call.project.environ)
 
 
 def name_unused(call: Call) -> None:
@@ -156,7 +149,7 @@ def name_unused(call: Call) -> None:
     for path in _entries(user):
         if path.name in FEATURES and path.name not in (*USED[".claude"], "plugins"):
             call.ignored[path] = UNSUPPORTED
-    for folder, (top, used) in product(project_folders(call), USED.items()):
+    for folder, (top, used) in product(project_folders(call.cwd), USED.items()):
         for path in _entries(folder / top) if folder / top != user else []:
             if path.name in FEATURES and path.name not in used:
                 skip(call, path, UNSUPPORTED)

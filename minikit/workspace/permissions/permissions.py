@@ -2,7 +2,6 @@
 
 import asyncio
 import glob
-import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from minikit.common.git import with_trusted_path
-from minikit.common.paths import Alias, claude_home, home, repository_root, tokens_folder, with_home
+from minikit.common.paths import Alias, claude_home, home, repository_root, tokens_folder
 from minikit.common.text import split_rules
 from minikit.config.project import Entry, Project
 from minikit.prompts import prompt
@@ -199,7 +198,7 @@ class Permissions:
         environ = self.settings.environ
         if self.settings.confine:
             raise SetupError("A confined agent has one folder, so it cannot be given another.")
-        folder, tokens = self._added_folder(with_home(name, environ)), tokens_folder(environ)
+        folder, tokens = self._added_folder(name), tokens_folder(environ)
         if tokens.exists() and tokens.resolve().is_relative_to(folder):
             # Servers learn what to keep out of searches only as they start.
             raise SetupError(
@@ -332,7 +331,7 @@ class Permissions:
         return folder
 
     def _folder(self, name: str) -> Path:
-        return self._real(self.settings.cwd / os.path.expanduser(name))
+        return self._real(self.settings.path(name))
 
     def _real(self, path: Path) -> Path:
         return Path(self.settings.alias.resolve(str(path)))

@@ -83,7 +83,7 @@ def _denied(settings: Settings) -> list[Path]:
     for folder in shared:  # only what exists can be covered
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     names = filter(None, (*settings.deny_read, settings.env_file))
-    paths = [*shared, config_folder(environ), *(cwd / os.path.expanduser(name) for name in names)]
+    paths = [*shared, config_folder(environ), *map(settings.path, names)]
     if root := repository_root(cwd.parent):
         paths.append(root / ".git")
     return [path.resolve() for path in paths]

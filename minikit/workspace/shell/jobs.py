@@ -3,12 +3,14 @@
 import asyncio
 import codecs
 import os
+import signal
+from asyncio.subprocess import Process
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from subprocess import PIPE, Popen
 from typing import TYPE_CHECKING, BinaryIO
 
-from minikit.common.processes import Helper
+from minikit.common.processes import Helper, end_sessions
 from minikit.prompts import prompt
 from minikit.workspace.sandbox.confinement import Part
 
@@ -72,7 +74,7 @@ class Output:
 class Job:
     """A command line and its pipe. The pipe is drained for as long as any child holds it."""
 
-    process: "asyncio.subprocess.Process | Command"  # of the latest part
+    process: "Process | Command"  # of the latest part
 
     def __init__(self, output: Output) -> None:
         self.output = output
@@ -118,6 +120,26 @@ class Job:
     @property
     def awaits_input(self) -> bool:
         return bool(self.keyboard and self.keyboard.is_awaited)
+
+    @property
+    def status(self) -> str:
+        code = self.process.returncode
+        if self.is_stopped:
+            return "Stopped on request"
+        if code is None:
+            return "Waiting for input" if self.awaits_input else "Running"
+        cause = f" ({signal.strsignal(-code)})" if code < 0 else ""
+        return f"Exit code {self.exit_code}{cause}"
+
+    async def ends_within(self, seconds: float) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.process.wait()
+        return self.process.returncode is not None
+
+    async def end(self) -> None:
+        process = self.process
+        await (end_sessions([process]) if isinstance(process, Process) else process.end())
 
     def close_keyboard(self) -> None:
         if self.keyboard:

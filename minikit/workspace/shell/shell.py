@@ -5,7 +5,6 @@ import fcntl
 import os
 import re
 import shutil
-import signal
 import tempfile
 from asyncio.subprocess import Process
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
@@ -277,7 +276,7 @@ class Shell:
                 self.emit(Notice(f"/undo will not cover what {job_id} changes from now on."))
             status = prompt("shell/command_moved", seconds=f"{timeout:g}", id=job_id)
             return self._report(job, status, on_blocked)
-        status = _exit_status(code) if code else ""
+        status = job.status if code else ""
         if code is None:
             status = prompt("shell/command_timed_out", seconds=f"{timeout:g}")
         return self._report(job, status, on_blocked, is_error=code != 0)
@@ -327,8 +326,8 @@ class Shell:
     async def stop_job(self, job_id: str) -> None:
         job = self.job_named(job_id)
         job.is_stopped |= job.exit_code is None
-        await _end(job)
-        await _ends_within(job, 1)  # the sandbox reports the exit code a moment later
+        await job.end()
+        await job.ends_within(1)  # the sandbox reports the exit code a moment later
 
     async def stop_overdue(self) -> None:
         overdue = [job_id for job_id, job in self.background.items() if job.is_overdue]
@@ -349,12 +348,12 @@ class Shell:
             wait = 0 if job.output.tail() else JOB_WAIT_SECONDS
         with suppress(TimeoutError):
             async with asyncio.timeout(min(wait, MAX_JOB_WAIT_SECONDS)):
-                while not await _ends_within(job, TICK_SECONDS):
+                while not await job.ends_within(TICK_SECONDS):
                     if job.awaits_input and job.output.tail():
                         break
         code = job.process.returncode
         job.is_end_known = stop or code is not None
-        status = "Stopped" if stop else _status_of(job)
+        status = "Stopped" if stop else job.status
         return self._report(job, status, on_blocked, is_waiting=code is None)
 
     @property
@@ -370,8 +369,7 @@ class Shell:
                 job.is_end_known = True
                 job.drain()
                 output = escape_reminder_end(job.output.tail(NEWS_BYTES)).strip()
-                status = _status_of(job)
-                news.append(prompt("shell/job_ended", id=job_id, status=status, output=output))
+                news.append(prompt("shell/job_ended", id=job_id, status=job.status, output=output))
         return news
 
     async def end_commands(self) -> None:
@@ -469,7 +467,7 @@ class Shell:
         try:
             while seconds > 0:
                 began = clock()
-                if await _ends_within(job, min(seconds, TICK_SECONDS)):
+                if await job.ends_within(min(seconds, TICK_SECONDS)):
                     return job.process.returncode
                 is_asking = self._questions or (self.network and self.network.is_asking)
                 if not (job.layout and is_asking):
@@ -477,7 +475,7 @@ class Shell:
             return None
         finally:
             if job.process.returncode is None and not (outlives and seconds <= 0):
-                await _end(job)
+                await job.end()
 
     def _report(
         self,
@@ -496,17 +494,6 @@ class Shell:
         return ToolResult([text_block(text)], is_error=is_error, is_waiting=is_waiting)
 
 
-async def _ends_within(job: Job, seconds: float) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await job.process.wait()
-    return job.process.returncode is not None
-
-
-async def _end(job: Job) -> None:
-    await (end_sessions([job.process]) if isinstance(job.process, Process) else job.process.end())
-
-
 def _bash(command: str) -> list[str]:
     """A long command goes in several arguments, since one has a limit."""
     command = in_locale(command)
@@ -515,18 +502,3 @@ def _bash(command: str) -> list[str]:
     size = MAX_ARGUMENT_BYTES // 4  # in characters
     pieces = [command[at : at + size] for at in range(0, len(command), size)]
     return ["bash", "-c", 'eval "set --; $(printf %s "$@")"', "bash", *pieces]
-
-
-def _status_of(job: Job) -> str:
-    code = job.process.returncode
-    if job.is_stopped:
-        return "Stopped on request"
-    if code is None:
-        return "Waiting for input" if job.awaits_input else "Running"
-    return _exit_status(code)
-
-
-def _exit_status(code: int) -> str:
-    if code < 0:
-        return f"Exit code {128 - code} ({signal.strsignal(-code)})"
-    return f"Exit code {code}"

@@ -1,10 +1,11 @@
-"""The command hooks of settings files, as one more in-process server that answers `hook://`."""
+"""The hooks of settings files and of the caller, as in-process servers that answer `hook://`."""
 
 import asyncio
 import json
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from tempfile import NamedTemporaryFile, TemporaryFile
 from typing import IO, Any
@@ -16,6 +17,7 @@ from minikit.common.text import clip
 from minikit.config.project import CommandHook
 from minikit.config.schema import AnyText, Fault, PositiveAmount, checked
 from minikit.host.hooks import GUARD_EVENTS
+from minikit.host.options import FunctionHook
 from minikit.mcp.functions import ToolsOnly
 from minikit.mcp.handles import EVENTS
 from minikit.workspace.workspace import Workspace
@@ -56,7 +58,7 @@ class CommandHooks(ToolsOnly):
         self._running: set[asyncio.Task[None]] = set()  # the async hooks
         self._late: list[Json] = []  # what they have said, until the model is told
         for hook in (checked(Hook, written) for written in [*self._users_file(), *project.hooks]):
-            if not is_matcher(hook.matcher):
+            if not _is_matcher(hook.matcher):
                 emit(Notice(f"Skipping a hook: {hook.matcher!r} is no regular expression."))
             elif hook.event in EVENTS and isinstance(hook.command, str):
                 self._hooks.append(hook)
@@ -120,13 +122,12 @@ class CommandHooks(ToolsOnly):
         return []
 
     def _fits(self, hook: Hook, fields: Json) -> bool:
-        subject = next((fields[name] for name in MATCHED_FIELDS if name in fields), None)
-        if subject is not None and not matches(hook.matcher, subject):
+        if not _matches(hook.matcher, fields):
             return False
         if not hook.condition or "tool_name" not in fields:
             return True
         permissions = self._permissions
-        action = permissions.describe((subject or "",) * 2, fields["tool_input"])
+        action = permissions.describe((fields["tool_name"],) * 2, fields["tool_input"])
         with suppress(SetupError):  # a guard whose filter cannot be read sees every call
             rules = permissions.rules([str(hook.condition)], restricts=True)
             return any(rule.touches(action) or rule.might_touch(action) for rule in rules)
@@ -146,11 +147,8 @@ class CommandHooks(ToolsOnly):
             if code != 2 and re.search(DECISION, out) and not _object_in(out):
                 raise ValueError("it printed a decision, but not as one JSON object and no more.")
         except (TimeoutError, OSError, ValueError) as error:
-            failure = f"The {event} hook `{command}` failed: "
-            failure += str(error) or f"it did not end in {seconds:g} s."
-            asks = {"permissionDecision": "ask", "permissionDecisionReason": failure}
-            specific = asks if event in GUARD_EVENTS else {}
-            return [{"systemMessage": failure, "hookSpecificOutput": specific}]
+            reason = str(error) or f"it did not end in {seconds:g} s."
+            return [_failure(event, f"The {event} hook `{command}` failed: {reason}")]
 
         outputs = []
         if parsed := _object_in(out):
@@ -205,6 +203,38 @@ class CommandHooks(ToolsOnly):
             return code, _contents(stdout), _contents(stderr)
 
 
+class FunctionHooks(ToolsOnly):
+    def __init__(self, hooks: Sequence[FunctionHook], emit: Emit) -> None:
+        self._hooks = hooks
+        for hook in hooks:
+            if not _is_matcher(hook.matcher):
+                raise SetupError(f"A hook's matcher, {hook.matcher!r}, is no regular expression.")
+            if hook.event not in EVENTS:
+                emit(Notice(f"Skipping a hook for {hook.event}: it is not supported."))
+
+    async def list_resources(self) -> list[str]:
+        return [f"hook://{hook.event}/{{input}}" for hook in self._hooks]
+
+    async def read_resource(self, uri: str, meta: Json) -> list[str]:
+        fields = json.loads(unquote(uri.rpartition("/")[2]))
+        hooks = [hook for hook in self._hooks if hook.event == fields["hook_event_name"]]
+        fitting = [hook for hook in hooks if _matches(hook.matcher, fields)]
+        return await asyncio.gather(*(_output(hook, fields) for hook in fitting))
+
+
+async def _output(hook: FunctionHook, fields: Json) -> str:
+    """One hook's failure must not void another's objection."""
+    try:
+        return json.dumps(await hook.function(fields) or {})
+    except Exception as error:
+        return json.dumps(_failure(hook.event, f"A {hook.event} hook failed: {error}"))
+
+
+def _failure(event: str, text: str) -> Json:
+    asks = {"permissionDecision": "ask", "permissionDecisionReason": text}
+    return {"systemMessage": text, "hookSpecificOutput": asks if event in GUARD_EVENTS else {}}
+
+
 def _contents(file: IO[bytes]) -> str:
     return os.pread(file.fileno(), MAX_OUTPUT_BYTES, 0).decode("utf-8-sig", "replace").strip()
 
@@ -215,16 +245,17 @@ def _object_in(text: str) -> Json:
     return {}
 
 
-def matches(matcher: str, subject: str) -> bool:
-    subjects = (subject, CLAUDE_CODES_NAMES.get(subject, subject))
-    if matcher in ("", "*"):
+def _matches(matcher: str, fields: Json) -> bool:
+    subject = next((fields[name] for name in MATCHED_FIELDS if name in fields), None)
+    if subject is None or matcher in ("", "*"):
         return True
+    subjects = (subject, CLAUDE_CODES_NAMES.get(subject, subject))
     if re.fullmatch(r"[\w\s|,-]+", matcher):
         return any(name.strip() in subjects for name in re.split("[|,]", matcher))
     return any(re.search(matcher, name) for name in subjects)
 
 
-def is_matcher(matcher: str) -> bool:
+def _is_matcher(matcher: str) -> bool:
     try:
         return matcher == "*" or bool(re.compile(matcher))
     except (re.error, OverflowError, RecursionError):
