@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
 from functools import cache
 from itertools import chain
@@ -13,7 +13,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from minikit.common import figures
-from minikit.common.files import read_text, write_text
+from minikit.common.files import write_text
 from minikit.common.text import valid_unicode
 from minikit.config.settings import Settings
 from minikit.host.transcript.replay import Action, Passage, Step, StoredRun, replay
@@ -38,6 +38,9 @@ from typedefs import (
 NO_SERVER = "http://unused.invalid"
 # The starts of the names of the events that a job's report needs.
 EVENTS = ("RunStarted", "Prompted", "Step")
+# What the files that `recording` writes have near their starts, in every release.
+OWN_MARKS = {".json": b'{\n  "task_name"', ".html": b"default-src 'none'; img-src data:; style-src"}
+OPENING_BYTES = 300
 
 Entry = Step | Passage
 
@@ -145,7 +148,8 @@ def write_report(transcript: Path, target: Path, settings: Settings) -> None:
         raise SetupError(f"{target} is the transcript itself. {cure}")
     if os.path.realpath(target).endswith(".jsonl"):
         raise SetupError(f"{target} is named like a transcript. {cure}")
-    if os.path.lexists(target) and not os.path.isfile(target):
+    # A sandboxed command can make a link to a file that it could not write itself.
+    if os.path.islink(target) or (os.path.exists(target) and not os.path.isfile(target)):
         raise SetupError(f"{target} is not a plain file. {cure}")
     page = report_html(transcript, settings)
     try:
@@ -189,8 +193,7 @@ async def recording(task_name: str | Path, settings: Settings) -> AsyncIterator[
     path, record = Path(task_name), Path(f"{task_name}.json")
     if not path.name or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise SetupError(f"Cannot write {record}. Give a task name in a folder that is writable.")
-    if record.exists() and not read_text(record).startswith('{\n  "task_name"'):
-        raise SetupError(f"{record} exists and is not a run's record. Give another task name.")
+    _require_replaceable(task_name)
     outcomes: list[Outcome] = []
 
     def listener(event: Event) -> None:
@@ -204,7 +207,21 @@ async def recording(task_name: str | Path, settings: Settings) -> AsyncIterator[
             await asyncio.to_thread(_write_records, task_name, outcomes[-1], settings)
 
 
+def _require_replaceable(task_name: str | Path) -> None:
+    """Only an earlier run's files are replaced, and never through a link."""
+    for suffix, mark in OWN_MARKS.items():
+        path = Path(f"{task_name}{suffix}")
+        with suppress(OSError):
+            if path.is_file() and not path.is_symlink():
+                with path.open("rb") as file:
+                    if mark in file.read(OPENING_BYTES):
+                        continue
+        if os.path.lexists(path):
+            raise SetupError(f"{path} exists and is not a run's record. Give another task name.")
+
+
 def _write_records(task_name: str | Path, outcome: Outcome, settings: Settings) -> None:
+    _require_replaceable(task_name)  # the run itself may have made a file of either name
     transcript = outcome.transcript_path
     steps = []
     if transcript and transcript.exists():  # a blocked prompt leaves none

@@ -161,7 +161,10 @@ def test_it_refuses_targets_that_would_lose_data(sample, tmp_path):
     (tmp_path / "soft.html").symlink_to(sample.path)
     (tmp_path / "hard.html").hardlink_to(sample.path)
     os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "profile").write_text("mine")
+    (tmp_path / "planted.html").symlink_to(tmp_path / "profile")
     causes = {
+        tmp_path / "planted.html": "is not a plain file",
         sample.path: "is the transcript itself",
         tmp_path / "soft.html": "is the transcript itself",
         tmp_path / "hard.html": "is the transcript itself",
