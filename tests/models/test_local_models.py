@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import hashlib
 import json
 import sys
 from contextlib import aclosing
@@ -141,6 +142,23 @@ def test_a_broken_download_carries_on_at_the_next_start(cli, hub, honours_ranges
     hub.breaks_at, hub.honours_ranges = None, honours_ranges
     assert prepared(cli, model=NAME).weights.read_bytes() == content
     assert hub.starts[-1] >= CHUNK and stored(cli) == ["tiny-Q4_K_M.gguf"]
+
+
+def test_a_busy_hub_is_waited_for(cli, hub):
+    hub.refusals = {"api": [429], "content": [408, 429, 503]}
+    assert prepared(cli, model=NAME).weights.read_bytes() == weights(HELLO)
+
+
+def test_a_download_that_has_begun_is_not_given_up_for_the_weak_model(cli, hub):
+    content = weights(HELLO)
+    hub.repos[DEFAULT.repo] = {DEFAULT.file: content}
+    hub.repos[FALLBACK.repo] = {"smol.gguf": content}
+    part = f"{DEFAULT.file}.{hashlib.sha256(content).hexdigest()[:12]}.part"
+    cli.write(f"~/.cache/mini-agent/models/{DEFAULT.repo}/{part}", "GGUF")
+    hub.refusals = {"content": [503] * 6}
+    with pytest.raises(SetupError, match=r"HTTP 503\). Run again to carry on"):
+        prepared(cli, model="local")
+    assert prepared(cli, model="local").weights.name == DEFAULT.file and hub.starts == [4]
 
 
 def test_a_damaged_download_is_not_kept(cli, hub):

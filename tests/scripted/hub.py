@@ -17,6 +17,7 @@ class ScriptedHub:
         self.breaks_at: int | None = None  # no byte of a file past this one is sent
         self.honours_ranges = True
         self.damages = False
+        self.refusals: dict[str, list[int]] = {}  # statuses to give first, for "api" or "content"
 
     def __enter__(self) -> Self:
         # Content comes from another port, as it comes from another host.
@@ -41,6 +42,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server.hub
         hub.requests.append(self.path)
         match self.path.partition("?")[0].split("/")[1:]:
+            case [kind, *_] if hub.refusals.get(kind):
+                self._send(hub.refusals[kind].pop(0), b"{}", **{"Retry-After": "0"})
             case ["api", "models", owner, name, "tree", "main"] if f"{owner}/{name}" in hub.repos:
                 hub.tokens["listing"] = self.headers["authorization"]
                 rows = [_row(*file) for file in hub.repos[f"{owner}/{name}"].items()]

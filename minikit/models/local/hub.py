@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, get_session, hf_hub_url
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub import HfApi, RepoFile, constants, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
 
 def report(**fields: object) -> None:
@@ -47,7 +47,9 @@ def download(url: str, size: int, sha256: str, target: Path) -> None:
             try:
                 fetch_rest(url, file, f"Downloading {target.name}", size)
                 break
-            except httpx2.RequestError as error:
+            except httpx2.HTTPError as error:
+                if not file.tell() and not isinstance(error, httpx2.RequestError):
+                    raise  # the file is refused, and `main` gives the cure for that
                 if file.tell() <= had:  # an attempt that got further earns another
                     message = f"The download of {target.name} stopped ({reason(error)})."
                     fail(f"{message} Run again to carry on.", unavailable=not file.tell())
@@ -64,7 +66,10 @@ def download(url: str, size: int, sha256: str, target: Path) -> None:
 def fetch_rest(url: str, file: IO[bytes], label: str, size: int) -> None:
     headers = build_hf_headers() | ({"range": f"bytes={file.tell()}-"} if file.tell() else {})
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
+    # It waits out a busy server. A broken connection is left to `download`.
+    with http_stream_backoff(
+        "GET", url, headers=headers, timeout=timeout, retry_on_exceptions=()
+    ) as response:
         if response.raise_for_status().status_code == 200:  # the server sends all of it
             file.seek(0)
             file.truncate()
@@ -75,6 +80,8 @@ def fetch_rest(url: str, file: IO[bytes], label: str, size: int) -> None:
 
 
 def reason(error: Exception) -> str:
+    if response := getattr(error, "response", None):
+        return f"HTTP {response.status_code}"
     return str(error).partition("\n")[0] or type(error).__name__
 
 
@@ -85,13 +92,12 @@ def main(command: str, repo: str, path: str, *rest: str) -> None:
         else:
             download(hf_hub_url(repo, path), int(rest[0]), rest[1], Path(rest[2]))
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, KeyError, TypeError) as error:
-        cause, cure = reason(error), "Check the network, and HF_ENDPOINT if it is set."
+        cure = "Check the network, and HF_ENDPOINT if it is set."
         if response := getattr(error, "response", None):
-            cause = f"HTTP {response.status_code}"
             cure = "Check the name; a gated or private model needs HF_TOKEN."
-            if response.status_code == 429 or response.is_server_error:
+            if response.status_code in (408, 429) or response.is_server_error:
                 cure = "Try again later."
-        fail(f"Hugging Face did not give {repo} ({cause}). {cure}", unavailable=True)
+        fail(f"Hugging Face did not give {repo} ({reason(error)}). {cure}", unavailable=True)
 
 
 if __name__ == "__main__":
