@@ -72,6 +72,17 @@ def test_a_program_that_cannot_run_is_named(cli):
     assert f"Cannot run {program}" in cli.turn("go", model=on_disk(cli)).text
 
 
+@pytest.mark.parametrize("entry", ["{project}/.venv/bin", ".venv/bin", "{home}/links"])
+def test_one_that_a_command_could_have_written_is_not_run(cli, entry):
+    planted = cli.write(".venv/bin/llama-server", f"#!/bin/sh\n: > {cli.home}/ran\n")
+    planted.chmod(0o755)
+    (cli.home / "links").mkdir()
+    (cli.home / "links/llama-server").symlink_to(planted)
+    cli.env["PATH"] = f"{entry.format(project=cli.project, home=cli.home)}:{cli.env['PATH']}"
+    assert cli.run("--model", on_disk(cli, HELLO), "-p", "go").stdout == "Hello.\n"
+    assert not (cli.home / "ran").exists()
+
+
 def test_it_does_not_outlive_an_agent_that_is_killed(cli):
     with cli.start("--model", on_disk(cli, "endless"), "-p", "go") as agent:
         log = cli.home / "model.gguf.requests"

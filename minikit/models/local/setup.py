@@ -29,7 +29,7 @@ CONVERTED_SHARE = 0.54  # of a checkpoint's size: 8.5 bits a weight, from 16
 BUILD_STEP = r"\s*\[ *(\d+)(?:/(\d+)|%)\]"  # Ninja's [12/345], or Make's [ 12%]
 LAST_LINES = 25  # pip's own account of a failure takes about half
 GET_SERVER = (
-    "Put its llama-server on the PATH, as with `brew install llama.cpp` or "
+    "Put its llama-server on the PATH, outside the project, as with `brew install llama.cpp` or "
     "`conda install -c conda-forge llama.cpp`."
 )
 GET_ENGINE = f"Local models need llama.cpp. {GET_SERVER} Or compile it. {how_to_install('local')}"
