@@ -39,10 +39,13 @@ def find_git(environ: Mapping[str, str]) -> str | None:
 
 def with_trusted_path(environ: Mapping[str, str], writable: Iterable[Path]) -> dict[str, str]:
     """Its PATH leads to no program that a command could have written, as in the project's .venv."""
-    tops = [os.path.realpath(folder) for folder in writable]
+    # A folder that holds the system's own programs, such as /, would leave none.
+    tops = [top for top in map(os.path.realpath, writable) if not is_within("/usr/bin", [top])]
 
     def is_trusted(place: str) -> bool:
-        links = filter(os.path.islink, (f"{place}/{name}" for name in ("git", "rg")))
+        links = filter(
+            os.path.islink, (f"{place}/{name}" for name in ("git", "rg", "llama-server"))
+        )
         return not any(is_within(os.path.realpath(path), tops) for path in (place, *links))
 
     return {**environ, "PATH": os.pathsep.join(filter(is_trusted, _absolute_places(environ)))}

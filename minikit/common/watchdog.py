@@ -7,8 +7,9 @@ import os
 import sys
 import time
 
-SIGKILL, SIGTERM = 9, 15
-GRACE_SECONDS = 0.25  # between TERM and KILL; Ctrl-C waits this long at most
+SIGINT, SIGKILL, SIGTERM = 2, 9, 15
+GRACE_SECONDS = 0.25  # between TERM and KILL
+TIDYING_SECONDS = 1.0  # between INT and TERM
 POLL_SECONDS = 0.01
 
 
@@ -56,6 +57,22 @@ class ProcessTree:
         while self.send(SIGKILL) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS / 10)
 
+    def interrupt(self) -> None:
+        """Ends them, but first gives Ctrl-C to those that catch it.
+
+        On that alone do pre-commit and lint-staged put back the unstaged work that they set aside.
+        """
+        members = self.members() - {os.getpid()}
+        tidying = set(filter(_tidies_up, members))
+        for pid in sorted(members, key=tidying.__contains__):
+            _kill(pid, SIGINT if pid in tidying else SIGTERM)
+        deadline = time.monotonic() + (TIDYING_SECONDS if tidying else GRACE_SECONDS)
+        while self.send(0) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        if tidying:
+            self.end()
+        self.kill()
+
     def end(self) -> None:
         deadline = time.monotonic() + GRACE_SECONDS
         if self.send(SIGTERM):
@@ -86,6 +103,13 @@ def _read(path: str) -> bytes:
             return file.read()
     except OSError:
         return b""
+
+
+def _tidies_up(pid: int) -> bool:
+    """A shell does not count, since after Ctrl-C it may go on to its next command."""
+    caught = _read(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[:1] or [b"0"]
+    is_shell = os.path.realpath(f"/proc/{pid}/exe").endswith("sh")
+    return bool(int(caught[0], 16) & 1 << SIGINT - 1) and not is_shell
 
 
 def _process_table() -> dict[int, tuple[int, int]]:

@@ -5,6 +5,7 @@ import json
 import os
 from collections import ChainMap
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -83,9 +84,9 @@ class Parts:
             settings, emit, ask, self.is_attended, transcripts, original
         )
         workspace = self.workspace
-        key_helper = workspace.project.key_helper
-        self.models = Models(settings, emit, ask if self.is_attended else None, key_helper)
-        permissions = workspace.permissions
+        permissions, key_helper = workspace.permissions, workspace.project.key_helper
+        for_models = replace(settings, environ=permissions.environ_for_models())
+        self.models = Models(for_models, emit, ask if self.is_attended else None, key_helper)
         can_ask, may_start = workspace.approver.can_ask, workspace.project.may_start
         user = User(ask, can_ask, self.shows_choices, permissions.folders, may_start, relay)
         self.servers = Servers(settings, self._builtin, emit, user)

@@ -1,16 +1,20 @@
 """What a sandboxed command has written never runs outside, unless the user let exactly that out."""
 
+import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from sandboxing import machine_fixture, machines, turn  # noqa: F401
 
+from minikit.common.git import with_trusted_path
 from scripted import Call
 from typedefs import Answer
 
 pytestmark = pytest.mark.slow
 
 PUSH = {"allowed_tools": "Bash(git push:*),Bash(git commit:*)"}
+GIT = {"allowed_tools": "Bash(git:*)"}
 
 
 @pytest.fixture(autouse=True)
@@ -119,14 +123,126 @@ def test_the_hooks_of_a_signed_commit_can_change_its_files_and_its_message(cli, 
 
 
 @machines("full")
-def test_the_hook_of_git_lfs_keeps_the_credentials_that_it_needs(cli):
-    cli.git("lfs", "install", "--local")
+def test_a_hook_gets_the_variables_that_git_gives_it(cli):
+    hook(cli, "pre-push", 'echo "[$GIT_PREFIX]"')
+    (cli.project / "sub").mkdir()
+    assert turn(cli, "git -C sub push -q origin main", **GIT) == ["[sub/]"]
+
+
+@machines()
+def test_a_hook_that_is_a_link_to_the_users_files_runs(cli, machine):
+    guard = cli.write("~/dotfiles/guard", "#!/bin/sh\nsh where; exit 1\n")
+    guard.chmod(0o755)
+    for name in ("pre-commit", "pre-push"):
+        (cli.project / ".git/hooks" / name).symlink_to(guard)
+    results = turn(cli, "git commit -qm Two --allow-empty", "git push -q origin main", **PUSH)
+    assert all(result.startswith("Exit code 1\ninside") for result in results)
+
+
+@machines("full")
+def test_the_user_hears_once_that_the_hook_of_a_push_is_confined(cli):
+    hook(cli, "pre-push", "true")
+    cli.model.script(*[Call("Bash", command=f"git push -q origin main:{b}") for b in "ab"], "ok")
+    result = cli.run("-p", "go", "--allowed-tools", PUSH["allowed_tools"])
+    assert result.stderr.count("Git's hooks run in the sandbox") == 1
+
+
+@machines()
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git -c core.hooksPath=.git/hooks push origin main",
+        "git push --receive-pack='sh where' origin main",
+        "git rebase -S --root --exec 'sh where'",
+        "git clone -u 'sh where' ssh://localhost/x",
+        "git -C {tmp} push origin main",
+        "git push {tmp} main:other",
+    ],
+)
+def test_no_rule_lets_out_a_git_that_would_run_what_a_command_wrote(cli, machine, command):
+    tmp = f"/tmp/clone-{os.urandom(4).hex()}"
+    results = turn(cli, f"git clone -q . {tmp}", command.format(tmp=tmp), f"rm -rf {tmp}", **GIT)
+    assert results[1].startswith("Refused") and "no rule can stand in" in results[1]
+
+
+def with_large_file(cli):
+    cli.git("lfs", "install", "--skip-repo")
     cli.git("lfs", "track", "*.bin")
     cli.write("large.bin", "many bytes")
     cli.git("add", "-A")
     cli.git("commit", "-qm", "Two")
+
+
+def uploaded(cli):
+    return list(cli.project.with_name("origin.git").glob("lfs/objects/*/*/*"))
+
+
+@machines("full")
+@pytest.mark.parametrize("before", ["", "command -v git-lfs >/dev/null && sh where"])
+def test_git_lfs_uploads_from_outside_whatever_else_its_hook_does(cli, before):
+    with_large_file(cli)
+    if before:
+        hook(cli, "pre-push", f'{before}\ngit lfs pre-push "$@"')
+    [result] = turn(cli, "git push -q origin main", **PUSH)
+    assert uploaded(cli) and pushed(cli) and ("inside" in result) == bool(before)
+
+
+@machines("full")
+def test_git_lfs_uploads_nothing_if_the_hook_refuses(cli):
+    with_large_file(cli)
+    hook(cli, "pre-push", "exit 1")
     turn(cli, "git push -q origin main", **PUSH)
-    assert list(cli.project.with_name("origin.git").glob("lfs/objects/*/*/*"))
+    assert not uploaded(cli) and not pushed(cli)
+
+
+@machines("full")
+def test_a_clone_over_ssh_gets_the_hooks_of_git_lfs(cli):
+    with_large_file(cli)
+    cli.git("push", "-q", "origin", "main")
+    ssh = cli.write("~/ssh", '#!/bin/sh\nfor last; do :; done\nexec sh -c "$last"\n')
+    ssh.chmod(0o755)
+    origin = cli.project.with_name("origin.git")
+    cli.git("config", "--global", "lfs.url", origin.as_uri())
+    cli.env["GIT_SSH"] = str(ssh)
+    turn(cli, f"git clone -qb main git@localhost:{origin} clone", **GIT)
+    assert (cli.project / "clone/large.bin").read_text() == "many bytes"
+    assert "git lfs pre-push" in (cli.project / "clone/.git/hooks/pre-push").read_text()
+
+
+@machines("full")
+@pytest.mark.parametrize("options", [{}, {"no_sandbox": True, "allowed_tools": "Bash"}])
+def test_a_stopped_program_may_put_back_what_it_set_aside(cli, options):
+    """As pre-commit does with unstaged work, which it leaves aside on SIGTERM."""
+    cli.write("work", "unstaged")
+    program = """
+import os, time
+os.rename("work", "aside")
+try:
+    time.sleep(100)
+except KeyboardInterrupt:
+    time.sleep(0.3)
+    os.rename("aside", "work")
+"""
+    cli.write("stash.py", program)
+    start = Call("Bash", command="python3 stash.py; touch next", run_in_background=True)
+    wait = "until [ -e aside ]; do sleep 0.05; done; sleep 0.1"
+    turn(cli, start, wait, Call("KillShell", shell_id="job1"), **options)
+    assert (cli.project / "work").exists() and not (cli.project / "next").exists()
+
+
+@machines("full")
+def test_the_key_helper_takes_no_program_from_the_project(cli, model):
+    folder = cli.project / ".venv/bin"
+    subprocess.run(planting(cli, folder), shell=True, cwd=cli.project, check=True)
+    key = cli.env.pop("ANTHROPIC_API_KEY")
+    cli.set_up("~/.claude/settings.json", apiKeyHelper=f"bash -c 'echo {key}'")
+    model.script("Hello.")
+    assert cli.run("-p", "go").stdout == "Hello.\n"
+    assert not (cli.home / "ran").exists()
+
+
+def test_a_start_in_the_root_keeps_the_programs_of_the_system():
+    assert with_trusted_path({"PATH": "/usr/bin"}, [Path("/")]) == {"PATH": "/usr/bin"}
 
 
 @machines("full")

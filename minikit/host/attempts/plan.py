@@ -1,5 +1,6 @@
 """Which attempts `--best-of` asks for, and what is refused before any of them starts."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,14 +33,16 @@ async def planned(parts: Parts, best_of: str) -> list[Settings]:
             "--best-of needs the sandbox, to keep its attempts apart. Leave out any --no-sandbox, "
             "and see mini-agent --doctor."
         )
-    return [_for_copy(await parts.models.settings_for(name)) for name in names]
+    environ = parts.settings.environ  # the models' own lacks the project's part of the PATH
+    return [_for_copy(await parts.models.settings_for(name), environ) for name in names]
 
 
-def _for_copy(settings: Settings) -> Settings:
+def _for_copy(settings: Settings, environ: Mapping[str, str]) -> Settings:
     """An attempt is given its conversation, its deadline and its added folders by other ways."""
     return replace(
         settings,
         **{name: _from_anywhere(getattr(settings, name), settings.cwd) for name in PATHS},
+        environ=environ,
         copy_of=settings.alias.original,
         flagged=settings.flagged | {"model"},
         sandbox=True,

@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from subprocess import PIPE
 
-from minikit.common.paths import home, is_within, repository_root
 from minikit.common.processes import Child
 from minikit.models.bodies import to_json
 from minikit.models.catalogue import provider_key_names
@@ -27,20 +26,9 @@ FAILURE_LINES = 8  # llama.cpp gives the cause, and then each of its callers rep
 
 
 def find_server(environ: Mapping[str, str]) -> str | None:
-    """Looks for llama-server on the PATH. It is preferred, since it needs no compiling.
-
-    It runs outside the sandbox, so one that a command could have put in the project does not count.
-    """
-    cwd = Path.cwd()
-    # The home holds the user's own programs, even when the agent is started there.
-    project = [top for top in (cwd, repository_root(cwd)) if top]
-    project = [top for top in project if not home(environ).resolve().is_relative_to(top)]
-    for place in filter(os.path.isabs, environ.get("PATH", "").split(os.pathsep)):
-        if found := shutil.which("llama-server", path=place):
-            real = (os.path.realpath(place), os.path.realpath(found))
-            if not any(is_within(path, map(str, project)) for path in real):
-                return found
-    return None
+    """Looks for llama-server on the PATH. It is preferred, since it needs no compiling."""
+    found = shutil.which("llama-server", path=environ.get("PATH", ""))
+    return found and os.path.abspath(found)
 
 
 async def run_script(

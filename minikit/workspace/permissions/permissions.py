@@ -209,9 +209,17 @@ class Permissions:
         self._narrow_path()
         return folder
 
+    @property
+    def _writable(self) -> list[Path]:
+        return [*self.reached_folders, *self.also_writable, Path(self.settings.alias.original)]
+
     def _narrow_path(self) -> None:
-        writable = [*self.reached_folders, *self.also_writable, Path(self.settings.alias.original)]
-        self.host_environ |= with_trusted_path(self.host_environ, writable)
+        self.host_environ |= with_trusted_path(self.host_environ, self._writable)
+
+    def environ_for_models(self) -> dict[str, str]:
+        """For apiKeyHelper and llama-server. A start in the home keeps the user's own programs."""
+        projects = [top for top in self._writable if not self.home.is_relative_to(top)]
+        return with_trusted_path(self.settings.environ, projects)
 
     def _choose_mode(self) -> None:
         settings, named = self.settings, self._project.entries("mode")

@@ -22,6 +22,7 @@ from minikit.workspace.sandbox.layout import View
 OUTSIDE_SANDBOX = "outside the sandbox"
 LEAVES = f"{OUTSIDE_SANDBOX}, where /undo covers only the files that git lists."
 REST = "So does the rest of the line, for which no rule can stand in."
+TAKES_CODE = "It could run a program there that a command wrote, so no rule can stand in."
 EXCLUDED = "sandbox.excludedCommands lists"
 ELSEWHERE = {"ssh", "docker", "podman", "kubectl"}  # their paths may be another machine's
 # For other programs, a lone slash is likelier to be a separator or a route.
@@ -81,6 +82,8 @@ class Placement:
                 if not rules:
                     return self._outside(plain, source, f"{reason} {REST}")
                 is_meant = self._asks_to_leave or any(EXCLUDED in why for why in listed.values())
+                if not is_meant and any(self._takes_code(c, action.folders[-1]) for c in listed):
+                    return self._outside(plain, source, f"{reason} {TAKES_CODE}")
                 piece = self._outside(plain, source, reason)
                 return piece._replace(rules=rules, only_signs_in=not is_meant)
         if self._asks_to_leave:
@@ -168,6 +171,18 @@ class Placement:
         environ = self._permissions.host_environ
         git = Git.around(folder, environ) or Git.of_folder(Path("/"), environ)
         return git and programs.git_needing_credentials(arguments, git, self._asks_to_leave)
+
+    def _takes_code(self, command: Command, folder: Path) -> bool:
+        """Whether it is a git that is told to run a program, or to use a repository in /tmp."""
+        program, *arguments = programs.core(command).texts
+        if program != "git":
+            return False
+        git = Git.around(folder, self._permissions.host_environ)
+        names = arguments + (git.text("remote", "-v").split() if git else [])
+        paths = [os.path.realpath(folder / name.removeprefix("file://")) for name in names]
+        own = (self._view.own_file(path, is_written=False) or path for path in paths)
+        uses_own = any(os.path.isdir(path) and self._view.is_unguarded(path) for path in own)
+        return uses_own or programs.git_runs_programs(arguments)
 
     def _without_harmless_files(self, action: Action, script: Script) -> Action:
         """It drops redirections to the agent's /tmp, and to new files where edits are allowed."""

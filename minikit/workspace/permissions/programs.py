@@ -87,6 +87,13 @@ UNSIGNED = (
 )
 OVER_SSH = r"(git\+)?ssh://|[\w.@-]+\.[\w-]+:(?!//)|[\w.-]+@[\w.-]+:"
 ADDRESS = r"[\w+]+://|[\w.-]+@[\w.-]+:"
+# With these, git runs a program that the line names. Before the subcommand, so does -c.
+GIT_RUNS = {
+    "clone": "-c -u --config --template --upload-pack",
+    "rebase": "-x --exec",
+    "push": "--exec --receive-pack",
+    "send-pack": "--exec --receive-pack",
+} | dict.fromkeys(("fetch", "pull", "ls-remote"), "--exec --upload-pack")
 PUSH = r"git (push|send-pack|(subtree|lfs) (.* )?push)( |$)"
 
 
@@ -237,6 +244,13 @@ def git_calls(command: Command) -> list[list[str]]:
 
 def pushes(command: Command) -> bool:
     return any(re.match(PUSH, " ".join(words)) for words in git_calls(command))
+
+
+def git_runs_programs(arguments: list[str]) -> bool:
+    while arguments[:1] in (["-C"], ["--no-pager"]):
+        arguments = arguments[2 if arguments[0] == "-C" else 1 :]
+    subcommand, *rest = arguments or [""]
+    return subcommand.startswith("-") or _uses(rest, GIT_RUNS.get(subcommand, ""))
 
 
 def git_needing_credentials(arguments: list[str], git: Git, may_sign_in: bool) -> str | None:

@@ -91,6 +91,11 @@ class View:
         entry = entry_of_tmp(path)
         return entry is not None and entry not in self.lent and not self.shows(entry)
 
+    def is_unguarded(self, path: str) -> bool:
+        """Whether commands can make anything at this real path, such as a repository with hooks."""
+        is_claimed = self.own_file(path, is_written=False) == path
+        return is_claimed or is_within(path, [str(self.home.folder), *self.home.own_folders])
+
     def is_private(self, path: str) -> bool:
         """Whether it is in the part of the home where the commands' writes are their own."""
         path = self.home.mounted_copy.in_copy(path)

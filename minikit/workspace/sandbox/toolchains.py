@@ -151,6 +151,7 @@ class Toolchains:
         programs = [*map(self.in_home, PROGRAMS), *self._programs_in_use()]
         programs += [] if is_confined else _python_of(cwd / ".venv")
         programs += [p for p in of_git if os.path.isdir(p) or not is_within(p, [self.home])]
+        programs += _linked_hooks(git, of_git) if git else []
         self.programs = outermost([path for path in programs if self._is_apart(path)])
         # One of those folders may be another project, as on PYTHONPATH.
         self.env_files = [str(path) for top in self.programs for path in Path(top).glob(".env*")]
@@ -205,6 +206,13 @@ class Toolchains:
             folders += map(os.path.dirname, os.fsdecode(alternates).splitlines())
         for path in folders:
             yield from filter(is_git_folder, (path, f"{path}/.git", f"{path}.git"))
+
+
+def _linked_hooks(git: Git, named: list[str]) -> list[str]:
+    """Git silently skips a hook whose link leads to a file that it cannot see."""
+    with suppress(OSError, ValueError):
+        named = [*named, f"{paths.common_folder(git.folder)}/hooks"]
+    return [path for folder in named for path in _links_in(folder) if os.access(path, os.X_OK)]
 
 
 def _names_store(path: str) -> bool:

@@ -13,7 +13,6 @@ import struct
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 from minikit.common.files import write_text
 from minikit.common.paths import is_within
@@ -21,7 +20,7 @@ from minikit.common.tasks import cancel_all, in_daemon_thread
 from minikit.prompts import prompt
 from minikit.workspace.sandbox.confinement import Confinement, SandboxError
 from minikit.workspace.sandbox.sandbox import Sandbox
-from typedefs import SetupError
+from typedefs import Emit, Notice, SetupError
 
 HOOKS = """
     applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg
@@ -29,35 +28,59 @@ HOOKS = """
     reference-transaction post-index-change
 """.split()  # noqa: SIM905
 # Our setting is the last in git's list, so a count of one less gives the user's own hooks.
-STAND_IN = """#!/bin/sh
+STAND_IN = r"""#!/bin/sh
 GIT_CONFIG_COUNT=$((GIT_CONFIG_COUNT - 1))
-hook=$(git rev-parse --git-path "hooks/${0##*/}") || exit
-[ -x "$hook" ] || exit 0
-exec "$MINI_AGENT_HOOK_PYTHON" -I -S -c '
+name=${0##*/}
+hook=$(git rev-parse --git-path "hooks/$name") || exit
+
+run_hook() {
+    [ -x "$hook" ] || return 0
+    GIT_LFS_SKIP_PUSH=1 "$MINI_AGENT_HOOK_PYTHON" -I -S -c '
 import marshal, os, socket, sys
 agent = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-agent.connect("\\0" + os.environ["MINI_AGENT_HOOK_SOCKET"])
+agent.connect("\0" + os.environ["MINI_AGENT_HOOK_SOCKET"])
 variables = {name: text for name, text in os.environ.items() if name.startswith("GIT_")}
 socket.send_fds(agent, [marshal.dumps((os.getcwd(), sys.argv[1:], variables))], [2, 0])
 answer = agent.recv(16) or b"1"
 if answer == b"outside":
-    os.execv("/bin/sh", ["sh", "-c", "\\"$@\\"", "sh", *sys.argv[1:]])
+    os.execv("/bin/sh", ["sh", "-c", "\"$@\"", "sh", *sys.argv[1:]])
 sys.exit(int(answer))
 ' "$hook" "$@"
+}
+
+has_lfs() {
+    command -v git-lfs || return
+    [ -d "$(git rev-parse --git-common-dir)/lfs" ] || git config lfs.storage
+} >/dev/null
+
+case $name in
+pre-push)  # git-lfs uploads from here, where it has the credentials, and not from the hook
+    refs=$(cat)
+    printf %s "$refs" | grep . | run_hook "$@" || exit
+    ! has_lfs || printf %s "$refs" | grep . | git lfs pre-push "$@"
+    exit ;;
+post-checkout | post-merge)  # it adds its hooks as it fetches files, but took ours for the user's
+    has_lfs && [ "$(git ls-files ':(attr:filter=lfs)')" ] && git lfs update >/dev/null 2>&1
+esac
+run_hook "$@"
 """
 # It goes by way of git, since only what git starts may write in .git, as commit-msg does.
 INSIDE = ("/bin/sh", "-c", 'cd "$0" && exec env "$@"')
-THROUGH_GIT = ("git", "-c", "alias.run-hook=!:; exec", "run-hook")
-# These run none of the project's code, and upload with the user's credentials.
-ONLY_LFS = rb'(?:(?:#.*|command -v git-lfs .*|git lfs [\w-]+ "\$@"|)\n)*'
+THROUGH_GIT = ("git", "-c", 'alias.run-hook=!export GIT_PREFIX="$1"; shift; exec', "run-hook")
+RUNS_INSIDE = (
+    "Git's hooks run in the sandbox, without your credentials or other files. To let them out, "
+    "list `git push` in sandbox.excludedCommands."
+)
 MESSAGE_BYTES = 200_000
 
 
 class GitHooks:
-    def __init__(self, sandbox: Sandbox, confinement: Confinement) -> None:
+    def __init__(self, sandbox: Sandbox, confinement: Confinement, emit: Emit) -> None:
         assert sandbox.home
         self.confinement = confinement  # that of the latest command to leave
         self._sandbox = sandbox
+        self._emit = emit
+        self._has_told = False
         self._folder = sandbox.home.folder / "hooks"  # no command can see it
         self._address = f"mini-agent-{os.urandom(16).hex()}"
         self._given: Mapping[str, str] = {}
@@ -113,14 +136,18 @@ class GitHooks:
             for descriptor in streams:
                 stack.callback(os.close, descriptor)
             folder, command, variables = marshal.loads(data)
-            if self._stays_outside(folder, Path(folder, command[0])):
-                caller.send(b"outside")
+            name, view = os.path.basename(command[0]), self._sandbox.view(self.confinement)
+            if not (is_within(folder, view.projects) or view.is_unguarded(folder)):
+                caller.send(b"outside")  # no command can have written that repository's code
                 return
+            if name == "pre-push" and not self._has_told:  # a guard may pass for what it cannot see
+                self._has_told = True
+                self._emit(Notice(RUNS_INSIDE))
             # What git has set for the hook goes in. What it inherited may hold credentials.
-            own = [f"{k}={v}" for k, v in variables.items() if k not in self._given]
+            own = [f"{k}={v}" for k, v in variables.items() if v != self._given.get(k)]
             own = [each for each in own if not re.match("GIT_CONFIG_(COUNT|KEY_|VALUE_)", each)]
-            argv = [*INSIDE, folder, *own, *THROUGH_GIT, *command]
-            note = prompt("shell/hook_confined", name=os.path.basename(command[0]))
+            argv = [*INSIDE, folder, *own, *THROUGH_GIT, variables.get("GIT_PREFIX", ""), *command]
+            note = prompt("shell/hook_confined", name=name)
             try:
                 code = await self._run(argv, caller, streams)
             except SandboxError as error:
@@ -128,11 +155,6 @@ class GitHooks:
             if code:
                 await in_daemon_thread(lambda: os.write(streams[0], f"{note}\n".encode()))
             caller.send(b"%d" % code)
-
-    def _stays_outside(self, folder: str, hook: Path) -> bool:
-        """No command can have written the code of a repository that is not the project's."""
-        is_ours = is_within(folder, self._sandbox.view(self.confinement).projects)
-        return not is_ours or re.fullmatch(ONLY_LFS, hook.read_bytes()) is not None
 
     async def _run(self, argv: list[str], caller: socket.socket, streams: list[int]) -> int:
         """The hook ends with its caller, as when the command is stopped."""

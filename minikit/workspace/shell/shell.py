@@ -439,7 +439,7 @@ class Shell:
         variables = {"PATH": os.pathsep.join(filter(None, [trusted, environ.get("PATH")]))}
         if not (self._sandbox and self.has_listener):  # then no hook could write in .git there
             return variables
-        self._git_hooks = self._git_hooks or GitHooks(self._sandbox, for_hooks)
+        self._git_hooks = self._git_hooks or GitHooks(self._sandbox, for_hooks, self.emit)
         self._git_hooks.confinement = for_hooks
         return variables | self._git_hooks.variables(environ)
 
