@@ -82,11 +82,11 @@ def own_path_launcher(original: str, copy: str) -> tuple[str, ...]:
     return ()
 
 
-async def end_sessions(leaders: list[Process], interrupts: bool = False) -> None:
+async def end_sessions(leaders: list[Process]) -> None:
     """Ends every process in the sessions that these processes were started to lead."""
     tree = ProcessTree({leader.pid: leader.returncode is not None for leader in leaders})
     try:
-        await in_daemon_thread(tree.interrupt if interrupts else tree.end)
+        await in_daemon_thread(tree.end)
     finally:
         tree.kill()
     with suppress(TimeoutError):  # a setuid leader may be beyond our signals

@@ -9,7 +9,9 @@ import time
 
 SIGINT, SIGKILL, SIGTERM = 2, 9, 15
 GRACE_SECONDS = 0.25  # between TERM and KILL
-TIDYING_SECONDS = 1.0  # between INT and TERM
+RESTORING_SECONDS = 1.0  # between INT and TERM
+# These set unstaged work aside. They put it back on Ctrl-C, but not on TERM.
+STASHERS = (b"pre-commit", b"pre_commit", b"lint-staged")
 POLL_SECONDS = 0.01
 
 
@@ -57,28 +59,20 @@ class ProcessTree:
         while self.send(SIGKILL) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS / 10)
 
-    def interrupt(self) -> None:
-        """Ends them, but first gives Ctrl-C to those that catch it.
+    def end(self) -> None:
+        if any(map(_is_stasher, members := self.members() - {os.getpid()})):
+            for pid in sorted(members):  # after Ctrl-C, a shell might go on to its next command
+                is_shell = os.path.realpath(f"/proc/{pid}/exe").endswith("sh")
+                _kill(pid, SIGTERM if is_shell else SIGINT)
+            self._wait(RESTORING_SECONDS)
+        if members and self.send(SIGTERM):
+            self._wait(GRACE_SECONDS)
+            self.kill()
 
-        On that alone do pre-commit and lint-staged put back the unstaged work that they set aside.
-        """
-        members = self.members() - {os.getpid()}
-        tidying = set(filter(_tidies_up, members))
-        for pid in sorted(members, key=tidying.__contains__):
-            _kill(pid, SIGINT if pid in tidying else SIGTERM)
-        deadline = time.monotonic() + (TIDYING_SECONDS if tidying else GRACE_SECONDS)
+    def _wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while self.send(0) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
-        if tidying:
-            self.end()
-        self.kill()
-
-    def end(self) -> None:
-        deadline = time.monotonic() + GRACE_SECONDS
-        if self.send(SIGTERM):
-            while self.send(0) and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS)
-            self.kill()
 
 
 def exists(pid: int) -> bool:
@@ -105,11 +99,10 @@ def _read(path: str) -> bytes:
         return b""
 
 
-def _tidies_up(pid: int) -> bool:
-    """A shell does not count, since after Ctrl-C it may go on to its next command."""
-    caught = _read(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[:1] or [b"0"]
-    is_shell = os.path.realpath(f"/proc/{pid}/exe").endswith("sh")
-    return bool(int(caught[0], 16) & 1 << SIGINT - 1) and not is_shell
+def _is_stasher(pid: int) -> bool:
+    words = _read(f"/proc/{pid}/cmdline").split(b"\0")[:3]
+    names = (os.path.splitext(os.path.basename(word))[0].removeprefix(b"-m") for word in words)
+    return any(name in STASHERS for name in names)
 
 
 def _process_table() -> dict[int, tuple[int, int]]:

@@ -1,6 +1,7 @@
 """What a sandboxed command has written never runs outside, unless the user let exactly that out."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -130,11 +131,16 @@ def test_a_hook_gets_the_variables_that_git_gives_it(cli):
 
 
 @machines()
-def test_a_hook_that_is_a_link_to_the_users_files_runs(cli, machine):
-    guard = cli.write("~/dotfiles/guard", "#!/bin/sh\nsh where; exit 1\n")
-    guard.chmod(0o755)
+@pytest.mark.parametrize("way", ["dotfiles", ".linked"])
+@pytest.mark.parametrize("linked", [["hooks"], ["hooks/pre-commit", "hooks/pre-push"]])
+def test_a_hook_that_is_a_link_to_the_users_files_runs(cli, machine, way, linked):
     for name in ("pre-commit", "pre-push"):
-        (cli.project / ".git/hooks" / name).symlink_to(guard)
+        cli.write(f"~/dotfiles/hooks/{name}", "#!/bin/sh\nsh where; exit 1\n").chmod(0o755)
+    (cli.home / ".linked").symlink_to("dotfiles")
+    if linked == ["hooks"]:
+        shutil.rmtree(cli.project / ".git/hooks")
+    for name in linked:
+        (cli.project / ".git" / name).symlink_to(cli.home / way / name)
     results = turn(cli, "git commit -qm Two --allow-empty", "git push -q origin main", **PUSH)
     assert all(result.startswith("Exit code 1\ninside") for result in results)
 
@@ -155,14 +161,32 @@ def test_the_user_hears_once_that_the_hook_of_a_push_is_confined(cli):
         "git push --receive-pack='sh where' origin main",
         "git rebase -S --root --exec 'sh where'",
         "git clone -u 'sh where' ssh://localhost/x",
-        "git -C {tmp} push origin main",
+        "git -C {tmp}.git push origin main",
         "git push {tmp} main:other",
+        "git push {tmp}.git main:other",
+        "git push --repo=file://{tmp}.git --all",
     ],
 )
 def test_no_rule_lets_out_a_git_that_would_run_what_a_command_wrote(cli, machine, command):
     tmp = f"/tmp/clone-{os.urandom(4).hex()}"
-    results = turn(cli, f"git clone -q . {tmp}", command.format(tmp=tmp), f"rm -rf {tmp}", **GIT)
+    calls = [f"git clone -q . {tmp}.git", command.format(tmp=tmp), f"rm -rf {tmp}.git"]
+    results = turn(cli, *calls, **GIT)
     assert results[1].startswith("Refused") and "no rule can stand in" in results[1]
+
+
+@machines("full")
+def test_harmless_options_need_no_question(cli):
+    options = "-P -C . -c user.name='A B' -c color.ui=never -c core.editor=true"
+    turn(cli, f"git {options} push -q origin main", **GIT)
+    assert pushed(cli)
+
+
+@machines("full")
+def test_a_repository_without_large_files_is_pushed_without_git_lfs(cli):
+    cli.git("lfs", "env")  # it makes .git/lfs
+    cli.env["GIT_TRACE"] = "1"
+    [result] = turn(cli, "git push -q origin main", **PUSH)
+    assert "git push" in result and "git-lfs" not in result
 
 
 def with_large_file(cli):
@@ -211,7 +235,7 @@ def test_a_clone_over_ssh_gets_the_hooks_of_git_lfs(cli):
 
 @machines("full")
 @pytest.mark.parametrize("options", [{}, {"no_sandbox": True, "allowed_tools": "Bash"}])
-def test_a_stopped_program_may_put_back_what_it_set_aside(cli, options):
+def test_a_stopped_hook_runner_may_put_back_what_it_set_aside(cli, options):
     """As pre-commit does with unstaged work, which it leaves aside on SIGTERM."""
     cli.write("work", "unstaged")
     program = """
@@ -223,11 +247,21 @@ except KeyboardInterrupt:
     time.sleep(0.3)
     os.rename("aside", "work")
 """
-    cli.write("stash.py", program)
-    start = Call("Bash", command="python3 stash.py; touch next", run_in_background=True)
+    cli.write("pre_commit.py", program)
+    command = "git -c 'alias.check=!exec python3 -mpre_commit' check; touch next"  # git relays TERM
+    start = Call("Bash", command=command, run_in_background=True)
     wait = "until [ -e aside ]; do sleep 0.05; done; sleep 0.1"
     turn(cli, start, wait, Call("KillShell", shell_id="job1"), **options)
     assert (cli.project / "work").exists() and not (cli.project / "next").exists()
+
+
+@machines("full")
+def test_any_other_stopped_program_gets_sigterm(cli):
+    handler = "signal.signal(15, lambda *_: open('tidied', 'w'))"
+    program = f"import signal; {handler}; open('ready', 'w'); signal.pause()"
+    start = Call("Bash", command=f'python3 -c "{program}"', run_in_background=True)
+    turn(cli, start, "until [ -e ready ]; do sleep 0.05; done", Call("KillShell", shell_id="job1"))
+    assert (cli.project / "tidied").exists()
 
 
 @machines("full")

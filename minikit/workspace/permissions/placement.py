@@ -178,8 +178,11 @@ class Placement:
         if program != "git":
             return False
         git = Git.around(folder, self._permissions.host_environ)
-        names = arguments + (git.text("remote", "-v").split() if git else [])
-        paths = [os.path.realpath(folder / name.removeprefix("file://")) for name in names]
+        words = arguments + (git.text("config", "--list").splitlines() if git else [])
+        names = {re.sub(r"^([^/]*=)?(file://)?", "", word) for word in words}
+        paths = [
+            os.path.realpath(f"{folder / name}{end}") for name in names for end in ("", ".git")
+        ]
         own = (self._view.own_file(path, is_written=False) or path for path in paths)
         uses_own = any(os.path.isdir(path) and self._view.is_unguarded(path) for path in own)
         return uses_own or programs.git_runs_programs(arguments)

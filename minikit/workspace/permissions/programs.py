@@ -87,7 +87,12 @@ UNSIGNED = (
 )
 OVER_SSH = r"(git\+)?ssh://|[\w.@-]+\.[\w-]+:(?!//)|[\w.-]+@[\w.-]+:"
 ADDRESS = r"[\w+]+://|[\w.-]+@[\w.-]+:"
-# With these, git runs a program that the line names. Before the subcommand, so does -c.
+# Any other option before the subcommand might name a program. Each word ends in a NUL.
+PLAIN_GIT_OPTIONS = (
+    r"((-P|--no-pager|--no-optional-locks|-C\0[^\0]*|-c\0core\.(editor=true|pager=cat)"
+    r"|-c\0(user\.(name|email)|(commit|tag)\.gpg[sS]ign|(color|advice|push)\.\w+)=[^\0]*)\0)*"
+)
+# With these options of a subcommand, git runs a program that the line names.
 GIT_RUNS = {
     "clone": "-c -u --config --template --upload-pack",
     "rebase": "-x --exec",
@@ -246,19 +251,24 @@ def pushes(command: Command) -> bool:
     return any(re.match(PUSH, " ".join(words)) for words in git_calls(command))
 
 
-def git_runs_programs(arguments: list[str]) -> bool:
-    while arguments[:1] in (["-C"], ["--no-pager"]):
-        arguments = arguments[2 if arguments[0] == "-C" else 1 :]
-    subcommand, *rest = arguments or [""]
-    return subcommand.startswith("-") or _uses(rest, GIT_RUNS.get(subcommand, ""))
-
-
-def git_needing_credentials(arguments: list[str], git: Git, may_sign_in: bool) -> str | None:
-    """What it is that needs them. `may_sign_in` counts a fetch over HTTP too, which only might."""
+def split_git_options(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Those before the subcommand, and the rest."""
     options: list[str] = []
     while arguments and arguments[0].startswith("-"):
         size = 2 if arguments[0] in GIT_OPTIONS_WITH_VALUE else 1
         options, arguments = options + arguments[:size], arguments[size:]
+    return options, arguments
+
+
+def git_runs_programs(arguments: list[str]) -> bool:
+    options, (subcommand, *rest) = split_git_options([*arguments, "", ""])
+    is_plain = re.fullmatch(PLAIN_GIT_OPTIONS, "".join(f"{word}\0" for word in options))
+    return not is_plain or _uses(rest, GIT_RUNS.get(subcommand, ""))
+
+
+def git_needing_credentials(arguments: list[str], git: Git, may_sign_in: bool) -> str | None:
+    """What it is that needs them. `may_sign_in` counts a fetch over HTTP too, which only might."""
+    options, arguments = split_git_options(arguments)
     if "-C" in options[:-1]:
         git = Git.at(Path(git.root, options[options.index("-C") + 1]), git.environ) or git
     line = " ".join(["git", *arguments])

@@ -165,7 +165,7 @@ class Supervisor:
         if number is None:
             ProcessTree({os.getpid(): False}).end()
         elif pid := self._pids.get(number):
-            ProcessTree({pid: pid not in self._running}).interrupt()
+            ProcessTree({pid: pid not in self._running}).end()
         self._reap()
 
     def _reap(self) -> None:

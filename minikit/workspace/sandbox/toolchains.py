@@ -208,11 +208,16 @@ class Toolchains:
             yield from filter(is_git_folder, (path, f"{path}/.git", f"{path}.git"))
 
 
-def _linked_hooks(git: Git, named: list[str]) -> list[str]:
+def _linked_hooks(git: Git, named: list[str]) -> Iterator[str]:
     """Git silently skips a hook whose link leads to a file that it cannot see."""
     with suppress(OSError, ValueError):
-        named = [*named, f"{paths.common_folder(git.folder)}/hooks"]
-    return [path for folder in named for path in _links_in(folder) if os.access(path, os.X_OK)]
+        for folder in (*map(Path, named), paths.common_folder(git.folder) / "hooks"):
+            hooks = [path for path in folder.glob("*") if path.is_file()]
+            for hook in (path for path in hooks if os.access(path, os.X_OK)):
+                if hook.is_symlink():
+                    yield os.path.normpath(folder.resolve() / hook.readlink())
+                if folder.is_symlink():
+                    yield os.path.normpath(folder.parent / folder.readlink() / hook.name)
 
 
 def _names_store(path: str) -> bool:

@@ -48,10 +48,13 @@ sys.exit(int(answer))
 ' "$hook" "$@"
 }
 
+tracks_lfs() { [ "$(git ls-files ':(top,attr:filter=lfs)')" ]; }
+
 has_lfs() {
     command -v git-lfs || return
-    [ -d "$(git rev-parse --git-common-dir)/lfs" ] || git config lfs.storage
-} >/dev/null
+    ls "$(git rev-parse --git-common-dir)/lfs/objects" | grep . ||
+        git config lfs.storage || tracks_lfs
+} >/dev/null 2>&1
 
 case $name in
 pre-push)  # git-lfs uploads from here, where it has the credentials, and not from the hook
@@ -59,8 +62,8 @@ pre-push)  # git-lfs uploads from here, where it has the credentials, and not fr
     printf %s "$refs" | grep . | run_hook "$@" || exit
     ! has_lfs || printf %s "$refs" | grep . | git lfs pre-push "$@"
     exit ;;
-post-checkout | post-merge)  # it adds its hooks as it fetches files, but took ours for the user's
-    has_lfs && [ "$(git ls-files ':(attr:filter=lfs)')" ] && git lfs update >/dev/null 2>&1
+post-checkout)  # git-lfs adds its hooks to a new clone, but took ours for the user's
+    [ -z "$(echo "$1" | tr -d 0)" ] && tracks_lfs && git lfs update >/dev/null 2>&1
 esac
 run_hook "$@"
 """

@@ -138,10 +138,8 @@ class Job:
         return self.process.returncode is not None
 
     async def end(self) -> None:
-        if isinstance(self.process, Process):
-            await end_sessions([self.process], interrupts=True)
-        else:
-            await self.process.end()
+        process = self.process
+        await (end_sessions([process]) if isinstance(process, Process) else process.end())
 
     def close_keyboard(self) -> None:
         if self.keyboard:
