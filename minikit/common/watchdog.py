@@ -8,8 +8,9 @@ import sys
 import time
 
 SIGINT, SIGKILL, SIGTERM = 2, 9, 15
+SIGCONT, SIGSTOP = 18, 19  # on Linux, where alone they are sent
 GRACE_SECONDS = 0.25  # between TERM and KILL
-RESTORING_SECONDS = 1.0  # between INT and TERM
+RESTORING_SECONDS = 2.0  # between INT and TERM
 # These set unstaged work aside. They put it back on Ctrl-C, but not on TERM.
 STASHERS = (b"pre-commit", b"pre_commit", b"lint-staged")
 POLL_SECONDS = 0.01
@@ -60,19 +61,34 @@ class ProcessTree:
             time.sleep(POLL_SECONDS / 10)
 
     def end(self) -> None:
-        if any(map(_is_stasher, members := self.members() - {os.getpid()})):
-            for pid in sorted(members):  # after Ctrl-C, a shell might go on to its next command
-                is_shell = os.path.realpath(f"/proc/{pid}/exe").endswith("sh")
-                _kill(pid, SIGTERM if is_shell else SIGINT)
-            self._wait(RESTORING_SECONDS)
+        members = self.members() - {os.getpid()}
+        paused = _interrupt_stashers(members)
+        deadline = time.monotonic() + GRACE_SECONDS
         if members and self.send(SIGTERM):
-            self._wait(GRACE_SECONDS)
+            for pid in paused:
+                _kill(pid, SIGCONT)
+            while self.send(0) and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
             self.kill()
 
-    def _wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self.send(0) and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
+
+def _interrupt_stashers(members: set[int]) -> set[int]:
+    """Pauses and returns their callers, which would relay a signal or run their next step."""
+    stashers = set(filter(_is_stasher, members))
+    if not stashers:
+        return set()
+    parents = {pid: parent for pid, (parent, _) in _process_table().items()}
+    callers: set[int] = set()
+    while more := {parents.get(pid, 0) for pid in stashers | callers} & (members - callers):
+        callers |= more
+    for pid in callers:
+        _kill(pid, SIGSTOP)
+    for pid in sorted(members - callers):  # so that parents mostly hear first
+        _kill(pid, SIGINT if pid in stashers else SIGTERM)
+    deadline = time.monotonic() + RESTORING_SECONDS
+    while any(map(_is_stasher, stashers - callers)) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    return callers
 
 
 def exists(pid: int) -> bool:
@@ -101,8 +117,8 @@ def _read(path: str) -> bytes:
 
 def _is_stasher(pid: int) -> bool:
     words = _read(f"/proc/{pid}/cmdline").split(b"\0")[:3]
-    names = (os.path.splitext(os.path.basename(word))[0].removeprefix(b"-m") for word in words)
-    return any(name in STASHERS for name in names)
+    names = [os.path.splitext(os.path.basename(word))[0].removeprefix(b"-m") for word in words]
+    return any(name in STASHERS for name in names) and not names[0].endswith(b"sh")
 
 
 def _process_table() -> dict[int, tuple[int, int]]:
