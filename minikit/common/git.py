@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from minikit.common.paths import common_folder, git_folder, is_within, repository_root
+from minikit.common.paths import common_folder, git_folder, home, is_within, repository_root
 
 # Settings by which even `git status` or `git diff` runs a program, or reads more settings.
 RUNS_PROGRAMS = r"""(?ix) \[ \s* (include | filter | gpg | pager)
@@ -27,6 +27,7 @@ GUARDS = {
     "GIT_OPTIONAL_LOCKS": "0",
     "LC_ALL": "C",
 }
+RUN_BY_HOST = ("git", "rg", "llama-server")
 
 
 class GitError(Exception):
@@ -43,12 +44,16 @@ def with_trusted_path(environ: Mapping[str, str], writable: Iterable[Path]) -> d
     tops = [top for top in map(os.path.realpath, writable) if not is_within("/usr/bin", [top])]
 
     def is_trusted(place: str) -> bool:
-        links = filter(
-            os.path.islink, (f"{place}/{name}" for name in ("git", "rg", "llama-server"))
-        )
+        links = filter(os.path.islink, (f"{place}/{name}" for name in RUN_BY_HOST))
         return not any(is_within(os.path.realpath(path), tops) for path in (place, *links))
 
     return {**environ, "PATH": os.pathsep.join(filter(is_trusted, _absolute_places(environ)))}
+
+
+def with_users_path(environ: Mapping[str, str], writable: Iterable[Path]) -> dict[str, str]:
+    """As `with_trusted_path`, but a start in the home keeps the user's own programs."""
+    projects = [top for top in writable if not home(environ).is_relative_to(top)]
+    return with_trusted_path(environ, projects)
 
 
 def _absolute_places(environ: Mapping[str, str]) -> Iterator[str]:

@@ -85,7 +85,7 @@ class Parts:
         )
         workspace = self.workspace
         permissions, key_helper = workspace.permissions, workspace.project.key_helper
-        for_models = replace(settings, environ=permissions.environ_for_models())
+        for_models = replace(settings, environ=permissions.environ_without_projects())
         self.models = Models(for_models, emit, ask if self.is_attended else None, key_helper)
         can_ask, may_start = workspace.approver.can_ask, workspace.project.may_start
         user = User(ask, can_ask, self.shows_choices, permissions.folders, may_start, relay)

@@ -175,6 +175,25 @@ def test_no_rule_lets_out_a_git_that_would_run_what_a_command_wrote(cli, machine
 
 
 @machines("full")
+def test_nor_a_rebase_with_a_program_left_among_its_steps(cli):
+    begin = "git rebase --root -x false -x 'sh where'"
+    cli.git("commit", "-qm", "Two", "--allow-empty")
+    results = turn(cli, begin, "git config commit.gpgsign true", "git rebase --continue", **GIT)
+    assert results[2].startswith("Refused") and "no rule can stand in" in results[2]
+
+
+@machines("full")
+def test_nor_a_program_that_only_the_project_has(cli):
+    folder = cli.project / ".venv/bin"
+    plant = planting(cli, folder).replace("git rg bash", "glab git-credential-planted")
+    cli.git("config", "remote.origin.receivepack", "git-credential-planted; git-receive-pack")
+    rules = "Bash(glab:*),Bash(git push:*)"
+    results = turn(cli, plant, "glab mr list", "git push -q origin main", allowed_tools=rules)
+    assert "no rule can stand in" in results[1] and pushed(cli)
+    assert not (cli.home / "ran").exists()
+
+
+@machines("full")
 def test_harmless_options_need_no_question(cli):
     options = "-P -C . -c user.name='A B' -c color.ui=never -c core.editor=true"
     turn(cli, f"git {options} push -q origin main", **GIT)

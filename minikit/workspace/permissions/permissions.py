@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from minikit.common.git import with_trusted_path
+from minikit.common.git import with_trusted_path, with_users_path
 from minikit.common.paths import Alias, claude_home, home, repository_root, tokens_folder
 from minikit.common.text import split_rules
 from minikit.config.project import Entry, Project
@@ -216,10 +216,9 @@ class Permissions:
     def _narrow_path(self) -> None:
         self.host_environ |= with_trusted_path(self.host_environ, self._writable)
 
-    def environ_for_models(self) -> dict[str, str]:
-        """For apiKeyHelper and llama-server. A start in the home keeps the user's own programs."""
-        projects = [top for top in self._writable if not self.home.is_relative_to(top)]
-        return with_trusted_path(self.settings.environ, projects)
+    def environ_without_projects(self) -> dict[str, str]:
+        """For the user's own programs that run outside unasked, such as apiKeyHelper."""
+        return with_users_path(self.settings.environ, self._writable)
 
     def _choose_mode(self) -> None:
         settings, named = self.settings, self._project.entries("mode")

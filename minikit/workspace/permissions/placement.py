@@ -6,7 +6,9 @@ Noticing the paths that a command names is a courtesy. The sandbox holds whether
 import os
 import re
 import shlex
+import shutil
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -173,19 +175,26 @@ class Placement:
         return git and programs.git_needing_credentials(arguments, git, self._asks_to_leave)
 
     def _takes_code(self, command: Command, folder: Path) -> bool:
-        """Whether it is a git that is told to run a program, or to use a repository in /tmp."""
-        program, *arguments = programs.core(command).texts
+        """Whether what it would run may have been written by a command."""
+        permissions, (program, *arguments) = self._permissions, programs.core(command).texts
         if program != "git":
-            return False
-        git = Git.around(folder, self._permissions.host_environ)
-        words = arguments + (git.text("config", "--list").splitlines() if git else [])
-        names = {re.sub(r"^([^/]*=)?(file://)?", "", word) for word in words}
-        paths = [
-            os.path.realpath(f"{folder / name}{end}") for name in names for end in ("", ".git")
-        ]
+            is_users = shutil.which(program, path=permissions.environ_without_projects()["PATH"])
+            anywhere = permissions.settings.environ.get("PATH", "")
+            return not is_users and bool(shutil.which(program, path=anywhere))
+        options, _ = programs.split_git_options(arguments)
+        folder = folder.joinpath(*(name for flag, name in pairwise(options) if flag == "-C"))
+        git = Git.around(folder, permissions.host_environ)
+        if programs.git_runs_programs(arguments, git):
+            return True
+        words = [".", *arguments, *(git.text("config", "--list").splitlines() if git else [])]
+        return any(self._is_own_repository(folder, word) for word in words)
+
+    def _is_own_repository(self, folder: Path, word: str) -> bool:
+        """Whether git could take the word for one in the commands' /tmp or home."""
+        name = folder / re.sub(r"^([^/]*=)?(file://)?", "", word)
+        paths = (os.path.realpath(f"{name}{end}") for end in ("", ".git"))
         own = (self._view.own_file(path, is_written=False) or path for path in paths)
-        uses_own = any(os.path.isdir(path) and self._view.is_unguarded(path) for path in own)
-        return uses_own or programs.git_runs_programs(arguments)
+        return any(os.path.isdir(path) and self._view.is_unguarded(path) for path in own)
 
     def _without_harmless_files(self, action: Action, script: Script) -> Action:
         """It drops redirections to the agent's /tmp, and to new files where edits are allowed."""

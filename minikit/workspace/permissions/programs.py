@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -99,6 +100,7 @@ GIT_RUNS = {
     "push": "--exec --receive-pack",
     "send-pack": "--exec --receive-pack",
 } | dict.fromkeys(("fetch", "pull", "ls-remote"), "--exec --upload-pack")
+EXEC_STEP = rb"(?m)^\s*(x|exec)\s"
 PUSH = r"git (push|send-pack|(subtree|lfs) (.* )?push)( |$)"
 
 
@@ -260,8 +262,12 @@ def split_git_options(arguments: list[str]) -> tuple[list[str], list[str]]:
     return options, arguments
 
 
-def git_runs_programs(arguments: list[str]) -> bool:
+def git_runs_programs(arguments: list[str], git: Git | None) -> bool:
     options, (subcommand, *rest) = split_git_options([*arguments, "", ""])
+    if git and subcommand == "rebase":
+        with suppress(OSError):  # one that was begun in the sandbox may have steps left
+            if re.search(EXEC_STEP, (git.folder / "rebase-merge/git-rebase-todo").read_bytes()):
+                return True
     is_plain = re.fullmatch(PLAIN_GIT_OPTIONS, "".join(f"{word}\0" for word in options))
     return not is_plain or _uses(rest, GIT_RUNS.get(subcommand, ""))
 

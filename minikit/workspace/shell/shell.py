@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from minikit.common.boundary import UNBOUNDED, Boundary
-from minikit.common.git import with_trusted_path
+from minikit.common.git import with_trusted_path, with_users_path
 from minikit.common.paths import Alias, main_tree_of, repository_root
 from minikit.common.processes import Watchdog, end_sessions, own_path_launcher
 from minikit.common.secrets import is_credential, without_secrets
@@ -435,9 +435,12 @@ class Shell:
         """Variables by which no code that a command wrote leaves the sandbox with `git push`."""
         from minikit.workspace.shell.git_hooks import GitHooks
 
-        trusted = with_trusted_path(environ, map(Path, self.view(for_hooks).projects))["PATH"]
-        variables = {"PATH": os.pathsep.join(filter(None, [trusted, environ.get("PATH")]))}
-        if not (self._sandbox and self.has_listener):  # then no hook could write in .git there
+        projects = list(map(Path, self.view(for_hooks).projects))
+        # Without a listener no hook could write in .git inside, so they leave, with their tools.
+        rest = with_users_path(environ, projects) if self.has_listener else environ
+        places = [with_trusted_path(environ, projects)["PATH"], rest.get("PATH")]
+        variables = {"PATH": os.pathsep.join(filter(None, places))}
+        if not (self._sandbox and self.has_listener):
             return variables
         self._git_hooks = self._git_hooks or GitHooks(self._sandbox, for_hooks, self.emit)
         self._git_hooks.confinement = for_hooks
